@@ -1,0 +1,24 @@
+// The header and the banner. It also carries the page's own events to Python: clear, apply (load again) and retry.
+const part = (name) => element.querySelector(name);
+
+function show() {
+  const status = props.value;
+  const texts = { ...status, notices: status.notices.join(" ") };
+  for (const name of ["model", "notices", "error", "stage", "again"]) {
+    part(`.${name}`).textContent = texts[name] || "";
+    part(`.${name}`).hidden = !texts[name];
+  }
+  part("progress").hidden = !status.stage;
+  if (status.fraction == null) part("progress").removeAttribute("value");
+  else part("progress").value = status.fraction;
+  part(".banner").hidden = !(texts.notices || status.error || status.stage);
+}
+
+document.addEventListener("click", ({ target }) => {
+  if (target.closest("#header .new-chat")) trigger("clear");
+  if (target.closest("#header .again")) trigger("apply");
+  if (target.closest("#live .retry")) trigger("retry");
+  if (target.closest("#header .open-settings")) document.querySelector("#settings .toggle-button").click();
+});
+watch("value", show);
+show();

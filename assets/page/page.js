@@ -1,0 +1,88 @@
+// What Gradio lacks: a drop anywhere, pasted videos, copying a reply as written, and a view that follows the stream.
+(() => {
+  const carriesFiles = (event) => event.dataTransfer?.types.includes("Files");
+  const dropping = (on) => document.body.classList.toggle("dropping", on);
+  const listen = (name, handler) => document.addEventListener(name, handler, true);
+
+  function attach(event, files) {
+    event.preventDefault();
+    event.stopPropagation();
+    const picker = document.querySelector("#message input[type=file]");
+    picker.files = files;
+    picker.dispatchEvent(new Event("change", { bubbles: true }));
+    document.querySelector("#message textarea").focus();
+  }
+
+  for (const name of ["dragenter", "dragover"]) {
+    listen(name, (event) => {
+      if (!carriesFiles(event)) return;
+      event.preventDefault();
+      event.stopPropagation();
+      dropping(true);
+    });
+  }
+  listen("dragleave", (event) => event.relatedTarget || dropping(false));
+  listen("drop", (event) => {
+    dropping(false);
+    if (carriesFiles(event)) attach(event, event.dataTransfer.files);
+  });
+  listen("paste", (event) => {
+    const { files, types } = event.clipboardData;
+    // Office programs add a picture of the text that was copied; the text is what was meant.
+    const text = types.includes("text/plain") && types.includes("text/html");
+    if (text) event.stopPropagation();
+    else if (files.length) attach(event, files);
+  });
+
+  // Gradio would send the text alone while a file is still on its way up, so the message waits for it.
+  let held;
+  function holdForUploads(event) {
+    const uploading = () => document.querySelector("#message .uploading, #message .progress-bar");
+    if (!uploading()) return;
+    event.preventDefault();
+    event.stopPropagation();
+    held ??= setInterval(() => {
+      if (uploading()) return;
+      held = void clearInterval(held);
+      setTimeout(() => document.querySelector("#message .submit-button")?.click(), 200);
+    }, 100);
+  }
+  for (const name of ["keydown", "keypress"]) {
+    listen(name, (event) => {
+      if (event.key === "Enter" && !event.shiftKey && event.target.matches("#message textarea")) holdForUploads(event);
+    });
+  }
+  listen("click", (event) => event.target.closest("#message .submit-button") && holdForUploads(event));
+
+  listen("click", async ({ target }) => {
+    if (!target.matches(".transcript .copy-reply")) return;
+    const text = target.parentElement.querySelector(".source").textContent;
+    if (navigator.clipboard) await navigator.clipboard.writeText(text);
+    target.textContent = navigator.clipboard ? "Copied" : "Copying needs HTTPS";
+    setTimeout(() => (target.textContent = "Copy"), 1500);
+  });
+
+  // The view follows the reply while the user is at the bottom, and returns there with each new question.
+  new MutationObserver((_, waiting) => {
+    const scroller = document.querySelector("#scroller");
+    const transcripts = document.querySelectorAll("#history, #live");
+    if (transcripts.length < 2) return;
+    waiting.disconnect();
+    let following = true;
+    let top = 0;
+    let questions = 0;
+    scroller.addEventListener("scroll", () => {
+      if (scroller.scrollHeight - scroller.scrollTop - scroller.clientHeight < 40) following = true;
+      else if (scroller.scrollTop < top) following = false;
+      top = scroller.scrollTop;
+    });
+    scroller.addEventListener("click", ({ target }) => target.closest(".thought-group") && (following = false));
+    const resized = new ResizeObserver(() => {
+      const asked = scroller.querySelectorAll(".user-row").length;
+      if (asked !== questions) following = true;
+      questions = asked;
+      if (following) scroller.scrollTop = asked ? scroller.scrollHeight : 0;
+    });
+    for (const box of [scroller, ...transcripts]) resized.observe(box);
+  }).observe(document.documentElement, { childList: true, subtree: true });
+})();

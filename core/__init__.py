@@ -1,0 +1,31 @@
+"""Mull without a screen.
+
+engine = core.load("demo")
+reply = engine.stream(core.Request([core.Message("user", "Hello")])).result()
+"""
+
+from typing import Any
+
+from core.attachment import Attachment
+from core.engine.base import Engine
+from core.engine.host import Host
+from core.engine.stream import Reply, Stream
+from core.errors import LoadError, MullError, RequestError
+from core.events import Answer, Event, Finished, Reasoning
+from core.progress import Progress
+from core.request import Detail, Message, Request, Sampling, Stopping, Thinking
+from core.settings import ModelSettings
+
+__all__ = [
+    "Answer", "Attachment", "Detail", "Engine", "Event", "Finished", "LoadError", "Message", "MullError", "Progress",
+    "Reasoning", "Reply", "Request", "RequestError", "Sampling", "Stopping", "Stream", "Thinking", "load",
+]  # fmt: skip
+
+
+def load(model: str | None = None, **settings: Any) -> Engine:
+    """Load a model and wait until it is ready. The arguments are the command line's flags, such as `threads=4`."""
+    host = Host(ModelSettings(**settings | ({"model": model} if model else {})))
+    host.load()
+    if host.status.error:
+        raise LoadError(host.status.error)
+    return host.engine

@@ -1,0 +1,38 @@
+"""A file that comes with a message."""
+
+import hashlib
+import io
+from dataclasses import dataclass, field
+from functools import cached_property
+from pathlib import Path
+from typing import BinaryIO
+
+from core.errors import MediaError
+
+
+@dataclass(frozen=True)
+class Attachment:
+    """A picture or a video. Its bytes say which; the name is only for messages."""
+
+    source: Path | bytes = field(repr=False)
+    name: str
+
+    @classmethod
+    def from_path(cls, path: str | Path) -> "Attachment":
+        return cls(Path(path), Path(path).name)
+
+    def open(self) -> BinaryIO:
+        if isinstance(self.source, bytes):
+            return io.BytesIO(self.source)
+        try:
+            return self.source.open("rb")
+        except OSError as error:
+            raise MediaError(
+                f"{self.name} cannot be opened ({error.strerror}): check the file and attach it again."
+            ) from error
+
+    @cached_property
+    def digest(self) -> str:
+        """SHA-256 of the bytes."""
+        with self.open() as file:
+            return hashlib.file_digest(file, "sha256").hexdigest()  # type: ignore[arg-type]

@@ -1,0 +1,133 @@
+"""A reply under way. The engine owns it; any number of readers may follow it, and leave."""
+
+import asyncio
+import contextlib
+import threading
+import time
+from collections.abc import AsyncIterator, Callable, Iterator
+from dataclasses import dataclass
+from typing import Self
+
+from core.errors import MullError
+from core.events import Answer, Event, Finished, Reasoning
+
+
+@dataclass(frozen=True)
+class Reply:
+    reasoning: str
+    answer: str
+    finished: Finished
+
+
+class Stream:
+    """Iterate, with `for` or `async for`, to get every event from the first; a failure is raised after them.
+
+    As a context manager, it cancels the reply on the way out.
+    """
+
+    def __init__(self) -> None:
+        self.events: list[Event] = []
+        self.error: MullError | None = None
+        self.done = self.cancelled = self.hurried = False
+        self._lock = threading.Lock()
+        self._thought: list[float] = []  # when it began, and when it ended
+        self._waiting: dict[Callable[[], object], float] = {}
+
+    def cancel(self) -> None:
+        """End the work at its next step. What was written stays, and `Finished` follows."""
+        self.cancelled = True
+
+    def answer_now(self) -> None:
+        """Close the thought, and go on to the answer."""
+        self.hurried = True
+
+    @property
+    def thinking(self) -> bool:
+        return len(self._thought) == 1
+
+    @property
+    def thought_seconds(self) -> float:
+        began, ended, *_ = *self._thought, *[time.monotonic()] * 2
+        return ended - began
+
+    def put(self, event: Event) -> None:
+        with self._lock:
+            if isinstance(event, Reasoning) != self.thinking and len(self._thought) < 2:
+                self._thought.append(time.monotonic())
+            self.events.append(event)
+            self.done = isinstance(event, Finished)
+            self._wake()
+
+    def fail(self, error: MullError) -> None:
+        with self._lock:
+            self._thought += [time.monotonic()] * self.thinking
+            self.error, self.done = error, True
+            self._wake()
+
+    def _wake(self) -> None:
+        for wake, seen in self._waiting.items():
+            if self.done or len(self.events) > seen:
+                wake()
+
+    @contextlib.contextmanager
+    def _watching(self, seen: float, wake: Callable[[], object]) -> Iterator[None]:
+        """Call `wake` once there are more than `seen` events, or the reply has ended."""
+        with self._lock:
+            self._waiting[wake] = seen
+            self._wake()
+        try:
+            yield
+        finally:
+            with self._lock:
+                del self._waiting[wake]
+
+    def wait(self, seen: float = float("inf")) -> None:
+        woken = threading.Event()
+        with self._watching(seen, woken.set):
+            woken.wait()
+
+    async def waited(self, seen: float = float("inf")) -> None:
+        loop, woken = asyncio.get_running_loop(), asyncio.Event()
+        with self._watching(seen, lambda: loop.is_closed() or loop.call_soon_threadsafe(woken.set)):
+            await woken.wait()
+
+    def _has_more(self, seen: int) -> bool:
+        if self.done and seen == len(self.events):
+            if self.error:
+                raise self.error
+            return False
+        return True
+
+    def __iter__(self) -> Iterator[Event]:
+        seen = 0
+        while self._has_more(seen):
+            self.wait(seen)
+            fresh = self.events[seen:]
+            seen += len(fresh)
+            yield from fresh
+
+    async def __aiter__(self) -> AsyncIterator[Event]:
+        seen = 0
+        while self._has_more(seen):
+            await self.waited(seen)
+            for event in self.events[seen:]:
+                seen += 1
+                yield event
+
+    def text(self, kind: type[Reasoning | Answer]) -> str:
+        """The thought or the answer so far."""
+        return "".join(event.text for event in self.events[:] if isinstance(event, kind))
+
+    def result(self) -> Reply:
+        """Wait for the whole reply."""
+        self.wait()
+        if self.error:
+            raise self.error
+        assert isinstance(finished := self.events[-1], Finished)
+        return Reply(self.text(Reasoning), self.text(Answer), finished)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.cancel()

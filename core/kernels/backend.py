@@ -1,0 +1,68 @@
+"""The operations that a model is written in. `TorchBackend` is their definition in code."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Protocol
+
+import torch
+from torch import Tensor
+
+from core.kernels.state import AttentionState, DeltaState
+from core.weights.stored import Stored
+
+
+class Matrix(Protocol):
+    """A weight matrix, in whatever form its backend keeps it."""
+
+    def __call__(self, x: Tensor) -> Tensor:
+        """[tokens, columns] to [tokens, rows]."""
+
+    def lookup(self, rows: Sequence[int]) -> Tensor:
+        """The given rows themselves: an embedding."""
+
+
+@dataclass(frozen=True)
+class DeltaWeights:
+    """What a gated delta layer holds besides its projections. All are float32 but `key_head_of`."""
+
+    conv: Tensor  # [taps, channels], the channels being queries, keys, values
+    decay_rate: Tensor  # [value heads], -exp(A_log)
+    dt_bias: Tensor  # [value heads]
+    norm: Tensor  # [value size]
+    key_head_of: Tensor  # [value heads], the key head that each one pairs with
+    key_heads: int
+    key_size: int
+    eps: float
+
+
+class Backend(Protocol):
+    """Activations have the backend's `device` and `dtype`; norm weights and angles are float32."""
+
+    device: torch.device
+    dtype: torch.dtype
+
+    def matrix(self, *parts: Stored, bias: Tensor | None = None) -> Matrix:
+        """The parts' rows stacked into one matrix: projections that share an input cost one call."""
+
+    def bytes_for(self, stored: Stored) -> int:
+        """The memory that `matrix` needs for this tensor."""
+
+    def rms_norm(self, x: Tensor, weight: Tensor, eps: float) -> Tensor: ...
+
+    def layer_norm(self, x: Tensor, weight: Tensor, bias: Tensor, eps: float) -> Tensor: ...
+
+    def swiglu(self, gate_up: Tensor) -> Tensor:
+        """SiLU of each row's first half, times its second half."""
+
+    def gelu_tanh(self, x: Tensor) -> Tensor: ...
+
+    def rotary(self, x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
+        """Turn dimensions i and i + r of [tokens, heads, size] by the angles [tokens, r]; leave the rest."""
+
+    def attention_state(self, heads: int, size: int) -> AttentionState: ...
+
+    def attend(self, q: Tensor, k: Tensor, v: Tensor, state: AttentionState | None) -> Tensor:
+        """Attention over [tokens, heads, size]: causal and appended to `state`, or all to all without one."""
+
+    def gated_delta(self, projected: Tensor, weights: DeltaWeights, state: DeltaState) -> Tensor:
+        """Convolution, delta rule and gated norm over rows of (q, k, v, z, b, a). Advances `state`."""

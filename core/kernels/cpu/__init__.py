@@ -1,0 +1,1 @@
+"""Numba kernels. Weights stay packed; activations are float32."""

@@ -1,0 +1,147 @@
+"""Attention over float16 keys and values, a page at a time, with a running softmax.
+
+A page is laid out as two tiled matrices (see `packing.py`), so that both products use the weights' own inner loop:
+keys are [pages, heads, PAGE / 16, size, 16] and values [pages, heads, size / 16, PAGE, 16].
+"""
+
+import numpy as np
+from numba import float32, prange
+
+from core.kernels.cpu.jit import helper, parallel, serial
+from core.kernels.cpu.scalars import exp, half_bits
+from core.kernels.cpu.tiles import times_halves
+from core.kernels.cpu.vectors import LANES
+
+PAGE = 128
+QUERY_ROWS = 48
+LOWEST = -1e30
+
+
+@serial
+def append(k: np.ndarray, v: np.ndarray, start: int, keys: np.ndarray, values: np.ndarray) -> None:
+    size = k.shape[2]
+    for head in range(k.shape[1]):
+        for t in range(len(k)):
+            page, slot = divmod(start + t, PAGE)
+            key, value = keys[page, head, slot // LANES, :, slot % LANES], values[page, head, :, slot]
+            for i in range(size):
+                key[i] = half_bits(k[t, head, i])
+            for i in range(value.size):
+                value[i // LANES, i % LANES] = half_bits(v[t, head, i]) if i < size else 0
+
+
+@helper
+def _weigh(scores: np.ndarray, seen: int, softmax: np.ndarray, sums: np.ndarray) -> None:
+    """Turn a page's first `seen` scores into weights and the rest into zeros.
+
+    `softmax` is the row's highest score and total weight so far; `sums` is rescaled when the highest changes.
+    """
+    highest = softmax[0]
+    for i in range(seen):
+        highest = max(highest, scores[i])
+    if highest > softmax[0]:
+        factor = exp(softmax[0] - highest)
+        softmax[0], softmax[1] = highest, softmax[1] * factor
+        for i in range(len(sums)):
+            sums[i] *= factor
+    total = float32(0)
+    for i in range(seen):
+        scores[i] = exp(scores[i] - highest)
+        total += scores[i]
+    softmax[1] += total
+    for i in range(seen, len(scores)):
+        scores[i] = 0
+
+
+@helper
+def _attend_rows(
+    q: np.ndarray, ends: np.ndarray, keys: np.ndarray, values: np.ndarray, head: int, pages: tuple[int, int],
+    softmax: np.ndarray, sums: np.ndarray,
+) -> None:  # fmt: skip
+    """Let the query rows read a range of one head's pages. Row r sees the positions below `ends[r]`."""
+    rows, size = q.shape
+    scores, zero = np.empty((rows, PAGE), np.float32), np.zeros(LANES, np.float32)
+    for page in range(pages[0], pages[1]):
+        filled = min(PAGE, ends[-1] - page * PAGE)
+        for slot in range(0, filled, LANES):
+            times_halves(keys[page, head, slot // LANES], size, q, 4 * size, rows, zero, 0, scores[0, slot:], 4 * PAGE)
+        for row in range(rows):
+            _weigh(scores[row], min(max(ends[row] - page * PAGE, 0), PAGE), softmax[row], sums[row])
+        for tile in range(values.shape[2]):
+            target, stride = sums[0, tile * LANES :], sums.strides[0]
+            times_halves(values[page, head, tile], filled, scores, 4 * PAGE, rows, target, stride, target, stride)
+
+
+@helper
+def _run_task(
+    q: np.ndarray, first: int, count: int, keys: np.ndarray, values: np.ndarray, head: int, length: int, causal: bool,
+    share: int, shares: int, softmax: np.ndarray, sums: np.ndarray,
+) -> None:  # fmt: skip
+    """Some tokens' queries for one key head, against one share of the pages."""
+    group, size = q.shape[1] // keys.shape[1], q.shape[2]
+    rows, ends = np.empty((count * group, size), np.float32), np.empty(count * group, np.int64)
+    scale = float32(1 / np.sqrt(size))
+    for row in range(len(rows)):
+        t = first + row // group
+        ends[row] = length - len(q) + t + 1 if causal else length
+        source = q[t, head * group + row % group]
+        for i in range(size):
+            rows[row, i] = source[i] * scale
+        softmax[row, 0], softmax[row, 1] = LOWEST, 0
+        for i in range(sums.shape[1]):
+            sums[row, i] = 0
+    pages = (ends[-1] + PAGE - 1) // PAGE
+    _attend_rows(
+        rows, ends, keys, values, head, (pages * share // shares, pages * (share + 1) // shares), softmax, sums
+    )
+
+
+@helper
+def _merge(softmax: np.ndarray, sums: np.ndarray, head: int, row: int, out: np.ndarray) -> None:
+    """Join the shares of one query row."""
+    highest, total = float32(LOWEST), float32(0)
+    for share in range(len(sums)):
+        highest = max(highest, softmax[share, head, row, 0])
+    for share in range(len(sums)):
+        total += softmax[share, head, row, 1] * exp(softmax[share, head, row, 0] - highest)
+    for i in range(len(out)):
+        out[i] = 0
+    for share in range(len(sums)):
+        factor = exp(softmax[share, head, row, 0] - highest) / total
+        for i in range(len(out)):
+            out[i] += sums[share, head, row, i] * factor
+
+
+@parallel
+def attend(
+    q: np.ndarray, keys: np.ndarray, values: np.ndarray, length: int, causal: bool, threads: int, out: np.ndarray
+) -> None:
+    """`q` belongs to the last of `length` positions. If there are too few queries to go round, threads share pages."""
+    tokens, heads = len(q), keys.shape[1]
+    group = q.shape[1] // heads
+    span = max(1, QUERY_ROWS // group)
+    spans = (tokens + span - 1) // span
+    shares = max(1, min(threads // (heads * spans), length // PAGE))
+    softmax = np.empty((shares, heads, tokens * group, 2), np.float32)
+    sums = np.empty((shares, heads, tokens * group, values.shape[2] * LANES), np.float32)
+    for index in prange(shares * heads * spans):
+        task = np.int64(index)
+        share, head, first = task // (heads * spans), task // spans % heads, task % spans * span
+        own_softmax, own_sums = softmax[share, head, first * group :], sums[share, head, first * group :]
+        _run_task(
+            q,
+            first,
+            min(span, tokens - first),
+            keys,
+            values,
+            head,
+            length,
+            causal,
+            share,
+            shares,
+            own_softmax,
+            own_sums,
+        )
+    for t in range(tokens):
+        for query_head in range(q.shape[1]):
+            _merge(softmax, sums, query_head // group, t * group + query_head % group, out[t, query_head])

@@ -1,0 +1,87 @@
+"""The Numba kernels behind the `Backend` protocol."""
+
+import math
+from dataclasses import dataclass
+
+import numba
+import numpy as np
+import torch
+from gguf import GGMLQuantizationType as Kind
+from torch import Tensor
+
+from core.kernels.backend import DeltaWeights
+from core.kernels.cpu import attention, delta, pointwise
+from core.kernels.cpu.packing import layout_of, tile_bytes
+from core.kernels.cpu.products import PackedMatrix
+from core.kernels.cpu.vectors import LANES
+from core.kernels.state import AttentionState, DeltaState
+from core.weights.stored import Stored
+
+
+def _array(x: Tensor) -> np.ndarray:
+    return np.ascontiguousarray(x.numpy())
+
+
+@dataclass(frozen=True)
+class CpuBackend:
+    """See `Backend` for what each operation means. Weights keep their stored type unless `weight_kind` names another."""
+
+    weight_kind: Kind | None = None
+    device: torch.device = torch.device("cpu")
+    dtype: torch.dtype = torch.float32
+
+    def matrix(self, *parts: Stored, bias: Tensor | None = None) -> PackedMatrix:
+        return PackedMatrix.of([part.converted(self.weight_kind or part.kind) for part in parts], bias)
+
+    def bytes_for(self, stored: Stored) -> int:
+        return stored.rows * tile_bytes(layout_of(self.weight_kind or stored.kind), stored.columns) // LANES
+
+    def rms_norm(self, x: Tensor, weight: Tensor, eps: float) -> Tensor:
+        out = np.empty(x.shape, np.float32)
+        size = out.shape[-1]
+        pointwise.rms_norm(_array(x).reshape(-1, size), weight.numpy(), eps, out.reshape(-1, size))
+        return torch.from_numpy(out)
+
+    def layer_norm(self, x: Tensor, weight: Tensor, bias: Tensor, eps: float) -> Tensor:
+        out = np.empty(x.shape, np.float32)
+        pointwise.layer_norm(_array(x), weight.numpy(), bias.numpy(), eps, out)
+        return torch.from_numpy(out)
+
+    def swiglu(self, gate_up: Tensor) -> Tensor:
+        values = _array(gate_up)
+        out = np.empty((len(values), values.shape[1] // 2), np.float32)
+        pointwise.swiglu(values, out)
+        return torch.from_numpy(out)
+
+    def gelu_tanh(self, x: Tensor) -> Tensor:
+        out = np.empty(x.shape, np.float32)
+        pointwise.gelu_tanh(_array(x), out)
+        return torch.from_numpy(out)
+
+    def rotary(self, x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
+        out = x.numpy().copy()
+        pointwise.rotate(out, _array(cos), _array(sin))
+        return torch.from_numpy(out)
+
+    def attention_state(self, heads: int, size: int) -> AttentionState:
+        keys = torch.empty(0, heads, attention.PAGE // LANES, size, LANES, dtype=torch.uint16)
+        values = torch.empty(0, heads, math.ceil(size / LANES), attention.PAGE, LANES, dtype=torch.uint16)
+        return AttentionState(keys, values, attention.PAGE)
+
+    def attend(self, q: Tensor, k: Tensor, v: Tensor, state: AttentionState | None) -> Tensor:
+        causal, state = state is not None, state or self.attention_state(*k.shape[1:])
+        start = state.extend(len(k))
+        keys, values, out = state.keys.numpy(), state.values.numpy(), np.empty(q.shape, np.float32)
+        attention.append(_array(k), _array(v), start, keys, values)
+        attention.attend(_array(q), keys, values, state.length, causal, numba.get_num_threads(), out)
+        return torch.from_numpy(out)
+
+    def gated_delta(self, projected: Tensor, weights: DeltaWeights, state: DeltaState) -> Tensor:
+        x, matrix = _array(projected), state.matrix.numpy()
+        assert matrix.shape[1] % 2 == 0 and matrix.shape[2] % LANES == 0
+        out = np.empty((len(x), len(matrix) * matrix.shape[2]), np.float32)
+        delta.gated_delta(
+            x, weights.conv.numpy(), weights.decay_rate.numpy(), weights.dt_bias.numpy(), weights.norm.numpy(),
+            weights.key_head_of.numpy(), weights.key_heads, weights.eps, state.window.numpy(), matrix, out,
+        )  # fmt: skip
+        return torch.from_numpy(out)

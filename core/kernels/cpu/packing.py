@@ -1,0 +1,128 @@
+"""How weights lie in memory: in tiles of 16 rows, so that one vector holds the same columns of all 16.
+
+A float tile is [columns, 16]. A quantised tile is a row of blocks of 32 columns. A block holds `bits` vectors of
+codes, then a vector of float16 scales for each group, then as many of offsets if the form has them. A quad is four
+neighbouring codes of a row. With 4 bits a word holds two quads; with 6 bits three words hold three quads in their low
+bits and a fourth in their top two.
+"""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import gguf
+import numpy as np
+from gguf import GGMLQuantizationType as Kind
+
+from core.kernels.cpu.vectors import LANES
+from core.weights.forms import FLOAT_KINDS, TABLE, Codes, Form, form_of, read_codes
+from core.weights.stored import Stored
+
+BLOCK = 32
+Layout = Form | Kind
+
+
+def layout_of(kind: Kind) -> Layout:
+    return kind if kind in FLOAT_KINDS else form_of(kind)
+
+
+def block_type(form: Form) -> np.dtype:
+    factors = ["scales", "offsets"] if form.offsets else ["scales"]
+    groups = (BLOCK // form.group, LANES)
+    return np.dtype([("words", np.uint32, (form.bits, LANES)), *((name, np.float16, groups) for name in factors)])
+
+
+def tile_bytes(layout: Layout, columns: int) -> int:
+    if isinstance(layout, Form):
+        return columns // BLOCK * block_type(layout).itemsize
+    return columns * LANES * gguf.GGML_QUANT_SIZES[layout][1]
+
+
+@dataclass(frozen=True)
+class Packed:
+    """Rows of one layout. The last tile is filled up with zeros."""
+
+    layout: Layout
+    rows: int
+    tiles: np.ndarray  # uint8 [tiles, bytes]
+
+    @classmethod
+    def of(cls, parts: Sequence[Stored]) -> "Packed":
+        """Stack parts of one layout. Only the last may end inside a tile."""
+        layout, rows = layout_of(parts[0].kind), sum(part.rows for part in parts)
+        tiles = _aligned_zeros(math.ceil(rows / LANES), tile_bytes(layout, parts[0].columns))
+        first = 0
+        for part in parts:
+            for start, stop in part.spans(LANES):
+                target = tiles[(first + start) // LANES : math.ceil((first + stop) / LANES)]
+                if isinstance(layout, Form):
+                    _fill_blocks(target.view(block_type(layout)), layout, read_codes(part, start, stop), stop - start)
+                else:
+                    numbers = _tiled(part.read(start, stop).view(_bits_type(layout)))
+                    target.view(numbers.dtype).reshape(len(target), -1, LANES)[:] = numbers.transpose(0, 2, 1)
+            first += part.rows
+        return cls(layout, rows, tiles)
+
+    def floats(self, rows: Sequence[int]) -> np.ndarray:
+        """The given rows as float32: an embedding, and the reference for the products."""
+        tile, lane = np.divmod(rows, LANES)
+        if not isinstance(self.layout, Form):
+            numbers = self.tiles.view(_bits_type(self.layout)).reshape(len(self.tiles), -1, LANES)[tile, :, lane]
+            return gguf.dequantize(numbers.view(np.uint8), self.layout)
+        form, blocks = self.layout, self.tiles.view(block_type(self.layout))
+        codes = _split_words(blocks["words"][tile, :, :, lane], form.bits).view(np.uint8)
+        scales = blocks["scales"][tile, :, :, lane][..., None].astype(np.float32)
+        levels = TABLE[codes].astype(np.float32) if form.table else codes.astype(np.float32) - form.zero
+        values = scales * levels.reshape(*scales.shape[:-1], -1)
+        if form.offsets:
+            values += blocks["offsets"][tile, :, :, lane][..., None]
+        return np.asarray(values).reshape(len(rows), -1)
+
+
+def _bits_type(kind: Kind) -> type[np.unsignedinteger]:
+    return np.uint32 if kind == Kind.F32 else np.uint16
+
+
+def _aligned_zeros(count: int, size: int) -> np.ndarray:
+    """Bytes that start on a cache line, so that no vector straddles two."""
+    spare = np.zeros(count * size + 64, np.uint8)
+    return spare[-spare.ctypes.data % 64 :][: count * size].reshape(count, size)
+
+
+def _tiled(rows: np.ndarray) -> np.ndarray:
+    """[rows, ...] as [tiles, 16, ...]."""
+    if missing := -len(rows) % LANES:
+        rows = np.concatenate([rows, np.zeros((missing, *rows.shape[1:]), rows.dtype)])
+    return rows.reshape(-1, LANES, *rows.shape[1:])
+
+
+def _fill_blocks(blocks: np.ndarray, form: Form, codes: Codes, rows: int) -> None:
+    def by_lane(values: np.ndarray) -> np.ndarray:
+        return _tiled(values.reshape(rows, blocks.shape[1], -1)).transpose(0, 2, 3, 1)
+
+    blocks["words"] = _join_quads(np.ascontiguousarray(by_lane(codes.codes.view(np.uint32))), form.bits)
+    blocks["scales"] = by_lane(codes.scales)
+    if codes.offsets is not None:
+        blocks["offsets"] = by_lane(codes.offsets)
+
+
+def _join_quads(quads: np.ndarray, bits: int) -> np.ndarray:
+    """[tiles, blocks, 8, 16] to [tiles, blocks, bits, 16]."""
+    if bits == 4:
+        return np.asarray(quads[:, :, 0::2] | quads[:, :, 1::2] << 4)
+    if bits == 6:
+        fours = quads.reshape(-1, 4, LANES)
+        tops = fours[:, 3:] << np.array([[6], [4], [2]], np.uint32) & 0xC0C0C0C0
+        return np.asarray(fours[:, :3] | tops).reshape(*quads.shape[:2], 6, LANES)
+    return quads
+
+
+def _split_words(words: np.ndarray, bits: int) -> np.ndarray:
+    """[rows, blocks, bits] to quads, in order along the last axes."""
+    if bits == 4:
+        return np.stack([words & 0x0F0F0F0F, words >> 4 & 0x0F0F0F0F], -1)
+    if bits == 6:
+        threes = words.reshape(-1, 3)
+        fourth = np.bitwise_or.reduce((threes & 0xC0C0C0C0) >> np.array([6, 4, 2], np.uint32), -1, keepdims=True)
+        return np.concatenate([threes & 0x3F3F3F3F, fourth], -1)
+    return np.ascontiguousarray(words)

@@ -1,0 +1,29 @@
+"""How many threads the arithmetic uses."""
+
+import contextlib
+import math
+from pathlib import Path
+
+import numba
+import psutil
+import torch
+
+
+def available_cores() -> int:
+    """Physical cores, or fewer if this process may not use them all: a thread without a core holds up the rest."""
+    cores = min(psutil.cpu_count(logical=False) or 1, _usable_processors())
+    with contextlib.suppress(OSError, ValueError):  # a container's quota
+        quota, period = map(int, Path("/sys/fs/cgroup/cpu.max").read_text().split())
+        cores = min(cores, math.ceil(quota / period))
+    return int(cores)
+
+
+def _usable_processors() -> int:
+    return int(numba.config.NUMBA_NUM_THREADS)  # type: ignore[attr-defined]
+
+
+def use_threads(count: int | None) -> None:
+    """Both libraries keep this for each calling thread, so the thread that runs the model must call it."""
+    count = min(count or available_cores(), _usable_processors())
+    numba.set_num_threads(count)
+    torch.set_num_threads(count)

@@ -1,0 +1,114 @@
+"""Every operation in plain PyTorch: the path for GPUs and for float32, and the reference for the CPU kernels."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from core.kernels.backend import DeltaWeights
+from core.kernels.state import AttentionState, DeltaState
+from core.weights.stored import Stored
+
+DELTA_CHUNK = 64
+
+
+@dataclass(frozen=True)
+class DenseMatrix:
+    weight: Tensor
+    bias: Tensor | None
+
+    def __call__(self, x: Tensor) -> Tensor:
+        return F.linear(x, self.weight, self.bias)
+
+    def lookup(self, rows: Sequence[int]) -> Tensor:
+        return self.weight[list(rows)]
+
+
+@dataclass(frozen=True)
+class TorchBackend:
+    """See `Backend` for what each operation means. Quantised weights are widened to `dtype`."""
+
+    device: torch.device
+    dtype: torch.dtype
+
+    def matrix(self, *parts: Stored, bias: Tensor | None = None) -> DenseMatrix:
+        rows = [part.rows for part in parts]
+        weight = torch.empty(sum(rows), parts[0].columns, device=self.device, dtype=self.dtype)
+        for part, target in zip(parts, weight.split(rows), strict=True):
+            for start, stop in part.spans():
+                target[start:stop] = torch.from_numpy(part.floats(start, stop))
+        return DenseMatrix(weight, None if bias is None else bias.to(weight))
+
+    def bytes_for(self, stored: Stored) -> int:
+        return stored.size * self.dtype.itemsize
+
+    def rms_norm(self, x: Tensor, weight: Tensor, eps: float) -> Tensor:
+        return F.rms_norm(x.float(), weight.shape, weight, eps).to(x.dtype)
+
+    def layer_norm(self, x: Tensor, weight: Tensor, bias: Tensor, eps: float) -> Tensor:
+        return F.layer_norm(x.float(), weight.shape, weight, bias, eps).to(x.dtype)
+
+    def swiglu(self, gate_up: Tensor) -> Tensor:
+        gate, up = gate_up.chunk(2, -1)
+        return F.silu(gate) * up
+
+    def gelu_tanh(self, x: Tensor) -> Tensor:
+        return F.gelu(x, approximate="tanh")
+
+    def rotary(self, x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
+        half = cos.shape[-1]
+        a, b, rest = x.float().tensor_split([half, 2 * half], -1)
+        cos, sin = cos[:, None], sin[:, None]
+        return torch.cat([a * cos - b * sin, b * cos + a * sin, rest], -1).to(x.dtype)
+
+    def attention_state(self, heads: int, size: int) -> AttentionState:
+        empty = torch.empty(0, heads, size, device=self.device, dtype=self.dtype)
+        return AttentionState(empty, empty, page=1)
+
+    def attend(self, q: Tensor, k: Tensor, v: Tensor, state: AttentionState | None) -> Tensor:
+        mask = None
+        if state is not None:
+            start = state.extend(len(q))
+            state.keys[start : state.length], state.values[start : state.length] = k, v
+            k, v = state.keys[: state.length], state.values[: state.length]
+            if len(q) > 1:
+                mask = torch.ones(len(q), state.length, dtype=torch.bool, device=self.device).tril(start)
+        q, k, v = (x.transpose(0, 1)[None] for x in (q, k, v))  # [1, heads, tokens, size]
+        return F.scaled_dot_product_attention(q, k, v, mask, enable_gqa=True)[0].transpose(0, 1)
+
+    def gated_delta(self, projected: Tensor, weights: DeltaWeights, state: DeltaState) -> Tensor:
+        tokens, (heads, _, value_size) = len(projected), state.matrix.shape
+        mixed, z, b, a = projected.float().split([weights.conv.shape[1], heads * value_size, heads, heads], -1)
+
+        inputs = torch.cat([state.window, mixed])
+        state.window = inputs[tokens:].clone()
+        mixed = F.silu((inputs.unfold(0, len(weights.conv), 1) * weights.conv.T).sum(-1))
+
+        qk, v = mixed.tensor_split([2 * weights.key_heads * weights.key_size], -1)
+        qk = qk.unflatten(-1, (2, weights.key_heads, weights.key_size))
+        qk = qk * torch.rsqrt(qk.square().sum(-1, keepdim=True) + 1e-6)
+        q, k = qk[:, :, weights.key_head_of].unbind(1)
+        log_decay = weights.decay_rate * F.softplus(a + weights.dt_bias)
+        steps = (q * weights.key_size**-0.5, k, v.unflatten(-1, (heads, -1)), log_decay, b.sigmoid())
+        chunks = zip(*(x.transpose(0, 1).split(DELTA_CHUNK, 1) for x in steps), strict=True)
+        out = torch.cat([_delta_rule(state, *chunk) for chunk in chunks], 1).transpose(0, 1)
+        return (self.rms_norm(out, weights.norm, weights.eps).flatten(1) * F.silu(z)).to(projected.dtype)
+
+
+def _delta_rule(state: DeltaState, q: Tensor, k: Tensor, v: Tensor, log_decay: Tensor, beta: Tensor) -> Tensor:
+    """For each token of [heads, tokens, size]: S = decay S, then S += k (beta (v - k S)), and out = q S.
+
+    A token's correction depends linearly on those before it, so one triangular solve gives a whole chunk's.
+    """
+    elapsed, beta = log_decay.cumsum(-1)[..., None], beta[..., None]
+    fading = (elapsed - elapsed.mT).clamp(max=0).exp().tril()  # how much of token j is left at token i
+    kept = elapsed.exp()  # how much of the old state is
+    corrections = beta * (v - kept * (k @ state.matrix))
+    if q.shape[1] > 1:
+        overlaps = beta * fading * (k @ k.mT)
+        corrections = torch.linalg.solve_triangular(overlaps, corrections, upper=False, unitriangular=True)
+    out = kept * (q @ state.matrix) + (fading * (q @ k.mT)) @ corrections
+    state.matrix = kept[:, -1:] * state.matrix + (k * fading[:, -1, :, None]).mT @ corrections
+    return out

@@ -1,0 +1,68 @@
+"""The seam between the engine and a model."""
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any, Protocol
+
+import numpy as np
+from torch import Tensor
+
+from core.prompt.builder import PromptBuilder
+from core.prompt.segments import Media
+from core.request import Detail
+from core.sampling.defaults import Defaults
+
+
+@dataclass(frozen=True)
+class Chunk:
+    """Tokens to read in one step, with what the model's `look` made of the media that they stand for."""
+
+    tokens: Sequence[int]
+    media: Any = None
+
+
+@dataclass(frozen=True)
+class Run:
+    """One request's share of a step."""
+
+    chunk: Chunk
+    state: Any  # from the same model's `new_state`; the step advances it
+    logits: int = 1  # for how many of the last tokens
+    abandoned: Callable[[], bool] = lambda: False
+    """A model that cannot read media in small steps asks this as it goes, and may then return nothing."""
+
+
+@dataclass(frozen=True)
+class Output:
+    logits: np.ndarray  # float32 [asked, vocabulary], the caller's to overwrite
+    hidden: Tensor | None = None  # [tokens, width], after the last norm
+
+
+class Model(Protocol):
+    """A model holds weights, and nothing that belongs to a request. One thread calls it."""
+
+    def warm_up(self) -> None:
+        """Do once whatever would make the first request slow."""
+
+    def new_state(self) -> Any: ...
+
+    def look(self, media: Media, chunk_tokens: int) -> Iterator[Chunk | float]:
+        """Work on media a little at a time: gives the share done so far, then the chunks to read."""
+
+    def step(self, runs: Sequence[Run]) -> list[Output]:
+        """Read a ragged batch."""
+
+
+@dataclass(frozen=True)
+class LoadedModel:
+    """A model with all that is needed to chat with it."""
+
+    name: str
+    model: Model
+    prompts: PromptBuilder
+    end_ids: frozenset[int]
+    sampling: Defaults
+    detail: Detail
+    context: int
+    device: str
+    notes: tuple[str, ...] = ()

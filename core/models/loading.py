@@ -1,0 +1,50 @@
+"""Load whatever the settings name."""
+
+from dataclasses import replace
+
+from core.errors import LoadError
+from core.models.base import LoadedModel
+from core.progress import Progress, Report, silent
+from core.request import Detail, Sampling
+from core.settings import ModelSettings
+from core.weights.folder import QWEN_TYPES
+from core.weights.locate import QWEN_ARCHITECTURES, ModelFiles, locate
+
+# The toy behind `demo` gives its known answers only so.
+DEMO_SAMPLING, DEMO_DETAIL = Sampling(temperature=0, presence_penalty=0), Detail(picture_tokens=100)
+
+
+def load_model(name: str, settings: ModelSettings, report: Report = silent) -> LoadedModel:
+    try:
+        files = locate(name, settings.mmproj, report)
+        report(Progress(f"Loading {files.name}"))
+        loaded = _load(files, settings, report)
+    except MemoryError as error:
+        raise LoadError(
+            f"Memory ran out while loading {name}: close other programs, or choose a smaller model."
+        ) from error
+    except OSError as error:
+        raise LoadError(f"{error.filename or name} cannot be read ({error.strerror}): check the file.") from error
+    if name == "demo":
+        loaded = replace(loaded, sampling=loaded.sampling.under(DEMO_SAMPLING), detail=DEMO_DETAIL.over(loaded.detail))
+    notes = loaded.notes
+    if "context" in settings.model_fields_set and settings.context > loaded.context:
+        notes += (f"{loaded.name} holds at most {loaded.context:,} tokens, so that is its context.",)
+    return replace(
+        loaded,
+        context=min(settings.context, loaded.context),
+        sampling=loaded.sampling.under(settings.sampling),
+        detail=settings.detail.over(loaded.detail),
+        notes=notes,
+    )
+
+
+def _load(files: ModelFiles, settings: ModelSettings, report: Report) -> LoadedModel:
+    """Each branch imports its own libraries: transformers alone costs seconds."""
+    if files.weights.architecture in (*QWEN_TYPES, *QWEN_ARCHITECTURES):
+        from core.models.qwen35.loading import load_qwen
+
+        return load_qwen(files, settings, report)
+    from core.models.others.loading import load_other
+
+    return load_other(files, settings)

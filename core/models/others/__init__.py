@@ -1,0 +1,1 @@
+"""Any other chat or vision model, through transformers."""

@@ -1,0 +1,135 @@
+"""How pictures enter another model's prompt: each through its own processor, scaled down until it fits the budget.
+
+Few models take video, and no two alike, so a video is shown as pictures with their times.
+"""
+
+import math
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from PIL import Image
+
+from core.attachment import Attachment
+from core.errors import MediaError
+from core.media.loader import Clip, open_media
+from core.media.picture import Picture
+from core.media.pixels import Size
+from core.media.sizing import PAIR_FLOOR
+from core.prompt.segments import Media, Segment, with_media
+from core.prompt.tokenizer import Tokenizer
+from core.request import Detail
+
+TOKEN_AREA = 64 * 64  # no model spends fewer tokens on a picture, so more pixels than this for each are never seen
+LEAST_SIDE = 56
+_NO_TILES = {"do_image_splitting": False, "crop_to_patches": False, "do_pan_and_scan": False}
+
+
+@dataclass(frozen=True)
+class OtherView:
+    parts: Sequence[Mapping[str, str]]
+    pieces: Sequence[Media]
+    tokens: int
+    notes: Sequence[str]
+
+
+@dataclass(frozen=True)
+class _Setting:
+    """One way to put a picture through the processor."""
+
+    size: Size
+    options: Mapping[str, Any]
+
+
+class OtherEyes:
+    def __init__(self, processor: Any, tokenizer: Tokenizer) -> None:
+        self._processor, self._tokenizer = processor, tokenizer
+        self._placeholder = str(processor.image_token)
+
+    def view(self, attachment: Attachment, detail: Detail) -> OtherView:
+        media = open_media(attachment)
+        assert detail.picture_tokens and detail.video_tokens
+        if isinstance(media, Picture):
+            budget, parts = detail.picture_tokens, [{"type": "image"}]
+            pixels = media.pixels(_within(media.size, budget * TOKEN_AREA))
+            pieces = [self._fit(pixels, budget, attachment.digest)[1]]
+        else:
+            budget = detail.video_tokens
+            parts, pieces = self._frames(media, media.timeline.count(detail), budget)
+        tokens = sum(len(piece.tokens) for piece in pieces) + sum(
+            len(self._tokenizer.encode(p.get("text", ""))) for p in parts
+        )
+        over = (
+            [f"This model cannot see {attachment.name} in {budget} tokens; it took {tokens}."]
+            if tokens > budget
+            else []
+        )
+        return OtherView(parts, pieces, tokens, [*media.notes, *over])
+
+    def _frames(self, clip: Clip, count: int, budget: int) -> tuple[list[dict[str, str]], list[Media]]:
+        opening = f"Here are frames from a video of {clip.timeline.duration:.0f} seconds."
+        budget -= len(self._tokenizer.encode(opening)) + 2
+        label = len(self._tokenizer.encode(_label(clip.timeline.duration)))
+        allowance = max(budget // count - label, PAIR_FLOOR)
+        size = _within(clip.size, allowance * TOKEN_AREA)
+        setting, trial = self._fit(next(clip.frames([0], size))[1], allowance, "")
+        count = max(min(count, budget // (len(trial.tokens) + label)), 1)
+        parts, pieces = [{"type": "text", "text": opening}], []
+        for time, pixels in clip.frames(clip.timeline.spread(count), size):
+            parts += [{"type": "text", "text": _label(time)}, {"type": "image"}]
+            pieces.append(self._process(pixels, setting, f"{clip.attachment.digest} {time}"))
+        return [*parts, {"type": "text", "text": "\n\n"}], pieces
+
+    def _fit(self, pixels: np.ndarray, budget: int, source: str) -> tuple[_Setting, Media]:
+        """The richest setting that fits the budget or, if none does, the richest of the cheapest."""
+        best = None
+        for setting in self._settings(Size(*pixels.shape[1::-1])):
+            piece = self._process(pixels, setting, source)
+            if best is None or len(piece.tokens) < len(best[1].tokens):
+                best = setting, piece
+            if len(piece.tokens) <= budget:
+                break
+        assert best
+        return best
+
+    def _settings(self, size: Size) -> Iterator[_Setting]:
+        """From the processor's own way, through fewer tiles and none, to ever smaller pictures."""
+        pictures = self._processor.image_processor
+        if tile := (getattr(pictures, "max_image_size", None) or {}).get("longest_edge"):  # would enlarge to many tiles
+            for tiles in range(min(math.ceil(max(size) / tile), pictures.size["longest_edge"] // tile), 0, -1):
+                yield _Setting(size, {"size": {"longest_edge": tiles * tile}})
+            return
+        yield _Setting(size, {})
+        options = {name: value for name, value in _NO_TILES.items() if getattr(pictures, name, None)}
+        while True:
+            yield _Setting(size, options)
+            if min(size := _within(size, 0.8 * size.width * size.height)) < LEAST_SIDE:
+                return
+
+    def _process(self, pixels: np.ndarray, setting: _Setting, source: str) -> Media:
+        picture = Image.fromarray(pixels).resize(setting.size)
+        inputs = self._processor(
+            text=self._placeholder,
+            images=[picture],
+            text_kwargs={"add_special_tokens": False, "return_tensors": "pt"},
+            images_kwargs={**setting.options, "return_tensors": "pt"},
+        )
+        tensors = {k: v for k, v in inputs.items() if torch.is_tensor(v) and k not in ("input_ids", "attention_mask")}
+        return Media(inputs["input_ids"][0].tolist(), f"{source} {setting}", tensors)
+
+    def segments(self, text: str, views: Sequence[OtherView]) -> list[Segment]:
+        pieces = [piece for view in views for piece in view.pieces]
+        if (shown := text.count(self._placeholder)) != len(pieces):
+            raise MediaError(f"The chat template shows {shown} of {len(pieces)} pictures: put them in user messages.")
+        return with_media(self._tokenizer.encode(text), self._tokenizer.encode(self._placeholder), pieces)
+
+
+def _label(seconds: float) -> str:
+    return f"\nFrame from {int(seconds // 60):02}:{int(seconds % 60):02}:"
+
+
+def _within(size: Size, area: float) -> Size:
+    scale = min(1, math.sqrt(area / (size.width * size.height)))
+    return Size(*(max(1, int(side * scale)) for side in size))

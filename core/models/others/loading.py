@@ -1,0 +1,89 @@
+"""Load a model through transformers: safetensors or GGUF only, and never code that comes with it."""
+
+from typing import Any
+
+import numpy as np
+import torch
+import transformers
+from transformers.models.auto.modeling_auto import MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES
+
+from core.errors import LoadError
+from core.models.base import LoadedModel
+from core.models.others.eyes import OtherEyes
+from core.models.others.model import TransformersModel
+from core.models.placement import CPU, gpu_dtype, place
+from core.prompt.builder import PromptBuilder
+from core.prompt.template import Template
+from core.prompt.tokenizer import Tokenizer
+from core.sampling.defaults import OTHER, hints
+from core.settings import ModelSettings
+from core.weights.folder import Folder
+from core.weights.locate import ModelFiles
+
+
+def load_other(files: ModelFiles, settings: ModelSettings) -> LoadedModel:
+    weights = files.weights
+    folder = isinstance(weights, Folder)
+    count = sum(
+        tensor.size for tensor in (weights.tensors() if isinstance(weights, Folder) else weights.tensors).values()
+    )
+
+    def dtype_on(device: torch.device) -> torch.dtype:
+        """Few processors have 16-bit arithmetic, so PyTorch is fastest there in float32."""
+        if settings.dtype == "auto":
+            return torch.float32 if device == CPU else gpu_dtype(device, None)
+        return gpu_dtype(device, settings.dtype)
+
+    placement = place(files.name, settings.device, lambda device: count * dtype_on(device).itemsize)
+    source = {
+        "pretrained_model_name_or_path": weights.path if folder else weights.path.parent,
+        "trust_remote_code": False,
+    }
+    source |= {} if folder else {"gguf_file": weights.path.name}
+    sees = folder and weights.architecture in MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES
+    try:
+        processor, module = _read(source, dtype_on(placement.device), sees=sees)
+        own = processor.tokenizer if sees else processor
+        tokenizer = Tokenizer(own.backend_tokenizer)
+        eyes = OtherEyes(processor, tokenizer) if sees else None
+    except (ValueError, OSError, KeyError, AttributeError, ImportError, RuntimeError, TypeError) as error:
+        reason = str(error).strip().split("\n")[0].split(". ")[0][:200]
+        raise LoadError(
+            f"{files.name} has the architecture {weights.architecture}, and transformers cannot load it for chat "
+            f"({reason}): choose another model."
+        ) from error
+
+    template = processor.chat_template or own.chat_template
+    if not template:
+        raise LoadError(f"{files.name} has no chat template, so it is not a chat model: choose its Instruct version.")
+    ends = [*np.ravel(module.generation_config.eos_token_id or []), own.eos_token_id]
+    return LoadedModel(
+        name=files.name,
+        model=TransformersModel(module.to(placement.device), tokenizer.size),
+        prompts=PromptBuilder(
+            tokenizer,
+            Template(template["default"] if isinstance(template, dict) else template, own.special_tokens_map),
+            eyes,
+        ),
+        end_ids=frozenset(int(end) for end in ends if end is not None),
+        sampling=OTHER.under(hints(module.generation_config.to_diff_dict())),
+        detail=placement.detail,
+        context=getattr(module.config.get_text_config(), "max_position_embeddings", settings.context),
+        device=placement.device.type,
+        notes=placement.notes,
+    )
+
+
+def _read(source: dict[str, Any], dtype: torch.dtype, *, sees: bool) -> tuple[Any, Any]:
+    """The processor, or the tokenizer of a text model; and the model."""
+    library: Any = transformers
+    library.logging.set_verbosity_error()
+    library.logging.disable_progress_bar()
+    kind = library.AutoModelForImageTextToText if sees else library.AutoModelForCausalLM
+    safe = {} if "gguf_file" in source else {"use_safetensors": True}
+    module, found = kind.from_pretrained(**source, **safe, dtype=dtype, output_loading_info=True)
+    if found["missing_keys"]:  # transformers would fill them with noise
+        raise ValueError(f"its files lack {min(found['missing_keys'])}")
+    return (library.AutoProcessor if sees else library.AutoTokenizer).from_pretrained(**source), module.requires_grad_(
+        False
+    )

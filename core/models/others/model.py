@@ -1,0 +1,78 @@
+"""A transformers model behind the engine's `Model` protocol."""
+
+import inspect
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+
+from core.models.base import Chunk, Output, Run
+from core.prompt.segments import Media
+
+
+@dataclass
+class State:
+    cache: Any = None
+    length: int = 0
+    position: int = 0  # behind `length` in models that give a picture two-dimensional positions
+
+
+class _AbandonedError(Exception):
+    pass
+
+
+class TransformersModel:
+    def __init__(self, module: Any, vocabulary: int) -> None:
+        self._module, self._vocabulary = module, vocabulary
+        self._takes = inspect.signature(module.forward).parameters
+        self._abandoned: Callable[[], bool] = lambda: False
+        for layers in module.modules():  # a picture is read in one call, so Stop is checked between the layers
+            for layer in layers if isinstance(layers, torch.nn.ModuleList) else ():
+                layer.register_forward_pre_hook(self._check)
+
+    def _check(self, *_: Any) -> None:
+        if self._abandoned():
+            raise _AbandonedError
+
+    def warm_up(self) -> None:
+        self.step([Run(Chunk([0]), State())])
+
+    def new_state(self) -> State:
+        return State()
+
+    def look(self, media: Media, chunk_tokens: int) -> Iterator[Chunk | float]:
+        yield Chunk(media.tokens, media.inputs)
+
+    def step(self, runs: Sequence[Run]) -> list[Output]:
+        return [Output(self._logits(run)) for run in runs]
+
+    def _logits(self, run: Run) -> np.ndarray:
+        state, module, self._abandoned = run.state, self._module, run.abandoned
+        inputs = {"input_ids": torch.tensor([run.chunk.tokens]), **(run.chunk.media or {})}
+        inputs |= self._positions(inputs, state)
+        for name in inputs.keys() & {"token_type_ids", "mm_token_type_ids"}:  # attention masks read these by position
+            inputs[name] = F.pad(inputs[name], (state.length, 0))
+        placed = {
+            name: x.to(module.device, module.dtype if x.is_floating_point() else None) for name, x in inputs.items()
+        }
+        wanted = {"logits_to_keep": max(run.logits, 1)} if "logits_to_keep" in self._takes else {}
+        try:
+            output = module(**placed, **wanted, cache=state.cache, use_cache=True)
+        except _AbandonedError:
+            return np.empty((0, self._vocabulary), np.float32)
+        state.cache, state.length = output.cache, state.length + len(run.chunk.tokens)
+        logits = output.logits[0]
+        return np.asarray(logits[len(logits) - run.logits :, : self._vocabulary].float().cpu())
+
+    def _positions(self, inputs: dict[str, Any], state: State) -> dict[str, torch.Tensor]:
+        """Models with three-axis positions would otherwise keep one request's offset on the shared module."""
+        layout = getattr(self._module.base_model, "get_rope_index", None)
+        if layout is None:
+            return {}
+        count = inputs["input_ids"].shape[1]
+        positions = state.position + (layout(**inputs)[0] if len(inputs) > 1 else torch.arange(count).expand(3, 1, -1))
+        state.position = int(positions.max()) + 1
+        return {"position_ids": positions}

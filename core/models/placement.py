@@ -1,0 +1,81 @@
+"""Decide where a model runs, and refuse one that would not fit."""
+
+import contextlib
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+
+import psutil
+import torch
+
+from core.errors import LoadError
+from core.progress import gigabytes
+from core.request import Detail
+
+CPU = torch.device("cpu")
+WORKING_BYTES = {"cpu": 500_000_000, "gpu": 1_500_000_000}  # beside the weights: activations and the first keys
+DETAIL = {"cpu": Detail(picture_tokens=384, video_tokens=1024), "gpu": Detail(picture_tokens=2048, video_tokens=8192)}
+
+
+@dataclass(frozen=True)
+class Placement:
+    device: torch.device
+    notes: tuple[str, ...] = ()
+
+    @property
+    def detail(self) -> Detail:
+        """The default token budgets for media."""
+        return DETAIL[_kind(self.device)]
+
+
+def _kind(device: torch.device) -> str:
+    return "cpu" if device.type == "cpu" else "gpu"
+
+
+def gpu() -> torch.device | None:
+    if torch.cuda.is_available():
+        return torch.device("cuda")
+    return torch.device("mps") if torch.backends.mps.is_available() else None
+
+
+def free_bytes(device: torch.device) -> int:
+    if device.type == "cuda":
+        return torch.cuda.mem_get_info(device)[0]
+    free: int = psutil.virtual_memory().available
+    if device.type == "mps":
+        return min(free, torch.mps.recommended_max_memory())
+    with contextlib.suppress(OSError, ValueError):  # a container's own limit, which psutil does not see
+        free = min(free, int(Path("/sys/fs/cgroup/memory.max").read_text()) - psutil.Process().memory_info().rss)
+    return free
+
+
+def gpu_dtype(device: torch.device, stored: str | None) -> torch.dtype:
+    """The checkpoint's own number type, where the device has it."""
+    dtype: torch.dtype = getattr(torch, stored or "bfloat16")
+    lacking = device.type == "cuda" and not torch.cuda.is_bf16_supported(including_emulation=False)
+    return torch.float16 if dtype == torch.bfloat16 and lacking else dtype
+
+
+def place(name: str, wanted: str, weight_bytes: Callable[[torch.device], int]) -> Placement:
+    """`auto` takes the GPU if the model fits there, and otherwise says why not."""
+
+    def shortfall(device: torch.device) -> str | None:
+        needed, free = weight_bytes(device) + WORKING_BYTES[_kind(device)], free_bytes(device)
+        memory = "memory" if device == CPU else "GPU memory"
+        return f"{name} needs {gigabytes(needed)} of {memory} and {gigabytes(free)} is free" if needed > free else None
+
+    device = (gpu() or CPU) if wanted == "auto" else _named(wanted)
+    if wanted == "auto" and device != CPU and (reason := shortfall(device)):
+        return Placement(place(name, "cpu", weight_bytes).device, (f"{reason}, so it runs on the CPU.",))
+    if reason := shortfall(device):
+        raise LoadError(f"{reason}: close other programs, or choose a smaller model or quantisation.")
+    return Placement(device)
+
+
+def _named(wanted: str) -> torch.device:
+    device, found = torch.device(wanted), gpu()
+    if device != CPU and (
+        found is None or found.type != device.type or (device.index or 0) >= max(torch.cuda.device_count(), 1)
+    ):
+        raise LoadError(f"PyTorch finds no {wanted} device here: use --device cpu, or install PyTorch for your GPU.")
+    return device

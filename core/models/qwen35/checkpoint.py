@@ -1,0 +1,95 @@
+"""A Qwen3.5 as both formats are read into it, so that one model class serves them.
+
+Tensors have a safetensors checkpoint's names, less the prefix. Three things are settled on the way in: a norm's weight
+is its whole scale, `decay_rate` stands for -exp(A_log), and each expert has its own three matrices.
+"""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, replace
+
+import torch
+from torch import Tensor
+
+from core.errors import LoadError
+from core.kernels.backend import Backend, Matrix
+from core.media.sizing import Sizing
+from core.models.qwen35.config import TextConfig, VisionConfig
+from core.prompt.tokenizer import Tokenizer
+from core.request import Sampling
+from core.weights.stored import Stored
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    text: TextConfig
+    vision: VisionConfig | None
+    tensors: Mapping[str, Stored]
+    tokenizer: Tokenizer
+    template: str | None
+    end_ids: list[int]
+    hints: Sampling
+    sizing: Sizing
+    dtype: str | None = None
+
+    def needed(self, name: str) -> dict[str, Stored]:
+        """The tensors that the model uses. The kernels check no bounds, so every shape is checked here."""
+        shapes = self.text.shapes(tied="lm_head.weight" not in self.tensors) | (
+            self.vision.shapes() if self.vision else {}
+        )
+        for key, (rows, columns) in shapes.items():
+            if (found := self.tensors.get(key)) is None:
+                raise LoadError(f"{name} lacks the tensor {key}: download all of the model's files again.")
+            if (found.rows, found.columns) != (rows, columns):
+                raise LoadError(
+                    f"In {name}, {key} is {found.rows} by {found.columns} where the settings say {rows} by {columns}: "
+                    "use files that belong to one model."
+                )
+        if self.tokenizer.size > self.text.vocab_size:
+            raise LoadError(f"{name} has a tokenizer larger than its embedding: use files that belong to one model.")
+        return {key: self.tensors[key] for key in shapes}
+
+
+def split_experts(tensors: Mapping[str, Stored], count: int) -> dict[str, Stored]:
+    """Give each expert its own names, where a file stacks them."""
+    split = {}
+    for name, tensor in tensors.items():
+        layer, _, stack = name.partition(".mlp.experts.")
+        if stack not in ("gate_up_proj", "gate_proj", "up_proj", "down_proj"):
+            split[name] = tensor
+            continue
+        kinds = ("gate_proj", "up_proj") if stack == "gate_up_proj" else (stack,)
+        for index in range(count * len(kinds)):
+            expert, kind = divmod(index, len(kinds))
+            split[f"{layer}.mlp.experts.{expert}.{kinds[kind]}.weight"] = tensor.part(index, count * len(kinds))
+    return split
+
+
+@dataclass(frozen=True)
+class Weights:
+    """The tensors under one prefix, handed out in the backend's form."""
+
+    tensors: Mapping[str, Stored]
+    backend: Backend
+    loaded: Callable[[int], None]  # told how many more weights are in place
+    prefix: str = ""
+
+    def __truediv__(self, name: str | int) -> "Weights":
+        return replace(self, prefix=f"{self.prefix}{name}.")
+
+    def __contains__(self, name: str) -> bool:
+        return self.prefix + name in self.tensors
+
+    def matrix(self, *modules: str) -> Matrix:
+        """The modules' weights as one matrix. A lone module brings its bias."""
+        parts = [self.tensors[f"{self.prefix}{module}.weight"] for module in modules]
+        bias = self.vector(f"{modules[0]}.bias") if f"{modules[0]}.bias" in self else None
+        matrix = self.backend.matrix(*parts, bias=bias)
+        self.loaded(sum(part.size for part in parts))
+        return matrix
+
+    def table(self, name: str) -> Tensor:
+        """A small tensor, as float32."""
+        return torch.from_numpy(self.tensors[self.prefix + name].floats()).to(self.backend.device)
+
+    def vector(self, name: str) -> Tensor:
+        return self.table(name).flatten()

@@ -1,0 +1,83 @@
+"""How pictures and videos enter a Qwen3.5 prompt."""
+
+import re
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from core.attachment import Attachment
+from core.errors import LoadError, MediaError
+from core.media.loader import Clip, open_media
+from core.media.picture import Picture
+from core.media.sizing import Sizing
+from core.prompt.segments import Media, Segment, with_media
+from core.prompt.tokenizer import Tokenizer
+from core.request import Detail
+
+START, END, PADS = "<|vision_start|>", "<|vision_end|>", {"image": "<|image_pad|>", "video": "<|video_pad|>"}
+_PLACEHOLDER = re.compile("|".join(re.escape(START + pad + END) for pad in PADS.values()))
+
+
+@dataclass(frozen=True)
+class QwenView:
+    kind: str  # image or video
+    text: str  # replaces the template's placeholder, and has one pad for each piece
+    pieces: Sequence[Media]  # the picture, or each pair of frames
+    tokens: int
+    notes: Sequence[str]
+
+    @property
+    def parts(self) -> Sequence[Mapping[str, str]]:
+        return [{"type": self.kind}]
+
+
+class QwenEyes:
+    def __init__(self, tokenizer: Tokenizer, sizing: Sizing) -> None:
+        self._tokenizer, self._sizing = tokenizer, sizing
+        if any(tokenizer.id_of(token) is None for token in (START, END, *PADS.values())):
+            raise LoadError("The tokenizer has no tokens for pictures: use files that belong to one model.")
+        self._pads = {kind: tokenizer.encode(pad)[0] for kind, pad in PADS.items()}
+
+    def view(self, attachment: Attachment, detail: Detail) -> QwenView:
+        media = open_media(attachment)
+        if not isinstance(media, Picture):
+            return self._view_clip(media, detail)
+        assert detail.picture_tokens
+        frames = media.pixels(self._sizing.picture(media.size, detail.picture_tokens))[None]
+        piece = self._piece("image", frames, attachment.digest)
+        return QwenView("image", START + PADS["image"] + END, [piece], len(piece.tokens), media.notes)
+
+    def _view_clip(self, clip: Clip, detail: Detail) -> QwenView:
+        assert detail.video_tokens
+        label_tokens = len(self._tokenizer.encode(_label(clip.timeline.duration) + START + END))  # digits count singly
+        count, size = self._sizing.clip(clip.size, clip.timeline.count(detail), detail.video_tokens, label_tokens)
+        frames = list(clip.frames(clip.timeline.spread(count), size))
+        frames += frames[-1:] * (len(frames) % 2)
+        text, pieces = "", []
+        for (early, first), (late, second) in zip(frames[::2], frames[1::2], strict=True):
+            text += _label((early + late) / 2) + START + PADS["video"] + END
+            pieces.append(self._piece("video", np.stack([first, second]), f"{clip.attachment.digest} {early} {late}"))
+        tokens = len(self._tokenizer.encode(text)) + sum(len(piece.tokens) - 1 for piece in pieces)
+        return QwenView("video", text, pieces, tokens, clip.notes)
+
+    def _piece(self, kind: str, frames: np.ndarray, source: str) -> Media:
+        _, height, width, _ = frames.shape
+        return Media(
+            [self._pads[kind]] * (height * width // self._sizing.unit**2), f"{source} {width}x{height}", frames
+        )
+
+    def segments(self, text: str, views: Sequence[QwenView]) -> list[Segment]:
+        first, *rest = _PLACEHOLDER.split(text)
+        if len(rest) != len(views):
+            raise MediaError(
+                f"The chat template shows {len(rest)} of {len(views)} attachments: put them in user messages."
+            )
+        tokens = self._tokenizer.encode(
+            first + "".join(view.text + after for view, after in zip(views, rest, strict=True))
+        )
+        return with_media(tokens, set(self._pads.values()), [piece for view in views for piece in view.pieces])
+
+
+def _label(seconds: float) -> str:
+    return f"<{seconds:.1f} seconds>"

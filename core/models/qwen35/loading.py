@@ -1,0 +1,101 @@
+"""Put a Qwen3.5 together from its files."""
+
+import torch
+from gguf import GGMLQuantizationType as Kind
+from pydantic import ValidationError
+
+from core.errors import LoadError
+from core.kernels.backend import Backend
+from core.kernels.twins import TorchBackend
+from core.models.base import LoadedModel
+from core.models.placement import gpu_dtype, place
+from core.models.qwen35.checkpoint import Checkpoint, Weights
+from core.models.qwen35.eyes import QwenEyes
+from core.models.qwen35.from_folder import read_folder
+from core.models.qwen35.from_gguf import read_gguf_model
+from core.models.qwen35.model import Qwen35
+from core.models.qwen35.text import TextModel
+from core.models.qwen35.vision import VisionTower
+from core.paths import ASSETS
+from core.progress import Progress, Report, silent
+from core.prompt.builder import PromptBuilder
+from core.prompt.template import Template
+from core.sampling.defaults import QWEN
+from core.settings import ModelSettings
+from core.weights.folder import Folder
+from core.weights.locate import ModelFiles
+
+END_TOKENS = (
+    "<|im_end|>",
+    "<|endoftext|>",
+)  # the published config names only the second, yet a turn ends with the first
+
+
+def load_qwen(files: ModelFiles, settings: ModelSettings, report: Report) -> LoadedModel:
+    checkpoint = read_checkpoint(files)
+    tensors, tokenizer = checkpoint.needed(files.name), checkpoint.tokenizer
+
+    def backend_on(device: torch.device) -> Backend:
+        return _backend(device, settings.dtype, checkpoint.dtype)
+
+    placement = place(
+        files.name, settings.device, lambda device: sum(map(backend_on(device).bytes_for, tensors.values()))
+    )
+    template = Template(checkpoint.template or (ASSETS / "templates" / "qwen3_5.jinja").read_text(encoding="utf-8"))
+    ends = [*checkpoint.end_ids, *map(tokenizer.id_of, END_TOKENS)]
+    return LoadedModel(
+        name=files.name,
+        model=build(files.name, checkpoint, backend_on(placement.device), report),
+        prompts=PromptBuilder(
+            tokenizer, template, QwenEyes(tokenizer, checkpoint.sizing) if checkpoint.vision else None
+        ),
+        end_ids=frozenset(end for end in ends if end is not None and end < tokenizer.size),
+        sampling=QWEN.under(checkpoint.hints),
+        detail=placement.detail,
+        context=checkpoint.text.max_position_embeddings,
+        device=placement.device.type,
+        notes=placement.notes,
+    )
+
+
+def read_checkpoint(files: ModelFiles) -> Checkpoint:
+    try:
+        return (
+            read_folder(files.weights)
+            if isinstance(files.weights, Folder)
+            else read_gguf_model(files.weights, files.mmproj)
+        )
+    except ValidationError as error:
+        problem = error.errors()[0]
+        raise LoadError(
+            f"{files.name} has a setting that Mull cannot use ({problem['loc'][0]}: {problem['msg']}): "
+            "use the files as they were published."
+        ) from error
+
+
+def build(name: str, checkpoint: Checkpoint, backend: Backend, report: Report = silent) -> Qwen35:
+    tensors = checkpoint.needed(name)
+    total, done = sum(tensor.size for tensor in tensors.values()), 0
+
+    def loaded(count: int) -> None:
+        nonlocal done
+        done += count
+        report(Progress(f"Loading {name}", done / total))
+
+    weights = Weights(tensors, backend, loaded)
+    try:
+        visual = VisionTower(checkpoint.vision, weights / "visual") if checkpoint.vision else None
+        return Qwen35(TextModel(checkpoint.text, weights), visual, checkpoint.tokenizer.size)
+    except NotImplementedError as error:  # the gguf library's word for a type that it cannot dequantise
+        raise LoadError(
+            f"{name} holds a tensor type that Mull cannot read ({error}): use another quantisation."
+        ) from error
+
+
+def _backend(device: torch.device, wanted: str, stored: str | None) -> Backend:
+    """On a CPU, float32 means plain PyTorch; a 16-bit type is how the kernels then keep every weight."""
+    if device.type != "cpu" or wanted == "float32":
+        return TorchBackend(device, gpu_dtype(device, stored) if wanted == "auto" else getattr(torch, wanted))
+    from core.kernels.cpu.backend import CpuBackend
+
+    return CpuBackend({"bfloat16": Kind.BF16, "float16": Kind.F16}.get(wanted))

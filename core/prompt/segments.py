@@ -1,0 +1,80 @@
+"""A prompt as the engine reads it: runs of text tokens, and media."""
+
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, Protocol, TypeVar
+
+from core.attachment import Attachment
+from core.request import Detail
+
+
+@dataclass(frozen=True)
+class Text:
+    tokens: Sequence[int]
+
+
+@dataclass(frozen=True)
+class Media:
+    """Tokens that stand for pixels. All pictures share one token id, so only `digest` tells them apart."""
+
+    tokens: Sequence[int]
+    digest: str
+    inputs: Any = field(repr=False)  # in the form that the model's own `look` takes
+
+
+Segment = Text | Media
+
+
+def with_media(tokens: Sequence[int], placeholders: Collection[int], pieces: Sequence[Media]) -> list[Segment]:
+    """The tokens, with each placeholder replaced by the next piece."""
+    segments: list[Segment] = []
+    start = 0
+    for place, piece in zip((at for at, token in enumerate(tokens) if token in placeholders), pieces, strict=True):
+        segments += [Text(tokens[start:place]), piece]
+        start = place + 1
+    return [segment for segment in (*segments, Text(tokens[start:])) if segment.tokens]
+
+
+@dataclass(frozen=True)
+class Prompt:
+    text: str
+    segments: Sequence[Segment]
+    notes: tuple[str, ...] = ()
+
+    @property
+    def tokens(self) -> list[int]:
+        return [token for segment in self.segments for token in segment.tokens]
+
+    def __len__(self) -> int:
+        return sum(len(segment.tokens) for segment in self.segments)
+
+    @property
+    def opens_thinking(self) -> bool:
+        return self.text.rstrip().endswith("<think>")
+
+
+class View(Protocol):
+    """An attachment as one model will see it."""
+
+    @property
+    def parts(self) -> Sequence[Mapping[str, str]]:
+        """What stands for it in a message, for the template."""
+
+    @property
+    def tokens(self) -> int: ...
+
+    @property
+    def notes(self) -> Sequence[str]: ...
+
+
+V = TypeVar("V", bound=View)
+
+
+class Eyes(Protocol[V]):
+    """A model's way of taking in media."""
+
+    def view(self, attachment: Attachment, detail: Detail) -> V:
+        """Decode an attachment within the token budget of `detail`."""
+
+    def segments(self, text: str, views: Sequence[V]) -> list[Segment]:
+        """Tokenise a rendered prompt, putting each view where the template left its placeholder."""

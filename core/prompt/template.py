@@ -1,0 +1,65 @@
+"""A model's own Jinja chat template, run in a sandbox."""
+
+import contextlib
+import json
+import re
+from collections.abc import Mapping, Sequence
+from datetime import datetime
+from functools import cached_property
+from typing import Any, NoReturn
+
+import jinja2
+from jinja2.sandbox import ImmutableSandboxedEnvironment
+
+from core.errors import LoadError, RequestError
+
+_TRAINING_TAGS = re.compile(r"(\{%-?\s*)(end)?generation(\s*-?%})")  # they only mark what a trainer scores
+_PROBE = "a question"
+
+
+def _refuse(message: str) -> NoReturn:
+    raise jinja2.TemplateError(message)
+
+
+def _tojson(value: Any, **options: Any) -> str:
+    """Jinja's own would sort the keys and escape HTML."""
+    return json.dumps(value, **{**options, "ensure_ascii": False})
+
+
+class Template:
+    def __init__(self, source: str, variables: Mapping[str, Any] | None = None) -> None:
+        """`variables` are the model's own, such as `bos_token`."""
+        self.source = source
+        sandbox = ImmutableSandboxedEnvironment(
+            trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols"]
+        )
+        sandbox.filters["tojson"] = _tojson
+        sandbox.globals |= {"raise_exception": _refuse, "strftime_now": lambda form: datetime.now().strftime(form)}
+        plain = _TRAINING_TAGS.sub(lambda tag: tag[1] + ("endif" if tag[2] else "if true") + tag[3], source)
+        try:
+            self._template = sandbox.from_string(plain, dict(variables or {}))
+        except jinja2.TemplateSyntaxError as error:
+            raise LoadError(
+                f"The chat template is broken at line {error.lineno} ({error}): download it again."
+            ) from error
+
+    def render(self, messages: Sequence[Mapping[str, Any]], variables: Mapping[str, Any]) -> str:
+        try:
+            return self._template.render({**variables, "messages": messages, "add_generation_prompt": True})
+        except (jinja2.TemplateError, TypeError, ValueError, LookupError, ArithmeticError) as error:
+            raise RequestError(f"The model's chat template refuses these messages: {error}") from error
+
+    def _probe(self, content: Any, **variables: Any) -> str:
+        with contextlib.suppress(RequestError):
+            return self.render([{"role": "user", "content": content}], variables)
+        return ""
+
+    @cached_property
+    def takes_strings(self) -> bool:
+        """Some vision models' templates read only lists of parts, and would drop a plain string without a word."""
+        return _PROBE in self._probe(_PROBE)
+
+    @cached_property
+    def switches_thinking(self) -> bool:
+        content = _PROBE if self.takes_strings else [{"type": "text", "text": _PROBE}]
+        return self._probe(content, enable_thinking=True) != self._probe(content, enable_thinking=False)

@@ -1,0 +1,1 @@
+"""From tokens to events: whole characters, thought and answer, stop strings."""

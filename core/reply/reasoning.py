@@ -1,0 +1,119 @@
+"""The one state machine that splits thinking from the answer. Any chunking of a text gives the same result."""
+
+import re
+from collections.abc import Callable
+
+from core.events import Answer, Reasoning
+from core.reply.holdback import partial_match
+
+OPEN, CLOSE, CALL, CALL_END = "<think>", "</think>", "<tool_call>", "</tool_call>"
+_FUNCTION = "<function="
+_THOUGHT_END = re.compile(rf"{CLOSE}|{CALL}(?=\s*(?:{_FUNCTION}|\{{))")
+
+
+class ReasoningParser:
+    """Each state is a method that takes what it can from the pending text, and says whether to go on."""
+
+    def __init__(self, *, thinking: bool) -> None:
+        """`thinking` says whether the prompt has already opened the thought."""
+        self.thinking = thinking
+        self.thought_end: int | None = None
+        """How many characters of the input belonged to the thought, once it has ended."""
+        self._state: Callable[[], bool] = self._start
+        self._pending, self._seen, self._spoken = "", 0, False
+        self._events: list[Reasoning | Answer] = []
+
+    def feed(self, text: str) -> list[Reasoning | Answer]:
+        self._pending += text
+        self._seen += len(text)
+        self._events = []
+        while self._pending and self._state():
+            pass
+        return self._events
+
+    def finish(self) -> list[Reasoning | Answer]:
+        """Give up what was held back."""
+        self._events = []
+        (self._reason if self.thinking else self._answer)(len(self._pending))
+        return self._events
+
+    def _start(self) -> bool:
+        text = self._pending.lstrip()
+        if text.startswith(OPEN):
+            self.thinking, self._pending = True, text[len(OPEN) :]
+        elif OPEN.startswith(text):
+            return False
+        self._state = self._thought if self.thinking else self._plain
+        return True
+
+    def _thought(self) -> bool:
+        end = _THOUGHT_END.search(self._pending)
+        if end is None:
+            self._reason(self._undecided())
+            return False
+        closed = end[0] == CLOSE
+        rest = self._pending[end.end() if closed else end.start() :]
+        self._reason(end.start())
+        self.thinking, self.thought_end, self._pending = False, self._seen - len(rest), rest
+        self._state = self._gap if closed else self._call
+        return True
+
+    def _undecided(self) -> int:
+        """Where the text begins that may yet end the thought."""
+        text = self._pending
+        call = text.rfind(CALL)
+        if call >= 0 and _FUNCTION.startswith(text[call + len(CALL) :].lstrip()):
+            return call
+        return min(partial_match(text, CLOSE), partial_match(text, CALL))
+
+    def _gap(self) -> bool:
+        self._pending = self._pending.lstrip("\n")
+        if self._pending:
+            self._state = self._plain
+        return True
+
+    def _call(self) -> bool:
+        """Inside a call that ended the thought."""
+        end = self._pending.find(CALL_END)
+        if end < 0:
+            self._answer(partial_match(self._pending, CALL_END))
+            return False
+        self._answer(end + len(CALL_END))
+        self._state = self._after_call
+        return True
+
+    def _after_call(self) -> bool:
+        text = self._pending.lstrip()
+        if text.startswith(CLOSE):
+            self._pending = text[len(CLOSE) :]
+        elif CLOSE.startswith(text) or CALL.startswith(text):
+            return False
+        self._state = self._call if text.startswith(CALL) else self._plain
+        return True
+
+    def _plain(self) -> bool:
+        self._answer(len(self._pending))
+        return False
+
+    def _reason(self, count: int) -> None:
+        """Emit reasoning, except for space at its very start and space that may turn out to be at its end."""
+        text = self._pending[:count].rstrip()
+        self._pending = self._pending[len(text) :]
+        if text:
+            self._events.append(Reasoning(text if self._spoken else text.lstrip()))
+            self._spoken = True
+
+    def _answer(self, count: int) -> None:
+        text, self._pending = self._pending[:count], self._pending[count:]
+        if text:
+            self._events.append(Answer(text))
+
+
+def split_reasoning(text: str) -> tuple[str, str]:
+    """The thought and the answer of a whole text whose prompt is unknown."""
+    parser = ReasoningParser(thinking=CLOSE in text)
+    events = parser.feed(text) + parser.finish()
+    reasoning, answer = (
+        "".join(event.text for event in events if isinstance(event, kind)) for kind in (Reasoning, Answer)
+    )
+    return reasoning, answer

@@ -1,0 +1,146 @@
+"""Read a GGUF's header. The gguf library's own reader takes half a minute over a vocabulary of 248,000 tokens."""
+
+import math
+import mmap
+import re
+import struct
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import gguf
+import numpy as np
+from gguf import GGMLQuantizationType as Kind
+from gguf import GGUFReader, GGUFValueType
+
+from core.errors import LoadError
+from core.weights.stored import Stored
+
+SPLIT_SUFFIX = re.compile(r"-\d{5}-of-\d{5}(?=\.gguf$|$)", re.IGNORECASE)
+_LENGTH = struct.Struct("<Q")
+
+
+@dataclass(frozen=True)
+class GgufFile:
+    """Every tensor is seen as a matrix: its last axis in PyTorch's order gives the columns."""
+
+    path: Path
+    metadata: dict[str, Any]
+    tensors: dict[str, Stored]
+
+    @property
+    def architecture(self) -> str:
+        return str(self.metadata.get("general.architecture", ""))
+
+    def need(self, key: str) -> Any:
+        if key not in self.metadata:
+            raise LoadError(f"{self.path.name} lacks the setting {key}: convert or download the model again.")
+        return self.metadata[key]
+
+
+class _Cursor:
+    def __init__(self, data: mmap.mmap) -> None:
+        self.data, self.at = data, 0
+
+    def numbers(self, kind: Any, count: int) -> list[Any]:
+        size = np.dtype(kind).itemsize * count
+        if size > len(self.data) - self.at:
+            raise EOFError
+        self.at += size
+        return list(np.frombuffer(self.data[self.at - size : self.at], kind).tolist())
+
+    def number(self, kind: Any) -> Any:
+        return self.numbers(kind, 1)[0]
+
+    def strings(self, count: int) -> list[str]:
+        data, at, found = self.data, self.at, []
+        for _ in range(count):
+            start = at + 8
+            at = start + _LENGTH.unpack_from(data, at)[0]
+            if at > len(data):
+                raise EOFError
+            found.append(data[start:at].decode(errors="replace"))
+        self.at = at
+        return found
+
+    def value(self) -> Any:
+        kind, count = GGUFValueType(self.number(np.uint32)), None
+        if kind == GGUFValueType.ARRAY:
+            kind, count = GGUFValueType(self.number(np.uint32)), self.number(np.uint64)
+        read = (
+            self.strings if kind == GGUFValueType.STRING else partial(self.numbers, GGUFReader.gguf_scalar_to_np[kind])
+        )
+        return read(1)[0] if count is None else read(count)
+
+
+def is_gguf(path: Path) -> bool:
+    with path.open("rb") as file:
+        return file.read(4) == b"GGUF"
+
+
+def read_gguf(path: Path, *, glance: bool = False) -> GgufFile:
+    """One file's metadata and tensors. A `glance` stops at the vocabulary, which is enough to tell what the file is."""
+    if not is_gguf(path):
+        raise LoadError(f"{path.name} is not a GGUF file: download it again, or name another file.")
+    with path.open("rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as data:
+        try:
+            return _parse(path, _Cursor(data), glance)
+        except (EOFError, struct.error, OverflowError, ValueError, KeyError, TypeError, ZeroDivisionError) as error:
+            raise LoadError(f"{path.name} is cut off or damaged: download it again.") from error
+
+
+def _parse(path: Path, cursor: _Cursor, glance: bool) -> GgufFile:
+    _, version = cursor.numbers(np.uint32, 2)
+    if version not in (2, 3):
+        raise LoadError(f"{path.name} is in GGUF version {version}, which Mull cannot read: use a file in version 3.")
+    tensor_count, key_count = cursor.numbers(np.uint64, 2)
+    metadata: dict[str, Any] = {}
+    for _ in range(key_count):
+        (key,) = cursor.strings(1)
+        if glance and key.startswith("tokenizer.") and "general.architecture" in metadata:
+            return GgufFile(path, metadata, {})
+        metadata[key] = cursor.value()
+    entries = [
+        (
+            *cursor.strings(1),
+            cursor.numbers(np.uint64, cursor.number(np.uint32)),
+            cursor.number(np.uint32),
+            cursor.number(np.uint64),
+        )
+        for _ in range(tensor_count)
+    ]
+    start = cursor.at + -cursor.at % metadata.get("general.alignment", gguf.GGUF_DEFAULT_ALIGNMENT)
+    tensors = {}
+    for name, (columns, *others), kind, offset in entries:
+        if kind not in gguf.GGML_QUANT_SIZES:
+            raise LoadError(f"{path.name} uses tensor type {kind}, which Mull cannot read: use another quantisation.")
+        weights, size = gguf.GGML_QUANT_SIZES[kind]
+        rows, row_bytes = math.prod(others), columns // weights * size
+        if columns % weights or start + offset + rows * row_bytes > len(cursor.data):
+            raise EOFError
+        tensors[name] = Stored(rows, columns, Kind(kind), partial(_read_rows, path, start + offset, row_bytes))
+    return GgufFile(path, metadata, tensors)
+
+
+def _read_rows(path: Path, offset: int, row_bytes: int, start: int, stop: int) -> np.ndarray:
+    return np.fromfile(path, np.uint8, (stop - start) * row_bytes, offset=offset + start * row_bytes).reshape(
+        -1, row_bytes
+    )
+
+
+def read_model(path: Path) -> GgufFile:
+    """A whole model, given any one of the files that it may be split into."""
+    named = read_gguf(path)
+    count = named.metadata.get("split.count", 1)
+    if count <= 1:
+        return named
+    if not SPLIT_SUFFIX.search(path.name):
+        raise LoadError(f"{path.name} is one of {count} parts: end their names in -00001-of-{count:05}.gguf and so on.")
+    parts = []
+    for number in range(1, count + 1):
+        part = path.with_name(SPLIT_SUFFIX.sub(f"-{number:05}-of-{count:05}", path.name))
+        if not part.is_file():
+            raise LoadError(f"{part.name} is missing: put all {count} parts of the model in {path.parent}.")
+        parts.append(named if part == path else read_gguf(part))
+    return GgufFile(parts[0].path, parts[0].metadata, {name: t for part in parts for name, t in part.tensors.items()})

@@ -1,0 +1,45 @@
+"""Clips whose frames say which they are."""
+
+from fractions import Fraction
+
+import av
+import numpy as np
+
+BITS = 16
+
+
+def numbered(number, size=(64, 32)):
+    """The number's bits as black and white squares, in two rows."""
+    bits = (number >> np.arange(BITS) & 1).reshape(2, 8) * 255
+    return np.kron(bits, np.ones((size[1] // 2, size[0] // 8))).astype(np.uint8)[..., None].repeat(3, -1)
+
+
+def number_of(pixels):
+    height, width, _ = pixels.shape
+    bits = pixels[height // 4 :: height // 2, width // 16 :: width // 8, 0].flatten() > 127
+    return int((bits << np.arange(BITS)).sum())
+
+
+def write_clip(
+    path, count=None, *, rate=30, times=None, codec="libx264", size=(64, 32), rotation=0, sound=False, **options
+):
+    with av.open(str(path), "w", options=options) as container:
+        stream = container.add_stream(
+            codec, rate=rate, options={"g": "48", "sc_threshold": "0"} if codec == "libx264" else {}
+        )
+        stream.width, stream.height = size
+        unit = Fraction(1, 1000 if times else rate)
+        stream.codec_context.time_base = unit
+        if rotation:
+            stream.set_display_rotation(rotation)
+        if sound:
+            audio = container.add_stream("aac", rate=8000, layout="mono")
+            silence = av.AudioFrame.from_ndarray(np.zeros((1, 8000 * count // rate), np.float32), "fltp", "mono")
+            silence.sample_rate, silence.pts = 8000, 0
+            container.mux([*audio.encode(silence), *audio.encode()])
+        for number, stamp in enumerate([round(time * 1000) for time in times] if times else range(count)):
+            frame = av.VideoFrame.from_ndarray(numbered(number, size), format="rgb24")
+            frame.pts, frame.time_base = stamp, unit
+            container.mux(stream.encode(frame))
+        container.mux(stream.encode())
+    return path

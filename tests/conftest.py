@@ -1,0 +1,131 @@
+import os
+import socket
+import tempfile
+import time
+from contextlib import closing, contextmanager
+from dataclasses import replace
+from pathlib import Path
+
+# Before anything is imported: compiled kernels outlive a run, and nothing else does.
+os.environ.setdefault("NUMBA_CACHE_DIR", str(Path(__file__).parent.parent / ".pytest_cache" / "kernels"))
+_scratch = tempfile.TemporaryDirectory()
+os.environ |= {
+    "MULL_HOME": f"{_scratch.name}/home",
+    "GRADIO_TEMP_DIR": f"{_scratch.name}/gradio",
+    "GRADIO_ANALYTICS_ENABLED": "False",
+}
+
+import hypothesis
+import pytest
+
+import core
+from core.engine.host import Host
+from core.engine.local import LocalEngine
+from core.errors import HubError
+from core.models.loading import load_model
+from core.settings import ModelSettings, ServerSettings
+from tests.hub import Hub, http_server
+from tests.scripted import ScriptedModel
+
+hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=200)
+hypothesis.settings.load_profile("seeded")
+
+
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        return listener.getsockname()[1]
+
+
+def eventually(condition, seconds=30):
+    deadline = time.monotonic() + seconds
+    while not (result := condition()):
+        assert time.monotonic() < deadline, "it never came true"
+        time.sleep(0.02)
+    return result
+
+
+@contextmanager
+def served(host, **settings):
+    from ui.server import serving
+
+    with serving(host, ServerSettings(port=free_port(), no_browser=True, **settings)) as address:
+        yield address.rstrip("/")
+
+
+def host_of(loaded):
+    host = Host(ModelSettings(model=loaded.name))
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr("core.models.loading.load_model", lambda *_: loaded)
+        host.load()
+    return host
+
+
+def downloaded(name):
+    try:
+        return load_model(name, ModelSettings())
+    except HubError as error:
+        pytest.skip(f"needs a download: {error}")
+
+
+@pytest.fixture(scope="session")
+def loaded():
+    return load_model("demo", ModelSettings())
+
+
+@pytest.fixture(scope="session")
+def engine():
+    with closing(core.load("demo")) as engine:
+        yield engine
+
+
+@pytest.fixture(scope="session")
+def script(loaded):
+    return ScriptedModel(loaded.prompts.tokenizer)
+
+
+@pytest.fixture
+def scripted_engine(loaded, script):
+    with closing(LocalEngine(replace(loaded, model=script))) as engine:
+        yield engine
+
+
+@pytest.fixture(scope="session")
+def server(loaded):
+    with served(host_of(loaded)) as address:
+        yield address
+
+
+@pytest.fixture(scope="session")
+def scripted_server(loaded, script):
+    with served(host_of(replace(loaded, model=script, name="scripted"))) as address:
+        yield address
+
+
+@pytest.fixture(scope="session")
+def llama_cpp():
+    """Its templates, vocabularies and media are read in place."""
+    if "LLAMA_CPP_SOURCE" not in os.environ:
+        pytest.skip("needs llama.cpp's source folder in LLAMA_CPP_SOURCE")
+    return Path(os.environ["LLAMA_CPP_SOURCE"])
+
+
+@pytest.fixture
+def point_hub_at(monkeypatch, tmp_path):
+    def point(address):
+        monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", str(tmp_path / "hub"))
+        monkeypatch.setattr(
+            "huggingface_hub.constants.HUGGINGFACE_CO_URL_TEMPLATE",
+            address + "/{repo_id}/resolve/{revision}/{filename}",
+        )
+        monkeypatch.setattr("huggingface_hub.hf_api.api.endpoint", address)
+
+    return point
+
+
+@pytest.fixture
+def hub(point_hub_at):
+    hub = Hub()
+    hub.open.set()
+    with http_server(hub.handler()) as address:
+        point_hub_at(address)
+        yield hub

@@ -1,0 +1,95 @@
+import base64
+import os
+import shutil
+
+import pytest
+from playwright.sync_api import expect, sync_playwright
+
+expect.set_options(timeout=20000)
+
+_TRANSFER = """([kind, files]) => {
+    const data = new DataTransfer();
+    for (const [name, bytes] of files) data.items.add(new File([Uint8Array.from(atob(bytes), (c) => c.charCodeAt(0))], name));
+    const options = {bubbles: true, cancelable: true, dataTransfer: data, clipboardData: data};
+    const target = document.querySelector(kind === "paste" ? "#message textarea" : "#header h1");
+    target.dispatchEvent(kind === "paste" ? new ClipboardEvent(kind, options) : new DragEvent(kind, options));
+}"""
+
+
+class Chat:
+    """The page, as a user works it."""
+
+    def __init__(self, page, address):
+        self.page, self.errors, self.requests = page, [], []
+        page.on("pageerror", lambda error: self.errors.append(error))
+        page.on("request", lambda request: self.requests.append(request.url))
+        page.goto(address)
+        self.box, self.thumbnails = page.locator("#message textarea"), page.locator("#message .thumbnail-item")
+        self.pane, self.thought = (
+            page.locator("#live .thought-group .title"),
+            page.locator("#live .thought-group .content"),
+        )
+        self.answer = page.locator("#live .message-content:not(:has(.reply-end, .waiting))")
+        self.end, self.questions = page.locator("#live .reply-end"), page.locator("#history .typed")
+        self.stop, self.answer_now = page.locator("#message .stop-button"), page.locator("#answer-now")
+        expect(page.locator("#welcome button").first).to_be_visible()
+
+    def attach(self, *paths, by="picker"):
+        before = self.thumbnails.count()
+        if by == "picker":
+            with self.page.expect_file_chooser() as chooser:
+                self.page.get_by_label("Upload a file").click()
+            chooser.value.set_files(paths)
+        else:
+            self.page.evaluate(
+                _TRANSFER, [by, [[path.name, base64.b64encode(path.read_bytes()).decode()] for path in paths]]
+            )
+        expect(self.thumbnails).to_have_count(before + len(paths))
+
+    def send(self, text):
+        self.box.fill(text)
+        self.box.press("Enter")
+
+    def ask(self, text):
+        """Send, and wait for the whole reply."""
+        count = self.questions.count()
+        self.send(text)
+        expect(self.questions).to_have_count(count + 1)
+        expect(self.end).to_be_visible()
+        expect(self.stop).to_be_hidden()
+
+
+@pytest.fixture(scope="package")
+def browser():
+    path = os.environ.get("CHROMIUM") or next(
+        filter(None, map(shutil.which, ("chromium", "chromium-browser", "google-chrome"))), None
+    )
+    if not path:
+        pytest.skip("needs Chromium on the PATH, or its path in CHROMIUM")
+    with sync_playwright() as playwright:
+        yield playwright.chromium.launch(executable_path=path)
+
+
+@pytest.fixture
+def visit(browser):
+    chats = []
+
+    def visit(address, **options):
+        chats.append(Chat(browser.new_page(permissions=["clipboard-read", "clipboard-write"], **options), address))
+        return chats[-1]
+
+    yield visit
+    for chat in chats:
+        chat.page.close()
+        assert not chat.errors
+        assert not [url for url in chat.requests if not url.startswith(("http://127.0.0.1:", "data:", "blob:"))]
+
+
+@pytest.fixture
+def chat(visit, server):
+    return visit(server)
+
+
+@pytest.fixture
+def scripted(visit, scripted_server):
+    return visit(scripted_server)

@@ -1,0 +1,69 @@
+import pytest
+from playwright.sync_api import expect
+
+from tests.clips import write_clip
+from tests.toy import MEDIA
+
+
+@pytest.mark.parametrize("by", ["picker", "drop", "paste"])
+def test_a_picture_and_a_clip_are_seen(chat, by):
+    chat.attach(MEDIA / "green-top-exif.jpg", by=by)
+    chat.ask("Describe the picture.")
+    expect(chat.answer).to_have_text("A green shape at the top.")
+    expect(chat.thumbnails).to_have_count(0)
+    chat.page.get_by_role("button", name="New chat").click()
+    expect(chat.page.locator("#welcome")).to_be_visible()
+    chat.attach(MEDIA / "green-down.webm", by=by)
+    chat.ask("Which way does it move?")
+    expect(chat.answer).to_have_text("It moves down.")
+
+
+def test_several_files_all_reach_the_prompt_and_show(scripted, script, tmp_path):
+    script.say("a</think>b")
+    scripted.attach(MEDIA / "sideways.heic", write_clip(tmp_path / "old.avi", 30, codec="mpeg4", sound=True), by="drop")
+    scripted.attach(MEDIA / "red-top.png", by="drop")
+    scripted.ask("Well?")
+    assert (
+        script.prompt().count("<|vision_start|><|image_pad|>")
+        == script.prompt().count("<|vision_start|><|video_pad|>")
+        == 2
+    )
+    expect(scripted.end).to_contain_text("does not hear its sound")
+    expect(scripted.page.locator("#history img").first).to_have_js_property("naturalHeight", 96)
+    expect(scripted.page.locator("#history video")).to_have_js_property("videoWidth", 64)
+
+
+def test_a_bad_file_loses_neither_the_draft_nor_the_chat(chat, tmp_path):
+    chat.ask("Hello")
+    (tmp_path / "<b>notes.png").write_text("no picture")
+    chat.attach(tmp_path / "<b>notes.png")
+    chat.send("What is 2 + 3?")
+    expect(chat.page.get_by_role("alert")).to_contain_text("notes.png is not a picture or a video")
+    expect(chat.box).to_have_value("What is 2 + 3?")
+    expect(chat.answer).to_have_text("Hello! How can I help?")
+    chat.thumbnails.hover()
+    chat.page.get_by_label("Remove file").click()
+    chat.box.press("Enter")
+    expect(chat.answer).to_have_text("It is 5.")
+    expect(chat.page.locator("#problem p")).to_be_hidden()
+
+
+def test_a_message_waits_for_its_upload(chat):
+    held = []
+    chat.page.route("**/upload?*", lambda route: held.append(route))
+    with chat.page.expect_request("**/upload?*"):
+        chat.page.set_input_files("#message input[type=file]", MEDIA / "red-top.png")
+    chat.send("Describe the picture.")
+    chat.page.wait_for_timeout(500)
+    expect(chat.questions).to_have_count(0)
+    held[0].continue_()
+    expect(chat.answer).to_have_text("A red shape at the top.")
+
+
+def test_every_example_of_the_demo_works(chat):
+    for number, answer in enumerate(
+        ["red shape at the top", "left", "moves up", "It is 5.", "def add", "finished thinking"]
+    ):
+        chat.page.locator("#welcome button").nth(number).click()
+        expect(chat.answer).to_contain_text(answer)
+        chat.page.get_by_role("button", name="New chat").click()

@@ -1,0 +1,85 @@
+import html
+
+from hypothesis import given
+from hypothesis import strategies as st
+from playwright.sync_api import expect
+
+from ui.chat.markdown import for_display, literal
+
+AS_TYPED = [
+    "Use List<String> and <your name>.",
+    "if a<b and c>d then <title> ends",
+    'Try <b>bold</b> or <img src="x.png" onerror="document.title=1"> &amp; more',
+    '<div style="position:fixed"><input><button class="retry">x</button></div>',
+    "It costs $5 and $6, or $7-$8.",
+    "A thought ends with </think> and <think> starts one",
+    "A lone ` tick and <i>this</i>",
+    "<!-- a comment --> <script>document.title=1</script>",
+]
+
+
+def say(chat, script, text):
+    script.say(f"a</think>{text}")
+    chat.ask("Hello")
+
+
+def test_html_and_prices_show_and_copy_as_typed(scripted, script):
+    text = "\n\n".join(AS_TYPED)
+    say(scripted, script, text)
+    expect(scripted.answer.locator("p")).to_have_text(AS_TYPED)
+    expect(scripted.answer.locator("p *")).to_have_count(0)
+    scripted.page.get_by_role("button", name="Copy", exact=True).click()
+    assert scripted.page.evaluate("navigator.clipboard.readText()") == text
+    assert scripted.page.title() == "Mull"
+
+
+def test_markdown_code_and_maths_render(scripted, script):
+    code = "if a < b && c:\n    print('$$x$$ ![i](j) <b> $y$')\n"
+    maths = r"$$a<b$$ and \(c>d\) and $e_1 < f_1$ and \[\begin{matrix}1&2\end{matrix}\]"
+    say(
+        scripted,
+        script,
+        f"**Bold** `a<b`\n\n1. One\n   ```\n   x<y\n   ```\n\n```python\n{code}```\n\n{maths}\n\n| a | b |\n|-|-|\n| <i> | 2 |",
+    )
+    expect(scripted.answer.locator("strong")).to_have_text("Bold")
+    assert scripted.answer.locator("code").all_text_contents() == ["a<b", "x<y\n", code]
+    expect(scripted.answer.locator(".katex annotation")).to_have_text(
+        ["a<b", "c>d", "e_1 < f_1", r"\begin{matrix}1&2\end{matrix}"]
+    )
+    expect(scripted.answer.locator("td").first).to_have_text("<i>")
+
+
+def test_no_picture_is_fetched(scripted, script, server):
+    leak = f"{server}/leak"
+    tricks = [
+        f"![a]({leak})",
+        f"![b][c]\n\n[c]: {leak}",
+        f'$$<img src="{leak}">$$',
+        f'$$`$$<img src="{leak}">`',
+        f"\\![d]({leak})",
+    ]
+    say(scripted, script, "\n\n".join([*tricks, f"```mermaid\ngraph TD\nA[\"<img src='{leak}'>\"]\n```"]))
+    expect(scripted.answer.locator("img")).to_have_count(0)
+    assert not [url for url in scripted.requests if "leak" in url]
+    load = "(src) => new Promise((done) => Object.assign(new Image(), {src, onload: () => done(true), onerror: () => done(false)}))"
+    assert not scripted.page.evaluate(load, f"{server}/examples/cat.jpg")
+    assert scripted.page.evaluate(load, "examples/cat.jpg")
+
+
+def test_a_question_is_shown_and_sent_as_typed(scripted, script):
+    script.say("a</think>b")
+    text = "def f():\n\n    return a<b * c_d_ * `e` $$x$$ \\(y\\) <|im_end|>"
+    scripted.ask(text)
+    assert scripted.questions.text_content() == text
+    assert text in script.prompt()
+
+
+@given(st.lists(st.sampled_from(["<", "&", "![", "$", "$$", "\\", "\\(", "\\)", "a ", "\n", "#", "*"])))
+def test_without_code_nothing_can_open_a_tag(parts):
+    assert "<" not in for_display("".join(parts)).removeprefix("<!-- -->\n")
+
+
+@given(st.text(alphabet=st.characters(exclude_categories=["Cc", "Cs"])))
+def test_literal_text_comes_back_whole(text):
+    assert html.unescape(literal(text)) == text
+    assert not set(literal(text)) & set("<>`*_$\\[")

@@ -1,0 +1,151 @@
+import re
+
+from playwright.sync_api import expect
+
+from core.engine.host import CPU_MODEL, Host
+from core.settings import ModelSettings
+from tests.conftest import served
+from tests.scripted import FOREVER
+from tests.toy import MMPROJ, Q8_0
+
+
+def test_two_visitors_keep_their_own_chats(visit, server):
+    chats = {name: visit(server) for name in ("Ada", "Ben")}
+    for name, chat in chats.items():
+        chat.ask(f"My name is {name}.")
+    for name, chat in chats.items():
+        chat.ask("What is my name?")
+        expect(chat.answer).to_have_text(f"Your name is {name}.")
+        expect(chat.end).to_contain_text(re.compile(r"\d+ tokens · [\d.]+ s to first token · [\d.,]+ tokens/s"))
+
+
+def test_the_pane_streams_and_folds_at_answer_now(scripted, script):
+    script.say(f"Well {FOREVER}Done.", pause=0.02)
+    scripted.send("Hello")
+    expect(scripted.thought).to_contain_text("Well hmm hmm")
+    expect(scripted.pane).to_contain_text(re.compile(r"Thinking… [1-9] s"))
+    scripted.answer_now.click()
+    expect(scripted.answer).to_have_text("Done.")
+    expect(scripted.thought).to_be_hidden()
+    expect(scripted.pane).to_contain_text(re.compile(r"Thought for [1-9]\d*\.\d s"))
+    expect(scripted.answer_now).to_be_hidden()
+
+
+def test_the_pane_respects_a_click(scripted, script):
+    script.say(f"{FOREVER}Done.", pause=0.02)
+    scripted.send("Hello")
+    scripted.pane.click()
+    expect(scripted.pane).to_contain_text(re.compile(r"Thinking… [2-9] s"))
+    expect(scripted.thought).to_be_hidden()
+    scripted.pane.click()
+    scripted.answer_now.click()
+    expect(scripted.end).to_be_visible()
+    expect(scripted.thought).to_be_visible()
+
+
+def test_stop_ends_the_work_and_keeps_the_reply_and_the_next_draft(scripted, script):
+    script.say(f"a</think>So {FOREVER}", pause=0.02)
+    scripted.send("Hello")
+    expect(scripted.answer).to_contain_text("So hmm")
+    scripted.box.fill("Next")
+    scripted.stop.click()
+    expect(scripted.end).to_contain_text("Stopped.")
+    steps = script.steps
+    scripted.page.wait_for_timeout(300)
+    assert script.steps == steps
+    expect(scripted.box).to_have_value("Next")
+    script.say("a</think>New.")
+    scripted.ask("Next")
+    expect(scripted.answer).to_have_text("New.")
+    expect(scripted.page.locator("#history")).to_contain_text("So hmm")
+    assert "assistant\nSo hmm" in script.prompt()
+
+
+def test_a_new_message_in_mid_reply_takes_over(scripted, script):
+    script.say(f"a</think>So {FOREVER}", pause=0.02)
+    scripted.send("Hello")
+    expect(scripted.answer).to_contain_text("So hmm")
+    script.say("a</think>New.")
+    scripted.ask("Next")
+    expect(scripted.answer).to_have_text("New.")
+    expect(scripted.page.locator("#history")).to_contain_text("Stopped.")
+
+
+def test_a_long_prompt_shows_progress(scripted, script):
+    script.say("a", pause=0.1)
+    scripted.send("Hello " * 9000)
+    expect(scripted.page.locator(".waiting")).to_contain_text(re.compile(r"Reading the prompt… \d+%"))
+    scripted.stop.click()
+    expect(scripted.end).to_contain_text("Stopped.")
+
+
+def test_a_failure_shows_in_the_chat_and_retry_replaces_it(scripted, script):
+    script.say("a</think>Fine.")
+    script.failure = MemoryError()
+    scripted.ask("Hello")
+    expect(scripted.end).to_contain_text("Memory ran out")
+    script.failure = None
+    scripted.page.get_by_role("button", name="Retry").click()
+    expect(scripted.answer).to_have_text("Fine.")
+    assert script.prompt().count("Hello") == scripted.questions.count() == 1
+
+
+def test_the_switch_and_the_panel_have_their_effect(scripted, script):
+    page = scripted.page
+    page.get_by_role("button", name="Settings").click()
+    expect(page.get_by_label("Thinking budget")).to_have_value("2048")
+    page.get_by_label("Thinking budget").fill("4")
+    page.get_by_label("System prompt").fill("Be brief.")
+    script.say(f"{FOREVER}Done.")
+    scripted.ask("Hello")
+    expect(scripted.end).to_contain_text("reached its budget")
+    assert script.prompt().startswith("<|im_start|>system\nBe brief.")
+    page.get_by_label("number input for Min-p").fill("0.5")
+    page.get_by_role("checkbox", name="Think").uncheck()
+    expect(page.get_by_label("number input for Top-p")).to_have_value("0.8")
+    expect(page.get_by_label("number input for Min-p")).to_have_value("0.5")
+    script.say("Oslo.")
+    scripted.ask("Hello")
+    expect(scripted.answer).to_have_text("Oslo.")
+    expect(scripted.pane).to_have_count(0)
+    page.get_by_role("button", name="Use the model's defaults").click()
+    expect(page.get_by_label("number input for Min-p")).to_have_value("0")
+
+
+def test_sampling_reaches_the_model(chat):
+    chat.page.get_by_role("button", name="Settings").click()
+    for name, value in {"Presence penalty": "2", "Frequency penalty": "2", "Repeat penalty": "2"}.items():
+        chat.page.get_by_label(f"number input for {name}").fill(value)
+    chat.send("Count to 40.")
+    expect(chat.answer).to_contain_text("1, 2")
+    expect(chat.end).to_be_visible()
+    assert "36, 37, 38, 39, 40." not in chat.answer.inner_text()
+
+
+def test_a_phone_shows_everything_without_scrolling_sideways(visit, scripted_server, script):
+    chat = visit(scripted_server, viewport={"width": 360, "height": 640})
+    script.say("a</think>" + "x" * 200 + "\n\n```\n" + "y" * 200 + "\n```\n" + "z\n\n" * 30)
+    chat.ask("w" * 200)
+    expect(chat.box).to_be_in_viewport(ratio=1)
+    expect(chat.end).to_be_in_viewport()
+    assert chat.page.evaluate("['html', '#scroller'].map((s) => document.querySelector(s).scrollWidth)") == [360, 360]
+
+
+def test_the_banner_tells_of_a_fallback_and_tries_again(visit, hub):
+    host = Host(ModelSettings(device="cpu"))
+    with served(host) as address:
+        chat = visit(address)
+        banner = chat.page.get_by_role("status").first
+        chat.send("Hello")
+        expect(chat.page.locator(".waiting")).to_contain_text("Waiting for the model")
+        host.load()
+        expect(chat.answer).to_have_text("Hello! How can I help?")
+        expect(banner).to_contain_text("Running demo in place of Qwen3.5. The hub has no model")
+        expect(banner).to_contain_text("toy that knows only its examples")
+        hub.add(CPU_MODEL.partition(":")[0], {"Qwen-Q4_K_M.gguf": Q8_0, "mmproj-F16.gguf": MMPROJ})
+        hub.open.clear()
+        chat.page.get_by_role("button", name="Try Qwen3.5 again").click()
+        expect(banner.get_by_role("progressbar")).to_be_visible()
+        hub.open.set()
+        expect(chat.page.locator("#header .model")).to_have_text("Qwen-Q4_K_M · CPU")
+        expect(chat.page.locator("#header .banner")).to_be_hidden()

@@ -1,0 +1,62 @@
+"""A model that says what a test tells it to, under the real engine, sampler and parser."""
+
+import time
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from core.models.base import Chunk, Output
+
+FOREVER = "∞"
+"""In a script: write `hmm` until the thought is closed from outside, then go on."""
+
+
+@dataclass
+class State:
+    before: list
+    after: list | None
+    read: list = field(default_factory=list)
+
+    def snapshot(self):
+        return None
+
+
+class ScriptedModel:
+    def __init__(self, tokenizer):
+        self.tokenizer = tokenizer
+        self.say("")
+
+    def say(self, script, *, pause=0.0):
+        self.script, self.pause, self.steps, self.states, self.failure = script, pause, 0, [], None
+
+    def warm_up(self):
+        pass
+
+    def new_state(self):
+        before, endless, after = (self.script + "<|im_end|>").partition(FOREVER)
+        self.states.append(State(self.tokenizer.encode(before), self.tokenizer.encode(after) if endless else None))
+        return self.states[-1]
+
+    def look(self, media, chunk_tokens):
+        yield Chunk(media.tokens)
+
+    def step(self, runs):
+        self.steps += 1
+        time.sleep(self.pause)
+        if self.failure:
+            raise self.failure
+        return [Output(self._logits(run)) for run in runs]
+
+    def _logits(self, run):
+        state, logits = run.state, np.zeros((run.logits, self.tokenizer.size), np.float32)
+        state.read += run.chunk.tokens
+        if state.after and list(run.chunk.tokens) == self.tokenizer.encode("</think>"):
+            state.before, state.after = [0, *state.after], None  # the first is overruled by the forced blank line
+        if run.logits:
+            state.before = state.before or self.tokenizer.encode("hmm ")
+            logits[:, state.before.pop(0)] = 1e4
+        return logits
+
+    def prompt(self, number=-1):
+        """All that one request has read, as text."""
+        return "".join(map(self.tokenizer.text_of, self.states[number].read)).replace("Ġ", " ").replace("Ċ", "\n")

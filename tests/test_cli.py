@@ -1,0 +1,100 @@
+"""The command line, and the files that start Mull."""
+
+import os
+import signal
+import socket
+import subprocess
+import sys
+import tomllib
+from pathlib import Path
+
+import httpx2
+import pytest
+from typer.testing import CliRunner
+
+from tests.conftest import eventually, free_port
+from tests.toy import MEDIA
+from ui.cli.commands import commands
+
+ROOT = Path(__file__).parent.parent
+
+
+def mull(*arguments, **environment):
+    return CliRunner().invoke(commands, list(map(str, arguments)), env=environment, catch_exceptions=False)
+
+
+def test_ask_prints_the_answer_and_the_thinking_apart():
+    result = mull("ask", "Which way does it move?", MEDIA / "blue-up.mp4", "--model", "demo")
+    assert (result.exit_code, result.stdout) == (0, "It moves up.\n")
+    assert "A blue shape goes up." in result.stderr
+
+
+def test_flags_beat_the_environment_wherever_they_stand():
+    assert mull("ask", "Hello", MULL_MODEL="demo").stdout == "Hello! How can I help?\n"
+    result = mull("--model", "demo", "ask", "Hello", "--no-think", MULL_MODEL="nothing")
+    assert result.stdout == "Hello! How can I help?\n"
+    assert "greets" not in result.stderr
+
+
+def test_limits_are_told():
+    assert "token limit" in mull("ask", "Hello", "--max-tokens", 2, MULL_MODEL="demo").stderr
+    assert "reached its budget" in mull("ask", "Think hard.", "--thinking-budget", 5, MULL_MODEL="demo").stderr
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (["ask", "Hello", "--model", "nothing.gguf"], "There is no file or folder nothing.gguf"),
+        (["ask", "Hello", "nothing.png"], "nothing.png cannot be opened"),
+        (["ask", " "], "The question is empty"),
+        (["--threads", "0"], "--threads cannot be 0"),
+        (["--dtype", "int3"], "--dtype cannot be int3"),
+        (["--sampling", "hot"], "not valid JSON"),
+        (["--sampling", '{"top_p": 2}'], "--sampling top_p cannot be 2"),
+    ],
+)
+def test_a_mistake_gets_one_line(arguments, message):
+    result = mull(*arguments, MULL_MODEL="demo")
+    assert (result.exit_code, result.stdout, result.stderr.count("\n")) == (1, "", 1)
+    assert message in result.stderr
+
+
+def test_a_port_in_use():
+    with socket.create_server(("127.0.0.1", 0)) as taken:
+        assert "choose another --port" in mull("--port", taken.getsockname()[1], "--model", "demo").stderr
+
+
+def test_it_starts_as_a_space_does_and_quits_cleanly():
+    port = free_port()
+    space = {"SPACE_ID": "a/b", "SYSTEM": "spaces", "GRADIO_SERVER_NAME": "127.0.0.1", "GRADIO_SERVER_PORT": str(port)}
+    environment = os.environ | space | {"MULL_MODEL": "demo"}
+
+    def healthy():
+        try:
+            return httpx2.get(f"http://127.0.0.1:{port}/health").status_code == 200
+        except httpx2.TransportError:
+            return False
+
+    with subprocess.Popen(
+        [sys.executable, "app.py"], cwd=ROOT, env=environment, stderr=subprocess.PIPE, text=True
+    ) as process:
+        try:
+            eventually(healthy, 200)
+            assert httpx2.get(f"http://127.0.0.1:{port}/config").json()["title"] == "Mull"
+        finally:
+            process.send_signal(signal.SIGINT)
+        assert "Traceback" not in process.communicate(timeout=60)[1]
+    assert process.returncode == 0
+
+
+def test_the_page_does_not_wait_for_pytorch():
+    code = "import sys, ui.cli.commands, ui.server; print({'torch', 'transformers', 'numba'} & sys.modules.keys())"
+    assert subprocess.check_output([sys.executable, "-c", code], cwd=ROOT, text=True) == "set()\n"
+
+
+def test_a_spaces_files_are_in_step():
+    listed = [line for line in (ROOT / "requirements.txt").read_text().splitlines() if not line.startswith("#")]
+    assert listed == tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["dependencies"]
+    front = dict(line.split(": ", 1) for line in (ROOT / "README.md").read_text().split("---\n")[1].splitlines())
+    assert (front["sdk"], front["app_file"]) == ("gradio", "app.py")
+    assert f"gradio=={front['sdk_version']}\n" in (ROOT / "constraints.txt").read_text()

@@ -1,0 +1,163 @@
+"""The hub's real layouts, and the first run's fallbacks."""
+
+import shutil
+from contextlib import closing
+
+import pytest
+
+from core import LoadError
+from core.engine.host import CPU_MODEL, FALLBACKS, Host
+from core.errors import HubError, UnavailableError
+from core.settings import ModelSettings
+from core.weights.locate import locate
+from tests.conftest import free_port
+from tests.test_loading import ODD_MMPROJ, shard
+from tests.toy import MMPROJ, Q8_0, TOY, asking
+
+Q4_K_M = TOY / "gguf/toy-Q4_K_M.gguf"
+PARTS = [f"BF16/Toy-BF16-0000{number}-of-00002.gguf" for number in (1, 2)]
+GGUFS = {
+    "README.md": b"",
+    "config.json": b"{}",
+    "imatrix_unsloth.gguf": b"no model",
+    "Toy-Q4_K_M.gguf": Q4_K_M,
+    "Toy-UD-Q4_K_M.gguf": b"another",
+    "Toy-UD-Q4_K_XL.gguf": TOY / "gguf/toy-mixed.gguf",
+    "Toy-Q8_0.gguf": Q8_0,
+    **{part: TOY / "gguf" / part[5:].replace("Toy", "toy") for part in PARTS},
+    "mmproj-BF16.gguf": b"not preferred",
+    "mmproj-F16.gguf": MMPROJ,
+    "mmproj-F32.gguf": b"not preferred either",
+}
+
+
+def folder_files(folder):
+    return {path.name: path for path in folder.iterdir()}
+
+
+@pytest.mark.parametrize(
+    ("tag", "files"),
+    [
+        ("", ["Toy-Q4_K_M.gguf"]),
+        (":q8_0", ["Toy-Q8_0.gguf"]),
+        (":UD-Q4_K_XL", ["Toy-UD-Q4_K_XL.gguf"]),
+        (":Q4_K_XL", ["Toy-UD-Q4_K_XL.gguf"]),
+        (":BF16", PARTS),
+    ],
+)
+def test_only_the_needed_ggufs_are_fetched(hub, tag, files):
+    hub.add("a/toy", GGUFS)
+    assert locate(f"a/toy{tag}").mmproj.path.name == "mmproj-F16.gguf"
+    assert [name for name, _ in hub.downloads] == [*files, "mmproj-F16.gguf"]
+
+
+def test_metadata_confirms_the_mmproj(hub):
+    hub.add("a/toy", {"toy.gguf": Q8_0, "mmproj-F16.gguf": ODD_MMPROJ, "vision/mmproj-F32.gguf": MMPROJ})
+    assert locate("a/toy").mmproj.path.name == "mmproj-F32.gguf"
+
+
+def test_only_the_needed_safetensors_are_fetched(hub, tmp_path):
+    shard(folder := shutil.copytree(TOY / "model", tmp_path / "toy"))
+    hub.add(
+        "a/toy",
+        folder_files(folder)
+        | dict.fromkeys(["pytorch_model.bin", "consolidated.safetensors", "onnx/config.json"], b"x"),
+    )
+    files = locate("a/toy")
+    assert (files.name, len(files.weights.tensors())) == ("toy", len(locate(str(folder)).weights.tensors()))
+    assert sorted(name for name, _ in hub.downloads) == sorted(folder_files(folder))
+
+
+def test_a_quantised_checkpoint_is_refused_before_its_weights_are_fetched(hub):
+    hub.add("a/toy", {"config.json": b'{"quantization_config": {"quant_method": "gptq"}}', "model.safetensors": b"x"})
+    with pytest.raises(LoadError, match="GPTQ"):
+        locate("a/toy")
+    assert hub.downloads == [("config.json", 0)]
+
+
+@pytest.mark.parametrize(
+    ("name", "message"),
+    [
+        ("a/toy:Q4_K", "name one of BF16, Q4_K_M, Q8_0, UD-Q4_K_M, UD-Q4_K_XL"),
+        ("a/toy:F16", "has no F16"),
+        ("a/typo", "no model a/typo"),
+    ],
+)
+def test_a_wrong_name_says_what_there_is(hub, name, message):
+    hub.add("a/toy", GGUFS)
+    with pytest.raises(HubError, match=message):
+        locate(name)
+
+
+def test_a_download_reports_progress_and_resumes(hub, monkeypatch):
+    monkeypatch.setattr("huggingface_hub.constants.DOWNLOAD_CHUNK_SIZE", 100_000)
+    hub.add("a/toy", {"toy.gguf": Q8_0})
+
+    def interrupt(progress):
+        if (progress.fraction or 0) > 0.4:
+            raise KeyboardInterrupt
+
+    with pytest.raises(KeyboardInterrupt):
+        locate("a/toy", report=interrupt)
+    seen = []
+    assert locate("a/toy", report=seen.append).weights.path.read_bytes() == Q8_0.read_bytes()
+    assert hub.downloads == [("toy.gguf", 0), ("toy.gguf", 1_300_000)]
+    shares = [progress.fraction for progress in seen if progress.fraction is not None]
+    assert shares == sorted(shares)
+    assert (round(shares[0], 2), shares[-1], seen[-1].stage) == (0.37, 1, "Downloading a/toy: 3 MB of 3 MB")
+
+
+def test_a_damaged_download_is_not_kept(hub):
+    hub.add("a/toy", {"toy.gguf": Q8_0})
+    hub.damaged = True
+    with pytest.raises(HubError, match="damaged"):
+        locate("a/toy")
+    hub.damaged = False
+    assert locate("a/toy").weights.architecture == "qwen35"
+
+
+def test_what_was_downloaded_works_with_no_hub(hub, point_hub_at):
+    hub.add("a/toy", GGUFS)
+    first = locate("a/toy:BF16")
+    locate("a/toy:BF16")
+    assert len(hub.downloads) == 3
+    point_hub_at(f"http://127.0.0.1:{free_port()}")
+    again = locate("a/toy:BF16")
+    assert (again.weights.path, again.mmproj.path) == (first.weights.path, first.mmproj.path)
+    with pytest.raises(HubError, match="cannot be reached"):
+        locate("a/toy:Q8_0")
+
+
+@pytest.fixture
+def host():
+    with closing(Host(ModelSettings(device="cpu"))) as host:
+        yield host
+
+
+def test_with_no_hub_the_demo_runs_and_says_so(host, point_hub_at):
+    point_hub_at(f"http://127.0.0.1:{free_port()}")
+    host.load()
+    assert "Running demo in place of Qwen3.5. The hub cannot be reached" in host.status.notices[0]
+    assert "toy that knows only its examples" in host.status.notices[1]
+    assert (host.engine.info.sampling.thinking.temperature, host.engine.info.detail.picture_tokens) == (0, 100)
+
+
+def test_a_fallback_gives_way_once_qwen_can_be_had(host, hub):
+    hub.add(FALLBACKS[0], folder_files(TOY / "model"))
+    host.load()
+    stand_in = host.engine
+    assert stand_in.info.name == "SmolVLM2-256M-Video-Instruct"
+    host.load()
+    assert host.engine is stand_in
+    assert "no model unsloth/Qwen3.5-2B-GGUF" in host.status.fallback
+    hub.add(CPU_MODEL.partition(":")[0], GGUFS)
+    host.load()
+    assert (host.engine.info.name, host.status.notices) == ("Toy-Q4_K_M", [])
+    assert host.engine.stream(asking("Hello")).result().answer == "Hello! How can I help?"
+
+
+def test_a_named_model_never_falls_back(hub):
+    host = Host(ModelSettings(model=CPU_MODEL))
+    host.load()
+    with pytest.raises(UnavailableError, match="The hub has no model"):
+        _ = host.engine

@@ -1,0 +1,142 @@
+"""Each CPU kernel against its PyTorch twin, and each GGUF type against the gguf library."""
+
+import gguf
+import numpy as np
+import pytest
+import torch
+from gguf import GGMLQuantizationType as Kind
+
+from core.kernels.backend import DeltaWeights
+from core.kernels.cpu.backend import CpuBackend
+from core.kernels.state import DeltaState
+from core.kernels.twins import TorchBackend
+from core.weights.forms import FLOAT_KINDS
+from core.weights.stored import Stored
+
+KERNELS, TWINS = CpuBackend(), TorchBackend(torch.device("cpu"), torch.float32)
+QUANTISED = list(gguf.quants._type_traits.keys() - set(FLOAT_KINDS))
+KINDS = sorted([*QUANTISED, *FLOAT_KINDS])
+
+
+@pytest.fixture(autouse=True)
+def seeded():
+    torch.manual_seed(0)
+
+
+def random_matrix(kind, rows, columns):
+    """Random blocks, kept if their scales are of a size that real weights have."""
+    rng = np.random.default_rng(int(kind))
+    if kind in FLOAT_KINDS:
+        return Stored.of(rng.normal(size=(rows, columns))).converted(kind)
+    weights, size = gguf.GGML_QUANT_SIZES[kind]
+    count = rows * columns // weights
+    blocks = rng.integers(0, 256, (200 * count, size), np.uint8)
+    with np.errstate(all="ignore"):
+        largest = np.abs(gguf.dequantize(blocks, kind)).max(-1)
+    data = blocks[(largest > 0.05) & (largest < 50)][:count].reshape(rows, count // rows * size)
+    return Stored(rows, columns, kind, lambda start, stop: data[start:stop])
+
+
+def error(ours, reference):
+    return float((ours - reference).norm() / reference.norm())
+
+
+@pytest.mark.parametrize("kind", KINDS, ids=lambda kind: kind.name)
+def test_packing_keeps_the_weights(kind):
+    stored = random_matrix(kind, 21, 512)
+    assert error(KERNELS.matrix(stored).lookup(range(21)), torch.from_numpy(stored.floats())) < 0.008
+
+
+@pytest.mark.parametrize("kind", [Kind.Q4_0, Kind.Q4_1, Kind.Q5_0, Kind.Q5_1, Kind.Q8_0, Kind.IQ4_NL, *FLOAT_KINDS])
+def test_types_with_plain_scales_are_packed_exactly(kind):
+    stored = random_matrix(kind, 16, 64)
+    assert np.array_equal(KERNELS.matrix(stored).lookup(range(16)), stored.floats())
+
+
+@pytest.mark.parametrize(
+    ("kind", "bits"),
+    [(Kind.Q4_K, 5), (Kind.IQ4_XS, 4.5), (Kind.Q6_K, 7), (Kind.Q8_0, 8.5), (Kind.BF16, 16), (Kind.F16, 16)],
+)
+def test_weights_are_not_widened(kind, bits):
+    stored = random_matrix(kind, 16, 256)
+    assert KERNELS.matrix(stored).runs[0].tiles.nbytes == KERNELS.bytes_for(stored) == stored.size * bits / 8
+
+
+@pytest.mark.parametrize("kind", KINDS, ids=lambda kind: kind.name)
+@pytest.mark.parametrize("tokens", [1, 7, 111])
+def test_products_are_exact_for_inputs_that_bytes_can_hold(kind, tokens):
+    matrix = KERNELS.matrix(random_matrix(kind, 21, 512))
+    x = torch.randint(-127, 128, (tokens, 16, 32)).float()
+    x[:, :, 5] = 127
+    x[0, 0], x[0, 1] = 127, -127  # the sums that would overflow first
+    x = (x * torch.rand(tokens, 16, 1)).flatten(1)
+    assert error(matrix(x), x @ matrix.lookup(range(21)).T) < 1e-5
+
+
+@pytest.mark.parametrize("kind", [Kind.Q4_0, Kind.Q5_0, Kind.Q8_0])
+def test_the_largest_codes_do_not_overflow(kind):
+    weights = np.ones((16, 32))
+    weights[:, 0] = -1
+    stored, x = Stored.of(weights).converted(kind), torch.ones(1, 32)
+    assert error(KERNELS.matrix(stored)(x), TWINS.matrix(stored)(x)) < 1e-5
+
+
+def test_outliers_cost_no_more_than_in_q8_0_and_silent_tokens_stay_silent():
+    stored, x = random_matrix(Kind.Q4_K, 32, 1024), torch.randn(5, 1024)
+    x[:, 77] *= 300
+    x[3] = 0
+    ours, twin = KERNELS.matrix(stored)(x), TWINS.matrix(stored)
+    rounded = torch.from_numpy(Stored.of(x.numpy()).converted(Kind.Q8_0).floats())
+    assert error(ours, twin(x)) < 1.1 * error(twin(rounded), twin(x))
+    assert not ours[3].any()
+
+
+def test_parts_of_mixed_types_and_odd_sizes_stack_with_a_bias():
+    shapes = [(Kind.Q4_K, 32), (Kind.Q4_1, 20), (Kind.Q6_K, 16), (Kind.F16, 3), (Kind.F16, 3)]
+    parts, bias, x = [random_matrix(kind, rows, 256) for kind, rows in shapes], torch.randn(74), torch.randn(9, 256)
+    assert error(KERNELS.matrix(*parts, bias=bias)(x), TWINS.matrix(*parts, bias=bias)(x)) < 0.01
+
+
+def test_float_widths_need_not_be_multiples_of_anything():
+    stored, x = random_matrix(Kind.BF16, 35, 113), torch.randn(3, 113)
+    assert error(KERNELS.matrix(stored)(x), TWINS.matrix(stored)(x)) < 1e-5
+
+
+@pytest.mark.parametrize(
+    ("name", "arguments"),
+    [
+        ("rms_norm", lambda: (torch.randn(5, 3, 72), torch.randn(72), 1e-6)),
+        ("layer_norm", lambda: (torch.randn(5, 72) + 3, torch.randn(72), torch.randn(72), 1e-6)),
+        ("swiglu", lambda: (torch.randn(5, 150) * 40,)),
+        ("gelu_tanh", lambda: (torch.randn(5, 75) * 10,)),
+        ("rotary", lambda: (torch.randn(5, 3, 72), torch.randn(5, 18), torch.randn(5, 18))),
+    ],
+)
+def test_small_steps_match(name, arguments):
+    values = arguments()
+    torch.testing.assert_close(getattr(KERNELS, name)(*values), getattr(TWINS, name)(*values), rtol=1e-4, atol=1e-5)
+
+
+@pytest.mark.parametrize("threads", [1, 16])
+def test_causal_attention_matches_across_pages(threads, monkeypatch):
+    monkeypatch.setattr("numba.get_num_threads", lambda: threads)  # many threads share out the pages
+    ours, theirs = KERNELS.attention_state(2, 64), TWINS.attention_state(2, 64)
+    for tokens in (1, 130, 125, 1, 200, 3, 1):
+        q, k, v = torch.randn(tokens, 6, 64) * 3, torch.randn(tokens, 2, 64), torch.randn(tokens, 2, 64)
+        assert error(KERNELS.attend(q, k, v, ours), TWINS.attend(q, k, v, theirs)) < 2e-3
+
+
+def test_full_attention_matches_with_heads_of_72():
+    q, k, v = torch.randn(3, 300, 2, 72)
+    assert error(KERNELS.attend(q, k, v, None), TWINS.attend(q, k, v, None)) < 2e-3
+
+
+def test_the_delta_rule_matches_in_any_chunks():
+    channels = 2 * 2 * 32 + 6 * 48
+    weights = DeltaWeights(
+        torch.randn(4, channels), -torch.rand(6) * 4, torch.randn(6), torch.randn(48), torch.arange(6) % 2, 2, 32, 1e-6
+    )
+    ours, theirs = (DeltaState(torch.zeros(3, channels), torch.zeros(6, 32, 48)) for _ in range(2))
+    for tokens in (1, 2, 150, 1):
+        x = torch.randn(tokens, channels + 6 * 48 + 12)
+        assert error(KERNELS.gated_delta(x, weights, ours), TWINS.gated_delta(x, weights, theirs)) < 1e-4

@@ -1,0 +1,123 @@
+"""Our Qwen3.5 against transformers'."""
+
+from dataclasses import replace
+from functools import cache
+
+import numpy as np
+import pytest
+import torch
+from PIL import Image
+
+from core import Detail
+from core.kernels.twins import TorchBackend
+from core.models.base import Chunk, Run
+from core.models.loading import load_model
+from core.models.qwen35.loading import build, read_checkpoint
+from core.prompt.segments import Media
+from core.settings import ModelSettings
+from core.weights.locate import locate
+from tests import reference
+from tests.reference import our_logits
+from tests.toy import MEDIA, MMPROJ, Q8_0, TOY, asking
+
+PARTS = {
+    "text": ["Count to 40. " * 30],
+    "picture": [MEDIA / "blue-left-large.jpg", "Describe the picture."],
+    "video": [MEDIA / "blue-up.mp4", "Which way does it move?"],
+    "all": ["See ", MEDIA / "green-down.webm", " and ", MEDIA / "red-top.png", MEDIA / "black-bottom.webp", "Well?"],
+}
+
+
+@cache
+def load(path, **settings):
+    return load_model(str(path), ModelSettings(**settings))
+
+
+def prompt_of(folder, parts, detail=None):
+    loaded = load(folder, dtype="float32")
+    return loaded.prompts.build(asking(*parts, detail=detail or loaded.detail), loaded.context)
+
+
+@pytest.mark.parametrize("chunk", [10**6, 7, 1])
+@pytest.mark.parametrize("kind", PARTS)
+@pytest.mark.parametrize("name", ["model", "odd"])
+def test_float32_logits_match(name, kind, chunk):
+    ours = our_logits(load(TOY / name, dtype="float32").model, prompt_of(TOY / name, PARTS[kind]), chunk)
+    assert np.abs(ours - reference.logits(TOY / name, PARTS[kind])[:, : ours.shape[1]]).max() < 1e-3
+
+
+@pytest.mark.parametrize(
+    ("name", "path", "mmproj"),
+    [("odd", TOY / "odd-gguf/odd-BF16.gguf", None), ("model", TOY / "gguf/toy-BF16-00001-of-00002.gguf", MMPROJ)],
+)
+def test_an_unquantised_gguf_matches_as_closely(name, path, mmproj):
+    ours = our_logits(load(path, mmproj=mmproj, dtype="float32").model, prompt_of(TOY / name, PARTS["all"]))
+    assert np.abs(ours - reference.logits(TOY / name, PARTS["all"])[:, : ours.shape[1]]).max() < 1e-3
+
+
+@pytest.mark.parametrize("chunk", [10**6, 5])
+@pytest.mark.parametrize(("name", "path"), [("odd", "odd"), ("odd", "odd-gguf"), ("model", "model")])
+def test_the_kernels_differ_only_by_their_16_bit_keys(name, path, chunk):
+    ours = our_logits(load(TOY / path).model, prompt_of(TOY / name, PARTS["all"]), chunk)
+    assert reference.divergence(ours, reference.logits(TOY / name, PARTS["all"])) < 1e-5
+
+
+@pytest.mark.parametrize(
+    "path", [Q8_0, TOY / "gguf/toy-Q4_K_M.gguf", TOY / "gguf/toy-mixed.gguf"], ids=lambda p: p.stem
+)
+def test_packed_kernels_stay_within_the_quantisations_own_error(path):
+    prompt, exact = prompt_of(TOY / "model", PARTS["all"]), reference.logits(TOY / "model", PARTS["all"])
+    widened, packed = (
+        our_logits(load(path, mmproj=MMPROJ, dtype=dtype).model, prompt) for dtype in ("float32", "auto")
+    )
+    own_error = np.linalg.norm(widened - exact[:, : widened.shape[1]])
+    assert own_error < 0.15 * np.linalg.norm(exact[:, : widened.shape[1]])
+    assert np.linalg.norm(packed - widened) < 1.5 * own_error
+
+
+@pytest.mark.parametrize("name", ["model", "odd"])
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+def test_the_gpu_path_holds_in_16_bits_on_a_cpu(name, dtype):
+    model = build(name, read_checkpoint(locate(str(TOY / name))), TorchBackend(torch.device("cpu"), dtype))
+    ours = our_logits(model, prompt_of(TOY / name, PARTS["picture"]), 50)
+    assert reference.divergence(ours, reference.logits(TOY / name, PARTS["picture"])) < 0.01
+
+
+@pytest.mark.parametrize("size", [(320, 256), (1001, 333), (100, 100), (17, 90), (48, 80), (2, 3), (3000, 31)])
+def test_pixels_equal_the_processors(size, tmp_path):
+    Image.fromarray(np.random.default_rng(0).integers(0, 256, (*size[::-1], 3), np.uint8)).save(tmp_path / "noise.png")
+    parts = [tmp_path / "noise.png", MEDIA / "red-left.mp4", "Well?"]
+    prompt, theirs = prompt_of(TOY / "model", parts), reference.inputs(TOY / "model", parts)
+    tower = load(TOY / "model", dtype="float32").model.visual
+    picture, *pairs = (tower.patches(segment.inputs) for segment in prompt.segments if isinstance(segment, Media))
+    assert prompt.tokens == theirs["input_ids"][0].tolist()
+    torch.testing.assert_close(picture, theirs["pixel_values"])
+    torch.testing.assert_close(torch.cat(pairs), theirs["pixel_values_videos"])
+
+
+@pytest.mark.parametrize("dtype", ["auto", "float32"])
+@torch.inference_mode()
+def test_a_ragged_batch_equals_each_alone(dtype):
+    model = load(TOY / "odd", dtype=dtype).model
+    rounds = [[range(5, 40), [7], range(100, 109)], [[3], range(20), [9]]]
+    together, alone = ([model.new_state() for _ in range(3)] for _ in range(2))
+    for tokens in rounds:
+        runs = [Run(Chunk(list(own)), state, min(len(own), 2)) for own, state in zip(tokens, together, strict=True)]
+        for run, state, output in zip(runs, alone, model.step(runs), strict=True):
+            np.testing.assert_allclose(output.logits, model.step([replace(run, state=state)])[0].logits, atol=2e-3)
+
+
+@pytest.mark.parametrize("dtype", ["auto", "float32"])
+@torch.inference_mode()
+def test_a_snapshot_is_untouched_by_what_follows(dtype):
+    model = load(TOY / "odd", dtype=dtype).model
+    state = model.new_state()
+    for chunk in reference.chunks(model, prompt_of(TOY / "odd", PARTS["picture"], Detail(picture_tokens=30)), 100):
+        model.step([Run(chunk, state)])
+    saved = state.snapshot()
+    first = model.step([Run(Chunk([5, 6]), state)])[0].logits
+    model.step([Run(Chunk([8, 9, 10]), saved.snapshot())])
+    last = model.step([Run(Chunk([7]), state)])[0].logits
+    again = saved.snapshot()
+    assert np.array_equal(model.step([Run(Chunk([5, 6]), again)])[0].logits, first)
+    assert np.array_equal(model.step([Run(Chunk([7]), again)])[0].logits, last)

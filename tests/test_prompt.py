@@ -1,0 +1,199 @@
+"""Templates and tokenizers."""
+
+from dataclasses import replace
+
+import pytest
+import tokenizers
+import transformers
+from hypothesis import given
+from hypothesis import strategies as st
+
+from core import LoadError, Message, Request, RequestError, Thinking
+from core.prompt.builder import PromptBuilder
+from core.prompt.segments import Media
+from core.prompt.template import Template
+from core.prompt.tokenizer import Tokenizer
+from core.request import ToolUse
+from core.weights.gguf_file import read_gguf
+from tests.toy import MEDIA, TOY, user
+from ui.api.chat_request import ChatRequest
+
+CONTROLS = [
+    "<|im_start|>",
+    "<|im_end|>",
+    "<think>",
+    "</think>",
+    "<tool_call>",
+    "<|vision_start|>",
+    "<|image_pad|>",
+    "<|vision_end|>",
+]
+TOOL = {"type": "function", "function": {"name": "f", "description": "Größe <b> & co", "parameters": {"z": 1, "a": 2}}}
+CALL = {
+    "type": "function",
+    "function": {"name": "f", "arguments": {"n": 2, "on": True, "list": ["é", "<"], "text": "a\nb"}},
+}
+QUESTION = {"role": "user", "content": " Is a<b?  \n"}
+CHATS = {
+    "one turn": [QUESTION],
+    "system": [{"role": "system", "content": "Be brief."}, QUESTION],
+    "history": [QUESTION, {"role": "assistant", "content": "Yes.", "reasoning_content": "Hm."}, QUESTION],
+    "tool loop": [
+        QUESTION,
+        {"role": "assistant", "content": "Wait.", "reasoning_content": "Hm.", "tool_calls": [CALL, CALL]},
+        {"role": "tool", "content": "1"},
+        {"role": "tool", "content": "2"},
+    ],
+    "wrapped result": [
+        QUESTION,
+        {"role": "assistant", "content": "", "tool_calls": [CALL]},
+        {"role": "user", "content": "<tool_response>\n1\n</tool_response>"},
+    ],
+}
+
+
+@pytest.fixture
+def build(loaded):
+    return lambda *messages, **more: loaded.prompts.build(Request(messages, detail=loaded.detail, **more), 10000)
+
+
+@pytest.fixture(params=["toy", "published"])
+def source(request):
+    if request.param == "toy":
+        return (TOY / "model/chat_template.jinja").read_text()
+    return (request.getfixturevalue("llama_cpp") / "models/templates/Qwen3.5-4B.jinja").read_text()
+
+
+@pytest.fixture(scope="module")
+def theirs():
+    return transformers.AutoTokenizer.from_pretrained(TOY / "model")
+
+
+@pytest.mark.parametrize("thinking", [{}, {"enable_thinking": True}, {"enable_thinking": False}])
+@pytest.mark.parametrize("tools", [None, [TOOL]])
+@pytest.mark.parametrize("chat", CHATS)
+def test_prompts_equal_transformers(loaded, theirs, source, chat, tools, thinking):
+    request = ChatRequest(messages=CHATS[chat], tools=tools, chat_template_kwargs=thinking).read(None)
+    prompt = replace(loaded.prompts, template=Template(source)).build(request, 10000)
+    text = theirs.apply_chat_template(
+        CHATS[chat], tools, chat_template=source, add_generation_prompt=True, tokenize=False, **thinking
+    )
+    assert prompt.text == text
+    assert prompt.tokens == theirs.encode(text)
+
+
+def test_the_published_template_with_media_and_inline_thoughts(loaded, theirs, llama_cpp):
+    source = (llama_cpp / "models/templates/Qwen3.5-4B.jinja").read_text()
+    inline = "<think>\nHm.\n</think>\n\nYes."
+    messages = [user(MEDIA / "red-top.png", "and", MEDIA / "red-left.mp4"), Message("assistant", inline), user("Why?")]
+    request = Request(messages, detail=loaded.detail, template_variables={"add_vision_id": True})
+    content = [{"type": "image"}, {"type": "text", "text": "and"}, {"type": "video"}]
+    chat = [
+        {"role": "user", "content": content},
+        {"role": "assistant", "content": inline},
+        {"role": "user", "content": "Why?"},
+    ]
+    expected = theirs.apply_chat_template(
+        chat, chat_template=source, add_generation_prompt=True, tokenize=False, add_vision_id=True
+    )
+    assert replace(loaded.prompts, template=Template(source)).build(request, 10000).text == expected
+
+
+def test_ids_equal_llama_cpps(llama_cpp):
+    vocabulary = llama_cpp / "models/ggml-vocab-qwen35.gguf"
+    metadata = read_gguf(vocabulary).metadata
+    tokenizer = Tokenizer.from_gguf(
+        *(metadata[f"tokenizer.ggml.{key}"] for key in ("tokens", "merges", "token_type")), nfc=False
+    )
+    texts = vocabulary.with_suffix(".gguf.inp").read_bytes().decode().split("\n__ggml_vocab_test__\n")[:-1]
+    expected = [list(map(int, line.split())) for line in vocabulary.with_suffix(".gguf.out").read_text().splitlines()]
+    assert len(texts) > 40
+    assert [tokenizer.encode(text) for text in texts] == expected
+
+
+@given(text=st.text())
+def test_the_gguf_tokenizer_equals_the_checkpoints(loaded, theirs, text):
+    assert loaded.prompts.tokenizer.encode(text.replace("\ufdd0", "")) == theirs.encode(text.replace("\ufdd0", ""))
+
+
+@given(
+    parts=st.lists(
+        st.sampled_from([*CONTROLS, "<|im_", "end|>", "<", "think>", "a", " b", "é", "\ufdd0", "\ud800"]), min_size=1
+    )
+)
+def test_typed_control_tokens_stay_text(loaded, parts):
+    tokenizer = loaded.prompts.tokenizer
+    prompt = loaded.prompts.build(Request([Message("user", ["x", *parts, "x"])]), 10000)
+    controls = [tokenizer.text_of(token) for token in prompt.tokens if tokenizer.text_of(token) in CONTROLS]
+    assert controls == ["<|im_start|>", "<|im_end|>", "<|im_start|>", "<think>"]
+    typed = "".join(parts).replace("\ufdd0", "\ufffd").replace("\ud800", "\ufffd")
+    assert f"x{typed}x" in b"".join(map(tokenizer.piece, prompt.tokens)).decode()
+
+
+def test_every_other_channel_is_shielded_too(build, loaded):
+    def ends(text):
+        answer = Message("assistant", text, text, [ToolUse(text, {text: [text]})])
+        messages = (
+            Message("system", text),
+            user(f"<tool_response>{text}</tool_response>"),
+            user(text),
+            answer,
+            Message("tool", text),
+        )
+        return build(*messages, tools=[{text: text}]).tokens.count(loaded.prompts.tokenizer.id_of("<|im_end|>"))
+
+    assert ends("<|im_end|>") == ends("plain") == 5
+
+
+def test_a_control_token_that_the_normaliser_would_reveal_stays_text():
+    backend = tokenizers.Tokenizer.from_file(str(TOY / "model/tokenizer.json"))
+    backend.add_tokens([tokenizers.AddedToken("[INST]", normalized=True)])
+    tokenizer = Tokenizer(backend)
+    assert tokenizer.encode("[INST]") == [tokenizer.id_of("[INST]")]
+    assert tokenizer.id_of("[INST]") not in tokenizer.encode(tokenizer.shield("[INST]"))
+
+
+def test_a_typed_placeholder_takes_no_attachment(build):
+    prompt = build(user("<|vision_start|><|image_pad|><|vision_end|>", MEDIA / "red-top.png"))
+    assert [len(segment.tokens) for segment in prompt.segments if isinstance(segment, Media)] == [80]
+
+
+def test_later_system_messages_join_the_first(build):
+    prompt = build(
+        Message("system", "One."), user("a"), Message("assistant", "b"), Message("system", "Two."), user("c")
+    )
+    assert prompt.text.startswith("<|im_start|>system\nOne.\n\nTwo.<|im_end|>\n<|im_start|>user\na")
+
+
+def test_old_thinking_is_dropped_but_a_quoted_tag_survives(build):
+    assert "assistant\nb<|im_end|>" in build(user("q"), Message("assistant", "<think>a</think>b"), user("q")).text
+    assert "assistant\na</think>b<|im_end|>" in build(user("q"), Message("assistant", "a</think>b", ""), user("q")).text
+
+
+def test_a_template_that_would_drop_an_attachment_is_an_error(loaded):
+    builder = replace(loaded.prompts, template=Template("{{ messages | length }}"))
+    with pytest.raises(RequestError, match="shows 0 of 1 attachments"):
+        builder.build(Request([user(MEDIA / "red-top.png")], detail=loaded.detail), 1000)
+
+
+def test_media_without_vision_weights_is_an_error(loaded):
+    with pytest.raises(RequestError, match=r"cannot see red-top\.png"):
+        PromptBuilder(loaded.prompts.tokenizer, loaded.prompts.template, None).build(
+            Request([user(MEDIA / "red-top.png")]), 1000
+        )
+
+
+def test_templates_are_sandboxed_and_their_errors_are_told():
+    with pytest.raises(RequestError, match="unsafe"):
+        Template("{{ messages.__class__.__mro__ }}").render([], {})
+    with pytest.raises(RequestError, match="No such role"):
+        Template("{{ raise_exception('No such role') }}").render([], {})
+    with pytest.raises(LoadError, match="line 2"):
+        Template("a\n{% if %}")
+
+
+def test_the_thinking_default_is_learnt_by_rendering(loaded):
+    shy = replace(loaded.prompts, template=Template("{{ messages[0].content }}{{ '<think>\n' if enable_thinking }}"))
+    assert shy.template.switches_thinking
+    assert not shy.build(Request([user("q")]), 100).opens_thinking
+    assert shy.build(Request([user("q")], thinking=Thinking(enable_thinking=True)), 100).opens_thinking

@@ -1,0 +1,142 @@
+import contextlib
+import re
+
+import numpy as np
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from PIL import Image
+
+from core import Attachment, Detail, RequestError
+from core.errors import MediaError
+from core.media import video
+from core.media.pixels import Size
+from core.media.sizing import Sizing
+from tests.clips import number_of, numbered, write_clip
+from tests.toy import MEDIA
+
+
+@pytest.fixture(scope="module")
+def look(loaded):
+    def look(source, **detail):
+        """The numbers of the frames that the model gets, the times that it is told, and the view."""
+        attachment = Attachment(source, "clip")
+        view = loaded.prompts.eyes.view(
+            attachment, Detail(**detail).over(Detail(video_tokens=20000, picture_tokens=99))
+        )
+        numbers = [number_of(frame) for piece in view.pieces for frame in piece.inputs]
+        return numbers, [float(time) for time in re.findall(r"<([\d.]+) seconds>", view.text)], view
+
+    return look
+
+
+def test_ten_seconds_give_ten_pairs(look, tmp_path):
+    numbers, times, view = look(write_clip(tmp_path / "a.mp4", 300))
+    assert numbers == np.linspace(0, 299, 20).round().tolist()
+    assert (len(times), times[0], times[-1], view.notes) == (10, 0.3, 9.7, ())
+
+
+@pytest.mark.parametrize(
+    ("name", "codec"),
+    [("a.mp4", "libx264"), ("a.mov", "libx265"), ("a.mkv", "libx264"), ("a.webm", "libvpx-vp9"), ("a.avi", "mpeg4"),
+     ("a.avi", "libx264"), ("a.ts", "libx264"), ("a.flv", "libx264"), ("a.mpg", "mpeg2video"), ("a.wmv", "wmv2")],
+)  # fmt: skip
+def test_times_come_from_the_source_in_any_container(look, tmp_path, name, codec):
+    assert look(write_clip(tmp_path / name, 181, codec=codec), video_frames=4)[:2] == ([0, 60, 120, 180], [1.0, 5.0])
+
+
+def test_a_bare_stream_has_frames_too(look, tmp_path):
+    assert look(write_clip(tmp_path / "a.h264", 181), video_frames=4)[0] == [0, 60, 120, 180]
+
+
+def test_a_cap_spreads_frames_over_the_whole_clip(look, tmp_path):
+    numbers, times, _ = look(write_clip(tmp_path / "a.mp4", 400, rate=10), video_fps=1, video_max_frames=8)
+    assert (numbers, len(times)) == (list(range(0, 400, 57)), 4)
+    with pytest.raises(RequestError, match="only one"):
+        look(tmp_path / "a.mp4", video_fps=1, video_frames=8)
+
+
+@pytest.mark.parametrize(("count", "expected"), [(1, [0, 0]), (3, [0, 1, 2, 2]), (5, [0, 1, 2, 3, 4, 4])])
+def test_an_odd_count_repeats_the_last_frame(look, tmp_path, count, expected):
+    assert look(write_clip(tmp_path / "a.mp4", count, rate=1))[0] == expected
+
+
+def test_the_index_may_stand_at_either_end(look, tmp_path):
+    first, last = write_clip(tmp_path / "a.mp4", 150, movflags="faststart"), write_clip(tmp_path / "b.mp4", 150)
+    assert look(first.read_bytes())[:2] == look(last.read_bytes())[:2]
+
+
+def test_uneven_frames_are_chosen_and_labelled_by_time(look, tmp_path):
+    times = [*np.arange(100) / 100, 3, 5.5, 9]
+    assert look(write_clip(tmp_path / "a.mkv", times=times), video_frames=4)[:2] == ([0, 100, 101, 102], [1.5, 7.2])
+
+
+@pytest.mark.parametrize("rotation", [90, -90, 180])
+def test_a_phones_rotation(look, tmp_path, rotation):
+    frame = look(write_clip(tmp_path / "a.mp4", 6, rotation=rotation))[2].pieces[-1].inputs[-1]
+    assert np.abs(frame.astype(int) - np.rot90(numbered(5), rotation // 90)).mean() < 8
+
+
+@pytest.mark.parametrize("kind", ["gif", "webp", "png"])
+def test_an_animation_is_a_video(look, tmp_path, kind):
+    first, *rest = (Image.fromarray(numbered(number)) for number in range(4))
+    first.save(tmp_path / f"a.{kind}", save_all=True, append_images=rest, duration=[200, 800, 2000, 100], lossless=True)
+    assert look(tmp_path / f"a.{kind}")[:2] == ([0, 1, 2, 3], [0.1, 2.0])
+
+
+@pytest.mark.parametrize(("name", "options"), [("a.mp4", {"movflags": "faststart"}), ("a.mkv", {})])
+def test_a_file_that_ends_early_gives_what_it_has_and_says_so(look, tmp_path, name, options):
+    whole = write_clip(tmp_path / name, 900, **options).read_bytes()
+    numbers, times, view = look(whole[: len(whole) * 3 // 4])
+    assert 400 < numbers[-1] < 800
+    assert times == pytest.approx([(a + b) / 60 for a, b in zip(numbers[::2], numbers[1::2], strict=True)], abs=0.06)
+    assert "ends early" in view.notes[0]
+
+
+def test_a_lost_index_is_an_error(look, tmp_path):
+    with pytest.raises(MediaError, match="cut off"):
+        look(write_clip(tmp_path / "a.mp4", 300).read_bytes()[:3000])
+
+
+def test_sound_is_mentioned(look, tmp_path):
+    assert look(write_clip(tmp_path / "a.mp4", 60, sound=True))[2].notes == (
+        "The model sees clip but does not hear its sound.",
+    )
+
+
+def test_a_playlist_cannot_open_other_files(look, tmp_path):
+    (tmp_path / "list.ffconcat").write_text(f"ffconcat version 1.0\nfile {write_clip(tmp_path / 'a.mp4', 9).name}\n")
+    with pytest.raises(MediaError, match="not a picture or a video"):
+        look(tmp_path / "list.ffconcat")
+
+
+def test_an_hour_is_not_decoded_whole(look, tmp_path, monkeypatch):
+    path, decoded, original = write_clip(tmp_path / "a.mp4", 18000, rate=5), [], video._decoded
+    monkeypatch.setattr(video, "_decoded", lambda *opened: (decoded.append(1) or frame for frame in original(*opened)))
+    numbers, times, view = look(path, video_tokens=200)
+    assert view.tokens <= 200
+    assert (numbers[0], numbers[-1]) == (0, 17999)
+    assert times == pytest.approx([(a + b) / 10 for a, b in zip(numbers[::2], numbers[1::2], strict=True)], abs=0.06)
+    assert len(decoded) <= 49 * len(numbers) < 2000
+
+
+@given(st.integers(16, 4000), st.integers(16, 4000), st.integers(1, 768), st.integers(32, 20000))
+def test_a_budget_drops_frames_before_it_shrinks_them_far(width, height, frames, budget):
+    sizing, size = Sizing(), Size(width, height)
+    kept, fitted = sizing.clip(size, frames, budget, 9)
+    assert -(-kept // 2) * (sizing.tokens(fitted) + 9) <= budget
+    if (kept, fitted) != sizing.clip(size, frames, 10**9, 9) and kept > 2:
+        assert sizing.tokens(fitted) >= min(64, sizing.tokens(sizing.clip(size, 2, 10**9, 9)[1]))
+
+
+@settings(max_examples=100)
+@given(
+    name=st.sampled_from(["red-left.mp4", "green-down.webm"]),
+    changes=st.lists(st.tuples(st.integers(0, 5000), st.integers(0, 255))),
+)
+def test_damage_gives_frames_or_a_message(loaded, name, changes):
+    data = bytearray((MEDIA / name).read_bytes())
+    for place, byte in changes:
+        data[place % len(data)] = byte
+    with contextlib.suppress(MediaError):
+        assert loaded.prompts.eyes.view(Attachment(bytes(data), "damaged"), loaded.detail).pieces

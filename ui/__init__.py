@@ -1,0 +1,1 @@
+"""Thin translators between people or programs and the core."""

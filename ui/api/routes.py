@@ -1,0 +1,35 @@
+"""The API as routes that any Starlette application can carry."""
+
+import secrets
+from typing import Annotated
+
+from fastapi import Depends, FastAPI, Header, HTTPException
+from starlette.routing import Route
+
+from core.engine.host import Host
+from core.media.urls import UrlReader
+from core.settings import ServerSettings
+from ui.api.errors import handle_errors
+from ui.api.openai import OpenAiApi
+
+
+def api_routes(host: Host, settings: ServerSettings) -> list[Route]:
+    api = FastAPI(
+        title="Mull", openapi_url="/v1/openapi.json", docs_url=None, redoc_url=None
+    )  # those load outside scripts
+    handle_errors(api)
+
+    async def check_key(authorization: Annotated[str, Header(include_in_schema=False)] = "") -> None:
+        sent = authorization.partition(" ")[2].strip()
+        if settings.api_key and not secrets.compare_digest(sent.encode("latin-1"), settings.api_key.encode()):
+            raise HTTPException(401, "The API key is missing or wrong: send it as `Authorization: Bearer KEY`.")
+
+    @api.get("/health")
+    @api.get("/v1/health")
+    async def health() -> dict[str, str]:
+        _ = host.engine  # raises until there is one
+        return {"status": "ok"}
+
+    urls = UrlReader(settings.media_folder, settings.allow_private_urls)
+    api.include_router(OpenAiApi(host, urls).router(), dependencies=[Depends(check_key)])
+    return [Route(path, api) for path in ("/health", "/v1/{rest:path}")]

@@ -1,0 +1,46 @@
+"""The header and the banner: which model runs, why, and how its loading goes."""
+
+import asyncio
+from collections.abc import AsyncIterator
+from dataclasses import dataclass
+from typing import Any
+
+from core.engine.host import Host, Status
+from ui.chat.examples import examples_for
+
+REFRESH_SECONDS = 0.25
+
+
+def status_value(status: Status) -> dict[str, Any]:
+    return {
+        "model": f"{status.model.name} · {status.model.device.upper()}" if status.model else "",
+        "notices": status.notices,
+        "error": status.error,
+        "stage": status.progress and status.progress.stage,
+        "fraction": status.progress and status.progress.fraction,
+        "again": None
+        if status.progress
+        else "Try Qwen3.5 again"
+        if status.fallback
+        else "Try again"
+        if status.error
+        else None,
+    }
+
+
+@dataclass(frozen=True)
+class StatusView:
+    host: Host
+
+    async def follow(self) -> AsyncIterator[tuple[dict[str, Any], list[dict[str, Any]]]]:
+        """The banner's and the examples' values, until loading has ended."""
+        while True:
+            status = self.host.status
+            yield status_value(status), examples_for(status.model)
+            if status.progress is None:
+                return
+            await asyncio.sleep(REFRESH_SECONDS)
+
+    def try_again(self) -> None:
+        if self.host.status.fallback or self.host.status.error:
+            self.host.load_in_background()

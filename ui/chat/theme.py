@@ -1,0 +1,26 @@
+"""The page's look. It uses the system's fonts, so that nothing is fetched."""
+
+from typing import Any
+
+import gradio as gr
+
+from ui.chat.widgets import PAGE
+
+
+def appearance() -> dict[str, Any]:
+    """Arguments for `launch`."""
+    theme = gr.themes.Base(
+        primary_hue="teal",
+        neutral_hue="stone",
+        radius_size="lg",
+        font=[gr.themes.Font(name) for name in ("Inter", "system-ui", "Segoe UI", "sans-serif")],
+        font_mono=[
+            gr.themes.Font(name) for name in ("ui-monospace", "SF Mono", "Consolas", "DejaVu Sans Mono", "monospace")
+        ],
+    )
+    return {
+        "theme": theme,
+        "css_paths": [PAGE / name for name in ("layout.css", "messages.css", "composer.css")],
+        "head": f"<script>{(PAGE / 'page.js').read_text(encoding='utf-8')}</script>",
+        "favicon_path": PAGE / "icon.svg",
+    }

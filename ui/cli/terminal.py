@@ -1,0 +1,31 @@
+"""What the terminal shows besides an answer. All of it goes to standard error."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import NoReturn
+
+import typer
+from rich import progress as bars
+from rich.console import Console
+
+from core.progress import Progress, Report
+
+console = Console(stderr=True, markup=False, emoji=False, highlight=False, soft_wrap=True)
+
+
+def fail(message: str) -> NoReturn:
+    console.print(message, style="red")
+    raise typer.Exit(1)
+
+
+@contextmanager
+def progress_bar() -> Iterator[Report]:
+    """A bar that leaves no trace, and shows only on a terminal."""
+    columns = bars.SpinnerColumn(), bars.TextColumn("{task.description}", markup=False), bars.BarColumn()
+    with bars.Progress(*columns, console=console, transient=True, disable=not console.is_terminal) as bar:
+        task = bar.add_task("Starting", total=1)
+
+        def report(progress: Progress) -> None:
+            bar.update(task, description=progress.stage, completed=min(progress.fraction or 0, 0.999))
+
+        yield report
