@@ -24,7 +24,9 @@ __all__ = [
 
 def load(model: str | None = None, **settings: Any) -> Engine:
     """Load a model and wait until it is ready. The arguments are the command line's flags, such as `threads=4`."""
-    host = Host(ModelSettings(**settings | ({"model": model} if model else {})))
+    if model:
+        settings["model"] = model
+    host = Host(ModelSettings(**settings))
     host.load()
     if host.status.error:
         raise LoadError(host.status.error)

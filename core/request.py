@@ -26,56 +26,66 @@ class Group(BaseModel):
 
 class Sampling(Group):
     temperature: float | None = Field(
-        None, ge=0, le=100, description="Higher is more varied; 0 always takes the likeliest token."
+        default=None, ge=0, le=100, description="Higher is more varied; 0 always takes the likeliest token."
     )
-    top_k: int | None = Field(None, ge=0, description="Choose among this many likeliest tokens; 0 is off.")
+    top_k: int | None = Field(default=None, ge=0, description="Choose among this many likeliest tokens; 0 is off.")
     top_p: float | None = Field(
-        None, ge=0, le=1, description="Choose among the likeliest tokens that add up to this probability."
+        default=None, ge=0, le=1, description="Choose among the likeliest tokens that add up to this probability."
     )
     min_p: float | None = Field(
-        None, ge=0, le=1, description="Drop tokens less likely than this share of the likeliest."
+        default=None, ge=0, le=1, description="Drop tokens less likely than this share of the likeliest."
     )
     presence_penalty: float | None = Field(
-        None, ge=-100, le=100, description="Discourage each token that the reply has used."
+        default=None, ge=-100, le=100, description="Discourage each token that the reply has used."
     )
-    frequency_penalty: float | None = Field(None, ge=-100, le=100, description="Discourage a token again for each use.")
+    frequency_penalty: float | None = Field(
+        default=None, ge=-100, le=100, description="Discourage a token again for each use."
+    )
     repeat_penalty: float | None = Field(
-        None, ge=0.01, le=100, description="Divide the scores of recent tokens by this; 1 is off."
+        default=None, ge=0.01, le=100, description="Divide the scores of recent tokens by this; 1 is off."
     )
-    repeat_last_n: int | None = Field(None, ge=-1, description="How many tokens count as recent; -1 is all, 0 none.")
+    repeat_last_n: int | None = Field(
+        default=None, ge=-1, description="How many tokens count as recent; -1 is all, 0 none."
+    )
     logit_bias: dict[Annotated[int, Field(ge=0)], Annotated[float, Field(ge=-1e9, le=1e9)]] | None = Field(
-        None, description="Added to the scores of these token ids."
+        default=None, description="Added to the scores of these token ids."
     )
-    seed: int | None = Field(None, description="One seed gives one text; -1 is random.")
+    seed: int | None = Field(default=None, description="One seed gives one text; -1 is random.")
 
 
 class Thinking(Group):
     enable_thinking: bool | None = Field(
-        None, description="Think before answering. By default the model's template decides."
+        default=None, description="Think before answering. By default the model's template decides."
     )
     reasoning_budget_tokens: int | None = Field(
-        None, ge=-1, description="Close the thought after this many tokens, and go on to the answer; -1 is no limit."
+        default=None,
+        ge=-1,
+        description="Close the thought after this many tokens, and go on to the answer; -1 is no limit.",
     )
 
 
 class Stopping(Group):
-    max_tokens: int | None = Field(None, ge=1, description="The most tokens to write, thinking included.")
+    max_tokens: int | None = Field(default=None, ge=1, description="The most tokens to write, thinking included.")
     stop: tuple[Annotated[str, Field(min_length=1, max_length=1000)], ...] | None = Field(
-        None, max_length=256, description="End the answer before any of these texts."
+        default=None, max_length=256, description="End the answer before any of these texts."
     )
-    ignore_eos: bool | None = Field(None, description="Never choose an end token.")
+    ignore_eos: bool | None = Field(default=None, description="Never choose an end token.")
 
 
 class Detail(Group):
-    picture_tokens: int | None = Field(None, ge=4, description="The most tokens that one picture may take.")
+    picture_tokens: int | None = Field(default=None, ge=4, description="The most tokens that one picture may take.")
     video_tokens: int | None = Field(
-        None, ge=32, description="The most tokens that one video may take, timestamps included."
+        default=None, ge=32, description="The most tokens that one video may take, timestamps included."
     )
     video_fps: float | None = Field(
-        None, gt=0, le=1000, description="Frames taken from each second of a video; 2 by default."
+        default=None, gt=0, le=1000, description="Frames taken from each second of a video; 2 by default."
     )
-    video_max_frames: int | None = Field(None, ge=1, le=768, description="The most frames taken from one video.")
-    video_frames: int | None = Field(None, ge=1, le=768, description="Take this many frames, in place of `video_fps`.")
+    video_max_frames: int | None = Field(
+        default=None, ge=1, le=768, description="The most frames taken from one video."
+    )
+    video_frames: int | None = Field(
+        default=None, ge=1, le=768, description="Take this many frames, in place of `video_fps`."
+    )
 
 
 @dataclass(frozen=True)

@@ -15,24 +15,31 @@ class Settings(BaseSettings):
 
 class ModelSettings(Settings):
     model: str | None = Field(
-        None,
-        description="A folder, a .gguf file, owner/name, owner/name:Q4_K_M, or demo. By default, a Qwen3.5 that suits this machine.",
+        default=None,
+        description="A folder, a .gguf file, owner/name, owner/name:Q4_K_M, or demo. "
+        "By default, a Qwen3.5 that suits this machine.",
     )
-    mmproj: Path | None = Field(None, description="The vision file of a GGUF model. By default, the one that fits it.")
-    device: str = Field("auto", pattern=r"^(auto|cpu|mps|cuda(:\d+)?)$", description="auto, cpu, cuda, cuda:N or mps.")
+    mmproj: Path | None = Field(
+        default=None, description="The vision file of a GGUF model. By default, the one that fits it."
+    )
+    device: str = Field(
+        default="auto", pattern=r"^(auto|cpu|mps|cuda(:\d+)?)$", description="auto, cpu, cuda, cuda:N or mps."
+    )
     dtype: Literal["auto", "float32", "bfloat16", "float16"] = Field(
-        "auto", description="The number type of the weights. With auto, a CPU keeps them as they are stored."
+        default="auto", description="The number type of the weights. With auto, a CPU keeps them as they are stored."
     )
-    threads: int | None = Field(None, ge=1, description="Threads that run the model. By default, one for each core.")
-    context: int = Field(32768, ge=16, description="The most tokens in a prompt and its reply together.")
+    threads: int | None = Field(
+        default=None, ge=1, description="Threads that run the model. By default, one for each core."
+    )
+    context: int = Field(default=32768, ge=16, description="The most tokens in a prompt and its reply together.")
     picture_tokens: int | None = Field(
-        None, ge=4, description="The token budget of a picture: 384 on a CPU, 2048 on a GPU."
+        default=None, ge=4, description="The token budget of a picture: 384 on a CPU, 2048 on a GPU."
     )
     video_tokens: int | None = Field(
-        None, ge=32, description="The token budget of a video: 1024 on a CPU, 8192 on a GPU."
+        default=None, ge=32, description="The token budget of a video: 1024 on a CPU, 8192 on a GPU."
     )
     sampling: Sampling = Field(
-        Sampling(), description='Sampling for requests that give none, as JSON: {"temperature": 0.6}.'
+        default=Sampling(), description='Sampling for requests that give none, as JSON: {"temperature": 0.6}.'
     )
 
     @property
@@ -41,9 +48,13 @@ class ModelSettings(Settings):
 
 
 class ServerSettings(Settings):
-    host: str = Field("127.0.0.1", description="The address to listen on.")
-    port: int = Field(7860, ge=1, le=65535, description="The port of the page and the API.")
-    api_key: str | None = Field(None, description="A key that API requests must send as a bearer token.")
-    no_browser: bool = Field(False, description="Do not open the page.")
-    media_folder: Path | None = Field(None, description="Let API requests name files in this folder as file:// URLs.")
-    allow_private_urls: bool = Field(False, description="Let API requests name media on this machine or its network.")
+    host: str = Field(default="127.0.0.1", description="The address to listen on.")
+    port: int = Field(default=7860, ge=1, le=65535, description="The port of the page and the API.")
+    api_key: str | None = Field(default=None, description="A key that API requests must send as a bearer token.")
+    no_browser: bool = Field(default=False, description="Do not open the page.")
+    media_folder: Path | None = Field(
+        default=None, description="Let API requests name files in this folder as file:// URLs."
+    )
+    allow_private_urls: bool = Field(
+        default=False, description="Let API requests name media on this machine or its network."
+    )

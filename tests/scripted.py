@@ -50,7 +50,11 @@ class ScriptedModel:
     def _logits(self, run):
         state, logits = run.state, np.zeros((run.logits, self.tokenizer.size), np.float32)
         state.read += run.chunk.tokens
-        if state.after and list(run.chunk.tokens) == self.tokenizer.encode("</think>"):
+        if (
+            state.after
+            and "</think>" not in self.script
+            and list(run.chunk.tokens) == self.tokenizer.encode("</think>")
+        ):
             state.before, state.after = [0, *state.after], None  # the first is overruled by the forced blank line
         if run.logits:
             state.before = state.before or self.tokenizer.encode("hmm ")

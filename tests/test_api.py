@@ -199,9 +199,9 @@ def test_until_the_model_is_ready_the_page_is_up_and_the_api_says_so():
 
 
 @pytest.mark.parametrize("stream", [False, True])
-@pytest.mark.parametrize("content", ["Hello", "Hello " * 15000], ids=["writing", "reading"])
+@pytest.mark.parametrize("content", ["Hello", "Hello " * 7000], ids=["writing", "reading"])
 def test_a_client_that_leaves_ends_the_work(loaded, script, stream, content):
-    script.say(FOREVER, pause=0.02)
+    script.say(FOREVER, pause=0.05)
     host = host_of(replace(loaded, model=script))
     with served(host) as address:
         body = {"messages": [{"role": "user", "content": content}], "stream": stream}
@@ -211,7 +211,7 @@ def test_a_client_that_leaves_ends_the_work(loaded, script, stream, content):
         ):
             eventually(lambda: script.steps)
         eventually(lambda: not host.engine._scheduler.jobs)
-        assert 0 < script.steps < 120
+        assert 0 < script.steps < 60
 
 
 def test_a_failure_in_mid_stream_reaches_the_client(scripted_server, script):

@@ -6,6 +6,7 @@ from functools import cache
 import numpy as np
 import pytest
 import torch
+from gguf import GGMLQuantizationType as Kind
 from PIL import Image
 
 from core import Detail
@@ -15,7 +16,9 @@ from core.models.loading import load_model
 from core.models.qwen35.loading import build, read_checkpoint
 from core.prompt.segments import Media
 from core.settings import ModelSettings
+from core.weights.forms import FLOAT_KINDS
 from core.weights.locate import locate
+from core.weights.stored import Stored
 from tests import reference
 from tests.reference import our_logits
 from tests.toy import MEDIA, MMPROJ, Q8_0, TOY, asking
@@ -26,6 +29,21 @@ PARTS = {
     "video": [MEDIA / "blue-up.mp4", "Which way does it move?"],
     "all": ["See ", MEDIA / "green-down.webm", " and ", MEDIA / "red-top.png", MEDIA / "black-bottom.webp", "Well?"],
 }
+
+
+class RoundingBackend(TorchBackend):
+    """float32, but for what quantisation itself asks: the input of a quantised matrix is rounded to Q8_0."""
+
+    def matrix(self, *parts, bias=None):
+        dense = super().matrix(*parts, bias=bias)
+        if parts[0].kind in FLOAT_KINDS:
+            return dense
+
+        def rounding(x):
+            return dense(torch.from_numpy(Stored.of(x.numpy()).converted(Kind.Q8_0).floats()))
+
+        rounding.lookup = dense.lookup
+        return rounding
 
 
 @cache
@@ -67,12 +85,13 @@ def test_the_kernels_differ_only_by_their_16_bit_keys(name, path, chunk):
 )
 def test_packed_kernels_stay_within_the_quantisations_own_error(path):
     prompt, exact = prompt_of(TOY / "model", PARTS["all"]), reference.logits(TOY / "model", PARTS["all"])
-    widened, packed = (
-        our_logits(load(path, mmproj=MMPROJ, dtype=dtype).model, prompt) for dtype in ("float32", "auto")
+    rounding = build(
+        path.stem, read_checkpoint(locate(str(path), MMPROJ)), RoundingBackend(torch.device("cpu"), torch.float32)
     )
-    own_error = np.linalg.norm(widened - exact[:, : widened.shape[1]])
-    assert own_error < 0.15 * np.linalg.norm(exact[:, : widened.shape[1]])
-    assert np.linalg.norm(packed - widened) < 1.5 * own_error
+    ours, own = (our_logits(model, prompt) for model in (load(path, mmproj=MMPROJ).model, rounding))
+    exact = exact[:, : ours.shape[1]]
+    assert np.linalg.norm(own - exact) < 0.15 * np.linalg.norm(exact)
+    assert np.linalg.norm(ours - exact) < 1.2 * np.linalg.norm(own - exact)
 
 
 @pytest.mark.parametrize("name", ["model", "odd"])

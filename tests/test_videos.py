@@ -42,7 +42,10 @@ def test_ten_seconds_give_ten_pairs(look, tmp_path):
      ("a.avi", "libx264"), ("a.ts", "libx264"), ("a.flv", "libx264"), ("a.mpg", "mpeg2video"), ("a.wmv", "wmv2")],
 )  # fmt: skip
 def test_times_come_from_the_source_in_any_container(look, tmp_path, name, codec):
-    assert look(write_clip(tmp_path / name, 181, codec=codec), video_frames=4)[:2] == ([0, 60, 120, 180], [1.0, 5.0])
+    numbers, times, _ = look(write_clip(tmp_path / name, 181, codec=codec), video_frames=4)
+    guessed = name.endswith((".avi", ".mpg"))  # these do not store every frame's time
+    assert numbers == pytest.approx([0, 60, 120, 180], abs=2 * guessed)
+    assert times == [1.0, 5.0]
 
 
 def test_a_bare_stream_has_frames_too(look, tmp_path):

@@ -123,7 +123,8 @@ class Stream:
         self.wait()
         if self.error:
             raise self.error
-        assert isinstance(finished := self.events[-1], Finished)
+        finished = self.events[-1]
+        assert isinstance(finished, Finished)
         return Reply(self.text(Reasoning), self.text(Answer), finished)
 
     def __enter__(self) -> Self:

@@ -38,8 +38,11 @@ class DeltaWeights:
 class Backend(Protocol):
     """Activations have the backend's `device` and `dtype`; norm weights and angles are float32."""
 
-    device: torch.device
-    dtype: torch.dtype
+    @property
+    def device(self) -> torch.device: ...
+
+    @property
+    def dtype(self) -> torch.dtype: ...
 
     def matrix(self, *parts: Stored, bias: Tensor | None = None) -> Matrix:
         """The parts' rows stacked into one matrix: projections that share an input cost one call."""

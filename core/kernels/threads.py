@@ -19,7 +19,7 @@ def available_cores() -> int:
 
 
 def _usable_processors() -> int:
-    return int(numba.config.NUMBA_NUM_THREADS)  # type: ignore[attr-defined]
+    return int(numba.config.NUMBA_NUM_THREADS)
 
 
 def use_threads(count: int | None) -> None:

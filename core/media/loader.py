@@ -25,6 +25,7 @@ def open_media(attachment: Attachment) -> Picture | Clip:
         )
     if max(media.size) > MAX_ASPECT * min(media.size):
         raise MediaError(
-            f"{attachment.name} is {media.size.width} by {media.size.height}, over {MAX_ASPECT} times as long as wide: crop it."
+            f"{attachment.name} is {media.size.width} by {media.size.height}, "
+            f"over {MAX_ASPECT} times as long as wide: crop it."
         )
     return media

@@ -112,8 +112,8 @@ def _indexed(attachment: Attachment, size: Size, container: InputContainer, stre
     packets = [(packet.pts, packet.is_keyframe, packet.is_discard) for packet in _packets(container, stream)]
     rate, unit = float(stream.average_rate or UNKNOWN_RATE), stream.time_base or Fraction(1)
     stamps = sorted({stamp for stamp, _, hidden in packets if stamp is not None and not hidden})
-    if container.format.name == "avi" or any(stamp is None for stamp, _, _ in packets):
-        stamps = []  # such streams give no time at which a frame is shown, only their order
+    if any(stamp is None for stamp, _, _ in packets):
+        stamps = []  # a bare stream gives only the order of its frames
     times = [float((stamp - stamps[0]) * unit) for stamp in stamps] or [i / rate for i in range(len(packets))]
     timeline = Timeline.of(times, times[-1] + 1 / rate, rate)
     notes = []

@@ -101,7 +101,7 @@ def _parse(path: Path, cursor: _Cursor, glance: bool) -> GgufFile:
         if glance and key.startswith("tokenizer.") and "general.architecture" in metadata:
             return GgufFile(path, metadata, {})
         metadata[key] = cursor.value()
-    entries = [
+    entries: list[Any] = [
         (
             *cursor.strings(1),
             cursor.numbers(np.uint64, cursor.number(np.uint32)),

@@ -97,9 +97,8 @@ class Repository:
             raise self._unreachable or HubError(
                 f"{self.name} has no {wanted}: after a colon, name one of {', '.join(tags)}."
             )
-        raise self._unreachable or HubError(
-            f"{self.name} has no {'GGUF file: leave out the tag' if tag else 'safetensors or GGUF model: name another'}."
-        )
+        lack = "GGUF file: leave out the tag" if tag else "safetensors or GGUF model: name another"
+        raise self._unreachable or HubError(f"{self.name} has no {lack}.")
 
     def mmproj_names(self) -> list[str]:
         """The likely mmproj files, best first."""

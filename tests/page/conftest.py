@@ -9,7 +9,8 @@ expect.set_options(timeout=20000)
 
 _TRANSFER = """([kind, files]) => {
     const data = new DataTransfer();
-    for (const [name, bytes] of files) data.items.add(new File([Uint8Array.from(atob(bytes), (c) => c.charCodeAt(0))], name));
+    for (const [name, bytes] of files)
+        data.items.add(new File([Uint8Array.from(atob(bytes), (c) => c.charCodeAt(0))], name));
     const options = {bubbles: true, cancelable: true, dataTransfer: data, clipboardData: data};
     const target = document.querySelector(kind === "paste" ? "#message textarea" : "#header h1");
     target.dispatchEvent(kind === "paste" ? new ClipboardEvent(kind, options) : new DragEvent(kind, options));
@@ -29,7 +30,7 @@ class Chat:
             page.locator("#live .thought-group .title"),
             page.locator("#live .thought-group .content"),
         )
-        self.answer = page.locator("#live .message-content:not(:has(.reply-end, .waiting))")
+        self.answer = page.locator("#live [data-testid=bot] > .message-content:not(:has(.reply-end, .waiting))")
         self.end, self.questions = page.locator("#live .reply-end"), page.locator("#history .typed")
         self.stop, self.answer_now = page.locator("#message .stop-button"), page.locator("#answer-now")
         expect(page.locator("#welcome button").first).to_be_visible()

@@ -39,10 +39,11 @@ def test_markdown_code_and_maths_render(scripted, script):
     say(
         scripted,
         script,
-        f"**Bold** `a<b`\n\n1. One\n   ```\n   x<y\n   ```\n\n```python\n{code}```\n\n{maths}\n\n| a | b |\n|-|-|\n| <i> | 2 |",
+        f"**Bold** `a<b`\n\n1. One\n   ```\n   x<y $$\n   ```\n\n```python\n{code}```\n\n"
+        f"{maths}\n\n| a | b |\n|-|-|\n| <i> | 2 |",
     )
     expect(scripted.answer.locator("strong")).to_have_text("Bold")
-    assert scripted.answer.locator("code").all_text_contents() == ["a<b", "x<y\n", code]
+    assert scripted.answer.locator("code").all_text_contents() == ["a<b", "x<y $$\n", code]
     expect(scripted.answer.locator(".katex annotation")).to_have_text(
         ["a<b", "c>d", "e_1 < f_1", r"\begin{matrix}1&2\end{matrix}"]
     )
@@ -61,7 +62,7 @@ def test_no_picture_is_fetched(scripted, script, server):
     say(scripted, script, "\n\n".join([*tricks, f"```mermaid\ngraph TD\nA[\"<img src='{leak}'>\"]\n```"]))
     expect(scripted.answer.locator("img")).to_have_count(0)
     assert not [url for url in scripted.requests if "leak" in url]
-    load = "(src) => new Promise((done) => Object.assign(new Image(), {src, onload: () => done(true), onerror: () => done(false)}))"
+    load = "(src) => Object.assign(new Image(), {src}).decode().then(() => true, () => false)"
     assert not scripted.page.evaluate(load, f"{server}/examples/cat.jpg")
     assert scripted.page.evaluate(load, "examples/cat.jpg")
 

@@ -25,7 +25,7 @@ class ChatRequest(Sampling, Thinking, Stopping, Detail):
     model_config = ConfigDict(extra="allow")
 
     messages: list[ChatMessage] = Field(min_length=1)
-    model: str | None = Field(None, description="Any name means the model that is loaded.")
+    model: str | None = Field(default=None, description="Any name means the model that is loaded.")
     stream: bool | None = None
     stream_options: StreamOptions | None = None
     chat_template_kwargs: TemplateVariables | None = None

@@ -8,11 +8,13 @@ import re
 
 from markdown_it import MarkdownIt
 
+# Gradio looks for formulas before it looks for code, so it is given delimiters that only this module writes.
+_DISPLAY, _INLINE, _END = "\ufdd1", "\ufdd2", "\ufdd3"
 LATEX_DELIMITERS: list[dict[str, str | bool]] = [
-    {"left": "$$", "right": "$$", "display": True},
-    {"left": "\\[", "right": "\\]", "display": True},
-    {"left": "\\(", "right": "\\)", "display": False},
+    {"left": _DISPLAY, "right": _END, "display": True},
+    {"left": _INLINE, "right": _END, "display": False},
 ]
+_MERMAID = re.compile(r"```mermaid(?=\s*\n)")  # Gradio would take such a block for HTML
 _BLOCKS = MarkdownIt("commonmark", {"html": False}).disable("inline")
 _WITHIN = r"(?:(?!\n\s*\n).){1,2000}?"  # a span stays inside one paragraph
 _SPAN = re.compile(
@@ -27,21 +29,18 @@ _SPAN = re.compile(
 )
 
 
-def _maths(source: str) -> str:
-    """Gradio puts a formula back into the page as HTML."""
-    return html.escape(source, quote=False)
-
-
 def _span(match: re.Match[str]) -> str:
     if match["unsafe"]:
         return "".join(f"&#{ord(character)};" for character in match[0])
-    if match["inline"]:
-        return _maths(rf"\({match['inline']}\)")
-    return _maths(match[0]) if match["maths"] else match[0]
+    if formula := match["inline"] or (match["maths"] or "")[2:-2]:
+        opening = _INLINE if match["inline"] or match[0].startswith("\\(") else _DISPLAY
+        return opening + html.escape(formula, quote=False) + _END
+    return match[0]
 
 
 def for_display(text: str) -> str:
     """Markdown in which code and maths render, and all that could be HTML or an image shows as typed."""
+    text = re.sub(f"[{_DISPLAY}{_INLINE}{_END}]", "\ufffd", _MERMAID.sub("```mermaid text", text))
     lines = re.split(r"(?<=\n)", re.sub(r"\r\n?", "\n", text))
     pieces, done = [], 0
     for block in _BLOCKS.parse("".join(lines)):

@@ -156,7 +156,8 @@ class ChatPage:
         if not conversation.turns or (turn := conversation.turns[-1]).followed:
             yield {self.live: gr.skip()}
             return
-        turn.followed, shown = True, {}
+        turn.followed = True
+        shown: dict[Any, str] = {}
         try:
             while conversation.turns and conversation.turns[-1] is turn:
                 await self._start_when_ready(values, conversation)

@@ -1,4 +1,4 @@
-"""Small components of our own. Gradio runs a template as JavaScript, so each has a fixed one and is filled by script."""
+"""Components of our own. Gradio runs a template as JavaScript, so each has a fixed one and is filled by script."""
 
 from typing import Any
 

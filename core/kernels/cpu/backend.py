@@ -1,7 +1,6 @@
 """The Numba kernels behind the `Backend` protocol."""
 
 import math
-from dataclasses import dataclass
 
 import numba
 import numpy as np
@@ -22,13 +21,12 @@ def _array(x: Tensor) -> np.ndarray:
     return np.ascontiguousarray(x.numpy())
 
 
-@dataclass(frozen=True)
 class CpuBackend:
-    """See `Backend` for what each operation means. Weights keep their stored type unless `weight_kind` names another."""
+    """See `Backend` for what each operation means."""
 
-    weight_kind: Kind | None = None
-    device: torch.device = torch.device("cpu")
-    dtype: torch.dtype = torch.float32
+    def __init__(self, weight_kind: Kind | None = None) -> None:
+        """Weights keep their stored type, unless `weight_kind` names another."""
+        self.weight_kind, self.device, self.dtype = weight_kind, torch.device("cpu"), torch.float32
 
     def matrix(self, *parts: Stored, bias: Tensor | None = None) -> PackedMatrix:
         return PackedMatrix.of([part.converted(self.weight_kind or part.kind) for part in parts], bias)

@@ -56,7 +56,9 @@ def _text_config(settings: Mapping[str, Any]) -> TextConfig:
         or layer_types(settings.get("num_hidden_layers", 0), settings.get("full_attention_interval", 4)),
         "rotary_dim": int(settings.get("head_dim", 0) * rope.get("partial_rotary_factor", 0.25)),
     }
-    return TextConfig(**{"mrope_section": (11, 11, 10)} | {k: v for k, v in rope.items() if v is not None} | derived)
+    return TextConfig.model_validate(
+        {"mrope_section": (11, 11, 10)} | {k: v for k, v in rope.items() if v is not None} | derived
+    )
 
 
 def _settled(name: str, tensor: Stored) -> tuple[str, Stored]:
