@@ -35,4 +35,4 @@ class Attachment:
     def digest(self) -> str:
         """SHA-256 of the bytes."""
         with self.open() as file:
-            return hashlib.file_digest(file, "sha256").hexdigest()  # type: ignore[arg-type]
+            return hashlib.file_digest(file, "sha256").hexdigest()  # type: ignore[call-overload]

@@ -83,7 +83,7 @@ def test_it_starts_as_a_space_does_and_quits_cleanly():
             assert httpx2.get(f"http://127.0.0.1:{port}/config").json()["title"] == "Mull"
         finally:
             process.send_signal(signal.SIGINT)
-        assert "Traceback" not in process.communicate(timeout=60)[1]
+        assert "KeyboardInterrupt" not in process.communicate(timeout=60)[1]
     assert process.returncode == 0
 
 

@@ -37,7 +37,7 @@ def _block(kind: str, inside: str) -> str:
 
 def _thought(stream: Stream, reasoning: str) -> Row:
     done, seconds = not stream.thinking, stream.thought_seconds
-    title = f"Thought for {max(seconds, 0.1):.1f} s" if done else f"Thinking… {seconds:.0f} s"
+    title = f"Thought for {max(seconds, 0.1):.1f} s" if done else f"Thinking… {int(seconds)} s"
     metadata = {"title": title, "status": "done" if done else "pending"}
     return {"role": "assistant", "content": for_display(reasoning), "metadata": metadata}
 
