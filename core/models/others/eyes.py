@@ -98,7 +98,7 @@ class OtherEyes:
         """From the processor's own way, through fewer tiles and none, to ever smaller pictures."""
         pictures = self._processor.image_processor
         if tile := (getattr(pictures, "max_image_size", None) or {}).get("longest_edge"):  # would enlarge to many tiles
-            for tiles in range(min(math.ceil(max(size) / tile), pictures.size["longest_edge"] // tile), 0, -1):
+            for tiles in range(min(max(round(max(size) / tile), 1), pictures.size["longest_edge"] // tile), 0, -1):
                 yield _Setting(size, {"size": {"longest_edge": tiles * tile}})
             return
         yield _Setting(size, {})

@@ -15,10 +15,13 @@ from core.models.placement import CPU, gpu_dtype, place
 from core.prompt.builder import PromptBuilder
 from core.prompt.template import Template
 from core.prompt.tokenizer import Tokenizer
+from core.request import Detail
 from core.sampling.defaults import OTHER, hints
 from core.settings import ModelSettings
 from core.weights.folder import Folder
 from core.weights.locate import ModelFiles
+
+CPU_DETAIL = Detail(video_max_frames=6)  # each frame costs these models as much as a whole picture
 
 
 def load_other(files: ModelFiles, settings: ModelSettings) -> LoadedModel:
@@ -67,7 +70,7 @@ def load_other(files: ModelFiles, settings: ModelSettings) -> LoadedModel:
         ),
         end_ids=frozenset(int(end) for end in ends if end is not None),
         sampling=OTHER.under(hints(module.generation_config.to_diff_dict())),
-        detail=placement.detail,
+        detail=(CPU_DETAIL if placement.device == CPU else Detail()).over(placement.detail),
         context=getattr(module.config.get_text_config(), "max_position_embeddings", settings.context),
         device=placement.device.type,
         notes=placement.notes,
