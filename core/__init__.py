@@ -13,12 +13,12 @@ from core.engine.stream import Reply, Stream
 from core.errors import LoadError, MullError, RequestError
 from core.events import Answer, Event, Finished, Reasoning
 from core.progress import Progress
-from core.request import Detail, Message, Request, Sampling, Stopping, Thinking
+from core.request import Detail, Message, Request, Sampling, Speed, Stopping, Thinking
 from core.settings import ModelSettings
 
 __all__ = [
     "Answer", "Attachment", "Detail", "Engine", "Event", "Finished", "LoadError", "Message", "MullError", "Progress",
-    "Reasoning", "Reply", "Request", "RequestError", "Sampling", "Stopping", "Stream", "Thinking", "load",
+    "Reasoning", "Reply", "Request", "RequestError", "Sampling", "Speed", "Stopping", "Stream", "Thinking", "load",
 ]  # fmt: skip
 
 

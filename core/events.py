@@ -28,6 +28,8 @@ class Usage:
     cached_tokens: int
     completion_tokens: int
     reasoning_tokens: int
+    drafted_tokens: int = 0
+    accepted_tokens: int = 0  # of those drafted
 
 
 @dataclass(frozen=True)

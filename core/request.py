@@ -88,6 +88,18 @@ class Detail(Group):
     )
 
 
+class Speed(Group):
+    """These change how long a reply takes, and never what it says."""
+
+    cache_prompt: bool | None = Field(default=None, description="Use the prompt cache; true by default.")
+    force_disable_sp_run: bool | None = Field(default=None, description="No speculative decoding.")
+    sp_advice_prompt: str | None = Field(default=None, description="A text that the reply is expected to resemble.")
+    sp_advice_prompt_token_ids: tuple[Annotated[int, Field(ge=0)], ...] | None = Field(
+        default=None, max_length=262144, description="The same as token ids. Text comes first if both are given."
+    )
+    sp_edit: bool | None = Field(default=None, description="The reply is an edited copy of the advice, in its order.")
+
+
 @dataclass(frozen=True)
 class ToolUse:
     """A call that the assistant made earlier in the chat."""
@@ -126,3 +138,8 @@ class Request:
     detail: Detail = field(default_factory=Detail)
     tools: Sequence[Mapping[str, Any]] = ()
     template_variables: Mapping[str, Any] = field(default_factory=dict)
+    speed: Speed = field(default_factory=Speed)
+    owner: str = ""
+    """Owners share no cached state, and take turns in the queue."""
+    temporary: bool = False
+    """Nothing of this request goes to disk."""

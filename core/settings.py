@@ -3,7 +3,7 @@
 from pathlib import Path
 from typing import Literal
 
-from pydantic import Field
+from pydantic import Field, ValidationInfo, field_validator
 from pydantic_settings import BaseSettings, SettingsConfigDict
 
 from core.request import Detail, Sampling
@@ -28,6 +28,9 @@ class ModelSettings(Settings):
     dtype: Literal["auto", "float32", "bfloat16", "float16"] = Field(
         default="auto", description="The number type of the weights. With auto, a CPU keeps them as they are stored."
     )
+    pack: int | None = Field(default=None, description="On a CPU, pack 16-bit weights to 8 or 4 bits as they load.")
+    cache_memory: int = Field(default=512, ge=0, description="Megabytes of memory for the prompt cache.")
+    cache_disk: int = Field(default=4000, ge=0, description="Megabytes of disk for the prompt cache; 0 writes none.")
     threads: int | None = Field(
         default=None, ge=1, description="Threads that run the model. By default, one for each core."
     )
@@ -41,6 +44,15 @@ class ModelSettings(Settings):
     sampling: Sampling = Field(
         default=Sampling(), description='Sampling for requests that give none, as JSON: {"temperature": 0.6}.'
     )
+
+    @field_validator("pack")
+    @classmethod
+    def _eight_or_four(cls, bits: int | None, others: ValidationInfo) -> int | None:
+        if bits not in (None, 4, 8):
+            raise ValueError("use 8 or 4")
+        if bits and others.data.get("dtype", "auto") != "auto":
+            raise ValueError("--dtype names the weights' type too, so give only one")
+        return bits
 
     @property
     def detail(self) -> Detail:

@@ -85,7 +85,7 @@ def script(loaded):
 
 @pytest.fixture
 def scripted_engine(loaded, script):
-    with closing(LocalEngine(replace(loaded, model=script))) as engine:
+    with closing(LocalEngine(replace(loaded, model=script, identity="scripted"), ModelSettings())) as engine:
         yield engine
 
 
@@ -97,7 +97,7 @@ def server(loaded):
 
 @pytest.fixture(scope="session")
 def scripted_server(loaded, script):
-    with served(host_of(replace(loaded, model=script, name="scripted"))) as address:
+    with served(host_of(replace(loaded, model=script, identity="scripted", name="scripted"))) as address:
         yield address
 
 

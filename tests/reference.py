@@ -50,7 +50,7 @@ def logits(folder, parts):
 def chunks(model, prompt, size):
     for segment in prompt.segments:
         if isinstance(segment, Media):
-            yield from (chunk for chunk in model.look(segment, size) if isinstance(chunk, Chunk))
+            yield from model.chunks(segment, [None, *model.look(segment)][-1], size)
         else:
             yield from (Chunk(segment.tokens[at : at + size]) for at in range(0, len(segment.tokens), size))
 

@@ -17,11 +17,10 @@ class State:
     after: list | None
     read: list = field(default_factory=list)
 
-    def snapshot(self):
-        return None
-
 
 class ScriptedModel:
+    rewinds = False
+
     def __init__(self, tokenizer):
         self.tokenizer = tokenizer
         self.say("")
@@ -37,7 +36,13 @@ class ScriptedModel:
         self.states.append(State(self.tokenizer.encode(before), self.tokenizer.encode(after) if endless else None))
         return self.states[-1]
 
-    def look(self, media, chunk_tokens):
+    def save(self, state, back=0):
+        return None
+
+    def look(self, media):
+        return ()
+
+    def chunks(self, media, seen, size):
         yield Chunk(media.tokens)
 
     def step(self, runs):

@@ -202,7 +202,7 @@ def test_until_the_model_is_ready_the_page_is_up_and_the_api_says_so():
 @pytest.mark.parametrize("content", ["Hello", "Hello " * 7000], ids=["writing", "reading"])
 def test_a_client_that_leaves_ends_the_work(loaded, script, stream, content):
     script.say(FOREVER, pause=0.05)
-    host = host_of(replace(loaded, model=script))
+    host = host_of(replace(loaded, model=script, identity="scripted"))
     with served(host) as address:
         body = {"messages": [{"role": "user", "content": content}], "stream": stream}
         with (

@@ -10,6 +10,7 @@ from core import Message, MullError, Progress, Request, RequestError, Sampling, 
 from core.engine.local import LocalEngine
 from core.engine.scheduler import MAX_RUNNING
 from core.errors import ContextError, UnavailableError
+from core.settings import ModelSettings
 from tests.conftest import eventually
 from tests.scripted import FOREVER
 from tests.toy import TOY, asking
@@ -150,9 +151,19 @@ def test_a_failure_is_told_and_the_engine_lives(scripted_engine, script, failure
 
 def test_closing_ends_every_reply(loaded, script):
     script.say(FOREVER, pause=0.002)
-    engine = LocalEngine(replace(loaded, model=script))
+    engine = LocalEngine(replace(loaded, model=script, identity="scripted"), ModelSettings())
     stream = engine.stream(Request([Message("user", "Hello")]))
     engine.close()
     assert stream.result().finished.reason == "cancelled"
     with pytest.raises(UnavailableError):
         engine.stream(asking("Hello"))
+
+
+def test_a_free_place_goes_to_the_owner_who_holds_fewest(scripted_engine, script):
+    script.say(FOREVER, pause=0.002)
+    greedy = [scripted_engine.stream(asking("Hello", owner="a")) for _ in range(MAX_RUNNING + 3)]
+    eventually(lambda: len(script.states) == MAX_RUNNING)
+    modest = scripted_engine.stream(asking("Hello", owner="b"))
+    greedy[0].cancel()
+    eventually(lambda: modest.text(core.Reasoning))
+    assert [stream.text(core.Reasoning) for stream in greedy[MAX_RUNNING:]] == [""] * 3

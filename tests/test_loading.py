@@ -261,3 +261,10 @@ def test_auto_takes_a_gpu_only_if_the_model_fits(monkeypatch):
         placement.place("m", "cuda", lambda _: 10**10)
     with pytest.raises(LoadError, match="no mps device"):
         placement.place("m", "mps", lambda _: 1)
+
+
+def test_packing_at_load_saves_memory():
+    def size(**settings):
+        return load(TOY / "model", **settings).model.text.layers[0].mlp.down_proj.runs[0].tiles.nbytes * 8 / 256**2
+
+    assert (size(), size(pack=8), size(pack=4)) == (16, 8.5, 5)

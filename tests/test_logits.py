@@ -42,7 +42,7 @@ class RoundingBackend(TorchBackend):
         def rounding(x):
             return dense(torch.from_numpy(Stored.of(x.numpy()).converted(Kind.Q8_0).floats()))
 
-        rounding.lookup = dense.lookup
+        rounding.lookup, rounding.first_rows = dense.lookup, lambda count: lambda x: rounding(x)[:, :count]
         return rounding
 
 
@@ -133,10 +133,27 @@ def test_a_snapshot_is_untouched_by_what_follows(dtype):
     state = model.new_state()
     for chunk in reference.chunks(model, prompt_of(TOY / "odd", PARTS["picture"], Detail(picture_tokens=30)), 100):
         model.step([Run(chunk, state)])
-    saved = state.snapshot()
+    saved = model.save(state)
     first = model.step([Run(Chunk([5, 6]), state)])[0].logits
-    model.step([Run(Chunk([8, 9, 10]), saved.snapshot())])
+    model.step([Run(Chunk([8, 9, 10]), model.restore(saved))])
     last = model.step([Run(Chunk([7]), state)])[0].logits
-    again = saved.snapshot()
+    again = model.restore(saved)
     assert np.array_equal(model.step([Run(Chunk([5, 6]), again)])[0].logits, first)
     assert np.array_equal(model.step([Run(Chunk([7]), again)])[0].logits, last)
+
+
+@pytest.mark.parametrize("dtype", ["auto", "float32"])
+@pytest.mark.parametrize("name", ["model", "odd"])
+@torch.inference_mode()
+def test_going_back_equals_never_having_read(name, dtype):
+    model = load(TOY / name, dtype=dtype).model
+    plain, rewound = model.new_state(), model.new_state()
+    model.step([Run(Chunk(range(126)), plain)])
+    model.step([Run(Chunk(range(120)), rewound)])
+    model.step([Run(Chunk([*range(120, 126), 9, 9, 9, 9]), rewound, rewindable=True)])
+    restored = model.restore(model.save(rewound, back=4))
+    model.rewind(rewound, 4)
+    states = plain, rewound, restored
+    assert len({tuple(model.draft(state, 7, 3)) for state in states}) == 1
+    expected, *others = (model.step([Run(Chunk([7, 8]), state)])[0].logits for state in states)
+    np.testing.assert_allclose(others, [expected, expected], atol=2e-3)

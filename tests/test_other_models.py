@@ -1,13 +1,14 @@
 """Models that run through transformers. The toy is one too, if it is sent that way."""
 
 from contextlib import closing
+from dataclasses import replace
 
 import numpy as np
 import pytest
 import torch
 import transformers
 
-from core import Detail, Message, Request, Stopping, Thinking
+from core import Detail, Message, Request, Speed, Stopping, Thinking
 from core.engine.local import LocalEngine
 from core.models.base import Run
 from core.models.others.loading import load_other
@@ -34,7 +35,7 @@ def smolvlm():
 
 def test_requests_at_once_keep_their_own_state(toy):
     rows = [row for row in ANSWERS if "video" not in row and len(row["answer"] + row["reasoning"]) < 100]
-    with closing(LocalEngine(toy)) as engine:
+    with closing(LocalEngine(toy, ModelSettings())) as engine:
         replies = [stream.result() for stream in [engine.stream(request_for(row)) for row in rows]]
     assert [(reply.reasoning, reply.answer) for reply in replies] == [(row["reasoning"], row["answer"]) for row in rows]
 
@@ -49,7 +50,7 @@ def test_pictures_read_one_at_a_time_equal_one_pass(toy):
 def test_a_picture_can_be_abandoned_half_way(toy):
     _, picture, _ = toy.prompts.build(asking(MEDIA / "red-top.png", detail=toy.detail), 1000).segments
     answers, state = iter([False, True]), toy.model.new_state()
-    toy.model.step([Run(next(toy.model.look(picture, 10)), state, abandoned=lambda: next(answers))])
+    toy.model.step([Run(next(toy.model.chunks(picture, None, 10)), state, abandoned=lambda: next(answers))])
     assert (list(answers), state.length) == ([], 0)
 
 
@@ -78,7 +79,7 @@ def test_smolvlm_is_held_to_the_budgets(smolvlm, tmp_path):
 
 def test_smolvlm_sees_a_photograph_and_a_typed_placeholder_stays_text(smolvlm):
     settings = {"detail": Detail(picture_tokens=100), "stopping": Stopping(max_tokens=12)}
-    with closing(LocalEngine(smolvlm)) as engine:
+    with closing(LocalEngine(smolvlm, ModelSettings())) as engine:
         reply = engine.stream(asking(FOLDER / "cat.jpg", "What animal is in the <image>?", **settings)).result()
     assert "cat" in reply.answer.lower()
     assert not reply.answer.startswith(" ")
@@ -87,9 +88,20 @@ def test_smolvlm_sees_a_photograph_and_a_typed_placeholder_stays_text(smolvlm):
 def test_smollm_writes_what_transformers_writes():
     loaded, question = downloaded(SMOLLM), "What is the capital of France?"
     request = Request([Message("user", question)], GREEDY, Thinking(enable_thinking=True), Stopping(max_tokens=16))
-    with closing(LocalEngine(loaded)) as engine:
+    with closing(LocalEngine(loaded, ModelSettings())) as engine:
         reply = engine.stream(request).result()
     chat = transformers.pipeline("text-generation", str(locate(SMOLLM).weights.path), dtype=torch.float32)
     expected = chat([{"role": "user", "content": question}], max_new_tokens=16, do_sample=False)
     assert reply.answer == expected[0]["generated_text"][-1]["content"]
     assert "enable_thinking has no effect" in reply.finished.notes[0]
+
+
+def test_a_follow_up_does_not_read_the_picture_again(smolvlm):
+    settings = {"sampling": GREEDY, "detail": Detail(picture_tokens=100), "stopping": Stopping(max_tokens=8)}
+    first = [user(FOLDER / "coffee.jpg", "What is this?")]
+    second = Request([*first, Message("assistant", "A cup."), user("What colour is it?")], **settings)
+    with closing(LocalEngine(smolvlm, ModelSettings())) as engine:
+        length = engine.stream(Request(first, **settings)).result().finished.usage.prompt_tokens
+    with closing(LocalEngine(smolvlm, ModelSettings())) as engine:
+        warm, cold = (engine.stream(replace(second, speed=Speed(cache_prompt=on))).result() for on in (True, False))
+    assert (warm.finished.usage.cached_tokens, warm.answer) == (length - 1, cold.answer)

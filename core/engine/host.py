@@ -97,7 +97,7 @@ class Host:
         if loaded:
             self.close()
             self._progress(Progress("Warming up; the first start also compiles kernels for this processor"))
-            self._engine = LocalEngine(loaded, self.settings.threads)
+            self._engine = LocalEngine(loaded, self.settings)
         self.status = Status(self.engine.info, fallback=fallback)
 
     def _first_available(self) -> tuple["LoadedModel | None", str | None]:

@@ -1,9 +1,11 @@
-"""Continuous batching. Jobs join and leave between steps; each step writes a token for all and reads a little."""
+"""Continuous batching. Jobs join and leave between steps; each step writes for all, and reads a little."""
 
 import contextlib
 import logging
-from collections import deque
+import threading
+from collections import Counter
 from collections.abc import Iterator
+from typing import NamedTuple
 
 import torch
 
@@ -16,25 +18,48 @@ MAX_RUNNING, MAX_WAITING = 8, 256
 log = logging.getLogger("mull")
 
 
+class Pace(NamedTuple):
+    chunk: int  # prompt tokens in a step: about as long as Stop and other users should wait
+    drafts: int  # drafted tokens in a step, over all jobs
+
+
+CPU_PACE, GPU_PACE = Pace(192, 11), Pace(2048, 32)
+
+
 class Scheduler:
     """Any thread may `add`; one thread calls `step`."""
 
-    def __init__(self, model: Model, chunk_tokens: int) -> None:
-        self._model, self._chunk_tokens = model, chunk_tokens
-        self._arriving, self._waiting, self._running = deque[Job](), deque[Job](), deque[Job]()
+    def __init__(self, model: Model, pace: Pace) -> None:
+        self._model, self._pace = model, pace
+        self._waiting: list[Job] = []
+        self._running: list[Job] = []
+        self._lock = threading.Lock()
 
     @property
     def jobs(self) -> list[Job]:
-        return [*self._running, *self._waiting, *self._arriving]
+        with self._lock:
+            return [job for job in (*self._running, *self._waiting) if not job.stream.done]
+
+    @property
+    def busy(self) -> bool:
+        return bool(self._running or self._waiting)
 
     def add(self, job: Job) -> None:
-        if len(self._arriving) + len(self._waiting) >= MAX_WAITING:
-            raise UnavailableError(f"{MAX_WAITING} requests are waiting already: try again shortly.")
-        self._arriving.append(job)
+        with self._lock:
+            if len(self._waiting) >= MAX_WAITING:
+                raise UnavailableError(f"{MAX_WAITING} requests are waiting already: try again shortly.")
+            if len(self._running) + len(self._waiting) >= MAX_RUNNING:
+                job.stream.put(Progress("Waiting for other replies to finish"))
+            self._waiting.append(job)
 
     @torch.inference_mode()
     def step(self) -> None:
-        self._admit()
+        for job in self.jobs:
+            if job.stream.cancelled:
+                job.cancel()
+        for job in self._admit():
+            with _failing(job):
+                job.start()
         runs = self._schedule()
         with _failing(*runs):
             outputs = self._model.step(list(runs.values())) if runs else []
@@ -42,36 +67,36 @@ class Scheduler:
                 if not job.stream.cancelled:
                     with _failing(job):
                         job.take(run, output)
-        self._running = deque(job for job in self._running if not job.stream.done)
 
-    def _admit(self) -> None:
-        arrived = [self._arriving.popleft() for _ in range(len(self._arriving))]
-        for job in (*self._running, *self._waiting, *arrived):
-            if job.stream.cancelled:
-                job.cancel()
-        self._running = deque(job for job in self._running if not job.stream.done)
-        self._waiting = deque(job for job in (*self._waiting, *arrived) if not job.stream.done)
-        while self._waiting and len(self._running) < MAX_RUNNING:
-            self._running.append(job := self._waiting.popleft())
-            with _failing(job):
-                job.start(self._model, self._chunk_tokens)
-        for job in arrived:
-            if not job.stream.events:
-                job.stream.put(Progress("Waiting for other replies to finish"))
+    def _admit(self) -> list[Job]:
+        """A free place goes to the owner who holds fewest, and among equals to whoever came first."""
+        with self._lock:
+            self._running, self._waiting = (
+                [job for job in jobs if not job.stream.done] for jobs in (self._running, self._waiting)
+            )
+            before = len(self._running)
+            while self._waiting and len(self._running) < MAX_RUNNING:
+                held = Counter(job.owner for job in self._running)
+                self._running.append(chosen := min(self._waiting, key=lambda job: held[job.owner]))
+                self._waiting.remove(chosen)
+            return self._running[before:]
 
     def _schedule(self) -> dict[Job, Run]:
         """Every writer, and about one chunk's worth of readers. A reader that has had its turn goes to the back."""
-        runs, room = {}, self._chunk_tokens
-        for job in [job for job in self._running if not job.stream.done]:
+        jobs, runs, room, served = [job for job in self._running if not job.stream.done], {}, self._pace.chunk, set()
+        drafts = (
+            self._pace.drafts // len(jobs) ** 2 if jobs else 0
+        )  # a batch uses the idle arithmetic that drafts would
+        for job in jobs:
             if job.reading and room <= 0:
                 continue
             with _failing(job):
-                if run := job.next_run():
+                if run := job.next_run(drafts):
                     runs[job] = run
                 if job.reading:
                     room -= len(run.chunk.tokens) if run else room
-                    self._running.remove(job)
-                    self._running.append(job)
+                    served.add(job)
+        self._running = sorted(self._running, key=lambda job: job in served)
         return runs
 
 

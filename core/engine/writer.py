@@ -24,8 +24,13 @@ class Writer:
         self.reader = ReplyReader(
             thinking=prompt.opens_thinking, stops=request.stopping.stop or (), after_space=prompt.text[-1:].isspace()
         )
+        self.prompt_tokens = len(prompt)
         self.tokens: list[int] = []
         self.reason: Reason | None = None
+
+    @property
+    def room(self) -> int:
+        return self._limit - len(self.tokens)
 
     def write(self, logits: np.ndarray, *, hurry: bool = False) -> list[Reasoning | Answer]:
         """Add one token. `reason` is set if it is the last."""
@@ -39,7 +44,7 @@ class Writer:
         events = self.reader.feed(b"" if token in self._end_ids else self._tokenizer.piece(token))
         if token in self._end_ids or self.reader.stopped:
             return events + self.end("stop")
-        return events + self.end("length") if len(self.tokens) >= self._limit else events
+        return events + self.end("length") if self.room <= 0 else events
 
     def end(self, reason: Reason) -> list[Reasoning | Answer]:
         """Give up the text that was held back."""

@@ -20,6 +20,9 @@ class Matrix(Protocol):
     def lookup(self, rows: Sequence[int]) -> Tensor:
         """The given rows themselves: an embedding."""
 
+    def first_rows(self, count: int) -> "Matrix":
+        """A smaller matrix in the same memory."""
+
 
 @dataclass(frozen=True)
 class DeltaWeights:
@@ -63,6 +66,9 @@ class Backend(Protocol):
         """Turn dimensions i and i + r of [tokens, heads, size] by the angles [tokens, r]; leave the rest."""
 
     def attention_state(self, heads: int, size: int) -> AttentionState: ...
+
+    def append(self, k: Tensor, v: Tensor, state: AttentionState) -> None:
+        """Add keys and values, [tokens, heads, size]."""
 
     def attend(self, q: Tensor, k: Tensor, v: Tensor, state: AttentionState | None) -> Tensor:
         """Attention over [tokens, heads, size]: causal and appended to `state`, or all to all without one."""

@@ -1,25 +1,57 @@
-"""What one request remembers in one layer. The order of the numbers inside is the backend's own."""
+"""What one request remembers in one layer. The order of the numbers inside is the backend's own.
 
-from dataclasses import dataclass, replace
+`save` gives tensors that later tokens cannot change. It and `rewind` can go `back` over tokens of the latest step.
+"""
 
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+
+import torch
 from torch import Tensor
 
 
 @dataclass
 class DeltaState:
-    """A recurrent layer's state. It cannot be cut back, only copied."""
+    """A recurrent layer's state. It cannot be cut back, so going back means replaying from a copy."""
 
     window: Tensor  # [taps - 1, channels], the convolution's latest inputs
     matrix: Tensor  # [value heads, key size, value size]
+    rewindable: bool = False  # whether the next step keeps a trail
+    trail: "tuple[DeltaState, Tensor, Callable[[Tensor, DeltaState], object]] | None" = None
 
-    def snapshot(self) -> "DeltaState":
-        """A copy that later tokens cannot change."""
+    def copy(self) -> "DeltaState":
         return DeltaState(self.window.clone(), self.matrix.clone())
+
+    def advance(self, inputs: Tensor, rule: "Callable[[Tensor, DeltaState], Tensor]") -> Tensor:
+        self.trail = (self.copy(), inputs, rule) if self.rewindable else None
+        return rule(inputs, self)
+
+    def _earlier(self, back: int, *, keep_trail: bool) -> "DeltaState":
+        assert self.trail
+        before, inputs, rule = self.trail
+        state = before.copy() if keep_trail else before
+        rule(inputs[:-back], state)
+        return state
+
+    def save(self, back: int) -> dict[str, Tensor]:
+        state = self._earlier(back, keep_trail=True) if back else self.copy()
+        return {"window": state.window, "matrix": state.matrix}
+
+    def restore(self, saved: Mapping[str, Tensor]) -> None:
+        self.window.copy_(saved["window"])
+        self.matrix.copy_(saved["matrix"])
+
+    def rewind(self, back: int) -> None:
+        earlier = self._earlier(back, keep_trail=False)
+        self.window, self.matrix, self.trail = earlier.window, earlier.matrix, None
 
 
 @dataclass
 class AttentionState:
-    """Keys and values, in pages of `page` tokens along the first axis. They grow as they are used."""
+    """Keys and values, in pages of `page` tokens along the first axis. They grow as they are used.
+
+    A request only appends, so its snapshots share its memory. Whoever restores one copies it before writing.
+    """
 
     keys: Tensor
     values: Tensor
@@ -27,19 +59,29 @@ class AttentionState:
     length: int = 0
     borrowed: bool = False
 
-    def snapshot(self) -> "AttentionState":
-        """A copy that later tokens cannot change. Writers only append, so it shares memory until it is written to."""
-        return replace(self, borrowed=True)
+    def _pages(self, tokens: int) -> int:
+        return -(-tokens // self.page)
 
     def extend(self, tokens: int) -> int:
         """Make room for more tokens, and return the place of the first."""
         start = self.length
         self.length += tokens
-        used, needed = -(-start // self.page), -(-self.length // self.page)
+        used, needed = self._pages(start), self._pages(self.length)
         if self.borrowed or needed > len(self.keys):
             self.keys, self.values = (_moved(old, used, needed + used // 2) for old in (self.keys, self.values))
             self.borrowed = False
         return start
+
+    def save(self, back: int) -> dict[str, Tensor]:
+        pages = self._pages(self.length - back)
+        return {"keys": self.keys[:pages], "values": self.values[:pages], "length": torch.tensor(self.length - back)}
+
+    def restore(self, saved: Mapping[str, Tensor]) -> None:
+        self.keys, self.values = saved["keys"].to(self.keys.device), saved["values"].to(self.keys.device)
+        self.length, self.borrowed = int(saved["length"]), True
+
+    def rewind(self, back: int) -> None:
+        self.length -= back
 
 
 def _moved(old: Tensor, used: int, pages: int) -> Tensor:

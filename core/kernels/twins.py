@@ -25,6 +25,9 @@ class DenseMatrix:
     def lookup(self, rows: Sequence[int]) -> Tensor:
         return self.weight[list(rows)]
 
+    def first_rows(self, count: int) -> "DenseMatrix":
+        return DenseMatrix(self.weight[:count], None if self.bias is None else self.bias[:count])
+
 
 @dataclass(frozen=True)
 class TorchBackend:
@@ -67,11 +70,15 @@ class TorchBackend:
         empty = torch.empty(0, heads, size, device=self.device, dtype=self.dtype)
         return AttentionState(empty, empty, page=1)
 
+    def append(self, k: Tensor, v: Tensor, state: AttentionState) -> None:
+        start = state.extend(len(k))
+        state.keys[start : state.length], state.values[start : state.length] = k, v
+
     def attend(self, q: Tensor, k: Tensor, v: Tensor, state: AttentionState | None) -> Tensor:
         mask = None
         if state is not None:
-            start = state.extend(len(q))
-            state.keys[start : state.length], state.values[start : state.length] = k, v
+            start = state.length
+            self.append(k, v, state)
             k, v = state.keys[: state.length], state.values[: state.length]
             if len(q) > 1:
                 mask = torch.ones(len(q), state.length, dtype=torch.bool, device=self.device).tril(start)

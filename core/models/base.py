@@ -1,6 +1,6 @@
 """The seam between the engine and a model."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Protocol
 
@@ -28,6 +28,7 @@ class Run:
     chunk: Chunk
     state: Any  # from the same model's `new_state`; the step advances it
     logits: int = 1  # for how many of the last tokens
+    rewindable: bool = False  # whether `save` or `rewind` may go back over these tokens, which must be text
     abandoned: Callable[[], bool] = lambda: False
     """A model that cannot read media in small steps asks this as it goes, and may then return nothing."""
 
@@ -44,10 +45,27 @@ class Model(Protocol):
     def warm_up(self) -> None:
         """Do once whatever would make the first request slow."""
 
+    @property
+    def rewinds(self) -> bool:
+        """Whether a run can be `rewindable`."""
+
     def new_state(self) -> Any: ...
 
-    def look(self, media: Media, chunk_tokens: int) -> Iterator[Chunk | float]:
-        """Work on media a little at a time: gives the share done so far, then the chunks to read."""
+    def save(self, state: Any, back: int = 0) -> Mapping[str, Tensor] | None:
+        """The state as it was `back` tokens ago, in tensors that nothing will change; None if that cannot be done."""
+
+    def restore(self, saved: Mapping[str, Tensor]) -> Any: ...
+
+    def rewind(self, state: Any, back: int) -> None:
+        """Take back the last tokens of the latest step, though not all of them."""
+
+    def draft(self, state: Any, token: int, count: int) -> Sequence[int]:
+        """The model's own cheap guess at what follows `token`, which the state has yet to read."""
+
+    def look(self, media: Media) -> Iterator[float | Tensor]:
+        """Work on pixels a little at a time: gives the share done so far, and last what it saw, if that can be kept."""
+
+    def chunks(self, media: Media, seen: Tensor | None, size: int) -> Iterator[Chunk]: ...
 
     def step(self, runs: Sequence[Run]) -> list[Output]:
         """Read a ragged batch."""
@@ -66,3 +84,5 @@ class LoadedModel:
     context: int
     device: str
     notes: tuple[str, ...] = ()
+    identity: str = ""
+    """Differs whenever the same prompt could give another state."""

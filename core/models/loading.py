@@ -36,6 +36,7 @@ def load_model(name: str, settings: ModelSettings, report: Report = silent) -> L
         sampling=loaded.sampling.under(settings.sampling),
         detail=settings.detail.over(loaded.detail),
         notes=notes,
+        identity=repr((files.identity, loaded.device, settings.dtype, settings.pack)),
     )
 
 

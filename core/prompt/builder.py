@@ -1,10 +1,13 @@
 """Turn a request's messages into a prompt."""
 
 import re
+import threading
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from itertools import groupby
 from typing import Any
+
+from cachetools import LRUCache, cachedmethod
 
 from core.attachment import Attachment
 from core.errors import ContextError, MediaError, RequestError
@@ -15,14 +18,19 @@ from core.reply.reasoning import split_reasoning
 from core.request import Detail, Message, Request
 
 MAX_CHARACTERS_PER_TOKEN = 32  # no real text comes near, so a longer one is refused without being tokenised
+DECODED_BYTES = 128_000_000
 _TOOL_RESULT = re.compile(r"\s*<tool_response>(.*)</tool_response>\s*", re.DOTALL)
 
 
-@dataclass(frozen=True)
+@dataclass
 class PromptBuilder:
     tokenizer: Tokenizer
     template: Template
     eyes: Eyes[Any] | None
+
+    def __post_init__(self) -> None:
+        self._decoded: LRUCache[Any, View] = LRUCache(DECODED_BYTES, lambda view: sum(p.nbytes for p in view.pieces))
+        self._lock = threading.Lock()
 
     def build(self, request: Request, context: int) -> Prompt:
         """The prompt, which leaves room in the context for at least one token."""
@@ -55,10 +63,19 @@ class PromptBuilder:
                     "leave it out, or start Mull with a vision model (a GGUF needs its mmproj)."
                 )
             if attachment not in views:
-                views[attachment] = self.eyes.view(attachment, detail)
+                views[attachment] = self._view(self.eyes, attachment, detail)
             if (tokens := tokens + views[attachment].tokens) >= context:
                 raise _too_long(f"at least {tokens:,} tokens of pictures and video", context)
         return views
+
+    @cachedmethod(
+        lambda self: self._decoded,
+        key=lambda _, eyes, attachment, detail: (attachment.digest, attachment.name, detail),
+        lock=lambda self: self._lock,
+    )
+    def _view(self, eyes: Eyes[Any], attachment: Attachment, detail: Detail) -> View:
+        """Each turn of a chat brings its media again, and a video takes seconds to decode."""
+        return eyes.view(attachment, detail)
 
     def _as_mapping(self, message: Message, views: Mapping[Attachment, View]) -> dict[str, Any]:
         parts: list[Mapping[str, str]] = []

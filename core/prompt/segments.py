@@ -1,7 +1,7 @@
 """A prompt as the engine reads it: runs of text tokens, and media."""
 
 from collections.abc import Collection, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, Protocol, TypeVar
 
 from core.attachment import Attachment
@@ -20,13 +20,21 @@ class Media:
     tokens: Sequence[int]
     digest: str
     inputs: Any = field(repr=False)  # in the form that the model's own `look` takes
+    ends_attachment: bool = False
+
+    @property
+    def nbytes(self) -> int:
+        return sum(
+            part.nbytes for part in (self.inputs.values() if isinstance(self.inputs, Mapping) else [self.inputs])
+        )
 
 
 Segment = Text | Media
 
 
-def with_media(tokens: Sequence[int], placeholders: Collection[int], pieces: Sequence[Media]) -> list[Segment]:
-    """The tokens, with each placeholder replaced by the next piece."""
+def with_media(tokens: Sequence[int], placeholders: Collection[int], views: Sequence["View"]) -> list[Segment]:
+    """The tokens, with each placeholder replaced by the views' next piece."""
+    pieces = [replace(piece, ends_attachment=piece is view.pieces[-1]) for view in views for piece in view.pieces]
     segments: list[Segment] = []
     start = 0
     for place, piece in zip((at for at, token in enumerate(tokens) if token in placeholders), pieces, strict=True):
@@ -59,6 +67,9 @@ class View(Protocol):
     @property
     def parts(self) -> Sequence[Mapping[str, str]]:
         """What stands for it in a message, for the template."""
+
+    @property
+    def pieces(self) -> Sequence[Media]: ...
 
     @property
     def tokens(self) -> int: ...

@@ -24,6 +24,11 @@ _NOT_TEXT = re.compile(f"[{MARK}\ud800-\udfff]")
 _BYTE_OF = {character: byte for byte, character in bytes_to_unicode().items()}
 
 
+def cleaned(text: str) -> str:
+    """Without what is no text: lone surrogates, which JSON allows, and our own mark."""
+    return _NOT_TEXT.sub("\ufffd", text)
+
+
 class Tokenizer:
     def __init__(self, backend: tokenizers.Tokenizer) -> None:
         """Takes over `backend`, and changes it in place so that whoever else holds it honours the marks too."""
@@ -68,7 +73,7 @@ class Tokenizer:
 
     def shield(self, text: str) -> str:
         """The text, made to stay text wherever a template puts it."""
-        return _NOT_TEXT.sub("\ufffd", text).translate(self._marks)
+        return cleaned(text).translate(self._marks)
 
     def encode(self, text: str) -> list[int]:
         """Control tokens count as such unless they were shielded. Nothing is added at either end."""

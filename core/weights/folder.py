@@ -39,6 +39,10 @@ class Folder:
     def architecture(self) -> str:
         return str(self.config.get("model_type", "unknown"))
 
+    @property
+    def files(self) -> list[Path]:
+        return sorted(path for pattern in ("*.safetensors", "*.json") for path in self.path.glob(pattern))
+
     def refuse_quantised(self) -> None:
         if quantised := self.config.get("quantization_config"):
             method = str(quantised.get("quant_method", "a quantisation")).upper()

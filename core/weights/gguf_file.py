@@ -28,6 +28,11 @@ class GgufFile:
     path: Path
     metadata: dict[str, Any]
     tensors: dict[str, Stored]
+    later_parts: tuple[Path, ...] = ()
+
+    @property
+    def files(self) -> list[Path]:
+        return [self.path, *self.later_parts]
 
     @property
     def architecture(self) -> str:
@@ -143,4 +148,5 @@ def read_model(path: Path) -> GgufFile:
         if not part.is_file():
             raise LoadError(f"{part.name} is missing: put all {count} parts of the model in {path.parent}.")
         parts.append(named if part == path else read_gguf(part))
-    return GgufFile(parts[0].path, parts[0].metadata, {name: t for part in parts for name, t in part.tensors.items()})
+    tensors = {name: tensor for part in parts for name, tensor in part.tensors.items()}
+    return GgufFile(parts[0].path, parts[0].metadata, tensors, tuple(part.path for part in parts[1:]))

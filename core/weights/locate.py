@@ -22,6 +22,12 @@ class ModelFiles:
     weights: Folder | GgufFile
     mmproj: GgufFile | None = None
 
+    @property
+    def identity(self) -> list[tuple[str, int, int]]:
+        """Changes if a file does. Hashing gigabytes at each start would be surer, and too slow."""
+        paths = [path for source in (self.weights, self.mmproj) if source for path in source.files]
+        return [(str(path.resolve()), path.stat().st_size, path.stat().st_mtime_ns) for path in paths]
+
 
 def locate(model: str, mmproj: Path | None = None, report: Report = silent) -> ModelFiles:
     """Find a folder, a file, a repository on the hub (which is downloaded) or `demo`."""

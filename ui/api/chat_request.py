@@ -5,7 +5,7 @@ from typing import Any, Literal, TypeVar
 from pydantic import BaseModel, ConfigDict, Field, StrictBool, model_validator
 
 from core.media.urls import UrlReader
-from core.request import DEFAULT_THINKING_BUDGET, Detail, Group, Request, Sampling, Stopping, Thinking
+from core.request import DEFAULT_THINKING_BUDGET, Detail, Group, Request, Sampling, Speed, Stopping, Thinking
 from ui.api.messages import ChatMessage
 
 G = TypeVar("G", bound=Group)
@@ -21,7 +21,7 @@ class TemplateVariables(BaseModel, extra="allow"):
     enable_thinking: StrictBool | None = None
 
 
-class ChatRequest(Sampling, Thinking, Stopping, Detail):
+class ChatRequest(Sampling, Thinking, Stopping, Detail, Speed):
     model_config = ConfigDict(extra="allow")
 
     messages: list[ChatMessage] = Field(min_length=1)
@@ -57,6 +57,7 @@ class ChatRequest(Sampling, Thinking, Stopping, Detail):
             thinking=self._group(Thinking).over(thinking),
             stopping=self._group(Stopping),
             detail=self._group(Detail),
+            speed=self._group(Speed),
             tools=self.tools or (),
             template_variables=variables.model_extra or {},
         )

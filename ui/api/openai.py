@@ -113,7 +113,11 @@ def _report(finished: Finished, body: ChatRequest) -> Json:
     """Timings under llama.cpp's names, and the notes if there are any."""
     usage, timings = finished.usage, finished.timings
     read = usage.prompt_tokens - usage.cached_tokens
-    report: Json = {"cache_n": usage.cached_tokens}
+    report: Json = {
+        "cache_n": usage.cached_tokens,
+        "draft_n": usage.drafted_tokens,
+        "draft_n_accepted": usage.accepted_tokens,
+    }
     for name, count, speed, seconds in (
         ("prompt", read, read / timings.prompt if timings.prompt else 0, timings.prompt),
         ("predicted", usage.completion_tokens, finished.tokens_per_second, timings.writing),

@@ -1,6 +1,7 @@
 """`mull` and `mull ask`."""
 
 import contextlib
+import signal
 import sys
 import time
 from pathlib import Path
@@ -42,6 +43,7 @@ def serve(model: ModelSettings, server: ServerSettings) -> None:
     from ui.server import serving
 
     host = Host(model)
+    signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that the cache is written then too
     with contextlib.suppress(KeyboardInterrupt), serving(host, server) as address:
         console.print(f"Mull is at {address}")
         _load(host)

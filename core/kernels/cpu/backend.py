@@ -66,11 +66,14 @@ class CpuBackend:
         values = torch.empty(0, heads, math.ceil(size / LANES), attention.PAGE, LANES, dtype=torch.uint16)
         return AttentionState(keys, values, attention.PAGE)
 
+    def append(self, k: Tensor, v: Tensor, state: AttentionState) -> None:
+        start = state.extend(len(k))
+        attention.append(_array(k), _array(v), start, state.keys.numpy(), state.values.numpy())
+
     def attend(self, q: Tensor, k: Tensor, v: Tensor, state: AttentionState | None) -> Tensor:
         causal, state = state is not None, state or self.attention_state(*k.shape[1:])
-        start = state.extend(len(k))
+        self.append(k, v, state)
         keys, values, out = state.keys.numpy(), state.values.numpy(), np.empty(q.shape, np.float32)
-        attention.append(_array(k), _array(v), start, keys, values)
         attention.attend(_array(q), keys, values, state.length, causal, numba.get_num_threads(), out)
         return torch.from_numpy(out)
 

@@ -103,8 +103,13 @@ class PackedMatrix:
             else:
                 _multiply_floats(FLOAT_KINDS.index(run.layout), run.tiles, self.bias, values, out, at)
             at += run.rows
-        return torch.from_numpy(out if at == len(self.bias) else np.ascontiguousarray(out[:, :at]))
+        return torch.from_numpy(out if at == len(self.bias) else out[:, :at])
 
     def lookup(self, rows: Sequence[int]) -> Tensor:
         (run,) = self.runs
         return torch.from_numpy(run.floats(rows))
+
+    def first_rows(self, count: int) -> "PackedMatrix":
+        (run,) = self.runs
+        tiles = run.tiles[: -(-count // LANES)]
+        return PackedMatrix([Packed(run.layout, count, tiles)], count, self.columns, self.bias[: len(tiles) * LANES])

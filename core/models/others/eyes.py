@@ -120,10 +120,10 @@ class OtherEyes:
         return Media(inputs["input_ids"][0].tolist(), f"{source} {setting}", tensors)
 
     def segments(self, text: str, views: Sequence[OtherView]) -> list[Segment]:
-        pieces = [piece for view in views for piece in view.pieces]
-        if (shown := text.count(self._placeholder)) != len(pieces):
-            raise MediaError(f"The chat template shows {shown} of {len(pieces)} pictures: put them in user messages.")
-        return with_media(self._tokenizer.encode(text), self._tokenizer.encode(self._placeholder), pieces)
+        pieces = sum(len(view.pieces) for view in views)
+        if (shown := text.count(self._placeholder)) != pieces:
+            raise MediaError(f"The chat template shows {shown} of {pieces} pictures: put them in user messages.")
+        return with_media(self._tokenizer.encode(text), self._tokenizer.encode(self._placeholder), views)
 
 
 def _label(seconds: float) -> str:

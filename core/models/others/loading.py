@@ -73,7 +73,10 @@ def load_other(files: ModelFiles, settings: ModelSettings) -> LoadedModel:
         detail=(CPU_DETAIL if placement.device == CPU else Detail()).over(placement.detail),
         context=getattr(module.config.get_text_config(), "max_position_embeddings", settings.context),
         device=placement.device.type,
-        notes=placement.notes,
+        notes=(
+            *placement.notes,
+            *(["--pack has no effect on a model that runs through transformers."] if settings.pack else []),
+        ),
     )
 
 

@@ -1,13 +1,15 @@
 """A transformers model behind the engine's `Model` protocol."""
 
 import inspect
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 import torch
 import torch.nn.functional as F
+from torch import Tensor
+from transformers import DynamicCache, DynamicLayer
 
 from core.models.base import Chunk, Output, Run
 from core.prompt.segments import Media
@@ -25,6 +27,8 @@ class _AbandonedError(Exception):
 
 
 class TransformersModel:
+    rewinds = False
+
     def __init__(self, module: Any, vocabulary: int) -> None:
         self._module, self._vocabulary = module, vocabulary
         self._takes = inspect.signature(module.forward).parameters
@@ -43,7 +47,30 @@ class TransformersModel:
     def new_state(self) -> State:
         return State()
 
-    def look(self, media: Media, chunk_tokens: int) -> Iterator[Chunk | float]:
+    def save(self, state: State, back: int = 0) -> Mapping[str, Tensor] | None:
+        """Only plain keys and values are safe to keep: a step replaces those tensors, but changes others in place."""
+        layers = getattr(state.cache, "layers", None)
+        if not layers or any(type(layer) is not DynamicLayer or layer.keys is None for layer in layers):
+            return None
+        saved = {f"{name}.{n}": getattr(layer, name) for n, layer in enumerate(layers) for name in ("keys", "values")}
+        return saved | {"counts": torch.tensor([state.length, state.position])}
+
+    def restore(self, saved: Mapping[str, Tensor]) -> State:
+        cache, device = DynamicCache(), self._module.device
+        for number in range(len(saved) // 2):
+            cache.update(saved[f"keys.{number}"].to(device), saved[f"values.{number}"].to(device), number)
+        return State(cache, *saved["counts"].tolist())
+
+    def rewind(self, state: State, back: int) -> None:
+        raise AssertionError("this model does not rewind")
+
+    def draft(self, state: State, token: int, count: int) -> Sequence[int]:
+        return ()
+
+    def look(self, media: Media) -> Iterator[float | Tensor]:
+        return iter(())  # the pixels go in with their tokens
+
+    def chunks(self, media: Media, seen: Tensor | None, size: int) -> Iterator[Chunk]:
         yield Chunk(media.tokens, media.inputs)
 
     def step(self, runs: Sequence[Run]) -> list[Output]:
@@ -67,7 +94,7 @@ class TransformersModel:
         logits = output.logits[0]
         return np.asarray(logits[len(logits) - run.logits :, : self._vocabulary].float().cpu())
 
-    def _positions(self, inputs: dict[str, Any], state: State) -> dict[str, torch.Tensor]:
+    def _positions(self, inputs: dict[str, Any], state: State) -> dict[str, Tensor]:
         """Models with three-axis positions would otherwise keep one request's offset on the shared module."""
         layout = getattr(self._module.base_model, "get_rope_index", None)
         if layout is None:

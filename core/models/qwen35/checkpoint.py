@@ -8,6 +8,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 
 import torch
+from gguf import GGMLQuantizationType as Kind
 from torch import Tensor
 
 from core.errors import LoadError
@@ -16,6 +17,7 @@ from core.media.sizing import Sizing
 from core.models.qwen35.config import TextConfig, VisionConfig
 from core.prompt.tokenizer import Tokenizer
 from core.request import Sampling
+from core.weights.forms import FLOAT_KINDS
 from core.weights.stored import Stored
 
 
@@ -36,6 +38,8 @@ class Checkpoint:
         shapes = self.text.shapes(tied="lm_head.weight" not in self.tensors) | (
             self.vision.shapes() if self.vision else {}
         )
+        if self.tensors.keys() >= (drafting := self.text.draft_shapes()).keys():
+            shapes |= drafting
         for key, (rows, columns) in shapes.items():
             if (found := self.tensors.get(key)) is None:
                 raise LoadError(f"{name} lacks the tensor {key}: download all of the model's files again.")
@@ -47,6 +51,21 @@ class Checkpoint:
         if self.tokenizer.size > self.text.vocab_size:
             raise LoadError(f"{name} has a tokenizer larger than its embedding: use files that belong to one model.")
         return {key: self.tensors[key] for key in shapes}
+
+    def packed(self, bits: int) -> "Checkpoint":
+        """With the language model's large float matrices quantised as they are read.
+
+        The embedding and the output head, which suffer most, get 8 bits either way. Small matrices, such as routers
+        and the delta rule's gates, and the vision tower, whose activations have the worst outliers, stay as they are.
+        """
+
+        def kind(name: str, tensor: Stored) -> Kind:
+            small = tensor.rows < 64 or tensor.columns % 32 or name.endswith(".gate.weight")
+            if small or name.startswith("visual.") or tensor.kind not in FLOAT_KINDS:
+                return tensor.kind
+            return Kind.Q8_0 if bits == 8 or name in ("embed_tokens.weight", "lm_head.weight") else Kind.Q4_1
+
+        return replace(self, tensors={name: t.converted(kind(name, t)) for name, t in self.tensors.items()})
 
 
 def split_experts(tensors: Mapping[str, Stored], count: int) -> dict[str, Stored]:

@@ -51,6 +51,13 @@ class TextConfig(BaseModel, frozen=True):
             shapes |= _under(f"layers.{number}", self.layer_shapes(kind))
         return shapes if tied else shapes | {"lm_head.weight": table}
 
+    def draft_shapes(self) -> Shapes:
+        norms = {
+            f"{name}.weight": (1, self.hidden_size) for name in ("pre_fc_norm_embedding", "pre_fc_norm_hidden", "norm")
+        }
+        layer = _under("layers.0", self.layer_shapes("full_attention"))
+        return _under("mtp", norms | layer | {"fc.weight": (self.hidden_size, 2 * self.hidden_size)})
+
     def layer_shapes(self, kind: str) -> Shapes:
         norm = (1, self.hidden_size)
         mixer = (

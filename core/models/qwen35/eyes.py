@@ -76,7 +76,7 @@ class QwenEyes:
         tokens = self._tokenizer.encode(
             first + "".join(view.text + after for view, after in zip(views, rest, strict=True))
         )
-        return with_media(tokens, set(self._pads.values()), [piece for view in views for piece in view.pieces])
+        return with_media(tokens, set(self._pads.values()), views)
 
 
 def _label(seconds: float) -> str:

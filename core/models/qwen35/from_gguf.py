@@ -35,6 +35,10 @@ _MODULES = {
     **{f"blk.ffn_{x}_shexp": f"mlp.shared_expert.{x}_proj" for x in _PROJECTIONS},
     "blk.ffn_gate_inp": "mlp.gate",
     "blk.ffn_gate_inp_shexp": "mlp.shared_expert_gate",
+    "blk.nextn.eh_proj": "fc",
+    "blk.nextn.enorm": "pre_fc_norm_embedding",
+    "blk.nextn.hnorm": "pre_fc_norm_hidden",
+    "blk.nextn.shared_head_norm": "norm",
     "v.patch_embd": "visual.patch_embed.proj",
     "v.position_embd": "visual.pos_embed",
     "v.blk.ln1": "norm1",
@@ -78,12 +82,12 @@ _EXPERT_SETTINGS = {
 def read_gguf_model(file: GgufFile, mmproj: GgufFile | None) -> Checkpoint:
     vocabulary = [file.need(f"tokenizer.ggml.{key}") for key in ("tokens", "merges", "token_type")]
     text = _text_config(file, len(vocabulary[0]))
-    tensors = split_experts(dict(_renamed(file.tensors)), text.num_experts)
+    tensors = split_experts(dict(_renamed(file.tensors, len(text.layer_types))), text.num_experts)
     vision, sizing = None, Sizing()
     if mmproj:
         vision = _vision_config(mmproj)
         sizing = Sizing(vision.unit)
-        tensors |= _renamed(_with_whole_patches(mmproj.tensors, vision))
+        tensors |= _renamed(_with_whole_patches(mmproj.tensors, vision), vision.depth)
     template, end = (file.metadata.get(key) for key in ("tokenizer.chat_template", "tokenizer.ggml.eos_token_id"))
     ends, suggested = [] if end is None else [end], hints(_under(file, "general.sampling."))
     return Checkpoint(text, vision, tensors, Tokenizer.from_gguf(*vocabulary), template, ends, suggested, sizing)
@@ -135,11 +139,14 @@ def _vision_config(mmproj: GgufFile) -> VisionConfig:
     )
 
 
-def _renamed(tensors: Mapping[str, Stored]) -> Iterator[tuple[str, Stored]]:
+def _renamed(tensors: Mapping[str, Stored], layers: int) -> Iterator[tuple[str, Stored]]:
+    """The block after the last layer is the draft head."""
     for name, tensor in tensors.items():
         prefix = ""
         if block := re.match(r"(v\.)?blk\.(\d+)\.", name):
             prefix = f"{'visual.blocks' if block[1] else 'layers'}.{block[2]}."
+            if int(block[2]) == layers:
+                prefix = "mtp." if ".nextn." in name else "mtp.layers.0."
             name = name.replace(f".{block[2]}.", ".", 1)
         if name in _NAMES:
             yield prefix + _NAMES[name], tensor

@@ -10,6 +10,7 @@ from core.kernels.twins import TorchBackend
 from core.models.base import LoadedModel
 from core.models.placement import gpu_dtype, place
 from core.models.qwen35.checkpoint import Checkpoint, Weights
+from core.models.qwen35.drafting import DraftHead
 from core.models.qwen35.eyes import QwenEyes
 from core.models.qwen35.from_folder import read_folder
 from core.models.qwen35.from_gguf import read_gguf_model
@@ -30,9 +31,13 @@ END_TOKENS = (
     "<|endoftext|>",
 )  # the published config names only the second, yet a turn ends with the first
 
+PACK_NOTE = "A GPU holds weights in 16 bits, so --pack saves no memory there: add --device cpu, or leave it out."
+
 
 def load_qwen(files: ModelFiles, settings: ModelSettings, report: Report) -> LoadedModel:
     checkpoint = read_checkpoint(files)
+    if settings.pack:
+        checkpoint = checkpoint.packed(settings.pack)
     tensors, tokenizer = checkpoint.needed(files.name), checkpoint.tokenizer
 
     def backend_on(device: torch.device) -> Backend:
@@ -54,7 +59,7 @@ def load_qwen(files: ModelFiles, settings: ModelSettings, report: Report) -> Loa
         detail=placement.detail,
         context=checkpoint.text.max_position_embeddings,
         device=placement.device.type,
-        notes=placement.notes,
+        notes=(*placement.notes, *([PACK_NOTE] if settings.pack and placement.device.type != "cpu" else [])),
     )
 
 
@@ -85,7 +90,9 @@ def build(name: str, checkpoint: Checkpoint, backend: Backend, report: Report = 
     weights = Weights(tensors, backend, loaded)
     try:
         visual = VisionTower(checkpoint.vision, weights / "visual") if checkpoint.vision else None
-        return Qwen35(TextModel(checkpoint.text, weights), visual, checkpoint.tokenizer.size)
+        text, vocabulary = TextModel(checkpoint.text, weights), checkpoint.tokenizer.size
+        mtp = DraftHead(checkpoint.text, weights / "mtp", text, vocabulary) if "mtp.fc.weight" in weights else None
+        return Qwen35(text, visual, mtp, vocabulary)
     except NotImplementedError as error:  # the gguf library's word for a type that it cannot dequantise
         raise LoadError(
             f"{name} holds a tensor type that Mull cannot read ({error}): use another quantisation."

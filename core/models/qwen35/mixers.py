@@ -43,6 +43,9 @@ class GatedDeltaNet:
         return self.out_proj(batch.each(self._mix, states, self.in_proj(x)))
 
     def _mix(self, projected: Tensor, state: DeltaState) -> Tensor:
+        return state.advance(projected, self._rule)
+
+    def _rule(self, projected: Tensor, state: DeltaState) -> Tensor:
         return self.ops.gated_delta(projected, self.weights, state)
 
 
@@ -58,10 +61,20 @@ class GatedAttention:
         return self.ops.attention_state(self.config.num_key_value_heads, self.config.head_dim)
 
     def __call__(self, x: Tensor, batch: Batch, states: Sequence[object]) -> Tensor:
-        config, ops = self.config, self.ops
+        gated, k, v = self._project(x, batch)
+        q, gate = self._placed(gated[:, 0::2], self.q_norm, batch), gated[:, 1::2]  # each head's query, then its gate
+        return self.o_proj((batch.each(self.ops.attend, states, q, k, v) * gate.sigmoid()).flatten(1))
+
+    def remember(self, x: Tensor, batch: Batch, states: Sequence[object]) -> None:
+        """Add the tokens' keys and values, and compute nothing else."""
+        for share in batch.shares(states, *self._project(x, batch)[1:]):
+            self.ops.append(*share)
+
+    def _project(self, x: Tensor, batch: Batch) -> tuple[Tensor, Tensor, Tensor]:
+        config = self.config
         heads = self.qkv_proj(x).view(len(x), -1, config.head_dim)
         gated, k, v = heads.split_with_sizes([2 * config.num_attention_heads, *2 * [config.num_key_value_heads]], 1)
-        q, gate = gated[:, 0::2], gated[:, 1::2]  # each head's query, then its gate
-        q = ops.rotary(ops.rms_norm(q, self.q_norm, config.rms_norm_eps), batch.cos, batch.sin)
-        k = ops.rotary(ops.rms_norm(k, self.k_norm, config.rms_norm_eps), batch.cos, batch.sin)
-        return self.o_proj((batch.each(ops.attend, states, q, k, v) * gate.sigmoid()).flatten(1))
+        return gated, self._placed(k, self.k_norm, batch), v
+
+    def _placed(self, heads: Tensor, norm: Tensor, batch: Batch) -> Tensor:
+        return self.ops.rotary(self.ops.rms_norm(heads, norm, self.config.rms_norm_eps), batch.cos, batch.sin)

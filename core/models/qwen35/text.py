@@ -52,9 +52,6 @@ class TextModel:
         self.norm = weights.vector("norm.weight")
         self.lm_head = weights.matrix("lm_head") if "lm_head.weight" in weights else self.embed_tokens
 
-    def new_state(self) -> State:
-        return State([layer.mixer.new_state() for layer in self.layers])
-
     def __call__(self, x: Tensor, batch: Batch, states: Sequence[State]) -> Tensor:
         for number, layer in enumerate(self.layers):
             x = layer(x, batch, [state.layers[number] for state in states])

@@ -1,0 +1,1 @@
+"""The prefix cache: snapshots of state, and what the vision tower saw."""

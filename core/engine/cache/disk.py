@@ -1,0 +1,69 @@
+"""Cache entries as files. They are disposable: one that cannot be written is skipped, and a bad one is a miss."""
+
+import contextlib
+import os
+import zlib
+from collections.abc import Mapping
+from pathlib import Path
+
+import torch
+from safetensors import SafetensorError
+from safetensors.torch import load, save
+from torch import Tensor
+
+
+class DiskCache:
+    """A file is a CRC-32, then safetensors. Its time of change is when it was last used."""
+
+    def __init__(self, folder: Path, budget: int) -> None:
+        self._folder, self._budget = folder, budget
+        self.keys: set[str] = set()
+        self._trim()
+
+    def get(self, key: str) -> dict[str, Tensor] | None:
+        if key not in self.keys:
+            return None
+        with contextlib.suppress(OSError, SafetensorError), self._path(key).open("rb") as file:
+            checksum, data = file.read(4), file.read()
+            if checksum == _checksum(data):
+                return load(data)
+        self._remove(self._path(key))
+        return None
+
+    def put(self, key: str, tensors: Mapping[str, Tensor]) -> None:
+        if key in self.keys or sum(tensor.nbytes for tensor in tensors.values()) > self._budget:
+            return
+        data = save({name: tensor.to("cpu", memory_format=torch.contiguous_format) for name, tensor in tensors.items()})
+        with contextlib.suppress(OSError):  # what a full disk cuts short fails its checksum
+            self._folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+            with self._path(key).open("wb") as file:
+                file.writelines([_checksum(data), data])
+        self._trim()
+
+    def touch(self, key: str) -> None:
+        if key in self.keys:
+            with contextlib.suppress(OSError):
+                os.utime(self._path(key))
+
+    def _path(self, key: str) -> Path:
+        return self._folder / f"{key}.state"
+
+    def _remove(self, path: Path) -> None:
+        self.keys.discard(path.stem)
+        with contextlib.suppress(OSError):
+            path.unlink()
+
+    def _trim(self) -> None:
+        """Read the folder afresh, since another Mull may share it, and keep the latest files that fit."""
+        files = []
+        for path in self._folder.glob("*.state") if self._budget else ():
+            with contextlib.suppress(OSError):
+                files.append((path.stat(), path))
+        self.keys, used = {path.stem for _, path in files}, 0
+        for status, path in sorted(files, key=lambda file: -file[0].st_mtime_ns):
+            if (used := used + status.st_size) > self._budget:
+                self._remove(path)
+
+
+def _checksum(data: bytes) -> bytes:
+    return zlib.crc32(data).to_bytes(4)

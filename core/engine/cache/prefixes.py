@@ -1,0 +1,65 @@
+"""One request's dealings with the cache. A key is a hash of the model, the owner, and all that was read."""
+
+import hashlib
+from array import array
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+from torch import Tensor
+
+from core.engine.cache.store import Store, Tensors
+from core.prompt.segments import Media, Prompt
+
+FORMAT = 1  # raise it when a model's saved state, or the kernels' layout of it, changes
+
+
+@dataclass(frozen=True)
+class Prefixes:
+    store: Store
+    prompt: Prompt
+    scope: str  # the model and the owner
+    lasting: bool
+
+    def longest(self) -> tuple[int, Tensors | None]:
+        """The longest beginning of the prompt that has a snapshot, leaving at least one token to read."""
+        held = self.store.keys
+        lengths = {int(length) for key in held if (length := key.partition("-")[0]).isdecimal()}
+        found = {n: key for n, key in self._keys(n for n in lengths if n < len(self.prompt)).items() if key in held}
+        for key in found.values():  # an edit will want the earlier ones
+            self.store.touch(key)
+        for length, key in reversed(found.items()):
+            if (tensors := self.store.get(key)) is not None:
+                return length, tensors
+        return 0, None
+
+    def keep(self, length: int, tensors: Tensors | None) -> None:
+        if tensors is not None:
+            self.store.put(self._keys([length])[length], tensors, lasting=self.lasting)
+
+    def seen(self, media: Media) -> Tensor | None:
+        tensors = self.store.get(self._media_key(media))
+        return tensors["seen"] if tensors else None
+
+    def keep_seen(self, media: Media, seen: Tensor) -> None:
+        self.store.put(self._media_key(media), {"seen": seen}, lasting=self.lasting)
+
+    def _media_key(self, media: Media) -> str:
+        return "seen-" + hashlib.sha256(repr((FORMAT, self.scope, media.digest)).encode()).hexdigest()
+
+    def _keys(self, lengths: Iterable[int]) -> dict[int, str]:
+        """In one pass over the prompt. Media is taken whole or not at all."""
+        wanted, keys, start = sorted(lengths, reverse=True), {}, 0
+        digest = hashlib.sha256(repr((FORMAT, self.scope)).encode())
+        for segment in self.prompt.segments:
+            stop, done = start + len(segment.tokens), start
+            if isinstance(segment, Media):
+                digest.update(repr(segment.digest).encode())
+            while wanted and wanted[-1] <= stop:
+                length = wanted.pop()
+                digest.update(array("i", segment.tokens[done - start : length - start]))
+                done = length
+                if length == stop or not isinstance(segment, Media):
+                    keys[length] = f"{length}-{digest.hexdigest()}"
+            digest.update(array("i", segment.tokens[done - start :]))
+            start = stop
+        return keys

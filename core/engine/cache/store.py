@@ -1,0 +1,67 @@
+"""Named sets of tensors under a memory budget, with a disk behind it. The least recently used go first."""
+
+from collections import OrderedDict
+from collections.abc import Mapping
+
+from torch import Tensor
+
+from core.engine.cache.disk import DiskCache
+
+Tensors = Mapping[str, Tensor]
+
+
+class Store:
+    """Nobody changes a tensor once it is here. Only the engine's thread calls this."""
+
+    def __init__(self, budget: int, disk: DiskCache) -> None:
+        self._budget, self._disk = budget, disk
+        self._entries = OrderedDict[str, Tensors]()
+        self._buffers: dict[str, dict[int, int]] = {}  # for each entry, the size of the memory at each address
+        self._unwritten: dict[str, None] = {}
+
+    @property
+    def keys(self) -> set[str]:
+        return self._entries.keys() | self._disk.keys
+
+    @property
+    def nbytes(self) -> int:
+        """Memory that several entries share counts once."""
+        return sum({address: size for own in self._buffers.values() for address, size in own.items()}.values())
+
+    @property
+    def unwritten(self) -> bool:
+        return bool(self._unwritten)
+
+    def get(self, key: str) -> Tensors | None:
+        if (tensors := self._entries.get(key) or self._disk.get(key)) is not None:
+            self.put(key, tensors, lasting=False)
+        return tensors
+
+    def touch(self, key: str) -> None:
+        self._disk.touch(key)
+        if key in self._entries:
+            self._entries.move_to_end(key)
+
+    def put(self, key: str, tensors: Tensors, *, lasting: bool) -> None:
+        """A `lasting` entry goes to disk too: when `write_one` comes to it, or when it leaves memory."""
+        storages = (tensor.untyped_storage() for tensor in tensors.values())
+        self._entries[key], self._buffers[key] = tensors, {own.data_ptr(): own.nbytes() for own in storages}
+        self.touch(key)
+        if lasting:
+            self._unwritten[key] = None
+        if sum(self._buffers[key].values()) > self._budget:
+            self._evict(key)  # rather than everything else first
+        while self.nbytes > self._budget:
+            self._evict(next(iter(self._entries)))
+
+    def write_one(self) -> None:
+        self._write(next(iter(self._unwritten)))
+
+    def _write(self, key: str) -> None:
+        del self._unwritten[key]
+        self._disk.put(key, self._entries[key])
+
+    def _evict(self, key: str) -> None:
+        if key in self._unwritten:
+            self._write(key)
+        del self._entries[key], self._buffers[key]

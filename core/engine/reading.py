@@ -1,0 +1,61 @@
+"""Read one prompt: resume from the cache, go on a chunk at a time, and leave snapshots behind."""
+
+from collections.abc import Callable, Iterator, Sequence
+from itertools import pairwise
+from typing import Any
+
+from core.engine.cache.prefixes import Prefixes
+from core.models.base import Chunk, Model
+from core.prompt.segments import Media, Prompt
+
+
+class Reading:
+    def __init__(
+        self, model: Model, prompt: Prompt, size: int, cache: Prefixes | None, marks: Callable[[int], Sequence[int]]
+    ) -> None:
+        """`size` is a chunk's; `marks` gives the places for snapshots past a given one."""
+        self._model, self._prompt, self._size, self._cache = model, prompt, size, cache
+        self.cached, saved = cache.longest() if cache else (0, None)
+        self.state: Any = model.new_state() if saved is None else model.restore(saved)
+        self.length, self.done = len(prompt), self.cached
+        self.fraction = self.done / self.length
+        self._marks = marks(self.cached) if cache else ()
+        self.chunks = self._chunks()
+        """Each chunk still to read; or None, for a turn that was spent looking at media."""
+
+    def needs_rewind(self, chunk: Chunk) -> bool:
+        """A snapshot inside a chunk saves a pass through the weights."""
+        return any(self.done < mark < self.done + len(chunk.tokens) for mark in self._marks)
+
+    def advance(self, chunk: Chunk) -> None:
+        """The model has read the chunk."""
+        start, self.done = self.done, self.done + len(chunk.tokens)
+        self.fraction = max(self.fraction, self.done / self.length)
+        for mark in self._marks:
+            if self._cache and start < mark <= self.done:
+                self._cache.keep(mark, self._model.save(self.state, back=self.done - mark))
+
+    def _chunks(self) -> Iterator[Chunk | None]:
+        start = 0
+        for segment in self._prompt.segments:
+            first, stop = max(start, self.cached), start + len(segment.tokens)
+            if first < stop and isinstance(segment, Media):
+                yield from self._media_chunks(segment)
+            elif first < stop:
+                cuts = {*range(first, stop, self._size), stop, *(() if self._model.rewinds else self._marks)}
+                for a, b in pairwise(sorted(cut for cut in cuts if first <= cut <= stop)):
+                    yield Chunk(segment.tokens[a - start : b - start])
+            start = stop
+
+    def _media_chunks(self, media: Media) -> Iterator[Chunk | None]:
+        seen = self._cache.seen(media) if self._cache else None
+        if seen is None:
+            for result in self._model.look(media):
+                if isinstance(result, float):  # looking is reckoned as half of a picture's work
+                    self.fraction = (self.done + result * len(media.tokens) / 2) / self.length
+                    yield None
+                else:
+                    seen = result
+            if self._cache and seen is not None:
+                self._cache.keep_seen(media, seen)
+        yield from self._model.chunks(media, seen, self._size)
