@@ -1,5 +1,6 @@
 """What whoever starts Mull can choose. Each field is a flag, and a `MULL_…` variable in the environment."""
 
+import re
 from pathlib import Path
 from typing import Literal
 
@@ -22,11 +23,10 @@ class ModelSettings(Settings):
     mmproj: Path | None = Field(
         default=None, description="The vision file of a GGUF model. By default, the one that fits it."
     )
-    device: str = Field(
-        default="auto", pattern=r"^(auto|cpu|mps|cuda(:\d+)?)$", description="auto, cpu, cuda, cuda:N or mps."
-    )
+    device: str = Field(default="auto", description="auto, cpu, cuda, cuda:N or mps.")
     dtype: Literal["auto", "float32", "bfloat16", "float16"] = Field(
-        default="auto", description="The number type of the weights. With auto, a CPU keeps them as they are stored."
+        default="auto",
+        description="auto, float32, bfloat16 or float16. With auto, a CPU keeps weights as they are stored.",
     )
     pack: int | None = Field(default=None, description="On a CPU, pack 16-bit weights to 8 or 4 bits as they load.")
     cache_memory: int = Field(default=512, ge=0, description="Megabytes of memory for the prompt cache.")
@@ -44,6 +44,13 @@ class ModelSettings(Settings):
     sampling: Sampling = Field(
         default=Sampling(), description='Sampling for requests that give none, as JSON: {"temperature": 0.6}.'
     )
+
+    @field_validator("device")
+    @classmethod
+    def _known_device(cls, device: str) -> str:
+        if not re.fullmatch(r"auto|cpu|mps|cuda(:\d+)?", device):
+            raise ValueError("use auto, cpu, cuda, cuda:N or mps")
+        return device
 
     @field_validator("pack")
     @classmethod

@@ -46,6 +46,9 @@ def test_limits_are_told():
     [
         (["ask", "Hello", "--model", "nothing.gguf"], "There is no file or folder nothing.gguf"),
         (["ask", "Hello", "nothing.png"], "nothing.png cannot be opened"),
+        (["ask", MEDIA / "red-top.png", "What is it?"], "The question goes first"),
+        (["--device", "gpu"], "use auto, cpu, cuda"),
+        (["--pack", "5"], "use 8 or 4"),
         (["ask", " "], "The question is empty"),
         (["--threads", "0"], "--threads cannot be 0"),
         (["--dtype", "int3"], "--dtype cannot be int3"),

@@ -11,6 +11,7 @@ from core.errors import HubError, UnavailableError
 from core.settings import ModelSettings
 from core.weights.locate import locate
 from tests.conftest import free_port
+from tests.hub import Handler, http_server
 from tests.test_loading import ODD_MMPROJ, shard
 from tests.toy import MMPROJ, Q8_0, TOY, asking
 
@@ -161,3 +162,30 @@ def test_a_named_model_never_falls_back(hub):
     host.load()
     with pytest.raises(UnavailableError, match="The hub has no model"):
         _ = host.engine
+
+
+def test_a_proxys_own_page_counts_as_no_hub(host, point_hub_at):
+    class Portal(Handler):
+        def do_GET(self):
+            self.respond(200, b"<html>Sign in</html>")
+
+    with http_server(Portal) as address:
+        point_hub_at(address)
+        host.load()
+    assert host.engine.info.name == "demo"
+
+
+def test_a_failed_update_leaves_the_last_whole_download_in_use(hub, monkeypatch):
+    hub.add("a/toy", GGUFS)
+    first = locate("a/toy")
+    monkeypatch.setattr("tests.hub.COMMIT", "1" * 40)
+    hub.add("a/toy", GGUFS | {"mmproj-F16.gguf": b"new"})
+    hub.damaged = True
+    assert locate("a/toy").mmproj.path == first.mmproj.path
+
+
+def test_a_file_can_be_named_when_a_tag_fits_several(hub):
+    hub.add("a/toy", {"a-Q8_0.gguf": Q8_0, "b-Q8_0.gguf": b""})
+    with pytest.raises(LoadError, match="Several files fit"):
+        locate("a/toy:Q8_0")
+    assert "reads only text" in locate("a/toy:a-Q8_0.gguf").notes[0]

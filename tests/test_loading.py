@@ -119,6 +119,7 @@ def test_the_mmproj_is_paired_by_width(tmp_path):
 def test_mmprojs_of_one_width_go_by_name_then_precision_or_ask(tmp_path):
     model = rewrite(Q8_0, tmp_path / "model.gguf", {"general.name": "Small"})
     rewrite(MMPROJ, tmp_path / "a.gguf", {"general.name": "Large"})
+    assert "a.gguf was made for a model of another name" in load(model).notes[0]
     rewrite(MMPROJ, tmp_path / "b.gguf", {"general.name": "Huge"})
     with pytest.raises(LoadError, match=r"a\.gguf, b\.gguf.*--mmproj"):
         locate(str(model))

@@ -1,6 +1,7 @@
 import contextlib
 import re
 
+import av
 import numpy as np
 import pytest
 from hypothesis import given, settings
@@ -143,3 +144,13 @@ def test_damage_gives_frames_or_a_message(loaded, name, changes):
         data[place % len(data)] = byte
     with contextlib.suppress(MediaError):
         assert loaded.prompts.eyes.view(Attachment(bytes(data), "damaged"), loaded.detail).pieces
+
+
+@pytest.mark.parametrize("matrix", ["bt2020c", "YCgCo"])
+def test_a_rare_colour_space(look, tmp_path, matrix):
+    with av.open(tmp_path / "a.mp4", "w") as container:
+        stream = container.add_stream(
+            "libx264", rate=1, width=64, height=32, options={"x264-params": f"colormatrix={matrix}"}
+        )
+        container.mux([*stream.encode(av.VideoFrame.from_ndarray(numbered(77), format="rgb24")), *stream.encode()])
+    assert look(tmp_path / "a.mp4")[0] == [77, 77]

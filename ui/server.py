@@ -1,6 +1,7 @@
 """The page and the API on one port."""
 
 import socket
+import time
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
 
@@ -61,6 +62,7 @@ def serving(host: Host, settings: ServerSettings) -> Iterator[str]:
         with closing(host):
             yield address
     finally:
+        time.sleep(0.3)  # open pages get to show that their replies were stopped
         blocks.close(verbose=False)
 
 

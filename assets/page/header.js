@@ -1,6 +1,8 @@
 // The header and the banner. It also carries the page's own events to Python: clear, apply (load again) and retry.
 const part = (name) => element.querySelector(name);
 
+let dismissed;
+
 function show() {
   const status = props.value;
   const texts = { ...status, notices: status.notices.join(" ") };
@@ -11,12 +13,17 @@ function show() {
   part("progress").hidden = !status.stage;
   if (status.fraction == null) part("progress").removeAttribute("value");
   else part("progress").value = status.fraction;
-  part(".banner").hidden = !(texts.notices || status.error || status.stage);
+  part(".banner").hidden = !((texts.notices && texts.notices !== dismissed) || status.error || status.stage);
+  part(".dismiss").hidden = Boolean(status.error || status.stage);
 }
 
 document.addEventListener("click", ({ target }) => {
   if (target.closest("#header .new-chat")) trigger("clear");
   if (target.closest("#header .again")) trigger("apply");
+  if (target.closest("#header .dismiss")) {
+    dismissed = part(".notices").textContent;
+    show();
+  }
   if (target.closest("#live .retry")) trigger("retry");
   if (target.closest("#header .open-settings")) document.querySelector("#settings .toggle-button").click();
 });

@@ -34,11 +34,31 @@
     else if (files.length) attach(event, files);
   });
 
+  // The box is emptied only when the server has taken the message. What was typed meanwhile is put back.
+  let sent = "";
+  let ahead = "";
+  function restoreTypedAhead() {
+    const box = document.querySelector("#message textarea");
+    if (!sent || box.value) return;
+    [box.value, sent] = [ahead, ""];
+    box.dispatchEvent(new Event("input", { bubbles: true }));
+  }
+  function keepTypingAhead() {
+    [sent, ahead] = [document.querySelector("#message textarea").value, ""];
+    const timer = setInterval(() => (sent ? restoreTypedAhead() : clearInterval(timer)), 30);
+  }
+  listen("keydown", restoreTypedAhead);
+  listen("input", ({ target }) => {
+    if (!target.matches("#message textarea")) return;
+    if (target.value.startsWith(sent)) ahead = target.value.slice(sent.length);
+    else sent = "";
+  });
+
   // Gradio would send the text alone while a file is still on its way up, so the message waits for it.
   let held;
   function holdForUploads(event) {
     const uploading = () => document.querySelector("#message .uploading, #message .progress-bar");
-    if (!uploading()) return;
+    if (!uploading()) return keepTypingAhead();
     event.preventDefault();
     event.stopPropagation();
     held ??= setInterval(() => {
@@ -52,7 +72,19 @@
       if (event.key === "Enter" && !event.shiftKey && event.target.matches("#message textarea")) holdForUploads(event);
     });
   }
-  listen("click", (event) => event.target.closest("#message .submit-button") && holdForUploads(event));
+  listen("click", (event) => {
+    if (event.target.closest("#message .submit-button")) holdForUploads(event);
+    // Stop takes the place of Send, and would get the second half of a double click.
+    if (event.target.closest("#message .stop-button") && event.detail > 1) event.stopPropagation();
+  });
+  listen("keydown", ({ key }) => key === "Escape" && document.querySelector("#settings.open .toggle-button")?.click());
+
+  // A format that the browser cannot draw, such as HEIC or TIFF, shows its name.
+  listen("error", ({ target }) => {
+    if (!target.matches?.("#message .thumbnail-image")) return;
+    target.hidden = true;
+    target.parentElement.dataset.name = decodeURIComponent(target.src.split("/").pop());
+  });
 
   listen("click", async ({ target }) => {
     if (!target.matches(".transcript .copy-reply")) return;

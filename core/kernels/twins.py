@@ -82,8 +82,10 @@ class TorchBackend:
             k, v = state.keys[: state.length], state.values[: state.length]
             if len(q) > 1:
                 mask = torch.ones(len(q), state.length, dtype=torch.bool, device=self.device).tril(start)
+                # With a mask, the kernels that never hold all the scores want as many key heads as query heads.
+                k, v = (x.repeat_interleave(q.shape[1] // x.shape[1], 1) for x in (k, v))
         q, k, v = (x.transpose(0, 1)[None] for x in (q, k, v))  # [1, heads, tokens, size]
-        return F.scaled_dot_product_attention(q, k, v, mask, enable_gqa=True)[0].transpose(0, 1)
+        return F.scaled_dot_product_attention(q, k, v, mask, enable_gqa=q.shape[1] != k.shape[1])[0].transpose(0, 1)
 
     def gated_delta(self, projected: Tensor, weights: DeltaWeights, state: DeltaState) -> Tensor:
         tokens, (heads, _, value_size) = len(projected), state.matrix.shape

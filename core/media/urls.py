@@ -37,7 +37,7 @@ class UrlReader:
         try:
             return Attachment(base64.b64decode(text + "=" * (-len(text) % 4), b"-_", validate=True), name)
         except ValueError as error:
-            raise MediaError(f"{name} is not valid base64: send data:image/png;base64,… or a web address.") from error
+            raise MediaError(f"{name} is not valid base64: send a data:, https: or file: URL.") from error
 
     def _local(self, url: str, name: str) -> Path:
         if self.folder is None:

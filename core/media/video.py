@@ -49,6 +49,13 @@ def _decoded(container: InputContainer, stream: VideoStream) -> Iterator[av.Vide
         yield from stream.decode(None)
 
 
+def _rgb(frame: av.VideoFrame) -> np.ndarray:
+    try:
+        return frame.to_ndarray(format="rgb24")
+    except (av.FFmpegError, OSError):  # a rare colour space that the scaler lacks: slightly wrong colours will do
+        return frame.to_ndarray(format="rgb24", src_colorspace="ITU709")
+
+
 @dataclass(frozen=True)
 class Video:
     attachment: Attachment
@@ -69,7 +76,7 @@ class Video:
                     numbered = self._from_key(container, stream, index)
                 while at < index and (following := next(numbered, None)):
                     at, frame = following
-                image = Image.fromarray(frame.to_ndarray(format="rgb24")).rotate(frame.rotation, expand=True)
+                image = Image.fromarray(_rgb(frame)).rotate(frame.rotation, expand=True)
                 yield self.timeline.times[at], resized(image, size)
 
     def _key_before(self, index: int) -> int:

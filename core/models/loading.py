@@ -2,6 +2,8 @@
 
 from dataclasses import replace
 
+import torch
+
 from core.errors import LoadError
 from core.models.base import LoadedModel
 from core.progress import Progress, Report, silent
@@ -19,7 +21,7 @@ def load_model(name: str, settings: ModelSettings, report: Report = silent) -> L
         files = locate(name, settings.mmproj, report)
         report(Progress(f"Loading {files.name}"))
         loaded = _load(files, settings, report)
-    except MemoryError as error:
+    except (MemoryError, torch.OutOfMemoryError) as error:
         raise LoadError(
             f"Memory ran out while loading {name}: close other programs, or choose a smaller model."
         ) from error
@@ -27,7 +29,7 @@ def load_model(name: str, settings: ModelSettings, report: Report = silent) -> L
         raise LoadError(f"{error.filename or name} cannot be read ({error.strerror}): check the file.") from error
     if name == "demo":
         loaded = replace(loaded, sampling=loaded.sampling.under(DEMO_SAMPLING), detail=DEMO_DETAIL.over(loaded.detail))
-    notes = loaded.notes
+    notes = files.notes + loaded.notes
     if "context" in settings.model_fields_set and settings.context > loaded.context:
         notes += (f"{loaded.name} holds at most {loaded.context:,} tokens, so that is its context.",)
     return replace(

@@ -33,9 +33,11 @@ def _kind(device: torch.device) -> str:
 
 
 def gpu() -> torch.device | None:
-    if torch.cuda.is_available():
-        return torch.device("cuda")
-    return torch.device("mps") if torch.backends.mps.is_available() else None
+    for name, present in (("cuda", torch.cuda.is_available()), ("mps", torch.backends.mps.is_available())):
+        with contextlib.suppress(RuntimeError):  # a card may be too old for this build of PyTorch
+            if present and (torch.ones(1, device=name) + 1).item():
+                return torch.device(name)
+    return None
 
 
 def free_bytes(device: torch.device) -> int:

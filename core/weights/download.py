@@ -3,21 +3,48 @@
 `hf_hub_download` starts each file afresh in each process, so the bytes are fetched here and it only links them in.
 """
 
+import errno
 import hashlib
 import shutil
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, Self
 
 import httpx2
 import huggingface_hub as hub
+from huggingface_hub.errors import GatedRepoError, HfHubHTTPError, RepositoryNotFoundError
 from huggingface_hub.file_download import http_get, repo_folder_name
 from huggingface_hub.utils import WeakFileLock, build_hf_headers
 
 from core.errors import HubError, LoadError
 from core.progress import Progress, Report, gigabytes
 
-NETWORK_ERRORS = (httpx2.HTTPError, OSError)
+
+@contextmanager
+def explained(name: str) -> Iterator[None]:
+    """Turn whatever goes wrong between here and the hub into one sentence."""
+    try:
+        yield
+    except GatedRepoError as error:
+        raise HubError(f"{name} is gated: accept its terms on the hub, then sign in with `hf auth login`.") from error
+    except RepositoryNotFoundError as error:
+        raise HubError(
+            f"The hub has no model {name}: check the name, or run `hf auth login` if it is private."
+        ) from error
+    except HfHubHTTPError as error:
+        status = error.response.status_code
+        raise HubError(
+            f"The hub would not supply {name} (HTTP {status}): try later, or name a model on disk."
+        ) from error
+    except (httpx2.HTTPError, OSError, ValueError, KeyError, TypeError) as error:  # a proxy may answer with any page
+        if getattr(error, "errno", None) in (errno.ENOSPC, errno.EDQUOT, errno.EACCES, errno.EROFS):
+            raise LoadError(
+                f"{name} cannot be saved ({error}): make room, or set HF_HOME to another folder."
+            ) from error
+        raise HubError(
+            f"The hub cannot be reached for {name}: check the connection, or name a model on disk."
+        ) from error
 
 
 def repository_cache(repository: str) -> Path:
@@ -59,12 +86,10 @@ def download(repository: str, commit: str, names: Sequence[str], report: Report)
     meter = _Meter(repository, sum(size for blob, size in sizes.items() if not blob.exists()), report)
     for name, file in wanted.items():
         blob = cache / "blobs" / str(file.etag)
-        _fetch_blob(urls[name], blob, file.size, meter)
+        if (file.size or 0) <= hub.constants.MAX_HTTP_DOWNLOAD_SIZE:  # larger ones come only by the hub's own protocol
+            _fetch_blob(urls[name], blob, file.size, meter)
         if not Path(hub.hf_hub_download(repository, name, revision=commit)).is_symlink():
             blob.unlink(missing_ok=True)  # where there are no links it was copied
-    if wanted:
-        (cache / "refs").mkdir(exist_ok=True)
-        (cache / "refs" / "main").write_text(commit)
     return [snapshot / name for name in names]
 
 
@@ -77,10 +102,7 @@ def _have(blob: Path) -> int:
 
 
 def _check_room(repository: str, cache: Path, needed: int) -> None:
-    try:
-        (cache / "blobs").mkdir(parents=True, exist_ok=True)
-    except OSError as error:
-        raise LoadError(f"{cache} cannot be written ({error.strerror}): set HF_HOME to another folder.") from error
+    (cache / "blobs").mkdir(parents=True, exist_ok=True)
     if needed > (free := shutil.disk_usage(cache).free):
         raise LoadError(
             f"{repository} needs {gigabytes(needed)} on disk and {gigabytes(free)} is free: make room, or set HF_HOME."

@@ -1,16 +1,16 @@
 """Choose the files that a model needs from a repository on the Hugging Face hub. Names only shortlist them."""
 
+import contextlib
 import re
 from collections import defaultdict
 from collections.abc import Sequence
 from pathlib import Path, PurePosixPath
 
 import huggingface_hub as hub
-from huggingface_hub.errors import GatedRepoError, HfHubHTTPError, RepositoryNotFoundError
 
 from core.errors import HubError, LoadError
 from core.progress import Progress, Report
-from core.weights.download import NETWORK_ERRORS, download, repository_cache
+from core.weights.download import download, explained, repository_cache
 from core.weights.folder import INDEX, Folder
 from core.weights.gguf_file import SPLIT_SUFFIX
 
@@ -24,45 +24,39 @@ def _has_tag(name: str, tag: str) -> bool:
 
 
 class Repository:
-    """A repository's files at one commit. If the hub does not answer, what was downloaded before stands in for it."""
+    """A repository's files at one commit."""
 
-    def __init__(self, name: str, report: Report) -> None:
-        self.name, self._report = name, report
-        self._unreachable: HubError | None = None
+    def __init__(self, name: str, commit: str, files: list[str], report: Report) -> None:
+        self.name, self._commit, self._files, self._report = name, commit, files, report
+
+    @classmethod
+    def on_hub(cls, name: str, report: Report) -> "Repository":
         report(Progress(f"Looking up {name}"))
-        try:
+        with explained(name):
             info = hub.model_info(name, timeout=15)
-            self._commit, self._files = str(info.sha), [file.rfilename for file in info.siblings or []]
-        except NETWORK_ERRORS as error:
-            self._unreachable = self._explain(error)
-            main = repository_cache(name) / "refs" / "main"
-            if not main.is_file():
-                raise self._unreachable from error
-            self._commit = main.read_text().strip()
-            snapshot = repository_cache(name) / "snapshots" / self._commit
-            self._files = [path.relative_to(snapshot).as_posix() for path in snapshot.rglob("*") if path.is_file()]
+            return cls(name, str(info.sha), [file.rfilename for file in info.siblings or []], report)
 
-    def _explain(self, error: Exception) -> HubError:
-        if isinstance(error, GatedRepoError):
-            return HubError(f"{self.name} is gated: accept its terms on the hub, then sign in with `hf auth login`.")
-        if isinstance(error, RepositoryNotFoundError):
-            return HubError(
-                f"The hub has no model {self.name}: check the name, or run `hf auth login` if it is private."
-            )
-        if isinstance(error, HfHubHTTPError):
-            status = error.response.status_code
-            return HubError(
-                f"The hub would not supply {self.name} (HTTP {status}): try later, or name a model on disk."
-            )
-        return HubError(f"The hub cannot be reached for {self.name}: check the connection, or name a model on disk.")
+    @classmethod
+    def on_disk(cls, name: str, report: Report) -> "Repository":
+        """What was last downloaded whole; it may be nothing."""
+        main = repository_cache(name) / "refs" / "main"
+        commit = main.read_text().strip() if main.is_file() else "none"
+        snapshot = repository_cache(name) / "snapshots" / commit
+        return cls(
+            name, commit, [p.relative_to(snapshot).as_posix() for p in snapshot.rglob("*") if p.is_file()], report
+        )
+
+    def remember(self) -> None:
+        """Make this the commit to use when the hub does not answer."""
+        with contextlib.suppress(OSError):  # a cache may be shared, and read-only
+            (repository_cache(self.name) / "refs").mkdir(exist_ok=True)
+            (repository_cache(self.name) / "refs" / "main").write_text(self._commit)
 
     def fetch(self, names: Sequence[str]) -> list[Path]:
         if missing := [name for name in names if name not in self._files]:
-            raise self._unreachable or HubError(f"{self.name} lacks {missing[0]}: choose another repository.")
-        try:
+            raise HubError(f"{self.name} lacks {missing[0]}: choose another repository.")
+        with explained(self.name):
             return download(self.name, self._commit, names, self._report)
-        except NETWORK_ERRORS as error:
-            raise self._explain(error) from error
 
     def has_safetensors(self) -> bool:
         return "config.json" in self._files and any(name.endswith(".safetensors") for name in self._files)
@@ -94,11 +88,9 @@ class Repository:
             raise LoadError(f"Several files fit ({', '.join(plainest)}): put one's name after the colon.")
         if tags := sorted({found[0] for model in models if (found := _QUANTISATION.search(model))}):
             wanted = tag or DEFAULT_TAG
-            raise self._unreachable or HubError(
-                f"{self.name} has no {wanted}: after a colon, name one of {', '.join(tags)}."
-            )
+            raise HubError(f"{self.name} has no {wanted}: after a colon, name one of {', '.join(tags)}.")
         lack = "GGUF file: leave out the tag" if tag else "safetensors or GGUF model: name another"
-        raise self._unreachable or HubError(f"{self.name} has no {lack}.")
+        raise HubError(f"{self.name} has no {lack}.")
 
     def mmproj_names(self) -> list[str]:
         """The likely mmproj files, best first."""

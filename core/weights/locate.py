@@ -1,19 +1,20 @@
 """From what the user gave as `--model` to files on this machine."""
 
+import contextlib
 import re
 from dataclasses import dataclass
 from pathlib import Path
 
-from core.errors import LoadError
+from core.errors import HubError, LoadError
 from core.paths import ASSETS
 from core.progress import Report, silent
 from core.weights.folder import Folder
 from core.weights.gguf_file import SPLIT_SUFFIX, GgufFile, is_gguf, read_gguf, read_model
 from core.weights.hub import Repository
-from core.weights.mmproj import checked_mmproj, find_mmproj, ggufs_in, mismatch
+from core.weights.mmproj import checked_mmproj, doubts, find_mmproj, ggufs_in, mismatch
 
 QWEN_ARCHITECTURES = ("qwen35", "qwen35moe")
-_HUB_NAME = re.compile(r"(?P<repository>\w[\w.-]*/\w[\w.-]*)(:(?P<tag>[\w.-]+))?")
+_HUB_NAME = re.compile(r"(?P<repository>\w[\w.-]*/\w[\w.-]*)(:(?P<tag>[\w./-]+))?")
 
 
 @dataclass(frozen=True)
@@ -21,6 +22,7 @@ class ModelFiles:
     name: str
     weights: Folder | GgufFile
     mmproj: GgufFile | None = None
+    notes: tuple[str, ...] = ()
 
     @property
     def identity(self) -> list[tuple[str, int, int]]:
@@ -38,9 +40,14 @@ def locate(model: str, mmproj: Path | None = None, report: Report = silent) -> M
     if path.exists():
         return _from_path(path, mmproj)
     named = _HUB_NAME.fullmatch(model)
-    if not named or path.suffix.lower() in (".gguf", ".safetensors"):
+    if not named or named["repository"].lower().endswith((".gguf", ".safetensors")):
         raise LoadError(f"There is no file or folder {model}: give a path, owner/name, owner/name:Q4_K_M or demo.")
-    return _from_hub(Repository(named["repository"], report), named["tag"], mmproj)
+    try:
+        return _from_hub(Repository.on_hub(named["repository"], report), named["tag"], mmproj)
+    except HubError:
+        with contextlib.suppress(LoadError):
+            return _from_hub(Repository.on_disk(named["repository"], report), named["tag"], mmproj)
+        raise
 
 
 def _from_path(path: Path, mmproj: Path | None) -> ModelFiles:
@@ -85,7 +92,10 @@ def _from_folder(name: str, folder: Folder, mmproj: Path | None) -> ModelFiles:
 def _from_gguf(model: GgufFile, mmproj: Path | None) -> ModelFiles:
     name = re.sub(r"(?i)\.gguf$", "", SPLIT_SUFFIX.sub("", model.path.name))
     if model.architecture in QWEN_ARCHITECTURES:
-        return ModelFiles(name, model, checked_mmproj(model, mmproj) if mmproj else find_mmproj(model))
+        if mmproj:
+            return ModelFiles(name, model, checked_mmproj(model, mmproj))
+        found = find_mmproj(model)
+        return ModelFiles(name, model, found, doubts(model, found))
     if mmproj:
         raise LoadError(f"Mull reads an mmproj only for Qwen3.5, not {model.architecture}: use the safetensors model.")
     return ModelFiles(name, model)
@@ -93,9 +103,12 @@ def _from_gguf(model: GgufFile, mmproj: Path | None) -> ModelFiles:
 
 def _from_hub(repository: Repository, tag: str | None, mmproj: Path | None) -> ModelFiles:
     if tag is None and repository.has_safetensors():
-        return _from_folder(repository.name.split("/")[1], repository.fetch_folder(), mmproj)
-    model = _as_model(repository.fetch(repository.gguf_parts(tag))[0])
-    if model.architecture in QWEN_ARCHITECTURES and mmproj is None:
-        fetched = (read_gguf(repository.fetch([name])[0]) for name in repository.mmproj_names())
-        mmproj = next((file.path for file in fetched if not mismatch(model, file)), None)
-    return _from_gguf(model, mmproj)
+        files = _from_folder(repository.name.split("/")[1], repository.fetch_folder(), mmproj)
+    else:
+        model = _as_model(repository.fetch(repository.gguf_parts(tag))[0])
+        if model.architecture in QWEN_ARCHITECTURES and mmproj is None:
+            fetched = (read_gguf(repository.fetch([name])[0]) for name in repository.mmproj_names())
+            mmproj = next((file.path for file in fetched if not mismatch(model, file)), None)
+        files = _from_gguf(model, mmproj)
+    repository.remember()
+    return files

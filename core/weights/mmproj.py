@@ -54,6 +54,15 @@ def find_mmproj(model: GgufFile) -> GgufFile | None:
     return None
 
 
+def doubts(model: GgufFile, found: GgufFile | None) -> tuple[str, ...]:
+    """What a user should know about the outcome of `find_mmproj`."""
+    if found is None:
+        return (f"No mmproj file was found for {model.path.name}, so it reads only text. Name one with --mmproj.",)
+    if _identity(found) and _identity(model) not in ("", _identity(found)):
+        return (f"{found.path.name} was made for a model of another name. If pictures are misread, use --mmproj.",)
+    return ()
+
+
 def _best(model: GgufFile, fitting: list[GgufFile]) -> GgufFile:
     """Two sizes can share a width, so the name in the metadata decides between them; then 16 bits are preferred."""
     fitting = [file for file in fitting if _identity(file) == _identity(model)] or fitting

@@ -1,10 +1,11 @@
 import html
 
+import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 from playwright.sync_api import expect
 
-from ui.chat.markdown import for_display, literal
+from ui.chat.markdown import LATEX_DELIMITERS, for_display, literal
 
 AS_TYPED = [
     "Use List<String> and <your name>.",
@@ -13,6 +14,8 @@ AS_TYPED = [
     '<div style="position:fixed"><input><button class="retry">x</button></div>',
     "It costs $5 and $6, or $7-$8.",
     "A thought ends with </think> and <think> starts one",
+    "From $5 to $10 (US$), or between $10 and 20$.",
+    "A budget ($$) place and a fancy ($$$) one, rated $, $$ or $$$.",
     "A lone ` tick and <i>this</i>",
     "<!-- a comment --> <script>document.title=1</script>",
 ]
@@ -84,3 +87,17 @@ def test_without_code_nothing_can_open_a_tag(parts):
 def test_literal_text_comes_back_whole(text):
     assert html.unescape(literal(text)) == text
     assert not set(literal(text)) & set("<>`*_$\\[")
+
+
+@pytest.mark.parametrize(
+    "text", ["- `a\n- <img src=x> `", "| a | b |\n|-|-|\n| ` | <img src=x> ` |", "# `a\n<img src=x> `"]
+)
+def test_backticks_do_not_pair_across_blocks(text):
+    assert "<img" not in for_display(text)
+
+
+@pytest.mark.parametrize(
+    "text", ["$$\na\n- b\n$$", "\\[\na\n=\nb\n\\]", r"$2 \times 3$", "$5$", "$2x + 1$", "| a |\n|-|\n| $|x|$ |"]
+)
+def test_formulas_are_found(text):
+    assert for_display(text).count(LATEX_DELIMITERS[0]["right"]) == 1

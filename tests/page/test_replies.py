@@ -61,14 +61,22 @@ def test_stop_ends_the_work_and_keeps_the_reply_and_the_next_draft(scripted, scr
     assert "assistant\nSo hmm" in script.prompt()
 
 
-def test_a_new_message_in_mid_reply_takes_over(scripted, script):
+def test_a_message_in_mid_reply_is_kept_and_ends_nothing(scripted, script):
     script.say(f"a</think>So {FOREVER}", pause=0.02)
     scripted.send("Hello")
     expect(scripted.answer).to_contain_text("So hmm")
-    script.say("a</think>New.")
-    scripted.ask("Next")
-    expect(scripted.answer).to_have_text("New.")
-    expect(scripted.page.locator("#history")).to_contain_text("Stopped.")
+    scripted.send("Next")
+    expect(scripted.page.get_by_role("alert")).to_contain_text("still replying")
+    expect(scripted.box).to_have_value("Next")
+    expect(scripted.stop).to_be_visible()
+
+
+def test_typing_on_at_once_loses_nothing(scripted, script):
+    script.say("a</think>")
+    scripted.send("Hello")
+    scripted.box.press_sequentially("What is 2 + 3?", delay=40)
+    expect(scripted.end).to_contain_text("ended without an answer")
+    expect(scripted.box).to_have_value("What is 2 + 3?")
 
 
 def test_a_long_prompt_shows_progress(scripted, script):
@@ -110,6 +118,7 @@ def test_the_switch_and_the_panel_have_their_effect(scripted, script):
     expect(scripted.pane).to_have_count(0)
     page.get_by_role("button", name="Use the model's defaults").click()
     expect(page.get_by_label("number input for Min-p")).to_have_value("0")
+    expect(page.get_by_label("Thinking budget")).to_have_value("2048")
 
 
 def test_sampling_reaches_the_model(chat):

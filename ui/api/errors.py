@@ -29,8 +29,10 @@ def error_body(error: Exception) -> dict[str, Any]:
             return _body(error.status_code, error.detail)
         case RequestValidationError():
             return _body(400, _first_problem(error))
-        case _:
+        case MullError():
             return _body(500, str(error))
+        case _:
+            return _body(500, f"Mull failed ({type(error).__name__}): its log has the details.")
 
 
 def _first_problem(error: RequestValidationError) -> str:
@@ -50,5 +52,5 @@ def handle_errors(api: FastAPI) -> None:
         body = error_body(error)
         return JSONResponse(body, body["error"]["code"])
 
-    for kind in (MullError, HTTPException, RequestValidationError):
+    for kind in (MullError, HTTPException, RequestValidationError, Exception):
         api.add_exception_handler(kind, respond)

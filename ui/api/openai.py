@@ -33,12 +33,15 @@ class OpenAiApi:
     def router(self) -> APIRouter:
         router = APIRouter(prefix="/v1")
         router.add_api_route("/models", self.models)
+        router.add_api_route("/models/{name:path}", self.model)
         router.add_api_route("/chat/completions", self.chat, methods=["POST"])
         return router
 
     async def models(self) -> Json:
-        model = {"id": self.host.engine.info.name, "object": "model", "created": 0, "owned_by": "mull"}
-        return {"object": "list", "data": [model]}
+        return {"object": "list", "data": [await self.model("")]}
+
+    async def model(self, name: str) -> Json:
+        return {"id": self.host.engine.info.name, "object": "model", "created": 0, "owned_by": "mull"}
 
     async def chat(self, body: ChatRequest, connection: Request) -> Response:
         engine = self.host.engine

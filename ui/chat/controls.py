@@ -26,8 +26,8 @@ _SAMPLING = {
     "repeat_penalty": ("Repeat penalty", 1, 2, 0.01),
 }
 _DETAIL = {
-    "picture_tokens": ("Tokens for a picture", 4, 16384, 4),
-    "video_tokens": ("Tokens for a video", 32, 24576, 32),
+    "picture_tokens": ("Tokens for a picture", 4, 4096, 4),
+    "video_tokens": ("Tokens for a video", 32, 12288, 32),
 }
 
 
@@ -41,7 +41,6 @@ class Controls:
         first = dict(QWEN.thinking) | {"picture_tokens": 384, "video_tokens": 1024}
         self.defaults = gr.State({name: first[name] for name in _SAMPLING | _DETAIL})
         with gr.Sidebar(position="right", open=False, width=340, elem_id="settings"):
-            gr.Markdown("### Settings")
             self.system = gr.Textbox(
                 label="System prompt", lines=3, placeholder="How should the model behave?", elem_id="system"
             )
@@ -57,7 +56,14 @@ class Controls:
     def _sliders(group: type[Sampling | Detail], ranges: Mapping[str, Any], first: Values) -> dict[str, gr.Slider]:
         return {
             name: gr.Slider(
-                low, high, first[name], step=step, label=label, info=group.model_fields[name].description, buttons=[]
+                low,
+                high,
+                first[name],
+                step=step,
+                label=label,
+                info=group.model_fields[name].description,
+                buttons=[],
+                precision=0 if isinstance(step, int) else None,
             )
             for name, (label, low, high, step) in ranges.items()
         }
@@ -101,6 +107,5 @@ class Controls:
             )
         except ValidationError as error:
             problem = error.errors()[0]
-            raise RequestError(
-                f"In Settings, change {str(problem['loc'][0]).replace('_', ' ')}: {problem['msg']}."
-            ) from error
+            label = self.sliders.get(str(problem["loc"][0]), self.budget).label
+            raise RequestError(f"In Settings, {label} cannot be {problem['input']}: {problem['msg']}.") from error

@@ -5,6 +5,7 @@ Only the display is changed. Prompts and the clipboard get the text as it was wr
 
 import html
 import re
+from itertools import pairwise
 
 from markdown_it import MarkdownIt
 
@@ -15,13 +16,15 @@ LATEX_DELIMITERS: list[dict[str, str | bool]] = [
     {"left": _INLINE, "right": _END, "display": False},
 ]
 _MERMAID = re.compile(r"```mermaid(?=\s*\n)")  # Gradio would take such a block for HTML
-_BLOCKS = MarkdownIt("commonmark", {"html": False}).disable("inline")
+_BLOCKS = MarkdownIt("commonmark", {"html": False}).enable("table").disable("inline")
+_LEAVES = ("fence", "code_block", "inline", "tr_open")
 _WITHIN = r"(?:(?!\n\s*\n).){1,2000}?"  # a span stays inside one paragraph
+_PRICE = r"\d[\d.,]*(?:[^$\n]{0,500}?\s)\(?[A-Za-z]{2}"  # a number, and later a word
 _SPAN = re.compile(
     rf"""
       (?P<code> (?<!`)(?P<ticks>`+)(?!`) {_WITHIN} (?<!`)(?P=ticks)(?!`) )
-    | (?P<maths> \$\$ {_WITHIN} \$\$ | \\\[ {_WITHIN} \\\] | \\\( {_WITHIN} \\\) )
-    | (?<![\w$]) \$ (?P<inline> [^\s$`] (?:[^$`\n]{{0,500}} [^\s$`\\])? ) \$ (?![\w$])  # so "$5 or $6" stays prices
+    | (?P<maths> (?<!\$)\$\$(?![$)]) {_WITHIN} (?<!\$)\$\$(?!\$) | \\\[ {_WITHIN} \\\] | \\\( {_WITHIN} \\\) )
+    | (?<![\w$]) \$ (?!{_PRICE}) (?P<inline> [^\s$`,)] (?:[^$`\n]{{0,500}} [^\s$`\\])? ) \$ (?![\w$])
     | (?P<escaped> \\[`$\\] )
     | \\?(?P<unsafe> [<&] | !(?=\[) )
     """,
@@ -38,17 +41,33 @@ def _span(match: re.Match[str]) -> str:
     return match[0]
 
 
+def _is_open_formula(text: str) -> bool:
+    return "`" not in text and (text.count("$$") % 2 == 1 or text.count("\\[") > text.count("\\]")) and len(text) < 2000
+
+
 def for_display(text: str) -> str:
     """Markdown in which code and maths render, and all that could be HTML or an image shows as typed."""
     text = re.sub(f"[{_DISPLAY}{_INLINE}{_END}]", "\ufffd", _MERMAID.sub("```mermaid text", text))
     lines = re.split(r"(?<=\n)", re.sub(r"\r\n?", "\n", text))
-    pieces, done = [], 0
-    for block in _BLOCKS.parse("".join(lines)):
-        if block.type in ("fence", "code_block") and block.map:
-            start, stop = block.map
-            pieces += [_SPAN.sub(_span, "".join(lines[done:start])), *lines[start:stop]]
-            done = stop
-    pieces.append(_SPAN.sub(_span, "".join(lines[done:])))
+    blocks = [(block.type, *block.map) for block in _BLOCKS.parse("".join(lines)) if block.map]
+    code = {start for kind, start, _ in blocks if kind in ("fence", "code_block")}
+    rows = {start for kind, start, _ in blocks if kind == "tr_open"}
+    # A backtick pairs only inside its own paragraph, item or cell. A formula's lines may look like list items.
+    cuts = {0, len(lines), *(edge for kind, *edges in blocks if kind in _LEAVES for edge in edges)}
+    pieces, piece = [], ""
+    for start, stop in pairwise(sorted(cuts)):
+        piece += "".join(lines[start:stop])
+        if start in code:
+            pieces.append(piece)
+        elif start in rows:
+            pieces += [
+                _SPAN.sub(_span, cell) for cell in (re.split(r"(?<=[^\\]\|)", piece) if "`" in piece else [piece])
+            ]
+        elif _is_open_formula(piece) and stop not in code | rows | {len(lines)}:
+            continue
+        else:
+            pieces.append(_SPAN.sub(_span, piece))
+        piece = ""
     return "<!-- -->\n" + "".join(pieces)  # Gradio would strip the first line's indentation
 
 

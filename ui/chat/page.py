@@ -91,7 +91,7 @@ class ChatPage:
         self.header.clear(self.new_chat, self.conversation, chat, **_QUIET)
 
         panel: Any = controls.inputs
-        shown = [controls.think, controls.defaults, *controls.sliders.values()]
+        shown = [controls.think, controls.defaults, controls.budget, controls.seed, *controls.sliders.values()]
         for event in (blocks.load(None), self.header.apply(status.try_again, **_QUIET)):
             settled = event.then(status.follow, None, [self.header, self.welcome], **_QUIET)
             settled.then(self.show_defaults, panel, shown, **_QUIET)
@@ -102,10 +102,14 @@ class ChatPage:
         return self.controls.showing(self.host.status.model, values)
 
     def restore_defaults(self, values: Values) -> Updates:
-        return self.controls.showing(self.host.status.model, values, keep_moved=False)
+        controls = self.controls
+        numbers = {number: number.value for number in (controls.budget, controls.seed)}
+        return controls.showing(self.host.status.model, values, keep_moved=False) | numbers
 
     def send(self, values: Values) -> Updates:
         draft = values[self.message]
+        if not draft["text"].strip() and not draft["files"]:
+            return {self.problem: ""}
         updates = self._ask(values, draft["text"], [Path(file) for file in draft["files"]])
         return updates if updates[self.problem] else updates | {self.message: self._buttons(busy=True, value=None)}
 
@@ -128,10 +132,11 @@ class ChatPage:
     def _ask(self, values: Values, text: str, files: Sequence[Path]) -> Updates:
         """A question that is refused changes nothing but the line that says why."""
         try:
-            if not text.strip() and not files:
-                raise RequestError("Type a message, or attach a picture or a video.")
+            turns = values[self.conversation].turns
+            if turns and turns[-1].busy and not turns[-1].stopped:
+                raise RequestError("The model is still replying: wait for it, or press Stop, and then send this.")
             turn = Turn(text, [Attachment.from_path(file) for file in files], [preview(file) for file in files])
-            return self._begin(values, values[self.conversation].turns, turn)
+            return self._begin(values, turns, turn)
         except MullError as error:
             return {self.problem: str(error)}
 

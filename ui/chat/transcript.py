@@ -53,6 +53,8 @@ def _waiting(turn: Turn) -> str:
 def _footer(turn: Turn, answer: str, *, last: bool) -> str:
     finished, error = turn.finished, turn.error or (turn.stream and turn.stream.error)
     notes = _notes(finished) if finished else [] if error else ["Stopped."]
+    if finished and finished.reason == "stop" and not answer.strip():
+        notes.append("The model ended without an answer.")
     lines = [_block("note", literal(note)) for note in notes] + (
         [_block("failure", literal(str(error)))] if error else []
     )
@@ -73,6 +75,6 @@ def _notes(finished: Finished) -> list[str]:
 
 def _figures(finished: Finished) -> str:
     return (
-        f"{finished.usage.completion_tokens:,} tokens · {finished.timings.first_token:.1f} s to first token"
+        f"{finished.usage.completion_tokens:,} tokens · {finished.timings.first_token:.2f} s to first token"
         f" · {finished.tokens_per_second:,.1f} tokens/s"
     )

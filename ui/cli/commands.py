@@ -1,6 +1,7 @@
 """`mull` and `mull ask`."""
 
 import contextlib
+import os
 import signal
 import sys
 import time
@@ -19,7 +20,12 @@ from core.settings import ModelSettings, ServerSettings
 from ui.cli.flags import with_flags
 from ui.cli.terminal import console, progress_bar
 
-commands = typer.Typer(add_completion=False, pretty_exceptions_enable=False)
+commands = typer.Typer(
+    add_completion=False,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+    context_settings={"help_option_names": ["-h", "--help"]},
+)
 
 
 def _load(host: Host) -> None:
@@ -45,9 +51,14 @@ def serve(model: ModelSettings, server: ServerSettings) -> None:
     host = Host(model)
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that the cache is written then too
     with contextlib.suppress(KeyboardInterrupt), serving(host, server) as address:
-        console.print(f"Mull is at {address}")
-        _load(host)
-        console.print(f"{host.engine.info.name} is ready. Press Ctrl-C to quit.")
+        console.print(f"Mull is at {address} and its API at {address}v1. Press Ctrl-C to quit.")
+        try:
+            _load(host)
+            console.print(f"{host.engine.info.name} is ready.")
+        except LoadError as error:
+            if model.model:
+                raise
+            console.print(str(error), style="red")  # the page says so too, and offers to try again
         while True:
             time.sleep(3600)
 
@@ -71,6 +82,8 @@ def ask(
     attachments = [Attachment.from_path(file) for file in files or []]
     if not question.strip() and not attachments:
         raise RequestError("The question is empty: write one in quotes after `mull ask`.")
+    if files and os.path.isfile(question) and not all(map(os.path.exists, files)):  # noqa: PTH113 (Path raises on long text)
+        raise RequestError(f'The question goes first: mull ask "QUESTION" {question}')
     for attachment in attachments:
         open_media(attachment)  # a wrong file is reported before the wait for a model
     host = Host(model)

@@ -45,9 +45,7 @@ def _settings(kind: type[Settings], given: Mapping[str, Any]) -> Settings:
         name, *inner = map(str, problem["loc"])
         source = _flag(name) if name in values else f"MULL_{name.upper()}"
         reason = problem["msg"].removeprefix("Value error, ")
-        raise MullError(
-            f"{' '.join([source, *inner])} cannot be {problem['input']}: {reason}."
-        ) from error
+        raise MullError(f"{' '.join([source, *inner])} cannot be {problem['input']}: {reason}.") from error
     except (json.JSONDecodeError, SettingsError) as error:
         raise MullError("--sampling is not valid JSON: write it as '{\"temperature\": 0.6}'.") from error
 
