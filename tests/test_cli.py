@@ -1,7 +1,6 @@
 """The command line, and the files that start Mull."""
 
 import os
-import signal
 import socket
 import subprocess
 import sys
@@ -85,7 +84,7 @@ def test_it_starts_as_a_space_does_and_quits_cleanly():
             eventually(healthy, 200)
             assert httpx2.get(f"http://127.0.0.1:{port}/config").json()["title"] == "Mull"
         finally:
-            process.send_signal(signal.SIGINT)
+            process.terminate()  # the same way out as Ctrl-C, which a background job ignores
         assert "KeyboardInterrupt" not in process.communicate(timeout=60)[1]
     assert process.returncode == 0
 

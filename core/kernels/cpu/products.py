@@ -5,12 +5,12 @@ from dataclasses import dataclass
 
 import numpy as np
 import torch
-from numba import float32, prange
+from numba import prange
 from torch import Tensor
 
-from core.kernels.cpu.jit import helper, parallel
+from core.kernels.cpu.jit import parallel
 from core.kernels.cpu.packing import BLOCK, Packed, layout_of
-from core.kernels.cpu.tiles import times_codes, times_floats
+from core.kernels.cpu.tiles import STEP_WORDS, quantise, times_codes, times_floats
 from core.kernels.cpu.vectors import LANES
 from core.weights.forms import FLOAT_KINDS, FORMS, Form
 from core.weights.stored import Stored
@@ -18,40 +18,18 @@ from core.weights.stored import Stored
 TOKEN_GROUP = 96
 
 
-@helper
-def quantise(x: np.ndarray, codes: np.ndarray, steps: np.ndarray) -> None:
-    """One token as signed bytes. Each block of 32 has its own step, so an outlier coarsens only its neighbours.
-
-    A block's row of `steps` holds the step, the sum of the block as rounded, and the sums of its two halves.
-    """
-    for block in range(len(codes)):
-        values = x[block * BLOCK : (block + 1) * BLOCK]
-        largest = float32(1e-20)
-        for i in range(BLOCK):
-            largest = max(largest, abs(values[i]))
-        step, factor = largest / float32(127), float32(127) / largest
-        for i in range(BLOCK):
-            codes[block, i] = np.int32(np.rint(values[i] * factor))
-        low, high = float32(0), float32(0)
-        for i in range(BLOCK // 2):
-            low += float32(codes[block, i])
-            high += float32(codes[block, BLOCK // 2 + i])
-        steps[block, 0], steps[block, 1] = step, step * (low + high)
-        steps[block, 2], steps[block, 3] = step * low, step * high
-
-
 @parallel
 def _multiply_codes(form: int, tiles: np.ndarray, bias: np.ndarray, x: np.ndarray, out: np.ndarray, at: int) -> None:
     blocks, stride = x.shape[1] // BLOCK, out.strides[0]
     codes = np.empty((min(len(x), TOKEN_GROUP), blocks, BLOCK), np.int8)
-    steps = np.empty((len(codes), blocks, 4), np.float32)
+    steps = np.empty((len(codes), blocks, STEP_WORDS), np.float32)
     for first in range(0, len(x), TOKEN_GROUP):
         count = min(TOKEN_GROUP, len(x) - first)
         if count == 1:
-            quantise(x[first], codes[0], steps[0])
+            quantise(x[first], blocks, codes[0], steps[0])
         else:
             for t in prange(count):
-                quantise(x[first + t], codes[t], steps[t])
+                quantise(x[first + t], blocks, codes[t], steps[t])
         for tile in prange(len(tiles)):
             row = at + LANES * np.int64(tile)
             times_codes(form, tiles[tile], blocks, codes, steps, count, bias[row:], out[first, row:], stride)

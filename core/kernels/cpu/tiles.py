@@ -3,49 +3,77 @@
 `packing.py` describes the tiles. Strides count bytes.
 """
 
-from functools import reduce
+from functools import partial, reduce
 
 from gguf import GGMLQuantizationType as Kind
+from llvmlite import ir
 
 from core.kernels.cpu.packing import BLOCK, block_type
-from core.kernels.cpu.vectors import FLOATS, I64, INTS, LANES, WIDE, Emitter, Value, filled, routine
+from core.kernels.cpu.vectors import F32, I8, I16, I32, FLOATS, I64, INTS, LANES, WIDE, Emitter, Value, centre, filled, routine
 from core.weights.forms import FLOAT_KINDS, FORMS, TABLE, Form
 
 # Tokens at a time: as many as the registers hold, then smaller batches for what is left.
 CODE_BATCHES = (8, 4, 2, 1) if WIDE else (4, 2, 1)
 FLOAT_BATCHES = (12, 4, 2, 1) if WIDE else (6, 4, 2, 1)
 PREFETCH_BYTES = 2048
+STEP_WORDS = 6
 
 
-def _quads(e: Emitter, form: Form, block: Value) -> list[Value]:
-    """A block's codes, one to a byte."""
-    words = [e.load(INTS, block, 64 * i) for i in range(form.bits)]
+@routine
+def quantise(e: Emitter, x: Value, blocks: Value, codes: Value, steps: Value) -> None:
+    """One token as signed bytes. Each block of 32 has its own step, so an outlier coarsens only its neighbours.
+
+    A block's words in `steps` are four floats: the step, the sum of the block as rounded, and the sums of its halves.
+    Then come each half's `starts` for `Emitter.dot`.
+    """
+    b = e.ir
+    with e.loop(blocks) as block:
+        halves = [e.load(FLOATS, e.at(x, block, 4 * BLOCK), 64 * half) for half in (0, 1)]
+        largest = e.largest_magnitude(halves, floor=1e-20)
+        step, factor = b.fdiv(largest, F32(127)), e.spread(FLOATS, b.fdiv(F32(127), largest))
+        sums, starts = [], []
+        for half, values in enumerate(halves):
+            rounded = e.rounded(b.fmul(values, factor))
+            e.store(b.trunc(rounded, ir.VectorType(I8, LANES)), e.at(e.at(codes, block, BLOCK), half, LANES))
+            first, last = e.pair_sums(rounded)
+            sums.append(b.fmul(step, b.sitofp(b.add(first, last), F32)))
+            starts += [b.trunc(b.mul(total, I32(-32)), I16) for total in (first, last)]
+        row = e.at(steps, block, 4 * STEP_WORDS)
+        for place, number in enumerate([step, b.fadd(*sums), *sums]):
+            e.store(number, e.at(row, place, 4))
+        for place, number in enumerate(starts):
+            e.store(number, e.at(row, 8 + place, 2))
+
+
+def _quad(e: Emitter, form: Form, block: Value, first: int, index: int) -> Value:
+    """Four codes of each row, one to a byte."""
+    index += first
     if form.bits == 4:
-        quads = [e.field(word, shift, 15) for word in words for shift in (0, 4)]
-        return [e.lookup([int(level) + 128 for level in TABLE], quad) for quad in quads] if form.table else quads
-    if form.bits == 6:
-        quads = []
-        for three in (words[:3], words[3:]):
-            tops = [e.field(word, 6 - 2 * i, 3 << 2 * i) for i, word in enumerate(three)]
-            quads += [*(e.field(word, 0, 63) for word in three), reduce(e.ir.or_, tops)]
-        return quads
-    return words
+        codes = e.field(e.load(INTS, block, 64 * (index // 2)), 4 * (index % 2), 15)
+        return e.lookup([int(level) + 128 for level in TABLE], codes) if form.table else codes
+    if form.bits == 8:
+        return e.load(INTS, block, 64 * index)
+    three, place = 192 * (index // 4), index % 4
+    if place < 3:
+        return e.field(e.load(INTS, block, three + 64 * place), 0, 63)
+    return reduce(e.ir.or_, (e.field(e.load(INTS, block, three + 64 * i), 6 - 2 * i, 3 << 2 * i) for i in range(3)))
 
 
 def _add_block(e: Emitter, form: Form, block: Value, codes: list[Value], steps: list[Value], sums: list[Value]) -> None:
     """Add one block's products to each token's sum."""
-    quads, groups = _quads(e, form, block), BLOCK // form.group
+    groups, quads = BLOCK // form.group, form.group // 4
     for group in range(groups):
-        own = quads[group * form.group // 4 : (group + 1) * form.group // 4]
-        dots = e.dot(own, form.value_bits, [e.at(x, group, form.group) for x in codes])
+        quad = partial(_quad, e, form, block, group * quads)
+        inputs, starts = [e.at(x, group, form.group) for x in codes], [e.at(x, 4 + group, 4) for x in steps]
+        dots = e.dot(quad, quads, form.value_bits, inputs, starts)
         scale = e.halves(block, 64 * form.bits + 32 * group)
-        if form.offsets:
-            offset = e.halves(block, 64 * form.bits + 32 * (groups + group))
-        else:
-            offset = e.ir.fmul(scale, filled(FLOATS, -form.zero))
         for dot, step, total in zip(dots, steps, sums, strict=True):
             e.accumulate(total, e.ir.sitofp(dot, FLOATS), e.ir.fmul(scale, e.splat(FLOATS, step)))
-            e.accumulate(total, offset, e.splat(FLOATS, step, 4 if groups == 1 else 8 + 4 * group))
+        offsets = [e.halves(block, 64 * form.bits + 32 * (groups + group))] if form.offsets else []
+        if shift := centre(form.value_bits) - form.zero:
+            offsets.append(e.ir.fmul(scale, filled(FLOATS, shift)))
+        for step, total in zip(steps, sums, strict=True) if offsets else ():
+            e.accumulate(total, reduce(e.ir.fadd, offsets), e.splat(FLOATS, step, 4 if groups == 1 else 8 + 4 * group))
 
 
 @routine
@@ -53,7 +81,7 @@ def times_codes(
     e: Emitter, form_index: Value, tile: Value, blocks: Value, codes: Value, steps: Value, tokens: Value,
     start: Value, out: Value, out_stride: Value,
 ) -> None:  # fmt: skip
-    """out = start + tile x, for activations as `products.quantise` writes them."""
+    """out = start + tile x, for activations as `quantise` writes them."""
     for form in e.cases(form_index, FORMS):
         size = block_type(form).itemsize
         for batch in e.batches(tokens, CODE_BATCHES):
@@ -64,7 +92,7 @@ def times_codes(
                     e.prefetch(block, PREFETCH_BYTES + line)
                 places = [e.at(index, t, blocks) for t in batch]
                 own_codes, own_steps = (
-                    [e.at(x, i, stride) for i in places] for x, stride in ((codes, BLOCK), (steps, 16))
+                    [e.at(x, i, stride) for i in places] for x, stride in ((codes, BLOCK), (steps, 4 * STEP_WORDS))
                 )
                 _add_block(e, form, block, own_codes, own_steps, sums)
             for t, total in zip(batch, sums, strict=True):

@@ -6,10 +6,10 @@ A vector is always 64 bytes: 16 floats, or 4 one-byte codes for each of 16 rows.
 import platform
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from functools import reduce
+from functools import partial, reduce
 from typing import Any, Literal
 
-from llvmlite import ir
+from llvmlite import binding, ir
 from numba import types
 from numba.core import cgutils
 from numba.core.registry import cpu_target
@@ -30,9 +30,15 @@ def _instruction_set() -> Literal["avx512-vnni", "avx512", "avx2", "portable"]:
     return "avx2" if "+avx2" in _FEATURES else "portable"
 
 
+binding.initialize_native_asmparser()  # for `Emitter._pinned`
 INSTRUCTION_SET = _instruction_set()
 WIDE = INSTRUCTION_SET.startswith("avx512")
 _CONVERTS_HALVES = "+f16c" in _FEATURES or platform.machine().lower() in ("arm64", "aarch64")
+
+
+def centre(bits: int) -> int:
+    """What `Emitter.dot` takes off each code."""
+    return 32 if bits == 6 and INSTRUCTION_SET != "avx512-vnni" else 0
 
 
 def filled(kind: Value, number: float) -> Value:
@@ -61,8 +67,29 @@ class Emitter:
 
     def splat(self, kind: Value, address: Value, offset: int = 0) -> Value:
         """One number from memory, in every lane."""
-        first = self.ir.insert_element(kind(None), self.load(kind.element, address, offset), I32(0))
+        return self.spread(kind, self.load(kind.element, address, offset))
+
+    def spread(self, kind: Value, number: Value) -> Value:
+        first = self.ir.insert_element(kind(None), number, I32(0))
         return self.ir.shuffle_vector(first, first, INTS(None))
+
+    def largest_magnitude(self, vectors: Sequence[Value], floor: float) -> Value:
+        """Compared as integers, which order positive floats alike and need no care for NaN."""
+        sizes = [self.ir.and_(self.ir.bitcast(x, INTS), filled(INTS, 0x7FFFFFFF)) for x in (*vectors, filled(FLOATS, floor))]
+        most = reduce(partial(self._call, "llvm.smax.v16i32", INTS), sizes)
+        return self.ir.bitcast(self._call("llvm.vector.reduce.smax.v16i32", I32, most), F32)
+
+    def rounded(self, x: Value) -> Value:
+        """The nearest integers, for numbers below 2**22: adding a large one pushes their fractions out."""
+        magic = filled(FLOATS, 1.5 * 2**23)
+        return self.ir.sub(self.ir.bitcast(self.ir.fadd(x, magic), INTS), self.ir.bitcast(magic, INTS))
+
+    def pair_sums(self, x: Value) -> tuple[Value, Value]:
+        """The sum of lanes 0 and 1 of each four, and the sum of lanes 2 and 3."""
+        for width in (8, 4):
+            x = self.ir.add(self._pick(x, x, range(width)), self._pick(x, x, range(width, 2 * width)))
+        a, b, c, d = (self.ir.extract_element(x, I32(lane)) for lane in range(4))
+        return self.ir.add(a, b), self.ir.add(c, d)
 
     def halves(self, address: Value, offset: int = 0) -> Value:
         """Finite float16 numbers from memory, as floats."""
@@ -97,28 +124,35 @@ class Emitter:
             found = self.ir.select(self.ir.icmp_unsigned("==", codes, filled(BYTES, code)), filled(BYTES, entry), found)
         return self.ir.bitcast(found, INTS)
 
-    def dot(self, quads: Sequence[Value], bits: int, inputs: Sequence[Value]) -> list[Value]:
-        """For each input address, the 16 rows' sums of unsigned codes times the signed bytes that lie there.
+    def dot(
+        self, quad: Callable[[int], Value], count: int, bits: int, inputs: Sequence[Value], starts: Sequence[Value]
+    ) -> list[Value]:
+        """For each input address, the 16 rows' sums of codes, less `centre(bits)`, times the signed bytes there.
 
-        Quad i holds each row's codes for bytes 4i to 4i + 3. No code has more than `bits` bits.
+        `quad(i)` emits each row's unsigned codes for bytes 4i to 4i + 3. It is called as late as possible, to spare
+        registers. At `starts` lie two 16-bit numbers for each four quads: -32 times the sum of their first two bytes,
+        and of their last two.
         """
         totals = [INTS(None)] * len(inputs)
         if INSTRUCTION_SET == "avx512-vnni":
-            for i, quad in enumerate(quads):
+            for i in range(count):
+                codes = quad(i)
                 for t, address in enumerate(inputs):
                     x = self.splat(INTS, address, 4 * i)
-                    totals[t] = self._call("llvm.x86.avx512.vpdpbusd.512", INTS, totals[t], quad, x)
+                    totals[t] = self._call("llvm.x86.avx512.vpdpbusd.512", INTS, totals[t], codes, x)
             return totals
-        # Sums stay in 16 bits for as long as they cannot overflow. Whole bytes would at once, so they go by halves.
-        planes = {1: quads} if bits < 8 else {1 << shift: [self.field(q, shift, 15) for q in quads] for shift in (0, 4)}
-        run = 2 if bits == 6 else 8
-        for factor, plane in planes.items():
-            for first in range(0, len(plane), run):
-                sums = [SHORTS(None)] * len(inputs)
-                for i, quad in list(enumerate(plane))[first : first + run]:
+        # Sums stay in 16 bits for as long as their result fits: eight quads of 4 bits, or four of 6 bits once centred.
+        # Whole bytes would overflow at once, so they go by halves.
+        run = 4 if bits == 6 else 8
+        for shift in (0, 4) if bits == 8 else (0,):
+            for first in range(0, count, run):
+                sums = [self.ir.bitcast(self.splat(INTS, x, first), SHORTS) if bits == 6 else SHORTS(None) for x in starts]
+                for i in range(first, min(first + run, count)):
+                    codes = self.field(quad(i), shift, 15) if bits == 8 else quad(i)
                     for t, address in enumerate(inputs):
-                        sums[t] = self.ir.add(sums[t], self._pairs(quad, self.splat(INTS, address, 4 * i)))
-                totals = [self.ir.add(total, self._widen(s, factor)) for total, s in zip(totals, sums, strict=True)]
+                        products = self._pairs(codes, self.splat(INTS, address, 4 * i))
+                        sums[t] = self._pinned(self.ir.add(sums[t], products))
+                totals = [self.ir.add(x, self._widen(own, 1 << shift)) for x, own in zip(totals, sums, strict=True)]
         return totals
 
     def _pairs(self, codes: Value, x: Value) -> Value:
@@ -138,18 +172,25 @@ class Emitter:
         sums, sixteen = b.bitcast(sums, INTS), filled(INTS, 16)
         return b.mul(b.add(b.ashr(b.shl(sums, sixteen), sixteen), b.ashr(sums, sixteen)), filled(INTS, factor))
 
+    def _pinned(self, value: Value) -> Value:
+        """The value, through an empty instruction. LLVM would regroup the sums token by token, and spill every quad."""
+
+        def barrier(kind: Value, part: Value) -> Value:
+            return self.ir.asm(ir.FunctionType(kind, [kind]), "", "=v,0", [part], side_effect=True)
+
+        return value if INSTRUCTION_SET == "portable" else self._by_register(barrier, value.type, value)
+
     def _x86(self, avx512: str, avx2: str, result: Value, *operands: Value) -> Value:
         """One AVX-512 instruction, or its AVX2 namesake on each half."""
+        name = f"llvm.x86.avx512.{avx512}.512" if WIDE else f"llvm.x86.avx2.{avx2}"
+        return self._by_register(partial(self._call, name), result, *operands)
+
+    def _by_register(self, operation: Callable[..., Value], result: Value, *operands: Value) -> Value:
         if WIDE:
-            return self._call(f"llvm.x86.avx512.{avx512}.512", result, *operands)
+            return operation(result, *operands)
         count, half = operands[0].type.count // 2, ir.VectorType(result.element, result.count // 2)
-        halves = [
-            self._call(
-                f"llvm.x86.avx2.{avx2}", half, *(self._pick(x, x, range(first, first + count)) for x in operands)
-            )
-            for first in (0, count)
-        ]
-        return self._pick(halves[0], halves[1], range(result.count))
+        low, high = (operation(half, *(self._pick(x, x, range(at, at + count)) for x in operands)) for at in (0, count))
+        return self._pick(low, high, range(result.count))
 
     def _pick(self, a: Value, b: Value, lanes: range) -> Value:
         return self.ir.shuffle_vector(a, b, ir.VectorType(I32, len(lanes))(list(lanes)))
