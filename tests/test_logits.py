@@ -157,3 +157,9 @@ def test_going_back_equals_never_having_read(name, dtype):
     assert len({tuple(model.draft(state, 7, 3)) for state in states}) == 1
     expected, *others = (model.step([Run(Chunk([7, 8]), state)])[0].logits for state in states)
     np.testing.assert_allclose(others, [expected, expected], atol=2e-3)
+
+
+@pytest.mark.parametrize("path", [TOY / "gguf/toy-mixed.gguf", TOY / "model"], ids=["mixed", "safetensors"])
+def test_on_the_kernels_the_size_of_a_chunk_changes_no_bit(path):
+    model, prompt = load(path).model, prompt_of(TOY / "model", ["Count to 40. " * 10])
+    assert np.array_equal(our_logits(model, prompt, 1), our_logits(model, prompt, 23))

@@ -7,7 +7,7 @@ keys are [pages, heads, PAGE / 16, size, 16] and values [pages, heads, size / 16
 import numpy as np
 from numba import float32, prange
 
-from core.kernels.cpu.jit import helper, parallel, serial
+from core.kernels.cpu.jit import helper, parallel
 from core.kernels.cpu.scalars import exp, half_bits
 from core.kernels.cpu.tiles import times_halves
 from core.kernels.cpu.vectors import LANES
@@ -17,17 +17,23 @@ QUERY_ROWS = 48
 LOWEST = -1e30
 
 
-@serial
+@parallel
 def append(k: np.ndarray, v: np.ndarray, start: int, keys: np.ndarray, values: np.ndarray) -> None:
-    size = k.shape[2]
-    for head in range(k.shape[1]):
+    size, padded = k.shape[2], values.shape[2] * LANES
+    for head in prange(k.shape[1]):
+        bits = np.zeros((2, padded), np.uint16)
         for t in range(len(k)):
-            page, slot = divmod(start + t, PAGE)
-            key, value = keys[page, head, slot // LANES, :, slot % LANES], values[page, head, :, slot]
+            for i in range(size):  # converted apart from being scattered, so that this loop can use vectors
+                bits[0, i] = half_bits(k[t, head, i])
             for i in range(size):
-                key[i] = half_bits(k[t, head, i])
-            for i in range(value.size):
-                value[i // LANES, i % LANES] = half_bits(v[t, head, i]) if i < size else 0
+                bits[1, i] = half_bits(v[t, head, i])
+            page, slot = divmod(start + t, PAGE)
+            key, value = keys[page, head, slot // LANES], values[page, head]
+            for i in range(size):
+                key[i, slot % LANES] = bits[0, i]
+            for tile in range(padded // LANES):
+                for i in range(LANES):
+                    value[tile, slot, i] = bits[1, tile * LANES + i]
 
 
 @helper

@@ -20,10 +20,12 @@ def _sweep(
 
     One pass over the strip writes a token, reads its output, and recalls what the next token's key finds.
     """
-    recalled, ways = e.accumulators(1), 2
-    with e.loop(key_size) as i:
-        e.prefetch(e.at(strip, i, 64), 2048)
-        e.accumulate(recalled[0], e.load(FLOATS, e.at(strip, i, 64)), e.splat(FLOATS, e.at(k, i, 4)))
+    ways = 2  # the same in both loops, so that a token gives the same bits wherever it stands in a chunk
+    recalled = e.accumulators(ways)
+    for run in e.batches(key_size, (ways,)):
+        for way, i in enumerate(run):
+            e.prefetch(e.at(strip, i, 64), 2048)
+            e.accumulate(recalled[way], e.load(FLOATS, e.at(strip, i, 64)), e.splat(FLOATS, e.at(k, i, 4)))
     with e.loop(tokens) as t:
         decay, beta = (e.splat(FLOATS, e.at(gates, t, 8), offset) for offset in (0, 4))
         value = e.at(v, t, stride)
@@ -37,7 +39,8 @@ def _sweep(
                 e.accumulate(outputs[way], new, e.splat(FLOATS, e.at(q, here, 4)))
                 e.accumulate(found[way], new, e.splat(FLOATS, e.at(k, e.ir.add(here, key_size), 4)))
         e.store(e.total(outputs), value)
-        e.ir.store(e.total(found), recalled[0])
+        for source, target in zip(found, recalled, strict=True):
+            e.ir.store(e.ir.load(source), target)
 
 
 @helper

@@ -1,6 +1,7 @@
 """The innermost loops: one tile of 16 rows times a few tokens, with the sums held in registers.
 
-`packing.py` describes the tiles. Strides count bytes.
+`packing.py` describes the tiles. Strides count bytes. A token's sum is taken in the same order however many
+tokens come with it: rounding activations to bytes would turn a last bit's difference into a visible one.
 """
 
 from functools import partial, reduce
@@ -9,13 +10,28 @@ from gguf import GGMLQuantizationType as Kind
 from llvmlite import ir
 
 from core.kernels.cpu.packing import BLOCK, block_type
-from core.kernels.cpu.vectors import F32, I8, I16, I32, FLOATS, I64, INTS, LANES, WIDE, Emitter, Value, centre, filled, routine
+from core.kernels.cpu.vectors import (
+    F32,
+    I8,
+    I16,
+    I32,
+    FLOATS,
+    I64,
+    INTS,
+    LANES,
+    WIDE,
+    Emitter,
+    Value,
+    centre,
+    filled,
+    routine,
+)
 from core.weights.forms import FLOAT_KINDS, FORMS, TABLE, Form
 
 # Tokens at a time: as many as the registers hold, then smaller batches for what is left.
 CODE_BATCHES = (8, 4, 2, 1) if WIDE else (4, 2, 1)
 FLOAT_BATCHES = (12, 4, 2, 1) if WIDE else (6, 4, 2, 1)
-PREFETCH_BYTES = 2048
+PREFETCH_BYTES = 1024
 STEP_WORDS = 6
 
 
@@ -96,7 +112,7 @@ def times_codes(
                 )
                 _add_block(e, form, block, own_codes, own_steps, sums)
             for t, total in zip(batch, sums, strict=True):
-                e.store(e.ir.fadd(e.total([total]), e.load(FLOATS, start)), e.at(out, t, out_stride))
+                e.store(e.ir.fadd(e.ir.load(total), e.load(FLOATS, start)), e.at(out, t, out_stride))
 
 
 def _float_product(
@@ -107,19 +123,18 @@ def _float_product(
     read = {Kind.F16: e.halves, Kind.BF16: e.brain_halves, Kind.F32: lambda address: e.load(FLOATS, address)}[kind]
     size = LANES * (4 if kind == Kind.F32 else 2)
     for batch in e.batches(tokens, FLOAT_BATCHES):
-        ways = 1 if len(batch) > 2 else 4 // len(batch)  # few tokens: split the sums, or each waits for the last
-        sums = [e.accumulators(ways) for _ in batch]
+        sums = e.accumulators(len(batch))
         rows = [e.at(x, t, x_stride) for t in batch]
         for run in e.batches(columns, (4, 1)):
             for line in range(0, len(run) * size, 64):
                 e.prefetch(e.at(tile, run[0], size), PREFETCH_BYTES + line)
-            for way, column in enumerate(run):
+            for column in run:
                 weights = read(e.at(tile, column, size))
                 for row, own in zip(rows, sums, strict=True):
-                    e.accumulate(own[way % ways], weights, e.splat(FLOATS, e.at(row, column, I64(4))))
+                    e.accumulate(own, weights, e.splat(FLOATS, e.at(row, column, I64(4))))
         for t, own in zip(batch, sums, strict=True):
             first = e.load(FLOATS, e.at(start, t, start_stride))
-            e.store(e.ir.fadd(e.total(own), first), e.at(out, t, out_stride))
+            e.store(e.ir.fadd(e.ir.load(own), first), e.at(out, t, out_stride))
 
 
 @routine

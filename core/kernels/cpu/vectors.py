@@ -75,7 +75,9 @@ class Emitter:
 
     def largest_magnitude(self, vectors: Sequence[Value], floor: float) -> Value:
         """Compared as integers, which order positive floats alike and need no care for NaN."""
-        sizes = [self.ir.and_(self.ir.bitcast(x, INTS), filled(INTS, 0x7FFFFFFF)) for x in (*vectors, filled(FLOATS, floor))]
+        sizes = [
+            self.ir.and_(self.ir.bitcast(x, INTS), filled(INTS, 0x7FFFFFFF)) for x in (*vectors, filled(FLOATS, floor))
+        ]
         most = reduce(partial(self._call, "llvm.smax.v16i32", INTS), sizes)
         return self.ir.bitcast(self._call("llvm.vector.reduce.smax.v16i32", I32, most), F32)
 
@@ -146,7 +148,9 @@ class Emitter:
         run = 4 if bits == 6 else 8
         for shift in (0, 4) if bits == 8 else (0,):
             for first in range(0, count, run):
-                sums = [self.ir.bitcast(self.splat(INTS, x, first), SHORTS) if bits == 6 else SHORTS(None) for x in starts]
+                sums = [
+                    self.ir.bitcast(self.splat(INTS, x, first), SHORTS) if bits == 6 else SHORTS(None) for x in starts
+                ]
                 for i in range(first, min(first + run, count)):
                     codes = self.field(quad(i), shift, 15) if bits == 8 else quad(i)
                     for t, address in enumerate(inputs):
