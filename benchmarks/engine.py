@@ -105,16 +105,16 @@ def main() -> None:
 
         size, memory, right = bytes_per_token(options.model), torch.ones(2**27), greedy_tokens(loaded)
         # Each pair of the reply's tokens leads to a wrong one.
-        wrong = [token for pair in pairwise(right) for token in (*pair, 0, 0, 0)]
+        wrong = [token for pair in pairwise(right) for token in (0, 0, *pair, 0)]
         rows = {
             "GB/s of weights, and of a plain sum": (lambda: speed()() * size / 1e9, lambda: read_bandwidth(memory)),
             "Tokens/s at 8,000 of context, and at 100": (context(8000), context(100)),
             "Tokens/s with right advice, and with none": (
-                speed(speed=Speed(sp_advice_prompt_token_ids=right)),
+                speed(speed=Speed(sp_advice_prompt_token_ids=tuple(right))),
                 speed(),
             ),
             "Tokens/s with wrong advice, and with none": (
-                speed(speed=Speed(sp_advice_prompt_token_ids=wrong)),
+                speed(speed=Speed(sp_advice_prompt_token_ids=tuple(wrong))),
                 speed(),
             ),
         }

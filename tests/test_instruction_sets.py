@@ -1,4 +1,4 @@
-"""The kernels for lesser processors, run on this one in a process of their own."""
+"""The kernels for other processors, each in a process of its own. They are compiled anew, so these are slow."""
 
 import os
 import subprocess
@@ -12,18 +12,64 @@ from core.kernels.cpu.vectors import INSTRUCTION_SET
 AVX2 = "+avx,+avx2,+fma,+f16c"
 AVX512 = AVX2 + ",+avx512f,+avx512bw,+avx512dq,+avx512vl"
 SETS = {"portable": "", "avx2": AVX2, "avx512": AVX512, "avx512-vnni": AVX512 + ",+avx512vnni"}
+OTHERS = [name for name in SETS if name != INSTRUCTION_SET]
+REPLY = "tests/test_answers.py::test_every_row_comes_out_right[mixed-True]"
+ASSEMBLY = """
+import numba
+from core.kernels.cpu import tiles, vectors
+tiles.FORMS = tiles.FORMS[4::3]  # a table, and six bits
+product = numba.njit(lambda a, n: tiles.times_codes(n, a, n, a, a, n, a, a, n))
+product.compile((numba.uint8[::1], numba.int64))
+print(vectors.INSTRUCTION_SET, *product.inspect_asm().values())
+"""
 
 
-@pytest.mark.parametrize("name", [name for name in SETS if name != INSTRUCTION_SET])
-def test_kernels_and_whole_replies(name):
-    host = binding.get_host_cpu_features()
-    if missing := [flag[1:] for flag in SETS[name].split(",") if flag and not host.get(flag[1:])]:
-        pytest.skip(f"this processor lacks {missing[0]}")
-    environment = os.environ | {"NUMBA_CPU_NAME": "generic", "NUMBA_CPU_FEATURES": SETS[name]}
-    chosen = "from core.kernels.cpu.vectors import INSTRUCTION_SET; print(INSTRUCTION_SET)"
-    assert subprocess.check_output([sys.executable, "-c", chosen], env=environment, text=True).strip() == name
-    tests = ["tests/test_kernels.py", "tests/test_answers.py::test_every_row_comes_out_right[mixed-True]"]
-    result = subprocess.run(
-        [sys.executable, "-m", "pytest", "-q", *tests], env=environment, capture_output=True, text=True
+def python(*arguments, **environment):
+    result = subprocess.run([sys.executable, *arguments], env=os.environ | environment, capture_output=True, text=True)
+    assert result.returncode == 0, (result.stdout + result.stderr)[-3000:]
+    return result.stdout
+
+
+def target(name):
+    return {"NUMBA_CPU_NAME": "generic", "NUMBA_CPU_FEATURES": SETS[name]}
+
+
+def runs_here(name):
+    return all(binding.get_host_cpu_features().get(flag[1:]) for flag in SETS[name].split(",") if flag)
+
+
+@pytest.fixture(autouse=True)
+def on_x86():
+    if not runs_here("avx2"):
+        pytest.skip("needs an x86 processor with AVX2")
+
+
+@pytest.mark.parametrize("name", OTHERS)
+def test_each_set_compiles_to_its_own_instructions(name):
+    assembly = python("-c", ASSEMBLY, **target(name))
+    assert assembly.split()[0] == name
+    assert ("vpdpbusd" in assembly, "zmm" in assembly, "ymm" in assembly or "zmm" in assembly) == (
+        name == "avx512-vnni",
+        name.startswith("avx512"),
+        name != "portable",
     )
-    assert result.returncode == 0, result.stdout[-3000:]
+
+
+@pytest.mark.parametrize("name", OTHERS)
+def test_kernels_and_whole_replies(name):
+    if runs_here(name):
+        python("-m", "pytest", "-q", "tests/test_kernels.py", REPLY, **target(name))
+    else:
+        cache = f"{os.environ['NUMBA_CACHE_DIR']}/emulated-{name}"
+        products = ("-k", "products or overflow or experts or stack")
+        python(
+            "-m",
+            "pytest",
+            "-q",
+            "-p",
+            "tests.emulated_avx512",
+            "tests/test_kernels.py",
+            *products,
+            EMULATED_SET=name,
+            NUMBA_CACHE_DIR=cache,
+        )

@@ -81,6 +81,14 @@ def test_the_largest_codes_do_not_overflow(kind):
     assert error(KERNELS.matrix(stored)(x), TWINS.matrix(stored)(x)) < 1e-5
 
 
+@pytest.mark.parametrize("byte", [0, 255])
+@pytest.mark.parametrize("sign", [1, -1])
+def test_the_extreme_six_bit_codes_do_not_overflow(byte, sign):
+    block = np.array([[*[byte] * 192, *[1] * 16, 0, 0x3C]], np.uint8)  # all scales are 1
+    stored, x = Stored(1, 256, Kind.Q6_K, lambda *_: block), torch.full((1, 256), float(sign))
+    assert float(KERNELS.matrix(stored)(x)) == pytest.approx(sign * 256 * (31 if byte else -32))
+
+
 def test_outliers_cost_no_more_than_in_q8_0_and_silent_tokens_stay_silent():
     stored, x = random_matrix(Kind.Q4_K, 32, 1024), torch.randn(5, 1024)
     x[:, 77] *= 300
@@ -95,6 +103,12 @@ def test_parts_of_mixed_types_and_odd_sizes_stack_with_a_bias():
     shapes = [(Kind.Q4_K, 32), (Kind.Q4_1, 20), (Kind.Q6_K, 16), (Kind.F16, 3), (Kind.F16, 3)]
     parts, bias, x = [random_matrix(kind, rows, 256) for kind, rows in shapes], torch.randn(74), torch.randn(9, 256)
     assert error(KERNELS.matrix(*parts, bias=bias)(x), TWINS.matrix(*parts, bias=bias)(x)) < 0.01
+
+
+@pytest.mark.parametrize("kind", [Kind.Q4_K, Kind.Q6_K, Kind.BF16])
+def test_experts_match(kind):
+    stored, x, routes = random_matrix(kind, 5 * 32, 256), torch.randn(110, 256), (5, [0, 3, 4], [1, 100, 9])
+    assert error(KERNELS.matrix(stored).by_experts(x, *routes), TWINS.matrix(stored).by_experts(x, *routes)) < 0.01
 
 
 def test_float_widths_need_not_be_multiples_of_anything():

@@ -17,6 +17,9 @@ class Matrix(Protocol):
     def __call__(self, x: Tensor) -> Tensor:
         """[tokens, columns] to [tokens, rows]."""
 
+    def by_experts(self, x: Tensor, experts: int, used: Sequence[int], counts: Sequence[int]) -> Tensor:
+        """For a stack of `experts` equal matrices: the next `counts[i]` tokens go through number `used[i]`."""
+
     def lookup(self, rows: Sequence[int]) -> Tensor:
         """The given rows themselves: an embedding."""
 

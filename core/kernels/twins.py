@@ -22,6 +22,10 @@ class DenseMatrix:
     def __call__(self, x: Tensor) -> Tensor:
         return F.linear(x, self.weight, self.bias)
 
+    def by_experts(self, x: Tensor, experts: int, used: Sequence[int], counts: Sequence[int]) -> Tensor:
+        stack = self.weight.unflatten(0, (experts, -1))
+        return torch.cat([F.linear(own, stack[n]) for n, own in zip(used, x.split_with_sizes(counts), strict=True)])
+
     def lookup(self, rows: Sequence[int]) -> Tensor:
         return self.weight[list(rows)]
 

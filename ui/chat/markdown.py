@@ -49,11 +49,11 @@ def for_display(text: str) -> str:
     """Markdown in which code and maths render, and all that could be HTML or an image shows as typed."""
     text = re.sub(f"[{_DISPLAY}{_INLINE}{_END}]", "\ufffd", _MERMAID.sub("```mermaid text", text))
     lines = re.split(r"(?<=\n)", re.sub(r"\r\n?", "\n", text))
-    blocks = [(block.type, *block.map) for block in _BLOCKS.parse("".join(lines)) if block.map]
+    blocks = [(block.type, block.map[0], block.map[1]) for block in _BLOCKS.parse("".join(lines)) if block.map]
     code = {start for kind, start, _ in blocks if kind in ("fence", "code_block")}
     rows = {start for kind, start, _ in blocks if kind == "tr_open"}
     # A backtick pairs only inside its own paragraph, item or cell. A formula's lines may look like list items.
-    cuts = {0, len(lines), *(edge for kind, *edges in blocks if kind in _LEAVES for edge in edges)}
+    cuts = {0, len(lines), *(edge for kind, start, stop in blocks if kind in _LEAVES for edge in (start, stop))}
     pieces, piece = [], ""
     for start, stop in pairwise(sorted(cuts)):
         piece += "".join(lines[start:stop])

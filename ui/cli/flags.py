@@ -27,9 +27,9 @@ def _flag(name: str) -> str:
 def _parameter(name: str, field: FieldInfo) -> inspect.Parameter:
     """Values stay text, for pydantic to read and check as it does those from the environment."""
     kind: Any = (get_args(field.annotation) or [field.annotation])[0]
-    shown = str(field.default) if isinstance(field.default, str | int) and kind is not bool else False
+    shown = f" [default: {field.default}]" if isinstance(field.default, str | int) and kind is not bool else ""
     metavar = "JSON" if _is_group(kind) else {int: "N", bool: None}.get(kind, "TEXT")
-    option = typer.Option(_flag(name), help=field.description, show_default=shown, metavar=metavar)
+    option = typer.Option(_flag(name), help=f"{field.description}{shown}", show_default=False, metavar=metavar)
     annotation = Annotated[bool | None, option] if kind is bool else Annotated[str | None, option]
     return inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=None, annotation=annotation)
 

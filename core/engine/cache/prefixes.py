@@ -23,7 +23,7 @@ class Prefixes:
     def longest(self) -> tuple[int, Tensors | None]:
         """The longest beginning of the prompt that has a snapshot, leaving at least one token to read."""
         held = self.store.keys
-        lengths = {int(length) for key in held if (length := key.partition("-")[0]).isdecimal()}
+        lengths = {int(digits) for key in held if (digits := key.partition("-")[0]).isdecimal()}
         found = {n: key for n, key in self._keys(n for n in lengths if n < len(self.prompt)).items() if key in held}
         for key in found.values():  # an edit will want the earlier ones
             self.store.touch(key)

@@ -18,33 +18,61 @@ from core.weights.stored import Stored
 TOKEN_GROUP = 96
 
 
+_ONLY, _ALL = np.array([0]), np.array([2**62])  # a plain matrix is one expert, which takes every token
+
+
 @parallel
-def _multiply_codes(form: int, tiles: np.ndarray, bias: np.ndarray, x: np.ndarray, out: np.ndarray, at: int) -> None:
-    blocks, stride = x.shape[1] // BLOCK, out.strides[0]
+def _multiply_codes(
+    form: int,
+    tiles: np.ndarray,
+    used: np.ndarray,
+    ends: np.ndarray,
+    bias: np.ndarray,
+    x: np.ndarray,
+    out: np.ndarray,
+    at: int,
+) -> None:
+    """`tiles` is [experts, tiles, bytes]. Expert `used[i]` takes the tokens up to `ends[i]`; `at` is a column."""
+    blocks, stride, first = x.shape[1] // BLOCK, out.strides[0], 0
     codes = np.empty((min(len(x), TOKEN_GROUP), blocks, BLOCK), np.int8)
     steps = np.empty((len(codes), blocks, STEP_WORDS), np.float32)
-    for first in range(0, len(x), TOKEN_GROUP):
-        count = min(TOKEN_GROUP, len(x) - first)
-        if count == 1:
-            quantise(x[first], blocks, codes[0], steps[0])
-        else:
-            for t in prange(count):
-                quantise(x[first + t], blocks, codes[t], steps[t])
-        for tile in prange(len(tiles)):
-            row = at + LANES * np.int64(tile)
-            times_codes(form, tiles[tile], blocks, codes, steps, count, bias[row:], out[first, row:], stride)
+    for turn in range(len(used)):
+        own, end = tiles[used[turn]], min(ends[turn], len(x))
+        for start in range(first, end, TOKEN_GROUP):
+            count = min(TOKEN_GROUP, end - start)
+            if count == 1:
+                quantise(x[start], blocks, codes[0], steps[0])
+            else:
+                for t in prange(count):
+                    quantise(x[start + t], blocks, codes[t], steps[t])
+            for tile in prange(len(own)):
+                row = at + LANES * np.int64(tile)
+                times_codes(form, own[tile], blocks, codes, steps, count, bias[row:], out[start, row:], stride)
+        first = end
 
 
 @parallel
-def _multiply_floats(kind: int, tiles: np.ndarray, bias: np.ndarray, x: np.ndarray, out: np.ndarray, at: int) -> None:
-    columns, stride = x.shape[1], out.strides[0]
-    for first in range(0, len(x), TOKEN_GROUP):
-        count = min(TOKEN_GROUP, len(x) - first)
-        for tile in prange(len(tiles)):
-            row = at + LANES * np.int64(tile)
-            times_floats(
-                kind, tiles[tile], columns, x[first], 4 * columns, count, bias[row:], 0, out[first, row:], stride
-            )
+def _multiply_floats(
+    kind: int,
+    tiles: np.ndarray,
+    used: np.ndarray,
+    ends: np.ndarray,
+    bias: np.ndarray,
+    x: np.ndarray,
+    out: np.ndarray,
+    at: int,
+) -> None:
+    columns, stride, first = x.shape[1], out.strides[0], 0
+    for turn in range(len(used)):
+        own, end = tiles[used[turn]], min(ends[turn], len(x))
+        for start in range(first, end, TOKEN_GROUP):
+            count = min(TOKEN_GROUP, end - start)
+            for tile in prange(len(own)):
+                row = at + LANES * np.int64(tile)
+                times_floats(
+                    kind, own[tile], columns, x[start], 4 * columns, count, bias[row:], 0, out[start, row:], stride
+                )
+        first = end
 
 
 @dataclass(frozen=True)
@@ -72,16 +100,25 @@ class PackedMatrix:
         return cls(runs, rows, parts[0].columns, padded)
 
     def __call__(self, x: Tensor) -> Tensor:
+        out = self._product(x, 1, _ONLY, _ALL)
+        return torch.from_numpy(out if self.rows == len(self.bias) else out[:, : self.rows])
+
+    def by_experts(self, x: Tensor, experts: int, used: Sequence[int], counts: Sequence[int]) -> Tensor:
+        assert len(self.runs) == 1 and self.rows % (experts * LANES) == 0 and sum(counts) == len(x)
+        return torch.from_numpy(self._product(x, experts, np.array(used), np.cumsum(counts)))
+
+    def _product(self, x: Tensor, experts: int, used: np.ndarray, ends: np.ndarray) -> np.ndarray:
         values = np.ascontiguousarray(x.numpy())
         assert values.shape[1] == self.columns and values.dtype == np.float32  # the kernels check no bounds
-        out, at = np.empty((len(values), len(self.bias)), np.float32), 0
+        out, at = np.empty((len(values), len(self.bias) // experts), np.float32), 0
         for run in self.runs:  # in order, so that each overwrites the padding of the one before
+            tiles = run.tiles.reshape(experts, -1, run.tiles.shape[1])
             if isinstance(run.layout, Form):
-                _multiply_codes(FORMS.index(run.layout), run.tiles, self.bias, values, out, at)
+                _multiply_codes(FORMS.index(run.layout), tiles, used, ends, self.bias, values, out, at)
             else:
-                _multiply_floats(FLOAT_KINDS.index(run.layout), run.tiles, self.bias, values, out, at)
+                _multiply_floats(FLOAT_KINDS.index(run.layout), tiles, used, ends, self.bias, values, out, at)
             at += run.rows
-        return torch.from_numpy(out if at == len(self.bias) else out[:, :at])
+        return out
 
     def lookup(self, rows: Sequence[int]) -> Tensor:
         (run,) = self.runs

@@ -12,10 +12,10 @@ from llvmlite import ir
 from core.kernels.cpu.packing import BLOCK, block_type
 from core.kernels.cpu.vectors import (
     F32,
+    FLOATS,
     I8,
     I16,
     I32,
-    FLOATS,
     I64,
     INTS,
     LANES,

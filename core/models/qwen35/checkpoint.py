@@ -1,7 +1,7 @@
 """A Qwen3.5 as both formats are read into it, so that one model class serves them.
 
 Tensors have a safetensors checkpoint's names, less the prefix. Three things are settled on the way in: a norm's weight
-is its whole scale, `decay_rate` stands for -exp(A_log), and each expert has its own three matrices.
+is its whole scale, `decay_rate` stands for -exp(A_log), and each expert has its own three names.
 """
 
 from collections.abc import Callable, Mapping

@@ -5,11 +5,12 @@ from typing import Annotated, Literal
 from pydantic import BaseModel, Field, PositiveInt
 
 Shapes = dict[str, tuple[int, int]]
+Sixteens = Annotated[int, Field(gt=0, multiple_of=16)]  # the kernels take these in whole vectors
 
 
 class TextConfig(BaseModel, frozen=True):
     vocab_size: PositiveInt
-    hidden_size: PositiveInt
+    hidden_size: Sixteens
     layer_types: tuple[Literal["linear_attention", "full_attention"], ...]
     max_position_embeddings: PositiveInt
     rms_norm_eps: float
@@ -24,15 +25,15 @@ class TextConfig(BaseModel, frozen=True):
 
     linear_num_key_heads: PositiveInt
     linear_num_value_heads: PositiveInt
-    linear_key_head_dim: Annotated[int, Field(gt=0, multiple_of=16)]
-    linear_value_head_dim: Annotated[int, Field(gt=0, multiple_of=16)]
+    linear_key_head_dim: Sixteens
+    linear_value_head_dim: Sixteens
     linear_conv_kernel_dim: PositiveInt
     tiled_value_heads: bool = False
     """A GGUF orders value heads so that head h pairs with key head h mod K. A checkpoint groups them by key head."""
 
     num_experts: int = 0
     num_experts_per_tok: int = 0
-    moe_intermediate_size: int = 0
+    moe_intermediate_size: Sixteens = 0
     shared_expert_intermediate_size: int = 0
 
     @property

@@ -20,9 +20,12 @@ class Experts:
     """Each token goes to the experts that the router likes best, and to a shared one behind a gate."""
 
     def __init__(self, config: TextConfig, weights: Weights) -> None:
-        self.active = config.num_experts_per_tok
+        self.ops, self.count, self.active = weights.backend, config.num_experts, config.num_experts_per_tok
         self.router = weights.matrix("gate", "shared_expert_gate")
-        self.experts = [Mlp(weights / "experts" / number) for number in range(config.num_experts)]
+        self.gate_proj, self.up_proj, self.down_proj = (
+            weights.matrix(*(f"experts.{number}.{name}_proj" for number in range(self.count)))
+            for name in ("gate", "up", "down")
+        )
         self.shared_expert = Mlp(weights / "shared_expert")
 
     def __call__(self, x: Tensor) -> Tensor:
@@ -30,8 +33,9 @@ class Experts:
         best, chosen = scores.float().topk(self.active)  # [tokens, active]
         chosen, order = chosen.flatten().sort(stable=True)  # so that each expert runs once, on all of its tokens
         used, counts = (found.tolist() for found in chosen.unique_consecutive(return_counts=True))
-        inputs = x[order // self.active].split_with_sizes(counts)
-        results = x.new_empty(len(order), x.shape[1])
-        results[order] = torch.cat([self.experts[expert](rows) for expert, rows in zip(used, inputs, strict=True)])
+        inputs, routes = x[order // self.active], (self.count, used, counts)
+        gate_up = torch.cat([matrix.by_experts(inputs, *routes) for matrix in (self.gate_proj, self.up_proj)], 1)
+        results = torch.empty_like(inputs)
+        results[order] = self.down_proj.by_experts(self.ops.swiglu(gate_up), *routes)
         mixed = (results.view(len(x), self.active, -1) * best.softmax(-1).to(x.dtype)[..., None]).sum(1)
         return mixed + shared_gate.sigmoid() * self.shared_expert(x)
