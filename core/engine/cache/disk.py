@@ -6,7 +6,6 @@ import zlib
 from collections.abc import Mapping
 from pathlib import Path
 
-import torch
 from safetensors import SafetensorError
 from safetensors.torch import load, save
 from torch import Tensor
@@ -33,8 +32,8 @@ class DiskCache:
     def put(self, key: str, tensors: Mapping[str, Tensor]) -> None:
         if key in self.keys or sum(tensor.nbytes for tensor in tensors.values()) > self._budget:
             return
-        data = save({name: tensor.to("cpu", memory_format=torch.contiguous_format) for name, tensor in tensors.items()})
-        with contextlib.suppress(OSError):  # what a full disk cuts short fails its checksum
+        with contextlib.suppress(OSError, MemoryError, RuntimeError):  # what a full disk cuts short fails its checksum
+            data = save({name: tensor.cpu().contiguous() for name, tensor in tensors.items()})
             self._folder.mkdir(mode=0o700, parents=True, exist_ok=True)
             with self._path(key).open("wb") as file:
                 file.writelines([_checksum(data), data])
