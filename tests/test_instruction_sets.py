@@ -55,6 +55,7 @@ def test_each_set_compiles_to_its_own_instructions(name):
     )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", OTHERS)
 def test_kernels_and_whole_replies(name):
     if runs_here(name):
