@@ -84,10 +84,8 @@ class LocalEngine:
             raise RequestError(f"{name} names the token {highest}: use ids below {self._tokenizer.size}.")
 
     def _reading(self, request: Request, prompt: Prompt) -> Reading:
-        loaded, system = (
-            self._loaded,
-            any(message.role == "system" for message in request.messages) or bool(request.tools),
-        )
+        loaded = self._loaded
+        system = bool(request.tools) or any(message.role == "system" for message in request.messages)
         cache = Prefixes(self._store, prompt, repr((loaded.identity, request.owner)), lasting=not request.temporary)
         marks = partial(snapshot_marks, prompt, loaded.end_ids, self._tokenizer.id_of(OPEN), system)
         return Reading(

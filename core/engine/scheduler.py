@@ -84,9 +84,8 @@ class Scheduler:
     def _schedule(self) -> dict[Job, Run]:
         """Every writer, and about one chunk's worth of readers. A reader that has had its turn goes to the back."""
         jobs, runs, room, served = [job for job in self._running if not job.stream.done], {}, self._pace.chunk, set()
-        drafts = (
-            self._pace.drafts // len(jobs) ** 2 if jobs else 0
-        )  # a batch uses the idle arithmetic that drafts would
+        # A batch uses the idle arithmetic that drafts would.
+        drafts = self._pace.drafts // len(jobs) ** 2 if jobs else 0
         for job in jobs:
             if job.reading and room <= 0:
                 continue
