@@ -11,6 +11,7 @@ os.environ.setdefault("NUMBA_CACHE_DIR", str(Path(__file__).parent.parent / ".py
 _scratch = tempfile.TemporaryDirectory()
 os.environ |= {
     "MULL_HOME": f"{_scratch.name}/home",
+    "MULL_DEVICE": "cpu",
     "GRADIO_TEMP_DIR": f"{_scratch.name}/gradio",
     "GRADIO_ANALYTICS_ENABLED": "False",
 }

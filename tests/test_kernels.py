@@ -107,7 +107,8 @@ def test_parts_of_mixed_types_and_odd_sizes_stack_with_a_bias():
 
 @pytest.mark.parametrize("kind", [Kind.Q4_K, Kind.Q6_K, Kind.BF16])
 def test_experts_match(kind):
-    stored, x, routes = random_matrix(kind, 5 * 32, 256), torch.randn(110, 256), (5, [0, 3, 4], [1, 100, 9])
+    stored, x = random_matrix(kind, 5 * 32, 256), torch.randn(110, 256)
+    routes = 5, torch.tensor([0, *[3] * 100, *[4] * 9])
     assert error(KERNELS.matrix(stored).by_experts(x, *routes), TWINS.matrix(stored).by_experts(x, *routes)) < 0.01
 
 

@@ -23,7 +23,7 @@ class Pace(NamedTuple):
     drafts: int  # drafted tokens in a step, over all jobs
 
 
-CPU_PACE, GPU_PACE = Pace(192, 11), Pace(2048, 32)
+CPU_PACE, GPU_PACE = Pace(192, 11), Pace(2048, 15)
 
 
 class Scheduler:

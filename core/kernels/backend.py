@@ -1,6 +1,6 @@
 """The operations that a model is written in. `TorchBackend` is their definition in code."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Protocol
 
@@ -10,6 +10,10 @@ from torch import Tensor
 from core.kernels.state import AttentionState, DeltaState
 from core.weights.stored import Stored
 
+Linear = Callable[[Tensor], Tensor]
+Piece = Callable[..., Sequence[Tensor]]
+"""A function of tensors alone, the first of which has a row for each token."""
+
 
 class Matrix(Protocol):
     """A weight matrix, in whatever form its backend keeps it."""
@@ -17,8 +21,8 @@ class Matrix(Protocol):
     def __call__(self, x: Tensor) -> Tensor:
         """[tokens, columns] to [tokens, rows]."""
 
-    def by_experts(self, x: Tensor, experts: int, used: Sequence[int], counts: Sequence[int]) -> Tensor:
-        """For a stack of `experts` equal matrices: the next `counts[i]` tokens go through number `used[i]`."""
+    def by_experts(self, x: Tensor, experts: int, chosen: Tensor) -> Tensor:
+        """For a stack of `experts` equal matrices: token i goes through number `chosen[i]`, which is sorted."""
 
     def lookup(self, rows: Sequence[int]) -> Tensor:
         """The given rows themselves: an embedding."""
@@ -53,8 +57,14 @@ class Backend(Protocol):
     def matrix(self, *parts: Stored, bias: Tensor | None = None) -> Matrix:
         """The parts' rows stacked into one matrix: projections that share an input cost one call."""
 
+    def bulk_matrix(self, stored: Stored, bias: Tensor | None) -> Linear:
+        """A matrix that always meets many tokens at once, so that arithmetic bounds it rather than memory."""
+
     def bytes_for(self, stored: Stored) -> int:
         """The memory that `matrix` needs for this tensor."""
+
+    def replayable(self, piece: Piece) -> Piece:
+        """The same function, made cheap to call again and again."""
 
     def rms_norm(self, x: Tensor, weight: Tensor, eps: float) -> Tensor: ...
 

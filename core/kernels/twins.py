@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from core.kernels.backend import DeltaWeights
+from core.kernels.backend import DeltaWeights, Piece
 from core.kernels.state import AttentionState, DeltaState
 from core.weights.stored import Stored
 
@@ -22,8 +22,11 @@ class DenseMatrix:
     def __call__(self, x: Tensor) -> Tensor:
         return F.linear(x, self.weight, self.bias)
 
-    def by_experts(self, x: Tensor, experts: int, used: Sequence[int], counts: Sequence[int]) -> Tensor:
+    def by_experts(self, x: Tensor, experts: int, chosen: Tensor) -> Tensor:
         stack = self.weight.unflatten(0, (experts, -1))
+        if x.is_cuda and torch.cuda.is_current_stream_capturing():  # a graph cannot ask which were chosen
+            return (stack[chosen] @ x[..., None])[..., 0]
+        used, counts = (found.tolist() for found in chosen.unique_consecutive(return_counts=True))
         return torch.cat([F.linear(own, stack[n]) for n, own in zip(used, x.split_with_sizes(counts), strict=True)])
 
     def lookup(self, rows: Sequence[int]) -> Tensor:
@@ -33,7 +36,7 @@ class DenseMatrix:
         return DenseMatrix(self.weight[:count], None if self.bias is None else self.bias[:count])
 
 
-@dataclass(frozen=True)
+@dataclass
 class TorchBackend:
     """See `Backend` for what each operation means. Quantised weights are widened to `dtype`."""
 
@@ -48,8 +51,14 @@ class TorchBackend:
                 target[start:stop] = torch.from_numpy(part.floats(start, stop))
         return DenseMatrix(weight, None if bias is None else bias.to(weight))
 
+    def bulk_matrix(self, stored: Stored, bias: Tensor | None) -> DenseMatrix:
+        return self.matrix(stored, bias=bias)
+
     def bytes_for(self, stored: Stored) -> int:
         return stored.size * self.dtype.itemsize
+
+    def replayable(self, piece: Piece) -> Piece:
+        return piece
 
     def rms_norm(self, x: Tensor, weight: Tensor, eps: float) -> Tensor:
         return F.rms_norm(x.float(), weight.shape, weight, eps).to(x.dtype)
@@ -104,17 +113,19 @@ class TorchBackend:
         qk = qk * torch.rsqrt(qk.square().sum(-1, keepdim=True) + 1e-6)
         q, k = qk[:, :, weights.key_head_of].unbind(1)
         log_decay = weights.decay_rate * F.softplus(a + weights.dt_bias)
-        steps = (q * weights.key_size**-0.5, k, v.unflatten(-1, (heads, -1)), log_decay, b.sigmoid())
-        chunks = zip(*(x.transpose(0, 1).split(DELTA_CHUNK, 1) for x in steps), strict=True)
-        out = torch.cat([_delta_rule(state, *chunk) for chunk in chunks], 1).transpose(0, 1)
+        out = self.delta_rule(
+            state, q * weights.key_size**-0.5, k, v.unflatten(-1, (heads, -1)), log_decay, b.sigmoid()
+        )
         return (self.rms_norm(out, weights.norm, weights.eps).flatten(1) * F.silu(z)).to(projected.dtype)
 
+    def delta_rule(self, state: DeltaState, q: Tensor, k: Tensor, v: Tensor, log_decay: Tensor, beta: Tensor) -> Tensor:
+        """For each token of [tokens, heads, size]: S = decay S, then S += k (beta (v - k S)), and out = q S."""
+        chunks = zip(*(x.transpose(0, 1).split(DELTA_CHUNK, 1) for x in (q, k, v, log_decay, beta)), strict=True)
+        return torch.cat([_delta_chunk(state, *chunk) for chunk in chunks], 1).transpose(0, 1)
 
-def _delta_rule(state: DeltaState, q: Tensor, k: Tensor, v: Tensor, log_decay: Tensor, beta: Tensor) -> Tensor:
-    """For each token of [heads, tokens, size]: S = decay S, then S += k (beta (v - k S)), and out = q S.
 
-    A token's correction depends linearly on those before it, so one triangular solve gives a whole chunk's.
-    """
+def _delta_chunk(state: DeltaState, q: Tensor, k: Tensor, v: Tensor, log_decay: Tensor, beta: Tensor) -> Tensor:
+    """Heads come first. A token's correction depends linearly on those before it: one triangular solve gives all."""
     elapsed, beta = log_decay.cumsum(-1)[..., None], beta[..., None]
     fading = (elapsed - elapsed.mT).clamp(max=0).exp().tril()  # how much of token j is left at token i
     kept = elapsed.exp()  # how much of the old state is

@@ -10,7 +10,7 @@ from torch import Tensor
 from core.engine.cache.store import Store, Tensors
 from core.prompt.segments import Media, Prompt
 
-FORMAT = 1  # raise it when a model's saved state, or the kernels' layout of it, changes
+FORMAT = 2  # raise it when a model's saved state, or the kernels' layout of it, changes
 
 
 @dataclass(frozen=True)

@@ -8,10 +8,11 @@ import torch
 from gguf import GGMLQuantizationType as Kind
 from torch import Tensor
 
-from core.kernels.backend import DeltaWeights
+from core.kernels.backend import DeltaWeights, Linear, Piece
 from core.kernels.cpu import attention, delta, pointwise
 from core.kernels.cpu.packing import layout_of, tile_bytes
 from core.kernels.cpu.products import PackedMatrix
+from core.kernels.cpu.shorts import ShortMatrix
 from core.kernels.cpu.vectors import LANES
 from core.kernels.state import AttentionState, DeltaState
 from core.weights.stored import Stored
@@ -31,8 +32,14 @@ class CpuBackend:
     def matrix(self, *parts: Stored, bias: Tensor | None = None) -> PackedMatrix:
         return PackedMatrix.of([part.converted(self.weight_kind or part.kind) for part in parts], bias)
 
+    def bulk_matrix(self, stored: Stored, bias: Tensor | None) -> Linear:
+        return ShortMatrix(stored, bias) if ShortMatrix.suits(stored) else self.matrix(stored, bias=bias)
+
     def bytes_for(self, stored: Stored) -> int:
         return stored.rows * tile_bytes(layout_of(self.weight_kind or stored.kind), stored.columns) // LANES
+
+    def replayable(self, piece: Piece) -> Piece:
+        return piece
 
     def rms_norm(self, x: Tensor, weight: Tensor, eps: float) -> Tensor:
         out = np.empty(x.shape, np.float32)

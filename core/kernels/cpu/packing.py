@@ -50,7 +50,7 @@ class Packed:
     def of(cls, parts: Sequence[Stored]) -> "Packed":
         """Stack parts of one layout. Only the last may end inside a tile."""
         layout, rows = layout_of(parts[0].kind), sum(part.rows for part in parts)
-        tiles = _aligned_zeros(math.ceil(rows / LANES), tile_bytes(layout, parts[0].columns))
+        tiles = aligned_zeros(math.ceil(rows / LANES), tile_bytes(layout, parts[0].columns))
         first = 0
         for part in parts:
             for start, stop in part.spans(LANES):
@@ -83,7 +83,7 @@ def _bits_type(kind: Kind) -> type[np.unsignedinteger]:
     return np.uint32 if kind == Kind.F32 else np.uint16
 
 
-def _aligned_zeros(count: int, size: int) -> np.ndarray:
+def aligned_zeros(count: int, size: int) -> np.ndarray:
     """Bytes that start on a cache line, so that no vector straddles two."""
     spare = np.zeros(count * size + 64, np.uint8)
     return spare[-spare.ctypes.data % 64 :][: count * size].reshape(count, size)

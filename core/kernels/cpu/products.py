@@ -103,9 +103,10 @@ class PackedMatrix:
         out = self._product(x, 1, _ONLY, _ALL)
         return torch.from_numpy(out if self.rows == len(self.bias) else out[:, : self.rows])
 
-    def by_experts(self, x: Tensor, experts: int, used: Sequence[int], counts: Sequence[int]) -> Tensor:
-        assert len(self.runs) == 1 and self.rows % (experts * LANES) == 0 and sum(counts) == len(x)
-        return torch.from_numpy(self._product(x, experts, np.array(used), np.cumsum(counts)))
+    def by_experts(self, x: Tensor, experts: int, chosen: Tensor) -> Tensor:
+        assert len(self.runs) == 1 and self.rows % (experts * LANES) == 0 and len(chosen) == len(x)
+        used, counts = np.unique(chosen.numpy(), return_counts=True)
+        return torch.from_numpy(self._product(x, experts, used, counts.cumsum()))
 
     def _product(self, x: Tensor, experts: int, used: np.ndarray, ends: np.ndarray) -> np.ndarray:
         values = np.ascontiguousarray(x.numpy())

@@ -159,6 +159,13 @@ class Emitter:
                 totals = [self.ir.add(x, self._widen(own, 1 << shift)) for x, own in zip(totals, sums, strict=True)]
         return totals
 
+    def add_pairs(self, total: Value, a: Value, b: Value) -> Value:
+        """To each lane, the products of its two 16-bit numbers. The sums wrap around."""
+        if INSTRUCTION_SET == "avx512-vnni":
+            return self._call("llvm.x86.avx512.vpdpwssd.512", INTS, total, a, b)
+        products = self._x86("pmaddw.d", "pmadd.wd", INTS, *(self.ir.bitcast(x, SHORTS) for x in (a, b)))
+        return self._pinned(self.ir.add(total, products))
+
     def _pairs(self, codes: Value, x: Value) -> Value:
         """Unsigned bytes times signed bytes, with neighbours added."""
         b = self.ir
@@ -203,9 +210,9 @@ class Emitter:
         kind = ir.FunctionType(result, [argument.type for argument in arguments])
         return self.ir.call(cgutils.get_or_insert_function(self.ir.module, kind, name), arguments)
 
-    def accumulators(self, count: int) -> list[Value]:
-        """Float vectors that start at zero and live across the turns of a loop."""
-        return [cgutils.alloca_once_value(self.ir, FLOATS(None)) for _ in range(count)]
+    def accumulators(self, count: int, kind: Value = FLOATS) -> list[Value]:
+        """Vectors that start at zero and live across the turns of a loop."""
+        return [cgutils.alloca_once_value(self.ir, kind(None)) for _ in range(count)]
 
     def accumulate(self, accumulator: Value, a: Value, b: Value) -> None:
         self.ir.store(self.fma(a, b, self.ir.load(accumulator)), accumulator)

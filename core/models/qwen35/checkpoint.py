@@ -12,7 +12,7 @@ from gguf import GGMLQuantizationType as Kind
 from torch import Tensor
 
 from core.errors import LoadError
-from core.kernels.backend import Backend, Matrix
+from core.kernels.backend import Backend, Linear, Matrix
 from core.media.sizing import Sizing
 from core.models.qwen35.config import TextConfig, VisionConfig
 from core.prompt.tokenizer import Tokenizer
@@ -100,11 +100,18 @@ class Weights:
 
     def matrix(self, *modules: str) -> Matrix:
         """The modules' weights as one matrix. A lone module brings its bias."""
-        parts = [self.tensors[f"{self.prefix}{module}.weight"] for module in modules]
-        bias = self.vector(f"{modules[0]}.bias") if f"{modules[0]}.bias" in self else None
-        matrix = self.backend.matrix(*parts, bias=bias)
-        self.loaded(sum(part.size for part in parts))
-        return matrix
+        return self.backend.matrix(*map(self._taken, modules), bias=self._bias(modules[0]))
+
+    def bulk_matrix(self, module: str) -> Linear:
+        return self.backend.bulk_matrix(self._taken(module), self._bias(module))
+
+    def _taken(self, module: str) -> Stored:
+        stored = self.tensors[f"{self.prefix}{module}.weight"]
+        self.loaded(stored.size)
+        return stored
+
+    def _bias(self, module: str) -> Tensor | None:
+        return self.vector(f"{module}.bias") if f"{module}.bias" in self else None
 
     def table(self, name: str) -> Tensor:
         """A small tensor, as float32."""

@@ -7,7 +7,6 @@ from core.kernels.state import AttentionState
 from core.models.qwen35.batch import Batch, State
 from core.models.qwen35.checkpoint import Weights
 from core.models.qwen35.config import TextConfig
-from core.models.qwen35.mixers import GatedAttention
 from core.models.qwen35.text import Layer, TextModel
 
 # The whole output head would cost a third of a step for each draft. Low ids are the common tokens.
@@ -23,8 +22,6 @@ class DraftHead:
         self.pre_fc_norm_hidden = weights.vector("pre_fc_norm_hidden.weight")
         self.fc, self.norm = weights.matrix("fc"), weights.vector("norm.weight")
         self.layer = Layer(config, weights / "layers" / 0, "full_attention")
-        assert isinstance(self.layer.mixer, GatedAttention)
-        self.attention = self.layer.mixer
         self.lm_head = text.lm_head.first_rows(min(COMMON_TOKENS, vocabulary))
 
     def _joined(self, embeddings: Tensor, hidden: Tensor) -> Tensor:
@@ -36,8 +33,9 @@ class DraftHead:
 
     def remember(self, embeddings: Tensor, hidden: Tensor, batch: Batch, states: list[AttentionState]) -> None:
         """Keep up with the model. `hidden` holds the state before each token; only keys and values are needed."""
-        x = self.ops.rms_norm(self._joined(embeddings, hidden), self.layer.input_layernorm, self.eps)
-        self.attention.remember(x, batch, states)
+        _, k, v, _ = self.layer.project(self._joined(embeddings, hidden), batch.cos, batch.sin)
+        for share in batch.shares(states, k, v):
+            self.ops.append(*share)
 
     def draft(self, state: State, token: int, count: int) -> list[int]:
         """Tokens to follow `token`, for as long as the head is sure of them. The state is left as it was."""

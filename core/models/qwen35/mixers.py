@@ -1,4 +1,7 @@
-"""The two ways in which a layer lets tokens see each other."""
+"""The two ways in which a layer lets tokens see each other.
+
+Each has three parts: `project` and `out_proj` see all requests' tokens at once, and `mix` one request's with its state.
+"""
 
 from collections.abc import Sequence
 
@@ -7,7 +10,6 @@ from torch import Tensor
 
 from core.kernels.backend import DeltaWeights
 from core.kernels.state import AttentionState, DeltaState
-from core.models.qwen35.batch import Batch
 from core.models.qwen35.checkpoint import Weights
 from core.models.qwen35.config import TextConfig
 
@@ -31,6 +33,7 @@ class GatedDeltaNet:
             key_size=config.linear_key_head_dim,
             eps=config.rms_norm_eps,
         )
+        self._advance = self.ops.replayable(self._advanced)
 
     def new_state(self) -> DeltaState:
         config, zeros = self.config, self.weights.conv.new_zeros
@@ -39,14 +42,19 @@ class GatedDeltaNet:
             matrix=zeros(config.linear_num_value_heads, config.linear_key_head_dim, config.linear_value_head_dim),
         )
 
-    def __call__(self, x: Tensor, batch: Batch, states: Sequence[object]) -> Tensor:
-        return self.out_proj(batch.each(self._mix, states, self.in_proj(x)))
+    def project(self, x: Tensor, cos: Tensor, sin: Tensor) -> Sequence[Tensor]:
+        return [self.in_proj(x)]
 
-    def _mix(self, projected: Tensor, state: DeltaState) -> Tensor:
+    def mix(self, projected: Tensor, state: DeltaState) -> Tensor:
         return state.advance(projected, self._rule)
 
     def _rule(self, projected: Tensor, state: DeltaState) -> Tensor:
-        return self.ops.gated_delta(projected, self.weights, state)
+        out, state.window, state.matrix = self._advance(projected, state.window, state.matrix)
+        return out
+
+    def _advanced(self, projected: Tensor, window: Tensor, matrix: Tensor) -> Sequence[Tensor]:
+        state = DeltaState(window, matrix)
+        return self.ops.gated_delta(projected, self.weights, state), state.window, state.matrix
 
 
 class GatedAttention:
@@ -54,27 +62,23 @@ class GatedAttention:
 
     def __init__(self, config: TextConfig, weights: Weights) -> None:
         self.config, self.ops = config, weights.backend
-        self.qkv_proj, self.o_proj = weights.matrix("q_proj", "k_proj", "v_proj"), weights.matrix("o_proj")
+        self.qkv_proj, self.out_proj = weights.matrix("q_proj", "k_proj", "v_proj"), weights.matrix("o_proj")
         self.q_norm, self.k_norm = weights.vector("q_norm.weight"), weights.vector("k_norm.weight")
 
     def new_state(self) -> AttentionState:
         return self.ops.attention_state(self.config.num_key_value_heads, self.config.head_dim)
 
-    def __call__(self, x: Tensor, batch: Batch, states: Sequence[object]) -> Tensor:
-        gated, k, v = self._project(x, batch)
-        q, gate = self._placed(gated[:, 0::2], self.q_norm, batch), gated[:, 1::2]  # each head's query, then its gate
-        return self.o_proj((batch.each(self.ops.attend, states, q, k, v) * gate.sigmoid()).flatten(1))
-
-    def remember(self, x: Tensor, batch: Batch, states: Sequence[object]) -> None:
-        """Add the tokens' keys and values, and compute nothing else."""
-        for share in batch.shares(states, *self._project(x, batch)[1:]):
-            self.ops.append(*share)
-
-    def _project(self, x: Tensor, batch: Batch) -> tuple[Tensor, Tensor, Tensor]:
+    def project(self, x: Tensor, cos: Tensor, sin: Tensor) -> Sequence[Tensor]:
+        """Queries, keys, values and gates."""
         config = self.config
         heads = self.qkv_proj(x).view(len(x), -1, config.head_dim)
         gated, k, v = heads.split_with_sizes([2 * config.num_attention_heads, *2 * [config.num_key_value_heads]], 1)
-        return gated, self._placed(k, self.k_norm, batch), v
+        q, gate = gated[:, 0::2], gated[:, 1::2]  # each head's query, then its gate
+        q, k = (
+            self.ops.rotary(self.ops.rms_norm(own, norm, config.rms_norm_eps), cos, sin)
+            for own, norm in ((q, self.q_norm), (k, self.k_norm))
+        )
+        return q, k, v, gate.sigmoid()
 
-    def _placed(self, heads: Tensor, norm: Tensor, batch: Batch) -> Tensor:
-        return self.ops.rotary(self.ops.rms_norm(heads, norm, self.config.rms_norm_eps), batch.cos, batch.sin)
+    def mix(self, q: Tensor, k: Tensor, v: Tensor, gate: Tensor, state: AttentionState) -> Tensor:
+        return (self.ops.attend(q, k, v, state) * gate).flatten(1)

@@ -32,8 +32,7 @@ class Experts:
         scores, shared_gate = self.router(x).tensor_split([-1], 1)
         best, chosen = scores.float().topk(self.active)  # [tokens, active]
         chosen, order = chosen.flatten().sort(stable=True)  # so that each expert runs once, on all of its tokens
-        used, counts = (found.tolist() for found in chosen.unique_consecutive(return_counts=True))
-        inputs, routes = x[order // self.active], (self.count, used, counts)
+        inputs, routes = x[order // self.active], (self.count, chosen)
         gate_up = torch.cat([matrix.by_experts(inputs, *routes) for matrix in (self.gate_proj, self.up_proj)], 1)
         results = torch.empty_like(inputs)
         results[order] = self.down_proj.by_experts(self.ops.swiglu(gate_up), *routes)

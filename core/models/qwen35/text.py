@@ -22,10 +22,17 @@ class Layer:
             GatedDeltaNet(config, weights / "linear_attn") if linear else GatedAttention(config, weights / "self_attn")
         )
         self.mlp = Experts(config, weights / "mlp") if config.num_experts else Mlp(weights / "mlp")
+        self.project, self._finish = map(self.ops.replayable, (self._projected, self._finished))
 
     def __call__(self, x: Tensor, batch: Batch, states: Sequence[object]) -> Tensor:  # x: [tokens, hidden]
-        x = x + self.mixer(self.ops.rms_norm(x, self.input_layernorm, self.eps), batch, states)
-        return x + self.mlp(self.ops.rms_norm(x, self.post_attention_layernorm, self.eps))
+        return self._finish(x, batch.each(self.mixer.mix, states, *self.project(x, batch.cos, batch.sin)))[0]
+
+    def _projected(self, x: Tensor, cos: Tensor, sin: Tensor) -> Sequence[Tensor]:
+        return self.mixer.project(self.ops.rms_norm(x, self.input_layernorm, self.eps), cos, sin)
+
+    def _finished(self, x: Tensor, mixed: Tensor) -> Sequence[Tensor]:
+        x = x + self.mixer.out_proj(mixed)
+        return [x + self.mlp(self.ops.rms_norm(x, self.post_attention_layernorm, self.eps))]
 
 
 class Rotary:

@@ -26,8 +26,8 @@ class Block:
     def __init__(self, config: VisionConfig, weights: Weights) -> None:
         self.ops, self.heads = weights.backend, config.num_heads
         self.norm1, self.norm2 = LayerNorm(weights / "norm1"), LayerNorm(weights / "norm2")
-        self.qkv, self.proj = weights.matrix("attn.qkv"), weights.matrix("attn.proj")
-        self.linear_fc1, self.linear_fc2 = weights.matrix("mlp.linear_fc1"), weights.matrix("mlp.linear_fc2")
+        self.qkv, self.proj = weights.bulk_matrix("attn.qkv"), weights.bulk_matrix("attn.proj")
+        self.linear_fc1, self.linear_fc2 = weights.bulk_matrix("mlp.linear_fc1"), weights.bulk_matrix("mlp.linear_fc2")
 
     def __call__(self, x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:  # x: [patches, width]
         ops = self.ops
@@ -39,12 +39,15 @@ class Block:
 class VisionTower:
     def __init__(self, config: VisionConfig, weights: Weights) -> None:
         self.config, self.ops = config, weights.backend
-        self.patch_embed = weights.matrix("patch_embed.proj")
+        self.patch_embed = weights.bulk_matrix("patch_embed.proj")
         side = math.isqrt(config.num_position_embeddings)
         self.pos_embed = weights.table("pos_embed.weight").view(1, side, side, -1).permute(0, 3, 1, 2)
         self.blocks = [Block(config, weights / "blocks" / number) for number in range(config.depth)]
         self.norm = LayerNorm(weights / "merger.norm")
-        self.linear_fc1, self.linear_fc2 = weights.matrix("merger.linear_fc1"), weights.matrix("merger.linear_fc2")
+        self.linear_fc1, self.linear_fc2 = (
+            weights.bulk_matrix("merger.linear_fc1"),
+            weights.bulk_matrix("merger.linear_fc2"),
+        )
 
     def __call__(self, frames: np.ndarray) -> Generator[float, None, Tensor]:
         """Pauses after each block, with the share done, so that a large picture can be stopped and holds nobody up."""
