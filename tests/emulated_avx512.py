@@ -7,7 +7,7 @@ their logic and their batch sizes. That the real instructions compile is checked
 import os
 
 from core.kernels.cpu import vectors
-from core.kernels.cpu.vectors import INTS, Emitter, filled
+from core.kernels.cpu.vectors import INTS, SHORTS, Emitter, filled
 
 real_call = Emitter._call
 
@@ -24,6 +24,9 @@ def call(self, name, result, *arguments):
         return real_call(self, name, result, *arguments)
     if "vpdpbusd" in name:
         return dot_of_fours(self.ir, *arguments)
+    if "vpdpwssd" in name:
+        pairs = (self.ir.bitcast(words, SHORTS) for words in arguments[1:])
+        return self.ir.add(arguments[0], call(self, "llvm.x86.avx512.pmaddw.d.512", INTS, *pairs))
     narrow = {"pmaddubs.w": "pmadd.ub.sw", "pmaddw.d": "pmadd.wd", "pshuf.b": "pshuf.b"}[name[16:-4]]
     half, count = vectors.ir.VectorType(result.element, result.count // 2), arguments[0].type.count // 2
     parts = ([self._pick(x, x, range(at, at + count)) for x in arguments] for at in (0, count))

@@ -18,7 +18,10 @@ ASSEMBLY = """
 import numba
 from core.kernels.cpu import tiles, vectors
 tiles.FORMS = tiles.FORMS[4::3]  # a table, and six bits
-product = numba.njit(lambda a, n: tiles.times_codes(n, a, n, a, a, n, a, a, n))
+@numba.njit
+def product(a, n):
+    tiles.times_codes(n, a, n, a, a, n, a, a, n)
+    tiles.times_shorts(a, n, a, a, a, a, a, n)
 product.compile((numba.uint8[::1], numba.int64))
 print(vectors.INSTRUCTION_SET, *product.inspect_asm().values())
 """
@@ -48,11 +51,9 @@ def on_x86():
 def test_each_set_compiles_to_its_own_instructions(name):
     assembly = python("-c", ASSEMBLY, **target(name))
     assert assembly.split()[0] == name
-    assert ("vpdpbusd" in assembly, "zmm" in assembly, "ymm" in assembly or "zmm" in assembly) == (
-        name == "avx512-vnni",
-        name.startswith("avx512"),
-        name != "portable",
-    )
+    assert ("vpdpbusd" in assembly) == ("vpdpwssd" in assembly) == (name == "avx512-vnni")
+    assert ("zmm" in assembly) == name.startswith("avx512")
+    assert ("ymm" in assembly or "zmm" in assembly) == (name != "portable")
 
 
 @pytest.mark.slow
@@ -62,7 +63,6 @@ def test_kernels_and_whole_replies(name):
         python("-m", "pytest", "-q", "tests/test_kernels.py", REPLY, **target(name))
     else:
         cache = f"{os.environ['NUMBA_CACHE_DIR']}/emulated-{name}"
-        products = ("-k", "products or overflow or experts or stack")
         python(
             "-m",
             "pytest",
@@ -70,7 +70,7 @@ def test_kernels_and_whole_replies(name):
             "-p",
             "tests.emulated_avx512",
             "tests/test_kernels.py",
-            *products,
+            REPLY,
             EMULATED_SET=name,
             NUMBA_CACHE_DIR=cache,
         )

@@ -117,6 +117,22 @@ def test_float_widths_need_not_be_multiples_of_anything():
     assert error(KERNELS.matrix(stored)(x), TWINS.matrix(stored)(x)) < 1e-5
 
 
+@pytest.mark.parametrize("kind", [Kind.F16, Kind.BF16, Kind.Q8_0])
+@pytest.mark.parametrize("tokens", [1, 223])
+def test_bulk_products_match(kind, tokens):
+    stored, bias, x = random_matrix(kind, 48, 1120), torch.randn(48), torch.randn(tokens, 1120)
+    x[0, 7], x[1:2] = 300, 0
+    ours, twin = KERNELS.bulk_matrix(stored, bias)(x), TWINS.bulk_matrix(stored, bias)(x)
+    assert max(map(error, ours, twin)) < (0.02 if kind == Kind.Q8_0 else 1e-3)
+
+
+@pytest.mark.parametrize("row", [np.ones(4304), -np.ones(4304), np.eye(4304)[5], np.arange(4304) < 2])
+def test_a_row_times_itself_does_not_overflow_in_16_bits(row):
+    stored = Stored.of(np.tile(row, (16, 1))).converted(Kind.F16)
+    x = torch.from_numpy(stored.floats())
+    assert error(KERNELS.bulk_matrix(stored, None)(x), x @ x.T) < 2e-3
+
+
 @pytest.mark.parametrize(
     ("name", "arguments"),
     [
@@ -129,7 +145,8 @@ def test_float_widths_need_not_be_multiples_of_anything():
 )
 def test_small_steps_match(name, arguments):
     values = arguments()
-    torch.testing.assert_close(getattr(KERNELS, name)(*values), getattr(TWINS, name)(*values), rtol=1e-4, atol=1e-5)
+    expected = getattr(TWINS, name)(*values)
+    torch.testing.assert_close(getattr(KERNELS, name)(*values), expected, rtol=1e-4, atol=1e-5)
 
 
 @pytest.mark.parametrize("threads", [1, 16])

@@ -46,3 +46,10 @@ def test_products_lose_no_more_than_rounding_to_q8_0(layers, kind):
         twin = TWINS.matrix(stored)
         allowed = 1e-5 if kind == Kind.F16 else 1.1 * error(twin(rounded), twin(x))
         assert error(KERNELS.matrix(stored)(x), twin(x)) < allowed
+
+
+def test_16_bit_products_lose_under_half_of_what_bfloat16_would(layers):
+    for weight, x in layers:
+        stored = Stored.of(weight.numpy()).converted(Kind.F16)
+        twin = TWINS.matrix(stored)
+        assert error(KERNELS.bulk_matrix(stored, None)(x), twin(x)) < error(twin(x.bfloat16().float()), twin(x)) / 2

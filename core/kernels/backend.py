@@ -73,7 +73,8 @@ class Backend(Protocol):
     def swiglu(self, gate_up: Tensor) -> Tensor:
         """SiLU of each row's first half, times its second half."""
 
-    def gelu_tanh(self, x: Tensor) -> Tensor: ...
+    def gelu_tanh(self, x: Tensor) -> Tensor:
+        """May overwrite `x`."""
 
     def rotary(self, x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
         """Turn dimensions i and i + r of [tokens, heads, size] by the angles [tokens, r]; leave the rest."""

@@ -1,6 +1,7 @@
 """How many threads the arithmetic uses."""
 
 import contextlib
+import functools
 import math
 from pathlib import Path
 
@@ -9,6 +10,7 @@ import psutil
 import torch
 
 
+@functools.cache
 def available_cores() -> int:
     """Physical cores, or fewer if this process may not use them all: a thread without a core holds up the rest."""
     cores = min(psutil.cpu_count(logical=False) or 1, _usable_processors())

@@ -8,7 +8,7 @@ import numpy as np
 from numba import float32, prange
 
 from core.kernels.cpu.jit import helper, parallel
-from core.kernels.cpu.scalars import exp, half_bits
+from core.kernels.cpu.scalars import exp, half_bits, highest
 from core.kernels.cpu.tiles import times_halves
 from core.kernels.cpu.vectors import LANES
 
@@ -42,17 +42,15 @@ def _weigh(scores: np.ndarray, seen: int, softmax: np.ndarray, sums: np.ndarray)
 
     `softmax` is the row's highest score and total weight so far; `sums` is rescaled when the highest changes.
     """
-    highest = softmax[0]
-    for i in range(seen):
-        highest = max(highest, scores[i])
-    if highest > softmax[0]:
-        factor = exp(softmax[0] - highest)
-        softmax[0], softmax[1] = highest, softmax[1] * factor
+    peak = highest(scores[:seen], softmax[0])
+    if peak > softmax[0]:
+        factor = exp(softmax[0] - peak)
+        softmax[0], softmax[1] = peak, softmax[1] * factor
         for i in range(len(sums)):
             sums[i] *= factor
     total = float32(0)
     for i in range(seen):
-        scores[i] = exp(scores[i] - highest)
+        scores[i] = exp(scores[i] - peak)
         total += scores[i]
     softmax[1] += total
     for i in range(seen, len(scores)):
@@ -105,15 +103,13 @@ def _run_task(
 @helper
 def _merge(softmax: np.ndarray, sums: np.ndarray, head: int, row: int, out: np.ndarray) -> None:
     """Join the shares of one query row."""
-    highest, total = float32(LOWEST), float32(0)
+    peak, total = highest(softmax[:, head, row, 0], LOWEST), float32(0)
     for share in range(len(sums)):
-        highest = max(highest, softmax[share, head, row, 0])
-    for share in range(len(sums)):
-        total += softmax[share, head, row, 1] * exp(softmax[share, head, row, 0] - highest)
+        total += softmax[share, head, row, 1] * exp(softmax[share, head, row, 0] - peak)
     for i in range(len(out)):
         out[i] = 0
     for share in range(len(sums)):
-        factor = exp(softmax[share, head, row, 0] - highest) / total
+        factor = exp(softmax[share, head, row, 0] - peak) / total
         for i in range(len(out)):
             out[i] += sums[share, head, row, i] * factor
 
@@ -148,6 +144,7 @@ def attend(
             own_softmax,
             own_sums,
         )
-    for t in range(tokens):
+    for t in prange(tokens):
         for query_head in range(q.shape[1]):
-            _merge(softmax, sums, query_head // group, t * group + query_head % group, out[t, query_head])
+            row = np.int64(t) * group + query_head % group
+            _merge(softmax, sums, query_head // group, row, out[t, query_head])

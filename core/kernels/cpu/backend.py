@@ -59,8 +59,7 @@ class CpuBackend:
         return torch.from_numpy(out)
 
     def gelu_tanh(self, x: Tensor) -> Tensor:
-        out = np.empty(x.shape, np.float32)
-        pointwise.gelu_tanh(_array(x), out)
+        pointwise.gelu_tanh(out := _array(x))
         return torch.from_numpy(out)
 
     def rotary(self, x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:

@@ -8,17 +8,20 @@ bits and a fourth in their top two.
 
 import math
 from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
+from itertools import accumulate
 
 import gguf
 import numpy as np
 from gguf import GGMLQuantizationType as Kind
 
 from core.kernels.cpu.vectors import LANES
+from core.kernels.threads import available_cores
 from core.weights.forms import FLOAT_KINDS, TABLE, Codes, Form, form_of, read_codes
 from core.weights.stored import Stored
 
-BLOCK = 32
+BLOCK, MOST_PACKERS = 32, 4
 Layout = Form | Kind
 
 
@@ -51,16 +54,19 @@ class Packed:
         """Stack parts of one layout. Only the last may end inside a tile."""
         layout, rows = layout_of(parts[0].kind), sum(part.rows for part in parts)
         tiles = aligned_zeros(math.ceil(rows / LANES), tile_bytes(layout, parts[0].columns))
-        first = 0
-        for part in parts:
-            for start, stop in part.spans(LANES):
-                target = tiles[(first + start) // LANES : math.ceil((first + stop) / LANES)]
-                if isinstance(layout, Form):
-                    _fill_blocks(target.view(block_type(layout)), layout, read_codes(part, start, stop), stop - start)
-                else:
-                    numbers = _tiled(part.read(start, stop).view(_bits_type(layout)))
-                    target.view(numbers.dtype).reshape(len(target), -1, LANES)[:] = numbers.transpose(0, 2, 1)
-            first += part.rows
+        firsts = accumulate((part.rows for part in parts), initial=0)
+        slices = [(part, at, *span) for part, at in zip(parts, firsts, strict=False) for span in part.spans(LANES)]
+
+        def fill(part: Stored, first: int, start: int, stop: int) -> None:
+            target = tiles[(first + start) // LANES : math.ceil((first + stop) / LANES)]
+            if isinstance(layout, Form):
+                _fill_blocks(target.view(block_type(layout)), layout, read_codes(part, start, stop), stop - start)
+            else:
+                numbers = _tiled(part.read(start, stop).view(_bits_type(layout)))
+                target.view(numbers.dtype).reshape(len(target), -1, LANES)[:] = numbers.transpose(0, 2, 1)
+
+        with ThreadPoolExecutor(min(available_cores(), MOST_PACKERS)) as packers:  # NumPy lets go of Python's lock
+            list(packers.map(fill, *zip(*slices, strict=True)))
         return cls(layout, rows, tiles)
 
     def floats(self, rows: Sequence[int]) -> np.ndarray:

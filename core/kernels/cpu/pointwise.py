@@ -1,4 +1,4 @@
-"""The small steps between matrix products. Each takes C-ordered float32 arrays and fills `out`."""
+"""The small steps between matrix products. Each takes C-ordered float32 arrays and fills `out` if it has one."""
 
 import numpy as np
 from numba import float32, prange
@@ -15,16 +15,15 @@ def rms_norm(x: np.ndarray, weight: np.ndarray, eps: float, out: np.ndarray) -> 
             out[t, i] = x[t, i] * factor * weight[i]
 
 
-@serial
+@parallel
 def layer_norm(x: np.ndarray, weight: np.ndarray, bias: np.ndarray, eps: float, out: np.ndarray) -> None:
     size = len(weight)
-    for t in range(len(x)):
+    for t in prange(len(x)):
         mean = float32(0)
         for i in range(size):
             mean += x[t, i]
-        mean /= float32(size)
         for i in range(size):
-            out[t, i] = x[t, i] - mean
+            out[t, i] = x[t, i] - mean / float32(size)
         factor = inverse_root(out[t], size, eps)
         for i in range(size):
             out[t, i] = out[t, i] * factor * weight[i] + bias[i]
@@ -40,11 +39,11 @@ def swiglu(gate_up: np.ndarray, out: np.ndarray) -> None:
 
 
 @parallel
-def gelu_tanh(x: np.ndarray, out: np.ndarray) -> None:
+def gelu_tanh(x: np.ndarray) -> None:
     for t in prange(len(x)):
         for i in range(x.shape[1]):
             value = x[t, i]
-            out[t, i] = value * sigmoid(float32(1.5957691) * (value + float32(0.044715) * value * value * value))
+            x[t, i] = value * sigmoid(float32(1.5957691) * (value + float32(0.044715) * value * value * value))
 
 
 @serial

@@ -50,3 +50,18 @@ def inverse_root(row: Any, divisor: Any, eps: Any) -> Any:
     for i in range(len(row)):
         total += row[i] * row[i]
     return float32(1 / np.sqrt(total / divisor + eps))
+
+
+@helper
+def _flipped(bits: Any) -> Any:
+    """A float's bits as an integer that sorts as the float does, or the other way round."""
+    return int32(bits ^ (int32(bits >> 31) & 0x7FFFFFFF))
+
+
+@helper
+def highest(row: Any, floor: Any) -> Any:
+    """Compared as integers: LLVM makes no vector code of a maximum of floats."""
+    most = _flipped(_same_bits(float32(floor)))
+    for i in range(len(row)):
+        most = max(most, _flipped(_same_bits(row[i])))
+    return _same_bits(_flipped(most))

@@ -4,6 +4,8 @@ Each row and each token is scaled to a length under the root of 2**31, so no dot
 rounding loses is then a few parts in ten thousand, as it would be in float16.
 """
 
+import math
+
 import numpy as np
 import torch
 from gguf import GGMLQuantizationType as Kind
@@ -12,45 +14,54 @@ from torch import Tensor
 
 from core.kernels.cpu.jit import parallel
 from core.kernels.cpu.packing import aligned_zeros
-from core.kernels.cpu.scalars import inverse_root
-from core.kernels.cpu.tiles import times_shorts
+from core.kernels.cpu.scalars import highest, inverse_root
+from core.kernels.cpu.tiles import SHORT_BATCH, times_shorts
 from core.kernels.cpu.vectors import LANES
 from core.weights.stored import Stored
 
 LENGTH, LARGEST = 46000, 32767
-TOKEN_GROUP = 60
+GROUP_BYTES = 200_000  # of tokens that pass each tile together, and so should stay in the second cache
 
 
 @parallel
-def _shorten(x: np.ndarray, shorts: np.ndarray, steps: np.ndarray) -> None:
-    for t in prange(len(x)):
-        row, own, largest = x[t], shorts[t], 1
-        for bits in row.view(np.int32):  # as integers, which order positive floats alike and make vector code
-            largest = max(largest, bits & 0x7FFFFFFF)
-        factor = float32(min(LENGTH * inverse_root(row, 1, 1e-30), LARGEST / np.int32(largest).view(np.float32)))
-        steps[t] = 1 / factor
-        for i in range(len(row)):
-            own[i] = np.int32(np.rint(row[i] * factor))
+def _shorten(x: np.ndarray, pairs: np.ndarray, steps: np.ndarray) -> None:
+    """Fills `pairs`, [groups, pairs of columns, rows of a group]. The last row also stands for any that are missing."""
+    size = pairs.shape[2]
+    for group in prange(len(pairs)):
+        shorts, sizes = np.empty(x.shape[1], np.int16), np.empty(x.shape[1], np.float32)
+        own, words = pairs[group], shorts.view(np.int32)
+        for place in range(size):
+            t = np.int64(group) * size + place
+            row = x[min(t, len(x) - 1)]
+            for i in range(len(row)):
+                sizes[i] = abs(row[i])
+            factor = float32(min(LENGTH * inverse_root(row, 1, 1e-30), LARGEST / highest(sizes, 1e-30)))
+            steps[t] = 1 / factor
+            for i in range(len(row)):
+                shorts[i] = np.int32(np.rint(row[i] * factor))
+            for i in range(len(words)):
+                own[i, place] = words[i]
 
 
 @parallel
 def _multiply(
     tiles: np.ndarray, scales: np.ndarray, bias: np.ndarray, x: np.ndarray, steps: np.ndarray, out: np.ndarray
 ) -> None:
-    pairs, stride = x.shape[1] // 2, out.strides[0]
-    for start in range(0, len(x), TOKEN_GROUP):
-        count = min(TOKEN_GROUP, len(x) - start)
+    pairs, stride, span = x.shape[1], out.strides[0], max(GROUP_BYTES // x.strides[0], 1)
+    for first in range(0, len(x), span):
         for tile in prange(len(tiles)):
             row = LANES * np.int64(tile)
-            times_shorts(
-                tiles[tile], pairs, scales[row:], x[start], steps[start:], count, bias[row:], out[start, row:], stride
-            )
+            for batch in range(first, min(first + span, len(x))):
+                t = batch * SHORT_BATCH
+                times_shorts(tiles[tile], pairs, scales[row:], x[batch], steps[t:], bias[row:], out[t, row:], stride)
 
 
-def _shortened(x: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    shorts, steps = np.empty(x.shape, np.int16), np.empty(len(x), np.float32)
-    _shorten(np.ascontiguousarray(x), shorts, steps)
-    return shorts, steps
+def _shortened(x: np.ndarray, size: int) -> tuple[np.ndarray, np.ndarray]:
+    """The rows as integers in groups of `size`, and each row's step."""
+    groups = math.ceil(len(x) / size)
+    pairs, steps = np.empty((groups, x.shape[1] // 2, size), np.int32), np.empty(groups * size, np.float32)
+    _shorten(np.ascontiguousarray(x), pairs, steps)
+    return pairs, steps
 
 
 class ShortMatrix:
@@ -64,13 +75,13 @@ class ShortMatrix:
         self._columns, self._scales = stored.columns, np.empty(stored.rows, np.float32)
         self._bias = np.zeros(stored.rows, np.float32) if bias is None else bias.numpy()
         self._tiles = aligned_zeros(stored.rows // LANES, 2 * LANES * stored.columns)
-        pairs = self._tiles.view(np.int32).reshape(len(self._tiles), -1, LANES)
         for start, stop in stored.spans(LANES):
-            shorts, self._scales[start:stop] = _shortened(stored.floats(start, stop))
-            pairs[start // LANES : stop // LANES] = shorts.view(np.int32).reshape(-1, LANES, pairs.shape[1]).mT
+            pairs, self._scales[start:stop] = _shortened(stored.floats(start, stop), LANES)
+            self._tiles[start // LANES : stop // LANES] = pairs.reshape(len(pairs), -1).view(np.uint8)
 
     def __call__(self, x: Tensor) -> Tensor:
         assert x.shape[1] == self._columns and x.dtype == torch.float32  # the kernels check no bounds
-        out = np.empty((len(x), len(self._bias)), np.float32)
-        _multiply(self._tiles, self._scales, self._bias, *_shortened(x.numpy()), out)
-        return torch.from_numpy(out)
+        pairs, steps = _shortened(x.numpy(), SHORT_BATCH)
+        out = np.empty((len(steps), len(self._bias)), np.float32)
+        _multiply(self._tiles, self._scales, self._bias, pairs, steps, out)
+        return torch.from_numpy(out[: len(x)])

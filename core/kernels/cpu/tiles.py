@@ -31,7 +31,7 @@ from core.weights.forms import FLOAT_KINDS, FORMS, TABLE, Form
 # Tokens at a time: as many as the registers hold, then smaller batches for what is left.
 CODE_BATCHES = (8, 4, 2, 1) if WIDE else (4, 2, 1)
 FLOAT_BATCHES = (12, 4, 2, 1) if WIDE else (6, 4, 2, 1)
-SHORT_BATCHES = (12, 4, 1) if WIDE else (5, 2, 1)
+SHORT_BATCH = 12 if WIDE else 5
 PREFETCH_BYTES = 1024
 STEP_WORDS = 6
 
@@ -153,19 +153,17 @@ def times_halves(e: Emitter, *arguments: Value) -> None:
 
 @routine
 def times_shorts(
-    e: Emitter, tile: Value, pairs: Value, scales: Value, x: Value, steps: Value, tokens: Value,
-    start: Value, out: Value, out_stride: Value,
+    e: Emitter, tile: Value, pairs: Value, scales: Value, x: Value, steps: Value, start: Value, out: Value,
+    out_stride: Value,
 ) -> None:  # fmt: skip
-    """out = start + tile x, where both are 16-bit integers, with a scale for each row and a step for each token."""
-    b = e.ir
-    for batch in e.batches(tokens, SHORT_BATCHES):
-        sums = e.accumulators(len(batch), INTS)
-        rows = [e.at(x, t, b.mul(pairs, I64(4))) for t in batch]
-        for run in e.batches(pairs, (4, 1)):
-            for pair in run:
-                weights = e.load(INTS, e.at(tile, pair, 64))
-                for row, own in zip(rows, sums, strict=True):
-                    b.store(e.add_pairs(b.load(own), weights, e.splat(INTS, e.at(row, pair, 4))), own)
-        for t, own in zip(batch, sums, strict=True):
-            factors = b.fmul(e.load(FLOATS, scales), e.splat(FLOATS, e.at(steps, t, 4)))
-            e.store(e.fma(b.sitofp(b.load(own), FLOATS), factors, e.load(FLOATS, start)), e.at(out, t, out_stride))
+    """out = start + tile x in 16-bit integers, with a scale for each row. `x` is [pairs of columns, SHORT_BATCH, 2]."""
+    b, sums = e.ir, e.accumulators(SHORT_BATCH, INTS)
+    for run in e.batches(pairs, (4, 1)):
+        for pair in run:
+            weights = e.load(INTS, e.at(tile, pair, 64))
+            for t, own in enumerate(sums):
+                inputs = e.splat(INTS, e.at(x, pair, 4 * SHORT_BATCH), 4 * t)
+                b.store(e.add_pairs(b.load(own), weights, inputs), own)
+    for t, own in enumerate(sums):
+        factors = b.fmul(e.load(FLOATS, scales), e.splat(FLOATS, steps, 4 * t))
+        e.store(e.fma(b.sitofp(b.load(own), FLOATS), factors, e.load(FLOATS, start)), e.at(out, t, out_stride))
