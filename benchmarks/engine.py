@@ -14,12 +14,10 @@ from typing import Any
 
 import torch
 
-from core import Message, Request, Sampling, Speed, Stopping, Thinking
+from core import Message, Request, Returns, Sampling, Speed, Stopping, Thinking
 from core.engine.local import LocalEngine
-from core.engine.writer import Writer
 from core.kernels.cpu.backend import CpuBackend
 from core.kernels.cpu.vectors import INSTRUCTION_SET
-from core.models.base import Chunk, LoadedModel, Run
 from core.models.loading import load_model
 from core.models.qwen35.loading import read_checkpoint
 from core.settings import ModelSettings
@@ -62,14 +60,10 @@ def bytes_per_token(name: str) -> int:
     return int(sum(size * (active if ".experts." in key else 1) for key, size in sizes.items()))
 
 
-@torch.inference_mode()
-def greedy_tokens(loaded: LoadedModel) -> list[int]:
-    prompt, state = loaded.prompts.build(PLAIN, loaded.context), loaded.model.new_state()
-    request = replace(PLAIN, sampling=PLAIN.sampling.over(loaded.sampling.plain))
-    writer = Writer(request, prompt, loaded.prompts.tokenizer, loaded.end_ids, TOKENS)
-    while not writer.reason:
-        writer.write(loaded.model.step([Run(Chunk(writer.tokens[-1:] or prompt.tokens), state)])[0].logits[0])
-    return writer.tokens
+def greedy_tokens(engine: LocalEngine) -> list[int]:
+    return [
+        token.id for token in engine.stream(replace(PLAIN, returns=Returns(return_output_ids=True))).result().tokens
+    ]
 
 
 class Transformers:
@@ -110,7 +104,7 @@ def main() -> None:
         def context(tokens: int) -> Callable[[], float]:
             return speed(messages=[Message("user", "7" * tokens)])  # each digit is a token
 
-        size, memory, right = bytes_per_token(options.model), torch.ones(2**27), greedy_tokens(loaded)
+        size, memory, right = bytes_per_token(options.model), torch.ones(2**27), greedy_tokens(engine)
         # Each pair of the reply's tokens leads to a wrong one.
         wrong = [token for pair in pairwise(right) for token in (0, 0, *pair, 0)]
         rows = {

@@ -11,14 +11,30 @@ from core.engine.base import Engine
 from core.engine.host import Host
 from core.engine.stream import Reply, Stream
 from core.errors import LoadError, MullError, RequestError
-from core.events import Answer, Event, Finished, Reasoning
+from core.events import Answer, Event, Finished, Reasoning, Token, ToolCall
 from core.progress import Progress
-from core.request import Detail, Message, Request, Sampling, Speed, Stopping, Thinking
+from core.request import (
+    Choices,
+    Detail,
+    Message,
+    Request,
+    Returns,
+    Sampling,
+    Setup,
+    Speed,
+    Stopping,
+    Structure,
+    Thinking,
+    ToolUse,
+)
 from core.settings import ModelSettings
 
+VERSION = "0.1.0"
+
 __all__ = [
-    "Answer", "Attachment", "Detail", "Engine", "Event", "Finished", "LoadError", "Message", "MullError", "Progress",
-    "Reasoning", "Reply", "Request", "RequestError", "Sampling", "Speed", "Stopping", "Stream", "Thinking", "load",
+    "Answer", "Attachment", "Choices", "Detail", "Engine", "Event", "Finished", "LoadError", "Message", "MullError",
+    "Progress", "Reasoning", "Reply", "Request", "RequestError", "Returns", "Sampling", "Setup", "Speed", "Stopping",
+    "Stream", "Structure", "Thinking", "Token", "ToolCall", "ToolUse", "load",
 ]  # fmt: skip
 
 

@@ -9,12 +9,35 @@ class RequestError(MullError):
     """The request is wrong, and sending it again unchanged will not help."""
 
 
+class SettingError(RequestError):
+    """One setting is wrong. A protocol that has another name for it can put that in its place."""
+
+    def __init__(self, name: str, problem: str) -> None:
+        super().__init__(name, problem)
+        self.name, self.problem = name, problem
+
+    def __str__(self) -> str:
+        return f"{self.name}: {self.problem}"
+
+
 class MediaError(RequestError):
     """An attachment cannot be used."""
 
 
 class ContextError(RequestError):
     """The prompt does not fit the context."""
+
+    def __init__(self, message: str, tokens: int | None = None, context: int | None = None) -> None:
+        super().__init__(message)
+        self.tokens, self.context = tokens, context
+
+
+class UnsupportedError(RequestError):
+    """The model that runs cannot do this."""
+
+
+class TimeLimitError(MullError):
+    """The request's own time-out has passed."""
 
 
 class LoadError(MullError):

@@ -1,11 +1,15 @@
 """What comes back from a request. Front ends render these, and never parse the model's text."""
 
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import Literal
 
-from core.progress import Progress
+import numpy as np
 
-Reason = Literal["stop", "length", "cancelled"]
+from core.progress import Progress
+from core.request import ToolUse
+
+Reason = Literal["stop", "length", "tool_calls", "cancelled"]
 
 
 @dataclass(frozen=True)
@@ -20,6 +24,31 @@ class Answer:
     """The next piece of the answer."""
 
     text: str
+
+
+@dataclass(frozen=True)
+class ToolCall(ToolUse):
+    """A whole call, its arguments typed by the tool's schema."""
+
+
+@dataclass(frozen=True)
+class Token:
+    """One token with the numbers that `Returns` asked for. It follows the text that it completed."""
+
+    id: int
+    logprob: float | None = None
+    top: Sequence[tuple[int, float]] = ()  # ids and log probabilities, likeliest first
+    in_answer: bool = False  # so neither the thought, its closing, nor the end token
+    vectors: Mapping[str, np.ndarray] = field(default_factory=dict, compare=False)  # logits, all_probs, hidden_states
+
+
+@dataclass(frozen=True)
+class Measured:
+    """What was asked about the prompt."""
+
+    ids: Sequence[int] = ()
+    scored: Sequence[Token] = ()  # each token but the first
+    embedding: np.ndarray | None = field(default=None, compare=False)  # [1, width]; without pooling, [tokens, width]
 
 
 @dataclass(frozen=True)
@@ -50,10 +79,14 @@ class Finished:
     timings: Timings
     notes: tuple[str, ...] = ()
     """What the caller might not expect: a budget that closed the thought, a setting without effect, unheard sound."""
+    stop: str | None = None
+    """The text of the stop that ended the reply, if one did."""
+    prompt: Measured = field(default_factory=Measured)
 
     @property
     def tokens_per_second(self) -> float:
-        return (self.usage.completion_tokens - 1) / self.timings.writing if self.timings.writing else 0.0
+        return max(self.usage.completion_tokens - 1, 0) / self.timings.writing if self.timings.writing else 0.0
 
 
-Event = Progress | Reasoning | Answer | Finished
+Said = Reasoning | Answer | ToolCall
+Event = Progress | Said | Token | Finished

@@ -1,13 +1,14 @@
 """What whoever starts Mull can choose. Each field is a flag, and a `MULL_…` variable in the environment."""
 
+import os
 import re
 from pathlib import Path
-from typing import Literal
+from typing import Annotated, Literal
 
 from pydantic import Field, ValidationInfo, field_validator
-from pydantic_settings import BaseSettings, SettingsConfigDict
+from pydantic_settings import BaseSettings, NoDecode, SettingsConfigDict
 
-from core.request import Detail, Sampling
+from core.request import Detail, Pooling, Sampling
 
 
 class Settings(BaseSettings):
@@ -44,6 +45,25 @@ class ModelSettings(Settings):
     sampling: Sampling = Field(
         default=Sampling(), description='Sampling for requests that give none, as JSON: {"temperature": 0.6}.'
     )
+    template: str | None = Field(
+        default=None,
+        description="In place of the model's chat template: a Jinja file, an MLC JSON template or "
+        "mlc-chat-config.json, or qwen3_5 or qwen3_5_nothink.",
+    )
+    tasks: Path | None = Field(default=None, description="A JSON file of prompts that requests name by task_id.")
+    lora: Annotated[list[str], NoDecode] = Field(
+        default=[], description="A PEFT folder, as FOLDER or NAME=FOLDER, for requests to name. May be repeated."
+    )
+    embedding_model: str | None = Field(default=None, description="A folder or owner/name of a model that embeds.")
+    rerank_model: str | None = Field(default=None, description="A folder or owner/name of a cross-encoder.")
+    pooling: Pooling | None = Field(
+        default=None, description="mean, last, cls or none. By default, the embedding model's own way, or mean."
+    )
+
+    @field_validator("lora", mode="before")
+    @classmethod
+    def _listed(cls, folders: object) -> object:
+        return folders.split(os.pathsep) if isinstance(folders, str) else folders
 
     @field_validator("device")
     @classmethod

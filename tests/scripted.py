@@ -1,5 +1,6 @@
 """A model that says what a test tells it to, under the real engine, sampler and parser."""
 
+import copy
 import time
 from dataclasses import dataclass, field
 
@@ -8,7 +9,7 @@ import numpy as np
 from core.models.base import Chunk, Output
 
 FOREVER = "∞"
-"""In a script: write `hmm` until the thought is closed from outside, then go on."""
+"""In a script: write `hmm` and count, which is no loop, until the thought is closed from outside, then go on."""
 
 
 @dataclass
@@ -25,7 +26,8 @@ class ScriptedModel:
         self.tokenizer = tokenizer
         self.say("")
 
-    def say(self, script, *, pause=0.0):
+    def say(self, script, *, pause=0.0, filler="hmm hmm {} "):
+        self.filler = filler
         self.script, self.pause, self.steps, self.states, self.failure = script, pause, 0, [], None
 
     def warm_up(self):
@@ -38,6 +40,9 @@ class ScriptedModel:
 
     def save(self, state, back=0):
         return None
+
+    def fork(self, state):
+        return copy.deepcopy(state)
 
     def look(self, media):
         return ()
@@ -62,7 +67,7 @@ class ScriptedModel:
         ):
             state.before, state.after = [0, *state.after], None  # the first is overruled by the forced blank line
         if run.logits:
-            state.before = state.before or self.tokenizer.encode("hmm ")
+            state.before = state.before or self.tokenizer.encode(self.filler.format(len(state.read)))
             logits[:, state.before.pop(0)] = 1e4
         return logits
 

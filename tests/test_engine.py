@@ -102,7 +102,7 @@ def test_the_context_bounds_prompt_and_reply():
 
 
 def test_a_bias_outside_the_vocabulary_is_refused(engine):
-    with pytest.raises(RequestError, match="logit_bias names the token 1000"):
+    with pytest.raises(RequestError, match="logit_bias: there is no token 1000"):
         engine.stream(asking("Hello", sampling=Sampling(logit_bias={1000: 1})))
 
 

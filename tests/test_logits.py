@@ -13,7 +13,7 @@ from core import Detail
 from core.kernels.twins import TorchBackend
 from core.models.base import Chunk, Run
 from core.models.loading import load_model
-from core.models.qwen35.loading import build, read_checkpoint
+from core.models.qwen35.loading import build, read_checkpoint, weights_of
 from core.prompt.segments import Media
 from core.settings import ModelSettings
 from core.weights.forms import FLOAT_KINDS
@@ -51,6 +51,11 @@ def load(path, **settings):
     return load_model(str(path), ModelSettings(**settings))
 
 
+def built(backend, path, mmproj=None):
+    checkpoint = read_checkpoint(locate(str(path), mmproj))
+    return build(path.stem, checkpoint, weights_of(path.stem, checkpoint, backend))
+
+
 def prompt_of(folder, parts, detail=None):
     loaded = load(folder, dtype="float32")
     return loaded.prompts.build(asking(*parts, detail=detail or loaded.detail), loaded.context)
@@ -85,9 +90,7 @@ def test_the_kernels_differ_only_by_their_16_bit_keys(name, path, chunk):
 )
 def test_packed_kernels_stay_within_the_quantisations_own_error(path):
     prompt, exact = prompt_of(TOY / "model", PARTS["all"]), reference.logits(TOY / "model", PARTS["all"])
-    rounding = build(
-        path.stem, read_checkpoint(locate(str(path), MMPROJ)), RoundingBackend(torch.device("cpu"), torch.float32)
-    )
+    rounding = built(RoundingBackend(torch.device("cpu"), torch.float32), path, MMPROJ)
     ours, own = (our_logits(model, prompt) for model in (load(path, mmproj=MMPROJ).model, rounding))
     exact = exact[:, : ours.shape[1]]
     assert np.linalg.norm(own - exact) < 0.15 * np.linalg.norm(exact)
@@ -97,7 +100,7 @@ def test_packed_kernels_stay_within_the_quantisations_own_error(path):
 @pytest.mark.parametrize("name", ["model", "odd"])
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
 def test_the_gpu_path_holds_in_16_bits_on_a_cpu(name, dtype):
-    model = build(name, read_checkpoint(locate(str(TOY / name))), TorchBackend(torch.device("cpu"), dtype))
+    model = built(TorchBackend(torch.device("cpu"), dtype), TOY / name)
     ours = our_logits(model, prompt_of(TOY / name, PARTS["picture"]), 50)
     assert reference.divergence(ours, reference.logits(TOY / name, PARTS["picture"])) < 0.01
 

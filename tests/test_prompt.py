@@ -73,7 +73,7 @@ def theirs():
 @pytest.mark.parametrize("tools", [None, [TOOL]])
 @pytest.mark.parametrize("chat", CHATS)
 def test_prompts_equal_transformers(loaded, theirs, source, chat, tools, thinking):
-    request = ChatRequest(messages=CHATS[chat], tools=tools, chat_template_kwargs=thinking).read(None)
+    request = ChatRequest(messages=CHATS[chat], tools=tools, chat_template_kwargs=thinking).read(None, None)
     prompt = replace(loaded.prompts, template=Template(source)).build(request, 10000)
     text = theirs.apply_chat_template(
         CHATS[chat], tools, chat_template=source, add_generation_prompt=True, tokenize=False, **thinking

@@ -8,7 +8,8 @@ from hypothesis import strategies as st
 
 from core import Answer, Reasoning
 from core.reply.reader import ReplyReader
-from core.reply.reasoning import split_reasoning
+from core.reply.reasoning import ReasoningParser, split_reasoning
+from core.reply.stops import StopStrings
 
 CALL = "<tool_call>\n<function=f>\n</function>\n</tool_call>"
 FRAGMENTS = [
@@ -29,8 +30,12 @@ FRAGMENTS = [
 ]
 
 
+def reader_of(thinking, stops=(), **options):
+    return ReplyReader(ReasoningParser(thinking=thinking), StopStrings(stops), **options)
+
+
 def read(pieces, thinking, stops=()):
-    reader, events = ReplyReader(thinking=thinking, stops=stops), []
+    reader, events = reader_of(thinking, stops), []
     for piece in pieces:
         events += reader.feed(piece if isinstance(piece, bytes) else piece.encode())
     events += reader.finish()
@@ -92,7 +97,7 @@ def test_only_invalid_bytes_are_replaced(data):
 
 
 def test_characters_come_whole():
-    reader = ReplyReader(thinking=False)
+    reader = reader_of(thinking=False)
     assert [event.text for byte in "🦊龘é".encode() for event in reader.feed(bytes([byte]))] == ["🦊", "龘", "é"]
 
 
@@ -102,7 +107,7 @@ def test_stop_strings_act_on_the_answer_only():
 
 
 def test_only_what_may_become_a_tag_is_held_back():
-    reader = ReplyReader(thinking=True)
+    reader = reader_of(thinking=True)
     assert reader.feed(b"a < b </") == [Reasoning("a < b")]
     assert reader.feed(b"p>") == [Reasoning(" </p>")]
 
@@ -119,7 +124,7 @@ def test_only_what_may_become_a_tag_is_held_back():
     ],
 )
 def test_reasoning_tokens(thinking, tokens, count):
-    reader = ReplyReader(thinking=thinking)
+    reader = reader_of(thinking=thinking)
     for token in tokens:
         reader.feed(token.encode())
     assert reader.reasoning_tokens == count

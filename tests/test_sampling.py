@@ -4,18 +4,22 @@ import numpy as np
 import pytest
 import torch
 import transformers
+from hypothesis import given
+from hypothesis import strategies as st
 
 from core import MullError, Sampling
+from core.sampling.bans import ngram_endings
 from core.sampling.defaults import NEUTRAL, hints
 from core.sampling.sampler import Sampler
 from core.sampling.truncation import candidates, likeliest
 
 
-def pick(logits, written=(), banned=(), **settings):
-    sampler = Sampler(Sampling(**{"temperature": 0} | settings).over(NEUTRAL), banned)
+def pick(logits, written=(), banned=(), prompt=(), **settings):
+    sampler, scores = Sampler(Sampling(**{"temperature": 0} | settings).over(NEUTRAL), prompt), np.float32(logits)
     for token in written:
         sampler.record(token)
-    return sampler.pick(np.array(logits, np.float32))
+    sampler.adjust(scores, banned)
+    return sampler.draw(scores)
 
 
 @pytest.mark.parametrize("count", [1, 20, 500, 40000])
@@ -40,7 +44,7 @@ def test_truncation_equals_transformers(top_k, top_p, min_p):
 
 def test_draws_follow_the_distribution():
     sampler = Sampler(Sampling(temperature=1, seed=3))
-    counts = Counter(sampler.pick(np.log(np.float32([0.6, 0.3, 0.1]))) for _ in range(4000))
+    counts = Counter(sampler.draw(np.log(np.float32([0.6, 0.3, 0.1]))) for _ in range(4000))
     assert [counts[token] / 4000 for token in range(3)] == pytest.approx([0.6, 0.3, 0.1], abs=0.025)
 
 
@@ -74,3 +78,32 @@ def test_hints_are_read_under_either_name():
         {"temp": 0.6000000238, "top_k": 7, "repetition_penalty": 1.1, "top_p": 5, "eos_token_id": [1], "min_p": None}
     )
     assert found == Sampling(temperature=0.6, top_k=7, repeat_penalty=1.1)
+
+
+@pytest.mark.parametrize("size", [1, 2, 3, 5])
+@given(st.lists(st.integers(0, 2), max_size=12))
+def test_banned_ngrams_equal_transformers(size, history):
+    theirs = transformers.NoRepeatNGramLogitsProcessor(size)(
+        torch.tensor([history], dtype=torch.long), torch.zeros(1, 3)
+    )
+    assert set(ngram_endings(np.int32(history), size)) == set(theirs[0].isinf().nonzero().flatten().tolist())
+
+
+def test_a_bad_word_is_banned_only_where_it_would_be_completed():
+    assert pick([3, 2, 1], bad_words_list=[[0]]) == 1
+    assert pick([3, 2, 1], [2], prompt=[1], bad_words_list=[[1, 2, 0]]) == 1
+    assert pick([3, 2, 1], [2, 2], bad_words_list=[[1, 2, 0], [2, 2, 2, 0]]) == 0
+
+
+def test_only_the_repetition_penalty_counts_the_prompt():
+    assert pick([2, 1.5], prompt=[0], repeat_penalty=1.5, repeat_last_n=-1) == 0
+    assert pick([2, 1.5], prompt=[0], repetition_penalty=1.5) == 1
+
+
+def test_top_p_decays_to_its_floor_and_is_reset():
+    sampler = Sampler(Sampling(top_p=0.9, top_p_decay=0.6, top_p_min=0.3, top_p_reset_ids=[7], seed=1))
+    kept = []
+    for token in (0, 0, 0, 7, 0):
+        kept.append(len({sampler.draw(np.log(np.float32([0.28, 0.27, 0.25, 0.2]))) for _ in range(100)}))
+        sampler.record(token)
+    assert kept == [4, 2, 2, 2, 4]

@@ -1,11 +1,14 @@
 """The seam between front ends and whatever answers."""
 
 from dataclasses import dataclass
-from typing import Protocol
+from typing import TYPE_CHECKING, Protocol
 
 from core.engine.stream import Stream
 from core.request import Detail, Request
 from core.sampling.defaults import Defaults
+
+if TYPE_CHECKING:
+    from core.prompt.tokenizer import Tokenizer
 
 
 @dataclass(frozen=True)
@@ -18,14 +21,28 @@ class ModelInfo:
     sampling: Defaults
     detail: Detail
     notes: tuple[str, ...] = ()
+    template: str = ""  # its source
+    shows_tools: bool = False
+    adapters: tuple[str, ...] = ()
+    places: int = 1  # sequences that are written at once
+    end_token: str = ""
 
 
 class Engine(Protocol):
     @property
     def info(self) -> ModelInfo: ...
 
+    @property
+    def tokenizer(self) -> "Tokenizer": ...
+
     def stream(self, request: Request) -> Stream:
         """Start a reply. A request that is wrong raises `RequestError` here, before there is any event."""
+
+    def streams(self, request: Request) -> list[Stream]:
+        """The same for `choices.n` replies. Beams come best first."""
+
+    def prompt_text(self, request: Request, marker: str) -> str:
+        """A chat as its template writes it, with the marker for each attachment."""
 
     def close(self) -> None:
         """Cancel every reply, and let go of the model."""

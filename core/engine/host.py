@@ -9,6 +9,7 @@ from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING
 
 from core.engine.base import Engine, ModelInfo
+from core.engine.relevance import ChatEmbedder, ChatRanker, Embedder, Ranker
 from core.errors import HubError, LoadError, UnavailableError
 from core.progress import Progress, Report, silent
 from core.settings import ModelSettings
@@ -45,6 +46,8 @@ class Host:
         self._report: Report = silent
         self.status = Status(progress=Progress("Starting"))
         self._engine: Engine | None = None
+        self._embedder: Embedder | None = None
+        self._ranker: Ranker | None = None
         self._loading = threading.Lock()
 
     @property
@@ -52,6 +55,17 @@ class Host:
         if self._engine is None:
             raise UnavailableError(self.status.error or "Loading model")
         return self._engine
+
+    @property
+    def embedder(self) -> Embedder:
+        """The model named for it, or else the chat model."""
+        engine = self.engine
+        return self._embedder or ChatEmbedder(engine)
+
+    @property
+    def ranker(self) -> Ranker:
+        engine = self.engine
+        return self._ranker or ChatRanker(engine)
 
     def load(self, report: Report = silent) -> None:
         """Load the named model, or the best default one to be had. A failure goes into `status`."""
@@ -93,12 +107,21 @@ class Host:
     def _switch(self) -> None:
         from core.engine.local import LocalEngine
 
+        self._load_encoders()
         loaded, fallback = self._first_available()
         if loaded:
             self.close()
             self._progress(Progress("Warming up; the first start also compiles kernels for this processor"))
             self._engine = LocalEngine(loaded, self.settings)
         self.status = Status(self.engine.info, fallback=fallback)
+
+    def _load_encoders(self) -> None:
+        embedding, rerank = self.settings.embedding_model, self.settings.rerank_model
+        if embedding or rerank:
+            from core.models.others.encoders import CrossEncoder, SentenceEncoder
+
+            self._embedder = SentenceEncoder(embedding, self.settings, self._progress) if embedding else None
+            self._ranker = CrossEncoder(rerank, self.settings, self._progress) if rerank else None
 
     def _first_available(self) -> tuple["LoadedModel | None", str | None]:
         """The model to run, or None to keep the one that runs; and why it is not the first choice."""

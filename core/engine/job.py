@@ -1,14 +1,18 @@
 """One request inside the engine: it reads its prompt a chunk at a time, then writes at each step."""
 
 import time
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 
+from core.engine.beams import Beams
+from core.engine.measures import Measures
 from core.engine.reading import Reading
 from core.engine.speculation import Drafter, Source
 from core.engine.stream import Stream
-from core.engine.writer import Writer
+from core.engine.writer import Brief, Writer
+from core.engine.writing import Samples, Writing
+from core.errors import MullError, TimeLimitError
 from core.events import Event, Finished, Timings, Usage
-from core.models.base import Chunk, Model, Output, Run
+from core.models.base import Model, Output, Run
 from core.progress import Progress
 
 
@@ -16,90 +20,94 @@ class Job:
     _reading: Reading  # from `start` on
 
     def __init__(
-        self, model: Model, read: Callable[[], Reading], writer: Writer, sources: Sequence[Source] | None,
-        notes: Sequence[str], arrived: float, owner: str,
+        self, model: Model, brief: Brief, read: Callable[[Measures], Reading], *,
+        sources: Callable[[], Sequence[Source]] | None, places: int, notes: Sequence[str], arrived: float,
     ) -> None:  # fmt: skip
-        """`sources` draft tokens, ahead of the model's own drafts; None turns speculation off."""
-        self.stream, self.owner = Stream(), owner
-        self._model, self._read, self._writer, self._notes = model, read, writer, notes
-        self._drafter = Drafter([] if sources is None else [*sources, self._own_drafts])
+        """The job takes at most so many `places` in a batch, unless it is a beam search."""
+        request, choices = brief.request, brief.request.choices
+        self.model, self.owner, self._brief, self._read, self._notes = model, request.owner, brief, read, notes
+        self.streams = [Stream(len(brief.prompt)) for _ in range(choices.count)]
+        self.width, self.reading = choices.beams or min(choices.count, places), True
+        self._measures, self._cached = Measures(request, brief.prompt), 0
         self._arrived = self._started = self._first_token = arrived
-        self._cached = 0
+        writers = [Writer(brief, sampling) for sampling in choices.per_sequence or ()]
+        hidden = bool(request.returns.return_hidden_states)
+        self._writing: Writing = (
+            Beams(model, writers[0], self.streams, self._emit, width=self.width, hidden=hidden)
+            if choices.beams
+            else Samples(model, writers, self.streams, self._emit, width=self.width, hidden=hidden, sources=sources)
+        )
 
     @property
-    def reading(self) -> bool:
-        return not self._writer.tokens
+    def done(self) -> bool:
+        return all(stream.done for stream in self.streams)
 
     def start(self) -> None:
-        self._started, self._reading = time.perf_counter(), self._read()
+        self._started, self._reading = time.perf_counter(), self._read(self._measures)
         self._cached = self._reading.cached
-        self._report()
+        self._report_reading()
 
-    def next_run(self, most_drafts: int) -> Run | None:
-        """This job's share of the next step; None if it spent its turn looking at media."""
-        reading, written = self._reading, self._writer.tokens
+    def next_runs(self, most_drafts: int) -> list[Run]:
+        """This job's share of the next step; none if it spent its turn looking at media."""
         if not self.reading:
-            drafts = self._drafter.draft(written, min(most_drafts, self._writer.room - 1))
-            return Run(Chunk([written[-1], *drafts]), reading.state, logits=1 + len(drafts), rewindable=bool(drafts))
-        chunk = next(reading.chunks)
-        if chunk is None:
-            self._report()
-            return None
-        last = reading.done + len(chunk.tokens) == reading.length
-        return Run(chunk, reading.state, int(last), reading.needs_rewind(chunk), lambda: self.stream.cancelled)
+            return self._writing.runs(most_drafts)
+        if run := self._reading.next_run(self._abandoned):
+            return [run]
+        self._report_reading()
+        return []
 
-    def take(self, run: Run, output: Output) -> None:
-        if not self.reading:
-            self._write(output, run.chunk.tokens[1:])
+    def take(self, runs: Sequence[Run], outputs: Sequence[Output]) -> None:
+        if self._abandoned():
             return
-        self._reading.advance(run.chunk)
-        if run.logits:
-            self._first_token = time.perf_counter()
-            self._write(output, ())
-        else:
-            self._report()
-
-    def cancel(self) -> None:
-        self._emit(self._writer.end("cancelled"))
-
-    def _write(self, output: Output, drafts: Sequence[int]) -> None:
-        """Each row of logits after the first counts only if the draft before it was the token chosen."""
-        writer, events, accepted = self._writer, [], 0
-        for logits, draft in zip(output.logits, [*drafts, None], strict=True):
-            events += writer.write(logits, hurry=self.stream.hurried)
-            if writer.reason or writer.tokens[-1] != draft:
-                break
-            accepted += 1
-        if drafts:
-            self._drafter.learn(len(drafts), accepted, len(writer.tokens))
-        if accepted < len(drafts) and not writer.reason:
-            self._model.rewind(self._reading.state, len(drafts) - accepted)
-        self._emit(events)
-
-    def _own_drafts(self, reply: Sequence[int], count: int) -> Sequence[int]:
-        return self._model.draft(self._reading.state, reply[-1], count)
-
-    def _report(self) -> None:
-        self.stream.put(Progress("Reading the prompt", self._reading.fraction))
-
-    def _emit(self, events: Iterable[Event]) -> None:
-        for event in events:
-            self.stream.put(event)
-        if self._writer.reason:
-            self.stream.put(self._finished())
-
-    def _finished(self) -> Finished:
-        writer, drafter, now = self._writer, self._drafter, time.perf_counter()
-        assert writer.reason
-        first = self._first_token if writer.tokens else now
-        usage = Usage(
-            writer.prompt_tokens,
-            self._cached,
-            len(writer.tokens),
-            writer.reader.reasoning_tokens,
-            drafter.drafted,
-            drafter.accepted,
+        if not self.reading:
+            self._writing.take(runs, outputs)
+            return
+        reading, (output,) = self._reading, outputs
+        reading.advance(runs[0].chunk, output)
+        if reading.done < reading.length:
+            self._report_reading()
+            return
+        self.reading, self._first_token = False, time.perf_counter()
+        self._writing.begin(
+            reading.state, Output(output.logits[-1:], None if output.hidden is None else output.hidden[-1:])
         )
-        timings = Timings(first - self._arrived, first - self._started, now - first)
-        notes = [*self._notes, *(["The thought reached its budget, and was closed."] if writer.budget.spent else [])]
-        return Finished(writer.reason, usage, timings, tuple(notes))
+
+    def end_if_unwanted(self) -> None:
+        if self._overdue():
+            limit = self._brief.request.stopping.timeout_ms
+            raise TimeLimitError(f"The reply took longer than its timeout_ms of {limit:,}: raise it, or ask for less.")
+        self._writing.end_cancelled()
+
+    def report(self, progress: Progress) -> None:
+        for stream in self.streams:
+            if not stream.done:
+                stream.put(progress)
+
+    def fail(self, error: MullError) -> None:
+        for stream in self.streams:
+            if not stream.done:
+                stream.fail(error)
+
+    def _overdue(self) -> bool:
+        return 0 < (self._brief.request.stopping.timeout_ms or 0) < 1000 * (time.perf_counter() - self._arrived)
+
+    def _abandoned(self) -> bool:
+        return self._overdue() or all(stream.cancelled for stream in self.streams)
+
+    def _report_reading(self) -> None:
+        self.report(Progress("Reading the prompt", self._reading.fraction))
+
+    def _emit(self, stream: Stream, writer: Writer, events: Sequence[Event], drafter: Drafter | None) -> None:
+        if stream.done:
+            return
+        for event in events:
+            stream.put(event)
+        if writer.reason:
+            now, drafts = time.perf_counter(), (drafter.drafted, drafter.accepted) if drafter else ()
+            first = now if self.reading else self._first_token
+            usage = Usage(
+                len(self._brief.prompt), self._cached, len(writer.tokens), writer.reader.reasoning_tokens, *drafts
+            )
+            timings = Timings(first - self._arrived, first - self._started, now - first)
+            notes = (*self._notes, *writer.budget.notes)
+            stream.put(Finished(writer.reason, usage, timings, notes, writer.stop, self._measures.result))

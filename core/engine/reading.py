@@ -5,30 +5,38 @@ from itertools import pairwise
 from typing import Any
 
 from core.engine.cache.prefixes import Prefixes
-from core.models.base import Chunk, Model
+from core.engine.measures import Measures
+from core.models.base import Chunk, Model, Output, Run
 from core.prompt.segments import Media, Prompt
 
 
 class Reading:
     def __init__(
-        self, model: Model, prompt: Prompt, size: int, cache: Prefixes | None, marks: Callable[[int], Sequence[int]]
-    ) -> None:
+        self, model: Model, prompt: Prompt, size: int, cache: Prefixes | None,
+        marks: Callable[[int], Sequence[int]], measures: Measures,
+    ) -> None:  # fmt: skip
         """`size` is a chunk's; `marks` gives the places for snapshots past a given one."""
         self._model, self._prompt, self._size, self._cache = model, prompt, size, cache
+        self._measures = measures
         self.cached, saved = cache.longest() if cache else (0, None)
         self.state: Any = model.new_state() if saved is None else model.restore(saved)
         self.length, self.done = len(prompt), self.cached
         self.fraction = self.done / self.length
         self._marks = marks(self.cached) if cache else ()
-        self.chunks = self._chunks()
-        """Each chunk still to read; or None, for a turn that was spent looking at media."""
+        self._unread = self._chunks()
 
-    def needs_rewind(self, chunk: Chunk) -> bool:
-        """A snapshot inside a chunk saves a pass through the weights."""
-        return any(self.done < mark < self.done + len(chunk.tokens) for mark in self._marks)
+    def next_run(self, abandoned: Callable[[], bool]) -> Run | None:
+        """None for a turn that was spent looking at media."""
+        if (chunk := next(self._unread)) is None:
+            return None
+        stop = self.done + len(chunk.tokens)
+        logits = len(chunk.tokens) if self._measures.scores else int(stop == self.length)
+        inside = any(self.done < mark < stop for mark in self._marks)  # a snapshot there saves a pass
+        return Run(chunk, self.state, logits, inside, abandoned, self._measures.hidden)
 
-    def advance(self, chunk: Chunk) -> None:
+    def advance(self, chunk: Chunk, output: Output) -> None:
         """The model has read the chunk."""
+        self._measures.take(self.done, output)
         start, self.done = self.done, self.done + len(chunk.tokens)
         self.fraction = max(self.fraction, self.done / self.length)
         for mark in self._marks:

@@ -5,13 +5,14 @@ import logging
 import threading
 from collections import Counter
 from collections.abc import Iterator
+from itertools import islice
 from typing import NamedTuple
 
 import torch
 
 from core.engine.job import Job
 from core.errors import MullError, UnavailableError
-from core.models.base import Model, Run
+from core.models.base import Run
 from core.progress import Progress
 
 MAX_RUNNING, MAX_WAITING = 8, 256
@@ -21,6 +22,7 @@ log = logging.getLogger("mull")
 class Pace(NamedTuple):
     chunk: int  # prompt tokens in a step: about as long as Stop and other users should wait
     drafts: int  # drafted tokens in a step, over all jobs
+    running: int = MAX_RUNNING  # sequences that are written at once
 
 
 CPU_PACE, GPU_PACE = Pace(192, 11), Pace(2048, 15)
@@ -29,8 +31,8 @@ CPU_PACE, GPU_PACE = Pace(192, 11), Pace(2048, 15)
 class Scheduler:
     """Any thread may `add`; one thread calls `step`."""
 
-    def __init__(self, model: Model, pace: Pace) -> None:
-        self._model, self._pace = model, pace
+    def __init__(self, pace: Pace) -> None:
+        self._pace = pace
         self._waiting: list[Job] = []
         self._running: list[Job] = []
         self._lock = threading.Lock()
@@ -38,7 +40,7 @@ class Scheduler:
     @property
     def jobs(self) -> list[Job]:
         with self._lock:
-            return [job for job in (*self._running, *self._waiting) if not job.stream.done]
+            return [job for job in (*self._running, *self._waiting) if not job.done]
 
     @property
     def busy(self) -> bool:
@@ -48,52 +50,56 @@ class Scheduler:
         with self._lock:
             if len(self._waiting) >= MAX_WAITING:
                 raise UnavailableError(f"{MAX_WAITING} requests are waiting already: try again shortly.")
-            if len(self._running) + len(self._waiting) >= MAX_RUNNING:
-                job.stream.put(Progress("Waiting for other replies to finish"))
+            if len(self._running) + len(self._waiting) >= self._pace.running:
+                job.report(Progress("Waiting for other replies to finish"))
             self._waiting.append(job)
 
     @torch.inference_mode()
     def step(self) -> None:
         for job in self.jobs:
-            if job.stream.cancelled:
-                job.cancel()
+            with _failing(job):
+                job.end_if_unwanted()
         for job in self._admit():
             with _failing(job):
                 job.start()
-        runs = self._schedule()
-        with _failing(*runs):
-            outputs = self._model.step(list(runs.values())) if runs else []
-            for (job, run), output in zip(runs.items(), outputs, strict=True):
-                if not job.stream.cancelled:
+        scheduled = self._schedule()
+        for model in dict.fromkeys(job.model for job in scheduled):  # each mix of adapters is a model of its own
+            batch = {job: runs for job, runs in scheduled.items() if job.model is model}
+            with _failing(*batch):
+                outputs = iter(model.step([run for runs in batch.values() for run in runs]))
+                for job, runs in batch.items():
                     with _failing(job):
-                        job.take(run, output)
+                        job.take(runs, list(islice(outputs, len(runs))))
 
     def _admit(self) -> list[Job]:
         """A free place goes to the owner who holds fewest, and among equals to whoever came first."""
         with self._lock:
             self._running, self._waiting = (
-                [job for job in jobs if not job.stream.done] for jobs in (self._running, self._waiting)
+                [job for job in jobs if not job.done] for jobs in (self._running, self._waiting)
             )
             before = len(self._running)
-            while self._waiting and len(self._running) < MAX_RUNNING:
-                held = Counter(job.owner for job in self._running)
-                self._running.append(chosen := min(self._waiting, key=lambda job: held[job.owner]))
+            while self._waiting:
+                held = Counter(job.owner for job in self._running for _ in range(job.width))
+                chosen = min(self._waiting, key=lambda job: held[job.owner])
+                if self._running and held.total() + chosen.width > self._pace.running:
+                    break
+                self._running.append(chosen)
                 self._waiting.remove(chosen)
             return self._running[before:]
 
-    def _schedule(self) -> dict[Job, Run]:
+    def _schedule(self) -> dict[Job, list[Run]]:
         """Every writer, and about one chunk's worth of readers. A reader that has had its turn goes to the back."""
-        jobs, runs, room, served = [job for job in self._running if not job.stream.done], {}, self._pace.chunk, set()
+        jobs, runs, room, served = [job for job in self._running if not job.done], {}, self._pace.chunk, set()
         # A batch uses the idle arithmetic that drafts would.
-        drafts = self._pace.drafts // len(jobs) ** 2 if jobs else 0
+        drafts = self._pace.drafts // sum(job.width for job in jobs) ** 2 if jobs else 0
         for job in jobs:
             if job.reading and room <= 0:
                 continue
             with _failing(job):
-                if run := job.next_run(drafts):
-                    runs[job] = run
+                if own := job.next_runs(drafts):
+                    runs[job] = own
                 if job.reading:
-                    room -= len(run.chunk.tokens) if run else room
+                    room -= len(own[0].chunk.tokens) if own else room
                     served.add(job)
         self._running = sorted(self._running, key=lambda job: job in served)
         return runs
@@ -106,7 +112,7 @@ def _failing(*jobs: Job) -> Iterator[None]:
         yield
     except Exception as error:
         for job in jobs:
-            job.stream.fail(_explained(error))
+            job.fail(_explained(error))
 
 
 def _explained(error: Exception) -> MullError:

@@ -4,12 +4,12 @@ import asyncio
 import contextlib
 import threading
 import time
-from collections.abc import AsyncIterator, Callable, Iterator
+from collections.abc import AsyncIterator, Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Self
 
 from core.errors import MullError
-from core.events import Answer, Event, Finished, Reasoning
+from core.events import Answer, Event, Finished, Reasoning, Token, ToolCall
 
 
 @dataclass(frozen=True)
@@ -17,6 +17,8 @@ class Reply:
     reasoning: str
     answer: str
     finished: Finished
+    tool_calls: Sequence[ToolCall] = ()
+    tokens: Sequence[Token] = ()  # if `Returns` asked for any
 
 
 class Stream:
@@ -25,7 +27,8 @@ class Stream:
     As a context manager, it cancels the reply on the way out.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, prompt_tokens: int = 0) -> None:
+        self.prompt_tokens = prompt_tokens
         self.events: list[Event] = []
         self.error: MullError | None = None
         self.done = self.cancelled = self.hurried = False
@@ -52,7 +55,8 @@ class Stream:
 
     def put(self, event: Event) -> None:
         with self._lock:
-            if isinstance(event, Reasoning) != self.thinking and len(self._thought) < 2:
+            turns = not isinstance(event, Token) and isinstance(event, Reasoning) != self.thinking
+            if turns and len(self._thought) < 2:
                 self._thought.append(time.monotonic())
             self.events.append(event)
             self.done = isinstance(event, Finished)
@@ -125,7 +129,9 @@ class Stream:
             raise self.error
         finished = self.events[-1]
         assert isinstance(finished, Finished)
-        return Reply(self.text(Reasoning), self.text(Answer), finished)
+        calls = [event for event in self.events if isinstance(event, ToolCall)]
+        tokens = [event for event in self.events if isinstance(event, Token)]
+        return Reply(self.text(Reasoning), self.text(Answer), finished, calls, tokens)
 
     def __enter__(self) -> Self:
         return self

@@ -1,55 +1,176 @@
 """Write one reply: from each step's logits to the next token, and to events."""
 
-from collections.abc import Collection
+import copy
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass, field, replace
+from typing import Self
 
 import numpy as np
+from torch import Tensor
 
-from core.events import Answer, Reason, Reasoning
+from core.events import Event, Reason, Token
 from core.prompt.segments import Prompt
 from core.prompt.tokenizer import Tokenizer
-from core.reply.reader import ReplyReader
-from core.request import Request
+from core.reply.calls import CallParser
+from core.reply.reader import ReplyReader, Style
+from core.reply.reasoning import CALL, CLOSE, ReasoningParser
+from core.reply.stops import StopStrings, as_characters
+from core.reply.tools import Function
+from core.request import Request, Sampling
 from core.sampling.budget import END_OF_THOUGHT, ThinkingBudget
-from core.sampling.sampler import Sampler
+from core.sampling.guide import Guide
+from core.sampling.sampler import BANNED, Sampler
+from core.sampling.scores import log_probabilities, scored
+
+_STYLES: dict[str | None, Style] = {"none": "inline", "deepseek-legacy": "both"}
+
+
+@dataclass(frozen=True)
+class Brief:
+    """What all the sequences of a request share. Its settings are checked, and complete."""
+
+    request: Request
+    prompt: Prompt
+    tokenizer: Tokenizer
+    end_ids: Collection[int]
+    room: int  # in the context
+    thinking: bool  # whether the reply starts inside a thought
+    functions: Mapping[str, Function] = field(default_factory=dict)
+    guide: Guide | None = None
+
+    @property
+    def limit(self) -> int:
+        most = self.request.stopping.max_tokens
+        return self.room if most is None else min(most, self.room)
+
+
+@dataclass(frozen=True)
+class Step:
+    """The model's own numbers for one token."""
+
+    logits: np.ndarray
+    hidden: Tensor | None = None
+    logprobs: np.ndarray | None = None
 
 
 class Writer:
-    def __init__(
-        self, request: Request, prompt: Prompt, tokenizer: Tokenizer, end_ids: Collection[int], limit: int
-    ) -> None:
-        """The request's settings are already complete. `limit` is the most tokens to write."""
-        self._tokenizer, self._end_ids, self._limit = tokenizer, end_ids, limit
-        self._sampler = Sampler(request.sampling, banned=end_ids if request.stopping.ignore_eos else ())
-        self.budget = ThinkingBudget(request.thinking.reasoning_budget_tokens, tokenizer.encode(END_OF_THOUGHT))
-        self.reader = ReplyReader(
-            thinking=prompt.opens_thinking, stops=request.stopping.stop or (), after_space=prompt.text[-1:].isspace()
+    def __init__(self, brief: Brief, sampling: Sampling) -> None:
+        request, tokenizer, stopping = brief.request, brief.tokenizer, brief.request.stopping
+        self._brief, self._sampler, self._guide = (
+            brief,
+            Sampler(sampling, brief.prompt.tokens),
+            copy.deepcopy(brief.guide),
         )
-        self.prompt_tokens = len(prompt)
+        ending = request.thinking.end_think_token_ids or tokenizer.encode(END_OF_THOUGHT)
+        self.budget = ThinkingBudget(request.thinking.reasoning_budget_tokens, brief.room, ending)
+        keep, closing = bool(stopping.print_stop_words), b"".join(map(tokenizer.piece, ending)).decode(errors="replace")
+        self._stop_ids = StopStrings([as_characters(run) for run in stopping.stop_words_list or ()], keep=keep)
+        skip = request.structure.tool_call_message_extract_strategy == "skip_on_failure"
+        self.reader = ReplyReader(
+            ReasoningParser(
+                thinking=brief.thinking,
+                closing=CLOSE if CLOSE in closing else closing.strip(),
+                calls_close=not self._guide,
+            ),
+            StopStrings(stopping.stop or (), keep=keep),
+            CallParser(brief.functions, skip_failures=skip) if brief.functions else None,
+            style="verbatim" if request.raw is not None else _STYLES.get(request.thinking.reasoning_format, "apart"),
+            after_space=request.raw is not None or brief.prompt.text[-1:].isspace(),
+        )
         self.tokens: list[int] = []
         self.reason: Reason | None = None
 
+    def fork(self) -> Self:
+        shared = (self._brief, self._brief.functions, self._sampler.settings)
+        return copy.deepcopy(self, {id(part): part for part in shared})
+
     @property
     def room(self) -> int:
-        return self._limit - len(self.tokens)
+        return self._brief.limit - len(self.tokens)
 
-    def write(self, logits: np.ndarray, *, hurry: bool = False) -> list[Reasoning | Answer]:
-        """Add one token. `reason` is set if it is the last."""
-        token = self.budget.forced(len(self.tokens) if self.reader.thinking else None, hurry=hurry)
-        if token is None:
-            token = self._sampler.pick(logits)
-        else:
+    @property
+    def stop(self) -> str | None:
+        ids = self._stop_ids.found
+        return self._brief.tokenizer.decode(list(map(ord, ids))) if ids else self.reader.stops.found
+
+    def write(self, logits: np.ndarray, hidden: Tensor | None = None, *, hurry: bool = False) -> list[Event]:
+        """Add one token. `reason` is set if it is the last. The logits are overwritten."""
+        returns, step = self._brief.request.returns, Step(logits)
+        if returns.tokens:
+            step = Step(logits.copy(), hidden, log_probabilities(logits) if returns.probabilities else None)
+        self.constrain(logits, hurry=hurry)
+        return self.accept(self._sampler.draw(logits), step)
+
+    def constrain(self, scores: np.ndarray, *, hurry: bool = False) -> None:
+        """Apply to the next token's scores every setting but those of the draw."""
+        brief, ends = self._brief, self._brief.end_ids
+        early = len(self.tokens) < (self._sampler.settings.min_new_tokens or 0)
+        self._sampler.adjust(scores, ends if early or brief.request.stopping.ignore_eos else ())
+        if self.reader.thinking:
+            if self._guide:  # a thought that ended in another way than by its tag would slip past the grammar
+                exits = [*ends, *filter(None, [brief.tokenizer.id_of(CALL)])]
+                hurry |= int(scores.argmax()) in exits
+                scores[exits] = BANNED
+            circling = self.reader.watch.circling and brief.request.thinking.loop_watch is not False
+            self.budget.check(len(self.tokens), circling=circling, hurry=hurry)
+        if self.budget.forced:
+            scores.fill(-np.inf)
+            scores[self.budget.forced[0]] = 0
+        elif self._guide and not self.reader.thinking:
+            self._guide.restrict(scores, ends)
+
+    def accept(self, token: int, step: Step) -> list[Event]:
+        forced, thinking, ended = bool(self.budget.forced), self.reader.thinking, token in self._brief.end_ids
+        if forced:
+            self.budget.forced.popleft()
             self.reader.drop_unfinished_character()
         self._sampler.record(token)
         self.tokens.append(token)
-        events = self.reader.feed(b"" if token in self._end_ids else self._tokenizer.piece(token))
-        if token in self._end_ids or self.reader.stopped:
-            return events + self.end("stop")
-        return events + self.end("length") if self.room <= 0 else events
+        events = self._read(self._stop_ids.finish()) + self.reader.feed(b"") if ended else self._before_stop(token)
+        if self._guide and not forced and not ended and not self.reader.thinking:
+            if thinking:  # this token closed the thought, and the grammar starts after a blank line
+                self.budget.forced.extend(self._brief.tokenizer.encode("\n\n"))
+            else:
+                self._guide.follow(token)
+        if ended or self._has_ended():
+            events += self.end("stop")
+        elif self.room <= 0:
+            events += self.end("length")
+        returns = self._brief.request.returns
+        return [*events, self._token(token, step, self.reader.answering and not ended)] if returns.tokens else events
 
-    def end(self, reason: Reason) -> list[Reasoning | Answer]:
+    def end(self, reason: Reason) -> list[Event]:
         """Give up the text that was held back."""
+        events = self._read(self._stop_ids.finish())
         if reason != "stop":
             self.reader.drop_unfinished_character()
-        events = self.reader.finish()
-        self.reason = "stop" if self.reader.stopped else reason
+        events += self.reader.finish()
+        self.reason = "stop" if self.stop else reason
+        if self.reason == "stop" and self.reader.calls and self.reader.calls.calls:
+            self.reason = "tool_calls"
         return events
+
+    def _before_stop(self, token: int) -> list[Event]:
+        early = len(self.tokens) < (self._sampler.settings.min_new_tokens or 0)
+        self.reader.stops.paused, self._stop_ids.paused = early, early or not self.reader.stoppable
+        return self._read(self._stop_ids.feed(chr(token)))
+
+    def _read(self, tokens: str) -> list[Event]:
+        return [event for token in tokens for event in self.reader.feed(self._brief.tokenizer.piece(ord(token)))]
+
+    def _has_ended(self) -> bool:
+        calls = self.reader.calls
+        called = calls and calls.calls and self._brief.request.structure.parallel_tool_calls is False
+        return bool(self.stop or called or (self._guide and not self.reader.thinking and self._guide.complete))
+
+    def _token(self, token: int, step: Step, in_answer: bool) -> Token:
+        request, returns, vectors = self._brief.request, self._brief.request.returns, {}
+        if self.reason or request.every_step:
+            if returns.return_logits:
+                vectors["logits"] = step.logits[list(returns.select_tokens_id or ()) or ...]
+            if returns.return_all_probs and step.logprobs is not None:
+                vectors["all_probs"] = np.exp(step.logprobs)
+            if returns.return_hidden_states and step.hidden is not None:
+                vectors["hidden_states"] = step.hidden.float().cpu().numpy().copy()
+        numbers = Token(token) if step.logprobs is None else scored(token, step.logprobs, returns.top_logprobs)
+        return replace(numbers, in_answer=in_answer, vectors=vectors)

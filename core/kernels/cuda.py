@@ -38,8 +38,9 @@ class Recorder:
     """Captures graphs. They run one at a time and their results are copied out, so all share their memory."""
 
     def __init__(self, device: torch.device) -> None:
-        self._stream, self._pool = torch.cuda.Stream(device), torch.cuda.MemPool()
+        self._stream, self._pool = torch.cuda.Stream(device), torch.cuda.graph_pool_handle()
         self._buffers = defaultdict[Any, dict[Any, Tensor]](dict)
+        self._first: torch.cuda.CUDAGraph | None = None
 
     def _buffers_for(self, side: str, values: Sequence[Tensor]) -> list[Tensor]:
         return [
@@ -54,12 +55,13 @@ class Recorder:
         with torch.cuda.stream(self._stream):
             piece(*inputs)  # cuBLAS sets itself up for each stream, which it cannot do during a capture
             self._stream.synchronize()
-            graph.capture_begin(self._pool.id, capture_error_mode="thread_local")
+            graph.capture_begin(self._pool, capture_error_mode="thread_local")
             try:
                 for buffer, result in zip(outputs, piece(*inputs), strict=True):
                     buffer.copy_(result)
             finally:
                 graph.capture_end()
+        self._first = self._first or graph  # a pool must not outlive all of its graphs
         return Graph(inputs, outputs, graph.replay)
 
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from functools import lru_cache
 from typing import Any, Protocol
 
 import numpy as np
@@ -11,6 +12,9 @@ from core.prompt.builder import PromptBuilder
 from core.prompt.segments import Media
 from core.request import Detail
 from core.sampling.defaults import Defaults
+from core.weights.lora import Adapter, LowRank, mixed
+
+KEPT_MIXES = 8
 
 
 @dataclass(frozen=True)
@@ -31,6 +35,7 @@ class Run:
     rewindable: bool = False  # whether `save` or `rewind` may go back over these tokens, which must be text
     abandoned: Callable[[], bool] = lambda: False
     """A model that cannot read media in small steps asks this as it goes, and may then return nothing."""
+    hidden: bool = False  # whether the output must have hidden states
 
 
 @dataclass(frozen=True)
@@ -56,6 +61,9 @@ class Model(Protocol):
 
     def restore(self, saved: Mapping[str, Tensor]) -> Any: ...
 
+    def fork(self, state: Any) -> Any:
+        """A state that can go its own way from here."""
+
     def rewind(self, state: Any, back: int) -> None:
         """Take back the last tokens of the latest step, though not all of them."""
 
@@ -69,6 +77,16 @@ class Model(Protocol):
 
     def step(self, runs: Sequence[Run]) -> list[Output]:
         """Read a ragged batch."""
+
+
+class Adapters:
+    """The LoRA adapters named at start. Each mix of them is a model of its own, which shares the base's weights."""
+
+    def __init__(self, adapters: Sequence[Adapter], apply: Callable[[Mapping[str, LowRank]], Model]) -> None:
+        self.names = tuple(adapter.name for adapter in adapters)
+        self.identity = [adapter.identity for adapter in adapters]
+        self.model = lru_cache(KEPT_MIXES)(lambda scales: apply(mixed(adapters, scales)))
+        """From a scale for each adapter."""
 
 
 @dataclass(frozen=True)
@@ -86,3 +104,4 @@ class LoadedModel:
     notes: tuple[str, ...] = ()
     identity: str = ""
     """Differs whenever the same prompt could give another state."""
+    adapters: Adapters | None = None

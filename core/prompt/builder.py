@@ -1,32 +1,31 @@
-"""Turn a request's messages into a prompt."""
+"""Turn a request's messages, or its raw prompt, into a prompt."""
 
-import re
 import threading
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from bisect import bisect_left
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from itertools import groupby
 from typing import Any
 
 from cachetools import LRUCache, cachedmethod
 
 from core.attachment import Attachment
-from core.errors import ContextError, MediaError, RequestError
-from core.prompt.segments import Eyes, Prompt, Text, View
-from core.prompt.template import Template
-from core.prompt.tokenizer import MARK, Tokenizer
-from core.reply.reasoning import split_reasoning
-from core.request import Detail, Message, Request
+from core.errors import ContextError, MediaError, RequestError, SettingError
+from core.prompt.chat import Chat, ChatTemplate, Parts, is_question
+from core.prompt.segments import Eyes, Prompt, Segment, Text, View
+from core.prompt.tokenizer import MARK, Tokenizer, cleaned
+from core.request import Detail, Message, RawPrompt, Request
 
 MAX_CHARACTERS_PER_TOKEN = 32  # no real text comes near, so a longer one is refused without being tokenised
 DECODED_BYTES = 128_000_000
-_TOOL_RESULT = re.compile(r"\s*<tool_response>(.*)</tool_response>\s*", re.DOTALL)
 
 
 @dataclass
 class PromptBuilder:
     tokenizer: Tokenizer
-    template: Template
+    template: ChatTemplate
     eyes: Eyes[Any] | None
+    tasks: Mapping[str, str] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
         self._decoded: LRUCache[Any, View] = LRUCache(DECODED_BYTES, lambda view: sum(p.nbytes for p in view.pieces))
@@ -34,29 +33,111 @@ class PromptBuilder:
 
     def build(self, request: Request, context: int) -> Prompt:
         """The prompt, which leaves room in the context for at least one token."""
-        messages = _tidied(request.messages)
-        if (characters := sum(len(message.text) for message in messages)) > context * MAX_CHARACTERS_PER_TOKEN:
-            raise _too_long(f"{characters:,} characters", context)
-        views = self._views(messages, request.detail, context)
-        variables = self._shielded({**request.template_variables, "tools": request.tools or None})
-        if request.thinking.enable_thinking is not None:
-            variables["enable_thinking"] = request.thinking.enable_thinking
-        text = self.template.render([self._as_mapping(message, views) for message in messages], variables)
-
-        shown = [views[attachment] for message in messages for attachment in message.attachments]
-        segments = self.eyes.segments(text, shown) if self.eyes and shown else [Text(self.tokenizer.encode(text))]
-        notes = dict.fromkeys(note for attachment in messages[-1].attachments for note in views[attachment].notes)
-        prompt = Prompt(text.replace(MARK, ""), segments, tuple(notes))
+        most = request.setup.max_input_tokens
+        if request.raw is not None:
+            prompt = self._from_raw(request.raw, self._task(request), request.detail, context)
+        else:
+            prompt = self._from_chat(request, context) if most is None else self._trimmed(request, most, context)
         if len(prompt) >= context:
-            raise _too_long(f"{len(prompt):,} tokens", context)
+            raise _too_long(f"{len(prompt):,} tokens", context, len(prompt))
+        if most is not None and len(prompt) > most:
+            problem = f"The shortest prompt has {len(prompt):,} tokens, and max_input_tokens allows {most:,}: raise it."
+            raise ContextError(problem, len(prompt), most)
         if not len(prompt):
-            raise RequestError("The prompt is empty: send a message with some text.")
+            raise RequestError("The prompt is empty: send some text.")
         return prompt
 
-    def _views(self, messages: Sequence[Message], detail: Detail, context: int) -> dict[Attachment, View]:
+    def text(self, request: Request, marker: str) -> str:
+        """A chat as its template writes it, with the marker for each attachment."""
+        text = self._rendered(request, lambda _: [{"type": "image"}])
+        return (text.replace(self.eyes.placeholder("image"), marker) if self.eyes else text).replace(MARK, "")
+
+    def _task(self, request: Request) -> str:
+        name = request.setup.task_id
+        if name is not None and str(name) not in self.tasks:
+            cure = f"use one of {', '.join(self.tasks)}" if self.tasks else "start Mull with --tasks"
+            raise SettingError("task_id", f"there is no task {name!r}: {cure}.")
+        return "" if name is None else self.tasks[str(name)]
+
+    def _trimmed(self, request: Request, most: int, context: int) -> Prompt:
+        """Without as few of the oldest turns as need be. System messages and the last turn always stay."""
+        messages = request.messages
+        starts = [0, *[at for at, message in enumerate(messages) if is_question(message)][1:]]
+
+        def since(start: int) -> Prompt:
+            kept = [message for at, message in enumerate(messages) if at >= start or message.role == "system"]
+            return self._from_chat(replace(request, messages=kept), context)
+
+        def fits(start: int) -> bool:
+            try:
+                return len(since(start)) <= min(most, context - 1)
+            except ContextError:
+                return False
+
+        dropped = bisect_left(starts[:-1], True, key=fits)
+        prompt, note = since(starts[dropped]), f"To fit max_input_tokens, {dropped} of the oldest turns were left out."
+        return replace(prompt, notes=(*prompt.notes, note)) if dropped else prompt
+
+    def _from_chat(self, request: Request, context: int) -> Prompt:
+        messages, extras = request.messages, self.template.extras
+        _check_length(sum(len(message.text) for message in messages), context)
+        attachments = [*extras.attachments, *(attachment for message in messages for attachment in message.attachments)]
+        views = self._views(attachments, request.detail, context)
+        text = self._rendered(request, lambda attachment: views[attachment].parts)
+        _check_length(len(text), context)  # now with the tools
+        segments = [Text(extras.opening_ids), *self._segments(text, [views[item] for item in attachments])]
+        latest = [message.attachments for message in messages if message.role != "system"][-1]
+        notes = dict.fromkeys(note for attachment in latest for note in views[attachment].notes)
+        task = self.tokenizer.shield(self._task(request)).strip()
+        shared = len(self.tokenizer.encode(text[: text.index(task)] + task)) if task and task in text else 0
+        return Prompt(text.replace(MARK, ""), _joined(segments), tuple(notes), shared)
+
+    def _rendered(self, request: Request, parts_of: Callable[[Attachment], Parts]) -> str:
+        task, thinking = self._task(request), request.thinking.enable_thinking
+        messages = [*([Message("system", task)] if task else []), *request.messages]
+        if all(message.role == "system" for message in messages):
+            raise RequestError("There is nothing to answer: send at least one user message.")
+        if any(message.attachments for message in messages if message.role == "system"):
+            raise RequestError("A system message cannot hold pictures or video: move them to a user message.")
+        variables = {**request.template_variables, **({} if thinking is None else {"enable_thinking": thinking})}
+        tools, choice = request.offered_tools, request.structure.tool_choice
+        return self.template.write(
+            Chat(messages, tools, choice, variables, self.tokenizer.shield, parts_of, self._written)
+        )
+
+    def _written(self, parts: Parts) -> str:
+        return "".join(
+            self.eyes.placeholder(p["type"]) if self.eyes and "text" not in p else p.get("text", "") for p in parts
+        )
+
+    def _from_raw(self, raw: RawPrompt, task: str, detail: Detail, context: int) -> Prompt:
+        _check_length(sum(len(part) if isinstance(part, str) else 1 for part in raw), context)
+        self.tokenizer.check("prompt", (part for part in raw if isinstance(part, int)))
+        views = self._views([part for part in raw if isinstance(part, Attachment)], detail, context)
+        segments: list[Segment] = []
+        for part in raw:
+            if isinstance(part, Attachment):
+                segments += self._segments(self._written(views[part].parts), [views[part]])
+            else:
+                segments.append(Text([part] if isinstance(part, int) else self.tokenizer.encode(cleaned(part))))
+        if not any(segment.tokens for segment in segments):
+            raise SettingError("prompt", "it is empty: send some text.")
+        opening = [
+            *(self.tokenizer.opening if task or not isinstance(raw[0], int) else ()),
+            *self.tokenizer.encode(task),
+        ]
+        segments = _joined([Text(opening), *segments])
+        text = "".join(self.tokenizer.decode(segment.tokens) for segment in segments if isinstance(segment, Text))
+        notes = dict.fromkeys(note for view in views.values() for note in view.notes)
+        return Prompt(text, segments, tuple(notes), len(opening) if task else 0)
+
+    def _segments(self, text: str, views: Sequence[View]) -> list[Segment]:
+        return self.eyes.segments(text, views) if self.eyes and views else [Text(self.tokenizer.encode(text))]
+
+    def _views(self, attachments: Sequence[Attachment], detail: Detail, context: int) -> dict[Attachment, View]:
         views: dict[Attachment, View] = {}
         tokens = 0
-        for attachment in (attachment for message in messages for attachment in message.attachments):
+        for attachment in attachments:
             if self.eyes is None:
                 raise MediaError(
                     f"This model has no vision weights, so it cannot see {attachment.name}: "
@@ -65,7 +146,7 @@ class PromptBuilder:
             if attachment not in views:
                 views[attachment] = self._view(self.eyes, attachment, detail)
             if (tokens := tokens + views[attachment].tokens) >= context:
-                raise _too_long(f"at least {tokens:,} tokens of pictures and video", context)
+                raise _too_long(f"at least {tokens:,} tokens of pictures and video", context, tokens)
         return views
 
     @cachedmethod(
@@ -77,58 +158,25 @@ class PromptBuilder:
         """Each turn of a chat brings its media again, and a video takes seconds to decode."""
         return eyes.view(attachment, detail)
 
-    def _as_mapping(self, message: Message, views: Mapping[Attachment, View]) -> dict[str, Any]:
-        parts: list[Mapping[str, str]] = []
-        for is_text, run in groupby(message.parts, lambda part: isinstance(part, str)):
-            if is_text:
-                parts.append({"type": "text", "text": self._shielded_text("".join(map(str, run)), message.role)})
-            else:
-                parts += [part for item in run if isinstance(item, Attachment) for part in views[item].parts]
-        plain = self.template.takes_strings and not message.attachments
-        mapping: dict[str, Any] = {
-            "role": message.role,
-            "content": "".join(p["text"] for p in parts) if plain else parts,
-        }
-        if message.role == "assistant":
-            mapping["reasoning_content"] = self.tokenizer.shield(message.reasoning or "")
-        if message.tool_calls:
-            calls = [{"name": call.name, "arguments": call.arguments} for call in message.tool_calls]
-            mapping["tool_calls"] = [{"type": "function", "function": self._shielded(call)} for call in calls]
-        return mapping
 
-    def _shielded_text(self, text: str, role: str) -> str:
-        if role == "user" and (result := _TOOL_RESULT.fullmatch(text)):
-            return f"<tool_response>{self.tokenizer.shield(result[1])}</tool_response>"
-        return self.tokenizer.shield(text)
-
-    def _shielded(self, value: Any) -> Any:
-        if isinstance(value, str):
-            return self.tokenizer.shield(value)
-        if isinstance(value, Mapping):
-            return {self._shielded(key): self._shielded(item) for key, item in value.items()}
-        return [self._shielded(item) for item in value] if isinstance(value, list | tuple) else value
+def _joined(segments: Sequence[Segment]) -> list[Segment]:
+    """With neighbouring texts as one, since each segment costs a pass through the weights."""
+    joined: list[Segment] = []
+    for is_text, run in groupby(segments, lambda segment: isinstance(segment, Text)):
+        own = list(run)
+        joined += [Text([token for segment in own for token in segment.tokens])] if is_text else own
+    return [segment for segment in joined if segment.tokens]
 
 
-def _tidied(messages: Sequence[Message]) -> list[Message]:
-    """One system message, at the start; and no thought left inline in an answer."""
-    if not any(message.role != "system" for message in messages):
-        raise RequestError("There is nothing to answer: send at least one user message.")
-    systems = [message for message in messages if message.role == "system"]
-    if any(message.attachments for message in systems):
-        raise RequestError("A system message cannot hold pictures or video: move them to a user message.")
-    merged = [Message("system", "\n\n".join(filter(None, (message.text for message in systems))))] if systems else []
-    return merged + [_thought_split_off(message) for message in messages if message.role != "system"]
+def _check_length(characters: int, context: int) -> None:
+    if characters > context * MAX_CHARACTERS_PER_TOKEN:
+        raise _too_long(f"{characters:,} characters", context)
 
 
-def _thought_split_off(message: Message) -> Message:
-    if message.role != "assistant" or message.reasoning is not None or message.attachments:
-        return message
-    reasoning, answer = split_reasoning(message.text)
-    return replace(message, content=answer, reasoning=reasoning)
-
-
-def _too_long(size: str, context: int) -> ContextError:
+def _too_long(size: str, context: int, tokens: int | None = None) -> ContextError:
     return ContextError(
         f"The prompt has {size}, and the context holds {context:,} tokens with the reply: "
-        "shorten it, start a new chat, or raise --context."
+        "shorten it, start a new chat, or raise --context.",
+        tokens,
+        context,
     )

@@ -48,6 +48,7 @@ class Prompt:
     text: str
     segments: Sequence[Segment]
     notes: tuple[str, ...] = ()
+    shared: int = 0  # so many tokens open other requests' prompts too
 
     @property
     def tokens(self) -> list[int]:
@@ -83,6 +84,9 @@ V = TypeVar("V", bound=View)
 
 class Eyes(Protocol[V]):
     """A model's way of taking in media."""
+
+    def placeholder(self, kind: str) -> str:
+        """What a template writes for a part of type `image` or `video`."""
 
     def view(self, attachment: Attachment, detail: Detail) -> V:
         """Decode an attachment within the token budget of `detail`."""

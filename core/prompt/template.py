@@ -12,9 +12,11 @@ import jinja2
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
 from core.errors import LoadError, RequestError
+from core.prompt.chat import Chat, Extras
 
 _TRAINING_TAGS = re.compile(r"(\{%-?\s*)(end)?generation(\s*-?%})")  # they only mark what a trainer scores
 _PROBE = "a question"
+_TOOL = {"type": "function", "function": {"name": "f", "description": "", "parameters": {"properties": {}}}}
 
 
 def _refuse(message: str) -> NoReturn:
@@ -27,6 +29,8 @@ def _tojson(value: Any, **options: Any) -> str:
 
 
 class Template:
+    extras = Extras()
+
     def __init__(self, source: str, variables: Mapping[str, Any] | None = None) -> None:
         """`variables` are the model's own, such as `bos_token`."""
         self.source = source
@@ -40,8 +44,12 @@ class Template:
             self._template = sandbox.from_string(plain, dict(variables or {}))
         except jinja2.TemplateSyntaxError as error:
             raise LoadError(
-                f"The chat template is broken at line {error.lineno} ({error}): download it again."
+                f"The chat template is broken at line {error.lineno} ({error}): mend it, or download it again."
             ) from error
+
+    def write(self, chat: Chat) -> str:
+        variables = chat.shielded({**chat.variables, "tools": chat.tools or None})
+        return self.render(chat.mappings(strings=self.takes_strings), variables)
 
     def render(self, messages: Sequence[Mapping[str, Any]], variables: Mapping[str, Any]) -> str:
         try:
@@ -59,7 +67,14 @@ class Template:
         """Some vision models' templates read only lists of parts, and would drop a plain string without a word."""
         return _PROBE in self._probe(_PROBE)
 
+    def _heeds(self, name: str, one: Any, other: Any) -> bool:
+        content = _PROBE if self.takes_strings else [{"type": "text", "text": _PROBE}]
+        return self._probe(content, **{name: one}) != self._probe(content, **{name: other})
+
     @cached_property
     def switches_thinking(self) -> bool:
-        content = _PROBE if self.takes_strings else [{"type": "text", "text": _PROBE}]
-        return self._probe(content, enable_thinking=True) != self._probe(content, enable_thinking=False)
+        return self._heeds("enable_thinking", True, False)
+
+    @cached_property
+    def shows_tools(self) -> bool:
+        return self._heeds("tools", [_TOOL], None)

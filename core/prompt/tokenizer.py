@@ -5,14 +5,16 @@ and so misses these; its normaliser then removes the marks, and the rest is spli
 """
 
 import re
-from collections.abc import Sequence
-from functools import cache
+from collections.abc import Iterable, Sequence
+from functools import cache, cached_property
 from typing import Any
 
 import tokenizers
 from gguf import TokenType
 from gguf.vocab import bytes_to_unicode
 from tokenizers import AddedToken, Regex, decoders, normalizers, pre_tokenizers
+
+from core.errors import SettingError
 
 MARK = "\ufdd0"  # a noncharacter, which Unicode sets aside for a program's own use
 QWEN_SPLIT = (
@@ -21,6 +23,7 @@ QWEN_SPLIT = (
 )
 _PARSED_TAGS = ("<think>", "</think>", "<tool_call>", "</tool_call>")
 _NOT_TEXT = re.compile(f"[{MARK}\ud800-\udfff]")
+_SURROGATE = re.compile("[\ud800-\udfff]")
 _BYTE_OF = {character: byte for byte, character in bytes_to_unicode().items()}
 
 
@@ -77,7 +80,25 @@ class Tokenizer:
 
     def encode(self, text: str) -> list[int]:
         """Control tokens count as such unless they were shielded. Nothing is added at either end."""
-        return list(self._backend.encode_batch_fast([text], add_special_tokens=False)[0].ids)
+        return list(self._backend.encode_batch_fast([_SURROGATE.sub("\ufffd", text)], add_special_tokens=False)[0].ids)
+
+    def decode(self, tokens: Sequence[int]) -> str:
+        """Control tokens are spelt out."""
+        return b"".join(map(self.spelling, tokens)).decode(errors="replace")
+
+    def spelling(self, token: int) -> bytes:
+        return self.piece(token) or self.text_of(token).encode()
+
+    @cached_property
+    def opening(self) -> list[int]:
+        """What the model wants before a text: a BOS token, or nothing."""
+        found = self._backend.encode("a")
+        return list(found.ids[: found.special_tokens_mask.index(0)])
+
+    def check(self, name: str, tokens: Iterable[int]) -> None:
+        for token in tokens:
+            if not 0 <= token < self.size:
+                raise SettingError(name, f"there is no token {token}: use ids from 0 to {self.size - 1}.")
 
     def id_of(self, token: str) -> int | None:
         found: int | None = self._backend.token_to_id(token)

@@ -1,49 +1,92 @@
-"""Read one reply, token by token."""
+"""Read one reply, token by token: characters, then thought or answer, then calls, then stop strings."""
 
 import codecs
 from bisect import bisect_left
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator
+from typing import Literal
 
-from core.events import Answer, Reasoning
-from core.reply.reasoning import ReasoningParser
+from core.events import Answer, Reasoning, Said
+from core.reply.calls import CallParser
+from core.reply.loops import LoopWatch
+from core.reply.reasoning import CLOSE, OPEN, ReasoningParser
 from core.reply.stops import StopStrings
+
+Style = Literal["apart", "inline", "both", "verbatim"]
+"""Where the thought goes: in events of its own, in the answer between tags, or both. Verbatim, all text is answer."""
 
 
 class ReplyReader:
-    def __init__(self, *, thinking: bool, stops: Sequence[str] = (), after_space: bool = True) -> None:
+    def __init__(
+        self, parser: ReasoningParser, stops: StopStrings, calls: CallParser | None = None, *,
+        style: Style = "apart", after_space: bool = True,
+    ) -> None:  # fmt: skip
         """Unless the prompt ends `after_space`, as "Assistant:" does not, the reply's first space is not its own."""
         self._characters = codecs.getincrementaldecoder("utf-8")(errors="replace")
-        self._parser, self._stops = ReasoningParser(thinking=thinking), StopStrings(stops)
+        self.parser, self.stops, self.calls, self.watch, self._style = parser, stops, calls, LoopWatch(), style
         self._starts: list[int] = []  # where each token's text begins
         self._length, self._separator = 0, b"" if after_space else b" "
+        self._tag_open = False
 
     @property
     def thinking(self) -> bool:
-        return self._parser.thinking
+        return self.parser.thinking
 
     @property
-    def stopped(self) -> bool:
-        return self._stops.found
+    def stoppable(self) -> bool:
+        return self._style == "verbatim" or not self.thinking
+
+    @property
+    def answering(self) -> bool:
+        """Whether the latest token went into the answer."""
+        return self._style != "apart" or self.parser.answering or not (self.thinking or self.parser.thought_end)
 
     @property
     def reasoning_tokens(self) -> int:
-        return len(self._starts) if self.thinking else bisect_left(self._starts, self._parser.thought_end or 0)
+        return len(self._starts) if self.thinking else bisect_left(self._starts, self.parser.thought_end or 0)
 
-    def feed(self, piece: bytes) -> list[Reasoning | Answer]:
+    def feed(self, piece: bytes) -> list[Said]:
         """Take one token's bytes."""
         text = self._characters.decode(piece if self._starts else piece.removeprefix(self._separator))
         self._starts.append(self._length)
         self._length += len(text)
-        return self._before_stop(self._parser.feed(text))
+        return _not_empty(self._sorted(text, self.parser.feed(text)))
 
     def drop_unfinished_character(self) -> None:
         """For a cut that we make ourselves: half a character is then no fault of the text's."""
         self._characters.reset()
 
-    def finish(self) -> list[Reasoning | Answer]:
-        events = self._before_stop(self._parser.feed(self._characters.decode(b"", final=True)) + self._parser.finish())
-        return [*events, Answer(rest)] if (rest := self._stops.finish()) else events
+    def finish(self) -> list[Said]:
+        text = self._characters.decode(b"", final=True)
+        events = [*self._sorted(text, self.parser.feed(text) + self.parser.finish()), *self._tag(opened=False)]
+        events += self._before_stop(self.calls.finish() if self.calls else ())
+        return _not_empty([*events, Answer(self.stops.finish())])
 
-    def _before_stop(self, events: list[Reasoning | Answer]) -> list[Reasoning | Answer]:
-        cut = (Answer(self._stops.feed(event.text)) if isinstance(event, Answer) else event for event in events)
-        return [event for event in cut if event.text]
+    def _sorted(self, text: str, parsed: list[Reasoning | Answer]) -> Iterator[Said]:
+        for event in parsed:
+            if isinstance(event, Reasoning):
+                self.watch.feed(event.text)
+        for event in [Answer(text)] if self._style == "verbatim" else parsed:
+            if isinstance(event, Answer):
+                yield from self._tag(opened=False)
+                yield from self._before_stop(self.calls.feed(event.text) if self.calls else [event])
+                continue
+            if self._style != "inline":
+                yield event
+            if self._style != "apart":
+                yield from (*self._tag(opened=True), Answer(event.text))
+
+    def _tag(self, *, opened: bool) -> Iterator[Answer]:
+        if opened != self._tag_open:
+            self._tag_open = opened
+            yield Answer(f"{OPEN}\n" if opened else f"\n{CLOSE}\n\n")
+
+    def _before_stop(self, events: Iterable[Said]) -> Iterator[Said]:
+        for event in events:
+            if isinstance(event, Answer):
+                yield Answer(self.stops.feed(event.text))
+            elif not self.stops.found:
+                yield from (Answer(self.stops.finish()), event)
+
+
+def _not_empty(events: Iterable[Said]) -> list[Said]:
+    return [event for event in events if event != Answer("")]

@@ -8,20 +8,25 @@ from core.reply.holdback import partial_match
 
 OPEN, CLOSE, CALL, CALL_END = "<think>", "</think>", "<tool_call>", "</tool_call>"
 _FUNCTION = "<function="
-_THOUGHT_END = re.compile(rf"{CLOSE}|{CALL}(?=\s*(?:{_FUNCTION}|\{{))")
+_REAL_CALL = rf"{CALL}(?=\s*(?:{_FUNCTION}|\{{))"
 
 
 class ReasoningParser:
     """Each state is a method that takes what it can from the pending text, and says whether to go on."""
 
-    def __init__(self, *, thinking: bool) -> None:
-        """`thinking` says whether the prompt has already opened the thought."""
-        self.thinking = thinking
+    def __init__(self, *, thinking: bool, closing: str = CLOSE, calls_close: bool = True) -> None:
+        """`thinking` says whether the prompt has already opened the thought; `closing` ends it as the tag does."""
+        self.thinking, self._closings = thinking, {CLOSE, closing}
+        self._ending = re.compile("|".join([*[_REAL_CALL] * calls_close, *map(re.escape, sorted(self._closings))]))
         self.thought_end: int | None = None
         """How many characters of the input belonged to the thought, once it has ended."""
         self._state: Callable[[], bool] = self._start
         self._pending, self._seen, self._spoken = "", 0, False
         self._events: list[Reasoning | Answer] = []
+
+    @property
+    def answering(self) -> bool:
+        return self._state not in (self._start, self._thought, self._gap)
 
     def feed(self, text: str) -> list[Reasoning | Answer]:
         self._pending += text
@@ -47,11 +52,11 @@ class ReasoningParser:
         return True
 
     def _thought(self) -> bool:
-        end = _THOUGHT_END.search(self._pending)
+        end = self._ending.search(self._pending)
         if end is None:
             self._reason(self._undecided())
             return False
-        closed = end[0] == CLOSE
+        closed = end[0] in self._closings
         rest = self._pending[end.end() if closed else end.start() :]
         self._reason(end.start())
         self.thinking, self.thought_end, self._pending = False, self._seen - len(rest), rest
@@ -64,7 +69,7 @@ class ReasoningParser:
         call = text.rfind(CALL)
         if call >= 0 and _FUNCTION.startswith(text[call + len(CALL) :].lstrip()):
             return call
-        return min(partial_match(text, CLOSE), partial_match(text, CALL))
+        return min(partial_match(text, marker) for marker in (CALL, *self._closings))
 
     def _gap(self) -> bool:
         self._pending = self._pending.lstrip("\n")

@@ -4,19 +4,29 @@ from collections import deque
 from collections.abc import Sequence
 
 END_OF_THOUGHT = "</think>\n\n"
+KEPT_FOR_ANSWER = 2048  # tokens, or a quarter of what the prompt leaves if that is less
+
+SPENT = "The thought reached its budget, and was closed."
+CROWDED = "The thought was closed, to keep the last part of the context for the answer."
+CIRCLING = "The thought was going round in circles, and was closed."
 
 
 class ThinkingBudget:
-    def __init__(self, limit: int | None, ending: Sequence[int]) -> None:
-        """`ending` is forced, token by token, once a thought has `limit` tokens. None and -1 mean no limit."""
-        self._limit = None if limit == -1 else limit
-        self._ending, self._forced = ending, deque[int]()
-        self.spent = False
+    def __init__(self, budget: int | None, room: int, ending: Sequence[int]) -> None:
+        """`ending` is forced, token by token, once a thought has `budget` tokens; -1 is never.
 
-    def forced(self, thought_tokens: int | None, *, hurry: bool) -> int | None:
-        """The token that must come next, if one must. `thought_tokens` is None while no thought is open."""
-        if thought_tokens is not None and not self._forced:
-            self.spent = self._limit is not None and thought_tokens >= self._limit
-            if self.spent or hurry:
-                self._forced.extend(self._ending)
-        return self._forced.popleft() if self._forced else None
+        Without a budget, the thought may take most of the `room` that the prompt leaves in the context.
+        """
+        self._limit = room - min(KEPT_FOR_ANSWER, room // 4) if budget is None else budget
+        self._limit_note = CROWDED if budget is None else SPENT
+        self._ending, self.forced = ending, deque[int]()
+        self.notes: tuple[str, ...] = ()
+
+    def check(self, tokens: int, *, circling: bool, hurry: bool) -> None:
+        """Before each token of an open thought, which has so many."""
+        if self.forced:
+            return
+        if circling or 0 <= self._limit <= tokens:
+            self.notes = (CIRCLING if circling else self._limit_note,)
+        if self.notes or hurry:
+            self.forced.extend(self._ending)

@@ -1,52 +1,78 @@
-"""One request's sampler: bias, penalties, truncation, then a draw from its own random numbers."""
+"""One sequence's sampler: bias, penalties and bans, truncation, then a draw from its own random numbers."""
 
 from collections import Counter
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 
 import numpy as np
 
 from core.errors import MullError
 from core.request import Sampling
+from core.sampling.bans import BadWords, ngram_endings
 from core.sampling.truncation import candidates
 
 GREEDY_BELOW = 1e-7
+LOWEST_TOP_P = 1e-6
+BANNED = -1e30  # finite, so that a grammar that allows only banned tokens still has its way
 
 
 class Sampler:
-    def __init__(self, settings: Sampling, banned: Collection[int] = ()) -> None:
+    def __init__(self, settings: Sampling, prompt: Sequence[int] = ()) -> None:
         """A setting that is None is off."""
-        self._settings = settings
-        bias = {**(settings.logit_bias or {}), **dict.fromkeys(banned, -np.inf)}
+        self.settings = settings
+        bias = settings.logit_bias or {}
         self._biased, self._bias = np.fromiter(bias, np.int64), np.fromiter(bias.values(), np.float32)
         self._random = np.random.default_rng(None if settings.seed in (None, -1) else (settings.seed or 0) % 2**64)
-        self._written: list[int] = []
+        self._history, self._start = np.array(prompt, np.int32), len(prompt)  # the prompt, then the reply
         self._counts: Counter[int] = Counter()
+        self._bad_words = BadWords(settings.bad_words_list or ())
+        self._top_p = self._first_top_p = 1.0 if settings.top_p is None else settings.top_p
 
-    def pick(self, logits: np.ndarray) -> int:
-        """Choose the next token. The logits are overwritten."""
-        logits[self._biased] += self._bias
-        self._penalise(logits)
-        best, settings = int(logits.argmax()), self._settings
-        if not np.isfinite(logits[best]):
-            raise MullError("The model's numbers overflowed: check its files, or start Mull with --dtype float32.")
+    def adjust(self, scores: np.ndarray, banned: Collection[int] = ()) -> None:
+        """Apply bias, penalties and bans in place."""
+        settings, history = self.settings, self._history
+        scores[self._biased] += self._bias
+        self._penalise(scores)
+        scores[[*banned, *self._bad_words.endings(history)]] = BANNED
+        if settings.no_repeat_ngram_size:
+            scores[ngram_endings(history, settings.no_repeat_ngram_size)] = BANNED
+
+    def draw(self, scores: np.ndarray) -> int:
+        best, settings = best_of(scores), self.settings
         temperature = 1.0 if settings.temperature is None else settings.temperature
         if temperature < GREEDY_BELOW:
             return best
-        top_p = 1.0 if settings.top_p is None else settings.top_p
-        ids, weights = candidates(logits, temperature, settings.top_k or 0, top_p, settings.min_p or 0)
+        ids, weights = candidates(scores, temperature, settings.top_k or 0, self._top_p, settings.min_p or 0)
         totals = weights.cumsum(dtype=np.float64)
         return int(ids[np.searchsorted(totals, self._random.random() * totals[-1], side="right")])
 
     def record(self, token: int) -> None:
-        """Note a token of the reply, whether it was picked or forced."""
-        self._written.append(token)
+        """Note a token of the reply, whether it was drawn or forced."""
+        settings = self.settings
+        self._history = np.append(self._history, np.int32(token))
         self._counts[token] += 1
+        if token in (settings.top_p_reset_ids or ()):
+            self._top_p = self._first_top_p
+        elif settings.top_p_decay:
+            self._top_p = max(self._top_p * settings.top_p_decay, settings.top_p_min or LOWEST_TOP_P)
 
-    def _penalise(self, logits: np.ndarray) -> None:
-        settings = self._settings
-        if (penalty := settings.repeat_penalty or 1) != 1 and (window := settings.repeat_last_n):
-            recent = np.fromiter(self._counts if window < 0 else set(self._written[-window:]), np.int64)
-            logits[recent] *= np.where(logits[recent] > 0, 1 / penalty, penalty)
+    def _penalise(self, scores: np.ndarray) -> None:
+        settings, penalty, recent = self.settings, self.settings.repetition_penalty, self._history
+        if penalty is None:
+            window, reply = settings.repeat_last_n or 0, self._history[self._start :]
+            penalty, recent = (
+                settings.repeat_penalty or 1,
+                reply if window < 0 else reply[max(len(reply) - window, 0) :],
+            )
+        if penalty != 1:  # an id that stands twice is given the same value twice
+            own = scores[recent]
+            scores[recent] = own * np.where(own > 0, 1 / penalty, penalty)
         if settings.presence_penalty or settings.frequency_penalty:
             used, counts = np.fromiter(self._counts, np.int64), np.fromiter(self._counts.values(), np.float32)
-            logits[used] -= (settings.presence_penalty or 0) + (settings.frequency_penalty or 0) * counts
+            scores[used] -= (settings.presence_penalty or 0) + (settings.frequency_penalty or 0) * counts
+
+
+def best_of(scores: np.ndarray) -> int:
+    best = int(scores.argmax())
+    if not np.isfinite(scores[best]):
+        raise MullError("The model's numbers overflowed: check its files, or start Mull with --dtype float32.")
+    return best

@@ -59,10 +59,10 @@ class Folder:
         files = [self.path / name for name in self.shard_names()] or sorted(self.path.glob("*.safetensors"))
         if not files:
             raise LoadError(f"{self.path} holds no .safetensors file: download the model's weights into it.")
-        return {name: tensor for file in files for name, tensor in _read_file(file).items()}
+        return {name: tensor for file in files for name, tensor in read_safetensors(file).items()}
 
 
-def _read_file(path: Path) -> dict[str, Stored]:
+def read_safetensors(path: Path) -> dict[str, Stored]:
     if not path.is_file():
         raise LoadError(f"{path.name} is missing from {path.parent}: download it there.")
     try:

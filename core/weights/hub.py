@@ -15,7 +15,7 @@ from core.weights.folder import INDEX, Folder
 from core.weights.gguf_file import SPLIT_SUFFIX
 
 DEFAULT_TAG = "Q4_K_M"
-_SETTINGS = re.compile(r"[^/]+\.(json|jinja)|merges\.txt|vocab\.txt|(tokenizer|spiece)\.model")
+_SETTINGS = re.compile(r"[^/]+\.(json|jinja)|\d_Pooling/config\.json|merges\.txt|vocab\.txt|(tokenizer|spiece)\.model")
 _QUANTISATION = re.compile(r"(?<![a-z0-9])(UD-)?([IT]?Q\d\w*|B?F16|F32|MXFP4\w*)", re.IGNORECASE)
 
 
@@ -63,7 +63,8 @@ class Repository:
 
     def fetch_folder(self) -> Folder:
         """The settings first, since they say which weights are needed and whether Mull can read them."""
-        folder = Folder(self.fetch([name for name in self._files if _SETTINGS.fullmatch(name)])[0].parent)
+        folder = Folder(self.fetch(["config.json"])[0].parent)
+        self.fetch([name for name in self._files if _SETTINGS.fullmatch(name)])
         folder.refuse_quantised()
         self.fetch(folder.shard_names() if INDEX in self._files else ["model.safetensors"])
         return folder

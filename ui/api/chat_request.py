@@ -1,16 +1,14 @@
-"""The body of a chat completion. It inherits the core's settings, and adds only the protocol's other names for them."""
+"""The body of a chat completion."""
 
-from typing import Any, Literal, TypeVar
+from typing import Any
 
-from pydantic import BaseModel, ConfigDict, Field, StrictBool, model_validator
+from pydantic import BaseModel, Field, StrictBool
 
+from core.engine.base import Engine
 from core.media.urls import UrlReader
-from core.request import DEFAULT_THINKING_BUDGET, Detail, Group, Request, Sampling, Speed, Stopping, Thinking
-from ui.api.messages import ChatMessage
-
-G = TypeVar("G", bound=Group)
-ALIASES = {"max_completion_tokens": "max_tokens", "thinking_budget_tokens": "reasoning_budget_tokens"}
-EFFORTS = {"none": 0, "minimal": 64, "low": 256, "medium": DEFAULT_THINKING_BUDGET, "high": -1, "xhigh": -1}
+from core.request import Request
+from ui.api.bodies import Generation
+from ui.api.messages import ChatMessage, read_messages
 
 
 class StreamOptions(BaseModel):
@@ -21,53 +19,18 @@ class TemplateVariables(BaseModel, extra="allow"):
     enable_thinking: StrictBool | None = None
 
 
-class ChatRequest(Sampling, Thinking, Stopping, Detail, Speed):
-    model_config = ConfigDict(extra="allow")
-
+class ChatRequest(Generation):
     messages: list[ChatMessage] = Field(min_length=1)
-    model: str | None = Field(default=None, description="Any name means the model that is loaded.")
-    stream: bool | None = None
-    stream_options: StreamOptions | None = None
-    chat_template_kwargs: TemplateVariables | None = None
-    reasoning_effort: Literal["none", "minimal", "low", "medium", "high", "xhigh"] | None = None
     tools: list[dict[str, Any]] | None = None
-    n: Literal[1] | None = None
+    chat_template_kwargs: TemplateVariables | None = None
+    logprobs: bool | None = None
+    stream_options: StreamOptions | None = None
 
-    @model_validator(mode="before")
-    @classmethod
-    def _respelled(cls, body: Any) -> Any:
-        """Other servers' spellings: aliases, a lone stop string, and -1 for off."""
-        if not isinstance(body, dict):
-            return body
-        body = {ALIASES.get(name, name): value for name, value in body.items() if value is not None}
-        if isinstance(stop := body.get("stop"), str):
-            body["stop"] = [stop] if stop else []
-        return body | {name: off for name, off in (("max_tokens", None), ("top_k", 0)) if body.get(name) == -1}
-
-    def read(self, urls: UrlReader) -> Request:
-        variables = self.chat_template_kwargs or TemplateVariables()
-        thinking = Thinking(enable_thinking=variables.enable_thinking)
-        if effort := self.reasoning_effort:
-            thinking = thinking.over(
-                Thinking(enable_thinking=effort != "none", reasoning_budget_tokens=EFFORTS[effort] or None)
-            )
-        return Request(
-            messages=[message.read(urls, f"messages.{number}") for number, message in enumerate(self.messages)],
-            sampling=self._group(Sampling),
-            thinking=self._group(Thinking).over(thinking),
-            stopping=self._group(Stopping),
-            detail=self._group(Detail),
-            speed=self._group(Speed),
-            tools=self.tools or (),
-            template_variables=variables.model_extra or {},
-        )
-
-    def _group(self, kind: type[G]) -> G:
-        return kind(**{name: getattr(self, name) for name in kind.model_fields})
-
-    @property
-    def notes(self) -> list[str]:
-        notes = [f"{name!a} has no effect in Mull." for name in self.model_extra or {}]
-        return notes + (
-            ["The model is shown the tools, but its calls come back as text in content."] if self.tools else []
-        )
+    def read(self, engine: Engine, urls: UrlReader) -> Request:
+        variables, given = self.chat_template_kwargs or TemplateVariables(), dict[str, Any]()
+        if self.enable_thinking is None and variables.enable_thinking is not None:
+            given["enable_thinking"] = variables.enable_thinking
+        if self.logprobs:
+            given["top_logprobs"] = self.top_logprobs or 0
+        messages, extra = read_messages(self.messages, urls), variables.model_extra or {}
+        return self.request(engine, messages=messages, tools=self.tools or (), template_variables=extra, **given)

@@ -1,56 +1,91 @@
-"""Failures in the shape that OpenAI's and llama.cpp's clients read."""
+"""Failures, in the shape that OpenAI's and llama.cpp's clients read, and in RTP-LLM's."""
 
+from collections.abc import Mapping, Sequence
 from typing import Any
 
-from fastapi import FastAPI, Request
+from fastapi import FastAPI, Request, Response
 from fastapi.exceptions import RequestValidationError
-from fastapi.responses import JSONResponse
 from starlette.exceptions import HTTPException
 
-from core.errors import ContextError, MullError, RequestError, UnavailableError
+from core.errors import (
+    ContextError,
+    MullError,
+    RequestError,
+    SettingError,
+    TimeLimitError,
+    UnavailableError,
+    UnsupportedError,
+)
+from ui.api.wire import Json, respond
 
-_TYPES = {401: "authentication_error", 404: "not_found_error", 500: "server_error", 503: "unavailable_error"}
-
-
-def _body(status: int, message: str, kind: str | None = None) -> dict[str, Any]:
-    text = message.encode(errors="replace").decode()  # it may quote a request's lone surrogate
-    return {"error": {"code": status, "message": text, "type": kind or _TYPES.get(status, "invalid_request_error")}}
-
-
-def error_body(error: Exception) -> dict[str, Any]:
-    match error:
-        case ContextError():
-            return _body(400, str(error), "exceed_context_size_error")
-        case RequestError():
-            return _body(400, str(error))
-        case UnavailableError():
-            return _body(503, str(error))
-        case HTTPException():
-            return _body(error.status_code, error.detail)
-        case RequestValidationError():
-            return _body(400, _first_problem(error))
-        case MullError():
-            return _body(500, str(error))
-        case _:
-            return _body(500, f"Mull failed ({type(error).__name__}): its log has the details.")
+RTP_PATH = "/generate"
 
 
-def _first_problem(error: RequestValidationError) -> str:
-    problem = max(
-        error.errors(), key=lambda found: len(found["loc"])
-    )  # of a union's branches, the one that got furthest
+class WrongTypeError(SettingError):
+    """RTP-LLM tells this apart from a value that is out of range."""
+
+
+# The first kind that fits gives the status, OpenAI's type, and RTP-LLM's code.
+_KINDS: list[tuple[type[Exception], int, str, str]] = [
+    (ContextError, 400, "exceed_context_size_error", "511_LONG_PROMPT_ERROR"),
+    (UnsupportedError, 501, "not_supported_error", "515_UNSUPPORTED_OPERATION"),
+    (WrongTypeError, 400, "invalid_request_error", "604_ERROR_GENERATE_CONFIG_FORMAT"),
+    (RequestError, 400, "invalid_request_error", "507_ERROR_INPUT_FORMAT_ERROR"),
+    (TimeLimitError, 408, "timeout_error", "603_GENERATE_TIMEOUT"),
+    (UnavailableError, 503, "unavailable_error", "409_CONCURRENCY_LIMIT_ERROR"),
+    (HTTPException, 400, "invalid_request_error", "507_ERROR_INPUT_FORMAT_ERROR"),
+    (Exception, 500, "server_error", "514_UNKNOWN_ERROR"),
+]
+_HTTP_TYPES = {401: "authentication_error", 404: "not_found_error"}
+
+
+def failure(error: Exception, path: str) -> tuple[Json, int]:
+    """The body and the status."""
+    if isinstance(error, RequestValidationError):
+        error = body_error([{**problem, "loc": problem["loc"][1:]} for problem in error.errors()])
+    status, kind, code = next(row[1:] for row in _KINDS if isinstance(error, row[0]))
+    message = (
+        str(error)
+        if isinstance(error, MullError)
+        else f"Mull failed ({type(error).__name__}): its log has the details."
+    )
+    if isinstance(error, HTTPException):
+        status, kind, message = error.status_code, _HTTP_TYPES.get(error.status_code, kind), error.detail
+    if path.endswith(RTP_PATH):
+        return {"error_code": int(code.partition("_")[0]), "error_code_str": code, "message": message}, status
+    details: Json = {"param": error.name} if isinstance(error, SettingError) else {}
+    if isinstance(error, ContextError):
+        details = {"n_prompt_tokens": error.tokens, "n_ctx": error.context}
+    return {"error": {"code": status, "message": message, "type": kind, **details}}, status
+
+
+def is_wrong_type(problem: Mapping[str, Any]) -> bool:
+    return str(problem["type"]).endswith(("_type", "_parsing", "_from_float"))
+
+
+def body_error(problems: Sequence[Mapping[str, Any]], sent_as: Mapping[str, str] | None = None) -> RequestError:
+    """Of pydantic's problems with a union's branches, the one that got furthest; under the caller's own name."""
+    problem = max(problems, key=lambda found: (len(found["loc"]), not is_wrong_type(found)))
     if problem["type"] == "json_invalid":
-        return f"The body is not valid JSON: {problem['ctx']['error']}."
-    field = ".".join(str(step) for step in problem["loc"][1:] if "[" not in str(step))
-    if not field:
-        return "The body must be a JSON object, sent with Content-Type: application/json."
-    return f"{field}: {problem['msg'].removeprefix('Value error, ')}."
+        return RequestError(f"The body is not valid JSON: {problem['ctx']['error']}.")
+    steps = [str(step) for step in problem["loc"] if not _is_branch(str(step))]
+    if not steps:
+        return RequestError("The body must be a JSON object, sent with Content-Type: application/json.")
+    if steps[0] == "per_sequence" and len(steps) > 2 and steps[2] in (sent_as or {}):
+        steps = [steps[2], steps[1], *steps[3:]]
+    name = ".".join([(sent_as or {}).get(steps[0], steps[0]), *steps[1:]])
+    kind = WrongTypeError if is_wrong_type(problem) else SettingError
+    return kind(name, f"{problem['msg'].removeprefix('Value error, ')}.")
+
+
+def _is_branch(step: str) -> bool:
+    """Pydantic names a union's branch among the keys."""
+    return "[" in step or step[:1].isupper() or step.startswith("constrained-") or step in ("str", "int", "bool")
 
 
 def handle_errors(api: FastAPI) -> None:
-    async def respond(_: Request, error: Exception) -> JSONResponse:
-        body = error_body(error)
-        return JSONResponse(body, body["error"]["code"])
+    async def handle(connection: Request, error: Exception) -> Response:
+        return respond(*failure(error, connection.url.path))
 
     for kind in (MullError, HTTPException, RequestValidationError, Exception):
-        api.add_exception_handler(kind, respond)
+        api.add_exception_handler(kind, handle)

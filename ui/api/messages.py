@@ -72,3 +72,7 @@ class ChatMessage(BaseModel):
             content = [part.read(urls, f"{name}.content.{number}") for number, part in enumerate(content)]
         calls = [ToolUse(call.function.name, call.function.arguments) for call in self.tool_calls or []]
         return Message("system" if self.role == "developer" else self.role, content, self.reasoning_content, calls)
+
+
+def read_messages(messages: list[ChatMessage], urls: UrlReader) -> list[Message]:
+    return [message.read(urls, f"messages.{number}") for number, message in enumerate(messages)]

@@ -1,28 +1,53 @@
-"""OpenAI's protocol: chat completions and the list of models."""
+"""OpenAI's protocol: chat completions, completions and the list of models. Embeddings are in `relevance.py`."""
 
-import asyncio
-import json
 import time
 import uuid
-from collections.abc import AsyncIterator
+from collections import Counter
+from collections.abc import AsyncIterator, Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any
+from itertools import accumulate
 
 from fastapi import APIRouter, Request, Response
-from fastapi.concurrency import run_in_threadpool
-from fastapi.responses import JSONResponse
-from sse_starlette import EventSourceResponse
-from starlette.background import BackgroundTask
+from pydantic import Field
 
+import core
+from core.engine.base import Engine
 from core.engine.host import Host
-from core.engine.stream import Stream
-from core.errors import MullError
-from core.events import Answer, Finished, Reasoning
+from core.engine.stream import Reply
+from core.errors import SettingError
+from core.events import Answer, Finished, Reasoning, Token, ToolCall
 from core.media.urls import UrlReader
-from ui.api.chat_request import ChatRequest
-from ui.api.errors import error_body
+from core.request import MOST_RUNNERS_UP
+from ui.api import reports
+from ui.api.bodies import Generation
+from ui.api.chat_request import ChatRequest, StreamOptions
+from ui.api.llama import infill_request
+from ui.api.prompts import Prompts, read_prompts
+from ui.api.replies import Replies, Step
+from ui.api.wire import Json, respond
 
-Json = dict[str, Any]
+
+class CompletionRequest(Generation):
+    prompt: Prompts
+    suffix: str | None = Field(default=None, description="The text after the gap that the reply fills.")
+    echo: bool | None = Field(default=None, description="Put the prompt in front of the reply.")
+    logprobs: int | None = Field(default=None, ge=0, le=MOST_RUNNERS_UP)
+    stream_options: StreamOptions | None = None
+
+    def read(self, engine: Engine, urls: UrlReader) -> Iterator[core.Request]:
+        runners_up = self.top_logprobs if self.logprobs is None else self.logprobs
+        given: Json = {"top_logprobs": runners_up}
+        if self.echo:
+            if self.stream or self.suffix:
+                raise SettingError("echo", "it does not go with stream or suffix: leave one out.")
+            given |= {"return_input_ids": True, "calculate_loss": self.calculate_loss if runners_up is None else 2}
+        for raw in read_prompts(self.prompt, urls, "prompt"):
+            if not self.suffix:
+                yield self.request(engine, raw=raw, **given)
+            elif len(raw) == 1 and isinstance(raw[0], str):
+                yield infill_request(self, engine, raw[0], self.suffix, (), **given)
+            else:
+                raise SettingError("suffix", "it needs a prompt that is plain text.")
 
 
 @dataclass(frozen=True)
@@ -31,10 +56,12 @@ class OpenAiApi:
     urls: UrlReader
 
     def router(self) -> APIRouter:
-        router = APIRouter(prefix="/v1")
-        router.add_api_route("/models", self.models)
-        router.add_api_route("/models/{name:path}", self.model)
-        router.add_api_route("/chat/completions", self.chat, methods=["POST"])
+        router = APIRouter()
+        router.add_api_route("/v1/models", self.models)
+        router.add_api_route("/v1/models/{name:path}", self.model)
+        for path in ("/v1/chat/completions", "/chat/completions"):
+            router.add_api_route(path, self.chat, methods=["POST"])
+        router.add_api_route("/v1/completions", self.complete, methods=["POST"])
         return router
 
     async def models(self) -> Json:
@@ -44,88 +71,125 @@ class OpenAiApi:
         return {"id": self.host.engine.info.name, "object": "model", "created": 0, "owned_by": "mull"}
 
     async def chat(self, body: ChatRequest, connection: Request) -> Response:
-        engine = self.host.engine
-        stream = await run_in_threadpool(lambda: engine.stream(body.read(self.urls)))
-        head = {"id": f"chatcmpl-{uuid.uuid4().hex}", "created": int(time.time()), "model": engine.info.name}
+        engine, head = self.host.engine, self._head("chatcmpl")
+        replies = await Replies.start(engine, body, connection, lambda: [body.read(engine, self.urls)])
+        choices = _ChatChoices(engine, bool(body.logprobs) or body.top_logprobs is not None)
         if body.stream:
-            return EventSourceResponse(_chunks(stream, body, head), sep="\n", background=BackgroundTask(stream.cancel))
-        await _wait_unless_abandoned(stream, connection)
-        reply = stream.result()
-        message = {"role": "assistant", "content": reply.answer or None, "reasoning_content": reply.reasoning or None}
-        choice = {"index": 0, "message": message, "finish_reason": _reason(reply.finished), "logprobs": None}
-        extras = {"usage": _usage(reply.finished), **_report(reply.finished, body)}
-        return JSONResponse({**head, "object": "chat.completion", "choices": [choice], **extras})
+            opening = [{"index": n, "delta": {"role": "assistant"}, "finish_reason": None} for n in range(body.count)]
+            return _streamed(replies, body, head | {"object": "chat.completion.chunk"}, choices.changes, opening)
+        return await _whole(replies, body, head | {"object": "chat.completion"}, choices.whole)
+
+    async def complete(self, body: CompletionRequest, connection: Request) -> Response:
+        engine, head = self.host.engine, self._head("cmpl") | {"object": "text_completion"}
+        replies = await Replies.start(engine, body, connection, lambda: body.read(engine, self.urls))
+        choices = _TextChoices(engine, body.logprobs is not None or body.top_logprobs is not None, bool(body.echo))
+        return (
+            _streamed(replies, body, head, choices.changes)
+            if body.stream
+            else await _whole(replies, body, head, choices.whole)
+        )
+
+    def _head(self, kind: str) -> Json:
+        return {"id": f"{kind}-{uuid.uuid4().hex}", "created": int(time.time()), "model": self.host.engine.info.name}
 
 
-async def _wait_unless_abandoned(stream: Stream, connection: Request) -> None:
-    async def watch() -> None:
-        while (await connection.receive())["type"] != "http.disconnect":
-            pass
-        stream.cancel()
+class _ChatChoices:
+    def __init__(self, engine: Engine, logprobs: bool) -> None:
+        self._tokenizer, self._wanted, self._calls = engine.tokenizer, logprobs, Counter[int]()
 
-    watcher = asyncio.create_task(watch())
-    try:
-        with stream:
-            await stream.waited()
-    finally:
-        watcher.cancel()
+    def whole(self, reply: Reply) -> Json:
+        message: Json = {
+            "role": "assistant",
+            "content": reply.answer or None,
+            "reasoning_content": reply.reasoning or None,
+        }
+        if reply.tool_calls:
+            message["tool_calls"] = list(map(reports.call_entry, reply.tool_calls))
+        return {"message": message, "logprobs": self._logprobs(reply.tokens) if self._wanted else None}
+
+    def changes(self, step: Step) -> Iterator[Json]:
+        changes: list[Json] = [{"delta": self._delta(step.index, event)} for event in step.said]
+        if self._wanted and step.token and step.token.in_answer:
+            changes = changes or [{"delta": {}}]
+            changes[-1]["logprobs"] = self._logprobs([step.token])
+        yield from changes + [{"delta": {}}] * bool(step.finished)
+
+    def _delta(self, index: int, event: Reasoning | Answer | ToolCall) -> Json:
+        if not isinstance(event, ToolCall):
+            return {"reasoning_content" if isinstance(event, Reasoning) else "content": event.text}
+        self._calls[index] += 1
+        return {"tool_calls": [{"index": self._calls[index] - 1, **reports.call_entry(event)}]}
+
+    def _logprobs(self, tokens: Sequence[Token]) -> Json:
+        return {"content": [reports.logprob_entry(token, self._tokenizer) for token in tokens if token.in_answer]}
 
 
-async def _chunks(stream: Stream, body: ChatRequest, head: Json) -> AsyncIterator[str]:
-    def chunk(**fields: Any) -> str:
-        return json.dumps({**head, "object": "chat.completion.chunk", **fields}, ensure_ascii=False)
+class _TextChoices:
+    def __init__(self, engine: Engine, logprobs: bool, echo: bool) -> None:
+        self._tokenizer, self._wanted, self._echo, self._offsets = engine.tokenizer, logprobs, echo, Counter[int]()
 
-    def delta(change: Json, reason: str | None = None, **fields: Any) -> str:
-        return chunk(choices=[{"index": 0, "delta": change, "finish_reason": reason}], **fields)
+    def whole(self, reply: Reply) -> Json:
+        prompt = reply.finished.prompt
+        before, text = (
+            ([Token(prompt.ids[0]), *prompt.scored], self._tokenizer.decode(prompt.ids)) if self._echo else ([], "")
+        )
+        tokens = [*before, *(token for token in reply.tokens if token.in_answer)]
+        return {"text": text + reply.answer, "logprobs": self._logprobs(tokens, 0)}
 
-    try:
-        with stream:
-            yield delta({"role": "assistant"})
-            async for event in stream:
-                match event:
-                    case Reasoning(text):
-                        yield delta({"reasoning_content": text})
-                    case Answer(text):
-                        yield delta({"content": text})
-                    case Finished():
-                        yield delta({}, _reason(event), **_report(event, body))
-                        if body.stream_options and body.stream_options.include_usage:
-                            yield chunk(choices=[], usage=_usage(event))
-    except MullError as error:
-        yield json.dumps(error_body(error))
-    yield "[DONE]"
+    def changes(self, step: Step) -> Iterator[Json]:
+        tokens = [step.token] if step.token and step.token.in_answer and self._wanted else []
+        if step.text or tokens or step.finished:
+            yield {"text": step.text, "logprobs": self._logprobs(tokens, self._offsets[step.index]) if tokens else None}
+        self._offsets[step.index] += sum(len(self._tokenizer.decode([token.id])) for token in tokens)
+
+    def _logprobs(self, tokens: Sequence[Token], offset: int) -> Json | None:
+        if not self._wanted:
+            return None
+        texts = [self._tokenizer.decode([token.id]) for token in tokens]
+        tops = [
+            {self._tokenizer.decode([number]): logprob for number, logprob in reversed(token.top)} for token in tokens
+        ]
+        return {
+            "tokens": texts,
+            "token_logprobs": [token.logprob for token in tokens],
+            "top_logprobs": [None if token.logprob is None else top for token, top in zip(tokens, tops, strict=True)],
+            "text_offset": list(accumulate(map(len, texts), initial=offset))[:-1],
+        }
+
+
+async def _whole(replies: Replies, body: Generation, head: Json, choice: Callable[[Reply], Json]) -> Response:
+    every = await replies.whole()
+    choices = [{"index": n, **choice(reply), "finish_reason": _reason(reply.finished)} for n, reply in enumerate(every)]
+    usage = reports.usage([reply.finished for reply in every], replies.per_prompt)
+    return respond({**head, "choices": choices, "usage": usage, **reports.report(body, every)})
+
+
+def _streamed(
+    replies: Replies, body: ChatRequest | CompletionRequest, head: Json, changes: Callable[[Step], Iterable[Json]],
+    opening: Sequence[Json] = (),
+) -> Response:  # fmt: skip
+    """The last change of a reply carries its reason and its report."""
+
+    async def chunks() -> AsyncIterator[Json]:
+        for choice in opening:
+            yield {**head, "choices": [choice]}
+        async for step in replies.steps():
+            own = [
+                {**head, "choices": [{"index": step.index, **change, "finish_reason": None}]}
+                for change in changes(step)
+            ]
+            if step.finished:
+                own[-1]["choices"][0]["finish_reason"] = _reason(step.finished)
+                own[-1] |= reports.report(body, [replies.streams[step.index].result()])
+            for chunk in own:
+                yield chunk
+        if body.stream_options and body.stream_options.include_usage:
+            finished = [stream.result().finished for stream in replies.streams]
+            yield {**head, "choices": [], "usage": reports.usage(finished, replies.per_prompt)}
+
+    return replies.streamed(chunks(), end=b"[DONE]")
 
 
 def _reason(finished: Finished) -> str:
     """The protocol has no word for a reply that the server cut off as it shut down."""
-    return "stop" if finished.reason == "stop" else "length"
-
-
-def _usage(finished: Finished) -> Json:
-    usage = finished.usage
-    return {
-        "prompt_tokens": usage.prompt_tokens,
-        "completion_tokens": usage.completion_tokens,
-        "total_tokens": usage.prompt_tokens + usage.completion_tokens,
-        "prompt_tokens_details": {"cached_tokens": usage.cached_tokens},
-        "completion_tokens_details": {"reasoning_tokens": usage.reasoning_tokens},
-    }
-
-
-def _report(finished: Finished, body: ChatRequest) -> Json:
-    """Timings under llama.cpp's names, and the notes if there are any."""
-    usage, timings = finished.usage, finished.timings
-    read = usage.prompt_tokens - usage.cached_tokens
-    report: Json = {
-        "cache_n": usage.cached_tokens,
-        "draft_n": usage.drafted_tokens,
-        "draft_n_accepted": usage.accepted_tokens,
-    }
-    for name, count, speed, seconds in (
-        ("prompt", read, read / timings.prompt if timings.prompt else 0, timings.prompt),
-        ("predicted", usage.completion_tokens, finished.tokens_per_second, timings.writing),
-    ):
-        report |= {f"{name}_n": count, f"{name}_ms": 1000 * seconds}
-        report |= {f"{name}_per_token_ms": 1000 / speed if speed else 0, f"{name}_per_second": speed}
-    notes = [*body.notes, *finished.notes]
-    return {"timings": report} | ({"notes": notes} if notes else {})
+    return "length" if finished.reason == "cancelled" else finished.reason

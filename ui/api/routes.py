@@ -10,7 +10,10 @@ from core.engine.host import Host
 from core.media.urls import UrlReader
 from core.settings import ServerSettings
 from ui.api.errors import handle_errors
+from ui.api.llama import LlamaApi
 from ui.api.openai import OpenAiApi
+from ui.api.relevance import RelevanceApi
+from ui.api.rtp import RtpApi
 
 
 def api_routes(host: Host, settings: ServerSettings) -> list[Route]:
@@ -31,5 +34,8 @@ def api_routes(host: Host, settings: ServerSettings) -> list[Route]:
         return {"status": "ok"}
 
     urls = UrlReader(settings.media_folder, settings.allow_private_urls)
-    api.include_router(OpenAiApi(host, urls).router(), dependencies=[Depends(check_key)])
-    return [Route(path, api) for path in ("/health", "/v1/{rest:path}")]
+    routers = [kind(host, urls).router() for kind in (OpenAiApi, LlamaApi, RtpApi, RelevanceApi)]
+    for router in routers:  # naming the failures keeps FastAPI from describing a 422, which is never sent
+        api.include_router(router, dependencies=[Depends(check_key)], responses={"4XX": {"description": "Refused"}})
+    paths = {route.path for router in routers for route in router.routes if isinstance(route, Route)}
+    return [Route(path, api) for path in ("/health", "/v1/{rest:path}", *sorted(paths))]

@@ -4,7 +4,7 @@ import functools
 import inspect
 import json
 from collections.abc import Callable, Mapping
-from typing import Annotated, Any, get_args
+from typing import Annotated, Any, get_args, get_origin
 
 import typer
 from pydantic import BaseModel, ValidationError
@@ -30,7 +30,8 @@ def _parameter(name: str, field: FieldInfo) -> inspect.Parameter:
     shown = f" [default: {field.default}]" if isinstance(field.default, str | int) and kind is not bool else ""
     metavar = "JSON" if _is_group(kind) else {int: "N", bool: None}.get(kind, "TEXT")
     option = typer.Option(_flag(name), help=f"{field.description}{shown}", show_default=False, metavar=metavar)
-    annotation = Annotated[bool | None, option] if kind is bool else Annotated[str | None, option]
+    given: Any = bool if kind is bool else list[str] if get_origin(field.annotation) is list else str
+    annotation = Annotated[given | None, option]
     return inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=None, annotation=annotation)
 
 

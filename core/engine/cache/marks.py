@@ -23,6 +23,7 @@ def snapshot_marks(
     marks = {stop for stop, s in zip(stops, prompt.segments, strict=True) if isinstance(s, Media) and s.ends_attachment}
     tail = range(max(len(tokens) - GENERATION_PROMPT, 0), len(tokens))
     marks.add(next((place for place in tail if tokens[place] == think_id), len(tokens) - 1))
+    marks.add(prompt.shared - 1)  # its last token may merge with what follows
     if system:
         marks.update(turn_ends[:1])
     for before_question in turn_ends[-2:-1]:

@@ -48,6 +48,9 @@ class OtherEyes:
         self._processor, self._tokenizer = processor, tokenizer
         self._placeholder = str(processor.image_token)
 
+    def placeholder(self, kind: str) -> str:
+        return self._placeholder
+
     def view(self, attachment: Attachment, detail: Detail) -> OtherView:
         media = open_media(attachment)
         assert detail.picture_tokens and detail.video_tokens

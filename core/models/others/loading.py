@@ -1,5 +1,6 @@
 """Load a model through transformers: safetensors or GGUF only, and never code that comes with it."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -8,11 +9,12 @@ import transformers
 from transformers.models.auto.modeling_auto import MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES
 
 from core.errors import LoadError
-from core.models.base import LoadedModel
+from core.models.base import Adapters, LoadedModel
 from core.models.others.eyes import OtherEyes
 from core.models.others.model import TransformersModel
 from core.models.placement import CPU, gpu_dtype, place
 from core.prompt.builder import PromptBuilder
+from core.prompt.files import read_template
 from core.prompt.template import Template
 from core.prompt.tokenizer import Tokenizer
 from core.request import Detail
@@ -20,11 +22,12 @@ from core.sampling.defaults import OTHER, hints
 from core.settings import ModelSettings
 from core.weights.folder import Folder
 from core.weights.locate import ModelFiles
+from core.weights.lora import Adapter
 
 CPU_DETAIL = Detail(video_max_frames=6)  # each frame costs these models as much as a whole picture
 
 
-def load_other(files: ModelFiles, settings: ModelSettings) -> LoadedModel:
+def load_other(files: ModelFiles, settings: ModelSettings, adapters: Sequence[Adapter]) -> LoadedModel:
     weights = files.weights
     folder = isinstance(weights, Folder)
     count = sum(
@@ -56,16 +59,23 @@ def load_other(files: ModelFiles, settings: ModelSettings) -> LoadedModel:
             f"({reason}): choose another model."
         ) from error
 
+    linears = {name: x.weight.shape for name, x in module.named_modules() if isinstance(x, torch.nn.Linear)}
+    for adapter in adapters:
+        adapter.check(files.name, linears)
+    model = TransformersModel(module.to(placement.device), tokenizer.size)
     template = processor.chat_template or own.chat_template
-    if not template:
-        raise LoadError(f"{files.name} has no chat template, so it is not a chat model: choose its Instruct version.")
+    if not template and not settings.template:
+        raise LoadError(f"{files.name} has no chat template: choose its Instruct version, or give one as --template.")
     ends = [*np.ravel(module.generation_config.eos_token_id or []), own.eos_token_id]
     return LoadedModel(
         name=files.name,
-        model=TransformersModel(module.to(placement.device), tokenizer.size),
+        model=model,
+        adapters=Adapters(adapters, model.adapted) if adapters else None,
         prompts=PromptBuilder(
             tokenizer,
-            Template(template["default"] if isinstance(template, dict) else template, own.special_tokens_map),
+            read_template(settings.template, own.special_tokens_map)
+            if settings.template
+            else Template(template["default"] if isinstance(template, dict) else template, own.special_tokens_map),
             eyes,
         ),
         end_ids=frozenset(int(end) for end in ends if end is not None),
@@ -82,14 +92,16 @@ def load_other(files: ModelFiles, settings: ModelSettings) -> LoadedModel:
 
 def _read(source: dict[str, Any], dtype: torch.dtype, *, sees: bool) -> tuple[Any, Any]:
     """The processor, or the tokenizer of a text model; and the model."""
-    library: Any = transformers
-    library.logging.set_verbosity_error()
-    library.logging.disable_progress_bar()
-    kind = library.AutoModelForImageTextToText if sees else library.AutoModelForCausalLM
+    kind = transformers.AutoModelForImageTextToText if sees else transformers.AutoModelForCausalLM
+    module = read_module(kind, source, dtype)
+    return (transformers.AutoProcessor if sees else transformers.AutoTokenizer).from_pretrained(**source), module
+
+
+def read_module(kind: Any, source: dict[str, Any], dtype: torch.dtype) -> Any:
+    transformers.logging.set_verbosity_error()
+    transformers.logging.disable_progress_bar()
     safe = {} if "gguf_file" in source else {"use_safetensors": True}
     module, found = kind.from_pretrained(**source, **safe, dtype=dtype, output_loading_info=True)
-    if found["missing_keys"]:  # transformers would fill them with noise
-        raise ValueError(f"its files lack {min(found['missing_keys'])}")
-    return (library.AutoProcessor if sees else library.AutoTokenizer).from_pretrained(**source), module.requires_grad_(
-        False
-    )
+    if missing := [key for key in found["missing_keys"] if not key.startswith("pooler.")]:  # which nothing here reads
+        raise ValueError(f"its files lack {min(missing)}")  # transformers would fill them with noise
+    return module.requires_grad_(False)

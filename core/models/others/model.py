@@ -1,8 +1,11 @@
 """A transformers model behind the engine's `Model` protocol."""
 
+import contextlib
+import copy
 import inspect
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -13,6 +16,7 @@ from transformers import DynamicCache, DynamicLayer
 
 from core.models.base import Chunk, Output, Run
 from core.prompt.segments import Media
+from core.weights.lora import LowRank
 
 
 @dataclass
@@ -26,20 +30,34 @@ class _AbandonedError(Exception):
     pass
 
 
+def _add_low_rank(change: Sequence[Tensor], _: Any, inputs: Sequence[Tensor], output: Tensor) -> Tensor:
+    down, up = change
+    return output + F.linear(F.linear(inputs[0], down), up)
+
+
 class TransformersModel:
     rewinds = False
 
     def __init__(self, module: Any, vocabulary: int) -> None:
         self._module, self._vocabulary = module, vocabulary
         self._takes = inspect.signature(module.forward).parameters
-        self._abandoned: Callable[[], bool] = lambda: False
+        self._current: list[Run] = []  # shared with the adapted copies of this model
+        self._adapter: Mapping[torch.nn.Module, tuple[Tensor, ...]] = {}
         for layers in module.modules():  # a picture is read in one call, so Stop is checked between the layers
             for layer in layers if isinstance(layers, torch.nn.ModuleList) else ():
                 layer.register_forward_pre_hook(self._check)
 
     def _check(self, *_: Any) -> None:
-        if self._abandoned():
+        if any(run.abandoned() for run in self._current):
             raise _AbandonedError
+
+    def adapted(self, changes: Mapping[str, LowRank]) -> "TransformersModel":
+        model, module = copy.copy(self), self._module
+        model._adapter = {
+            module.get_submodule(name): tuple(torch.from_numpy(x).to(module.device, module.dtype) for x in change)
+            for name, change in changes.items()
+        }
+        return model
 
     def warm_up(self) -> None:
         self.step([Run(Chunk([0]), State())])
@@ -61,6 +79,9 @@ class TransformersModel:
             cache.update(saved[f"keys.{number}"].to(device), saved[f"values.{number}"].to(device), number)
         return State(cache, *saved["counts"].tolist())
 
+    def fork(self, state: State) -> State:
+        return copy.deepcopy(state)
+
     def rewind(self, state: State, back: int) -> None:
         raise AssertionError("this model does not rewind")
 
@@ -74,10 +95,14 @@ class TransformersModel:
         yield Chunk(media.tokens, media.inputs)
 
     def step(self, runs: Sequence[Run]) -> list[Output]:
-        return [Output(self._logits(run)) for run in runs]
+        with contextlib.ExitStack() as hooks:
+            hooks.callback(self._current.clear)
+            for layer, change in self._adapter.items():
+                hooks.enter_context(layer.register_forward_hook(partial(_add_low_rank, change)))
+            return [self._output(run) for run in runs]
 
-    def _logits(self, run: Run) -> np.ndarray:
-        state, module, self._abandoned = run.state, self._module, run.abandoned
+    def _output(self, run: Run) -> Output:
+        state, module, self._current[:] = run.state, self._module, [run]
         inputs = {"input_ids": torch.tensor([run.chunk.tokens]), **(run.chunk.media or {})}
         inputs |= self._positions(inputs, state)
         for name in inputs.keys() & {"token_type_ids", "mm_token_type_ids"}:  # attention masks read these by position
@@ -87,12 +112,12 @@ class TransformersModel:
         }
         wanted = {"logits_to_keep": max(run.logits, 1)} if "logits_to_keep" in self._takes else {}
         try:
-            output = module(**placed, **wanted, cache=state.cache, use_cache=True)
+            output = module(**placed, **wanted, cache=state.cache, use_cache=True, output_hidden_states=run.hidden)
         except _AbandonedError:
-            return np.empty((0, self._vocabulary), np.float32)
+            return Output(np.empty((0, self._vocabulary), np.float32))
         state.cache, state.length = output.cache, state.length + len(run.chunk.tokens)
-        logits = output.logits[0]
-        return np.asarray(logits[len(logits) - run.logits :, : self._vocabulary].float().cpu())
+        logits = output.logits[0, output.logits.shape[1] - run.logits :, : self._vocabulary]
+        return Output(np.asarray(logits.float().cpu()), output.hidden_states[-1][0] if run.hidden else None)
 
     def _positions(self, inputs: dict[str, Any], state: State) -> dict[str, Tensor]:
         """Models with three-axis positions would otherwise keep one request's offset on the shared module."""

@@ -4,15 +4,12 @@ Tensors have a safetensors checkpoint's names, less the prefix. Three things are
 is its whole scale, `decay_rate` stands for -exp(A_log), and each expert has its own three names.
 """
 
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 
-import torch
 from gguf import GGMLQuantizationType as Kind
-from torch import Tensor
 
 from core.errors import LoadError
-from core.kernels.backend import Backend, Linear, Matrix
 from core.media.sizing import Sizing
 from core.models.qwen35.config import TextConfig, VisionConfig
 from core.prompt.tokenizer import Tokenizer
@@ -81,41 +78,3 @@ def split_experts(tensors: Mapping[str, Stored], count: int) -> dict[str, Stored
             expert, kind = divmod(index, len(kinds))
             split[f"{layer}.mlp.experts.{expert}.{kinds[kind]}.weight"] = tensor.part(index, count * len(kinds))
     return split
-
-
-@dataclass(frozen=True)
-class Weights:
-    """The tensors under one prefix, handed out in the backend's form."""
-
-    tensors: Mapping[str, Stored]
-    backend: Backend
-    loaded: Callable[[int], None]  # told how many more weights are in place
-    prefix: str = ""
-
-    def __truediv__(self, name: str | int) -> "Weights":
-        return replace(self, prefix=f"{self.prefix}{name}.")
-
-    def __contains__(self, name: str) -> bool:
-        return self.prefix + name in self.tensors
-
-    def matrix(self, *modules: str) -> Matrix:
-        """The modules' weights as one matrix. A lone module brings its bias."""
-        return self.backend.matrix(*map(self._taken, modules), bias=self._bias(modules[0]))
-
-    def bulk_matrix(self, module: str) -> Linear:
-        return self.backend.bulk_matrix(self._taken(module), self._bias(module))
-
-    def _taken(self, module: str) -> Stored:
-        stored = self.tensors[f"{self.prefix}{module}.weight"]
-        self.loaded(stored.size)
-        return stored
-
-    def _bias(self, module: str) -> Tensor | None:
-        return self.vector(f"{module}.bias") if f"{module}.bias" in self else None
-
-    def table(self, name: str) -> Tensor:
-        """A small tensor, as float32."""
-        return torch.from_numpy(self.tensors[self.prefix + name].floats()).to(self.backend.device)
-
-    def vector(self, name: str) -> Tensor:
-        return self.table(name).flatten()

@@ -5,9 +5,9 @@ from torch import Tensor
 
 from core.kernels.state import AttentionState
 from core.models.qwen35.batch import Batch, State
-from core.models.qwen35.checkpoint import Weights
 from core.models.qwen35.config import TextConfig
 from core.models.qwen35.text import Layer, TextModel
+from core.models.qwen35.weights import Weights
 
 # The whole output head would cost a third of a step for each draft. Low ids are the common tokens.
 COMMON_TOKENS = 32768

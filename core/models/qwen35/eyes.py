@@ -39,6 +39,9 @@ class QwenEyes:
             raise LoadError("The tokenizer has no tokens for pictures: use files that belong to one model.")
         self._pads = {kind: tokenizer.encode(pad)[0] for kind, pad in PADS.items()}
 
+    def placeholder(self, kind: str) -> str:
+        return START + PADS[kind] + END
+
     def view(self, attachment: Attachment, detail: Detail) -> QwenView:
         media = open_media(attachment)
         if not isinstance(media, Picture):
@@ -46,7 +49,7 @@ class QwenEyes:
         assert detail.picture_tokens
         frames = media.pixels(self._sizing.picture(media.size, detail.picture_tokens))[None]
         piece = self._piece("image", frames, attachment.digest)
-        return QwenView("image", START + PADS["image"] + END, [piece], len(piece.tokens), media.notes)
+        return QwenView("image", self.placeholder("image"), [piece], len(piece.tokens), media.notes)
 
     def _view_clip(self, clip: Clip, detail: Detail) -> QwenView:
         assert detail.video_tokens
@@ -56,7 +59,7 @@ class QwenEyes:
         frames += frames[-1:] * (len(frames) % 2)
         text, pieces = "", []
         for (early, first), (late, second) in zip(frames[::2], frames[1::2], strict=True):
-            text += _label((early + late) / 2) + START + PADS["video"] + END
+            text += _label((early + late) / 2) + self.placeholder("video")
             pieces.append(self._piece("video", np.stack([first, second]), f"{clip.attachment.digest} {early} {late}"))
         tokens = len(self._tokenizer.encode(text)) + sum(len(piece.tokens) - 1 for piece in pieces)
         return QwenView("video", text, pieces, tokens, clip.notes)

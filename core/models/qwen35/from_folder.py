@@ -16,7 +16,7 @@ from core.sampling.defaults import hints
 from core.weights.folder import Folder
 from core.weights.stored import Stored
 
-_PREFIX = re.compile(r"^(model\.)?(language_model\.)*")
+PREFIX = re.compile(r"^(model\.)?(language_model\.)*")
 
 
 def read_folder(folder: Folder) -> Checkpoint:
@@ -62,7 +62,7 @@ def _text_config(settings: Mapping[str, Any]) -> TextConfig:
 
 
 def _settled(name: str, tensor: Stored) -> tuple[str, Stored]:
-    name = _PREFIX.sub("", name)
+    name = PREFIX.sub("", name)
     if name.endswith("A_log"):
         return name.replace("A_log", "decay_rate"), Stored.of(-np.exp(tensor.floats()))
     if "norm" in name and not name.startswith("visual.") and not name.endswith("linear_attn.norm.weight"):

@@ -1,5 +1,7 @@
 """Put a Qwen3.5 together from its files."""
 
+from collections.abc import Sequence
+
 import torch
 from gguf import GGMLQuantizationType as Kind
 from pydantic import ValidationError
@@ -8,9 +10,10 @@ from core.errors import LoadError
 from core.kernels.backend import Backend
 from core.kernels.cuda import CudaBackend
 from core.kernels.twins import TorchBackend
-from core.models.base import LoadedModel
+from core.models.base import Adapters, LoadedModel
 from core.models.placement import gpu_dtype, place
-from core.models.qwen35.checkpoint import Checkpoint, Weights
+from core.models.qwen35.adapters import fitted
+from core.models.qwen35.checkpoint import Checkpoint
 from core.models.qwen35.drafting import DraftHead
 from core.models.qwen35.eyes import QwenEyes
 from core.models.qwen35.from_folder import read_folder
@@ -18,14 +21,17 @@ from core.models.qwen35.from_gguf import read_gguf_model
 from core.models.qwen35.model import Qwen35
 from core.models.qwen35.text import TextModel
 from core.models.qwen35.vision import VisionTower
+from core.models.qwen35.weights import Weights
 from core.paths import ASSETS
 from core.progress import Progress, Report, silent
 from core.prompt.builder import PromptBuilder
+from core.prompt.files import read_template
 from core.prompt.template import Template
 from core.sampling.defaults import QWEN
 from core.settings import ModelSettings
 from core.weights.folder import Folder
 from core.weights.locate import ModelFiles
+from core.weights.lora import Adapter
 
 END_TOKENS = (
     "<|im_end|>",
@@ -35,11 +41,12 @@ END_TOKENS = (
 PACK_NOTE = "A GPU holds weights in 16 bits, so --pack saves no memory there: add --device cpu, or leave it out."
 
 
-def load_qwen(files: ModelFiles, settings: ModelSettings, report: Report) -> LoadedModel:
+def load_qwen(files: ModelFiles, settings: ModelSettings, adapters: Sequence[Adapter], report: Report) -> LoadedModel:
     checkpoint = read_checkpoint(files)
     if settings.pack:
         checkpoint = checkpoint.packed(settings.pack)
     tensors, tokenizer = checkpoint.needed(files.name), checkpoint.tokenizer
+    adapters = [fitted(adapter, files.name, checkpoint) for adapter in adapters]
 
     def backend_on(device: torch.device) -> Backend:
         return _backend(device, settings.dtype, checkpoint.dtype)
@@ -47,11 +54,16 @@ def load_qwen(files: ModelFiles, settings: ModelSettings, report: Report) -> Loa
     placement = place(
         files.name, settings.device, lambda device: sum(map(backend_on(device).bytes_for, tensors.values()))
     )
-    template = Template(checkpoint.template or (ASSETS / "templates" / "qwen3_5.jinja").read_text(encoding="utf-8"))
+    own = Template(checkpoint.template) if checkpoint.template and not settings.template else None
+    template = own or read_template(settings.template or str(ASSETS / "templates" / "qwen3_5.jinja"))
+    weights = weights_of(files.name, checkpoint, backend_on(placement.device), report)
     ends = [*checkpoint.end_ids, *map(tokenizer.id_of, END_TOKENS)]
     return LoadedModel(
         name=files.name,
-        model=build(files.name, checkpoint, backend_on(placement.device), report),
+        model=build(files.name, checkpoint, weights),
+        adapters=Adapters(adapters, lambda changes: build(files.name, checkpoint, weights.adapted(changes)))
+        if adapters
+        else None,
         prompts=PromptBuilder(
             tokenizer, template, QwenEyes(tokenizer, checkpoint.sizing) if checkpoint.vision else None
         ),
@@ -79,7 +91,7 @@ def read_checkpoint(files: ModelFiles) -> Checkpoint:
         ) from error
 
 
-def build(name: str, checkpoint: Checkpoint, backend: Backend, report: Report = silent) -> Qwen35:
+def weights_of(name: str, checkpoint: Checkpoint, backend: Backend, report: Report = silent) -> Weights:
     tensors = checkpoint.needed(name)
     total, done = sum(tensor.size for tensor in tensors.values()), 0
 
@@ -88,7 +100,10 @@ def build(name: str, checkpoint: Checkpoint, backend: Backend, report: Report = 
         done += count
         report(Progress(f"Loading {name}", done / total))
 
-    weights = Weights(tensors, backend, loaded)
+    return Weights(tensors, backend, loaded)
+
+
+def build(name: str, checkpoint: Checkpoint, weights: Weights) -> Qwen35:
     try:
         visual = VisionTower(checkpoint.vision, weights / "visual") if checkpoint.vision else None
         text, vocabulary = TextModel(checkpoint.text, weights), checkpoint.tokenizer.size

@@ -10,8 +10,8 @@ from torch import Tensor
 
 from core.kernels.backend import DeltaWeights
 from core.kernels.state import AttentionState, DeltaState
-from core.models.qwen35.checkpoint import Weights
 from core.models.qwen35.config import TextConfig
+from core.models.qwen35.weights import Weights
 
 
 class GatedDeltaNet:

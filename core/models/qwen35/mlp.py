@@ -3,8 +3,8 @@
 import torch
 from torch import Tensor
 
-from core.models.qwen35.checkpoint import Weights
 from core.models.qwen35.config import TextConfig
+from core.models.qwen35.weights import Weights
 
 
 class Mlp:

@@ -53,6 +53,9 @@ class Qwen35:
         state.restore(saved)
         return state
 
+    def fork(self, state: State) -> State:
+        return self.restore(self.save(state))
+
     def rewind(self, state: State, back: int) -> None:
         state.rewind(back)
 

@@ -6,10 +6,10 @@ import torch
 from torch import Tensor
 
 from core.models.qwen35.batch import Batch, State
-from core.models.qwen35.checkpoint import Weights
 from core.models.qwen35.config import TextConfig
 from core.models.qwen35.mixers import GatedAttention, GatedDeltaNet
 from core.models.qwen35.mlp import Experts, Mlp
+from core.models.qwen35.weights import Weights
 
 
 class Layer:
@@ -22,7 +22,7 @@ class Layer:
             GatedDeltaNet(config, weights / "linear_attn") if linear else GatedAttention(config, weights / "self_attn")
         )
         self.mlp = Experts(config, weights / "mlp") if config.num_experts else Mlp(weights / "mlp")
-        self.project, self._finish = map(self.ops.replayable, (self._projected, self._finished))
+        self.project, self._finish = self.ops.replayable(self._projected), self.ops.replayable(self._finished)
 
     def __call__(self, x: Tensor, batch: Batch, states: Sequence[object]) -> Tensor:  # x: [tokens, hidden]
         return self._finish(x, batch.each(self.mixer.mix, states, *self.project(x, batch.cos, batch.sin)))[0]
@@ -57,7 +57,7 @@ class TextModel:
             Layer(config, weights / "layers" / number, kind) for number, kind in enumerate(config.layer_types)
         ]
         self.norm = weights.vector("norm.weight")
-        self.lm_head = weights.matrix("lm_head") if "lm_head.weight" in weights else self.embed_tokens
+        self.lm_head = weights.matrix("lm_head")
 
     def __call__(self, x: Tensor, batch: Batch, states: Sequence[State]) -> Tensor:
         for number, layer in enumerate(self.layers):

@@ -8,8 +8,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from core.models.qwen35.checkpoint import Weights
 from core.models.qwen35.config import VisionConfig
+from core.models.qwen35.weights import Weights
 
 ROPE_THETA = 10000.0
 

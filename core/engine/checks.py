@@ -1,0 +1,93 @@
+"""Settings that cannot be, and settings that can but will have no effect."""
+
+from collections.abc import Collection, Iterator
+from itertools import chain
+
+from core.engine.writer import Brief
+from core.errors import SettingError
+from core.prompt.chat import ChatTemplate
+from core.prompt.tokenizer import Tokenizer
+from core.request import Group, Request
+
+MOST_NUMBERS = 64_000_000  # in the vectors that one streamed reply may have to hold
+MOST_UNPOOLED_TOKENS = 8192
+_DRAW = ("temperature", "top_k", "top_p", "min_p", "seed", "top_p_decay", "top_p_min", "top_p_reset_ids")
+_CALLING = ("tool_choice", "parallel_tool_calls", "tool_call_message_extract_strategy")
+
+
+def check(request: Request, tools: Collection[str], tokenizer: Tokenizer) -> None:
+    choices, choice = request.choices, request.structure.tool_choice
+    for name, ids in _token_ids(request):
+        tokenizer.check(name, ids)
+    if choices.count > choices.beams > 0:
+        raise SettingError("n", f"{choices.count} replies need as many beams: raise num_beams.")
+    if choices.per_sequence and len(choices.per_sequence) != choices.count:
+        raise SettingError("per_sequence", f"give one for each of the {choices.count} replies.")
+    if choice not in (None, "auto", "none", *(("required", *tools) if request.offered_tools else ())):
+        raise SettingError("tool_choice", f"{choice!r} finds no such tool in this chat: add it to tools.")
+    ending = request.thinking.end_think_token_ids
+    if ending and not b"".join(map(tokenizer.piece, ending)).strip():
+        raise SettingError("end_think_token_ids", "these spell no text, so they cannot close a thought: use others.")
+
+
+def _token_ids(request: Request) -> Iterator[tuple[str, Collection[int]]]:
+    for sampling in (request.sampling, *(request.choices.per_sequence or ())):
+        yield "logit_bias", sampling.logit_bias or ()
+        yield "top_p_reset_ids", sampling.top_p_reset_ids or ()
+        yield "bad_words_list", list(chain(*sampling.bad_words_list or ()))
+    yield "stop_words_list", list(chain(*request.stopping.stop_words_list or ()))
+    yield "eos_token_id", request.stopping.eos_token_id or ()
+    yield "end_think_token_ids", request.thinking.end_think_token_ids or ()
+    yield "select_tokens_id", request.returns.select_tokens_id or ()
+    yield "sp_advice_prompt_token_ids", request.speed.sp_advice_prompt_token_ids or ()
+
+
+def check_sizes(brief: Brief) -> None:
+    request, returns, vocabulary = brief.request, brief.request.returns, brief.tokenizer.size
+    logits = (len(returns.select_tokens_id or ()) or vocabulary) * bool(returns.return_logits)
+    each_step = (logits + vocabulary * bool(returns.return_all_probs)) * (
+        request.choices.beams or request.choices.count
+    )
+    if request.every_step and each_step * brief.limit > MOST_NUMBERS:
+        cure = f"write at most {MOST_NUMBERS // each_step:,} tokens, select some logits, or do not stream"
+        raise SettingError("max_tokens", f"each step would send {each_step:,} numbers: {cure}.")
+    if request.pooling == "none" and len(brief.prompt) > MOST_UNPOOLED_TOKENS:
+        raise SettingError("pooling", f"without it, send at most {MOST_UNPOOLED_TOKENS:,} tokens.")
+
+
+def without_effect(sent: Request, brief: Brief, template: ChatTemplate, *, speculates: bool) -> Iterator[str]:
+    """Each rule is a group, some of its settings, and a reason why they have no effect if that is so."""
+    speed, returns, raw = sent.speed, sent.returns, sent.raw is not None
+    advised = speed.sp_advice_prompt or speed.sp_advice_prompt_token_ids
+    samplings = brief.request.choices.per_sequence or ()
+    unswitched = sent.thinking.enable_thinking != brief.thinking and (raw or not template.switches_thinking)
+    rules: list[tuple[Group, Collection[str], object, str]] = [
+        (sent.thinking, ["enable_thinking"], unswitched, "the prompt or its template has no switch for thinking"),
+        (sent.thinking, ["reasoning_format"], raw, "a raw prompt's reply is sent as it is"),
+        (speed, ["sp_advice_prompt", "sp_advice_prompt_token_ids"], not speculates, "this request does not speculate"),
+        (speed, ["sp_edit"], speed.sp_edit and not advised, "there is no sp_advice_prompt"),
+        (sent.sampling, _DRAW, sent.choices.beams, "beams do not sample"),
+        (sent.choices, ["per_sequence"], sent.choices.beams, "all beams use the first's settings"),
+        (
+            sent.sampling,
+            ["top_p_min", "top_p_reset_ids"],
+            not any(s.top_p_decay for s in samplings),
+            "there is no top_p_decay",
+        ),
+        (
+            sent.sampling,
+            ["repeat_penalty", "repeat_last_n"],
+            sent.sampling.repetition_penalty,
+            "repetition_penalty takes its place",
+        ),
+        (returns, ["select_tokens_id", "select_tokens_str"], not returns.return_logits, "return_logits is off"),
+        (sent.structure, _CALLING, not sent.tools or raw, "there are no tools to call"),
+    ]
+    for group, names, holds, reason in rules:
+        yield from (
+            f"{name} has no effect: {reason}." for name in names if holds and getattr(group, name) not in (None, ())
+        )
+    if sent.tools and raw:
+        yield "tools has no effect: a raw prompt has no template to show them."
+    elif sent.offered_tools and not template.shows_tools:
+        yield "The template has no place for tools, so the model was not shown them."

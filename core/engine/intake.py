@@ -1,0 +1,122 @@
+"""Make a job of a request, on the caller's thread. Whatever is wrong with it shows here, and so harms no other."""
+
+import time
+from dataclasses import replace
+from functools import partial
+
+from core.engine.cache.marks import snapshot_marks
+from core.engine.cache.prefixes import Prefixes
+from core.engine.cache.store import Store
+from core.engine.checks import check, check_sizes, without_effect
+from core.engine.job import Job
+from core.engine.measures import SCORED_CHUNK, Measures
+from core.engine.reading import Reading
+from core.engine.scheduler import Pace
+from core.engine.speculation import Lookup, Source
+from core.engine.writer import Brief
+from core.errors import SettingError
+from core.models.base import LoadedModel, Model
+from core.prompt.segments import Prompt
+from core.prompt.tokenizer import cleaned
+from core.reply.reasoning import OPEN
+from core.reply.tools import functions_of
+from core.request import Request, Sampling, Setup, Stopping
+from core.sampling.guide import Guides
+
+
+class Intake:
+    def __init__(self, loaded: LoadedModel, store: Store, pace: Pace) -> None:
+        self._loaded, self._store, self._pace, self._tokenizer = loaded, store, pace, loaded.prompts.tokenizer
+        self._guides = Guides(self._tokenizer, loaded.end_ids)
+
+    def job(self, request: Request) -> Job:
+        arrived, loaded = time.perf_counter(), self._loaded
+        functions = functions_of(request.tools)
+        check(request, functions, self._tokenizer)
+        scales = self._scales(request.setup)
+        model = loaded.adapters.model(scales) if loaded.adapters and any(scales) else loaded.model
+        brief = self._brief(request)
+        check_sizes(brief)
+        if request.offered_tools:
+            brief = replace(brief, functions=functions)
+        brief = replace(brief, guide=self._guides.guide(request.structure, brief.functions))
+        speculates = model.rewinds and not request.speed.force_disable_sp_run and not request.choices.beams
+        notes = [*brief.prompt.notes, *without_effect(request, brief, loaded.prompts.template, speculates=speculates)]
+        return Job(
+            model, brief, partial(self._reading, model, scales, brief), places=self._pace.running, notes=notes,
+            sources=partial(self._sources, request, brief.prompt, self._advice(request)) if speculates else None,
+            arrived=arrived,
+        )  # fmt: skip
+
+    def _brief(self, request: Request) -> Brief:
+        """With every default filled in, and every text that stands for tokens made into them."""
+        loaded, tokenizer, returns = self._loaded, self._tokenizer, request.returns
+        prompt = loaded.prompts.build(replace(request, detail=request.detail.over(loaded.detail)), loaded.context)
+        thinking = prompt.opens_thinking or (request.raw is not None and bool(request.thinking.enable_thinking))
+        sampling = request.sampling.over(loaded.sampling.of_mode(thinking=thinking))
+        tokenizer.check("--sampling", sampling.logit_bias or ())
+        selected = [token for text in returns.select_tokens_str or () for token in tokenizer.encode(cleaned(text))]
+        complete = replace(
+            request,
+            sampling=sampling,
+            choices=request.choices.model_copy(update={"per_sequence": _for_each(request, sampling)}),
+            returns=returns.model_copy(update={"select_tokens_id": (*(returns.select_tokens_id or ()), *selected)}),
+            stopping=self._stopping(request),
+        )
+        added = loaded.prompts.template.extras.end_ids if request.raw is None else ()
+        own = {*loaded.end_ids, *(token for token in added if token < tokenizer.size)}
+        ends = own if request.stopping.eos_token_id is None else set(request.stopping.eos_token_id)
+        return Brief(complete, prompt, tokenizer, ends, loaded.context - len(prompt), thinking)
+
+    def _stopping(self, request: Request) -> Stopping:
+        """A control token adds no text to a reply, so a stop that spells one is looked for as ids."""
+        stopping, tokenizer = request.stopping, self._tokenizer
+        texts = (*(stopping.stop or ()), *(self._loaded.prompts.template.extras.stops if request.raw is None else ()))
+        unseen = [run for text in texts if not all(map(tokenizer.piece, run := tokenizer.encode(cleaned(text))))]
+        return stopping.model_copy(
+            update={"stop": texts, "stop_words_list": (*(stopping.stop_words_list or ()), *unseen)}
+        )
+
+    def _scales(self, setup: Setup) -> tuple[float, ...]:
+        """One for each adapter."""
+        names = self._loaded.adapters.names if self._loaded.adapters else ()
+        scales = dict.fromkeys(names, 0.0)
+        if setup.adapter_name:
+            if setup.adapter_name not in names:
+                cure = f"use one of {', '.join(names)}" if names else "start Mull with --lora"
+                raise SettingError("adapter_name", f"there is no adapter {setup.adapter_name!r}: {cure}.")
+            scales[setup.adapter_name] = 1.0
+        for share in setup.lora or ():
+            if share.id >= len(names):
+                raise SettingError(
+                    "lora", f"there is no adapter {share.id}: Mull was started with {len(names)} as --lora."
+                )
+            scales[names[share.id]] = share.scale
+        return tuple(scales.values())
+
+    def _reading(self, model: Model, scales: tuple[float, ...], brief: Brief, measures: Measures) -> Reading:
+        loaded, request, prompt = self._loaded, brief.request, brief.prompt
+        adapters = (loaded.adapters.identity, scales) if loaded.adapters and any(scales) else ()
+        scope = repr((loaded.identity, request.owner, *adapters))
+        cached = request.speed.cache_prompt is not False and not measures.need_every_token
+        cache = Prefixes(self._store, prompt, scope, lasting=not request.temporary) if cached else None
+        system = bool(request.tools) or any(message.role == "system" for message in request.messages)
+        marks = partial(snapshot_marks, prompt, loaded.end_ids, self._tokenizer.id_of(OPEN), system)
+        size = min(self._pace.chunk, SCORED_CHUNK) if measures.scores else self._pace.chunk
+        return Reading(model, prompt, size, cache, marks, measures)
+
+    def _advice(self, request: Request) -> tuple[int, ...]:
+        if text := request.speed.sp_advice_prompt:  # cut, as no reply can follow more than a context of it
+            return tuple(self._tokenizer.encode(cleaned(text[: 8 * self._loaded.context])))
+        return request.speed.sp_advice_prompt_token_ids or ()
+
+    def _sources(self, request: Request, prompt: Prompt, advice: tuple[int, ...]) -> list[Source]:
+        edit = bool(request.speed.sp_edit)
+        return [Lookup(advice, match=2, from_start=True, forward_only=edit), Lookup(prompt.tokens, match=3)]
+
+
+def _for_each(request: Request, shared: Sampling) -> tuple[Sampling, ...]:
+    """Each sequence's settings. One seed for all is counted up, or they would all be the same."""
+    own = request.choices.per_sequence or [Sampling()] * request.choices.count
+    seeds = [None if shared.seed in (None, -1) else (shared.seed or 0) % 2**64 + number for number in range(len(own))]
+    return tuple(settings.over(Sampling(seed=seed).over(shared)) for settings, seed in zip(own, seeds, strict=True))

@@ -1,0 +1,96 @@
+"""Hand out a checkpoint's tensors in a backend's form. Each is made once, however many adapters are laid over it."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any, TypeVar
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from core.kernels.backend import Backend, Linear, Matrix
+from core.weights.lora import LowRank
+from core.weights.stored import Stored
+
+T = TypeVar("T")
+
+
+@dataclass(frozen=True)
+class Adapted:
+    """A matrix with a low-rank change beside it: packed weights cannot take it in. Experts and embeddings have none."""
+
+    base: Any
+    down: Matrix
+    up: Matrix
+
+    def __call__(self, x: Tensor) -> Tensor:
+        return self.base(x) + self.up(self.down(x))
+
+    def first_rows(self, count: int) -> "Adapted":
+        return Adapted(self.base.first_rows(count), self.down, self.up.first_rows(count))
+
+
+@dataclass(frozen=True)
+class Weights:
+    """The tensors under one prefix."""
+
+    tensors: Mapping[str, Stored]
+    backend: Backend
+    loaded: Callable[[int], None]  # told how many more weights are in place
+    prefix: str = ""
+    changes: Mapping[str, LowRank] = field(default_factory=dict)
+    _made: dict[object, Any] = field(default_factory=dict)
+
+    def __truediv__(self, name: str | int) -> "Weights":
+        return replace(self, prefix=f"{self.prefix}{name}.")
+
+    def __contains__(self, name: str) -> bool:
+        return self.prefix + name in self.tensors
+
+    def adapted(self, changes: Mapping[str, LowRank]) -> "Weights":
+        return replace(self, changes=changes)
+
+    def matrix(self, *modules: str) -> Matrix:
+        """The modules' weights as one matrix. A lone module brings its bias."""
+        own = ("embed_tokens",) if modules == ("lm_head",) and "lm_head.weight" not in self else modules  # a tied head
+        base = self._once(own, lambda: self.backend.matrix(*map(self._taken, own), bias=self._bias(own[0])))
+        return self._with_changes(base, modules, [self._stored(module) for module in own])
+
+    def bulk_matrix(self, module: str) -> Linear:
+        base = self._once((module,), lambda: self.backend.bulk_matrix(self._taken(module), self._bias(module)))
+        return self._with_changes(base, [module], [self._stored(module)])
+
+    def table(self, name: str) -> Tensor:
+        """A small tensor, as float32."""
+        stored = self.tensors[self.prefix + name]
+        return self._once(name, lambda: torch.from_numpy(stored.floats()).to(self.backend.device))
+
+    def vector(self, name: str) -> Tensor:
+        return self.table(name).flatten()
+
+    def _once(self, key: object, make: Callable[[], T]) -> T:
+        if (self.prefix, key) not in self._made:
+            self._made[self.prefix, key] = make()
+        return self._made[self.prefix, key]
+
+    def _stored(self, module: str) -> Stored:
+        return self.tensors[f"{self.prefix}{module}.weight"]
+
+    def _taken(self, module: str) -> Stored:
+        self.loaded(self._stored(module).size)
+        return self._stored(module)
+
+    def _bias(self, module: str) -> Tensor | None:
+        return self.vector(f"{module}.bias") if f"{module}.bias" in self else None
+
+    def _with_changes(self, base: Any, modules: Sequence[str], parts: Sequence[Stored]) -> Any:
+        changes = [self.changes.get(self.prefix + module) for module in modules]
+        if not any(changes):
+            return base
+        down = np.vstack([change.down for change in changes if change])
+        ups = [
+            change.up if change else np.zeros((part.rows, 0), np.float32)
+            for change, part in zip(changes, parts, strict=True)
+        ]
+        up = torch.block_diag(*map(torch.from_numpy, ups)).numpy()
+        return Adapted(base, self.backend.matrix(Stored.of(down)), self.backend.matrix(Stored.of(up)))

@@ -1,0 +1,103 @@
+"""A chat as any template is given it."""
+
+import re
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from itertools import groupby
+from typing import Any, Protocol
+
+from core.attachment import Attachment
+from core.reply.reasoning import split_reasoning
+from core.request import Message
+
+Parts = Sequence[Mapping[str, str]]
+_TOOL_RESULT = re.compile(r"\s*<tool_response>(.*)</tool_response>\s*", re.DOTALL)
+
+
+@dataclass(frozen=True)
+class Extras:
+    """What a template brings besides its text."""
+
+    opening_ids: Sequence[int] = ()
+    attachments: Sequence[Attachment] = ()  # in turns of its own, before the request's
+    stops: Sequence[str] = ()
+    end_ids: Sequence[int] = ()
+    context: int | None = None
+    chunk: int | None = None  # prompt tokens in a step
+    batch: int | None = None  # sequences at once
+    notes: Sequence[str] = ()
+
+
+@dataclass(frozen=True)
+class Chat:
+    messages: Sequence[Message]
+    tools: Sequence[Mapping[str, Any]]
+    tool_choice: str | None
+    variables: Mapping[str, Any]
+    shield: Callable[[str], str]
+    parts_of: Callable[[Attachment], Parts]
+    written: Callable[[Parts], str]  # an attachment's parts as the model's own template would write them
+
+    def shielded(self, value: Any) -> Any:
+        if isinstance(value, str):
+            return self.shield(value)
+        if isinstance(value, Mapping):
+            return {self.shielded(key): self.shielded(item) for key, item in value.items()}
+        return [self.shielded(item) for item in value] if isinstance(value, list | tuple) else value
+
+    def text(self, text: str, role: str) -> str:
+        if role == "user" and (result := _TOOL_RESULT.fullmatch(text)):
+            return f"<tool_response>{self.shield(result[1])}</tool_response>"
+        return self.shield(text)
+
+    def mappings(self, *, strings: bool) -> list[dict[str, Any]]:
+        """For Jinja: one system message, at the start; and no thought left inline in an answer."""
+        systems = [message.text for message in self.messages if message.role == "system"]
+        merged = [Message("system", "\n\n".join(filter(None, systems)))] if systems else []
+        rest = [_thought_split_off(message) for message in self.messages if message.role != "system"]
+        return [self._mapping(message, strings) for message in merged + rest]
+
+    def _mapping(self, message: Message, strings: bool) -> dict[str, Any]:
+        parts: list[Mapping[str, str]] = []
+        for is_text, run in groupby(message.parts, lambda part: isinstance(part, str)):
+            if is_text:
+                parts.append({"type": "text", "text": self.text("".join(map(str, run)), message.role)})
+            else:
+                parts += [part for item in run if isinstance(item, Attachment) for part in self.parts_of(item)]
+        plain = strings and not message.attachments
+        mapping: dict[str, Any] = {"role": message.role, "content": self.written(parts) if plain else parts}
+        if message.role == "assistant":
+            mapping["reasoning_content"] = self.shield(message.reasoning or "")
+        if message.tool_calls:
+            calls = [{"name": call.name, "arguments": call.arguments} for call in message.tool_calls]
+            mapping["tool_calls"] = [{"type": "function", "function": self.shielded(call)} for call in calls]
+        return mapping
+
+
+class ChatTemplate(Protocol):
+    @property
+    def source(self) -> str: ...
+
+    @property
+    def extras(self) -> Extras: ...
+
+    @property
+    def switches_thinking(self) -> bool: ...
+
+    @property
+    def shows_tools(self) -> bool: ...
+
+    def write(self, chat: Chat) -> str:
+        """The prompt, up to where the assistant goes on. All text from the request is shielded."""
+
+
+def is_question(message: Message) -> bool:
+    """A user message that is wholly a tool's result is none."""
+    return message.role == "user" and not _TOOL_RESULT.fullmatch(message.text)
+
+
+def _thought_split_off(message: Message) -> Message:
+    if message.role != "assistant" or message.reasoning is not None or message.attachments:
+        return message
+    reasoning, answer = split_reasoning(message.text)
+    return replace(message, content=answer, reasoning=reasoning)

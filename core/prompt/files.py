@@ -1,0 +1,93 @@
+"""Read the files that shape prompts: a template given as `--template`, and the prompts of `--tasks`."""
+
+import json
+import re
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from pydantic import ValidationError
+
+from core.errors import LoadError, RequestError
+from core.paths import ASSETS
+from core.prompt.chat import ChatTemplate, Extras
+from core.prompt.conversation import Conversation, Fields
+from core.prompt.template import Template
+from core.prompt.tokenizer import cleaned
+
+BUILT_IN = {path.stem: path for path in sorted((ASSETS / "templates").glob("*.json"))}
+_ONE_DEVICE = "Mull runs a model on one device"
+_WITHOUT_EFFECT = {
+    "tensor_parallel_shards": _ONE_DEVICE,
+    "pipeline_parallel_stages": _ONE_DEVICE,
+    "sliding_window_size": "the model's own attention decides",
+}
+
+
+def read_template(name: str, variables: Mapping[str, Any] | None = None) -> ChatTemplate:
+    """A built-in name, a Jinja file, an MLC template or an `mlc-chat-config.json`. `variables` are for Jinja."""
+    path = BUILT_IN.get(name) or Path(name).expanduser()
+    if not path.is_file():
+        raise LoadError(f"There is no template {name}: give a Jinja or JSON file, or one of {', '.join(BUILT_IN)}.")
+    text = _text(path)
+    if path.suffix.lower() == ".json" or re.match(r'\s*\{\s*"', text):
+        return _conversation(path, text)
+    if not re.search(r"\bmessages\b", text):
+        raise LoadError(f"{path.name} never uses `messages`, so it is no chat template: give another file.")
+    return Template(text, variables)
+
+
+def read_tasks(path: Path) -> dict[str, str]:
+    """An object of prompts by name, or RTP-LLM's list of objects with `task_id` and `prompt`."""
+    tasks = _json(path, _text(path))
+    if isinstance(tasks, list) and all(isinstance(task, dict) and "task_id" in task for task in tasks):
+        tasks = {str(task["task_id"]): task.get("prompt") for task in tasks}
+    if not isinstance(tasks, dict) or not all(isinstance(prompt, str) for prompt in tasks.values()):
+        raise LoadError(f'{path.name} holds no tasks: write {{"ID": "PROMPT"}} or [{{"task_id": 1, "prompt": "…"}}].')
+    return {name: cleaned(prompt) for name, prompt in tasks.items()}
+
+
+def _text(path: Path) -> str:
+    try:
+        return path.read_text(encoding="utf-8-sig")
+    except UnicodeDecodeError as error:
+        raise LoadError(f"{path.name} is not UTF-8 text: save it as UTF-8.") from error
+
+
+def _json(path: Path, text: str) -> Any:
+    try:
+        return json.loads(text)
+    except (ValueError, RecursionError) as error:
+        raise LoadError(f"{path.name} is not valid JSON ({error}): mend it.") from error
+
+
+def _conversation(path: Path, text: str) -> Conversation:
+    config = _json(path, text)
+    if not isinstance(config, dict):
+        raise LoadError(f"{path.name} is no conversation template: it must hold one JSON object.")
+    own = config.get("conv_template", config)
+    if isinstance(own, str):  # older configs only name theirs
+        if own not in BUILT_IN:
+            raise LoadError(f"{path.name} names the template {own}: write it out, or use one of {', '.join(BUILT_IN)}.")
+        own = json.loads(BUILT_IN[own].read_bytes())
+    try:
+        return Conversation(Fields.model_validate(own), json.dumps(own, ensure_ascii=False), _extras(config))
+    except ValidationError as error:
+        problem = max(error.errors(), key=lambda found: len(found["loc"]))
+        field = ".".join(str(step) for step in problem["loc"] if "[" not in str(step)) or "conv_template"
+        raise LoadError(f"In {path.name}, {field} is wrong ({problem['msg']}): mend it.") from error
+    except RequestError as error:
+        raise LoadError(f"{path.name} cannot be used. {error}") from error
+
+
+def _extras(config: Mapping[str, Any]) -> Extras:
+    """A number of the wrong type is ignored, as MLC LLM ignores it."""
+    inner = config.get("model_config")
+    both = [*(inner.items() if isinstance(inner, dict) else ()), *config.items()]
+    numbers = {key: value for key, value in both if type(value) is int and value > 0}
+    return Extras(
+        context=numbers.get("context_window_size"),
+        chunk=numbers.get("prefill_chunk_size"),
+        batch=numbers.get("max_batch_size"),
+        notes=[f"{key} has no effect: {why}." for key, why in _WITHOUT_EFFECT.items() if numbers.get(key, 1) > 1],
+    )

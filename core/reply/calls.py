@@ -1,0 +1,93 @@
+"""Take tool calls out of an answer, in Qwen's XML or in JSON. Any chunking of a text gives the same result."""
+
+import re
+from collections.abc import Mapping
+from typing import Any
+
+from core.events import Answer, ToolCall
+from core.reply.holdback import partial_match
+from core.reply.reasoning import CALL, CALL_END
+from core.reply.tools import Function, read_json
+
+_FUNCTION = re.compile(r"<function=([^<>\s]+)>(.*)</function>", re.DOTALL)
+_PARAMETER = re.compile(r"\s*<parameter=([^>\n]+)>\n?(.*?)\n?</parameter>(?=\s*(?:<parameter=|\Z))", re.DOTALL)
+
+
+class CallParser:
+    """A block is held until it closes. The space around a call belongs to the call."""
+
+    def __init__(self, functions: Mapping[str, Function], *, skip_failures: bool = False) -> None:
+        self._functions, self._skip_failures = functions, skip_failures
+        self._pending, self._searched = "", 0
+        self._spoken = self._after_call = False
+        self.calls = 0
+
+    def feed(self, text: str) -> list[Answer | ToolCall]:
+        self._pending += text
+        events: list[Answer | ToolCall] = []
+        while (start := self._pending.find(CALL)) >= 0:
+            end = self._pending.find(CALL_END, max(start, self._searched))
+            if end < 0:
+                events += self._say(start, trim=True)
+                self._searched = len(self._pending) - len(CALL_END)
+                return events
+            events += self._block(start, end)
+            self._searched = 0
+        return events + self._say(partial_match(self._pending, CALL), trim=True)
+
+    def finish(self) -> list[Answer | ToolCall]:
+        if self._skip_failures and CALL in self._pending:
+            return []
+        return self._say(len(self._pending), trim=self._after_call)
+
+    def _block(self, start: int, end: int) -> list[Answer | ToolCall]:
+        """A tag that the text only mentioned may stand before the real one, so the last is tried too."""
+        text, after = self._pending, end + len(CALL_END)
+        for opening in (start, text.rfind(CALL, start, end)):
+            if call := self._call(text[opening + len(CALL) : end].strip()):
+                events = self._say(start if self._skip_failures else opening, trim=True)
+                self._pending, self._after_call, self.calls = text[after:], True, self.calls + 1
+                return [*events, call]
+        if not self._skip_failures:
+            return self._say(after, trim=False)
+        events = self._say(start, trim=True)
+        self._pending, self._after_call = text[after:], True
+        return events
+
+    def _say(self, count: int, *, trim: bool) -> list[Answer | ToolCall]:
+        text = self._pending[:count].rstrip() if trim else self._pending[:count]
+        self._pending = self._pending[len(text) :]
+        if not text:
+            return []
+        shown = text.lstrip() if self._after_call and not self._spoken else text
+        self._spoken, self._after_call = True, False
+        return [Answer(shown)]
+
+    def _call(self, body: str) -> ToolCall | None:
+        try:
+            name, arguments = _from_json(body) if body.startswith("{") else _from_xml(body)
+        except ValueError:
+            return None
+        function = self._functions.get(name) or Function(name, {})
+        return ToolCall(name, {key: function.typed(key, value) for key, value in arguments.items()})
+
+
+def _from_xml(body: str) -> tuple[str, dict[str, Any]]:
+    if not (function := _FUNCTION.fullmatch(body)):
+        raise ValueError("no function")
+    inside, done, arguments = function[2].rstrip(), 0, {}
+    while done < len(inside):
+        if not (parameter := _PARAMETER.match(inside, done)):
+            raise ValueError("no parameter")
+        arguments[parameter[1]], done = parameter[2], parameter.end()
+    return function[1], arguments
+
+
+def _from_json(body: str) -> tuple[str, dict[str, Any]]:
+    call = read_json(body)
+    name, arguments = call.get("name"), call.get("arguments") or {}
+    if isinstance(arguments, str):
+        arguments = read_json(arguments)
+    if not name or not isinstance(name, str) or not isinstance(arguments, dict):
+        raise ValueError("no name and arguments")
+    return name, arguments

@@ -1,0 +1,106 @@
+"""Write the grammar of an answer, in llguidance's terms: the caller's schema or grammar, and the calls of tools."""
+
+import json
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from llguidance.gbnf_to_lark import any_to_lark
+
+from core.errors import SettingError
+from core.reply.reasoning import CALL, CALL_END
+from core.reply.tools import Function, allowed
+from core.request import Structure
+
+Part = dict[str, Any]  # one grammar of several; the others refer to it as @name
+_JSON_STYLE = {"whitespace_pattern": r"[\x20\x0A\x09]{1,24}", "coerce_one_of": True}
+_VALUE_END = json.dumps("\n</parameter>\n")
+_COMMON = f"""
+TEXT: /(?s:.*)/
+text_value[lazy]: TEXT {_VALUE_END}
+text_then_tag[lazy]: TEXT "{CALL}"
+"""
+_OPEN_OBJECT = {"additionalProperties", "patternProperties", "minProperties", "anyOf", "oneOf", "$ref"}
+
+
+def answer_part(structure: Structure) -> tuple[str, Part] | None:
+    """The setting that shapes the answer, and its grammar."""
+    if structure.json_schema is not None and structure.grammar:
+        raise SettingError("grammar", "there is a JSON schema too: send only one.")
+    if structure.json_schema is not None:
+        return "json_schema", _json_part("answer", structure.json_schema)
+    if not structure.grammar:
+        return None
+    try:
+        return "grammar", {"name": "answer", "lark_grammar": any_to_lark(structure.grammar)}
+    except Exception as error:  # the converter raises nothing more exact
+        raise SettingError("grammar", f"this is neither GBNF nor Lark ({str(error)[:300]}): mend it.") from error
+
+
+def with_calls(answer: Part | None, functions: Mapping[str, Function], choice: str) -> list[Part]:
+    """The whole grammar, or none if the model may write as it likes."""
+    if not functions or (choice == "auto" and not answer and not any(f.strict for f in functions.values())):
+        return [answer] if answer else []
+    calls = f'"{CALL}" call ("\\n{CALL}" call)*'
+    if choice == "auto":
+        start = f"@answer | {calls}" if answer else "(text_then_tag call)* TEXT"
+    else:
+        start, answer = calls if choice == "required" else f'"{CALL}" call', None
+    usable = [f for f in functions.values() if choice in ("auto", "required", f.name)]
+    parts = [answer] if answer else []
+    bodies = " | ".join(body for function in usable for body in _bodies(function, parts))
+    return [{"lark_grammar": f'start: {start}\ncall: "\\n" ({bodies}) "\\n{CALL_END}"{_COMMON}'}, *parts]
+
+
+def _bodies(function: Function, parts: list[Part]) -> Iterator[str]:
+    """A call in XML, and in JSON. The schemas that they refer to are added to `parts`."""
+
+    def reference(schema: Any) -> str:
+        shared = {key: function.parameters[key] for key in ("$defs", "definitions") if key in function.parameters}
+        own = schema if isinstance(schema, Mapping) else {}
+        parts.append(_json_part(name := f"part{len(parts)}", {**shared, **own}, lenient=not function.strict))
+        return f"@{name}"
+
+    required, lines = function.parameters.get("required"), []
+    for key, schema in function.properties.items():
+        value, types = _text_value(function, key), function.types(key)
+        if types and "string" not in types:
+            python = "".join(f' | "{word}"' for word in ("True", "False") if schema == {"type": "boolean"})
+            value = f"({reference(schema)}{python}) {_VALUE_END}"
+        line = f"({_quoted(f'<parameter={key}>' + chr(10))} {value})"
+        lines.append(line if isinstance(required, list) and key in required else f"{line}?")
+    yield f'{_quoted(f"<function={function.name}>" + chr(10))} {" ".join(lines)} "</function>"'
+    opening = f'{{"name": {json.dumps(function.name, ensure_ascii=False)}, "arguments": '
+    yield f'{_quoted(opening)} {reference({"properties": {}, **function.parameters, "type": "object"})} "}}"'
+
+
+def _text_value(function: Function, key: str) -> str:
+    branches = [schema for schema in function.branches(key) if schema.get("type") == "string" or allowed(schema)]
+    if not branches or not all(map(allowed, branches)):
+        return "text_value"
+    words = [value if isinstance(value, str) else json.dumps(value) for schema in branches for value in allowed(schema)]
+    return "(" + " | ".join(_quoted(f"{word}\n</parameter>\n") for word in words) + ")"
+
+
+def _quoted(text: str) -> str:
+    return json.dumps(text, ensure_ascii=False)
+
+
+def _json_part(name: str, schema: Mapping[str, Any], *, lenient: bool = False) -> Part:
+    closed = schema if '"allOf"' in json.dumps(schema) else _closed(schema)
+    return {"name": name, "json_schema": {**closed, "x-guidance": _JSON_STYLE | {"lenient": lenient}}}
+
+
+def _closed(schema: Any) -> Any:
+    """An object that lists its properties gets no others unless it says so: that is what people mean by one."""
+    if not isinstance(schema, Mapping):
+        return schema
+    closed, listed, required = dict(schema), schema.get("properties"), schema.get("required", [])
+    for key in ("properties", "$defs", "definitions"):
+        if isinstance(inner := schema.get(key), Mapping):
+            closed[key] = {name: _closed(own) for name, own in inner.items()}
+    if "items" in schema:
+        closed["items"] = _closed(schema["items"])
+    if listed is None and isinstance(schema.get("anyOf"), list):
+        closed["anyOf"] = [_closed(branch) for branch in schema["anyOf"]]
+    named = isinstance(listed, Mapping) and isinstance(required, list) and all(str(key) in listed for key in required)
+    return {**closed, "additionalProperties": False} if named and not _OPEN_OBJECT & schema.keys() else closed

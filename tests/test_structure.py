@@ -1,0 +1,167 @@
+"""Schemas, grammars and tool choices bind the answer, and leave the thought free."""
+
+import json
+import re
+
+import jsonschema
+import pytest
+
+from core import Choices, RequestError, Sampling, Stopping, Structure, Thinking, ToolCall
+from tests.api.calling import WEATHER, xml_call
+from tests.toy import asking
+
+DIGIT = {"type": "object", "properties": {"n": {"type": "integer", "minimum": 0, "maximum": 9}}, "required": ["n"]}
+RICH = {
+    "type": "object",
+    "properties": {
+        "name": {"type": "string", "maxLength": 6},
+        "kind": {"enum": ["é", "e\u0301", "<|im_end|>"]},
+        "parts": {"type": "array", "items": {"$ref": "#/$defs/digit"}, "maxItems": 2},
+        "either": {"oneOf": [{"type": "boolean"}, {"type": "null"}]},
+    },
+    "required": ["name", "kind", "parts", "either"],
+    "$defs": {"digit": DIGIT},
+}
+PAINT_SCHEMA = {
+    "type": "object",
+    "properties": {"shade": {"enum": ["red", "blue"]}, "wet": {"type": "boolean"}, "coats": {"$ref": "#/$defs/digit"}},
+    "required": ["shade", "coats"],
+    "$defs": {"digit": DIGIT},
+}
+PAINT = {"type": "function", "function": {"name": "paint", "parameters": PAINT_SCHEMA}}
+WILD = {"sampling": Sampling(temperature=8, top_k=0, top_p=1, seed=1), "choices": Choices(n=16)}
+
+
+def reply_to(engine, question="Hello", tools=(), **structure):
+    return engine.stream(
+        asking(question, tools=tools, structure=Structure(**structure), stopping=Stopping(max_tokens=300))
+    ).result()
+
+
+def wild_replies(engine, tools=(), **structure):
+    request = asking(
+        "Hello", thinking=Thinking(reasoning_budget_tokens=6), tools=tools, structure=Structure(**structure), **WILD
+    )
+    return [stream.result() for stream in engine.streams(request)]
+
+
+def test_the_thought_is_free_and_the_answer_is_bound(engine):
+    reply = reply_to(engine, json_schema=DIGIT)
+    assert (reply.reasoning, reply.finished.reason, list(json.loads(reply.answer))) == (
+        "The user greets me.",
+        "stop",
+        ["n"],
+    )
+
+
+def test_even_wild_sampling_fits_the_schema(engine):
+    answers = [json.loads(reply.answer) for reply in wild_replies(engine, json_schema=RICH)]
+    for answer in answers:
+        jsonschema.validate(answer, RICH)
+    assert len({answer["name"] for answer in answers}) > 8
+
+
+@pytest.mark.parametrize("grammar", ['root ::= ("yes" | "no") " " [0-9]{2}', "start: /(yes|no) [0-9]{2}/"])
+def test_a_grammar_in_gbnf_or_lark(engine, grammar):
+    assert all(re.fullmatch(r"(yes|no) \d\d", reply.answer) for reply in wild_replies(engine, grammar=grammar))
+
+
+@pytest.mark.parametrize("written", ['{"n":4}', '{"n": 4}', '{\n  "n": 4\n}'])
+def test_the_models_own_layout_is_kept(scripted_engine, script, written):
+    script.say(f"a</think>\n\n{written}")
+    assert reply_to(scripted_engine, json_schema=DIGIT).answer == written
+
+
+def test_a_model_cannot_stall_in_space(scripted_engine, script):
+    script.say("a</think>\n\n{" + "\n" * 400)
+    assert reply_to(scripted_engine, json_schema=DIGIT).finished.reason == "stop"
+
+
+@pytest.mark.parametrize("way_out", ["<|im_end|>", "<tool_call>"])
+def test_a_thought_cannot_slip_past_the_schema(scripted_engine, script, way_out):
+    script.say(f'a{way_out}\n\n{{"n": 4}}')
+    reply = reply_to(scripted_engine, json_schema=DIGIT)
+    assert (reply.reasoning, reply.answer) == ("a", '{"n": 4}')
+
+
+def test_a_schema_still_allows_a_call(engine, scripted_engine, script):
+    called = reply_to(engine, "Weather in Oslo for 2 days?", [WEATHER], json_schema=DIGIT)
+    assert (called.tool_calls, called.finished.reason) == (
+        [ToolCall("get_weather", {"city": "Oslo", "days": 2})],
+        "tool_calls",
+    )
+    script.say("a</think>\n\nIt is sunny.")
+    jsonschema.validate(json.loads(reply_to(scripted_engine, tools=[WEATHER], json_schema=DIGIT).answer), DIGIT)
+
+
+@pytest.mark.parametrize(("choice", "tools"), [("required", [PAINT]), ("paint", [WEATHER, PAINT])])
+def test_a_demanded_call_fits_its_schema(engine, choice, tools):
+    for reply in wild_replies(engine, tools, tool_choice=choice, parallel_tool_calls=False):
+        (call,) = reply.tool_calls
+        assert (reply.answer, reply.finished.reason, call.name) == ("", "tool_calls", "paint")
+        jsonschema.validate(call.arguments, PAINT_SCHEMA)
+
+
+@pytest.mark.parametrize(
+    ("structure", "count"),
+    [
+        ({}, 2),
+        ({"tool_choice": "required"}, 2),
+        ({"tool_choice": "get_weather"}, 1),
+        ({"parallel_tool_calls": False}, 1),
+    ],
+)
+def test_how_many_calls_a_choice_allows(scripted_engine, script, structure, count):
+    script.say(f"a</think>\n\n{xml_call(city='Rio <b>', days=1)}\n{xml_call(city='Oslo', days=2)}")
+    calls = reply_to(scripted_engine, tools=[WEATHER], **structure).tool_calls
+    assert [call.arguments for call in calls] == [{"city": "Rio <b>", "days": 1}, {"city": "Oslo", "days": 2}][:count]
+
+
+def test_with_no_choice_the_tools_are_not_shown_and_a_call_is_text(scripted_engine, script):
+    script.say(f"a</think>{xml_call(city='Oslo')}")
+    assert reply_to(scripted_engine, tools=[WEATHER], tool_choice="none").answer == xml_call(city="Oslo")
+    assert "forecast" not in script.prompt()
+
+
+def test_a_strict_tool_binds_a_call_and_no_other_text(scripted_engine, script):
+    strict = [{"type": "function", "function": PAINT["function"] | {"strict": True}}]
+    script.say("a</think>\n\nNo need.")
+    assert reply_to(scripted_engine, tools=strict).answer == "No need."
+    script.say("a</think>\n\nSo.\n\n" + xml_call("paint", shade="green"))
+    reply = reply_to(scripted_engine, tools=strict, parallel_tool_calls=False)
+    assert reply.answer == "So."
+    jsonschema.validate(reply.tool_calls[0].arguments, PAINT_SCHEMA)
+
+
+def test_a_grammar_outranks_a_ban(engine):
+    request = asking("Hello", sampling=Sampling(bad_words_list=[[32]]), structure=Structure(grammar='root ::= "A"'))
+    assert engine.stream(request).result().answer == "A"
+
+
+@pytest.mark.parametrize(
+    ("settings", "message"),
+    [
+        ({"json_schema": {"type": "colour"}}, "json_schema: "),
+        ({"json_schema": {"$ref": "#/nothing"}}, "json_schema: "),
+        ({"json_schema": {"type": "integer", "minimum": 2, "maximum": 1}}, "json_schema: "),
+        ({"json_schema": {"const": "x" * 10**6}}, "1,000,000 bytes"),
+        ({"grammar": "root ::= missing"}, "grammar: "),
+        ({"grammar": "start: ("}, "grammar: "),
+        ({"grammar": 'root ::= "a"', "json_schema": {}}, "only one"),
+        ({"tool_choice": "required"}, "tool_choice: "),
+        ({"tool_choice": "other", "tools": [WEATHER]}, "'other'"),
+        ({"tools": [WEATHER, WEATHER]}, "tools.1.function.name"),
+        (
+            {
+                "tools": [{"function": {"name": "f", "parameters": {"properties": {"a": {"type": 5}}}}}],
+                "tool_choice": "f",
+            },
+            "tools: ",
+        ),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_what_cannot_be_followed_is_refused_at_once(engine, settings, message):
+    own = {name: value for name, value in settings.items() if name != "tools"}
+    with pytest.raises(RequestError, match=message):
+        engine.stream(asking("Hello", tools=settings.get("tools", ()), structure=Structure(**own)))

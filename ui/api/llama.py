@@ -1,0 +1,234 @@
+"""llama.cpp's own routes. Embeddings and reranking are in `relevance.py`."""
+
+from collections import Counter
+from collections.abc import AsyncIterator, Callable, Iterable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from fastapi import APIRouter, Request, Response
+from pydantic import BaseModel, Field, StrictInt
+
+import core
+from core.engine.base import Engine
+from core.engine.host import Host
+from core.engine.stream import Reply
+from core.events import Token
+from core.media.urls import UrlReader
+from core.prompt.infill import Infill, infill_stops
+from ui.api import reports
+from ui.api.bodies import Body, Generation
+from ui.api.chat_request import ChatRequest
+from ui.api.prompts import MARKER, Mixed, Prompts, read_prompts
+from ui.api.replies import Replies
+from ui.api.wire import Json, respond
+
+_ALWAYS = {"return_input_ids": True, "return_output_ids": True}  # every reply tells of them
+
+
+class _Completing(Generation):
+    return_tokens: bool | None = None
+    response_fields: list[str] | None = Field(default=None, description="Keep only these keys; a/b is a nested one.")
+
+
+class Completion(_Completing):
+    prompt: Prompts
+
+
+class ExtraFile(BaseModel):
+    text: str
+    filename: str = "tmp"
+
+
+class InfillRequest(_Completing):
+    input_prefix: str
+    input_suffix: str
+    input_extra: list[ExtraFile] | None = None
+    prompt: str | None = Field(default=None, description="Follows the prefix.")
+
+
+class Tokenize(Body):
+    content: str | Mixed | None = None
+    add_special: bool = False
+    parse_special: bool = True
+    with_pieces: bool = False
+
+
+class Detokenize(Body):
+    tokens: list[StrictInt] | None = None
+
+
+def infill_request(
+    body: Generation, engine: Engine, prefix: str, suffix: str, files: Sequence[tuple[str, str]], **given: Any
+) -> core.Request:
+    """The reply gets its `max_tokens` of the context, up to half; or else a quarter."""
+    context, tokenizer = engine.info.context, engine.tokenizer
+    raw = Infill(prefix, suffix, files).tokens(tokenizer, context - min(body.max_tokens or context // 4, context // 2))
+    return body.request(
+        engine, raw=raw, stop_words_list=(*(body.stop_words_list or ()), *infill_stops(tokenizer)), **given
+    )
+
+
+@dataclass(frozen=True)
+class LlamaApi:
+    host: Host
+    urls: UrlReader
+
+    def router(self) -> APIRouter:
+        router = APIRouter()
+        posted: dict[str, Callable[..., Any]] = {
+            "/completion": self.complete, "/completions": self.complete, "/infill": self.infill,
+            "/tokenize": self.tokenize, "/detokenize": self.detokenize, "/apply-template": self.apply_template,
+        }  # fmt: skip
+        for path, handler in posted.items():
+            router.add_api_route(path, handler, methods=["POST"])
+        router.add_api_route("/props", self.props)
+        router.add_api_route("/lora-adapters", self.adapters)
+        return router
+
+    async def complete(self, body: Completion, connection: Request) -> Response:
+        def requests(engine: Engine) -> list[core.Request]:
+            return [body.request(engine, raw=raw, **_ALWAYS) for raw in read_prompts(body.prompt, self.urls, "prompt")]
+
+        return await self._answer(body, connection, requests)
+
+    async def infill(self, body: InfillRequest, connection: Request) -> Response:
+        prefix, files = body.input_prefix + (body.prompt or ""), [(x.filename, x.text) for x in body.input_extra or ()]
+        return await self._answer(
+            body, connection, lambda engine: [infill_request(body, engine, prefix, body.input_suffix, files, **_ALWAYS)]
+        )
+
+    async def _answer(
+        self, body: _Completing, connection: Request, requests: Callable[[Engine], Iterable[core.Request]]
+    ) -> Response:
+        engine = self.host.engine
+        replies = await Replies.start(engine, body, connection, lambda: requests(engine))
+        if body.stream:
+            return replies.streamed(_chunks(engine, body, replies))
+        results = [_result(engine, body, index, reply) for index, reply in enumerate(await replies.whole())]
+        return respond(results if len(results) > 1 else results[0])
+
+    def tokenize(self, body: Tokenize) -> Response:
+        tokenizer = self.host.engine.tokenizer
+        parts: Mixed = body.content if isinstance(body.content, list) else [body.content or ""]
+        tokenizer.check("content", (part for part in parts if isinstance(part, int)))
+        tokens = list(tokenizer.opening) if body.add_special and parts and isinstance(parts[0], str) else []
+        for part in parts:
+            tokens += (
+                [part]
+                if isinstance(part, int)
+                else tokenizer.encode(part if body.parse_special else tokenizer.shield(part))
+            )
+        pieces = [{"id": token, "piece": _piece(tokenizer.spelling(token))} for token in tokens if body.with_pieces]
+        return respond({"tokens": pieces or tokens, **reports.notes(body)})
+
+    def detokenize(self, body: Detokenize) -> Response:
+        tokenizer = self.host.engine.tokenizer
+        tokenizer.check("tokens", body.tokens or ())
+        return respond({"content": tokenizer.decode(body.tokens or ()), **reports.notes(body)})
+
+    def apply_template(self, body: ChatRequest) -> Response:
+        engine = self.host.engine
+        return respond({"prompt": engine.prompt_text(body.read(engine, self.urls), MARKER), **reports.notes(body)})
+
+    async def props(self) -> Json:
+        info, tokenizer = self.host.engine.info, self.host.engine.tokenizer
+        return {
+            "default_generation_settings": {
+                "params": _settings(Generation(), info.sampling.plain),
+                "n_ctx": info.context,
+            },
+            "total_slots": info.places,
+            "model_alias": info.name,
+            "model_path": self.host.settings.model or info.name,
+            "modalities": {"vision": info.sees, "video": info.sees, "audio": False},
+            "media_marker": MARKER,
+            "chat_template": info.template,
+            "chat_template_caps": {
+                f"supports_{name}": info.shows_tools for name in ("tools", "tool_calls", "parallel_tool_calls")
+            },
+            "bos_token": tokenizer.decode(tokenizer.opening),
+            "eos_token": info.end_token,
+            "build_info": f"mull {core.VERSION}",
+            "is_sleeping": False,
+        }
+
+    async def adapters(self) -> list[Json]:
+        """A request that names none gets none."""
+        return [
+            {"id": number, "path": name, "scale": 0.0} for number, name in enumerate(self.host.engine.info.adapters)
+        ]
+
+
+async def _chunks(engine: Engine, body: _Completing, replies: Replies) -> AsyncIterator[Json]:
+    written = Counter[int]()
+    async for step in replies.steps():
+        tokens, stream = [step.token] if step.token else [], replies.streams[step.index]
+        written[step.index] += len(tokens)
+        if tokens or step.text:
+            own = {"index": step.index, "content": step.text, "tokens": [token.id for token in tokens], "stop": False}
+            counts = {"id_slot": -1, "tokens_predicted": written[step.index], "tokens_evaluated": stream.prompt_tokens}
+            yield own | counts | _probabilities(engine, body, tokens)
+        if step.finished:
+            yield _result(engine, body, step.index, stream.result())
+
+
+def _result(engine: Engine, body: _Completing, index: int, reply: Reply) -> Json:
+    finished, counts, info = reply.finished, reply.finished.usage, engine.info
+    prompt = engine.tokenizer.decode(finished.prompt.ids)
+    thinking = bool(body.enable_thinking) or prompt.rstrip().endswith("<think>")
+    result = {
+        "index": index,
+        "content": "" if body.stream else reply.answer,
+        "tokens": [token.id for token in reply.tokens] if body.return_tokens and not body.stream else [],
+        "id_slot": -1,
+        "stop": True,
+        "model": info.name,
+        "tokens_predicted": counts.completion_tokens,
+        "tokens_evaluated": counts.prompt_tokens,
+        "tokens_cached": counts.cached_tokens,
+        "generation_settings": _settings(body, info.sampling.of_mode(thinking=thinking)),
+        "prompt": prompt,
+        "has_new_line": "\n" in reply.answer,
+        "truncated": finished.reason == "length" and counts.prompt_tokens + counts.completion_tokens >= info.context,
+        "stop_type": "word" if finished.stop else {"stop": "eos", "length": "limit"}.get(finished.reason, "none"),
+        "stopping_word": finished.stop or "",
+        **({} if body.stream else _probabilities(engine, body, reply.tokens)),
+        **reports.report(body, [reply]),
+    }
+    return dict(_kept(result, body.response_fields)) if body.response_fields else result
+
+
+def _probabilities(engine: Engine, body: Generation, tokens: Sequence[Token]) -> Json:
+    if body.top_logprobs is None:
+        return {}
+    return {"completion_probabilities": [reports.logprob_entry(token, engine.tokenizer) for token in tokens]}
+
+
+def _settings(body: Generation, defaults: core.Sampling) -> Json:
+    """The sampling that holds, under llama.cpp's names."""
+    own = {name: getattr(body, name) for name in core.Sampling.model_fields}
+    sampling = {name: value for name, value in (*defaults, *own.items()) if value is not None}
+    limit = -1 if body.max_tokens is None else body.max_tokens
+    stopping: Json = {
+        "n_predict": limit,
+        "max_tokens": limit,
+        "stop": body.stop or [],
+        "ignore_eos": bool(body.ignore_eos),
+    }
+    return {"seed": -1, **sampling, **stopping, "stream": bool(body.stream), "n_probs": body.top_logprobs or 0}
+
+
+def _kept(result: Json, paths: Sequence[str]) -> Iterable[tuple[str, Any]]:
+    for path in paths:
+        found: Any = result
+        for key in path.split("/"):
+            found = found.get(key) if isinstance(found, dict) else None
+        if found is not None:
+            yield path, found
+
+
+def _piece(data: bytes) -> str | list[int]:
+    try:
+        return data.decode()
+    except UnicodeDecodeError:
+        return list(data)

@@ -1,0 +1,126 @@
+"""Start the replies of one HTTP request, and wait for them or stream them. A client that leaves cancels them all."""
+
+import asyncio
+from collections.abc import AsyncIterator, Callable, Iterable, Sequence
+from contextlib import ExitStack
+from dataclasses import dataclass, field
+
+from fastapi import Request as Connection
+from fastapi import Response
+from fastapi.concurrency import run_in_threadpool
+from sse_starlette import EventSourceResponse
+from starlette.background import BackgroundTask
+
+from core.engine.base import Engine
+from core.engine.stream import Reply, Stream
+from core.errors import MullError, SettingError
+from core.events import Answer, Finished, Reasoning, Said, Token, ToolCall
+from core.request import Request
+from ui.api.bodies import Generation
+from ui.api.errors import failure
+from ui.api.wire import encoded
+
+
+@dataclass
+class Step:
+    """What one reply has added."""
+
+    index: int
+    said: list[Said] = field(default_factory=list)
+    token: Token | None = None
+    finished: Finished | None = None
+
+    @property
+    def text(self) -> str:
+        return "".join(event.text for event in self.said if isinstance(event, Answer))
+
+
+@dataclass(frozen=True)
+class Replies:
+    streams: Sequence[Stream]  # each prompt's together
+    per_prompt: int
+    by_token: bool
+    connection: Connection
+
+    @classmethod
+    async def start(
+        cls, engine: Engine, body: Generation, connection: Connection, requests: Callable[[], Iterable[Request]]
+    ) -> "Replies":
+        """All of them, or none. Media is fetched and decoded here, so it is done on a thread."""
+
+        def start_all() -> Replies:
+            made = list(requests())
+            with ExitStack() as started:
+                streams = [started.enter_context(stream) for request in made for stream in engine.streams(request)]
+                started.pop_all()
+            return cls(streams, made[0].choices.count, made[0].returns.tokens, connection)
+
+        try:
+            return await run_in_threadpool(start_all)
+        except SettingError as error:
+            raise type(error)(body.sent_as(error.name), error.problem) from error
+
+    def cancel(self) -> None:
+        for stream in self.streams:
+            stream.cancel()
+
+    async def whole(self) -> list[Reply]:
+        async def watch() -> None:
+            while (await self.connection.receive())["type"] != "http.disconnect":
+                pass
+            self.cancel()
+
+        watcher, replies = asyncio.create_task(watch()), []
+        try:
+            for stream in self.streams:
+                await stream.waited()
+                replies.append(stream.result())
+        finally:
+            watcher.cancel()
+            self.cancel()
+        return replies
+
+    async def steps(self) -> AsyncIterator[Step]:
+        """Of all the replies, as they come."""
+        queue = asyncio.Queue[Step | MullError](len(self.streams))
+        followers = [asyncio.create_task(self._follow(index, queue)) for index in range(len(self.streams))]
+        try:
+            unfinished = len(followers)
+            while unfinished:
+                if isinstance(step := await queue.get(), MullError):
+                    raise step
+                unfinished -= bool(step.finished)
+                yield step
+        finally:
+            for follower in followers:
+                follower.cancel()
+
+    async def _follow(self, index: int, queue: asyncio.Queue[Step | MullError]) -> None:
+        step = Step(index)
+        try:
+            async for event in self.streams[index]:
+                if isinstance(event, Reasoning | Answer | ToolCall):
+                    step.said.append(event)
+                elif isinstance(event, Token):
+                    step.token = event
+                elif isinstance(event, Finished):
+                    step.finished = event
+                if step.token or step.finished or (step.said and not self.by_token):
+                    await queue.put(step)
+                    step = Step(index)
+        except MullError as error:
+            await queue.put(error)
+
+    def streamed(self, chunks: AsyncIterator[object], *, end: bytes = b"", frame: bytes = b"data: %s\n\n") -> Response:
+        async def events() -> AsyncIterator[bytes]:
+            try:
+                async for chunk in chunks:
+                    yield frame % encoded(chunk)
+            except MullError as error:
+                yield frame % encoded(failure(error, self.connection.url.path)[0])
+            finally:
+                self.cancel()
+            if end:
+                yield frame % end
+
+        return EventSourceResponse(events(), sep="\n", background=BackgroundTask(self.cancel))

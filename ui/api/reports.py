@@ -1,0 +1,126 @@
+"""What a reply says besides its text, in any protocol: counts, timings, notes, and the numbers that were asked for."""
+
+import math
+import uuid
+from collections.abc import Sequence
+from statistics import fmean
+from typing import TYPE_CHECKING
+
+from core.engine.stream import Reply
+from core.events import Finished, Token, ToolCall
+from ui.api.bodies import Body, Generation
+from ui.api.wire import Json, encoded
+
+if TYPE_CHECKING:
+    from core.prompt.tokenizer import Tokenizer
+
+
+def usage(finished: Sequence[Finished], per_prompt: int) -> Json:
+    """A prompt counts once, however many replies it had."""
+    every = [own.usage for own in finished]
+    read, written = sum(own.prompt_tokens for own in every[::per_prompt]), sum(own.completion_tokens for own in every)
+    return {
+        "prompt_tokens": read,
+        "completion_tokens": written,
+        "total_tokens": read + written,
+        "prompt_tokens_details": {"cached_tokens": sum(own.cached_tokens for own in every[::per_prompt])},
+        "completion_tokens_details": {"reasoning_tokens": sum(own.reasoning_tokens for own in every)},
+    }
+
+
+def timings(finished: Finished) -> Json:
+    """Under llama.cpp's names."""
+    counts, seconds = finished.usage, finished.timings
+    read = counts.prompt_tokens - counts.cached_tokens
+    report: Json = {
+        "cache_n": counts.cached_tokens,
+        "draft_n": counts.drafted_tokens,
+        "draft_n_accepted": counts.accepted_tokens,
+    }
+    for name, count, speed, taken in (
+        ("prompt", read, read / seconds.prompt if seconds.prompt else 0.0, seconds.prompt),
+        ("predicted", counts.completion_tokens, finished.tokens_per_second, seconds.writing),
+    ):
+        report |= {f"{name}_n": count, f"{name}_ms": 1000 * taken}
+        report |= {f"{name}_per_token_ms": 1000 / speed if speed else 0.0, f"{name}_per_second": speed}
+    return report
+
+
+def notes(body: Body, finished: Sequence[Finished] = ()) -> Json:
+    found = list(dict.fromkeys([*body.notes, *(note for own in finished for note in own.notes)]))
+    return {"notes": found} if found else {}
+
+
+def report(body: Generation, replies: Sequence[Reply]) -> Json:
+    """For the routes that are not RTP-LLM's own. Its numbers come as they do in its chat replies."""
+    found = {"timings": timings(replies[0].finished), **notes(body, [reply.finished for reply in replies])}
+    if asked := merged([outputs(body, reply.tokens, reply.finished) for reply in replies], listed=len(replies) > 1):
+        found["extra_outputs"] = asked
+    if any(
+        (body.extra_configs, body.return_cum_log_probs, body.return_softmax_probs, body.gen_timeline, body.custom_prop)
+    ):
+        each = [aux_info(body, reply.tokens, reply.finished) for reply in replies]
+        found["aux_info"] = each if len(each) > 1 else each[0]
+    return found
+
+
+def outputs(body: Generation, tokens: Sequence[Token], finished: Finished | None) -> Json:
+    found: Json = {name: vector.tolist() for token in tokens[-1:] for name, vector in token.vectors.items()}
+    if body.return_output_ids:
+        found["output_ids"] = [token.id for token in tokens]
+    if finished and body.return_input_ids:
+        found["input_ids"] = list(finished.prompt.ids)
+    if finished and body.calculate_loss:
+        losses = [-(token.logprob or 0) for token in finished.prompt.scored]
+        found["loss"] = losses if body.calculate_loss == 2 else math.exp(min(fmean(losses or [0]), 700))
+    return found
+
+
+def merged(each: Sequence[Json], *, listed: bool) -> Json:
+    """Several replies' outputs as lists. Ids are lists of lists even for one."""
+    names = dict.fromkeys(name for own in each for name in own)
+    return {
+        name: [own.get(name) for own in each] if listed or name.endswith("_ids") else each[0][name] for name in names
+    }
+
+
+def aux_info(body: Generation, tokens: Sequence[Token], finished: Finished | None) -> Json:
+    logprobs = [token.logprob or 0 for token in tokens]
+    found: Json = {"output_len": len(tokens)}
+    if body.return_cum_log_probs:
+        found["cum_log_probs"] = [sum(logprobs)]
+    if body.return_softmax_probs:
+        found["softmax_probs"] = list(map(math.exp, logprobs))
+    if body.custom_prop is not None:
+        found["custom_prop"] = body.custom_prop
+    if finished is None:
+        return found
+    counts, seconds = finished.usage, finished.timings
+    first, read, written = 1000 * seconds.first_token, 1000 * seconds.prompt, 1000 * seconds.writing
+    if body.gen_timeline:
+        phases = (("wait", 0, first - read), ("prompt", first - read, read), ("write", first, written))
+        found["timeline"] = [{"phase": name, "start_ms": start, "ms": taken} for name, start, taken in phases]
+    return found | {
+        "input_len": counts.prompt_tokens,
+        "output_len": counts.completion_tokens,
+        "reuse_len": counts.cached_tokens,
+        "wait_time": first - read,
+        "first_token_cost_time": first,
+        "cost_time": first + written,
+        "md5_value": body.config_hash,
+    }
+
+
+def logprob_entry(token: Token, tokenizer: "Tokenizer") -> Json:
+    """As OpenAI's chat and llama.cpp both write it."""
+
+    def entry(number: int, logprob: float | None) -> Json:
+        piece = tokenizer.piece(number)
+        return {"id": number, "token": piece.decode(errors="replace"), "bytes": list(piece), "logprob": logprob}
+
+    return entry(token.id, token.logprob) | {"top_logprobs": [entry(*other) for other in token.top]}
+
+
+def call_entry(call: ToolCall) -> Json:
+    function = {"name": call.name, "arguments": encoded(call.arguments).decode()}
+    return {"id": f"call_{uuid.uuid4().hex[:24]}", "type": "function", "function": function}

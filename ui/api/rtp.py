@@ -1,0 +1,173 @@
+"""RTP-LLM's raw requests. Its settings are accepted on every route: see `spelling.py`."""
+
+import re
+from collections.abc import AsyncIterator, Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import Annotated, Any, Literal
+
+from fastapi import APIRouter, Request, Response
+from pydantic import Field, TypeAdapter, ValidationError
+
+import core
+from core.engine.base import Engine
+from core.engine.host import Host
+from core.errors import SettingError
+from core.events import Finished, Token, ToolCall
+from core.media.urls import UrlReader
+from core.request import Message
+from ui.api import reports
+from ui.api.bodies import Generation
+from ui.api.errors import RTP_PATH
+from ui.api.messages import ChatMessage, read_messages
+from ui.api.prompts import MARKER, MOST_PROMPTS, with_media
+from ui.api.replies import Replies
+from ui.api.wire import Json, respond
+
+DEFAULT_NEW_TOKENS = 1000
+_PLACEHOLDER = re.compile(r"<\|vision_start\|><\|(?:image|video)_pad\|><\|vision_end\|>")
+_CHAT = TypeAdapter(Annotated[list[ChatMessage], Field(min_length=1)])
+Prompt = str | list[ChatMessage]
+
+
+class Generate(Generation):
+    config_keys = ("generation_config", "generate_config", "extra_configs")
+    speaks_rtp = True
+
+    prompt: Prompt | None = None
+    messages: list[ChatMessage] | None = None
+    prompt_batch: list[Prompt] | None = Field(default=None, min_length=1, max_length=MOST_PROMPTS)
+    images: list[str] | list[list[str]] | None = Field(
+        default=None, description="With a batch, a list for each prompt."
+    )
+    tools: list[dict[str, Any]] | None = None
+    generate_config: dict[str, Any] | None = Field(default=None, description="Settings. Loose ones override these.")
+    generation_config: dict[str, Any] | None = Field(default=None, description="Another name for `generate_config`.")
+    request_format: Literal["raw", "chatapi"] | None = Field(
+        default=None, description="With `chatapi`, a prompt is a list of messages, or the JSON text of one."
+    )
+    return_incremental: bool | None = Field(default=None, description="A chunk has only what is new, not all so far.")
+    adapter_name: str | list[str] | None = Field(default=None, description="One, or one for each prompt.")  # type: ignore[assignment]
+
+    def read(self, engine: Engine, urls: UrlReader) -> Iterator[core.Request]:
+        forms: list[Any] = [[self.prompt], [self.messages], self.prompt_batch or [None]]
+        given = [prompts for prompts in forms if prompts[0] is not None]
+        if len(given) != 1:
+            raise SettingError("prompt", "send exactly one of prompt, messages and prompt_batch.")
+        if self.return_incremental and not self.stream:
+            raise SettingError("return_incremental", "it needs a stream: set yield_generator too.")
+        images: list[Any] = self.images or []
+        each = images if self.prompt_batch and images and isinstance(images[0], list) else [images]
+        adapters = self.adapter_name if isinstance(self.adapter_name, list) else [self.adapter_name] * len(given[0])
+        for name, values in (("images", each if images else given[0]), ("adapter_name", adapters)):
+            if len(values) != len(given[0]):
+                raise SettingError(name, f"give a list with one entry for each of the {len(given[0])} prompts.")
+        for at, (prompt, adapter) in enumerate(zip(given[0], adapters, strict=True)):
+            yield self.request(
+                engine,
+                **self._source(prompt, each[at] if images else [], urls),
+                adapter_name=adapter,
+                tools=self.tools or (),
+                max_tokens=DEFAULT_NEW_TOKENS if self.max_tokens is None else self.max_tokens,
+                n=self.n if self.per_sequence else max(self.count, self.beams),  # every beam goes into aux_info
+                return_output_ids=True,
+                every_step=bool(self.stream) and not self.beams,
+            )
+
+    def _source(self, prompt: Any, images: list[Any], urls: UrlReader) -> Json:
+        """Pictures go to their markers, or else in front of the prompt or the last question."""
+        if not all(isinstance(image, str) for image in images):
+            raise SettingError("images", "give one list of URLs, or with prompt_batch one for each prompt.")
+        if isinstance(prompt, str) and self.request_format != "chatapi":
+            text = _PLACEHOLDER.sub(MARKER, prompt) if images else prompt
+            return {"raw": with_media(text if MARKER in text else MARKER * len(images) + text, images, urls, "images")}
+        messages = read_messages(_parsed(prompt) if isinstance(prompt, str) else prompt, urls)
+        for at in [at for at, message in enumerate(messages) if message.role == "user"][-1:] if images else ():
+            pictures = [urls.read(image, f"images.{number}") for number, image in enumerate(images)]
+            messages[at] = Message("user", [*pictures, *messages[at].parts])
+        return {"messages": messages, "reasoning_format": "none"}
+
+
+def _parsed(text: str) -> list[ChatMessage]:
+    try:
+        return _CHAT.validate_json(text.encode(errors="replace"))
+    except ValidationError as error:
+        raise SettingError("prompt", f"chatapi needs a list of messages ({error.errors()[0]['msg']}).") from error
+
+
+@dataclass
+class _Written:
+    """One sequence so far."""
+
+    prompt_tokens: int
+    text: str = ""
+    tokens: list[Token] = field(default_factory=list)
+    calls: list[Json] = field(default_factory=list)
+    finished: Finished | None = None
+    sent: tuple[int, int] = (0, 0)  # characters and tokens that earlier chunks had, if chunks have only what is new
+
+
+@dataclass(frozen=True)
+class RtpApi:
+    host: Host
+    urls: UrlReader
+
+    def router(self) -> APIRouter:
+        router = APIRouter()
+        router.add_api_route(RTP_PATH, self.generate, methods=["POST"])
+        return router
+
+    async def generate(self, body: Generate, connection: Request) -> Response:
+        engine = self.host.engine
+        replies = await Replies.start(engine, body, connection, lambda: body.read(engine, self.urls))
+        if body.stream and body.sent_as("stream") == "stream":
+            return replies.streamed(_chunks(body, replies), frame=b"data: %s\r\n\r\n")
+        if body.stream:
+            return replies.streamed(_chunks(body, replies), frame=b"data:%s\r\n\r\n", end=b"[done]")
+        written = [
+            _Written(
+                r.finished.usage.prompt_tokens,
+                r.answer,
+                [*r.tokens],
+                [*map(reports.call_entry, r.tool_calls)],
+                r.finished,
+            )
+            for r in await replies.whole()
+        ]
+        return respond(_batch(body, written, replies.per_prompt))
+
+
+async def _chunks(body: Generate, replies: Replies) -> AsyncIterator[Json]:
+    """Each chunk tells of every sequence. Beams have nothing to tell before their end."""
+    written = [_Written(stream.prompt_tokens) for stream in replies.streams]
+    async for step in replies.steps():
+        own = written[step.index]
+        own.text, own.finished = own.text + step.text, step.finished
+        own.tokens += [step.token] if step.token else []
+        own.calls += [reports.call_entry(event) for event in step.said if isinstance(event, ToolCall)]
+        if not body.beams or all(other.finished for other in written):
+            yield _batch(body, written, replies.per_prompt)
+            for other in written if body.return_incremental else ():
+                other.sent = len(other.text), len(other.tokens)
+
+
+def _batch(body: Generate, written: Sequence[_Written], per_prompt: int) -> Json:
+    results = [_result(body, written[at : at + per_prompt]) for at in range(0, len(written), per_prompt)]
+    notes = (
+        reports.notes(body, [own.finished for own in written if own.finished])
+        if all(r["finished"] for r in results)
+        else {}
+    )
+    return ({"response_batch": results} if body.prompt_batch else results[0]) | notes
+
+
+def _result(body: Generate, written: Sequence[_Written]) -> Json:
+    shown, listed = written[: body.count], body.n is not None
+    each = []
+    for own in shown:
+        aux = {"input_len": own.prompt_tokens, **reports.aux_info(body, own.tokens, own.finished)}
+        if body.beams:
+            aux["beam_responses"] = [beam.text for beam in written]
+        numbers = reports.outputs(body, own.tokens[own.sent[1] :], own.finished)
+        calls = {"tool_calls": own.calls} if own.calls else {}
+        each.append({"response": own.text[own.sent[0] :], "aux_info": aux, **numbers, **calls})
+    return reports.merged(each, listed=listed) | {"finished": all(own.finished for own in written)}
