@@ -16,6 +16,7 @@ from tests import reference
 from tests.toy import MEDIA, TOY, asking
 
 PARTS = [MEDIA / "red-top.png", "Describe the picture."]
+pytestmark = pytest.mark.filterwarnings("ignore:Model has `tie_word_embeddings")
 LINEARS = r".*(_proj(_qkv|_[zab])?|shared_expert_gate|lm_head|blocks\.0\.attn\.qkv|linear_fc2)"
 
 

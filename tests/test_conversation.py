@@ -34,10 +34,10 @@ CHATML = {
 
 @pytest.fixture(scope="module")
 def build(loaded):
-    def build(messages=CHAT, request=None, **fields):
+    def build(chat, request=None, **fields):
         template = Conversation(Fields.model_validate(EXAMPLE | fields), "", Extras())
         return replace(loaded.prompts, template=template).build(
-            Request(messages, detail=loaded.detail, **request or {}), 4000
+            Request(chat, detail=loaded.detail, **request or {}), 4000
         )
 
     return build
@@ -156,7 +156,14 @@ def test_a_config_drives_the_toy(tmp_path):
     with closing(core.load("demo", template=saved(tmp_path, config, "mlc-chat-config.json"))) as engine:
         assert (engine.info.context, engine.info.places) == (500, 2)
         assert "tensor_parallel_shards has no effect" in engine.info.notes[0]
-        stream = engine.stream(asking("Count to 40.", thinking=core.Thinking(enable_thinking=False), tools=[WEATHER]))
+        stream = engine.stream(
+            asking(
+                "Count to 40.",
+                thinking=core.Thinking(enable_thinking=False),
+                speed=core.Speed(cache_prompt=False),
+                tools=[WEATHER],
+            )
+        )
         assert (stream.result().finished.reason, stream.result().answer) == ("stop", "")  # 13 is a full stop
         assert sum(isinstance(event, core.Progress) for event in stream.events) >= stream.prompt_tokens / 3
         assert [note.split()[0] for note in stream.result().finished.notes] == ["enable_thinking", "The"]

@@ -26,7 +26,7 @@ def pair(request):
 
 def generated(model, prompt, **settings):
     return model.generate(
-        torch.tensor([prompt]), do_sample=False, eos_token_id=ENDS, pad_token_id=0, return_dict_in_generate=True,
+        torch.tensor([prompt]), do_sample=False, eos_token_id=ENDS, pad_token_id=790, return_dict_in_generate=True,
         output_scores=True, suppress_tokens=list(range(808, model.config.text_config.vocab_size)), **settings,
     )  # fmt: skip
 
@@ -58,7 +58,7 @@ def test_beams_equal_transformers(question, beams, most):
     for reply, row, score in zip(
         ours, theirs.sequences[:, len(prompt) :].tolist(), theirs.sequences_scores, strict=True
     ):
-        assert ids(reply) == row[: len(reply.tokens)] and set(row[len(reply.tokens) :]) <= {0, *ENDS}
+        assert ids(reply) == row[: len(reply.tokens)] and set(row[len(reply.tokens) :]) <= set(ENDS)
         assert sum(token.logprob for token in reply.tokens) == pytest.approx(float(score), abs=2e-3)
 
 

@@ -90,7 +90,7 @@ def test_a_schema_still_allows_a_call(engine, scripted_engine, script):
         [ToolCall("get_weather", {"city": "Oslo", "days": 2})],
         "tool_calls",
     )
-    script.say("a</think>\n\nIt is sunny.")
+    script.say('a</think>\n\n{"sky": "sunny"}')
     jsonschema.validate(json.loads(reply_to(scripted_engine, tools=[WEATHER], json_schema=DIGIT).answer), DIGIT)
 
 

@@ -18,7 +18,7 @@ POEM = "The rain falls softly on the hill,\nThe river runs and then is still.\n"
 LOOPS = {
     "one sentence": "Wait, check again. " * 40,
     "no punctuation": "and then again " * 100,
-    "one word": "ha" * 600,
+    "one word": "ha" * 800,
     "a paragraph": PARAGRAPH * 10,
     "in turns": "".join(["Hmm, no. ", "Let me see. ", "Wait, maybe so. "][n * n % 7 % 3] for n in range(90)),
     "Chinese": "等等，我再检查一下。" * 60,

@@ -28,11 +28,12 @@ class LocalEngine:
         self._loaded, self.tokenizer = loaded, prompts.tokenizer
         usual = CPU_PACE if loaded.device == "cpu" else GPU_PACE
         pace = Pace(template.extras.chunk or usual.chunk, usual.drafts, template.extras.batch or usual.running)
+        ends = map(self.tokenizer.text_of, sorted(loaded.end_ids))
         self.info = ModelInfo(
             loaded.name, loaded.device, loaded.context, prompts.eyes is not None, template.switches_thinking,
             loaded.sampling, loaded.detail, loaded.notes, template.source, template.shows_tools,
             loaded.adapters.names if loaded.adapters else (), pace.running,
-            self.tokenizer.text_of(max(loaded.end_ids)) if loaded.end_ids else "",
+            max(ends, key=lambda end: end in template.source, default=""),
         )  # fmt: skip
         self._store = Store(settings.cache_memory * 10**6, DiskCache(home() / "cache", settings.cache_disk * 10**6))
         self._scheduler, self._intake = Scheduler(pace), Intake(loaded, self._store, pace)

@@ -26,6 +26,8 @@ class ReplyReader:
         self._starts: list[int] = []  # where each token's text begins
         self._length, self._separator = 0, b"" if after_space else b" "
         self._tag_open = False
+        self.answering = False
+        """Whether the latest token went into the answer."""
 
     @property
     def thinking(self) -> bool:
@@ -36,11 +38,6 @@ class ReplyReader:
         return self._style == "verbatim" or not self.thinking
 
     @property
-    def answering(self) -> bool:
-        """Whether the latest token went into the answer."""
-        return self._style != "apart" or self.parser.answering or not (self.thinking or self.parser.thought_end)
-
-    @property
     def reasoning_tokens(self) -> int:
         return len(self._starts) if self.thinking else bisect_left(self._starts, self.parser.thought_end or 0)
 
@@ -49,7 +46,10 @@ class ReplyReader:
         text = self._characters.decode(piece if self._starts else piece.removeprefix(self._separator))
         self._starts.append(self._length)
         self._length += len(text)
-        return _not_empty(self._sorted(text, self.parser.feed(text)))
+        thought, parsed = self.thinking, self.parser.feed(text)
+        gap = self.parser.in_gap and not piece.strip(b"\n")
+        self.answering = self._style != "apart" or not (thought or self.thinking or gap)
+        return _not_empty(self._sorted(text, parsed))
 
     def drop_unfinished_character(self) -> None:
         """For a cut that we make ourselves: half a character is then no fault of the text's."""

@@ -25,8 +25,9 @@ class ReasoningParser:
         self._events: list[Reasoning | Answer] = []
 
     @property
-    def answering(self) -> bool:
-        return self._state not in (self._start, self._thought, self._gap)
+    def in_gap(self) -> bool:
+        """Between the thought and the answer's first character."""
+        return self._state == self._gap
 
     def feed(self, text: str) -> list[Reasoning | Answer]:
         self._pending += text
