@@ -4,6 +4,7 @@ Each ratio is the median over rounds in which its two sides take turns, since a 
 """
 
 import argparse
+import re
 import statistics
 import time
 from collections.abc import Callable
@@ -14,7 +15,7 @@ from typing import Any
 
 import torch
 
-from core import Message, Request, Returns, Sampling, Speed, Stopping, Thinking
+from core import Message, Request, Returns, Sampling, Speed, Stopping, Structure, Thinking
 from core.engine.local import LocalEngine
 from core.kernels.cpu.backend import CpuBackend
 from core.kernels.cpu.vectors import INSTRUCTION_SET
@@ -31,6 +32,17 @@ PLAIN = Request(
     Stopping(max_tokens=TOKENS, ignore_eos=True),
     speed=Speed(force_disable_sp_run=True),
 )
+WARM = Sampling(temperature=0.7, presence_penalty=0, seed=1)
+PENALTIES = Sampling(
+    presence_penalty=1.5, frequency_penalty=0.5, repetition_penalty=1.2, no_repeat_ngram_size=3,
+    bad_words_list=tuple((token, token) for token in range(500)),
+)  # fmt: skip
+PERSON = {"name": {"type": "string", "maxLength": 40}, "age": {"type": "integer", "minimum": 0, "maximum": 120}}
+PEOPLE = {"type": "array", "minItems": TOKENS, "items": {"type": "object", "properties": PERSON, "required": [*PERSON]}}
+BINDING: dict[str, dict[str, Any]] = {
+    "a schema": {"sampling": WARM, "structure": Structure(json_schema=PEOPLE)},
+    "every penalty": {"sampling": PENALTIES.over(WARM)},
+}
 
 
 def compare(label: str, rounds: int, speed: Callable[[], float], baseline: Callable[[], float]) -> None:
@@ -92,6 +104,7 @@ def main() -> None:
     parser.add_argument("model")
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--transformers", metavar="FOLDER", help="the same model as safetensors, to compare with")
+    parser.add_argument("--only", default="", metavar="PATTERN", help="run only the rows whose labels match")
     options = parser.parse_args()
     settings = ModelSettings(device="cpu", cache_disk=0)
     loaded = load_model(options.model, settings)
@@ -119,8 +132,12 @@ def main() -> None:
                 speed(),
             ),
         }
+        rows |= {
+            f"Tokens/s with {name}, and without": (speed(**own), speed(sampling=WARM)) for name, own in BINDING.items()
+        }
         for label, sides in rows.items():
-            compare(label, options.rounds, *sides)
+            if re.search(options.only, label):
+                compare(label, options.rounds, *sides)
         if options.transformers:
             theirs = Transformers(options.transformers, "cpu", torch.float32)
             compare("Tokens/s, and transformers' in float32", options.rounds, speed(), theirs.writing)

@@ -47,6 +47,7 @@ class Measured:
     """What was asked about the prompt."""
 
     ids: Sequence[int] = ()
+    text: str = ""  # comes with the ids
     scored: Sequence[Token] = ()  # each token but the first
     embedding: np.ndarray | None = field(default=None, compare=False)  # [1, width]; without pooling, [tokens, width]
 

@@ -15,6 +15,7 @@ SCORED_CHUNK = 64  # tokens: each has a megabyte of logits
 class Measures:
     def __init__(self, request: Request, prompt: Prompt) -> None:
         self._returns, self._pooling, self._prompt = request.returns, request.pooling, prompt.tokens
+        self._text = prompt.text
         self.scores = bool(request.returns.calculate_loss)
         self.hidden = bool(request.pooling or request.returns.return_hidden_states)
         self._scored: list[Token] = []
@@ -37,7 +38,8 @@ class Measures:
 
     @property
     def result(self) -> Measured:
-        return Measured(self._prompt if self._returns.return_input_ids else (), self._scored, self._embedding())
+        ids, text = (self._prompt, self._text) if self._returns.return_input_ids else ((), "")
+        return Measured(ids, text, self._scored, self._embedding())
 
     def _embedding(self) -> np.ndarray | None:
         if not self._rows or not self._pooling:

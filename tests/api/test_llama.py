@@ -79,7 +79,8 @@ def test_a_stream_has_whole_characters_and_no_done(server):
     "prompt",
     [[], "", None, 5, [[[1]]], [1, [2]], [808], [-1], [True], ["a", []], ["a"] * 129,
      {"prompt_string": "<__media__>"},
-     {"prompt_string": "a", "multimodal_data": ["AAAA"]}, {"prompt_string": "<__media__>", "multimodal_data": ["AAAA"]}],
+     {"prompt_string": "a", "multimodal_data": ["AAAA"]},
+     {"prompt_string": "<__media__>", "multimodal_data": ["AAAA"]}],
     ids=lambda prompt: str(prompt)[:20],
 )  # fmt: skip
 def test_a_bad_prompt_is_a_400_that_names_it(server, prompt, stream):

@@ -174,7 +174,7 @@ async def _chunks(engine: Engine, body: _Completing, replies: Replies) -> AsyncI
 
 def _result(engine: Engine, body: _Completing, index: int, reply: Reply) -> Json:
     finished, counts, info = reply.finished, reply.finished.usage, engine.info
-    prompt = engine.tokenizer.decode(finished.prompt.ids)
+    prompt = finished.prompt.text
     thinking = bool(body.enable_thinking) or prompt.rstrip().endswith("<think>")
     result = {
         "index": index,

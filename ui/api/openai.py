@@ -130,9 +130,7 @@ class _TextChoices:
 
     def whole(self, reply: Reply) -> Json:
         prompt = reply.finished.prompt
-        before, text = (
-            ([Token(prompt.ids[0]), *prompt.scored], self._tokenizer.decode(prompt.ids)) if self._echo else ([], "")
-        )
+        before, text = ([Token(prompt.ids[0]), *prompt.scored], prompt.text) if self._echo else ([], "")
         tokens = [*before, *(token for token in reply.tokens if token.in_answer)]
         return {"text": text + reply.answer, "logprobs": self._logprobs(tokens, 0)}
 
@@ -181,6 +179,8 @@ def _streamed(
             if step.finished:
                 own[-1]["choices"][0]["finish_reason"] = _reason(step.finished)
                 own[-1] |= reports.report(body, [replies.streams[step.index].result()])
+                if isinstance(body, CompletionRequest) and not body.stream_options:  # as llama.cpp does
+                    own[-1]["usage"] = reports.usage([step.finished], 1)
             for chunk in own:
                 yield chunk
         if body.stream_options and body.stream_options.include_usage:

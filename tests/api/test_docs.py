@@ -1,0 +1,41 @@
+"""The docs' examples run, and their table of settings is the code's."""
+
+import re
+import subprocess
+from pathlib import Path
+
+import pytest
+
+from core.prompt.files import read_template
+from tests.api.calling import CLIENT
+from ui.api.reference import table
+
+DOCS = Path(__file__).parents[2] / "docs"
+API = (DOCS / "api.md").read_text(encoding="utf-8")
+EXAMPLES = re.findall(r"```(python|sh)\n(.*?)```", API, re.DOTALL)
+
+
+def test_the_table_of_settings_is_current():
+    assert table() in API, "paste in the output of: python -m ui.api.reference"
+
+
+@pytest.mark.parametrize(("language", "code"), EXAMPLES, ids=[language for language, _ in EXAMPLES])
+def test_an_example_runs(server, language, code, capfd, monkeypatch):
+    monkeypatch.chdir(DOCS.parent)
+    code = code.replace("http://127.0.0.1:7860", server)
+    if language == "python":
+        exec(code, {"__name__": "example"})
+    else:
+        subprocess.run(["bash", "-ec", code], check=True)
+    assert capfd.readouterr().out.strip()
+
+
+def test_every_route_is_named(server):
+    paths = CLIENT.get(f"{server}/v1/openapi.json").json()["paths"]
+    assert [path for path in paths if not re.search(rf"[ `0]{path.partition('/{')[0]}\b", API)] == []
+
+
+def test_the_example_template_loads(tmp_path):
+    (example,) = re.findall(r"```json\n(.*?)```", (DOCS / "templates.md").read_text(encoding="utf-8"), re.DOTALL)
+    (tmp_path / "own.json").write_text(example)
+    assert read_template(str(tmp_path / "own.json")).shows_tools
