@@ -8,6 +8,8 @@ from pathlib import Path
 
 # Before anything is imported: compiled kernels outlive a run, and nothing else does.
 os.environ.setdefault("NUMBA_CACHE_DIR", str(Path(__file__).parent.parent / ".pytest_cache" / "kernels"))
+if "PYTEST_XDIST_WORKER" in os.environ:
+    os.environ["OMP_WAIT_POLICY"] = "PASSIVE"  # a thread that spins would take the other worker's core
 _scratch = tempfile.TemporaryDirectory()
 os.environ |= {
     "MULL_HOME": f"{_scratch.name}/home",
