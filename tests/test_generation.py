@@ -156,7 +156,33 @@ def test_beams_follow_a_grammar_and_can_be_cancelled(engine):
 
 def test_a_time_out_counts_the_wait_and_harms_no_other(scripted_engine, script):
     script.say(FOREVER, pause=0.002)
-    running = scripted_engine.streams(asking("Hello", choices=Choices(n=8)))
+    running = [stream for _ in "ab" for stream in scripted_engine.streams(asking("Hello", choices=Choices(n=4)))]
     with pytest.raises(TimeLimitError, match="timeout_ms of 50"):
         scripted_engine.stream(asking("Hello", stopping=Stopping(timeout_ms=50))).result()
-    assert len(script.states) == 1 and not any(stream.done for stream in running)
+    assert len(script.states) == 2 and not any(stream.done for stream in running)
+
+
+@pytest.mark.parametrize("choices", [Choices(n=64), Choices(num_beams=16)])
+def test_one_wide_request_leaves_room_for_others(engine, choices):
+    wide = engine.streams(asking("Hello", choices=choices, stopping=Stopping(ignore_eos=True)))
+    assert engine.stream(asking("Hello", stopping=Stopping(max_tokens=2))).result().reasoning == "The user"
+    assert not any(stream.done for stream in wide)
+    for stream in wide:
+        stream.cancel()
+
+
+def test_a_party_of_many_prompts_takes_turns_with_others(scripted_engine, script):
+    script.say(FOREVER, pause=0.002)
+    party = [scripted_engine.stream(asking("Hello", party="a")) for _ in range(12)]
+    eventually(lambda: len(script.states) == 8)
+    other = scripted_engine.stream(asking("Hello", party="b"))
+    party[0].cancel()
+    eventually(lambda: other.text(core.Reasoning))
+    assert not party[8].text(core.Reasoning)
+
+
+def test_the_models_default_penalty_does_not_reorder_beams():
+    request = Request(raw=["a a a a"], stopping=Stopping(max_tokens=25), returns=IDS, choices=Choices(n=4, num_beams=4))
+    with closing(core.load("demo", sampling={"presence_penalty": 1.5})) as engine:
+        sums = [sum(token.logprob for token in stream.result().tokens) for stream in engine.streams(request)]
+    assert sums == sorted(sums, reverse=True)

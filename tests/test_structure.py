@@ -165,3 +165,34 @@ def test_what_cannot_be_followed_is_refused_at_once(engine, settings, message):
     own = {name: value for name, value in settings.items() if name != "tools"}
     with pytest.raises(RequestError, match=message):
         engine.stream(asking("Hello", tools=settings.get("tools", ()), structure=Structure(**own)))
+
+
+CODE = {"type": "string", "pattern": "^[0-9]{3}$"}
+
+
+@pytest.mark.parametrize(
+    "parameters",
+    [
+        {"properties": {"a": CODE}, "required": ["a"]},
+        {"$ref": "#/$defs/digit", "$defs": {"digit": DIGIT | {"additionalProperties": False}}},
+        {"properties": {"a": DIGIT, "b": {"$ref": "#/properties/a"}}, "required": ["b"]},
+        {
+            "properties": {f"p{n}": {"$ref": "#/$defs/d0"} for n in range(90)},
+            "required": ["p89"],
+            "$defs": {f"d{n}": DIGIT | {"description": "x" * 200} for n in range(50)},
+        },
+    ],
+    ids=["pattern", "root reference", "reference to a property", "many definitions"],
+)
+def test_a_strict_tool_holds_however_its_schema_is_written(scripted_engine, script, parameters):
+    script.say("a</think>\n\n" + xml_call("f", p89='{"n": 1}', a="Paris"))
+    tools = [{"function": {"name": "f", "parameters": parameters, "strict": True}}]
+    (call,) = reply_to(scripted_engine, tools=tools, tool_choice="f").tool_calls
+    jsonschema.validate(call.arguments, parameters)
+
+
+def test_a_grammar_that_is_too_slow_fails_its_own_request(scripted_engine, script, monkeypatch):
+    monkeypatch.setattr("core.sampling.guide.SPARE_SECONDS", 0.05)
+    script.say("a</think>\n\n" + "q" * 300)
+    with pytest.raises(RequestError, match="takes too long"):
+        reply_to(scripted_engine, grammar="start: s\ns: s s | s s s | /[a-z]/")

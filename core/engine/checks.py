@@ -10,8 +10,9 @@ from core.prompt.tokenizer import Tokenizer
 from core.request import Group, Request
 
 MOST_NUMBERS = 64_000_000  # in the vectors that one streamed reply may have to hold
-MOST_UNPOOLED_TOKENS = 8192
+MOST_UNPOOLED_TOKENS, MOST_SELECTED = 8192, 65536
 _DRAW = ("temperature", "top_k", "top_p", "min_p", "seed", "top_p_decay", "top_p_min", "top_p_reset_ids")
+_VECTORS = ("return_logits", "return_all_probs", "return_hidden_states")
 _CALLING = ("tool_choice", "parallel_tool_calls", "tool_call_message_extract_strategy")
 
 
@@ -48,6 +49,8 @@ def check_sizes(brief: Brief) -> None:
     each_step = (logits + vocabulary * bool(returns.return_all_probs)) * (
         request.choices.beams or request.choices.count
     )
+    if logits > vocabulary + MOST_SELECTED:
+        raise SettingError("select_tokens_str", f"these come to {logits:,} tokens: select fewer.")
     if request.every_step and each_step * brief.limit > MOST_NUMBERS:
         cure = f"write at most {MOST_NUMBERS // each_step:,} tokens, select some logits, or do not stream"
         raise SettingError("max_tokens", f"each step would send {each_step:,} numbers: {cure}.")
@@ -59,7 +62,6 @@ def without_effect(sent: Request, brief: Brief, template: ChatTemplate, *, specu
     """Each rule is a group, some of its settings, and a reason why they have no effect if that is so."""
     speed, returns, raw = sent.speed, sent.returns, sent.raw is not None
     advised = speed.sp_advice_prompt or speed.sp_advice_prompt_token_ids
-    samplings = brief.request.choices.per_sequence or ()
     unswitched = sent.thinking.enable_thinking != brief.thinking and (raw or not template.switches_thinking)
     rules: list[tuple[Group, Collection[str], object, str]] = [
         (sent.thinking, ["enable_thinking"], unswitched, "the prompt or its template has no switch for thinking"),
@@ -71,7 +73,7 @@ def without_effect(sent: Request, brief: Brief, template: ChatTemplate, *, specu
         (
             sent.sampling,
             ["top_p_min", "top_p_reset_ids"],
-            not any(s.top_p_decay for s in samplings),
+            not any(s.top_p_decay for s in brief.samplings),
             "there is no top_p_decay",
         ),
         (
@@ -81,6 +83,7 @@ def without_effect(sent: Request, brief: Brief, template: ChatTemplate, *, specu
             "repetition_penalty takes its place",
         ),
         (returns, ["select_tokens_id", "select_tokens_str"], not returns.return_logits, "return_logits is off"),
+        (returns, _VECTORS, brief.limit == 0, "no token is written"),
         (sent.structure, _CALLING, not sent.tools or raw, "there are no tools to call"),
     ]
     for group, names, holds, reason in rules:

@@ -21,6 +21,7 @@ from core.prompt.tokenizer import cleaned
 from core.reply.reasoning import OPEN
 from core.reply.tools import functions_of
 from core.request import Request, Sampling, Setup, Stopping
+from core.sampling.defaults import NEUTRAL
 from core.sampling.guide import Guides
 
 
@@ -48,25 +49,33 @@ class Intake:
             arrived=arrived,
         )  # fmt: skip
 
+    def text(self, request: Request, marker: str) -> str:
+        loaded = self._loaded
+        check(request, functions_of(request.tools), self._tokenizer)
+        return loaded.prompts.text(replace(request, detail=request.detail.over(loaded.detail)), loaded.context, marker)
+
     def _brief(self, request: Request) -> Brief:
         """With every default filled in, and every text that stands for tokens made into them."""
         loaded, tokenizer, returns = self._loaded, self._tokenizer, request.returns
         prompt = loaded.prompts.build(replace(request, detail=request.detail.over(loaded.detail)), loaded.context)
         thinking = prompt.opens_thinking or (request.raw is not None and bool(request.thinking.enable_thinking))
-        sampling = request.sampling.over(loaded.sampling.of_mode(thinking=thinking))
+        sampling = request.sampling.over(
+            NEUTRAL if request.choices.beams else loaded.sampling.of_mode(thinking=thinking)
+        )
         tokenizer.check("--sampling", sampling.logit_bias or ())
         selected = [token for text in returns.select_tokens_str or () for token in tokenizer.encode(cleaned(text))]
         complete = replace(
             request,
             sampling=sampling,
-            choices=request.choices.model_copy(update={"per_sequence": _for_each(request, sampling)}),
             returns=returns.model_copy(update={"select_tokens_id": (*(returns.select_tokens_id or ()), *selected)}),
             stopping=self._stopping(request),
         )
         added = loaded.prompts.template.extras.end_ids if request.raw is None else ()
         own = {*loaded.end_ids, *(token for token in added if token < tokenizer.size)}
         ends = own if request.stopping.eos_token_id is None else set(request.stopping.eos_token_id)
-        return Brief(complete, prompt, tokenizer, ends, loaded.context - len(prompt), thinking)
+        return Brief(
+            complete, prompt, tokenizer, ends, loaded.context - len(prompt), thinking, _for_each(request, sampling)
+        )
 
     def _stopping(self, request: Request) -> Stopping:
         """A control token adds no text to a reply, so a stop that spells one is looked for as ids."""

@@ -23,14 +23,16 @@ class Job:
         self, model: Model, brief: Brief, read: Callable[[Measures], Reading], *,
         sources: Callable[[], Sequence[Source]] | None, places: int, notes: Sequence[str], arrived: float,
     ) -> None:  # fmt: skip
-        """The job takes at most so many `places` in a batch, unless it is a beam search."""
+        """Of the batch's `places` a job takes at most half, so that no one request can shut the others out."""
         request, choices = brief.request, brief.request.choices
         self.model, self.owner, self._brief, self._read, self._notes = model, request.owner, brief, read, notes
         self.streams = [Stream(len(brief.prompt)) for _ in range(choices.count)]
-        self.width, self.reading = choices.beams or min(choices.count, places), True
+        self.party, self.reading = (request.owner, request.party), True
+        self.places = min(choices.beams or choices.count, max(places // 2, 1))
+        self.width = choices.beams or self.places  # sequences in a step
         self._measures, self._cached = Measures(request, brief.prompt), 0
         self._arrived = self._started = self._first_token = arrived
-        writers = [Writer(brief, sampling) for sampling in choices.per_sequence or ()]
+        writers = [Writer(brief, sampling) for sampling in brief.samplings]
         hidden = bool(request.returns.return_hidden_states)
         self._writing: Writing = (
             Beams(model, writers[0], self.streams, self._emit, width=self.width, hidden=hidden)

@@ -58,7 +58,7 @@ class LocalEngine:
         return job.streams
 
     def prompt_text(self, request: Request, marker: str) -> str:
-        return self._loaded.prompts.text(request, marker)
+        return self._intake.text(request, marker)
 
     def close(self) -> None:
         with self._changed:

@@ -72,16 +72,17 @@ class Scheduler:
                         job.take(runs, list(islice(outputs, len(runs))))
 
     def _admit(self) -> list[Job]:
-        """A free place goes to the owner who holds fewest, and among equals to whoever came first."""
+        """A free place goes to the owner who holds fewest, then to such a party, then to whoever came first."""
         with self._lock:
             self._running, self._waiting = (
                 [job for job in jobs if not job.done] for jobs in (self._running, self._waiting)
             )
             before = len(self._running)
             while self._waiting:
-                held = Counter(job.owner for job in self._running for _ in range(job.width))
-                chosen = min(self._waiting, key=lambda job: held[job.owner])
-                if self._running and held.total() + chosen.width > self._pace.running:
+                owners = Counter(job.owner for job in self._running for _ in range(job.places))
+                parties = Counter(job.party for job in self._running)
+                chosen = min(self._waiting, key=lambda job: (owners[job.owner], parties[job.party]))
+                if owners.total() + chosen.places > self._pace.running:
                     break
                 self._running.append(chosen)
                 self._waiting.remove(chosen)

@@ -1,7 +1,8 @@
 """Write one reply: from each step's logits to the next token, and to events."""
 
 import copy
-from collections.abc import Collection, Mapping
+from collections import deque
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Self
 
@@ -35,6 +36,7 @@ class Brief:
     end_ids: Collection[int]
     room: int  # in the context
     thinking: bool  # whether the reply starts inside a thought
+    samplings: Sequence[Sampling]  # one for each sequence
     functions: Mapping[str, Function] = field(default_factory=dict)
     guide: Guide | None = None
 
@@ -77,12 +79,13 @@ class Writer:
             style="verbatim" if request.raw is not None else _STYLES.get(request.thinking.reasoning_format, "apart"),
             after_space=request.raw is not None or brief.prompt.text[-1:].isspace(),
         )
+        self._forced = deque[int]()
         self.tokens: list[int] = []
         self.reason: Reason | None = None
 
     def fork(self) -> Self:
         shared = (self._brief, self._brief.functions, self._sampler.settings)
-        return copy.deepcopy(self, {id(part): part for part in shared})
+        return copy.deepcopy(self, {id(self.tokens): self.tokens.copy()} | {id(part): part for part in shared})
 
     @property
     def room(self) -> int:
@@ -112,24 +115,25 @@ class Writer:
                 hurry |= int(scores.argmax()) in exits
                 scores[exits] = BANNED
             circling = self.reader.watch.circling and brief.request.thinking.loop_watch is not False
-            self.budget.check(len(self.tokens), circling=circling, hurry=hurry)
-        if self.budget.forced:
+            if not self._forced:
+                self._forced.extend(self.budget.closing(len(self.tokens), circling=circling, hurry=hurry))
+        if self._forced:
             scores.fill(-np.inf)
-            scores[self.budget.forced[0]] = 0
+            scores[self._forced[0]] = 0
         elif self._guide and not self.reader.thinking:
             self._guide.restrict(scores, ends)
 
     def accept(self, token: int, step: Step) -> list[Event]:
-        forced, thinking, ended = bool(self.budget.forced), self.reader.thinking, token in self._brief.end_ids
+        forced, thinking, ended = bool(self._forced), self.reader.thinking, token in self._brief.end_ids
         if forced:
-            self.budget.forced.popleft()
+            self._forced.popleft()
             self.reader.drop_unfinished_character()
         self._sampler.record(token)
         self.tokens.append(token)
         events = self._read(self._stop_ids.finish()) + self.reader.feed(b"") if ended else self._before_stop(token)
         if self._guide and not forced and not ended and not self.reader.thinking:
             if thinking:  # this token closed the thought, and the grammar starts after a blank line
-                self.budget.forced.extend(self._brief.tokenizer.encode("\n\n"))
+                self._forced.extend(self._brief.tokenizer.encode("\n\n"))
             else:
                 self._guide.follow(token)
         if ended or self._has_ended():

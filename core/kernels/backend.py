@@ -12,7 +12,7 @@ from core.weights.stored import Stored
 
 Linear = Callable[[Tensor], Tensor]
 Piece = Callable[..., Sequence[Tensor]]
-"""A function of tensors alone, the first of which has a row for each token."""
+"""A function of tensors alone, which may be run twice. The first has a row for each token, and so fixes all shapes."""
 
 
 class Matrix(Protocol):

@@ -4,6 +4,7 @@ A decoding step is some 1,500 tiny kernels, and launching them takes far longer 
 are captured in CUDA graphs. Attention stays outside, since its keys grow and move.
 """
 
+import gc
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -55,12 +56,16 @@ class Recorder:
         with torch.cuda.stream(self._stream):
             piece(*inputs)  # cuBLAS sets itself up for each stream, which it cannot do during a capture
             self._stream.synchronize()
+            collecting = gc.isenabled()
+            gc.disable()  # freeing another graph now would spoil this one
             graph.capture_begin(self._pool, capture_error_mode="thread_local")
             try:
                 for buffer, result in zip(outputs, piece(*inputs), strict=True):
                     buffer.copy_(result)
             finally:
                 graph.capture_end()
+                if collecting:
+                    gc.enable()
         self._first = self._first or graph  # a pool must not outlive all of its graphs
         return Graph(inputs, outputs, graph.replay)
 

@@ -37,7 +37,9 @@ class PromptBuilder:
         if request.raw is not None:
             prompt = self._from_raw(request.raw, self._task(request), request.detail, context)
         else:
-            prompt = self._from_chat(request, context) if most is None else self._trimmed(request, most, context)
+            kept, notes = self._trimmed(request, context)
+            prompt = self._from_chat(kept, context)
+            prompt = replace(prompt, notes=(*prompt.notes, *notes))
         if len(prompt) >= context:
             raise _too_long(f"{len(prompt):,} tokens", context, len(prompt))
         if most is not None and len(prompt) > most:
@@ -47,9 +49,9 @@ class PromptBuilder:
             raise RequestError("The prompt is empty: send some text.")
         return prompt
 
-    def text(self, request: Request, marker: str) -> str:
+    def text(self, request: Request, context: int, marker: str) -> str:
         """A chat as its template writes it, with the marker for each attachment."""
-        text = self._rendered(request, lambda _: [{"type": "image"}])
+        text = self._rendered(self._trimmed(request, context)[0], lambda _: [{"type": "image"}])
         return (text.replace(self.eyes.placeholder("image"), marker) if self.eyes else text).replace(MARK, "")
 
     def _task(self, request: Request) -> str:
@@ -59,24 +61,27 @@ class PromptBuilder:
             raise SettingError("task_id", f"there is no task {name!r}: {cure}.")
         return "" if name is None else self.tasks[str(name)]
 
-    def _trimmed(self, request: Request, most: int, context: int) -> Prompt:
-        """Without as few of the oldest turns as need be. System messages and the last turn always stay."""
-        messages = request.messages
+    def _trimmed(self, request: Request, context: int) -> tuple[Request, list[str]]:
+        """Without as few of the oldest turns as need be, and a note. System messages and the last turn always stay."""
+        messages, most = request.messages, request.setup.max_input_tokens
+        if most is None:
+            return request, []
         starts = [0, *[at for at, message in enumerate(messages) if is_question(message)][1:]]
 
-        def since(start: int) -> Prompt:
-            kept = [message for at, message in enumerate(messages) if at >= start or message.role == "system"]
-            return self._from_chat(replace(request, messages=kept), context)
+        def since(start: int) -> Request:
+            return replace(
+                request, messages=[own for at, own in enumerate(messages) if at >= start or own.role == "system"]
+            )
 
         def fits(start: int) -> bool:
             try:
-                return len(since(start)) <= min(most, context - 1)
+                return len(self._from_chat(since(start), context)) <= min(most, context - 1)
             except ContextError:
                 return False
 
         dropped = bisect_left(starts[:-1], True, key=fits)
-        prompt, note = since(starts[dropped]), f"To fit max_input_tokens, {dropped} of the oldest turns were left out."
-        return replace(prompt, notes=(*prompt.notes, note)) if dropped else prompt
+        note = f"To fit max_input_tokens, {dropped} of the oldest turns were left out."
+        return since(starts[dropped]), [note] if dropped else []
 
     def _from_chat(self, request: Request, context: int) -> Prompt:
         messages, extras = request.messages, self.template.extras

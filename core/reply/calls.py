@@ -64,12 +64,14 @@ class CallParser:
         return [Answer(shown)]
 
     def _call(self, body: str) -> ToolCall | None:
+        xml = not body.startswith("{")
         try:
-            name, arguments = _from_json(body) if body.startswith("{") else _from_xml(body)
+            name, arguments = _from_xml(body) if xml else _from_json(body)
         except ValueError:
             return None
         function = self._functions.get(name) or Function(name, {})
-        return ToolCall(name, {key: function.typed(key, value) for key, value in arguments.items()})
+        typed = {key: function.typed(key, own) for key, own in arguments.items() if xml or function.types(key)}
+        return ToolCall(name, arguments | typed)
 
 
 def _from_xml(body: str) -> tuple[str, dict[str, Any]]:

@@ -5,7 +5,8 @@ repeats a sentence. Code, tables and numbers honestly do, so they may go on ten 
 """
 
 import re
-from collections import Counter
+
+from core.tally import Tally
 
 STALE_AFTER = 4  # sayings: a model may well draft, check and restate a passage
 PATIENCE = 400  # characters of stale prose
@@ -17,7 +18,7 @@ _DATA = re.compile(r"^(\s\s|\t|\s*\|)|[;{}()\[\]|]\s*$")
 
 class LoopWatch:
     def __init__(self) -> None:
-        self._said, self._pending = Counter[str](), ""
+        self._said, self._pending = Tally[str](), ""
         self._stale, self._fenced = 0.0, False
         self.circling = False
 

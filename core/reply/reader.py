@@ -1,6 +1,7 @@
 """Read one reply, token by token: characters, then thought or answer, then calls, then stop strings."""
 
 import codecs
+from array import array
 from bisect import bisect_left
 from collections.abc import Iterable, Iterator
 from typing import Literal
@@ -23,7 +24,7 @@ class ReplyReader:
         """Unless the prompt ends `after_space`, as "Assistant:" does not, the reply's first space is not its own."""
         self._characters = codecs.getincrementaldecoder("utf-8")(errors="replace")
         self.parser, self.stops, self.calls, self.watch, self._style = parser, stops, calls, LoopWatch(), style
-        self._starts: list[int] = []  # where each token's text begins
+        self._starts = array("q")  # where each token's text begins
         self._length, self._separator = 0, b"" if after_space else b" "
         self._tag_open = False
         self.answering = False

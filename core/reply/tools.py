@@ -7,10 +7,11 @@ import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
+from urllib.parse import unquote
 
 from core.errors import SettingError
 
-MOST_TOOLS = 512
+MOST_TOOLS, MOST_DEPTH = 512, 64
 _TYPES = {"null": type(None), "boolean": bool, "integer": int, "number": float, "array": list, "object": dict}
 
 
@@ -24,6 +25,14 @@ class Function:
     def properties(self) -> Mapping[str, Any]:
         return _mapping(self.parameters.get("properties"))
 
+    def target(self, reference: str) -> Mapping[str, Any]:
+        """What a `$ref` within the parameters points to; empty if nothing."""
+        found: Any = self.parameters
+        for step in reference.split("/")[1:]:
+            steps = {str(at): item for at, item in enumerate(found)} if isinstance(found, list) else _mapping(found)
+            found = steps.get(unquote(step).replace("~1", "/").replace("~0", "~"))
+        return _mapping(found)
+
     def branches(self, key: str) -> list[Mapping[str, Any]]:
         """A parameter's schema, and those that it refers to or chooses among."""
         found, seen = [_mapping(self.properties.get(key))], set()
@@ -32,10 +41,7 @@ class Function:
                 found += map(_mapping, _listed(schema.get(keyword)))
             if (reference := str(schema.get("$ref", ""))).startswith("#/") and reference not in seen:
                 seen.add(reference)
-                target = self.parameters
-                for step in reference.split("/")[1:]:
-                    target = _mapping(target.get(step))
-                found.append(target)
+                found.append(self.target(reference))
         return found
 
     def types(self, key: str) -> set[str]:
@@ -85,7 +91,18 @@ def read_json(text: str) -> Any:
         json.dumps(value, allow_nan=False)
     except RecursionError as error:
         raise ValueError("too deep") from error
+    if too_deep(value):
+        raise ValueError("too deep")
     return value
+
+
+def too_deep(value: Any) -> bool:
+    """Templates and grammars walk JSON by recursion."""
+    level = [value]
+    for _ in range(MOST_DEPTH):
+        inner = (own.values() if isinstance(own, dict) else own for own in level if isinstance(own, dict | list))
+        level = [item for items in inner for item in items if isinstance(item, dict | list)]
+    return bool(level)
 
 
 def _literal(text: str) -> Any:

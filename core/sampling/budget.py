@@ -1,6 +1,5 @@
 """Close a thought, so that the answer can follow."""
 
-from collections import deque
 from collections.abc import Sequence
 
 END_OF_THOUGHT = "</think>\n\n"
@@ -19,14 +18,11 @@ class ThinkingBudget:
         """
         self._limit = room - min(KEPT_FOR_ANSWER, room // 4) if budget is None else budget
         self._limit_note = CROWDED if budget is None else SPENT
-        self._ending, self.forced = ending, deque[int]()
+        self._ending = ending
         self.notes: tuple[str, ...] = ()
 
-    def check(self, tokens: int, *, circling: bool, hurry: bool) -> None:
-        """Before each token of an open thought, which has so many."""
-        if self.forced:
-            return
+    def closing(self, tokens: int, *, circling: bool, hurry: bool) -> Sequence[int]:
+        """What must follow an open thought of so many tokens; nothing, if it may go on."""
         if circling or 0 <= self._limit <= tokens:
             self.notes = (CIRCLING if circling else self._limit_note,)
-        if self.notes or hurry:
-            self.forced.extend(self._ending)
+        return self._ending if self.notes or hurry else ()

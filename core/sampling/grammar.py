@@ -19,7 +19,8 @@ TEXT: /(?s:.*)/
 text_value[lazy]: TEXT {_VALUE_END}
 text_then_tag[lazy]: TEXT "{CALL}"
 """
-_OPEN_OBJECT = {"additionalProperties", "patternProperties", "minProperties", "anyOf", "oneOf", "$ref"}
+_COMBINED, _TEXT_BOUNDS = {"allOf", "anyOf", "oneOf", "$ref"}, {"pattern", "format", "minLength", "maxLength"}
+_OPEN_OBJECT = {"additionalProperties", "patternProperties", "minProperties", *_COMBINED}
 
 
 def answer_part(structure: Structure) -> tuple[str, Part] | None:
@@ -52,14 +53,17 @@ def with_calls(answer: Part | None, functions: Mapping[str, Function], choice: s
 
 
 def _bodies(function: Function, parts: list[Part]) -> Iterator[str]:
-    """A call in XML, and in JSON. The schemas that they refer to are added to `parts`."""
+    """A call in JSON, and in XML if that can say the same. The schemas that they refer to are added to `parts`."""
 
     def reference(schema: Any) -> str:
-        shared = {key: function.parameters[key] for key in ("$defs", "definitions") if key in function.parameters}
-        own = schema if isinstance(schema, Mapping) else {}
-        parts.append(_json_part(name := f"part{len(parts)}", {**shared, **own}, lenient=not function.strict))
+        own = _standalone(schema if isinstance(schema, Mapping) else {}, function)
+        parts.append(_json_part(name := f"part{len(parts)}", own, lenient=not function.strict))
         return f"@{name}"
 
+    opening = f'{{"name": {json.dumps(function.name, ensure_ascii=False)}, "arguments": '
+    yield f'{_quoted(opening)} {reference({"properties": {}, **function.parameters, "type": "object"})} "}}"'
+    if not _fits_xml(function):
+        return
     required, lines = function.parameters.get("required"), []
     for key, schema in function.properties.items():
         value, types = _text_value(function, key), function.types(key)
@@ -69,8 +73,32 @@ def _bodies(function: Function, parts: list[Part]) -> Iterator[str]:
         line = f"({_quoted(f'<parameter={key}>' + chr(10))} {value})"
         lines.append(line if isinstance(required, list) and key in required else f"{line}?")
     yield f'{_quoted(f"<function={function.name}>" + chr(10))} {" ".join(lines)} "</function>"'
-    opening = f'{{"name": {json.dumps(function.name, ensure_ascii=False)}, "arguments": '
-    yield f'{_quoted(opening)} {reference({"properties": {}, **function.parameters, "type": "object"})} "}}"'
+
+
+def _fits_xml(function: Function) -> bool:
+    """XML has a list of parameters, and text that only an enum can bind."""
+    bounds = (_TEXT_BOUNDS & schema.keys() for key in function.properties for schema in function.branches(key))
+    return not _COMBINED & function.parameters.keys() and not (function.strict and any(bounds))
+
+
+def _standalone(schema: Mapping[str, Any], function: Function) -> dict[str, Any]:
+    """A part of the parameters, with just what it refers to as its own definitions."""
+    references: list[str] = []
+
+    def rebased(node: Any) -> Any:
+        if not isinstance(node, Mapping):
+            return [rebased(item) for item in node] if isinstance(node, list) else node
+        own = {key: rebased(inner) for key, inner in node.items()}
+        if isinstance(reference := own.get("$ref"), str) and reference.startswith("#"):
+            references.extend({reference}.difference(references))
+            own["$ref"] = f"#/$defs/{references.index(reference)}"
+        return own
+
+    def alone(node: Mapping[str, Any]) -> dict[str, Any]:
+        return rebased({key: inner for key, inner in node.items() if key not in ("$defs", "definitions", "$id")})
+
+    top = alone(schema)
+    return top | {"$defs": {str(at): alone(function.target(own)) for at, own in enumerate(references)}}  # which grows
 
 
 def _text_value(function: Function, key: str) -> str:

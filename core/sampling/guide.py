@@ -2,8 +2,9 @@
 
 import json
 import threading
-from collections.abc import Collection, Mapping, Sequence
-from typing import Any
+import time
+from collections.abc import Callable, Collection, Mapping, Sequence
+from typing import Any, TypeVar
 
 import numpy as np
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer, TokenizerWrapper
@@ -13,17 +14,19 @@ from core.reply.tools import Function
 from core.request import Structure
 from core.sampling.grammar import Part, answer_part, with_calls
 
+T = TypeVar("T")
 MOST_GRAMMAR_BYTES = 1_000_000
+SPARE_SECONDS, SECONDS_PER_TOKEN = 2.0, 0.01  # a grammar is followed on the engine's thread, so all replies wait for it
 
 
 class Guide:
     """One sequence's place in its grammar."""
 
-    def __init__(self, matcher: LLMatcher, own_end: int) -> None:
-        self._matcher, self._own_end = matcher, own_end
+    def __init__(self, matcher: LLMatcher, own_end: int, spare: float) -> None:
+        self._matcher, self._own_end, self._spare = matcher, own_end, spare
 
     def __deepcopy__(self, _: Any) -> "Guide":
-        return Guide(self._matcher.deep_copy(), self._own_end)
+        return Guide(self._matcher.deep_copy(), self._own_end, self._spare)
 
     @property
     def complete(self) -> bool:
@@ -31,8 +34,8 @@ class Guide:
         return self._matcher.is_stopped()
 
     def restrict(self, scores: np.ndarray, end_ids: Collection[int]) -> None:
-        bits = np.frombuffer(self._matcher.compute_bitmask(), np.uint8)
-        self._check()
+        self._spare = min(self._spare + SECONDS_PER_TOKEN, SPARE_SECONDS)
+        bits = np.frombuffer(self._checked(self._matcher.compute_bitmask), np.uint8)
         ruled_out = np.unpackbits(~bits, count=len(scores), bitorder="little").view(bool)
         if end_ids:
             ruled_out[self._own_end] = True
@@ -40,12 +43,15 @@ class Guide:
         np.putmask(scores, ruled_out, -np.inf)
 
     def follow(self, token: int) -> None:
-        self._matcher.consume_token(token)
-        self._check()
+        self._checked(lambda: self._matcher.consume_token(token))
 
-    def _check(self) -> None:
-        if self._matcher.is_error():
-            raise RequestError(f"The schema or grammar cannot be followed ({_reason(self._matcher)}): simplify it.")
+    def _checked(self, work: Callable[[], T]) -> T:
+        start, result = time.thread_time(), work()
+        self._spare -= time.thread_time() - start
+        if self._matcher.is_error() or self._spare < 0:
+            reason = _reason(self._matcher) or "it takes too long for each token"
+            raise RequestError(f"The schema or grammar cannot be followed ({reason}): simplify it.")
+        return result
 
 
 class _Vocabulary:
@@ -81,7 +87,7 @@ class Guides:
         matcher = self._matcher(name, [answer]) if answer else None  # alone first, so that an error names its source
         if functions and (parts := with_calls(answer, functions, structure.tool_choice or "auto")):
             matcher = self._matcher("tools", parts)
-        return Guide(matcher, self._end) if matcher else None
+        return Guide(matcher, self._end, SPARE_SECONDS) if matcher else None
 
     def _matcher(self, name: str, parts: Sequence[Part]) -> LLMatcher:
         if len(grammar := json.dumps({"grammars": parts})) > MOST_GRAMMAR_BYTES:

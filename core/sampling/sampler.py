@@ -1,7 +1,7 @@
 """One sequence's sampler: bias, penalties and bans, truncation, then a draw from its own random numbers."""
 
-from collections import Counter
 from collections.abc import Collection, Sequence
+from functools import lru_cache
 
 import numpy as np
 
@@ -9,10 +9,12 @@ from core.errors import MullError
 from core.request import Sampling
 from core.sampling.bans import BadWords, ngram_endings
 from core.sampling.truncation import candidates
+from core.tally import Tally
 
 GREEDY_BELOW = 1e-7
 LOWEST_TOP_P = 1e-6
 BANNED = -1e30  # finite, so that a grammar that allows only banned tokens still has its way
+_shared_bad_words = lru_cache(1)(BadWords)  # among the sequences of a request
 
 
 class Sampler:
@@ -23,8 +25,8 @@ class Sampler:
         self._biased, self._bias = np.fromiter(bias, np.int64), np.fromiter(bias.values(), np.float32)
         self._random = np.random.default_rng(None if settings.seed in (None, -1) else (settings.seed or 0) % 2**64)
         self._history, self._start = np.array(prompt, np.int32), len(prompt)  # the prompt, then the reply
-        self._counts: Counter[int] = Counter()
-        self._bad_words = BadWords(settings.bad_words_list or ())
+        self._counts = Tally[int]()
+        self._bad_words = _shared_bad_words(settings.bad_words_list or ())
         self._top_p = self._first_top_p = 1.0 if settings.top_p is None else settings.top_p
 
     def adjust(self, scores: np.ndarray, banned: Collection[int] = ()) -> None:

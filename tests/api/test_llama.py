@@ -156,3 +156,10 @@ def test_infill_keeps_what_is_near_the_gap(loaded):
         "t\n<|file_sep|>filename\n<|fim_prefix|>456789<|fim_suffix|>01<|fim_middle|>"
     )
     assert "myproject\n456789<|file_sep|>filename" in text("1", "2", [("a", "0123456789")])
+
+
+def test_an_applied_template_is_trimmed_as_the_chat_would_be(server):
+    chat = [*HELLO, {"role": "assistant", "content": GREETING}, *HELLO]
+    assert answer(server, "/apply-template", messages=chat, max_input_tokens=20)["prompt"] == raw(
+        "Hello", thinking=True
+    )

@@ -108,7 +108,7 @@ def test_settings_reach_the_engine(server, body, reasoning, content):
 
 
 def test_a_field_without_effect_is_named(server):
-    assert post(server, mirostat=2).json()["notes"] == ["'mirostat' has no effect in Mull."]
+    assert post(server, keys=2).json()["notes"] == ["'keys' has no effect in Mull."]
 
 
 @pytest.mark.parametrize("key", ["data", "url"])
@@ -150,6 +150,21 @@ def test_roles_and_tool_history_reach_the_prompt(scripted_server, script):
         ({"temperature": -1}, "temperature"),
         ({"temperature": float("nan")}, "temperature"),
         ({"stop": [""]}, "stop.0"),
+        (
+            {"tools": [{"function": {"name": "f", "parameters": json.loads('{"a":' * 600 + "1" + "}" * 600)}}]},
+            "nested more than 64",
+        ),
+        (
+            {
+                "messages": [
+                    {"role": "assistant", "tool_calls": [{"function": {"name": "f", "arguments": "[" * 10**5}}]}
+                ]
+            },
+            "arguments: too deep",
+        ),
+        ({"json_schema": {}, "response_format": {"type": "json_object"}}, "send only one"),
+        ({"n": 17, "return_logits": True}, "ask for at most 16"),
+        ({"select_tokens_str": ["q~" * 500] * 100, "return_logits": True}, "select fewer"),
         ({"logit_bias": {"99999": 1}}, "logit_bias"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",

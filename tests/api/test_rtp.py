@@ -203,3 +203,11 @@ def test_other_failures_have_its_codes_too(server):
         send(server, "/generate", messages=HELLO, prompt="a").json()["message"].startswith("prompt: send exactly one")
     )
     assert post(server, extra_configs={"top_k": "5"}).json()["error"]["param"] == "top_k"
+
+
+def test_a_stream_of_many_sequences_loses_nothing_between_its_chunks(server):
+    body = {"prompt_batch": [raw("Hello")] * 3, "num_return_sequences": 8, "return_incremental": True, "n_probs": 1}
+    *chunks, done = events(server, "/generate", **body, yield_generator=True, stream=False)
+    texts = {"".join(chunk["response_batch"][p]["response"][n] for chunk in chunks) for p in range(3) for n in range(8)}
+    assert (texts, done, chunks[-1]["notes"][0][:21]) == ({GREETING}, "[done]", "n_probs has no effect")
+    assert "at most 256" in send(server, "/generate", prompt_batch=["a"] * 33, num_return_sequences=8).json()["message"]

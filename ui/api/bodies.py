@@ -4,6 +4,7 @@ import hashlib
 import json
 import re
 from collections.abc import Iterator, Mapping
+from functools import cached_property
 from typing import Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import BaseModel, ConfigDict, Field, PrivateAttr, StrictInt, ValidationError, model_validator
@@ -124,6 +125,8 @@ class Generation(Body, Sampling, Thinking, Stopping, Structure, Choices, Returns
                     raise body_error([{"type": "dict_type", "loc": (key,), "msg": "Input should be an object"}])
                 spelt.add(config, rtp=True)
             spelt.add(body, rtp=cls.speaks_rtp)
+            if not cls.speaks_rtp and isinstance(names := spelt.values.get("adapter_name"), list) and len(names) == 1:
+                spelt.values["adapter_name"] = names[0]
             if cls.speaks_rtp or body.get("extra_configs"):
                 _check_types(spelt, body if not cls.speaks_rtp else {})
             found: Self = validate(spelt.body())
@@ -137,7 +140,8 @@ class Generation(Body, Sampling, Thinking, Stopping, Structure, Choices, Returns
 
     def request(self, engine: Engine, **given: Any) -> Request:
         """`given` are fields of the request, or settings in place of the body's."""
-        settings = dict(self) | dict(self._translated(engine)) | given
+        assert given.keys() <= {*Generation.model_fields, *Request.__annotations__}
+        settings = vars(self) | dict(self._translated(engine)) | given
         groups: dict[str, Any] = {
             key: group.model_construct(**{name: settings[name] for name in group.model_fields})
             for key, group in GROUPS.items()
@@ -149,6 +153,8 @@ class Generation(Body, Sampling, Thinking, Stopping, Structure, Choices, Returns
             own = Thinking(enable_thinking=effort != "none", reasoning_budget_tokens=EFFORTS[effort])
             yield from ((name, value) for name, value in own if getattr(self, name) is None)
         if self.response_format and (schema := self.response_format.read()) is not None:
+            if self.json_schema is not None:
+                raise SettingError("json_schema", "json_schema is sent too: send only one.")
             yield "json_schema", schema
         if isinstance(self.tool_choice, ChosenTool):
             yield "tool_choice", self.tool_choice.function.name
@@ -168,7 +174,7 @@ class Generation(Body, Sampling, Thinking, Stopping, Structure, Choices, Returns
         inert = [f"{name} has no effect: {why}." for name, why in INERT.items() if getattr(self, name) is not None]
         return super().notes + inert
 
-    @property
+    @cached_property
     def config_hash(self) -> str:
         """Length, seed and time-out are left out, so it must never key a cache of replies."""
         ignored = {"max_tokens", "seed", "timeout_ms", "chat_id", "md5_value", "extra_configs", "model"}

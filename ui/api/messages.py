@@ -1,6 +1,5 @@
 """OpenAI's chat messages, and their translation to ours."""
 
-import json
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import BaseModel, BeforeValidator, model_validator
@@ -8,6 +7,7 @@ from pydantic import BaseModel, BeforeValidator, model_validator
 from core.attachment import Attachment
 from core.errors import RequestError
 from core.media.urls import UrlReader
+from core.reply.tools import read_json
 from core.request import Message, ToolUse
 
 
@@ -45,7 +45,7 @@ class Part(BaseModel):
 
 
 def _decoded(arguments: Any) -> Any:
-    return json.loads(arguments or "{}") if isinstance(arguments, str) else arguments
+    return read_json(arguments or "{}") if isinstance(arguments, str) else arguments
 
 
 class Function(BaseModel):

@@ -21,7 +21,7 @@ from ui.api.prompts import Prompts, read_prompts
 from ui.api.wire import Json, respond
 
 T = TypeVar("T")
-MOST_INPUTS = 2048
+MOST_INPUTS, MOST_UNPOOLED = 2048, 16
 
 
 class Embed(Body):
@@ -72,7 +72,8 @@ class RelevanceApi:
         embedder, pooling = self.host.embedder, body.pooling or self.host.settings.pooling
 
         def work() -> Generator[tuple[list[list[float] | str], int]]:
-            with closing(embedder.embed(read_prompts(body.input, self.urls, "input", MOST_INPUTS), pooling)) as found:
+            inputs = read_prompts(body.input, self.urls, "input", MOST_UNPOOLED if pooling == "none" else MOST_INPUTS)
+            with closing(embedder.embed(inputs, pooling)) as found:
                 for rows, tokens in found:
                     yield [body.written(row, pooled=pooling != "none") for row in rows], tokens
 

@@ -1,9 +1,10 @@
 """Start the replies of one HTTP request, and wait for them or stream them. A client that leaves cancels them all."""
 
 import asyncio
+import uuid
 from collections.abc import AsyncIterator, Callable, Iterable, Sequence
 from contextlib import ExitStack
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from fastapi import Request as Connection
 from fastapi import Response
@@ -19,6 +20,8 @@ from core.request import Request
 from ui.api.bodies import Generation
 from ui.api.errors import failure
 from ui.api.wire import encoded
+
+MOST_REPLIES, MOST_WITH_VECTORS = 256, 16
 
 
 @dataclass
@@ -49,7 +52,9 @@ class Replies:
         """All of them, or none. Media is fetched and decoded here, so it is done on a thread."""
 
         def start_all() -> Replies:
-            made = list(requests())
+            party = uuid.uuid4().hex
+            made = [replace(request, party=party) for request in requests()]
+            _check_size(made)
             with ExitStack() as started:
                 streams = [started.enter_context(stream) for request in made for stream in engine.streams(request)]
                 started.pop_all()
@@ -116,6 +121,7 @@ class Replies:
             try:
                 async for chunk in chunks:
                     yield frame % encoded(chunk)
+                    await asyncio.sleep(0)  # a backlog must not keep the server from other requests
             except MullError as error:
                 yield frame % encoded(failure(error, self.connection.url.path)[0])
             finally:
@@ -124,3 +130,13 @@ class Replies:
                 yield frame % end
 
         return EventSourceResponse(events(), sep="\n", background=BackgroundTask(self.cancel))
+
+
+def _check_size(requests: Sequence[Request]) -> None:
+    returns, count = requests[0].returns, sum(request.choices.count for request in requests)
+    vectors = returns.return_all_probs or (
+        returns.return_logits and not (returns.select_tokens_id or returns.select_tokens_str)
+    )
+    if count > (most := MOST_WITH_VECTORS if vectors else MOST_REPLIES):
+        kind = "replies with all their logits or probabilities" if vectors else "replies"
+        raise SettingError("n", f"over all prompts this asks for {count:,} {kind}: ask for at most {most}.")

@@ -1,6 +1,8 @@
 """RTP-LLM's raw requests. Its settings are accepted on every route: see `spelling.py`."""
 
+import math
 import re
+import time
 from collections.abc import AsyncIterator, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Annotated, Any, Literal
@@ -23,7 +25,7 @@ from ui.api.prompts import MARKER, MOST_PROMPTS, with_media
 from ui.api.replies import Replies
 from ui.api.wire import Json, respond
 
-DEFAULT_NEW_TOKENS = 1000
+DEFAULT_NEW_TOKENS, SECONDS_BETWEEN_CHUNKS = 1000, 0.1
 _PLACEHOLDER = re.compile(r"<\|vision_start\|><\|(?:image|video)_pad\|><\|vision_end\|>")
 _CHAT = TypeAdapter(Annotated[list[ChatMessage], Field(min_length=1)])
 Prompt = str | list[ChatMessage]
@@ -48,6 +50,11 @@ class Generate(Generation):
     return_incremental: bool | None = Field(default=None, description="A chunk has only what is new, not all so far.")
     adapter_name: str | list[str] | None = Field(default=None, description="One, or one for each prompt.")  # type: ignore[assignment]
 
+    @property
+    def notes(self) -> list[str]:
+        sent = [self.sent_as(name) for name in ("top_logprobs", "reasoning_format") if getattr(self, name) is not None]
+        return [*super().notes, *(f"{name} has no effect: this route's replies have no place for it." for name in sent)]
+
     def read(self, engine: Engine, urls: UrlReader) -> Iterator[core.Request]:
         forms: list[Any] = [[self.prompt], [self.messages], self.prompt_batch or [None]]
         given = [prompts for prompts in forms if prompts[0] is not None]
@@ -70,6 +77,7 @@ class Generate(Generation):
                 max_tokens=DEFAULT_NEW_TOKENS if self.max_tokens is None else self.max_tokens,
                 n=self.n if self.per_sequence else max(self.count, self.beams),  # every beam goes into aux_info
                 return_output_ids=True,
+                top_logprobs=None,
                 every_step=bool(self.stream) and not self.beams,
             )
 
@@ -79,7 +87,8 @@ class Generate(Generation):
             raise SettingError("images", "give one list of URLs, or with prompt_batch one for each prompt.")
         if isinstance(prompt, str) and self.request_format != "chatapi":
             text = _PLACEHOLDER.sub(MARKER, prompt) if images else prompt
-            return {"raw": with_media(text if MARKER in text else MARKER * len(images) + text, images, urls, "images")}
+            marked = text if MARKER in text else MARKER * len(images) + text
+            return {"raw": with_media(marked, images, urls, "images"), "reasoning_format": None}
         messages = read_messages(_parsed(prompt) if isinstance(prompt, str) else prompt, urls)
         for at in [at for at, message in enumerate(messages) if message.role == "user"][-1:] if images else ():
             pictures = [urls.read(image, f"images.{number}") for number, image in enumerate(images)]
@@ -137,15 +146,20 @@ class RtpApi:
 
 
 async def _chunks(body: Generate, replies: Replies) -> AsyncIterator[Json]:
-    """Each chunk tells of every sequence. Beams have nothing to tell before their end."""
+    """Each chunk tells of every sequence, so with several they come only so often. Beams have nothing to tell before their end."""
     written = [_Written(stream.prompt_tokens) for stream in replies.streams]
+    sent = -math.inf
     async for step in replies.steps():
         own = written[step.index]
         own.text, own.finished = own.text + step.text, step.finished
         own.tokens += [step.token] if step.token else []
         own.calls += [reports.call_entry(event) for event in step.said if isinstance(event, ToolCall)]
-        if not body.beams or all(other.finished for other in written):
+        due = len(written) == 1 or time.monotonic() > sent + SECONDS_BETWEEN_CHUNKS
+        if (not body.beams and (due or (step.token and step.token.vectors))) or all(
+            other.finished for other in written
+        ):
             yield _batch(body, written, replies.per_prompt)
+            sent = time.monotonic()
             for other in written if body.return_incremental else ():
                 other.sent = len(other.text), len(other.tokens)
 

@@ -47,7 +47,7 @@ class Respelled:
         means = _RTP_MEANS if rtp else _OPENAI_MEANS
         for sent, value in body.items():
             name = _OURS.get(sent, sent)
-            if value is None:
+            if value is None or (name == "stream" and value is False):
                 continue
             self.sent_as[name] = sent
             self.lists.pop(name, None)
@@ -61,7 +61,7 @@ class Respelled:
         before = self.values.get(name)
         if name == "stop" and isinstance(before, list) and isinstance(value, list):
             return before + value
-        return True if name == "stream" and before is True and value is False else value
+        return value
 
     def body(self) -> dict[str, Any]:
         count = self.values.get("n") or 1
