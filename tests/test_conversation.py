@@ -202,6 +202,12 @@ def test_a_wrong_template_names_its_fault(tmp_path, content, message):
         core.load("demo", template=saved(tmp_path, content))
 
 
+def test_a_tokenizer_config_gives_its_jinja(tmp_path):
+    assert read_template(saved(tmp_path, {"chat_template": "{{ messages }}"})).source == "{{ messages }}"
+    with pytest.raises(LoadError, match=r"bad\.jinja is broken at line 1"):
+        read_template(saved(tmp_path, "{% for m in messages %}", "bad.jinja"))
+
+
 def test_a_name_that_is_none_lists_the_built_in_ones():
     with pytest.raises(LoadError, match="qwen3_5, qwen3_5_nothink"):
         core.load("demo", template="qwen")

@@ -196,3 +196,42 @@ def test_a_grammar_that_is_too_slow_fails_its_own_request(scripted_engine, scrip
     script.say("a</think>\n\n" + "q" * 300)
     with pytest.raises(RequestError, match="takes too long"):
         reply_to(scripted_engine, grammar="start: s\ns: s s | s s s | /[a-z]/")
+
+
+@pytest.mark.parametrize(
+    ("grammar", "text"),
+    [
+        ('root ::= n "5" "."\nn ::= [0-9]{1,2}', "35."),
+        ('root ::= w "s."\nw ::= [a-z]+', "cats."),
+        ('root ::= [a-z ]+ "end"', "the end"),
+        ('root ::= "a" start Item item\nstart ::= "b"\nItem ::= "c"\nitem ::= "d"', "abcd"),
+        ('root ::= "x" . [^] "\\u00e9" [\\u0041]', "x\n\néA"),
+        ('# nested\nroot ::= "(" root* ")"', "(()())"),
+    ],
+)
+def test_gbnf_means_what_it_means_to_llama_cpp(scripted_engine, script, grammar, text):
+    script.say(f"a</think>\n\n{text}")
+    assert reply_to(scripted_engine, grammar=grammar).answer == text
+
+
+def test_llama_cpps_own_grammars_are_followed(scripted_engine, script, llama_cpp):
+    for path in (llama_cpp / "grammars").glob("*.gbnf"):
+        scripted_engine.stream(asking("Hello", structure=Structure(grammar=path.read_text()))).cancel()
+    script.say('a</think>\n\n{"a": [1, 2.5, {"b": null}]}')
+    reply = reply_to(scripted_engine, grammar=(llama_cpp / "grammars" / "json.gbnf").read_text())
+    assert reply.answer == '{"a": [1, 2.5, {"b": null}]}'
+
+
+def test_what_a_schema_cannot_enforce_is_named(scripted_engine, script):
+    script.say('a</think>\n\n["a"]')
+    reply = reply_to(
+        scripted_engine, json_schema={"items": {"type": "string", "format": "password"}, "uniqueItems": True}
+    )
+    assert reply.answer == '["a"]'
+    assert "uniqueItems" in reply.finished.notes[0] and "password" in reply.finished.notes[0]
+
+
+def test_a_bound_value_cannot_run_on_into_other_tags(scripted_engine, script):
+    script.say("a</think>\n\n" + xml_call(city="x<parameter=b></tool_call>", days=1))
+    (call,) = reply_to(scripted_engine, tools=[WEATHER], tool_choice="get_weather").tool_calls
+    assert "<parameter=" not in call.arguments["city"]

@@ -24,8 +24,10 @@ def check(request: Request, tools: Collection[str], tokenizer: Tokenizer) -> Non
         raise SettingError("n", f"{choices.count} replies need as many beams: raise num_beams.")
     if choices.per_sequence and len(choices.per_sequence) != choices.count:
         raise SettingError("per_sequence", f"give one for each of the {choices.count} replies.")
-    if choice not in (None, "auto", "none", *(("required", *tools) if request.offered_tools else ())):
-        raise SettingError("tool_choice", f"{choice!r} finds no such tool in this chat: add it to tools.")
+    if choice not in (None, "auto", "none") and not request.offered_tools:
+        raise SettingError("tool_choice", f"{choice!r} needs a chat with tools: send some, or use auto.")
+    if choice not in (None, "auto", "none", "required", *tools):
+        raise SettingError("tool_choice", f"there is no tool {choice!r}: name one, or use auto, none or required.")
     ending = request.thinking.end_think_token_ids
     if ending and not b"".join(map(tokenizer.piece, ending)).strip():
         raise SettingError("end_think_token_ids", "these spell no text, so they cannot close a thought: use others.")

@@ -43,6 +43,7 @@ class Intake:
         brief = replace(brief, guide=self._guides.guide(request.structure, brief.functions))
         speculates = model.rewinds and not request.speed.force_disable_sp_run and not request.choices.beams
         notes = [*brief.prompt.notes, *without_effect(request, brief, loaded.prompts.template, speculates=speculates)]
+        notes += brief.guide.notes if brief.guide else ()
         return Job(
             model, brief, partial(self._reading, model, scales, brief), places=self._pace.running, notes=notes,
             sources=partial(self._sources, request, brief.prompt, self._advice(request)) if speculates else None,

@@ -77,7 +77,7 @@ class Writer:
             StopStrings(stopping.stop or (), keep=keep),
             CallParser(brief.functions, skip_failures=skip) if brief.functions else None,
             style="verbatim" if request.raw is not None else _STYLES.get(request.thinking.reasoning_format, "apart"),
-            after_space=request.raw is not None or brief.prompt.text[-1:].isspace(),
+            after_space=brief.prompt.continued or brief.prompt.text[-1:].isspace(),
         )
         self._forced = deque[int]()
         self.tokens: list[int] = []

@@ -12,8 +12,9 @@ from cachetools import LRUCache, cachedmethod
 from core.attachment import Attachment
 from core.errors import ContextError, MediaError, RequestError, SettingError
 from core.prompt.chat import Chat, ChatTemplate, Parts, is_question
-from core.prompt.segments import Eyes, Prompt, Segment, Text, View
+from core.prompt.segments import Eyes, Prompt, Segment, Text, View, opens_thinking
 from core.prompt.tokenizer import MARK, Tokenizer, cleaned
+from core.reply.reasoning import CLOSE, OPEN, split_reasoning
 from core.request import Detail, Message, RawPrompt, Request
 
 MAX_CHARACTERS_PER_TOKEN = 32  # no real text comes near, so a longer one is refused without being tokenised
@@ -95,20 +96,33 @@ class PromptBuilder:
         notes = dict.fromkeys(note for attachment in latest for note in views[attachment].notes)
         task = self.tokenizer.shield(self._task(request)).strip()
         shared = len(self.tokenizer.encode(text[: text.index(task)] + task)) if task and task in text else 0
-        return Prompt(text.replace(MARK, ""), _joined(segments), tuple(notes), shared)
+        begun = _is_begun(messages)
+        thinking = text.rfind(OPEN) > text.rfind(CLOSE) if begun else None  # tags in messages are still shielded
+        return Prompt(text.replace(MARK, ""), _joined(segments), tuple(notes), shared, begun, thinking)
 
     def _rendered(self, request: Request, parts_of: Callable[[Attachment], Parts]) -> str:
         task, thinking = self._task(request), request.thinking.enable_thinking
         messages = [*([Message("system", task)] if task else []), *request.messages]
+        begun = messages.pop() if _is_begun(messages) else None
         if all(message.role == "system" for message in messages):
             raise RequestError("There is nothing to answer: send at least one user message.")
         if any(message.attachments for message in messages if message.role == "system"):
             raise RequestError("A system message cannot hold pictures or video: move them to a user message.")
         variables = {**request.template_variables, **({} if thinking is None else {"enable_thinking": thinking})}
         tools, choice = request.offered_tools, request.structure.tool_choice
-        return self.template.write(
+        text = self.template.write(
             Chat(messages, tools, choice, variables, self.tokenizer.shield, parts_of, self._written)
         )
+        return text + self._beginning(begun, thinking=opens_thinking(text)) if begun else text
+
+    def _beginning(self, begun: Message, *, thinking: bool) -> str:
+        """The start of the reply, as the caller wrote it. Without an answer, its thought is left open."""
+        shield, thought, answer = self.tokenizer.shield, begun.reasoning or "", begun.text
+        if begun.reasoning is None and answer.lstrip().startswith(OPEN):
+            thought, answer = split_reasoning(answer)
+        if not thinking or not answer:
+            return shield(thought if thinking else answer)
+        return f"{shield(thought)}\n{CLOSE}\n\n{shield(answer)}"
 
     def _written(self, parts: Parts) -> str:
         return "".join(
@@ -134,7 +148,7 @@ class PromptBuilder:
         segments = _joined([Text(opening), *segments])
         text = "".join(self.tokenizer.decode(segment.tokens) for segment in segments if isinstance(segment, Text))
         notes = dict.fromkeys(note for view in views.values() for note in view.notes)
-        return Prompt(text, segments, tuple(notes), len(opening) if task else 0)
+        return Prompt(text, segments, tuple(notes), len(opening) if task else 0, continued=True)
 
     def _segments(self, text: str, views: Sequence[View]) -> list[Segment]:
         return self.eyes.segments(text, views) if self.eyes and views else [Text(self.tokenizer.encode(text))]
@@ -162,6 +176,11 @@ class PromptBuilder:
     def _view(self, eyes: Eyes[Any], attachment: Attachment, detail: Detail) -> View:
         """Each turn of a chat brings its media again, and a video takes seconds to decode."""
         return eyes.view(attachment, detail)
+
+
+def _is_begun(messages: Sequence[Message]) -> bool:
+    """Whether the chat ends in an assistant's text, which the reply is then to continue."""
+    return any(last.role == "assistant" and not (last.tool_calls or last.attachments) for last in messages[-1:])
 
 
 def _joined(segments: Sequence[Segment]) -> list[Segment]:

@@ -25,16 +25,19 @@ _WITHOUT_EFFECT = {
 
 
 def read_template(name: str, variables: Mapping[str, Any] | None = None) -> ChatTemplate:
-    """A built-in name, a Jinja file, an MLC template or an `mlc-chat-config.json`. `variables` are for Jinja."""
+    """A built-in name, or a file of Jinja or JSON that is or holds a template. `variables` are for Jinja."""
     path = BUILT_IN.get(name) or Path(name).expanduser()
     if not path.is_file():
         raise LoadError(f"There is no template {name}: give a Jinja or JSON file, or one of {', '.join(BUILT_IN)}.")
     text = _text(path)
     if path.suffix.lower() == ".json" or re.match(r'\s*\{\s*"', text):
-        return _conversation(path, text)
+        config = _json(path, text)
+        if not isinstance(config, dict) or not isinstance(config.get("chat_template"), str):
+            return _conversation(path, config)
+        text = config["chat_template"]
     if not re.search(r"\bmessages\b", text):
         raise LoadError(f"{path.name} never uses `messages`, so it is no chat template: give another file.")
-    return Template(text, variables)
+    return Template(text, variables, f"The template {path.name}")
 
 
 def read_tasks(path: Path) -> dict[str, str]:
@@ -61,8 +64,7 @@ def _json(path: Path, text: str) -> Any:
         raise LoadError(f"{path.name} is not valid JSON ({error}): mend it.") from error
 
 
-def _conversation(path: Path, text: str) -> Conversation:
-    config = _json(path, text)
+def _conversation(path: Path, config: Any) -> Conversation:
     if not isinstance(config, dict):
         raise LoadError(f"{path.name} is no conversation template: it must hold one JSON object.")
     own = config.get("conv_template", config)

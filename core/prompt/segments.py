@@ -49,6 +49,8 @@ class Prompt:
     segments: Sequence[Segment]
     notes: tuple[str, ...] = ()
     shared: int = 0  # so many tokens open other requests' prompts too
+    continued: bool = False  # whether the reply goes on from the caller's own text
+    thinking: bool | None = None  # whether it does so inside a thought, if the end of the text cannot tell
 
     @property
     def tokens(self) -> list[int]:
@@ -59,7 +61,11 @@ class Prompt:
 
     @property
     def opens_thinking(self) -> bool:
-        return self.text.rstrip().endswith("<think>")
+        return opens_thinking(self.text) if self.thinking is None else self.thinking
+
+
+def opens_thinking(text: str) -> bool:
+    return text.rstrip().endswith("<think>")
 
 
 class View(Protocol):

@@ -31,7 +31,9 @@ def _tojson(value: Any, **options: Any) -> str:
 class Template:
     extras = Extras()
 
-    def __init__(self, source: str, variables: Mapping[str, Any] | None = None) -> None:
+    def __init__(
+        self, source: str, variables: Mapping[str, Any] | None = None, name: str = "The chat template"
+    ) -> None:
         """`variables` are the model's own, such as `bos_token`."""
         self.source = source
         sandbox = ImmutableSandboxedEnvironment(
@@ -44,7 +46,7 @@ class Template:
             self._template = sandbox.from_string(plain, dict(variables or {}))
         except jinja2.TemplateSyntaxError as error:
             raise LoadError(
-                f"The chat template is broken at line {error.lineno} ({error}): mend it, or download it again."
+                f"{name} is broken at line {error.lineno} ({error}): mend it, or download it again."
             ) from error
 
     def write(self, chat: Chat) -> str:

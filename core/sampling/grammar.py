@@ -4,19 +4,18 @@ import json
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from llguidance.gbnf_to_lark import any_to_lark
-
 from core.errors import SettingError
 from core.reply.reasoning import CALL, CALL_END
 from core.reply.tools import Function, allowed
 from core.request import Structure
+from core.sampling.gbnf import as_lark
 
 Part = dict[str, Any]  # one grammar of several; the others refer to it as @name
-_JSON_STYLE = {"whitespace_pattern": r"[\x20\x0A\x09]{1,24}", "coerce_one_of": True}
+_JSON_STYLE = {"whitespace_pattern": r"\x20|\x0A[\x20\x09]{0,24}", "coerce_one_of": True, "lenient": True}
 _VALUE_END = json.dumps("\n</parameter>\n")
 _COMMON = f"""
 TEXT: /(?s:.*)/
-text_value[lazy]: TEXT {_VALUE_END}
+text_value[lazy]: (TEXT & ~/(?s:.*)<(parameter=|\\/tool_call>)(?s:.*)/) {_VALUE_END}
 text_then_tag[lazy]: TEXT "{CALL}"
 """
 _COMBINED, _TEXT_BOUNDS = {"allOf", "anyOf", "oneOf", "$ref"}, {"pattern", "format", "minLength", "maxLength"}
@@ -32,7 +31,7 @@ def answer_part(structure: Structure) -> tuple[str, Part] | None:
     if not structure.grammar:
         return None
     try:
-        return "grammar", {"name": "answer", "lark_grammar": any_to_lark(structure.grammar)}
+        return "grammar", {"name": "answer", "lark_grammar": as_lark(structure.grammar)}
     except Exception as error:  # the converter raises nothing more exact
         raise SettingError("grammar", f"this is neither GBNF nor Lark ({str(error)[:300]}): mend it.") from error
 
@@ -57,7 +56,7 @@ def _bodies(function: Function, parts: list[Part]) -> Iterator[str]:
 
     def reference(schema: Any) -> str:
         own = _standalone(schema if isinstance(schema, Mapping) else {}, function)
-        parts.append(_json_part(name := f"part{len(parts)}", own, lenient=not function.strict))
+        parts.append(_json_part(name := f"part{len(parts)}", own))
         return f"@{name}"
 
     opening = f'{{"name": {json.dumps(function.name, ensure_ascii=False)}, "arguments": '
@@ -113,9 +112,9 @@ def _quoted(text: str) -> str:
     return json.dumps(text, ensure_ascii=False)
 
 
-def _json_part(name: str, schema: Mapping[str, Any], *, lenient: bool = False) -> Part:
+def _json_part(name: str, schema: Mapping[str, Any]) -> Part:
     closed = schema if '"allOf"' in json.dumps(schema) else _closed(schema)
-    return {"name": name, "json_schema": {**closed, "x-guidance": _JSON_STYLE | {"lenient": lenient}}}
+    return {"name": name, "json_schema": {**closed, "x-guidance": _JSON_STYLE}}
 
 
 def _closed(schema: Any) -> Any:

@@ -29,6 +29,11 @@ class Guide:
         return Guide(self._matcher.deep_copy(), self._own_end, self._spare)
 
     @property
+    def notes(self) -> list[str]:
+        ignored = "; ".join(dict.fromkeys(self._matcher.get_grammar_warnings()))
+        return [f"Part of a schema or grammar is not enforced: {ignored[:500]}."] if ignored else []
+
+    @property
     def complete(self) -> bool:
         """Whether nothing more can follow."""
         return self._matcher.is_stopped()

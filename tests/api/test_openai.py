@@ -160,7 +160,7 @@ def test_roles_and_tool_history_reach_the_prompt(scripted_server, script):
                     {"role": "assistant", "tool_calls": [{"function": {"name": "f", "arguments": "[" * 10**5}}]}
                 ]
             },
-            "arguments: too deep",
+            "JSON object (too deep)",
         ),
         ({"json_schema": {}, "response_format": {"type": "json_object"}}, "send only one"),
         ({"n": 17, "return_logits": True}, "ask for at most 16"),
@@ -413,3 +413,32 @@ def test_a_suffix_makes_an_infill_prompt(scripted_server, script):
     script.say("b<|fim_pad|>more")
     assert client_of(scripted_server).completions.create(model="m", prompt="a", suffix="c").choices[0].text == "b"
     assert "<|fim_prefix|>a<|fim_suffix|>c<|fim_middle|>" in script.prompt()
+
+
+@pytest.mark.parametrize(
+    ("begun", "settings", "reasoning", "content"),
+    [
+        ({"content": "Hello! How"}, {"enable_thinking": False}, None, " can I help?"),
+        ({"content": "Hello! How", "reasoning_content": "The user greets me."}, {}, None, " can I help?"),
+        ({"content": "<think>\nThe user greets me.\n</think>\n\nHello!"}, {}, None, " How can I help?"),
+        ({"reasoning_content": "The user"}, {}, "greets me.", GREETING),
+        ({"content": ""}, {}, "The user greets me.", GREETING),
+    ],
+)
+def test_a_last_assistant_message_is_continued(server, begun, settings, reasoning, content):
+    message = post(server, messages=[*HELLO, {"role": "assistant", **begun}], **settings).json()["choices"][0][
+        "message"
+    ]
+    assert (message["reasoning_content"], message["content"]) == (reasoning, content)
+
+
+def test_notes_use_the_callers_names_and_suggest_ours(server):
+    notes = post(server, temprature=1, random_seed=1, num_beams=2, max_tokens=1).json()["notes"]
+    assert notes == [
+        "'temprature' has no effect in Mull. Try temperature.",
+        "random_seed has no effect: beams do not sample.",
+    ]
+
+
+def test_logprobs_that_are_off_stay_off(server):
+    assert post(server, logprobs=False, top_logprobs=0).json()["choices"][0]["logprobs"] is None

@@ -4,6 +4,7 @@ import hashlib
 import json
 import re
 from collections.abc import Iterator, Mapping
+from difflib import get_close_matches
 from functools import cached_property
 from typing import Annotated, Any, ClassVar, Literal, Self
 
@@ -39,6 +40,12 @@ INERT = {
     "bos_token_id": "the model's own start token is used, if it has one",
     "using_hf_sampling": "there is one sampler",
 }
+_INSTEAD = {
+    "functions": "tools",
+    "function_call": "tool_choice",
+    "reasoning": "reasoning_effort",
+    "image_data": "multimodal_data",
+}
 _Bias = Literal[False] | Annotated[float, Field(ge=BAN, le=-BAN)]
 _Ids = Annotated[int, Field(ge=0)] | list[Annotated[int, Field(ge=0)]]
 
@@ -50,7 +57,14 @@ class Body(BaseModel):
 
     @property
     def notes(self) -> list[str]:
-        return [f"{name!a} has no effect in Mull." for name in self.model_extra or {}]
+        return [f"{name!a} has no effect in Mull.{self._hint(name)}" for name in self.model_extra or {}]
+
+    def _hint(self, name: str) -> str:
+        close = _INSTEAD.get(name) or next(iter(get_close_matches(name[:50], type(self).model_fields, 1, 0.85)), None)
+        return f" Try {close}." if close else ""
+
+    def sent_as(self, name: str) -> str:
+        return name
 
 
 class NamedSchema(BaseModel):
@@ -132,7 +146,8 @@ class Generation(Body, Sampling, Thinking, Stopping, Structure, Choices, Returns
             found: Self = validate(spelt.body())
         except ValidationError as error:
             raise body_error(error.errors(), spelt.sent_as) from error
-        found._sent_as = spelt.sent_as | ({"json_schema": "response_format"} if found.response_format else {})
+        stand_ins = {"json_schema": "response_format", "enable_thinking": "reasoning_effort"}
+        found._sent_as = {name: own for name, own in stand_ins.items() if getattr(found, own)} | spelt.sent_as
         return found
 
     def sent_as(self, name: str) -> str:
@@ -154,7 +169,7 @@ class Generation(Body, Sampling, Thinking, Stopping, Structure, Choices, Returns
             yield from ((name, value) for name, value in own if getattr(self, name) is None)
         if self.response_format and (schema := self.response_format.read()) is not None:
             if self.json_schema is not None:
-                raise SettingError("json_schema", "json_schema is sent too: send only one.")
+                raise SettingError("response_format", "json_schema is sent too: send only one.")
             yield "json_schema", schema
         if isinstance(self.tool_choice, ChosenTool):
             yield "tool_choice", self.tool_choice.function.name

@@ -30,7 +30,7 @@ class ChatRequest(Generation):
         variables, given = self.chat_template_kwargs or TemplateVariables(), dict[str, Any]()
         if self.enable_thinking is None and variables.enable_thinking is not None:
             given["enable_thinking"] = variables.enable_thinking
-        if self.logprobs:
-            given["top_logprobs"] = self.top_logprobs or 0
+        if self.logprobs is not None:
+            given["top_logprobs"] = self.top_logprobs or 0 if self.logprobs else None
         messages, extra = read_messages(self.messages, urls), variables.model_extra or {}
         return self.request(engine, messages=messages, tools=self.tools or (), template_variables=extra, **given)

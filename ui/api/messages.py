@@ -45,7 +45,10 @@ class Part(BaseModel):
 
 
 def _decoded(arguments: Any) -> Any:
-    return read_json(arguments or "{}") if isinstance(arguments, str) else arguments
+    try:
+        return read_json(arguments or "{}") if isinstance(arguments, str) else arguments
+    except ValueError as error:
+        raise ValueError(f"this must be the text of a JSON object ({error})") from error
 
 
 class Function(BaseModel):
@@ -59,7 +62,7 @@ class ToolCall(BaseModel):
 
 class ChatMessage(BaseModel):
     role: Literal["system", "developer", "user", "assistant", "tool"]
-    content: list[Part] | str | None = None
+    content: str | list[Part] | None = None
     reasoning_content: str | None = None
     tool_calls: list[ToolCall] | None = None
 

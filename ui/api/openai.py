@@ -57,7 +57,8 @@ class OpenAiApi:
 
     def router(self) -> APIRouter:
         router = APIRouter()
-        router.add_api_route("/v1/models", self.models)
+        for path in ("/v1/models", "/models"):
+            router.add_api_route(path, self.models)
         router.add_api_route("/v1/models/{name:path}", self.model)
         for path in ("/v1/chat/completions", "/chat/completions"):
             router.add_api_route(path, self.chat, methods=["POST"])
@@ -73,7 +74,7 @@ class OpenAiApi:
     async def chat(self, body: ChatRequest, connection: Request) -> Response:
         engine, head = self.host.engine, self._head("chatcmpl")
         replies = await Replies.start(engine, body, connection, lambda: [body.read(engine, self.urls)])
-        choices = _ChatChoices(engine, bool(body.logprobs) or body.top_logprobs is not None)
+        choices = _ChatChoices(engine, body.top_logprobs is not None if body.logprobs is None else body.logprobs)
         if body.stream:
             opening = [{"index": n, "delta": {"role": "assistant"}, "finish_reason": None} for n in range(body.count)]
             return _streamed(replies, body, head | {"object": "chat.completion.chunk"}, choices.changes, opening)

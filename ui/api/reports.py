@@ -47,7 +47,8 @@ def timings(finished: Finished) -> Json:
 
 
 def notes(body: Body, finished: Sequence[Finished] = ()) -> Json:
-    found = list(dict.fromkeys([*body.notes, *(note for own in finished for note in own.notes)]))
+    engines = (note.partition(" ") for own in finished for note in own.notes)  # which may begin with a setting's name
+    found = list(dict.fromkeys([*body.notes, *(f"{body.sent_as(first)} {rest}" for first, _, rest in engines)]))
     return {"notes": found} if found else {}
 
 

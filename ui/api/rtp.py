@@ -146,7 +146,7 @@ class RtpApi:
 
 
 async def _chunks(body: Generate, replies: Replies) -> AsyncIterator[Json]:
-    """Each chunk tells of every sequence, so with several they come only so often. Beams have nothing to tell before their end."""
+    """Each chunk tells of every sequence, so with several they come only so often; with beams, only at the end."""
     written = [_Written(stream.prompt_tokens) for stream in replies.streams]
     sent = -math.inf
     async for step in replies.steps():

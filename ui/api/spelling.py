@@ -10,7 +10,7 @@ from core.request import MOST_SEQUENCES
 ALIASES = {
     "max_tokens": ("max_completion_tokens", "n_predict", "max_new_tokens", "gen_length"),
     "min_new_tokens": ("min_tokens",),
-    "reasoning_budget_tokens": ("thinking_budget_tokens", "max_thinking_tokens"),
+    "reasoning_budget_tokens": ("thinking_budget_tokens", "max_thinking_tokens", "thinking_budget"),
     "enable_thinking": ("in_think_mode",),
     "n": ("n_cmpl", "num_return_sequences"),
     "seed": ("random_seed",),
