@@ -286,6 +286,8 @@ class Request:
     """In place of `messages`. The reply is then the model's text as it is, thought and all."""
     pooling: Pooling | None = None
     """Return the prompt's hidden states, pooled in this way."""
+    chat: str = ""
+    """The cached state of a chat that has a name is its own, and `Engine.forget` erases it."""
     party: str = ""
     """Among one owner's requests, those of one party take their turns in the queue as one."""
     every_step: bool = False

@@ -16,10 +16,12 @@ from core.errors import MullError
 from core.paths import ASSETS
 from core.settings import ServerSettings
 from ui.api.routes import api_routes
+from ui.chat.desk import Desk
+from ui.chat.downloads import download_routes
 from ui.chat.page import ChatPage
 from ui.chat.theme import appearance
 
-MAX_UPLOAD = "8gb"
+MAX_UPLOAD, LOOPBACK = "8gb", ("127.0.0.1", "::1", "localhost")
 # Whatever slips into a reply, the browser fetches nothing from elsewhere.
 POLICY = "img-src 'self' data: blob:; media-src 'self' data: blob:; font-src 'self' data:; object-src 'none'"
 
@@ -41,13 +43,17 @@ class ContentPolicy:
 def serving(host: Host, settings: ServerSettings) -> Iterator[str]:
     """Serve in a thread, and give the address. It is Gradio's `launch` that serves, since a Space expects that."""
     _check_port(settings)
-    blocks = ChatPage(host).build()
+    desk = Desk(host, keeps=settings.host in LOOPBACK)
+    blocks = ChatPage(host, desk).build()
     examples = Mount("/examples", StaticFiles(directory=ASSETS / "examples"))
     _, address, _ = blocks.launch(
         server_name=f"[{settings.host}]" if ":" in settings.host else settings.host,
         server_port=settings.port,
         inbrowser=not settings.no_browser,
-        app_kwargs={"routes": [*api_routes(host, settings), examples], "middleware": [Middleware(ContentPolicy)]},
+        app_kwargs={
+            "routes": [*api_routes(host, settings), *download_routes(desk), examples],
+            "middleware": [Middleware(ContentPolicy)],
+        },
         max_file_size=MAX_UPLOAD,
         prevent_thread_lock=True,
         quiet=True,
@@ -59,7 +65,7 @@ def serving(host: Host, settings: ServerSettings) -> Iterator[str]:
         **appearance(),
     )
     try:
-        with closing(host):
+        with closing(host), closing(desk):
             yield address
     finally:
         time.sleep(0.3)  # open pages get to show that their replies were stopped

@@ -1,4 +1,4 @@
-// The header and the banner. It also carries the page's own events to Python: clear, apply (load again) and retry.
+// The header and the banner. Its event `apply` asks for the model to be loaded again.
 const part = (name) => element.querySelector(name);
 
 let dismissed;
@@ -18,13 +18,11 @@ function show() {
 }
 
 document.addEventListener("click", ({ target }) => {
-  if (target.closest("#header .new-chat")) trigger("clear");
   if (target.closest("#header .again")) trigger("apply");
   if (target.closest("#header .dismiss")) {
     dismissed = part(".notices").textContent;
     show();
   }
-  if (target.closest("#live .retry")) trigger("retry");
   if (target.closest("#header .open-settings")) document.querySelector("#settings .toggle-button").click();
 });
 watch("value", show);

@@ -69,7 +69,9 @@
   }
   for (const name of ["keydown", "keypress"]) {
     listen(name, (event) => {
-      if (event.key === "Enter" && !event.shiftKey && event.target.matches("#message textarea")) holdForUploads(event);
+      if (event.key !== "Enter" || event.shiftKey || !event.target.matches("#message textarea")) return;
+      if (event.isComposing || event.keyCode === 229) event.stopPropagation(); // it only confirms an IME's choice
+      else holdForUploads(event);
     });
   }
   listen("click", (event) => {
@@ -77,7 +79,12 @@
     // Stop takes the place of Send, and would get the second half of a double click.
     if (event.target.closest("#message .stop-button") && event.detail > 1) event.stopPropagation();
   });
-  listen("keydown", ({ key }) => key === "Escape" && document.querySelector("#settings.open .toggle-button")?.click());
+  // Esc closes what lies over the page, or else stops the reply.
+  listen("keydown", ({ key, isComposing }) => {
+    if (key !== "Escape" || isComposing || document.querySelector("dialog[open], :popover-open")) return;
+    const first = ["#settings.open .toggle-button", "[data-drawer] #chats .shade", "#message .stop-button"];
+    first.map((name) => document.querySelector(name)).find(Boolean)?.click();
+  });
 
   // A format that the browser cannot draw, such as HEIC or TIFF, shows its name.
   listen("error", ({ target }) => {

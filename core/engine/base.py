@@ -44,5 +44,8 @@ class Engine(Protocol):
     def prompt_text(self, request: Request, marker: str) -> str:
         """A chat as its template writes it, with the marker for each attachment."""
 
+    def forget(self, chat: str) -> None:
+        """Erase what is cached for a chat, as soon as the step at hand is done."""
+
     def close(self) -> None:
         """Cancel every reply, and let go of the model."""

@@ -9,6 +9,7 @@ from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING
 
 from core.engine.base import Engine, ModelInfo
+from core.engine.cache.chats import erase_files
 from core.engine.relevance import ChatEmbedder, ChatRanker, Embedder, Ranker
 from core.errors import HubError, LoadError, UnavailableError
 from core.progress import Progress, Report, silent
@@ -93,6 +94,11 @@ class Host:
         thread = threading.Thread(target=self.load, args=(report,), name="loader", daemon=True)
         thread.start()
         return thread
+
+    def forget(self, chat: str) -> None:
+        erase_files(chat)
+        if engine := self._engine:
+            engine.forget(chat)
 
     def close(self) -> None:
         engine, self._engine = self._engine, None

@@ -109,7 +109,7 @@ class Intake:
         adapters = (loaded.adapters.identity, scales) if loaded.adapters and any(scales) else ()
         scope = repr((loaded.identity, request.owner, *adapters))
         cached = request.speed.cache_prompt is not False and not measures.need_every_token
-        cache = Prefixes(self._store, prompt, scope, lasting=not request.temporary) if cached else None
+        cache = Prefixes(self._store, prompt, scope, not request.temporary, request.chat) if cached else None
         system = bool(request.tools) or any(message.role == "system" for message in request.messages)
         marks = partial(snapshot_marks, prompt, loaded.end_ids, self._tokenizer.id_of(OPEN), system)
         size = min(self._pace.chunk, SCORED_CHUNK) if measures.scores else self._pace.chunk

@@ -6,6 +6,7 @@ from concurrent.futures import Future
 import torch
 
 from core.engine.base import ModelInfo
+from core.engine.cache.chats import cache_folder, ending, erase_files
 from core.engine.cache.disk import DiskCache
 from core.engine.cache.store import Store
 from core.engine.intake import Intake
@@ -14,7 +15,6 @@ from core.engine.stream import Stream
 from core.errors import SettingError, UnavailableError
 from core.kernels.threads import use_threads
 from core.models.base import LoadedModel
-from core.paths import home
 from core.request import Request
 from core.settings import ModelSettings
 
@@ -35,9 +35,10 @@ class LocalEngine:
             loaded.adapters.names if loaded.adapters else (), pace.running,
             max(ends, key=lambda end: end in template.source, default=""),
         )  # fmt: skip
-        self._store = Store(settings.cache_memory * 10**6, DiskCache(home() / "cache", settings.cache_disk * 10**6))
+        self._store = Store(settings.cache_memory * 10**6, DiskCache(cache_folder(), settings.cache_disk * 10**6))
         self._scheduler, self._intake = Scheduler(pace), Intake(loaded, self._store, pace)
         self._changed, self._closed = threading.Condition(), False
+        self._forgotten: list[str] = []
         warm: Future[None] = Future()
         self._thread = threading.Thread(target=self._drive, args=(settings.threads, warm), name="engine", daemon=True)
         self._thread.start()
@@ -60,6 +61,11 @@ class LocalEngine:
     def prompt_text(self, request: Request, marker: str) -> str:
         return self._intake.text(request, marker)
 
+    def forget(self, chat: str) -> None:
+        with self._changed:
+            self._forgotten += [chat] if chat else []
+            self._changed.notify()
+
     def close(self) -> None:
         with self._changed:
             self._closed = True
@@ -78,12 +84,16 @@ class LocalEngine:
             return
         warm.set_result(None)
         patience = QUIET_SECONDS
-        while not self._closed or self._scheduler.busy or self._store.unwritten:
+        while not self._closed or self._scheduler.busy or self._store.unwritten or self._forgotten:
             with self._changed:
                 self._changed.wait_for(
-                    lambda: self._closed or self._scheduler.busy, patience if self._store.unwritten else None
+                    lambda: self._closed or self._scheduler.busy or self._forgotten,
+                    patience if self._store.unwritten else None,
                 )
-            if self._scheduler.busy:
+            if self._forgotten:
+                self._store.forget(ending(chat := self._forgotten.pop()))
+                erase_files(chat)
+            elif self._scheduler.busy:
                 self._scheduler.step()
                 patience = QUIET_SECONDS
             elif self._store.unwritten:

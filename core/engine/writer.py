@@ -10,7 +10,7 @@ import numpy as np
 from torch import Tensor
 
 from core.events import Event, Reason, Token
-from core.prompt.segments import Prompt
+from core.prompt.segments import Prompt, opens_thinking
 from core.prompt.tokenizer import Tokenizer
 from core.reply.calls import CallParser
 from core.reply.reader import ReplyReader, Style
@@ -72,6 +72,7 @@ class Writer:
             ReasoningParser(
                 thinking=brief.thinking,
                 closing=CLOSE if CLOSE in closing else closing.strip(),
+                begun=brief.thinking and not opens_thinking(brief.prompt.text),
                 calls_close=not self._guide,
             ),
             StopStrings(stopping.stop or (), keep=keep),

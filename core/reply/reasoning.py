@@ -14,14 +14,17 @@ _REAL_CALL = rf"{CALL}(?=\s*(?:{_FUNCTION}|\{{))"
 class ReasoningParser:
     """Each state is a method that takes what it can from the pending text, and says whether to go on."""
 
-    def __init__(self, *, thinking: bool, closing: str = CLOSE, calls_close: bool = True) -> None:
-        """`thinking` says whether the prompt has already opened the thought; `closing` ends it as the tag does."""
+    def __init__(self, *, thinking: bool, closing: str = CLOSE, calls_close: bool = True, begun: bool = False) -> None:
+        """`thinking` says whether the prompt has already opened the thought; `closing` ends it as the tag does.
+
+        A thought that has `begun` there keeps the space that its continuation starts with.
+        """
         self.thinking, self._closings = thinking, {CLOSE, closing}
         self._ending = re.compile("|".join([*[_REAL_CALL] * calls_close, *map(re.escape, sorted(self._closings))]))
         self.thought_end: int | None = None
         """How many characters of the input belonged to the thought, once it has ended."""
         self._state: Callable[[], bool] = self._start
-        self._pending, self._seen, self._spoken = "", 0, False
+        self._pending, self._seen, self._spoken = "", 0, begun
         self._events: list[Reasoning | Answer] = []
 
     @property

@@ -421,7 +421,7 @@ def test_a_suffix_makes_an_infill_prompt(scripted_server, script):
         ({"content": "Hello! How"}, {"enable_thinking": False}, None, " can I help?"),
         ({"content": "Hello! How", "reasoning_content": "The user greets me."}, {}, None, " can I help?"),
         ({"content": "<think>\nThe user greets me.\n</think>\n\nHello!"}, {}, None, " How can I help?"),
-        ({"reasoning_content": "The user"}, {}, "greets me.", GREETING),
+        ({"reasoning_content": "The user"}, {}, " greets me.", GREETING),
         ({"content": ""}, {}, "The user greets me.", GREETING),
     ],
 )

@@ -9,9 +9,8 @@ from pydantic import ValidationError
 
 from core.engine.base import ModelInfo
 from core.errors import RequestError
-from core.request import DEFAULT_THINKING_BUDGET, Detail, Request, Sampling, Thinking
+from core.request import DEFAULT_THINKING_BUDGET, Detail, Message, Request, Sampling, Thinking
 from core.sampling.defaults import QWEN
-from ui.chat.conversation import Turn, messages
 
 Values = Mapping[Any, Any]  # Gradio's: from component to value
 
@@ -93,11 +92,11 @@ class Controls:
                 )
         return updates | {self.think: gr.update(visible=model.switches_thinking)}
 
-    def request(self, model: ModelInfo, values: Values, earlier: Sequence[Turn], turn: Turn) -> Request:
-        moved = self._moved(values)
+    def request(self, values: Values, model: ModelInfo, messages: Sequence[Message]) -> Request:
+        moved, system = self._moved(values), values[self.system]
         try:
             return Request(
-                messages(values[self.system], list(earlier), turn),
+                [*([Message("system", system)] if system.strip() else []), *messages],
                 sampling=Sampling(seed=values[self.seed], **{k: v for k, v in moved.items() if k in _SAMPLING}),
                 thinking=Thinking(
                     enable_thinking=values[self.think] if model.switches_thinking else None,

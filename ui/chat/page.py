@@ -5,27 +5,31 @@ the next question, which also keeps a thinking pane as the user left it.
 """
 
 import asyncio
-from collections.abc import AsyncIterator, Sequence
+from collections.abc import AsyncIterator, Iterator
+from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import gradio as gr
 
 from core.attachment import Attachment
+from core.chats.archive import read_archive
 from core.engine.host import Host
-from core.errors import MullError, RequestError
+from core.errors import MullError
+from core.media.loader import open_media
 from ui.chat.controls import Controls, Values
-from ui.chat.conversation import Conversation, Turn
+from ui.chat.desk import UNDO_SECONDS, Desk, Visit
 from ui.chat.examples import FOLDER, examples_for
 from ui.chat.markdown import LATEX_DELIMITERS
-from ui.chat.previews import preview
 from ui.chat.status import StatusView, status_value
-from ui.chat.transcript import question_rows, reply_rows
+from ui.chat.transcript import placed, question_rows, reply_rows
 from ui.chat.widgets import widget
 
 Updates = dict[Any, Any]
 REFRESH_SECONDS = 0.08
 _QUIET: dict[str, Any] = {"api_visibility": "private", "show_progress": "hidden", "concurrency_limit": None}
+_EACH: dict[str, Any] = {**_QUIET, "trigger_mode": "multiple"}
 
 
 def _chatbot(name: str) -> gr.Chatbot:
@@ -42,12 +46,12 @@ def _chatbot(name: str) -> gr.Chatbot:
 
 
 class ChatPage:
-    def __init__(self, host: Host) -> None:
-        self.host = host
+    def __init__(self, host: Host, desk: Desk) -> None:
+        self.host, self.desk = host, desk
 
     def build(self) -> gr.Blocks:
         with gr.Blocks(title="Mull", fill_height=True, fill_width=True, analytics_enabled=False) as blocks:
-            self.conversation = gr.State(Conversation())
+            self.visit = gr.State(Visit(temporary=not self.desk.keeps), delete_callback=self.desk.leave)
             self.controls = Controls()
             self._lay_out()
             self._connect(blocks)
@@ -55,6 +59,8 @@ class ChatPage:
 
     def _lay_out(self) -> None:
         with gr.Column(elem_id="page"):
+            self.chats = widget("chats")
+            self.importer = gr.UploadButton("Import", elem_id="importer", file_types=[".zip"])
             self.header = widget("header", status_value(self.host.status))
             with gr.Column(elem_id="scroller"):
                 self.welcome = widget("welcome", examples_for(None))
@@ -77,18 +83,20 @@ class ChatPage:
 
     def _connect(self, blocks: gr.Blocks) -> None:
         controls, status = self.controls, StatusView(self.host)
-        chat: Any = [self.history, self.live, self.message, self.answer_now, self.problem]
-        values: Any = {self.conversation, *controls.inputs}
-        asked = [
+        chat: Any = [self.history, self.live, self.message, self.answer_now, self.problem, self.chats]
+        values: Any = {self.visit, *controls.inputs}
+        changes = [
+            blocks.load(self.arrive, self.visit, chat, **_QUIET),
             self.message.submit(self.send, values | {self.message}, chat, **_QUIET),
             self.welcome.select(self.send_example, values, chat, **_QUIET),
-            self.header.retry(self.retry, values, chat, **_QUIET),
+            self.chats.select(self.act, values, chat, **_EACH),
+            self.importer.upload(self.import_chat, [self.visit, self.importer], chat, **_QUIET),
         ]
-        for event in asked:
-            event.then(self.follow, values, chat, trigger_mode="multiple", **_QUIET)
-        self.message.stop(Conversation.stop, self.conversation, **_QUIET)
-        self.answer_now.click(Conversation.answer_now, self.conversation, **_QUIET)
-        self.header.clear(self.new_chat, self.conversation, chat, **_QUIET)
+        for event in changes:
+            event.then(self.follow, self.visit, chat, **_EACH)
+        self.chats.input(self.look, self.visit, self.chats, **_EACH)
+        self.message.stop(self.stop, self.visit, **_QUIET)
+        self.answer_now.click(self.hurry, self.visit, **_QUIET)
 
         panel: Any = controls.inputs
         shown = [controls.think, controls.defaults, controls.budget, controls.seed, *controls.sliders.values()]
@@ -106,98 +114,134 @@ class ChatPage:
         numbers = {number: number.value for number in (controls.budget, controls.seed)}
         return controls.showing(self.host.status.model, values, keep_moved=False) | numbers
 
+    @contextmanager
+    def _changing(self, visit: Visit) -> Iterator[Updates]:
+        """Gives the updates that will show the chat as it is afterwards, with the reason if the change was refused."""
+        updates: Updates = {self.problem: ""}
+        try:
+            yield updates
+        except MullError as error:
+            updates[self.problem] = str(error)
+        visit.view += 1
+        live = self.desk.replies.of(visit.chat)  # before the store is read: an ended reply is saved, and then let go
+        turns, rows = placed(chat) if (chat := self.desk.chat(visit)) else [], []
+        for own in turns:
+            rows += question_rows(own, self.desk.attachments(visit, own.turn))
+            rows += reply_rows(own.turn) if own is not turns[-1] else []
+        latest = reply_rows(live.turn if live else turns[-1].turn, live, last=True) if turns else []
+        buttons = self._buttons(busy=bool(live and live.busy), **updates.pop(self.message, {}))
+        updates |= {self.history: rows, self.live: latest, self.chats: self._list(visit), self.message: buttons}
+        updates[self.answer_now] = gr.update(visible=False)
+
+    def _list(self, visit: Visit) -> dict[str, Any]:
+        found = self.desk.kept.listed(visit.owner, visit.search, visit.most + 1) if self.desk.keeps else []
+        return {
+            "keeps": self.desk.keeps,
+            "chats": [chat.model_dump() for chat in found[: visit.most]],
+            "more": len(found) > visit.most,
+            "search": visit.search,
+            "open": visit.chat if not visit.temporary and self.desk.chat(visit) else None,
+            "temporary": visit.temporary,
+            "undo_seconds": UNDO_SECONDS,
+        }
+
+    def arrive(self, visit: Visit, request: gr.Request) -> Updates:
+        with self._changing(visit) as updates:
+            if not self.desk.chat(visit):  # a quick first question may have come before this
+                self.desk.open(visit, dict(request.query_params).get("chat", ""))
+        return updates
+
     def send(self, values: Values) -> Updates:
-        draft = values[self.message]
+        visit, draft = values[self.visit], values[self.message]
         if not draft["text"].strip() and not draft["files"]:
             return {self.problem: ""}
-        updates = self._ask(values, draft["text"], [Path(file) for file in draft["files"]])
-        return updates if updates[self.problem] else updates | {self.message: self._buttons(busy=True, value=None)}
+        with self._changing(visit) as updates:
+            attachments = [Attachment.from_path(file) for file in draft["files"]]
+            for attachment in attachments:
+                open_media(attachment)  # a wrong file is refused even while there is no model
+            self.desk.ask(visit, partial(self.controls.request, values), draft["text"], attachments)
+            for file in draft["files"]:  # the store has them now, and deletes them with their chat
+                Path(file).unlink(missing_ok=True)
+            updates[self.message] = {"value": None}
+        return updates
 
     def send_example(self, values: Values, event: gr.EventData) -> Updates:
         example = examples_for(self.host.status.model)[event.index]
-        files = (
-            [Path(self.history.move_resource_to_block_cache(FOLDER / example["file"]) or "")]
-            if "file" in example
-            else []
-        )
-        return self._ask(values, example["text"], files)
+        files = [Attachment.from_path(FOLDER / example["file"])] if "file" in example else []
+        with self._changing(values[self.visit]) as updates:
+            self.desk.ask(values[self.visit], partial(self.controls.request, values), example["text"], files)
+        return updates
 
-    def retry(self, values: Values) -> Updates:
-        turns = values[self.conversation].turns
+    def act(self, values: Values, event: gr.EventData) -> Updates:
+        """A button of the list or of the transcript. `subject` is a chat or a turn."""
+        desk, visit, settings = self.desk, values[self.visit], partial(self.controls.request, values)
+        subject, text = event.subject, event.text
+        with self._changing(visit) as updates:
+            match event.action:
+                case "open" | "temporary":
+                    desk.open(visit, subject or "", temporary=event.action == "temporary")
+                case "rename":
+                    desk.kept.rename(visit.owner, subject, text)
+                case "delete":
+                    desk.delete(visit, subject)
+                case "undo":
+                    desk.kept.set_deleted(visit.owner, subject, deleted=False)
+                    desk.open(visit, subject)
+                case "retry" | "edit":
+                    desk.ask_again(visit, settings, subject, text)
+                case "continue":
+                    desk.carry_on(visit, settings, subject)
+                case "branch":
+                    desk.show(visit, subject)
+        return updates
+
+    def look(self, visit: Visit, event: gr.EventData) -> dict[str, Any]:
+        visit.search, visit.most = str(event.search), max(int(event.most), 1)
+        return self._list(visit)
+
+    def import_chat(self, visit: Visit, file: str) -> Updates:
+        with self._changing(visit) as updates:
+            if self.desk.keeps:
+                self.desk.open(visit, read_archive(self.desk.kept, visit.owner, Path(file)))
+        Path(file).unlink(missing_ok=True)
+        return updates
+
+    def stop(self, visit: Visit) -> None:
+        if live := self.desk.replies.of(visit.chat):
+            live.stop()
+
+    def hurry(self, visit: Visit) -> None:
+        if (live := self.desk.replies.of(visit.chat)) and live.stream:
+            live.stream.answer_now()
+
+    async def follow(self, visit: Visit) -> AsyncIterator[Updates]:
+        """Show the latest reply as it grows, until the page shows something else."""
+        view = visit.view
         try:
-            return self._begin(values, turns[:-1], turns[-1].again()) if turns else {self.problem: ""}
-        except MullError as error:
-            return {self.problem: str(error)}
-
-    def _ask(self, values: Values, text: str, files: Sequence[Path]) -> Updates:
-        """A question that is refused changes nothing but the line that says why."""
-        try:
-            turns = values[self.conversation].turns
-            if turns and turns[-1].busy and not turns[-1].stopped:
-                raise RequestError("The model is still replying: wait for it, or press Stop, and then send this.")
-            turn = Turn(text, [Attachment.from_path(file) for file in files], [preview(file) for file in files])
-            return self._begin(values, turns, turn)
-        except MullError as error:
-            return {self.problem: str(error)}
-
-    def _begin(self, values: Values, earlier: list[Turn], turn: Turn) -> Updates:
-        conversation: Conversation = values[self.conversation]
-        if self.host.status.model or self.host.status.error:
-            self._start(values, earlier, turn)
-        conversation.stop()
-        if earlier and earlier[-1].stream:
-            earlier[-1].stream.wait()  # so that it enters the history as it ended
-        conversation.turns = [*earlier, turn]
-        rows = [row for past in earlier for row in (*question_rows(past), *reply_rows(past, last=False))]
-        return {self.history: rows + question_rows(turn), self.live: reply_rows(turn, last=True), self.problem: ""}
-
-    def _start(self, values: Values, earlier: Sequence[Turn], turn: Turn) -> None:
-        engine = self.host.engine
-        turn.stream = engine.stream(self.controls.request(engine.info, values, earlier, turn))
-
-    async def follow(self, values: Values) -> AsyncIterator[Updates]:
-        """Show the latest reply as it grows. If the page goes away, so does the work."""
-        conversation: Conversation = values[self.conversation]
-        if not conversation.turns or (turn := conversation.turns[-1]).followed:
-            yield {self.live: gr.skip()}
-            return
-        turn.followed = True
-        shown: dict[Any, str] = {}
-        try:
-            while conversation.turns and conversation.turns[-1] is turn:
-                await self._start_when_ready(values, conversation)
-                busy = turn.busy
-                now = {
-                    self.live: reply_rows(turn, last=True),
-                    self.answer_now: gr.update(visible=turn.thinking),
-                    self.message: self._buttons(busy=busy),
-                }
-                if changed := {part: value for part, value in now.items() if shown.get(part) != repr(value)}:
-                    shown = {part: repr(value) for part, value in now.items()}  # Gradio takes the updates apart
-                    yield changed
-                if not busy:
-                    return
-                await asyncio.sleep(REFRESH_SECONDS)
+            async for updates in self._growth(visit, view):
+                yield updates
         finally:
-            if turn.busy:
-                turn.stop()
+            if visit.temporary and view == visit.view:  # the page has gone, and nobody can come back to this chat
+                self.stop(visit)
 
-    async def _start_when_ready(self, values: Values, conversation: Conversation) -> None:
-        """For a question that was asked while the model was loading."""
-        *earlier, turn = conversation.turns
-        if turn.stream is None and turn.busy and (self.host.status.model or self.host.status.error):
-            try:
-                await asyncio.to_thread(self._start, values, earlier, turn)
-            except MullError as error:
-                turn.error = str(error)
-            if turn.stopped:
-                turn.stop()
-
-    def new_chat(self, conversation: Conversation) -> Updates:
-        conversation.stop()
-        conversation.turns = []
-        idle = {self.message: self._buttons(busy=False), self.answer_now: gr.update(visible=False)}
-        return {self.history: [], self.live: [], self.problem: "", **idle}
+    async def _growth(self, visit: Visit, view: int) -> AsyncIterator[Updates]:
+        live, shown = self.desk.replies.of(visit.chat), dict[Any, str]()
+        while view == visit.view:
+            turn = live.turn if live else chat.branch[-1] if (chat := self.desk.chat(visit)) else None
+            busy = bool(live and turn and turn.reply.state == "writing")
+            now = {
+                self.live: reply_rows(turn, live, last=True) if turn else [],
+                self.answer_now: gr.update(visible=bool(busy and live and live.stream and live.stream.thinking)),
+                self.message: self._buttons(busy=busy),
+            }
+            if not busy:
+                yield now  # all of it: of updates that arrive together, the browser may apply only the last
+                return
+            if changed := {part: value for part, value in now.items() if shown.get(part) != repr(value)}:
+                shown = {part: repr(value) for part, value in now.items()}  # Gradio takes the updates apart
+                yield changed
+            await asyncio.sleep(REFRESH_SECONDS)
+        yield {self.live: gr.skip()}  # Gradio sends a generator's last value again, which is stale by now
 
     @staticmethod
     def _buttons(*, busy: bool, **more: Any) -> Any:

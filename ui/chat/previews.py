@@ -1,7 +1,9 @@
 """What the page shows of an attachment: something that every browser can display, the way up that the model sees it."""
 
 import math
+import uuid
 from fractions import Fraction
+from functools import lru_cache
 from pathlib import Path
 
 import av
@@ -15,23 +17,39 @@ from core.media.video import Video
 
 PICTURE_SIDE, VIDEO_SIDE, VIDEO_FRAMES = 1280, 480, 32
 _PLAYABLE = {".mp4": ("h264", "av1", "vp9"), ".m4v": ("h264",), ".mov": ("h264",), ".webm": ("vp8", "vp9", "av1")}
+_ANIMATIONS = (".gif", ".webp", ".png", ".avif")
+NAMES = {"preview.jpg", "preview.webm", *(f"original{suffix}" for suffix in (*_PLAYABLE, *_ANIMATIONS))}
 
 
-def preview(path: Path) -> Path:
-    """A file beside the upload, or the upload itself. Raises `MediaError` for one that cannot be used."""
-    media = open_media(Attachment.from_path(path))
-    suffix = path.suffix.lower()
+def preview(attachment: Attachment) -> Path:
+    """One of `NAMES`, beside a stored file; with `original`, the suffix only gives that file's type."""
+    path = attachment.source
+    assert isinstance(path, Path)
+    for made in (path.with_name("preview.jpg"), path.with_name("preview.webm")):
+        if made.exists():
+            return made
+    if _plays(attachment):
+        return path.with_suffix(Path(attachment.name).suffix.lower())
+    media = open_media(attachment)
+    target = path.with_name("preview.jpg" if isinstance(media, Picture) else "preview.webm")
+    partial = target.with_stem(uuid.uuid4().hex)
     if isinstance(media, Picture):
-        target = path.with_name(f"{path.stem[:100]}.preview.jpg")
-        Image.fromarray(media.pixels(_at_most(media.size, PICTURE_SIDE))).save(target, quality=88)
-        return target
-    if (
-        suffix in (".gif", ".webp", ".png", ".avif")
-        if isinstance(media, Animation)
-        else media.codec in _PLAYABLE.get(suffix, ())
-    ):
-        return path
-    return _slideshow(media, path.with_name(f"{path.stem[:100]}.preview.webm"))
+        Image.fromarray(media.pixels(_at_most(media.size, PICTURE_SIDE))).save(partial, quality=88)
+    else:
+        _slideshow(media, partial)
+    return partial.replace(target)
+
+
+def is_clip(shown: Path) -> bool:
+    return shown.suffix in _PLAYABLE
+
+
+@lru_cache(256)
+def _plays(attachment: Attachment) -> bool:
+    media, suffix = open_media(attachment), Path(attachment.name).suffix.lower()
+    if isinstance(media, Video):
+        return media.codec in _PLAYABLE.get(suffix, ())
+    return isinstance(media, Animation) and suffix in _ANIMATIONS
 
 
 def _at_most(size: Size, side: int, multiple: int = 1) -> Size:
@@ -39,7 +57,7 @@ def _at_most(size: Size, side: int, multiple: int = 1) -> Size:
     return Size(*(math.ceil(length * scale / multiple) * multiple for length in size))
 
 
-def _slideshow(clip: Video | Animation, target: Path) -> Path:
+def _slideshow(clip: Video | Animation, target: Path) -> None:
     """A few frames at their true times, for a codec that browsers may lack."""
     size, unit = _at_most(clip.size, VIDEO_SIDE, multiple=2), Fraction(1, 1000)
     with av.open(target, "w") as container:
@@ -52,4 +70,3 @@ def _slideshow(clip: Video | Animation, target: Path) -> Path:
             frame.pts, frame.time_base = stamp, unit
             container.mux(stream.encode(frame))
         container.mux(stream.encode())
-    return target

@@ -20,7 +20,7 @@ def appearance() -> dict[str, Any]:
     )
     return {
         "theme": theme,
-        "css_paths": [PAGE / name for name in ("layout.css", "messages.css", "composer.css")],
+        "css_paths": [PAGE / name for name in ("layout.css", "messages.css", "composer.css", "chats.css")],
         "head": f"<script>{(PAGE / 'page.js').read_text(encoding='utf-8')}</script>",
         "favicon_path": PAGE / "icon.svg",
     }

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 
 from torch import Tensor
 
+from core.engine.cache.chats import ending
 from core.engine.cache.store import Store, Tensors
 from core.prompt.segments import Media, Prompt
 
@@ -19,6 +20,7 @@ class Prefixes:
     prompt: Prompt
     scope: str  # the model and the owner
     lasting: bool
+    chat: str = ""
 
     def longest(self) -> tuple[int, Tensors | None]:
         """The longest beginning of the prompt that has a snapshot, leaving at least one token to read."""
@@ -44,7 +46,9 @@ class Prefixes:
         self.store.put(self._media_key(media), {"seen": seen}, lasting=self.lasting)
 
     def _media_key(self, media: Media) -> str:
-        return "seen-" + hashlib.sha256(repr((FORMAT, self.scope, media.digest)).encode()).hexdigest()
+        return (
+            "seen-" + hashlib.sha256(repr((FORMAT, self.scope, media.digest)).encode()).hexdigest() + ending(self.chat)
+        )
 
     def _keys(self, lengths: Iterable[int]) -> dict[int, str]:
         """In one pass over the prompt. Media is taken whole or not at all."""
@@ -59,7 +63,7 @@ class Prefixes:
                 digest.update(array("i", segment.tokens[done - start : length - start]))
                 done = length
                 if length == stop or not isinstance(segment, Media):
-                    keys[length] = f"{length}-{digest.hexdigest()}"
+                    keys[length] = f"{length}-{digest.hexdigest()}{ending(self.chat)}"
             digest.update(array("i", segment.tokens[done - start :]))
             start = stop
         return keys

@@ -54,6 +54,12 @@ class Store:
         while self.nbytes > self._budget:
             self._evict(next(iter(self._entries)))
 
+    def forget(self, ending: str) -> None:
+        """Drop from memory the entries whose keys end so."""
+        for key in [key for key in self._entries if key.endswith(ending)]:
+            self._unwritten.pop(key, None)
+            self._evict(key)
+
     def write_one(self) -> None:
         self._write(next(iter(self._unwritten)))
 

@@ -1,0 +1,1 @@
+"""Chats as they are kept: a tree of turns in SQLite, with their media beside it."""

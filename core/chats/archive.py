@@ -1,0 +1,90 @@
+"""A chat as a file: Markdown to read, or a zip with every branch and all media, which imports again whole."""
+
+import shutil
+import tempfile
+import zipfile
+import zlib
+from pathlib import Path
+from typing import Literal, Self
+
+from pydantic import BaseModel, ValidationError, model_validator
+
+from core.attachment import Attachment
+from core.chats.records import Chat
+from core.chats.store import ChatStore
+from core.errors import RequestError
+
+INDEX, MOST_INDEX_BYTES = "chat.json", 100_000_000
+
+
+class _Archive(BaseModel):
+    format: Literal[1]
+    chat: Chat
+
+    @model_validator(mode="after")
+    def _is_a_tree(self) -> Self:
+        seen: set[int | None] = {None}
+        for turn in self.chat.turns:
+            if turn.parent not in seen or turn.id in seen:
+                raise ValueError("its turns are out of order")
+            seen.add(turn.id)
+        if self.chat.leaf not in seen:
+            raise ValueError("its last turn is missing")
+        return self
+
+
+def as_markdown(chat: Chat) -> str:
+    """The branch that is shown."""
+    blocks = [f"# {chat.title}"]
+    for turn in chat.branch:
+        thought = "\n".join(f"> {line}".rstrip() for line in turn.reply.reasoning.splitlines())
+        blocks += ["## You", *(f"Attached: {file.name}" for file in turn.files), turn.question]
+        blocks += ["## Assistant", thought, turn.reply.answer]
+    return "\n\n".join(filter(None, blocks)) + "\n"
+
+
+def write_archive(store: ChatStore, chat: Chat, target: Path) -> None:
+    with zipfile.ZipFile(target, "w", strict_timestamps=False) as archive:
+        archive.writestr(INDEX, _Archive(format=1, chat=chat).model_dump_json(indent=1))
+        for digest in _digests(chat):
+            archive.write(store.files.path(digest), f"media/{digest}")
+
+
+def read_archive(store: ChatStore, owner: str, source: Path) -> str:
+    """Add the chat as a new one, or change nothing. Gives its id."""
+    digests: set[str] = set()
+    try:
+        with zipfile.ZipFile(source) as archive:
+            if archive.getinfo(INDEX).file_size > MOST_INDEX_BYTES:
+                raise ValueError(f"its text is over {MOST_INDEX_BYTES // 10**6} MB")
+            chat = _Archive.model_validate_json(archive.read(INDEX)).chat
+            digests = _digests(chat)
+            members = [archive.getinfo(f"media/{digest}") for digest in digests]
+            if sum(member.file_size for member in members) > shutil.disk_usage(store.files.folder.parent).free // 2:
+                raise ValueError("its media would take over half of the disk's free space")
+            for member in members:
+                with tempfile.TemporaryDirectory(dir=store.files.folder.parent) as scratch:
+                    attachment = Attachment.from_path(archive.extract(member, scratch))
+                    if attachment.digest != attachment.name:
+                        raise ValueError("a file in it has been changed")
+                    store.files.add(attachment)
+        return store.add_whole(owner, chat)
+    except (zipfile.BadZipFile, zlib.error, KeyError, ValueError, RuntimeError, OSError, EOFError) as error:
+        raise RequestError(
+            f"{source.name} cannot be imported ({_reason(error)}): choose a zip that Mull exported."
+        ) from error
+    finally:
+        store.drop_unused(digests)
+
+
+def _digests(chat: Chat) -> set[str]:
+    return {file.digest for turn in chat.turns for file in turn.files}
+
+
+def _reason(error: Exception) -> str:
+    if not isinstance(error, ValidationError):
+        return str(error).strip('"')
+    problem = error.errors()[0]
+    return (
+        "it comes from a newer Mull" if problem["loc"] == ("format",) else problem["msg"].removeprefix("Value error, ")
+    )

@@ -1,0 +1,45 @@
+"""The database's tables. Migrations are only ever added: a released one is never edited."""
+
+import sqlite3
+from pathlib import Path
+
+from core.errors import MullError
+
+MIGRATIONS = [
+    """
+    CREATE TABLE chats (
+        number INTEGER PRIMARY KEY, id TEXT NOT NULL UNIQUE, owner TEXT NOT NULL, title TEXT NOT NULL,
+        updated REAL NOT NULL, leaf INTEGER, deleted REAL
+    );
+    CREATE INDEX chats_by_recency ON chats (owner, updated);
+    CREATE INDEX chats_deleted ON chats (deleted) WHERE deleted IS NOT NULL;
+    CREATE TABLE turns (
+        id INTEGER PRIMARY KEY AUTOINCREMENT, chat TEXT NOT NULL REFERENCES chats (id) ON DELETE CASCADE,
+        parent INTEGER, question TEXT NOT NULL, reply TEXT NOT NULL
+    );
+    CREATE INDEX turns_by_chat ON turns (chat);
+    CREATE TABLE files (
+        turn INTEGER NOT NULL REFERENCES turns (id) ON DELETE CASCADE, name TEXT NOT NULL, digest TEXT NOT NULL
+    );
+    CREATE INDEX files_by_turn ON files (turn);
+    CREATE INDEX files_by_digest ON files (digest);
+    -- A row for each turn, under its id; and one for each title, under minus its chat's number.
+    CREATE VIRTUAL TABLE words USING fts5 (text, tokenize = 'unicode61 remove_diacritics 2');
+    """,
+]
+
+
+def connect(path: Path | None) -> sqlite3.Connection:
+    """Without a path, the database is in memory."""
+    try:
+        database = sqlite3.connect(path or ":memory:", check_same_thread=False)
+        database.executescript("PRAGMA journal_mode = WAL; PRAGMA foreign_keys = ON; PRAGMA secure_delete = ON")
+        (version,) = database.execute("PRAGMA user_version").fetchone()
+        for number, script in enumerate(MIGRATIONS[version:], version + 1):
+            with database:  # a step that fails is undone, with its number
+                database.executescript(f"BEGIN; {script}; PRAGMA user_version = {number};")
+    except sqlite3.Error as error:
+        raise MullError(f"{path} cannot be opened ({error}): mend or move it, or set another MULL_HOME.") from error
+    if version > len(MIGRATIONS):
+        raise MullError(f"{path} was written by a newer Mull: upgrade this one, or set another MULL_HOME.")
+    return database

@@ -1,0 +1,59 @@
+"""What is kept of a chat. These are stored and exported as JSON, so a new field needs a default."""
+
+from typing import Literal
+
+from pydantic import BaseModel, Field
+
+DIGEST = r"[0-9a-f]{64}"
+
+
+class Record(BaseModel, frozen=True):
+    pass
+
+
+class File(Record, frozen=True):
+    name: str
+    digest: str = Field(pattern=f"^{DIGEST}$")
+
+
+class SavedReply(Record, frozen=True):
+    state: Literal["writing", "stop", "length", "cancelled", "failed", "refused"] = "writing"
+    """One that is `writing` while no reply runs was cut off by a crash. A `refused` question reached no model."""
+    reasoning: str = ""
+    answer: str = ""
+    notes: tuple[str, ...] = ()
+    error: str = ""
+    thought_seconds: float = 0
+    tokens: int = 0
+    first_token_seconds: float = 0
+    tokens_per_second: float = 0
+
+
+class Turn(Record, frozen=True):
+    """A question and its reply. Turns with one parent are branches: edits of the question, or retries."""
+
+    id: int
+    parent: int | None
+    question: str
+    files: tuple[File, ...] = ()
+    reply: SavedReply = SavedReply()
+
+
+class Listed(Record, frozen=True):
+    id: str
+    title: str
+    updated: float
+
+
+class Chat(Listed, frozen=True):
+    turns: tuple[Turn, ...]  # oldest first, so each comes after its parent
+    leaf: int  # the last turn of the branch that is shown
+
+    @property
+    def branch(self) -> list[Turn]:
+        by_id, found = {turn.id: turn for turn in self.turns}, []
+        turn = by_id.get(self.leaf)
+        while turn:
+            found.append(turn)
+            turn = None if turn.parent is None else by_id[turn.parent]
+        return found[::-1]

@@ -1,0 +1,196 @@
+"""The store of chats. Any thread may call it; each call is one transaction."""
+
+import re
+import sqlite3
+import threading
+import time
+import uuid
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+
+from core.attachment import Attachment
+from core.chats import search
+from core.chats.database import connect
+from core.chats.files import Files
+from core.chats.records import Chat, File, Listed, SavedReply, Turn
+from core.errors import MullError
+
+TITLE_LENGTH = 80
+
+
+def new_id() -> str:
+    return uuid.uuid4().hex
+
+
+class ChatStore:
+    def __init__(self, folder: Path, *, in_memory: bool = False) -> None:
+        try:
+            folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+        except OSError as error:
+            raise MullError(f"{folder} cannot be made ({error.strerror}): set another MULL_HOME.") from error
+        self.files, self._lock = Files(folder / "media"), threading.RLock()
+        self._database = connect(None if in_memory else folder / "chats.sqlite")
+
+    def close(self) -> None:
+        with self._lock:
+            self._database.close()
+
+    @contextmanager
+    def _transaction(self) -> Iterator[sqlite3.Connection]:
+        try:
+            with self._lock, self._database:
+                yield self._database
+        except (sqlite3.Error, OSError) as error:
+            raise MullError(f"The chat cannot be read or saved ({error}): check the disk's free space.") from error
+
+    def listed(self, owner: str, typed: str = "", most: int = 100) -> list[Listed]:
+        """The latest first. With `typed`, those that have all its words in their title or in one turn."""
+        found = """AND (number IN (SELECT -rowid FROM words WHERE words MATCH :words AND rowid < 0)
+            OR id IN (SELECT chat FROM turns WHERE id IN (SELECT rowid FROM words WHERE words MATCH :words)))"""
+        words = search.query(_text(typed))
+        with self._transaction() as database:
+            rows = database.execute(
+                f"SELECT id, title, updated FROM chats WHERE owner = :owner AND deleted IS NULL {found * bool(words)}"
+                " ORDER BY updated DESC LIMIT :most",
+                {"owner": owner, "words": words, "most": most},
+            ).fetchall()
+        return [Listed(id=chat, title=title, updated=updated) for chat, title, updated in rows]
+
+    def chat(self, owner: str, chat: str) -> Chat | None:
+        with self._transaction() as database:
+            own = "SELECT title, updated, leaf FROM chats WHERE id = ? AND owner = ? AND deleted IS NULL"
+            if not (row := database.execute(own, (_text(chat), owner)).fetchone()):
+                return None
+            rows = database.execute(
+                "SELECT id, parent, question, reply FROM turns WHERE chat = ? ORDER BY id", (chat,)
+            ).fetchall()
+            files = defaultdict(list)
+            attached = (
+                "SELECT turn, name, digest FROM files JOIN turns ON turn = id WHERE chat = ? ORDER BY files.rowid"
+            )
+            for turn, name, digest in database.execute(attached, (chat,)):
+                files[turn].append(File(name=name, digest=digest))
+        turns = tuple(
+            Turn(
+                id=turn,
+                parent=parent,
+                question=question,
+                files=tuple(files[turn]),
+                reply=SavedReply.model_validate_json(reply),
+            )
+            for turn, parent, question, reply in rows
+        )
+        return Chat(id=chat, title=row[0], updated=row[1], leaf=row[2], turns=turns)
+
+    def add(self, owner: str, chat: str, parent: int | None, question: str, attachments: Sequence[Attachment]) -> Turn:
+        """A turn that has no reply yet, and is now the one shown. The first makes its chat, and gives the title."""
+        with self._transaction() as database:
+            for attachment in attachments:
+                self.files.add(attachment)
+            files = tuple(File(name=_text(attachment.name), digest=attachment.digest) for attachment in attachments)
+            if parent is None and not database.execute("SELECT 1 FROM chats WHERE id = ?", (chat,)).fetchone():
+                self._create(owner, chat, question.strip() or ", ".join(file.name for file in files))
+            turn = self._insert(chat, Turn(id=0, parent=parent, question=_text(question), files=files))
+            database.execute("UPDATE chats SET leaf = ?, updated = ? WHERE id = ?", (turn.id, time.time(), chat))
+        return turn
+
+    def add_whole(self, owner: str, chat: Chat) -> str:
+        """As a new chat. Its files must be in `files` already."""
+        with self._transaction() as database:
+            self._create(owner, new := new_id(), chat.title)
+            ids: dict[int | None, int | None] = {None: None}
+            for turn in chat.turns:
+                ids[turn.id] = self._insert(new, turn.model_copy(update={"parent": ids[turn.parent]})).id
+            database.execute("UPDATE chats SET leaf = ? WHERE id = ?", (ids[chat.leaf], new))
+        return new
+
+    def save(self, turn: Turn) -> None:
+        """Its reply, if the turn still exists."""
+        with self._transaction() as database:
+            if database.execute(
+                "UPDATE turns SET reply = ? WHERE id = ?", (turn.reply.model_dump_json(), turn.id)
+            ).rowcount:
+                self._index_turn(turn)
+
+    def show(self, chat: Chat, turn: int) -> None:
+        """Switch to the branch of one of the chat's turns, as far as its latest descendant."""
+        family = {own.id for own in chat.turns if own.id == turn}
+        for own in chat.turns:
+            family |= {own.id} if own.parent in family else set()
+        with self._transaction() as database:
+            database.execute("UPDATE chats SET leaf = ? WHERE id = ?", (max(family, default=chat.leaf), chat.id))
+
+    def rename(self, owner: str, chat: str, title: str) -> None:
+        with self._transaction() as database:
+            changed = "UPDATE chats SET title = ? WHERE id = ? AND owner = ? RETURNING number, title"
+            for number, kept in database.execute(changed, (_title(title), _text(chat), owner)).fetchall():
+                self._index(-number, kept)
+
+    def set_deleted(self, owner: str, chat: str, *, deleted: bool) -> None:
+        """A deleted chat is only hidden until it is purged."""
+        with self._transaction() as database:
+            database.execute(
+                "UPDATE chats SET deleted = ? WHERE id = ? AND owner = ?",
+                (time.time() if deleted else None, _text(chat), owner),
+            )
+
+    def purge(self, before: float) -> list[str]:
+        """Erase the chats that were deleted before then, with the media that no other has. Gives their ids."""
+        with self._transaction() as database:
+            doomed = database.execute("SELECT id, number FROM chats WHERE deleted <= ?", (before,)).fetchall()
+            if not doomed:
+                return []
+            digests = set()
+            for chat, number in doomed:
+                digests |= set(
+                    database.execute("SELECT digest FROM files JOIN turns ON turn = id WHERE chat = ?", (chat,))
+                )
+                database.execute(
+                    "DELETE FROM words WHERE rowid IN (SELECT id FROM turns WHERE chat = ? UNION SELECT ?)",
+                    (chat, -number),
+                )
+                database.execute("DELETE FROM chats WHERE id = ?", (chat,))
+            database.execute("INSERT INTO words (words) VALUES ('optimize')")  # or the index would keep their words
+            database.commit()
+            database.execute("PRAGMA wal_checkpoint(TRUNCATE)")
+            self.drop_unused(digest for (digest,) in digests)
+        return [chat for chat, _ in doomed]
+
+    def drop_unused(self, digests: Iterable[str]) -> None:
+        with self._transaction() as database:
+            for digest in digests:
+                if not database.execute("SELECT 1 FROM files WHERE digest = ?", (digest,)).fetchone():
+                    self.files.remove(digest)
+
+    def _create(self, owner: str, chat: str, title: str) -> None:
+        values = (chat, owner, _title(title), time.time())
+        made = self._database.execute("INSERT INTO chats (id, owner, title, updated) VALUES (?, ?, ?, ?)", values)
+        self._index(-(made.lastrowid or 0), _title(title))
+
+    def _insert(self, chat: str, turn: Turn) -> Turn:
+        values = (chat, turn.parent, turn.question, turn.reply.model_dump_json())
+        made = self._database.execute("INSERT INTO turns (chat, parent, question, reply) VALUES (?, ?, ?, ?)", values)
+        turn = turn.model_copy(update={"id": made.lastrowid})
+        self._database.executemany(
+            "INSERT INTO files VALUES (?, ?, ?)", [(turn.id, f.name, f.digest) for f in turn.files]
+        )
+        self._index_turn(turn)
+        return turn
+
+    def _index_turn(self, turn: Turn) -> None:
+        self._index(turn.id, "\n".join([turn.question, turn.reply.answer, *(file.name for file in turn.files)]))
+
+    def _index(self, row: int, text: str) -> None:
+        self._database.execute("INSERT OR REPLACE INTO words (rowid, text) VALUES (?, ?)", (row, search.indexed(text)))
+
+
+def _text(text: str) -> str:
+    """A browser can send half of a character, which UTF-8 cannot hold."""
+    return text.encode(errors="replace").decode()
+
+
+def _title(text: str) -> str:
+    line = re.sub(r"\s+", " ", _text(text[: 10 * TITLE_LENGTH])).strip() or "Untitled"
+    return line if len(line) <= TITLE_LENGTH else line[: TITLE_LENGTH - 1] + "…"

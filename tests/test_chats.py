@@ -1,0 +1,156 @@
+"""The store of chats, its search and its exports."""
+
+import json
+import sqlite3
+import time
+import zipfile
+from contextlib import closing
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from core import Attachment, MullError, RequestError
+from core.chats import database
+from core.chats.archive import as_markdown, read_archive, write_archive
+from core.chats.records import SavedReply
+from core.chats.store import ChatStore
+from tests.toy import MEDIA
+
+RED, BLUE = (Attachment.from_path(MEDIA / name) for name in ("red-top.png", "blue-up.mp4"))
+
+
+@pytest.fixture
+def store(tmp_path):
+    with closing(ChatStore(tmp_path / "chats")) as store:
+        yield store
+
+
+def said(store, chat, parent, question, answer="", files=(), owner=""):
+    turn = store.add(owner, chat, parent and parent.id, question, files)
+    store.save(turn.model_copy(update={"reply": SavedReply(state="stop", reasoning="Hm.\n\nYes.", answer=answer)}))
+    return turn
+
+
+def questions(store, chat):
+    return [turn.question for turn in store.chat("", chat).branch]
+
+
+def found(store, typed):
+    return [chat.id for chat in store.listed("", typed)]
+
+
+def test_a_branch_is_shown_as_far_as_its_latest_turn(store):
+    first = said(store, "a", None, "1")
+    old = said(store, "a", first, "2")
+    said(store, "a", old, "3")
+    said(store, "a", old, "3 again")
+    said(store, "a", first, "2 edited")
+    assert questions(store, "a") == ["1", "2 edited"]
+    store.show(store.chat("", "a"), old.id)
+    assert questions(store, "a") == ["1", "2", "3 again"]
+    store.show(store.chat("", "a"), said(store, "b", None, "another's").id)
+    assert questions(store, "a") == ["1", "2", "3 again"]
+
+
+def test_chats_are_listed_by_recency_for_their_owner_only(store):
+    first = said(store, "a", None, "  Two\nlines " + "x" * 200)
+    said(store, "b", None, "", files=[RED])
+    said(store, "c", None, "secret", owner="other")
+    said(store, "a", first, "more")
+    store.rename("", "c", "mine")
+    store.set_deleted("", "c", deleted=True)
+    assert [chat.title[:11] for chat in store.listed("")] == ["Two lines x", "red-top.png"]
+    assert (store.chat("", "c"), found(store, "secret"), store.chat("other", "c").title) == (None, [], "secret")
+
+
+@pytest.mark.parametrize(
+    ("typed", "chats"),
+    [("CAFE", "a"), ("bake bre", "a"), ("世界", "b"), ("界", "b"), ("界世", ""), ("好 model", "b"), ("renamed", "a"),
+     ("red-top", "b"), ("cafe OR 世界", ""), ('"cafe', "a"), ("*", "ba")],
+)  # fmt: skip
+def test_search(store, typed, chats):
+    said(store, "a", None, "Where is the café?", "They bake bread.")
+    said(store, "b", None, "用model问好", "你好，世界！", [RED])
+    store.rename("", "a", "Renamed")
+    assert found(store, typed) == list(chats)
+
+
+@given(st.text(st.characters(), max_size=30))
+def test_any_text_can_be_kept_and_searched_for(tmp_path_factory, text):
+    with closing(ChatStore(tmp_path_factory.getbasetemp(), in_memory=True)) as store:
+        said(store, "a", None, f"word {text}")
+        assert found(store, text) in ([], ["a"])
+        assert questions(store, "a") == [f"word {text}".encode(errors="replace").decode()]
+
+
+def test_deleting_can_be_undone_until_it_erases_text_and_unshared_media(store, tmp_path):
+    said(store, "a", None, "zyzzyva", "quokka", [RED, BLUE])
+    said(store, "b", None, "other", files=[RED, RED])
+    assert len(list(store.files.folder.iterdir())) == 2
+    store.set_deleted("", "a", deleted=True)
+    assert (found(store, "zyzzyva"), store.purge(time.time() - 60)) == ([], [])
+    store.set_deleted("", "a", deleted=False)
+    assert found(store, "zyzzyva") == ["a"]
+    store.set_deleted("", "a", deleted=True)
+    assert store.purge(time.time()) == ["a"]
+    assert [path.name for path in store.files.folder.iterdir()] == [RED.digest]
+    left = b"".join(path.read_bytes() for path in (tmp_path / "chats").glob("chats.sqlite*"))
+    assert (b"other" in left, b"zyzzyva" in left, b"quokka" in left) == (True, False, False)
+
+
+def test_an_export_imports_again_whole(store, tmp_path):
+    first = said(store, "a", None, "What?", "Red.", [RED, BLUE])
+    shown = said(store, "a", first, "Sure?", "Yes.")
+    said(store, "a", first, "Really?")
+    store.show(store.chat("", "a"), shown.id)
+    write_archive(store, chat := store.chat("", "a"), tmp_path / "a.zip")
+    with closing(ChatStore(tmp_path / "elsewhere")) as other:
+        assert other.chat("", read_archive(other, "", tmp_path / "a.zip")).turns == chat.turns
+        assert other.files.path(BLUE.digest).read_bytes() == BLUE.source.read_bytes()
+    assert questions(store, read_archive(store, "", tmp_path / "a.zip")) == ["What?", "Sure?"]
+    assert as_markdown(chat).startswith(
+        "# What?\n\n## You\n\nAttached: red-top.png\n\nAttached: blue-up.mp4\n\n"
+        "What?\n\n## Assistant\n\n> Hm.\n>\n> Yes.\n\nRed.\n\n## You"
+    )
+
+
+@pytest.mark.parametrize(
+    ("damage", "message"),
+    [
+        (lambda index, files: index.update(format=2), "newer Mull"),
+        (lambda index, files: index["chat"]["turns"][0].update(parent=1), "out of order"),
+        (lambda index, files: index["chat"].update(leaf=9), "last turn is missing"),
+        (lambda index, files: index["chat"]["turns"][0]["files"][0].update(digest="../x"), "pattern"),
+        (lambda index, files: files.update({f"media/{RED.digest}": b"other"}), "has been changed"),
+        (lambda index, files: files.pop(f"media/{RED.digest}"), "no item named"),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_a_damaged_export_changes_nothing(store, tmp_path, damage, message):
+    said(store, "a", None, "What?", files=[RED, BLUE])
+    write_archive(store, store.chat("", "a"), tmp_path / "a.zip")
+    with zipfile.ZipFile(tmp_path / "a.zip") as archive:
+        files = {name: archive.read(name) for name in archive.namelist()}
+    damage(index := json.loads(files["chat.json"]), files)
+    with zipfile.ZipFile(tmp_path / "a.zip", "w") as archive:
+        for name, data in (files | {"chat.json": json.dumps(index)}).items():
+            archive.writestr(name, data)
+    with closing(ChatStore(tmp_path / "elsewhere")) as other:
+        with pytest.raises(RequestError, match=message):
+            read_archive(other, "", tmp_path / "a.zip")
+        assert (other.listed(""), list(other.files.folder.glob("*"))) == ([], [])
+
+
+def test_migrations_keep_old_rows_and_a_failed_one_changes_nothing(store, tmp_path, monkeypatch):
+    said(store, "a", None, "Old")
+    known, folder = database.MIGRATIONS, tmp_path / "chats"
+    monkeypatch.setattr(database, "MIGRATIONS", [*known, "DELETE FROM chats; nonsense"])
+    with pytest.raises(MullError, match="cannot be opened"):
+        ChatStore(folder)
+    monkeypatch.setattr(database, "MIGRATIONS", [*known, "ALTER TABLE chats ADD COLUMN pinned INTEGER"])
+    with closing(ChatStore(folder)) as upgraded, closing(sqlite3.connect(folder / "chats.sqlite")) as plain:
+        assert (questions(upgraded, "a"), plain.execute("SELECT pinned FROM chats").fetchall()) == (["Old"], [(None,)])
+    monkeypatch.setattr(database, "MIGRATIONS", known)
+    with pytest.raises(MullError, match="newer Mull"):
+        ChatStore(folder)

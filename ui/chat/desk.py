@@ -1,0 +1,163 @@
+"""What a visitor can do with chats. Prompts are built from the store, never from what a page displays."""
+
+import contextlib
+import logging
+import threading
+import time
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field, replace
+from functools import lru_cache
+from pathlib import Path
+from tempfile import TemporaryDirectory
+
+from core.attachment import Attachment
+from core.chats.records import Chat, Turn
+from core.chats.store import ChatStore, new_id
+from core.engine.base import ModelInfo
+from core.engine.host import Host
+from core.errors import MullError, RequestError
+from core.paths import home
+from core.request import Message, Request
+from ui.chat.replies import Ask, LiveReply, Replies
+
+SAVE_SECONDS, UNDO_SECONDS = 0.5, 15
+Settings = Callable[[ModelInfo, Sequence[Message]], Request]
+log = logging.getLogger("mull")
+_attachment = lru_cache(256)(Attachment)  # which remembers its file's hash
+
+
+@dataclass
+class Visit:
+    """One open page. Its chat is not in the store until it has a question."""
+
+    owner: str = ""
+    chat: str = field(default_factory=new_id)
+    temporary: bool = False
+    view: int = 0  # counts what the page has been given to show, so that whoever follows an older view can leave
+    search: str = ""
+    most: int = 50  # chats in the list
+
+
+class Desk:
+    def __init__(self, host: Host, *, keeps: bool) -> None:
+        """Unless it `keeps` chats, all are temporary: with no sign-in, visitors would see each other's."""
+        self._host, self.keeps, self.replies = host, keeps, Replies(host)
+        self._scratch, self._closing = TemporaryDirectory(prefix="mull-"), threading.Event()
+        self._temporary = ChatStore(Path(self._scratch.name), in_memory=True)
+        self.kept = ChatStore(home() / "chats") if keeps else self._temporary
+        self._keeper = threading.Thread(target=self._keep_up, name="chats", daemon=True)
+        self._keeper.start()
+
+    @property
+    def stores(self) -> set[ChatStore]:
+        return {self.kept, self._temporary}
+
+    def close(self) -> None:
+        self._closing.set()
+        self._keeper.join()
+        self.replies.end_all()
+        self._purge(undo_seconds=0)
+        for store in self.stores:
+            store.close()
+        self._scratch.cleanup()
+
+    def store(self, visit: Visit) -> ChatStore:
+        return self._temporary if visit.temporary else self.kept
+
+    def chat(self, visit: Visit) -> Chat | None:
+        return self.store(visit).chat(visit.owner, visit.chat)
+
+    def attachments(self, visit: Visit, turn: Turn) -> list[Attachment]:
+        return [_attachment(self.store(visit).files.path(file.digest), file.name) for file in turn.files]
+
+    def open(self, visit: Visit, chat: str = "", *, temporary: bool = False) -> None:
+        """A kept chat, or else a new one."""
+        self.leave(visit)
+        found = self.keeps and self.kept.chat(visit.owner, chat)
+        visit.chat, visit.temporary = chat if found else new_id(), not found and (temporary or not self.keeps)
+        visit.owner = visit.owner if self.keeps else visit.owner or new_id()
+        if chat and not found:
+            raise RequestError("There is no chat at this address; it may have been deleted. This is a new one.")
+
+    def leave(self, visit: Visit) -> None:
+        if visit.temporary and not self._closing.is_set():
+            self.replies.end(visit.chat)
+            self._temporary.set_deleted(visit.owner, visit.chat, deleted=True)
+
+    def delete(self, visit: Visit, chat: str) -> None:
+        if self.kept.chat(visit.owner, chat):
+            self.replies.end(chat)
+            self.kept.set_deleted(visit.owner, chat, deleted=True)
+
+    def ask(self, visit: Visit, settings: Settings, text: str, attachments: Sequence[Attachment]) -> None:
+        """A question that is refused changes nothing."""
+        if (live := self.replies.of(visit.chat)) and live.busy and not live.stopped:
+            raise RequestError("The model is still replying: wait for it, or press Stop, and then send this.")
+        self._add(visit, settings, self._branch(visit), text, attachments)
+
+    def ask_again(self, visit: Visit, settings: Settings, turn: int, text: str | None = None) -> None:
+        """Make a branch beside a turn: with another text for its question, or the same."""
+        *earlier, old = self._branch(visit, turn)
+        if text is not None and not text.strip() and not old.files:
+            raise RequestError("The edited message is empty: write something, or cancel.")
+        self._add(visit, settings, earlier, old.question if text is None else text, self.attachments(visit, old))
+
+    def carry_on(self, visit: Visit, settings: Settings, turn: int) -> None:
+        *earlier, last = self._branch(visit, turn)
+        ask = self._ask(visit, settings, self._messages(visit, earlier) + self._exchange(visit, last))
+        self.replies.keep(visit.chat, LiveReply(self.store(visit), last, ask, self.replies.started(ask)))
+
+    def show(self, visit: Visit, turn: int) -> None:
+        self.replies.end(visit.chat)
+        if chat := self.chat(visit):
+            self.store(visit).show(chat, turn)
+
+    def _branch(self, visit: Visit, until: int | None = None) -> list[Turn]:
+        """A reply that still runs is ended first, so that it enters the history as it ended."""
+        self.replies.end(visit.chat)
+        branch = chat.branch if (chat := self.chat(visit)) else []
+        if until is None:
+            return branch
+        if until not in (ids := [turn.id for turn in branch]):
+            raise RequestError("This chat was changed in another window: reload the page.")
+        return branch[: ids.index(until) + 1]
+
+    def _add(
+        self, visit: Visit, settings: Settings, earlier: Sequence[Turn], text: str, files: Sequence[Attachment]
+    ) -> None:
+        store, history = self.store(visit), self._messages(visit, earlier)
+        if not earlier and not self.chat(visit):
+            visit.chat = new_id()  # the one before may have been deleted in another window
+        with contextlib.ExitStack() as unsaved:
+            if stream := self.replies.started(self._ask(visit, settings, [*history, Message("user", [*files, text])])):
+                unsaved.enter_context(stream)
+            turn = store.add(visit.owner, visit.chat, earlier[-1].id if earlier else None, text, files)
+            unsaved.pop_all()
+        later = self._ask(visit, settings, history + self._exchange(visit, turn)[:1])
+        self.replies.keep(visit.chat, LiveReply(store, turn, later, stream))
+
+    def _messages(self, visit: Visit, turns: Sequence[Turn]) -> list[Message]:
+        """A question that the engine refused is left out, or it would spoil every later one."""
+        return [message for turn in turns if turn.reply.state != "refused" for message in self._exchange(visit, turn)]
+
+    def _exchange(self, visit: Visit, turn: Turn) -> list[Message]:
+        question = Message("user", [*self.attachments(visit, turn), turn.question])
+        return [question, Message("assistant", turn.reply.answer, turn.reply.reasoning)]
+
+    @staticmethod
+    def _ask(visit: Visit, settings: Settings, messages: Sequence[Message]) -> Ask:
+        owner, chat, temporary = visit.owner, visit.chat, visit.temporary
+        return lambda model: replace(settings(model, messages), owner=owner, chat=chat, temporary=temporary)
+
+    def _keep_up(self) -> None:
+        while not self._closing.wait(SAVE_SECONDS):
+            self.replies.tend()
+            self._purge(UNDO_SECONDS)
+
+    def _purge(self, undo_seconds: float) -> None:
+        try:
+            for store in self.stores:
+                for chat in store.purge(time.time() - undo_seconds * (store is not self._temporary)):
+                    self._host.forget(chat)
+        except MullError as error:
+            log.warning(error)

@@ -1,0 +1,41 @@
+"""What a page fetches by address: its attachments' previews, and exports. Each address holds a hash or a random id."""
+
+import re
+import tempfile
+from pathlib import Path
+
+from starlette.background import BackgroundTask
+from starlette.exceptions import HTTPException
+from starlette.requests import Request
+from starlette.responses import FileResponse, Response
+from starlette.routing import Route
+
+from core.chats.archive import as_markdown, write_archive
+from core.chats.records import DIGEST
+from ui.chat.desk import Desk
+from ui.chat.previews import NAMES
+
+
+def download_routes(desk: Desk) -> list[Route]:
+    def media(request: Request) -> Response:
+        digest, name = request.path_params["digest"], request.path_params["name"]
+        for store in desk.stores if re.fullmatch(DIGEST, digest) and name in NAMES else ():
+            original = store.files.path(digest)
+            if (path := original if name.startswith(original.name) else original.with_name(name)).is_file():
+                headers = {"X-Content-Type-Options": "nosniff", "Cache-Control": "no-store"}
+                return FileResponse(path, headers=headers, filename=name, content_disposition_type="inline")
+        raise HTTPException(404)
+
+    def export(request: Request) -> Response:
+        kind = request.path_params["kind"]
+        if kind not in ("md", "zip") or not (chat := desk.kept.chat("", request.path_params["chat"])):
+            raise HTTPException(404)
+        scratch = tempfile.TemporaryDirectory()
+        if (target := Path(scratch.name) / f"chat.{kind}").suffix == ".md":
+            target.write_text(as_markdown(chat), encoding="utf-8")
+        else:
+            write_archive(desk.kept, chat, target)
+        name = re.sub(r"\W+", " ", chat.title).strip() or "chat"
+        return FileResponse(target, filename=f"{name}.{kind}", background=BackgroundTask(scratch.cleanup))
+
+    return [Route("/media/{digest}/{name}", media), Route("/export/{chat}.{kind}", export)]

@@ -1,0 +1,116 @@
+"""Replies belong to the server. They go on whether or not a page shows them, and are saved as they grow."""
+
+import contextlib
+import logging
+import threading
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from core.chats.records import SavedReply, Turn
+from core.chats.store import ChatStore
+from core.engine.base import ModelInfo
+from core.engine.host import Host
+from core.engine.stream import Stream
+from core.errors import MullError
+from core.events import Answer, Finished, Reasoning
+from core.request import Request
+
+Ask = Callable[[ModelInfo], Request]
+log = logging.getLogger("mull")
+
+
+@dataclass
+class LiveReply:
+    store: ChatStore
+    before: Turn  # as it was at the start, so with the beginning of a reply that is being continued
+    ask: Ask
+    stream: Stream | None  # None while there is no model yet
+    error: str = ""
+    stopped: bool = False
+
+    @property
+    def busy(self) -> bool:
+        return not (self.stream.done if self.stream else self.error or self.stopped)
+
+    def stop(self) -> None:
+        self.stopped = True
+        if self.stream:
+            self.stream.cancel()
+
+    @property
+    def turn(self) -> Turn:
+        return self.before.model_copy(update={"reply": self._reply()})
+
+    def _reply(self) -> SavedReply:
+        before, stream = self.before.reply, self.stream
+        kept = before.model_dump(include={"reasoning", "answer", "thought_seconds", "tokens"})
+        if stream is None:
+            if self.error:
+                return SavedReply(
+                    **kept, error=self.error, state="failed" if kept["reasoning"] or kept["answer"] else "refused"
+                )
+            return SavedReply(**kept, state="cancelled" if self.stopped else "writing")
+        last = stream.events[-1] if stream.done and not stream.error else None  # read first: the text may yet grow
+        kept |= {"state": "failed", "error": str(stream.error)} if stream.error else {}
+        kept |= {"reasoning": before.reasoning + stream.text(Reasoning), "answer": before.answer + stream.text(Answer)}
+        kept["thought_seconds"] += stream.thought_seconds
+        if isinstance(last, Finished):
+            kept |= {"state": last.reason, "notes": last.notes, "tokens": before.tokens + last.usage.completion_tokens}
+            kept |= {"first_token_seconds": last.timings.first_token, "tokens_per_second": last.tokens_per_second}
+        return SavedReply(**kept)
+
+
+class Replies:
+    """At most one for each chat."""
+
+    def __init__(self, host: Host) -> None:
+        self._host, self._live, self._lock = host, dict[str, LiveReply](), threading.Lock()
+
+    def of(self, chat: str) -> LiveReply | None:
+        return self._live.get(chat)
+
+    def started(self, ask: Ask) -> Stream | None:
+        """None while the model is loading. A request that is wrong raises."""
+        if not (self._host.status.model or self._host.status.error):
+            return None
+        engine = self._host.engine
+        return engine.stream(ask(engine.info))
+
+    def keep(self, chat: str, live: LiveReply) -> None:
+        with self._lock:
+            self._live[chat] = live
+
+    def end(self, chat: str) -> None:
+        """Stop the chat's reply, and save it as it ended."""
+        if live := self.of(chat):
+            live.stop()
+            if live.stream:
+                live.stream.wait()
+            self._save(chat, live)
+
+    def end_all(self) -> None:
+        for chat in list(self._live):
+            with contextlib.suppress(MullError):
+                self.end(chat)
+
+    def tend(self) -> None:
+        """Start those that waited for the model, and save all. One that cannot be saved stays, for the next try."""
+        for chat, live in list(self._live.items()):
+            if live.busy and not live.stream:
+                try:
+                    live.stream = self.started(live.ask)
+                except MullError as error:
+                    live.error = str(error)
+                if live.stopped:
+                    live.stop()
+            try:
+                self._save(chat, live)
+            except MullError as error:
+                log.warning(error)
+
+    def _save(self, chat: str, live: LiveReply) -> None:
+        with self._lock:
+            if self._live.get(chat) is live:
+                live.store.save(turn := live.turn)
+                if turn.reply.state != "writing":
+                    del self._live[chat]
