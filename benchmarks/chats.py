@@ -31,7 +31,7 @@ def main() -> None:
                 Turn(id=n, parent=n - 1 or None, question=text(15), reply=SavedReply(answer=text(150)))
                 for n in range(1, TURNS + 1)
             )
-            store.add_whole("", Chat(id="", title=text(5), updated=0, turns=turns, leaf=TURNS))
+            store.add_whole("", Chat(id="", title="A chat", updated=0, turns=turns, leaf=TURNS))
         searches = {
             "The list": "",
             "A rare word": WORDS[-1],

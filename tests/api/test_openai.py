@@ -442,3 +442,10 @@ def test_notes_use_the_callers_names_and_suggest_ours(server):
 
 def test_logprobs_that_are_off_stay_off(server):
     assert post(server, logprobs=False, top_logprobs=0).json()["choices"][0]["logprobs"] is None
+
+
+@pytest.mark.parametrize(("bias", "banned"), [(0, False), (0.0, False), (False, True)])
+def test_only_false_bans_a_token(server, bias, banned):
+    assert (
+        post(server, logit_bias={"0": bias}, max_tokens=20).json()["choices"][0]["message"]["content"] != GREETING
+    ) == banned
