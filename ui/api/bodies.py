@@ -8,7 +8,7 @@ from difflib import get_close_matches
 from functools import cached_property
 from typing import Annotated, Any, ClassVar, Literal, Self
 
-from pydantic import BaseModel, ConfigDict, Field, PrivateAttr, StrictInt, ValidationError, model_validator
+from pydantic import BaseModel, ConfigDict, Field, PrivateAttr, StrictBool, StrictInt, ValidationError, model_validator
 
 from core.engine.base import Engine
 from core.errors import SettingError
@@ -46,7 +46,7 @@ _INSTEAD = {
     "reasoning": "reasoning_effort",
     "image_data": "multimodal_data",
 }
-_Bias = Literal[False] | Annotated[float, Field(ge=BAN, le=-BAN)]
+_Bias = StrictBool | Annotated[float, Field(ge=BAN, le=-BAN)]  # not Literal[False], which would take 0 too
 _Ids = Annotated[int, Field(ge=0)] | list[Annotated[int, Field(ge=0)]]
 
 
@@ -182,7 +182,7 @@ class Generation(Body, Sampling, Thinking, Stopping, Structure, Choices, Returns
             given = [(int(key) if re.fullmatch(r"-?[0-9]{1,18}", key) else key, bias) for key, bias in given.items()]
         for key, bias in given:
             for token in [key] if isinstance(key, int) else engine.tokenizer.encode(key):
-                yield token, BAN if bias is False else bias
+                yield token, BAN if bias is False else float(bias)
 
     @property
     def notes(self) -> list[str]:

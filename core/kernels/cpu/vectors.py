@@ -156,14 +156,17 @@ class Emitter:
                     for t, address in enumerate(inputs):
                         products = self._pairs(codes, self.splat(INTS, address, 4 * i))
                         sums[t] = self._pinned(self.ir.add(sums[t], products))
-                totals = [self.ir.add(x, self._widen(own, 1 << shift)) for x, own in zip(totals, sums, strict=True)]
+                totals = [
+                    self.ir.add(x, self._widen(own, filled(SHORTS, 1 << shift)))
+                    for x, own in zip(totals, sums, strict=True)
+                ]
         return totals
 
     def add_pairs(self, total: Value, a: Value, b: Value) -> Value:
         """To each lane, the products of its two 16-bit numbers. The sums wrap around."""
         if INSTRUCTION_SET == "avx512-vnni":
             return self._call("llvm.x86.avx512.vpdpwssd.512", INTS, total, a, b)
-        products = self._x86("pmaddw.d", "pmadd.wd", INTS, *(self.ir.bitcast(x, SHORTS) for x in (a, b)))
+        products = self._widen(*(self.ir.bitcast(x, SHORTS) for x in (a, b)))
         return self._pinned(self.ir.add(total, products))
 
     def _pairs(self, codes: Value, x: Value) -> Value:
@@ -175,13 +178,14 @@ class Emitter:
         low = b.mul(b.and_(codes, filled(SHORTS, 255)), b.ashr(b.shl(x, eight), eight))
         return b.add(low, b.mul(b.lshr(codes, eight), b.ashr(x, eight)))
 
-    def _widen(self, sums: Value, factor: int) -> Value:
-        """Neighbouring 16-bit numbers added, times a factor."""
+    def _widen(self, x: Value, y: Value) -> Value:
+        """16-bit numbers multiplied, with neighbours added."""
         b = self.ir
         if INSTRUCTION_SET != "portable":
-            return self._x86("pmaddw.d", "pmadd.wd", INTS, sums, filled(SHORTS, factor))
-        sums, sixteen = b.bitcast(sums, INTS), filled(INTS, 16)
-        return b.mul(b.add(b.ashr(b.shl(sums, sixteen), sixteen), b.ashr(sums, sixteen)), filled(INTS, factor))
+            return self._x86("pmaddw.d", "pmadd.wd", INTS, x, y)
+        words, sixteen = [b.bitcast(own, INTS) for own in (x, y)], filled(INTS, 16)
+        low, high = ([b.ashr(own, sixteen) for own in half] for half in ([b.shl(w, sixteen) for w in words], words))
+        return b.add(b.mul(*low), b.mul(*high))
 
     def _pinned(self, value: Value) -> Value:
         """The value, through an empty instruction. LLVM would regroup the sums token by token, and spill every quad."""
