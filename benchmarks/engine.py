@@ -78,25 +78,18 @@ def greedy_tokens(engine: LocalEngine) -> list[int]:
     ]
 
 
-class Transformers:
-    """Its speeds, in tokens a second."""
+def transformers_speed(folder: str) -> Callable[[], float]:
+    import transformers
 
-    def __init__(self, folder: str, device: str, dtype: torch.dtype) -> None:
-        import transformers
+    model: Any = transformers.AutoModelForImageTextToText.from_pretrained(folder, dtype=torch.float32)
 
-        self._model = transformers.AutoModelForImageTextToText.from_pretrained(folder, dtype=dtype).to(device)
-        self._seconds(16, 2)
-
-    def _seconds(self, read: int, written: int) -> float:
-        start, prompt = time.perf_counter(), torch.arange(read, device=self._model.device)[None] % 500
-        self._model.generate(prompt, min_new_tokens=written, max_new_tokens=written, do_sample=False).cpu()
+    def seconds(tokens: int) -> float:
+        start = time.perf_counter()
+        model.generate(torch.arange(16)[None], min_new_tokens=tokens, max_new_tokens=tokens, do_sample=False)
         return time.perf_counter() - start
 
-    def writing(self) -> float:
-        return 16 / (self._seconds(16, 17) - self._seconds(16, 1))
-
-    def reading(self) -> float:
-        return 4000 / self._seconds(4000, 1)
+    seconds(1)
+    return lambda: 16 / (seconds(17) - seconds(1))
 
 
 def main() -> None:
@@ -139,8 +132,8 @@ def main() -> None:
             if re.search(options.only, label):
                 compare(label, options.rounds, *sides)
         if options.transformers:
-            theirs = Transformers(options.transformers, "cpu", torch.float32)
-            compare("Tokens/s, and transformers' in float32", options.rounds, speed(), theirs.writing)
+            theirs = transformers_speed(options.transformers)
+            compare("Tokens/s, and transformers' in float32", options.rounds, speed(), theirs)
 
 
 if __name__ == "__main__":

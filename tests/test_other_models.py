@@ -25,7 +25,7 @@ SMOLVLM, SMOLLM = "HuggingFaceTB/SmolVLM2-256M-Video-Instruct", "HuggingFaceTB/S
 
 @pytest.fixture(scope="module")
 def toy():
-    return load_other(locate(str(TOY / "model")), ModelSettings())
+    return load_other(locate(str(TOY / "model")), ModelSettings(), ())
 
 
 @pytest.fixture(scope="module")

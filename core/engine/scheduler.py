@@ -25,7 +25,7 @@ class Pace(NamedTuple):
     running: int = MAX_RUNNING  # sequences that are written at once
 
 
-CPU_PACE, GPU_PACE = Pace(192, 11), Pace(2048, 15)
+CPU_PACE, GPU_PACE = Pace(192, 11), Pace(2048, 32)
 
 
 class Scheduler:

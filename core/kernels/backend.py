@@ -11,8 +11,6 @@ from core.kernels.state import AttentionState, DeltaState
 from core.weights.stored import Stored
 
 Linear = Callable[[Tensor], Tensor]
-Piece = Callable[..., Sequence[Tensor]]
-"""A function of tensors alone, which may be run twice. The first has a row for each token, and so fixes all shapes."""
 
 
 class Matrix(Protocol):
@@ -62,9 +60,6 @@ class Backend(Protocol):
 
     def bytes_for(self, stored: Stored) -> int:
         """The memory that `matrix` needs for this tensor."""
-
-    def replayable(self, piece: Piece) -> Piece:
-        """The same function, made cheap to call again and again."""
 
     def rms_norm(self, x: Tensor, weight: Tensor, eps: float) -> Tensor: ...
 

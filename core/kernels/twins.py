@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from core.kernels.backend import DeltaWeights, Piece
+from core.kernels.backend import DeltaWeights
 from core.kernels.state import AttentionState, DeltaState
 from core.weights.stored import Stored
 
@@ -24,8 +24,6 @@ class DenseMatrix:
 
     def by_experts(self, x: Tensor, experts: int, chosen: Tensor) -> Tensor:
         stack = self.weight.unflatten(0, (experts, -1))
-        if x.is_cuda and torch.cuda.is_current_stream_capturing():  # a graph cannot ask which were chosen
-            return (stack[chosen] @ x[..., None])[..., 0]
         used, counts = (found.tolist() for found in chosen.unique_consecutive(return_counts=True))
         return torch.cat([F.linear(own, stack[n]) for n, own in zip(used, x.split_with_sizes(counts), strict=True)])
 
@@ -36,7 +34,7 @@ class DenseMatrix:
         return DenseMatrix(self.weight[:count], None if self.bias is None else self.bias[:count])
 
 
-@dataclass
+@dataclass(frozen=True)
 class TorchBackend:
     """See `Backend` for what each operation means. Quantised weights are widened to `dtype`."""
 
@@ -56,9 +54,6 @@ class TorchBackend:
 
     def bytes_for(self, stored: Stored) -> int:
         return stored.size * self.dtype.itemsize
-
-    def replayable(self, piece: Piece) -> Piece:
-        return piece
 
     def rms_norm(self, x: Tensor, weight: Tensor, eps: float) -> Tensor:
         return F.rms_norm(x.float(), weight.shape, weight, eps).to(x.dtype)

@@ -8,7 +8,7 @@ import torch
 from gguf import GGMLQuantizationType as Kind
 from torch import Tensor
 
-from core.kernels.backend import DeltaWeights, Linear, Piece
+from core.kernels.backend import DeltaWeights, Linear
 from core.kernels.cpu import attention, delta, pointwise
 from core.kernels.cpu.packing import layout_of, tile_bytes
 from core.kernels.cpu.products import PackedMatrix
@@ -37,9 +37,6 @@ class CpuBackend:
 
     def bytes_for(self, stored: Stored) -> int:
         return stored.rows * tile_bytes(layout_of(self.weight_kind or stored.kind), stored.columns) // LANES
-
-    def replayable(self, piece: Piece) -> Piece:
-        return piece
 
     def rms_norm(self, x: Tensor, weight: Tensor, eps: float) -> Tensor:
         out = np.empty(x.shape, np.float32)

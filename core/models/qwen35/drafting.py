@@ -33,7 +33,7 @@ class DraftHead:
 
     def remember(self, embeddings: Tensor, hidden: Tensor, batch: Batch, states: list[AttentionState]) -> None:
         """Keep up with the model. `hidden` holds the state before each token; only keys and values are needed."""
-        _, k, v, _ = self.layer.project(self._joined(embeddings, hidden), batch.cos, batch.sin)
+        _, k, v, _ = self.layer.project(self._joined(embeddings, hidden), batch)
         for share in batch.shares(states, k, v):
             self.ops.append(*share)
 

@@ -8,7 +8,6 @@ from pydantic import ValidationError
 
 from core.errors import LoadError
 from core.kernels.backend import Backend
-from core.kernels.cuda import CudaBackend
 from core.kernels.twins import TorchBackend
 from core.models.base import Adapters, LoadedModel
 from core.models.placement import gpu_dtype, place
@@ -118,8 +117,7 @@ def build(name: str, checkpoint: Checkpoint, weights: Weights) -> Qwen35:
 def _backend(device: torch.device, wanted: str, stored: str | None) -> Backend:
     """On a CPU, float32 means plain PyTorch; a 16-bit type is how the kernels then keep every weight."""
     if device.type != "cpu" or wanted == "float32":
-        kind = CudaBackend if device.type == "cuda" else TorchBackend
-        return kind(device, gpu_dtype(device, stored) if wanted == "auto" else getattr(torch, wanted))
+        return TorchBackend(device, gpu_dtype(device, stored) if wanted == "auto" else getattr(torch, wanted))
     from core.kernels.cpu.backend import CpuBackend
 
     return CpuBackend({"bfloat16": Kind.BF16, "float16": Kind.F16}.get(wanted))

@@ -33,7 +33,6 @@ class GatedDeltaNet:
             key_size=config.linear_key_head_dim,
             eps=config.rms_norm_eps,
         )
-        self._advance = self.ops.replayable(self._advanced)
 
     def new_state(self) -> DeltaState:
         config, zeros = self.config, self.weights.conv.new_zeros
@@ -49,12 +48,7 @@ class GatedDeltaNet:
         return state.advance(projected, self._rule)
 
     def _rule(self, projected: Tensor, state: DeltaState) -> Tensor:
-        out, state.window, state.matrix = self._advance(projected, state.window, state.matrix)
-        return out
-
-    def _advanced(self, projected: Tensor, window: Tensor, matrix: Tensor) -> Sequence[Tensor]:
-        state = DeltaState(window, matrix)
-        return self.ops.gated_delta(projected, self.weights, state), state.window, state.matrix
+        return self.ops.gated_delta(projected, self.weights, state)
 
 
 class GatedAttention:

@@ -7,7 +7,6 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from core.kernels.cuda import GRAPH_TOKENS
 from core.kernels.state import DeltaState
 from core.models.base import Chunk, Output, Run
 from core.models.qwen35.batch import State
@@ -32,8 +31,7 @@ class Qwen35:
         self._lm_head = text.lm_head.first_rows(vocabulary)
 
     def warm_up(self) -> None:
-        for tokens in (1, 2 * GRAPH_TOKENS) if self.text.ops.device.type == "cuda" else (1,):
-            self.step([Run(Chunk([0] * tokens), self.new_state())])
+        self.step([Run(Chunk([0]), self.new_state())])
         if self.visual:
             unit = self.visual.config.unit
             list(self.visual(np.zeros((1, unit, unit, 3), np.uint8)))

@@ -22,17 +22,13 @@ class Layer:
             GatedDeltaNet(config, weights / "linear_attn") if linear else GatedAttention(config, weights / "self_attn")
         )
         self.mlp = Experts(config, weights / "mlp") if config.num_experts else Mlp(weights / "mlp")
-        self.project, self._finish = self.ops.replayable(self._projected), self.ops.replayable(self._finished)
 
     def __call__(self, x: Tensor, batch: Batch, states: Sequence[object]) -> Tensor:  # x: [tokens, hidden]
-        return self._finish(x, batch.each(self.mixer.mix, states, *self.project(x, batch.cos, batch.sin)))[0]
+        x = x + self.mixer.out_proj(batch.each(self.mixer.mix, states, *self.project(x, batch)))
+        return x + self.mlp(self.ops.rms_norm(x, self.post_attention_layernorm, self.eps))
 
-    def _projected(self, x: Tensor, cos: Tensor, sin: Tensor) -> Sequence[Tensor]:
-        return self.mixer.project(self.ops.rms_norm(x, self.input_layernorm, self.eps), cos, sin)
-
-    def _finished(self, x: Tensor, mixed: Tensor) -> Sequence[Tensor]:
-        x = x + self.mixer.out_proj(mixed)
-        return [x + self.mlp(self.ops.rms_norm(x, self.post_attention_layernorm, self.eps))]
+    def project(self, x: Tensor, batch: Batch) -> Sequence[Tensor]:
+        return self.mixer.project(self.ops.rms_norm(x, self.input_layernorm, self.eps), batch.cos, batch.sin)
 
 
 class Rotary:
