@@ -56,7 +56,7 @@ def test_schemathesis_finds_no_server_error(address, mode):
     @hypothesis.given(st.data())
     def fuzz(operation, data):
         case = data.draw(operation.as_strategy(generation_mode=mode))
-        case.call_and_validate(checks=[schemathesis.checks.not_a_server_error])
+        case.call_and_validate(checks=[schemathesis.checks.not_a_server_error], timeout=120)
 
     for operation in posted:
         fuzz(operation)
