@@ -51,7 +51,7 @@ def eventually(condition, seconds=30):
 def served(host, **settings):
     from ui.server import serving
 
-    with serving(host, ServerSettings(port=free_port(), no_browser=True, **settings)) as address:
+    with serving(host, ServerSettings(no_browser=True, **{"port": free_port()} | settings)) as address:
         yield address.rstrip("/")
 
 

@@ -6,7 +6,7 @@ const mark = (name, on) => document.querySelector("#page").toggleAttribute(`data
 const PAGE = 50;
 let most = PAGE;
 let chosen; // the chat whose menu was opened last
-let timer;
+let deleted = []; // those that Undo would bring back
 
 function age(seconds) {
   const days = (new Date().setHours(0, 0, 0, 0) - seconds * 1000) / 86400000;
@@ -42,8 +42,10 @@ function show() {
   mark("keeps", keeps);
   mark("temporary", temporary && keeps);
   const address = new URL(location);
-  if (open) address.searchParams.set("chat", open);
-  else address.searchParams.delete("chat");
+  for (const [name, value] of [["chat", open], ["temporary", temporary && keeps && "1"]]) {
+    if (value) address.searchParams.set(name, value);
+    else address.searchParams.delete(name);
+  }
   history.replaceState(null, "", address);
   const rows = chats.flatMap((chat, at) =>
     at && age(chats[at - 1].updated) === age(chat.updated) ? [row(chat)] : [make("h3", { textContent: age(chat.updated) }), row(chat)],
@@ -76,18 +78,20 @@ function prompt(title, text, verb, save) {
 
 function remove(chat) {
   act("delete", chat.id);
-  part(".undo").hidden = false;
-  part(".undo button").onclick = () => {
-    part(".undo").hidden = true;
-    open("undo", chat.id);
-  };
-  clearTimeout(timer);
-  timer = setTimeout(() => (part(".undo").hidden = true), 1000 * (props.value.undo_seconds - 2));
+  showDeleted([...deleted, chat.id]);
+  setTimeout(() => showDeleted(deleted.filter((id) => id !== chat.id)), 1000 * (props.value.undo_seconds - 2));
 }
 
-document.addEventListener("click", ({ target }) => {
+function showDeleted(chats) {
+  deleted = chats;
+  part(".undo").hidden = !chats.length;
+  part(".undo span").textContent = chats.length > 1 ? `${chats.length} chats deleted` : "Chat deleted";
+}
+
+document.addEventListener("click", ({ target, detail }) => {
   const button = target.closest(".transcript .actions button[class*=turn-]");
-  if (button) {
+  // A second click would start a reply over; arrows may be clicked as fast as one likes.
+  if (button && (detail < 2 || button.matches(".branch"))) {
     const [action, turn] = [button.classList[0], Number(button.classList[1].slice(5))];
     const typed = button.closest(".question")?.querySelector(".typed")?.textContent ?? "";
     if (action === "edit") prompt("Edit message", typed, "Send", (text) => act(action, turn, text));
@@ -100,6 +104,10 @@ document.addEventListener("click", ({ target }) => {
   if (target.closest("#chats .menu > *")) part(".menu").hidePopover();
   if (target.closest("#chats .rename")) prompt("Rename chat", chosen.title, "Save", (text) => act("rename", chosen.id, text));
   if (target.closest("#chats .delete")) remove(chosen);
+  if (target.closest("#chats .undo button")) {
+    act("undo", deleted);
+    showDeleted([]);
+  }
 });
 document.addEventListener("keydown", (event) => {
   if (event.key === "Enter" && event.target === part("textarea") && !event.shiftKey && !event.isComposing) {
@@ -117,6 +125,9 @@ part("input").addEventListener("input", (event) => {
   clearTimeout(typing);
   typing = setTimeout(look, 150, PAGE);
 });
-addEventListener("popstate", () => act("open", new URL(location).searchParams.get("chat")));
+addEventListener("popstate", () => {
+  const address = new URL(location).searchParams;
+  act(address.has("temporary") ? "temporary" : "open", address.get("chat"));
+});
 watch("value", show);
 show();

@@ -80,8 +80,9 @@
     if (event.target.closest("#message .stop-button") && event.detail > 1) event.stopPropagation();
   });
   // Esc closes what lies over the page, or else stops the reply.
-  listen("keydown", ({ key, isComposing }) => {
-    if (key !== "Escape" || isComposing || document.querySelector("dialog[open], :popover-open")) return;
+  listen("keydown", ({ key, isComposing, target }) => {
+    if (key !== "Escape" || isComposing || target.type === "search") return;
+    if (document.querySelector("dialog[open], :popover-open")) return;
     const first = ["#settings.open .toggle-button", "[data-drawer] #chats .shade", "#message .stop-button"];
     first.map((name) => document.querySelector(name)).find(Boolean)?.click();
   });

@@ -51,8 +51,12 @@ class Chat(Listed, frozen=True):
 
     @property
     def branch(self) -> list[Turn]:
+        return self.branch_to(self.leaf)
+
+    def branch_to(self, last: int) -> list[Turn]:
+        """Empty if the chat has no such turn."""
         by_id, found = {turn.id: turn for turn in self.turns}, []
-        turn = by_id.get(self.leaf)
+        turn = by_id.get(last)
         while turn:
             found.append(turn)
             turn = None if turn.parent is None else by_id[turn.parent]

@@ -19,7 +19,7 @@ from tests.toy import MEDIA
 def own_home(loaded, tmp_path, monkeypatch):
     """A server that has no chats yet, and its MULL_HOME."""
     monkeypatch.setenv("MULL_HOME", str(tmp_path))
-    monkeypatch.setattr("ui.chat.desk.UNDO_SECONDS", 3)
+    monkeypatch.setattr("ui.chat.desk.UNDO_SECONDS", 5)
     with served(host_of(loaded)) as address:
         yield address, tmp_path
 
@@ -96,6 +96,8 @@ def test_a_temporary_chat_leaves_nothing(visit, own_home, tmp_path_factory):
     picture.write_bytes((MEDIA / "red-top.png").read_bytes())
     chat = visit(address)
     click(chat, "Temporary chat")
+    expect(chat.page.locator(".temporary-mark")).to_be_visible()
+    chat.page.reload()
     expect(chat.page.locator(".temporary-mark")).to_be_visible()
     chat.attach(picture)
     chat.ask("Describe the picture.")
@@ -178,6 +180,38 @@ def test_shift_enter_and_an_ime_do_not_send(chat):
     chat.page.wait_for_timeout(500)
     expect(chat.box).to_have_value("a\n")
     expect(chat.questions).to_have_count(0)
+
+
+def test_each_of_two_windows_goes_on_from_what_it_shows(visit, server):
+    one, other = visit(server), visit(server)
+    one.ask("My name is Ada.")
+    other.page.goto(one.page.url)
+    expect(other.end).to_be_visible()
+    click(one, "Edit")
+    fill_dialog(one, "My name is Ben.")
+    expect(one.questions).to_have_text(["My name is Ben."])
+    expect(one.end).to_be_visible()
+    other.ask("What is my name?")
+    expect(other.answer).to_have_text("Your name is Ada.")
+    option(one, "Delete")
+    expect(one.questions).to_have_count(0)
+    for chat in (one, other):
+        chat.attach(MEDIA / "red-top.png")
+    one.ask("Describe the picture.")
+    other.send("Where is the shape?")
+    expect(other.page.get_by_role("alert")).to_contain_text("deleted in another window")
+    other.box.press("Enter")
+    expect(other.answer).to_contain_text("top")
+
+
+def test_an_open_page_keeps_its_chat_through_a_restart(visit, loaded):
+    with served(host_of(loaded)) as address:
+        chat = visit(address)
+        chat.ask("My name is Ada.")
+    with served(host_of(loaded), port=address.rpartition(":")[2]):
+        chat.ask("What is my name?")
+        expect(chat.answer).to_have_text("Your name is Ada.")
+        chat.page.goto("about:blank")
 
 
 ENDLESS = """

@@ -33,6 +33,7 @@ class Visit:
     owner: str = ""
     chat: str = field(default_factory=new_id)
     temporary: bool = False
+    last: int | None = None  # the last turn that the page shows; another page may have gone elsewhere in the chat
     view: int = 0  # counts what the page has been given to show, so that whoever follows an older view can leave
     search: str = ""
     most: int = 50  # chats in the list
@@ -75,6 +76,7 @@ class Desk:
         self.leave(visit)
         found = self.keeps and self.kept.chat(visit.owner, chat)
         visit.chat, visit.temporary = chat if found else new_id(), not found and (temporary or not self.keeps)
+        visit.last = found.leaf if found else None
         visit.owner = visit.owner if self.keeps else visit.owner or new_id()
         if chat and not found:
             raise RequestError("There is no chat at this address; it may have been deleted. This is a new one.")
@@ -93,16 +95,18 @@ class Desk:
         """A question that is refused changes nothing."""
         if (live := self.replies.of(visit.chat)) and live.busy and not live.stopped:
             raise RequestError("The model is still replying: wait for it, or press Stop, and then send this.")
-        self._add(visit, settings, self._branch(visit), text, attachments)
+        self._add(visit, settings, [] if visit.last is None else self._branch(visit, visit.last), text, attachments)
 
     def ask_again(self, visit: Visit, settings: Settings, turn: int, text: str | None = None) -> None:
         """Make a branch beside a turn: with another text for its question, or the same."""
-        *earlier, old = self._branch(visit, turn)
+        *earlier, old = self._branch(visit, turn, ending=False)
         if text is not None and not text.strip() and not old.files:
             raise RequestError("The edited message is empty: write something, or cancel.")
         self._add(visit, settings, earlier, old.question if text is None else text, self.attachments(visit, old))
 
     def carry_on(self, visit: Visit, settings: Settings, turn: int) -> None:
+        if not (chat := self.chat(visit)) or chat.leaf != turn:
+            raise RequestError("This chat has gone on in another window. This is how it stands now.")
         *earlier, last = self._branch(visit, turn)
         ask = self._ask(visit, settings, self._messages(visit, earlier) + self._exchange(visit, last))
         self.replies.keep(visit.chat, LiveReply(self.store(visit), last, ask, self.replies.started(ask)))
@@ -112,19 +116,18 @@ class Desk:
         if chat := self.chat(visit):
             self.store(visit).show(chat, turn)
 
-    def _branch(self, visit: Visit, until: int | None = None) -> list[Turn]:
+    def _branch(self, visit: Visit, until: int, *, ending: bool = True) -> list[Turn]:
         """A reply that still runs is ended first, so that it enters the history as it ended."""
-        self.replies.end(visit.chat)
-        branch = chat.branch if (chat := self.chat(visit)) else []
-        if until is None:
-            return branch
-        if until not in (ids := [turn.id for turn in branch]):
-            raise RequestError("This chat was changed in another window: reload the page.")
-        return branch[: ids.index(until) + 1]
+        if ending:
+            self.replies.end(visit.chat)
+        if not (chat := self.chat(visit)) or not (branch := chat.branch_to(until)):
+            raise RequestError("This chat was deleted in another window. Send again to start a new one.")
+        return branch
 
     def _add(
         self, visit: Visit, settings: Settings, earlier: Sequence[Turn], text: str, files: Sequence[Attachment]
     ) -> None:
+        self.replies.end(visit.chat)
         store, history = self.store(visit), self._messages(visit, earlier)
         if not earlier and not self.chat(visit):
             visit.chat = new_id()  # the one before may have been deleted in another window

@@ -48,6 +48,7 @@ def _chatbot(name: str) -> gr.Chatbot:
 class ChatPage:
     def __init__(self, host: Host, desk: Desk) -> None:
         self.host, self.desk = host, desk
+        self._taken: dict[str, Path] = {}  # where the store keeps each upload, which another page may have attached too
 
     def build(self) -> gr.Blocks:
         with gr.Blocks(title="Mull", fill_height=True, fill_width=True, analytics_enabled=False) as blocks:
@@ -84,7 +85,7 @@ class ChatPage:
     def _connect(self, blocks: gr.Blocks) -> None:
         controls, status = self.controls, StatusView(self.host)
         chat: Any = [self.history, self.live, self.message, self.answer_now, self.problem, self.chats]
-        values: Any = {self.visit, *controls.inputs}
+        values: Any = {self.visit, self.chats, *controls.inputs}
         changes = [
             blocks.load(self.arrive, self.visit, chat, **_QUIET),
             self.message.submit(self.send, values | {self.message}, chat, **_QUIET),
@@ -125,6 +126,7 @@ class ChatPage:
         visit.view += 1
         live = self.desk.replies.of(visit.chat)  # before the store is read: an ended reply is saved, and then let go
         turns, rows = placed(chat) if (chat := self.desk.chat(visit)) else [], []
+        visit.last = turns[-1].turn.id if turns else None
         for own in turns:
             rows += question_rows(own, self.desk.attachments(visit, own.turn))
             rows += reply_rows(own.turn) if own is not turns[-1] else []
@@ -132,6 +134,12 @@ class ChatPage:
         buttons = self._buttons(busy=bool(live and live.busy), **updates.pop(self.message, {}))
         updates |= {self.history: rows, self.live: latest, self.chats: self._list(visit), self.message: buttons}
         updates[self.answer_now] = gr.update(visible=False)
+
+    def _rejoin(self, values: Values) -> None:
+        """After a restart, only the page knows which chat it shows."""
+        visit, shown = values[self.visit], values[self.chats]
+        if shown and not visit.view:
+            self.desk.open(visit, str(shown["open"] or ""), temporary=bool(shown["temporary"]))
 
     def _list(self, visit: Visit) -> dict[str, Any]:
         found = self.desk.kept.listed(visit.owner, visit.search, visit.most + 1) if self.desk.keeps else []
@@ -148,7 +156,8 @@ class ChatPage:
     def arrive(self, visit: Visit, request: gr.Request) -> Updates:
         with self._changing(visit) as updates:
             if not self.desk.chat(visit):  # a quick first question may have come before this
-                self.desk.open(visit, dict(request.query_params).get("chat", ""))
+                address = dict(request.query_params)
+                self.desk.open(visit, address.get("chat", ""), temporary=address.get("temporary") == "1")
         return updates
 
     def send(self, values: Values) -> Updates:
@@ -156,12 +165,17 @@ class ChatPage:
         if not draft["text"].strip() and not draft["files"]:
             return {self.problem: ""}
         with self._changing(visit) as updates:
-            attachments = [Attachment.from_path(file) for file in draft["files"]]
+            self._rejoin(values)
+            attachments = [
+                Attachment(Path(file) if Path(file).exists() else self._taken.get(file, Path(file)), Path(file).name)
+                for file in draft["files"]
+            ]
             for attachment in attachments:
                 open_media(attachment)  # a wrong file is refused even while there is no model
             self.desk.ask(visit, partial(self.controls.request, values), draft["text"], attachments)
-            for file in draft["files"]:  # the store has them now, and deletes them with their chat
-                Path(file).unlink(missing_ok=True)
+            for file, attachment in zip(draft["files"], attachments, strict=True):
+                self._taken[file] = self.desk.store(visit).files.path(attachment.digest)
+                Path(file).unlink(missing_ok=True)  # so that no copy outlives its chat
             updates[self.message] = {"value": None}
         return updates
 
@@ -169,14 +183,16 @@ class ChatPage:
         example = examples_for(self.host.status.model)[event.index]
         files = [Attachment.from_path(FOLDER / example["file"])] if "file" in example else []
         with self._changing(values[self.visit]) as updates:
+            self._rejoin(values)
             self.desk.ask(values[self.visit], partial(self.controls.request, values), example["text"], files)
         return updates
 
     def act(self, values: Values, event: gr.EventData) -> Updates:
-        """A button of the list or of the transcript. `subject` is a chat or a turn."""
+        """A button of the list or of the transcript. `subject` is a chat or a turn; for `undo`, some chats."""
         desk, visit, settings = self.desk, values[self.visit], partial(self.controls.request, values)
         subject, text = event.subject, event.text
         with self._changing(visit) as updates:
+            self._rejoin(values)
             match event.action:
                 case "open" | "temporary":
                     desk.open(visit, subject or "", temporary=event.action == "temporary")
@@ -185,8 +201,8 @@ class ChatPage:
                 case "delete":
                     desk.delete(visit, subject)
                 case "undo":
-                    desk.kept.set_deleted(visit.owner, subject, deleted=False)
-                    desk.open(visit, subject)
+                    for chat in subject:
+                        desk.kept.set_deleted(visit.owner, chat, deleted=False)
                 case "retry" | "edit":
                     desk.ask_again(visit, settings, subject, text)
                 case "continue":
