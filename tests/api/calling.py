@@ -56,6 +56,10 @@ def about(part, question="Describe the picture."):
     return [{"role": "user", "content": [part, {"type": "text", "text": question}]}]
 
 
+def picture_at(url):
+    return about({"type": "image_url", "image_url": {"url": url}})
+
+
 def raw(question, *, thinking=False):
     opening = f"<|im_start|>user\n{question}<|im_end|>\n<|im_start|>assistant\n<think>\n"
     return opening if thinking else opening + "\n</think>\n\n"

@@ -22,6 +22,7 @@ from ui.chat.controls import Controls, Values
 from ui.chat.desk import UNDO_SECONDS, Desk, Visit
 from ui.chat.examples import FOLDER, examples_for
 from ui.chat.markdown import LATEX_DELIMITERS
+from ui.chat.replies import LiveReply
 from ui.chat.status import StatusView, status_value
 from ui.chat.transcript import placed, question_rows, reply_rows
 from ui.chat.widgets import widget
@@ -175,7 +176,7 @@ class ChatPage:
             self.desk.ask(visit, partial(self.controls.request, values), draft["text"], attachments)
             for file, attachment in zip(draft["files"], attachments, strict=True):
                 self._taken[file] = self.desk.store(visit).files.path(attachment.digest)
-                Path(file).unlink(missing_ok=True)  # so that no copy outlives its chat
+                self._discard(file)
             updates[self.message] = {"value": None}
         return updates
 
@@ -219,8 +220,13 @@ class ChatPage:
         with self._changing(visit) as updates:
             if self.desk.keeps:
                 self.desk.open(visit, read_archive(self.desk.kept, visit.owner, Path(file)))
-        Path(file).unlink(missing_ok=True)
+        self._discard(file)
         return updates
+
+    def _discard(self, upload: str) -> None:
+        """So that no copy outlives its chat. The page names the file, so nothing but an upload is ever deleted."""
+        if (path := Path(upload).resolve()).is_relative_to(Path(self.message.GRADIO_CACHE).resolve()):
+            path.unlink(missing_ok=True)
 
     def stop(self, visit: Visit) -> None:
         if live := self.desk.replies.of(visit.chat):
@@ -232,16 +238,16 @@ class ChatPage:
 
     async def follow(self, visit: Visit) -> AsyncIterator[Updates]:
         """Show the latest reply as it grows, until the page shows something else."""
-        view = visit.view
+        view, live = visit.view, self.desk.replies.of(visit.chat)
         try:
-            async for updates in self._growth(visit, view):
+            async for updates in self._growth(visit, view, live):
                 yield updates
         finally:
-            if visit.temporary and view == visit.view:  # the page has gone, and nobody can come back to this chat
-                self.stop(visit)
+            if live and visit.temporary and view == visit.view:  # the page has gone, and nobody can come back
+                live.stop()
 
-    async def _growth(self, visit: Visit, view: int) -> AsyncIterator[Updates]:
-        live, shown = self.desk.replies.of(visit.chat), dict[Any, str]()
+    async def _growth(self, visit: Visit, view: int, live: LiveReply | None) -> AsyncIterator[Updates]:
+        shown: dict[Any, str] = {}
         while view == visit.view:
             turn = live.turn if live else chat.branch[-1] if (chat := self.desk.chat(visit)) else None
             busy = bool(live and turn and turn.reply.state == "writing")
