@@ -12,12 +12,11 @@ from cachetools import LRUCache, cachedmethod
 from core.attachment import Attachment
 from core.errors import ContextError, MediaError, RequestError, SettingError
 from core.prompt.chat import Chat, ChatTemplate, Parts, is_question
-from core.prompt.segments import Eyes, Prompt, Segment, Text, View, opens_thinking
+from core.prompt.segments import MAX_CHARACTERS_PER_TOKEN, Eyes, Prompt, Segment, Text, View, opens_thinking
 from core.prompt.tokenizer import MARK, Tokenizer, cleaned
 from core.reply.reasoning import CLOSE, OPEN, split_reasoning
 from core.request import Detail, Message, RawPrompt, Request
 
-MAX_CHARACTERS_PER_TOKEN = 32  # no real text comes near, so a longer one is refused without being tokenised
 DECODED_BYTES = 128_000_000
 
 

@@ -5,7 +5,10 @@ from dataclasses import dataclass, field, replace
 from typing import Any, Protocol, TypeVar
 
 from core.attachment import Attachment
+from core.reply.reasoning import OPEN
 from core.request import Detail
+
+MAX_CHARACTERS_PER_TOKEN = 32  # no real text comes near, so what is longer need not be tokenised
 
 
 @dataclass(frozen=True)
@@ -65,7 +68,7 @@ class Prompt:
 
 
 def opens_thinking(text: str) -> bool:
-    return text.rstrip().endswith("<think>")
+    return text.rstrip().endswith(OPEN)
 
 
 class View(Protocol):
