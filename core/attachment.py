@@ -9,6 +9,9 @@ from typing import BinaryIO
 
 from core.errors import MediaError
 
+Span = tuple[float, float]
+"""From and to, in seconds."""
+
 
 @dataclass(frozen=True)
 class Attachment:
@@ -16,6 +19,10 @@ class Attachment:
 
     source: Path | bytes = field(repr=False)
     name: str
+    span: Span | None = None
+    """Of a clip, only this stretch is seen."""
+    page: int | None = None
+    """Of a PDF, this page is seen as a picture. The first is 1."""
 
     @classmethod
     def from_path(cls, path: str | Path) -> "Attachment":
@@ -36,3 +43,8 @@ class Attachment:
         """SHA-256 of the bytes."""
         with self.open() as file:
             return hashlib.file_digest(file, "sha256").hexdigest()  # type: ignore[call-overload]
+
+    @property
+    def identity(self) -> str:
+        """Differs whenever the pixels may."""
+        return self.digest + (f" page {self.page}" if self.page else "") + (f" {self.span}" if self.span else "")

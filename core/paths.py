@@ -1,9 +1,15 @@
 """Where Mull reads its own files, and where it may write."""
 
+import atexit
 import os
+import shutil
+import tempfile
+from contextlib import suppress
+from functools import cache
 from pathlib import Path
 
 import platformdirs
+from filelock import FileLock
 
 ASSETS = Path(__file__).resolve().parent.parent / "assets"
 
@@ -11,3 +17,19 @@ ASSETS = Path(__file__).resolve().parent.parent / "assets"
 def home() -> Path:
     """The folder for everything that Mull keeps: `MULL_HOME`, or the system's place for application data."""
     return Path(os.environ.get("MULL_HOME") or platformdirs.user_data_path("mull", appauthor=False)).expanduser()
+
+
+@cache
+def scratch() -> Path:
+    """This process's folder for what must not outlive it. Those that killed processes left are erased here."""
+    for mark in Path(tempfile.gettempdir()).glob("mull-*/locked"):
+        with suppress(OSError):  # it is in use, or another user's
+            with FileLock(mark.with_name("lock"), blocking=False):
+                pass
+            shutil.rmtree(mark.parent)
+    folder = Path(tempfile.mkdtemp(prefix="mull-"))
+    (lock := FileLock(folder / "lock", thread_local=False)).acquire()
+    (folder / "locked").touch()
+    atexit.register(shutil.rmtree, folder, ignore_errors=True)
+    atexit.register(lock.release)
+    return folder

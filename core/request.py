@@ -12,6 +12,8 @@ from pydantic import BaseModel, ConfigDict, Field
 from core.attachment import Attachment
 
 DEFAULT_THINKING_BUDGET = 2048
+THINKING_LEVELS = {"Off": None, "Brief": 256, "Auto": DEFAULT_THINKING_BUDGET, "Long": -1}  # budgets
+DETAIL_LEVELS = {"Low": 0.25, "Normal": 1, "High": 4}  # times the usual budgets
 MOST_SEQUENCES, MOST_BEAMS, MOST_RUNNERS_UP = 64, 16, 100
 
 TokenId = Annotated[int, Field(ge=0)]
@@ -130,6 +132,12 @@ class Detail(Group):
     video_frames: int | None = Field(
         default=None, ge=1, le=768, description="Take this many frames, in place of `video_fps`."
     )
+
+    def scaled(self, times: float) -> Self:
+        """With both token budgets multiplied."""
+        least = {"picture_tokens": 4, "video_tokens": 32}
+        own = {name: max(round(tokens * times), least[name]) for name, tokens in self if name in least and tokens}
+        return self.model_copy(update=own)
 
 
 class Speed(Group):

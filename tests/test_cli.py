@@ -1,6 +1,8 @@
 """The command line, and the files that start Mull."""
 
 import os
+import re
+import shutil
 import socket
 import subprocess
 import sys
@@ -12,7 +14,8 @@ import pytest
 from typer.testing import CliRunner
 
 from tests.conftest import eventually, free_port
-from tests.toy import MEDIA
+from tests.pdfs import write_pdf
+from tests.toy import MEDIA, Q8_0
 from ui.cli.commands import commands
 
 ROOT = Path(__file__).parent.parent
@@ -33,6 +36,38 @@ def test_flags_beat_the_environment_wherever_they_stand():
     result = mull("--model", "demo", "ask", "Hello", "--no-think", MULL_MODEL="nothing")
     assert result.stdout == "Hello! How can I help?\n"
     assert "greets" not in result.stderr
+
+
+def test_ask_takes_a_scan(tmp_path):
+    scan = write_pdf(tmp_path / "scan.pdf", MEDIA / "red-top.png", size=(600, 480))
+    assert mull("ask", "Describe the picture.", scan, MULL_MODEL="demo").stdout == "A red shape at the top.\n"
+
+
+def test_models_are_listed_fetched_and_chosen(hub, tmp_path, monkeypatch):
+    monkeypatch.setenv("MULL_HOME", str(tmp_path))
+    hub.add("own/toy", {"toy-Q8_0.gguf": Q8_0})
+    assert "toy-Q8_0 is on this machine" in mull("models", "download", "own/toy:Q8_0").stderr
+    assert mull("models", "add", Q8_0.parent).exit_code == mull("models", "use", "own/toy:Q8_0").exit_code == 0
+    assert "There is no file or folder" in mull("models", "use", "nothing").stderr
+    listed = mull("models").stdout
+    assert re.search(r"own/toy:Q8_0 +\d MB +chosen", listed) and str(Q8_0) in listed and "Qwen/Qwen3.5-9B" in listed
+    assert "No mmproj file was found for toy-Q8_0" in mull("ask", "Hello").stderr
+    assert mull("models", "remove", Q8_0.parent).exit_code == 0 and str(Q8_0) not in mull("models").stdout
+    hub.repositories.clear()
+    shutil.rmtree(tmp_path / "hub")
+    assert "in place of the model chosen last" in mull("ask", "Hello").stderr
+
+
+def test_what_a_killed_process_left_is_erased_by_the_next(tmp_path):
+    def scratch_of(ending):
+        script = f"import os; from core.paths import scratch; print(scratch(), flush=True); {ending}"
+        run = subprocess.run(
+            [sys.executable, "-c", script], capture_output=True, text=True, env=os.environ | {"TMPDIR": str(tmp_path)}
+        )
+        return Path(run.stdout.strip())
+
+    assert scratch_of("os._exit(9)").parent == tmp_path and len(list(tmp_path.iterdir())) == 1
+    assert scratch_of("").parent == tmp_path and not list(tmp_path.iterdir())
 
 
 def test_limits_are_told():

@@ -18,8 +18,10 @@ from core.settings import ServerSettings
 from ui.api.routes import api_routes
 from ui.chat.desk import Desk
 from ui.chat.downloads import download_routes
-from ui.chat.page import ChatPage
-from ui.chat.theme import appearance
+from ui.common.manifest import manifest_routes
+from ui.common.theme import appearance
+from ui.models.routes import model_routes
+from ui.shell import build_page
 
 MAX_UPLOAD, LOOPBACK = "8gb", ("127.0.0.1", "::1", "localhost")
 # Whatever slips into a reply, the browser fetches nothing from elsewhere.
@@ -44,14 +46,15 @@ def serving(host: Host, settings: ServerSettings) -> Iterator[str]:
     """Serve in a thread, and give the address. It is Gradio's `launch` that serves, since a Space expects that."""
     _check_port(settings)
     desk = Desk(host, keeps=settings.host in LOOPBACK)
-    blocks = ChatPage(host, desk).build()
+    blocks = build_page(host, desk)
+    models = model_routes(host) if desk.keeps else []
     examples = Mount("/examples", StaticFiles(directory=ASSETS / "examples"))
     _, address, _ = blocks.launch(
         server_name=f"[{settings.host}]" if ":" in settings.host else settings.host,
         server_port=settings.port,
         inbrowser=not settings.no_browser,
         app_kwargs={
-            "routes": [*api_routes(host, settings), *download_routes(desk), examples],
+            "routes": [*api_routes(host, settings), *download_routes(desk), *manifest_routes(), *models, examples],
             "middleware": [Middleware(ContentPolicy)],
         },
         max_file_size=MAX_UPLOAD,

@@ -1,6 +1,6 @@
 // The list of chats, and the page's address. It also carries the transcript's buttons to Python.
 const part = (name) => element.querySelector(name);
-const make = (tag, properties) => Object.assign(document.createElement(tag), properties);
+const { make } = mull;
 const act = (action, subject = null, text = null) => trigger("select", { action, subject, text });
 const mark = (name, on) => document.querySelector("#page").toggleAttribute(`data-${name}`, on);
 const PAGE = 50;
@@ -21,7 +21,7 @@ function row(chat) {
     event.preventDefault();
     open("open", chat.id);
   });
-  const options = make("button", { textContent: "⋯", ariaLabel: "Options" });
+  const options = make("button", { textContent: "⋯", ariaLabel: `Options for ${chat.title}` });
   options.addEventListener("click", () => showMenu(chat, options.getBoundingClientRect()));
   const item = make("div", { className: "row" });
   item.append(link, options);
@@ -64,6 +64,7 @@ function open(action, chat) {
   history.pushState(null, "", location.href);
   act(action, chat);
   mark("drawer", false);
+  mull.showTab("chat");
   if (matchMedia("(hover)").matches) document.querySelector("#message textarea").focus();
 }
 

@@ -1,7 +1,8 @@
-// The header and the banner. Its event `apply` asks for the model to be loaded again.
+// The header and the banner. Its event `apply` asks for the model to be loaded again, and `input` how it stands.
 const part = (name) => element.querySelector(name);
 
 let dismissed;
+const said = () => part(".notices").textContent + part(".error").textContent;
 
 function show() {
   const status = props.value;
@@ -13,17 +14,23 @@ function show() {
   part("progress").hidden = !status.stage;
   if (status.fraction == null) part("progress").removeAttribute("value");
   else part("progress").value = status.fraction;
-  part(".banner").hidden = !((texts.notices && texts.notices !== dismissed) || status.error || status.stage);
-  part(".dismiss").hidden = Boolean(status.error || status.stage);
+  part(".banner").hidden = !status.stage && (!said() || said() === dismissed);
+  part(".dismiss").hidden = Boolean(status.stage || !status.model);
 }
 
 document.addEventListener("click", ({ target }) => {
+  if (target.matches("#header [role=tab]")) mull.showTab(target.dataset.tab);
   if (target.closest("#header .again")) trigger("apply");
   if (target.closest("#header .dismiss")) {
-    dismissed = part(".notices").textContent;
+    dismissed = said();
     show();
   }
   if (target.closest("#header .open-settings")) document.querySelector("#settings .toggle-button").click();
 });
+mull.hear("loading", () => {
+  dismissed = undefined;
+  trigger("input");
+});
+addEventListener("focus", () => trigger("input")); // the model may have been switched in another window
 watch("value", show);
 show();

@@ -26,6 +26,7 @@ MIGRATIONS = [
     -- A row for each turn, under its id; and one for each title, under minus its chat's number.
     CREATE VIRTUAL TABLE words USING fts5 (text, tokenize = 'unicode61 remove_diacritics 2');
     """,
+    "ALTER TABLE files ADD COLUMN span TEXT NOT NULL DEFAULT 'null'",
 ]
 
 

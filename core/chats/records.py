@@ -4,16 +4,19 @@ from typing import Literal
 
 from pydantic import BaseModel, Field
 
+from core.attachment import Span
+
 DIGEST = r"[0-9a-f]{64}"
 
 
-class Record(BaseModel, frozen=True):
+class Record(BaseModel, frozen=True, allow_inf_nan=False):
     pass
 
 
 class File(Record, frozen=True):
     name: str
     digest: str = Field(pattern=f"^{DIGEST}$")
+    span: Span | None = None
 
 
 class SavedReply(Record, frozen=True):
@@ -27,6 +30,10 @@ class SavedReply(Record, frozen=True):
     tokens: int = 0
     first_token_seconds: float = 0
     tokens_per_second: float = 0
+    context: int = 0  # of the model that wrote it
+    used: int = 0  # of that context, by the prompt and the reply
+    left_out: int = Field(default=0, ge=0)  # so many of the branch's first turns were not in the prompt
+    seen_at: str = ""  # the size at which the model got the branch's latest picture
 
 
 class Turn(Record, frozen=True):

@@ -1,5 +1,6 @@
 """The store of chats. Any thread may call it; each call is one transaction."""
 
+import json
 import re
 import sqlite3
 import threading
@@ -67,11 +68,9 @@ class ChatStore:
                 "SELECT id, parent, question, reply FROM turns WHERE chat = ? ORDER BY id", (chat,)
             ).fetchall()
             files = defaultdict(list)
-            attached = (
-                "SELECT turn, name, digest FROM files JOIN turns ON turn = id WHERE chat = ? ORDER BY files.rowid"
-            )
-            for turn, name, digest in database.execute(attached, (chat,)):
-                files[turn].append(File(name=name, digest=digest))
+            attached = "SELECT turn, name, digest, span FROM files JOIN turns ON turn = id WHERE chat = ?"
+            for turn, name, digest, span in database.execute(f"{attached} ORDER BY files.rowid", (chat,)):
+                files[turn].append(File(name=name, digest=digest, span=json.loads(span)))
         turns = tuple(
             Turn(
                 id=turn,
@@ -89,7 +88,7 @@ class ChatStore:
         with self._transaction() as database:
             for attachment in attachments:
                 self.files.add(attachment)
-            files = tuple(File(name=_text(attachment.name), digest=attachment.digest) for attachment in attachments)
+            files = tuple(File(name=_text(own.name), digest=own.digest, span=own.span) for own in attachments)
             if parent is None and not database.execute("SELECT 1 FROM chats WHERE id = ?", (chat,)).fetchone():
                 self._create(owner, chat, question.strip() or ", ".join(file.name for file in files))
             turn = self._insert(chat, Turn(id=0, parent=parent, question=_text(question), files=files))
@@ -174,7 +173,8 @@ class ChatStore:
         made = self._database.execute("INSERT INTO turns (chat, parent, question, reply) VALUES (?, ?, ?, ?)", values)
         turn = turn.model_copy(update={"id": made.lastrowid})
         self._database.executemany(
-            "INSERT INTO files VALUES (?, ?, ?)", [(turn.id, f.name, f.digest) for f in turn.files]
+            "INSERT INTO files VALUES (?, ?, ?, ?)",
+            [(turn.id, f.name, f.digest, json.dumps(f.span)) for f in turn.files],
         )
         self._index_turn(turn)
         return turn

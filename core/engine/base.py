@@ -3,7 +3,9 @@
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Protocol
 
+from core.attachment import Attachment
 from core.engine.stream import Stream
+from core.prompt.segments import Sight
 from core.request import Detail, Request
 from core.sampling.defaults import Defaults
 
@@ -43,6 +45,12 @@ class Engine(Protocol):
 
     def prompt_text(self, request: Request, marker: str) -> str:
         """A chat as its template writes it, with the marker for each attachment."""
+
+    def count(self, request: Request) -> int:
+        """The tokens in its prompt. Past the context, it raises `ContextError`."""
+
+    def sight(self, attachment: Attachment, detail: Detail) -> Sight:
+        """What a picture or a clip becomes in a prompt."""
 
     def forget(self, chat: str) -> None:
         """Erase what is cached for a chat, as soon as the step at hand is done."""

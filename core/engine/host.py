@@ -3,25 +3,26 @@
 PyTorch is imported only once loading begins, so that the page need not wait for it.
 """
 
+import contextlib
 import logging
 import threading
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING
+from functools import partial
 
 from core.engine.base import Engine, ModelInfo
 from core.engine.cache.chats import erase_files
 from core.engine.relevance import ChatEmbedder, ChatRanker, Embedder, Ranker
-from core.errors import HubError, LoadError, UnavailableError
+from core.errors import HubError, LoadError, MullError, UnavailableError
+from core.preferences import changing_preferences, read_preferences
 from core.progress import Progress, Report, silent
 from core.settings import ModelSettings
-
-if TYPE_CHECKING:
-    from core.models.base import LoadedModel
 
 CPU_MODEL, GPU_MODEL = "unsloth/Qwen3.5-2B-GGUF:Q4_K_M", "Qwen/Qwen3.5-4B"
 GPU_MODEL_BYTES = 11_500_000_000
 FALLBACKS = ("HuggingFaceTB/SmolVLM2-256M-Video-Instruct", "demo")
 DEMO_NOTE = "The demo model is a toy that knows only its examples."
+_FOR_ONE_MODEL: dict[str, object] = {"mmproj": None, "template": None, "lora": []}
 log = logging.getLogger("mull")
 
 
@@ -30,26 +31,32 @@ class Status:
     model: ModelInfo | None = None  # the one that answers, which goes on doing so while another loads
     progress: Progress | None = None
     error: str | None = None
-    fallback: str | None = None  # why the model is not the default one
+    fallback: str | None = None  # which model was wanted, and why it does not run
+    source: str = ""  # of the model, as `--model` takes it
 
     @property
     def notices(self) -> list[str]:
         """What a user should know about the model that runs."""
         if self.model is None:
             return []
-        stand_in = [f"Running {self.model.name} in place of Qwen3.5. {self.fallback}"] if self.fallback else []
+        stand_in = [f"Running {self.model.name} in place of {self.fallback}"] if self.fallback else []
         return [*stand_in, *([DEMO_NOTE] if self.model.name == "demo" else []), *self.model.notes]
+
+
+class _Superseded(BaseException):
+    """Ends a load that is no longer wanted, through whatever handles failures on its way."""
 
 
 class Host:
     def __init__(self, settings: ModelSettings) -> None:
         self.settings = settings
-        self._report: Report = silent
         self.status = Status(progress=Progress("Starting"))
         self._engine: Engine | None = None
         self._embedder: Embedder | None = None
         self._ranker: Ranker | None = None
-        self._loading = threading.Lock()
+        self._loading, self._latest = threading.Lock(), object()
+        self.try_again: Callable[[], object] = self.load_in_background
+        """Repeats the latest load."""
 
     @property
     def engine(self) -> Engine:
@@ -68,30 +75,37 @@ class Host:
         engine = self.engine
         return self._ranker or ChatRanker(engine)
 
-    def load(self, report: Report = silent) -> None:
-        """Load the named model, or the best default one to be had. A failure goes into `status`."""
-        if not self._loading.acquire(blocking=False):
-            return
-        try:
-            self._report = report
-            self.status = replace(self.status, progress=Progress("Starting"), error=None)
-            self._switch()
-        except Exception as error:
-            if not isinstance(error, LoadError):
-                log.debug("Loading failed", exc_info=error)
-            reason = (
-                str(error)
-                if isinstance(error, LoadError)
-                else f"The model could not be loaded ({error!r}): check its files."
-            )
-            self.status = replace(self.status, progress=None, error=reason)
-        finally:
-            self._loading.release()
+    def load(self, report: Report = silent, name: str | None = None, *, remember: bool = False) -> None:
+        """Load a model in place of the one that runs or loads. A failure goes into `status`, and the old one stays.
 
-    def load_in_background(self, report: Report = silent) -> threading.Thread:
+        Without a name it is the one in the settings, or else the last one chosen, or the best default to be had.
+        """
+        self.load_in_background(report, name, remember=remember).join()
+
+    def load_in_background(
+        self, report: Report = silent, name: str | None = None, *, remember: bool = False
+    ) -> threading.Thread:
         """The thread ends with the load, and so do the OpenMP threads it used, which would slow the engine's."""
-        self.status = replace(self.status, progress=self.status.progress or Progress("Starting"))
-        thread = threading.Thread(target=self.load, args=(report,), name="loader", daemon=True)
+        self._latest = ticket = object()
+        self.try_again = partial(self.load_in_background, silent, name, remember=remember)
+        self.status = replace(self.status, progress=Progress("Starting"), error=None)
+
+        def advance(progress: Progress) -> None:
+            if self._latest is not ticket:
+                raise _Superseded
+            self.status = replace(self.status, progress=progress)
+            report(progress)
+
+        def load() -> None:
+            with self._loading, contextlib.suppress(_Superseded):
+                error = self._switch(name, advance)
+                if name and remember and not error:
+                    with contextlib.suppress(MullError), changing_preferences() as preferences:
+                        preferences.model = name
+                if self._latest is ticket:
+                    self.status = replace(self.status, progress=None, error=error)
+
+        thread = threading.Thread(target=load, name="loader", daemon=True)
         thread.start()
         return thread
 
@@ -106,46 +120,68 @@ class Host:
         if engine:
             engine.close()
 
-    def _progress(self, progress: Progress) -> None:
-        self.status = replace(self.status, progress=progress)
-        self._report(progress)
+    def _switch(self, name: str | None, report: Report) -> str | None:
+        """Why it failed, if it did."""
+        before = self.status
+        try:
+            self._load_encoders(report)
+            self._start_first_available([name] if name else self._candidates(), report)
+        except Exception as error:
+            if not isinstance(error, MullError):
+                log.debug("Loading failed", exc_info=error)
+                error = LoadError(f"The model could not be loaded ({error!r}): check its files.")
+            reason = str(error)
+        else:
+            return None
+        if before.source and not self._engine:
+            with contextlib.suppress(Exception):
+                self._start(before.source, report, before.fallback)
+        return reason
 
-    def _switch(self) -> None:
-        from core.engine.local import LocalEngine
-
-        self._load_encoders()
-        loaded, fallback = self._first_available()
-        if loaded:
-            self.close()
-            self._progress(Progress("Warming up; the first start also compiles kernels for this processor"))
-            self._engine = LocalEngine(loaded, self.settings)
-        self.status = Status(self.engine.info, fallback=fallback)
-
-    def _load_encoders(self) -> None:
+    def _load_encoders(self, report: Report) -> None:
         embedding, rerank = self.settings.embedding_model, self.settings.rerank_model
-        if embedding or rerank:
+        if (embedding and not self._embedder) or (rerank and not self._ranker):
             from core.models.others.encoders import CrossEncoder, SentenceEncoder
 
-            self._embedder = SentenceEncoder(embedding, self.settings, self._progress) if embedding else None
-            self._ranker = CrossEncoder(rerank, self.settings, self._progress) if rerank else None
+            self._embedder = SentenceEncoder(embedding, self.settings, report) if embedding else None
+            self._ranker = CrossEncoder(rerank, self.settings, report) if rerank else None
 
-    def _first_available(self) -> tuple["LoadedModel | None", str | None]:
-        """The model to run, or None to keep the one that runs; and why it is not the first choice."""
-        from core.models.loading import load_model
+    def _candidates(self) -> list[str]:
+        if self.settings.model:
+            return [self.settings.model]
+        return [*filter(None, [read_preferences().model]), self._default(), *FALLBACKS]
 
-        *preferred, last = [self.settings.model] if self.settings.model else [self._default(), *FALLBACKS]
+    def _start_first_available(self, names: Sequence[str], report: Report) -> None:
         reason = None
-        for name in (*preferred, last):
-            if reason and self.status.model and name.endswith(self.status.model.name):
-                break
+        for name in names:
+            if reason and self._engine and name == self.status.source:
+                self.status = replace(self.status, fallback=reason)
+                return
             try:
-                settings = self.settings.model_copy(update={"mmproj": None}) if reason else self.settings
-                return load_model(name, settings, self._progress), reason
-            except HubError as error:
-                if name == last:
+                return self._start(name, report, reason)
+            except LoadError as error:
+                default = name in (CPU_MODEL, GPU_MODEL)
+                if name is names[-1] or (default and not isinstance(error, HubError)):
                     raise
-                reason = reason or str(error)
-        return None, reason
+                reason = reason or f"{'Qwen3.5' if default else 'the model chosen last'}. {error}"
+
+    def _start(self, name: str, report: Report, fallback: str | None) -> None:
+        """The model that runs goes on answering until the new one's files are here, and is then freed to make room."""
+        from core.engine.local import LocalEngine
+        from core.models.loading import load_model
+        from core.models.placement import release_memory
+
+        def make_room() -> None:
+            report(Progress("Putting the last model away"))
+            self.close()
+            release_memory()
+
+        own = name == (self.settings.model or self._default())  # these flags were meant for one model
+        settings = self.settings if own else self.settings.model_copy(update=_FOR_ONE_MODEL)
+        loaded = load_model(name, settings, report, make_room if self._engine else None)
+        report(Progress("Warming up; the first start also compiles kernels for this processor"))
+        self._engine = LocalEngine(loaded, settings)
+        self.status = Status(self._engine.info, self.status.progress, fallback=fallback, source=name)
 
     def _default(self) -> str:
         from core.models.placement import free_bytes, gpu

@@ -55,10 +55,14 @@ class Intake:
         check(request, functions_of(request.tools), self._tokenizer)
         return loaded.prompts.text(replace(request, detail=request.detail.over(loaded.detail)), loaded.context, marker)
 
+    def prompt(self, request: Request) -> Prompt:
+        loaded = self._loaded
+        return loaded.prompts.build(replace(request, detail=request.detail.over(loaded.detail)), loaded.context)
+
     def _brief(self, request: Request) -> Brief:
         """With every default filled in, and every text that stands for tokens made into them."""
         loaded, tokenizer, returns = self._loaded, self._tokenizer, request.returns
-        prompt = loaded.prompts.build(replace(request, detail=request.detail.over(loaded.detail)), loaded.context)
+        prompt = self.prompt(request)
         thinking = prompt.opens_thinking or (request.raw is not None and bool(request.thinking.enable_thinking))
         sampling = request.sampling.over(
             NEUTRAL if request.choices.beams else loaded.sampling.of_mode(thinking=thinking)

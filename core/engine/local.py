@@ -5,6 +5,7 @@ from concurrent.futures import Future
 
 import torch
 
+from core.attachment import Attachment
 from core.engine.base import ModelInfo
 from core.engine.cache.chats import cache_folder, ending, erase_files
 from core.engine.cache.disk import DiskCache
@@ -15,7 +16,8 @@ from core.engine.stream import Stream
 from core.errors import SettingError, UnavailableError
 from core.kernels.threads import use_threads
 from core.models.base import LoadedModel
-from core.request import Request
+from core.prompt.segments import Sight
+from core.request import Detail, Request
 from core.settings import ModelSettings
 
 QUIET_SECONDS = 1.0  # with no request for this long, snapshots go to disk
@@ -60,6 +62,12 @@ class LocalEngine:
 
     def prompt_text(self, request: Request, marker: str) -> str:
         return self._intake.text(request, marker)
+
+    def count(self, request: Request) -> int:
+        return len(self._intake.prompt(request))
+
+    def sight(self, attachment: Attachment, detail: Detail) -> Sight:
+        return self._loaded.prompts.sight(attachment, detail.over(self._loaded.detail))
 
     def forget(self, chat: str) -> None:
         with self._changed:

@@ -13,6 +13,7 @@ from core.attachment import Attachment
 from core.errors import MediaError
 from core.media.pixels import Size, resized
 from core.media.timeline import Timeline
+from core.request import Detail
 
 MAX_PIXELS = 260_000_000  # above a phone's 200 megapixels
 MAX_ANIMATION_PIXELS = 10_000_000_000  # over all frames, each of which must be decoded to reach the next
@@ -46,6 +47,10 @@ class Picture:
     attachment: Attachment
     size: Size  # upright
     notes: tuple[str, ...]
+
+    def budget(self, detail: Detail) -> int:
+        assert detail.picture_tokens
+        return detail.picture_tokens
 
     def pixels(self, size: Size) -> np.ndarray:
         with _opened(self.attachment) as image:

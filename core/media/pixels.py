@@ -1,5 +1,6 @@
 """Any Pillow picture as the RGB bytes that a person would see."""
 
+import math
 from typing import NamedTuple
 
 import numpy as np
@@ -9,6 +10,12 @@ from PIL import Image
 class Size(NamedTuple):
     width: int
     height: int
+
+
+def at_most(size: Size, side: int, multiple: int = 1) -> Size:
+    """The same shape, with no side longer than `side`."""
+    scale = min(1, side / max(size))
+    return Size(*(math.ceil(length * scale / multiple) * multiple for length in size))
 
 
 def flattened(image: Image.Image) -> Image.Image:

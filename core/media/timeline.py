@@ -1,12 +1,13 @@
 """When a video's frames are shown, and which of them to take."""
 
 import math
-from bisect import bisect_right
+from bisect import bisect_left, bisect_right
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
+from core.attachment import Span
 from core.errors import RequestError
 from core.request import Detail
 
@@ -18,6 +19,7 @@ class Timeline:
     times: Sequence[float]  # seconds from the first frame, rising
     duration: float
     steady: bool
+    span: Span | None = None  # frames are taken only from here, and keep their times
 
     @classmethod
     def of(cls, times: Sequence[float], duration: float, rate: float) -> "Timeline":
@@ -27,15 +29,28 @@ class Timeline:
             return cls(exact.tolist(), len(times) / rate, steady=True)
         return cls(times, duration, steady=False)
 
+    def within(self, span: Span) -> "Timeline":
+        return replace(self, span=(span[0], min(span[1], self.duration)))
+
+    @property
+    def _taken(self) -> range:
+        """The frames that are on screen at some time in the span."""
+        start, end = self.span or (0, math.inf)
+        first = max(bisect_right(self.times, start + 1e-6) - 1, 0)
+        return range(first, max(bisect_left(self.times, end - 1e-6), first + 1))
+
     def count(self, detail: Detail) -> int:
         """How many frames to take, before any token budget."""
         if detail.video_frames and detail.video_fps:
             raise RequestError("video_frames and video_fps both set the number of frames: give only one.")
-        wanted = detail.video_frames or max(math.floor(self.duration * (detail.video_fps or FPS)), MIN_FRAMES)
-        return min(wanted, detail.video_max_frames or MAX_FRAMES, len(self.times))
+        start, end = self.span or (0, self.duration)
+        wanted = detail.video_frames or max(math.floor((end - start) * (detail.video_fps or FPS)), MIN_FRAMES)
+        return min(wanted, detail.video_max_frames or MAX_FRAMES, len(self._taken))
 
     def spread(self, count: int) -> list[int]:
         """Indices of frames evenly spaced in time, from the first to the last. A frame that lingers comes once."""
-        if self.steady or count == len(self.times):
-            return [round(index) for index in np.linspace(0, len(self.times) - 1, count)]
-        return sorted({bisect_right(self.times, time) - 1 for time in np.linspace(0, self.times[-1], count)})
+        first, last = self._taken[0], self._taken[-1]
+        if self.steady or count == len(self._taken):
+            return [round(index) for index in np.linspace(first, last, count)]
+        times = np.linspace(self.times[first], self.times[last], count)
+        return sorted({bisect_right(self.times, time) - 1 for time in times})

@@ -1,6 +1,6 @@
 """Load whatever the settings name."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 
 import torch
@@ -20,12 +20,17 @@ from core.weights.lora import Adapter, read_adapters
 DEMO_SAMPLING, DEMO_DETAIL = Sampling(temperature=0, presence_penalty=0), Detail(picture_tokens=100)
 
 
-def load_model(name: str, settings: ModelSettings, report: Report = silent) -> LoadedModel:
+def load_model(
+    name: str, settings: ModelSettings, report: Report = silent, make_room: Callable[[], None] | None = None
+) -> LoadedModel:
+    """`make_room` is called once the files are at hand."""
     try:
         tasks = read_tasks(settings.tasks) if settings.tasks else {}  # small files first: a slip shows before the wait
         extras = read_template(settings.template).extras if settings.template else Extras()
         adapters = read_adapters(settings.lora)
         files = locate(name, settings.mmproj, report)
+        if make_room:
+            make_room()
         report(Progress(f"Loading {files.name}"))
         loaded = _load(files, settings, adapters, report)
     except (MemoryError, torch.OutOfMemoryError) as error:

@@ -1,6 +1,8 @@
 """Decide where a model runs, and refuse one that would not fit."""
 
 import contextlib
+import ctypes
+import gc
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
@@ -14,6 +16,7 @@ from core.request import Detail
 
 CPU = torch.device("cpu")
 WORKING_BYTES = {"cpu": 500_000_000, "gpu": 1_500_000_000}  # beside the weights: activations and the first keys
+OWN_BYTES = 600_000_000  # Python, PyTorch and the page
 DETAIL = {"cpu": Detail(picture_tokens=384, video_tokens=1024), "gpu": Detail(picture_tokens=2048, video_tokens=8192)}
 
 
@@ -49,6 +52,22 @@ def free_bytes(device: torch.device) -> int:
     with contextlib.suppress(OSError, ValueError):  # a container's own limit, which psutil does not see
         free = min(free, int(Path("/sys/fs/cgroup/memory.max").read_text()) - psutil.Process().memory_info().rss)
     return free
+
+
+def release_memory() -> None:
+    """Hand back to the system what a model that is gone has left, so that `free_bytes` counts it."""
+    gc.collect()
+    torch.cuda.empty_cache()
+    if torch.backends.mps.is_available():
+        torch.mps.empty_cache()
+    with contextlib.suppress(OSError):  # only glibc keeps freed memory so
+        ctypes.CDLL("libc.so.6").malloc_trim(0)
+
+
+def room(device: torch.device) -> int:
+    """Bytes for a model's weights, once the one that runs is gone."""
+    held = torch.cuda.memory_reserved(device) if device.type == "cuda" else psutil.Process().memory_info().rss
+    return free_bytes(device) + held - (0 if device.type == "cuda" else OWN_BYTES) - WORKING_BYTES[_kind(device)]
 
 
 def gpu_dtype(device: torch.device, stored: str | None) -> torch.dtype:

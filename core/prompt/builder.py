@@ -12,7 +12,7 @@ from cachetools import LRUCache, cachedmethod
 from core.attachment import Attachment
 from core.errors import ContextError, MediaError, RequestError, SettingError
 from core.prompt.chat import Chat, ChatTemplate, Parts, is_question
-from core.prompt.segments import MAX_CHARACTERS_PER_TOKEN, Eyes, Prompt, Segment, Text, View, opens_thinking
+from core.prompt.segments import MAX_CHARACTERS_PER_TOKEN, Eyes, Prompt, Segment, Sight, Text, View, opens_thinking
 from core.prompt.tokenizer import MARK, Tokenizer, cleaned
 from core.reply.reasoning import CLOSE, OPEN, split_reasoning
 from core.request import Detail, Message, RawPrompt, Request
@@ -53,6 +53,10 @@ class PromptBuilder:
         """A chat as its template writes it, with the marker for each attachment."""
         text = self._rendered(self._trimmed(request, context)[0], lambda _: [{"type": "image"}])
         return (text.replace(self.eyes.placeholder("image"), marker) if self.eyes else text).replace(MARK, "")
+
+    def sight(self, attachment: Attachment, detail: Detail) -> Sight:
+        view = self._view(eyes := self._eyes_for(attachment), attachment, detail)
+        return Sight(view.tokens, [eyes.shot(piece) for piece in view.pieces], view.notes)
 
     def _task(self, request: Request) -> str:
         name = request.setup.task_id
@@ -156,20 +160,23 @@ class PromptBuilder:
         views: dict[Attachment, View] = {}
         tokens = 0
         for attachment in attachments:
-            if self.eyes is None:
-                raise MediaError(
-                    f"This model has no vision weights, so it cannot see {attachment.name}: "
-                    "leave it out, or start Mull with a vision model (a GGUF needs its mmproj)."
-                )
             if attachment not in views:
-                views[attachment] = self._view(self.eyes, attachment, detail)
+                views[attachment] = self._view(self._eyes_for(attachment), attachment, detail)
             if (tokens := tokens + views[attachment].tokens) >= context:
                 raise _too_long(f"at least {tokens:,} tokens of pictures and video", context, tokens)
         return views
 
+    def _eyes_for(self, attachment: Attachment) -> Eyes[Any]:
+        if self.eyes is None:
+            raise MediaError(
+                f"This model has no vision weights, so it cannot see {attachment.name}: "
+                "leave it out, or start Mull with a vision model (a GGUF needs its mmproj)."
+            )
+        return self.eyes
+
     @cachedmethod(
         lambda self: self._decoded,
-        key=lambda _, eyes, attachment, detail: (attachment.digest, attachment.name, detail),
+        key=lambda _, eyes, attachment, detail: (attachment.identity, attachment.name, detail),
         lock=lambda self: self._lock,
     )
     def _view(self, eyes: Eyes[Any], attachment: Attachment, detail: Detail) -> View:

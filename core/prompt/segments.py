@@ -4,6 +4,8 @@ from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, Protocol, TypeVar
 
+import numpy as np
+
 from core.attachment import Attachment
 from core.reply.reasoning import OPEN
 from core.request import Detail
@@ -23,6 +25,7 @@ class Media:
     tokens: Sequence[int]
     digest: str
     inputs: Any = field(repr=False)  # in the form that the model's own `look` takes
+    times: tuple[float, ...] = ()  # of its frames, if it is from a clip
     ends_attachment: bool = False
 
     @property
@@ -71,6 +74,32 @@ def opens_thinking(text: str) -> bool:
     return text.rstrip().endswith(OPEN)
 
 
+@dataclass(frozen=True)
+class Shot:
+    """One piece of media, read back from the inputs that the model is fed."""
+
+    frames: Sequence[np.ndarray]  # [height, width, 3] bytes: a picture, its tiles, or a clip's frames
+    times: tuple[float, ...]
+    tokens: int
+    cell: int | None = None  # the side of one token in pixels, where that is known
+
+
+@dataclass(frozen=True)
+class Sight:
+    """An attachment as a model gets it."""
+
+    tokens: int
+    shots: Sequence[Shot]
+    notes: Sequence[str]
+
+    @property
+    def size(self) -> str:
+        if not len(frames := self.shots[0].frames):
+            return ""
+        tiles = f"{len(frames)} tiles of " if len(frames) > max(len(self.shots[0].times), 1) else ""
+        return f"{tiles}{frames[0].shape[1]} × {frames[0].shape[0]}"
+
+
 class View(Protocol):
     """An attachment as one model will see it."""
 
@@ -99,6 +128,8 @@ class Eyes(Protocol[V]):
 
     def view(self, attachment: Attachment, detail: Detail) -> V:
         """Decode an attachment within the token budget of `detail`."""
+
+    def shot(self, piece: Media) -> Shot: ...
 
     def segments(self, text: str, views: Sequence[V]) -> list[Segment]:
         """Tokenise a rendered prompt, putting each view where the template left its placeholder."""

@@ -16,7 +16,7 @@ from core.weights.gguf_file import SPLIT_SUFFIX
 
 DEFAULT_TAG = "Q4_K_M"
 _SETTINGS = re.compile(r"[^/]+\.(json|jinja)|\d_Pooling/config\.json|merges\.txt|vocab\.txt|(tokenizer|spiece)\.model")
-_QUANTISATION = re.compile(r"(?<![a-z0-9])(UD-)?([IT]?Q\d\w*|B?F16|F32|MXFP4\w*)", re.IGNORECASE)
+QUANTISATION = re.compile(r"(?<![a-z0-9])(UD-)?([IT]?Q\d\w*|B?F16|F32|MXFP4\w*)", re.IGNORECASE)
 
 
 def _has_tag(name: str, tag: str) -> bool:
@@ -45,6 +45,10 @@ class Repository:
         return cls(
             name, commit, [p.relative_to(snapshot).as_posix() for p in snapshot.rglob("*") if p.is_file()], report
         )
+
+    @property
+    def snapshot(self) -> Path:
+        return repository_cache(self.name) / "snapshots" / self._commit
 
     def remember(self) -> None:
         """Make this the commit to use when the hub does not answer."""
@@ -77,7 +81,7 @@ class Repository:
         """The file or files of one quantisation. Of `Q4_K_M` and `UD-Q4_K_M`, the plainer name wins."""
         models = defaultdict(list)
         for name in self._ggufs(mmproj=False):
-            if "imatrix" not in name.lower() or _QUANTISATION.search(name):
+            if "imatrix" not in name.lower() or QUANTISATION.search(name):
                 models[SPLIT_SUFFIX.sub("", name)].append(name)
         matching = [model for model in models if _has_tag(model, tag or DEFAULT_TAG)]
         if not matching and tag is None and len(models) == 1:
@@ -87,7 +91,7 @@ class Repository:
             return models[plainest[0]]
         if plainest:
             raise LoadError(f"Several files fit ({', '.join(plainest)}): put one's name after the colon.")
-        if tags := sorted({found[0] for model in models if (found := _QUANTISATION.search(model))}):
+        if tags := sorted({found[0] for model in models if (found := QUANTISATION.search(model))}):
             wanted = tag or DEFAULT_TAG
             raise HubError(f"{self.name} has no {wanted}: after a colon, name one of {', '.join(tags)}.")
         lack = "GGUF file: leave out the tag" if tag else "safetensors or GGUF model: name another"

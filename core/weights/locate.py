@@ -14,7 +14,7 @@ from core.weights.hub import Repository
 from core.weights.mmproj import checked_mmproj, doubts, find_mmproj, ggufs_in, mismatch
 
 QWEN_ARCHITECTURES = ("qwen35", "qwen35moe")
-_HUB_NAME = re.compile(r"(?P<repository>\w[\w.-]*/\w[\w.-]*)(:(?P<tag>[\w./-]+))?")
+HUB_NAME = re.compile(r"(?P<repository>\w[\w.-]*/\w[\w.-]*)(:(?P<tag>[\w./-]+))?")
 
 
 @dataclass(frozen=True)
@@ -39,7 +39,7 @@ def locate(model: str, mmproj: Path | None = None, report: Report = silent) -> M
     path = Path(model).expanduser()
     if path.exists():
         return _from_path(path, mmproj)
-    named = _HUB_NAME.fullmatch(model)
+    named = HUB_NAME.fullmatch(model)
     if not named or named["repository"].lower().endswith((".gguf", ".safetensors")):
         raise LoadError(f"There is no file or folder {model}: give a path, owner/name, owner/name:Q4_K_M or demo.")
     try:
@@ -58,7 +58,7 @@ def _from_path(path: Path, mmproj: Path | None) -> ModelFiles:
         return _from_folder(folder.resolve().name, Folder(folder), mmproj)
     if path.is_file():
         raise LoadError(f"{path.name} is not a model: name a .gguf file, or a folder with config.json and safetensors.")
-    models = [file.path for file in ggufs_in(folder) if _role(file) == "model"]
+    models = [file.path for file in ggufs_in(folder) if role_of(file) == "model"]
     if len(models) > 1:
         raise LoadError(f"{path} holds several models ({', '.join(file.name for file in models)}): name one file.")
     if not models:
@@ -68,7 +68,7 @@ def _from_path(path: Path, mmproj: Path | None) -> ModelFiles:
     return _from_gguf(_as_model(models[0]), mmproj)
 
 
-def _role(file: GgufFile) -> str:
+def role_of(file: GgufFile) -> str:
     """`model`, `mmproj`, `imatrix` or `adapter`; or `part` for the later files of a split."""
     if file.architecture == "clip":
         return "mmproj"
@@ -77,7 +77,7 @@ def _role(file: GgufFile) -> str:
 
 def _as_model(path: Path) -> GgufFile:
     file = read_model(path)
-    if (role := _role(file)) != "model":
+    if (role := role_of(file)) != "model":
         raise LoadError(f"{path.name} is not a model ({role} file): name the model's own .gguf file.")
     return file
 

@@ -5,6 +5,8 @@ import shutil
 import pytest
 from playwright.sync_api import expect, sync_playwright
 
+from core.paths import home
+
 expect.set_options(timeout=20000)
 
 _TRANSFER = """([kind, files]) => {
@@ -25,7 +27,7 @@ class Chat:
         page.on("pageerror", lambda error: self.errors.append(error))
         page.on("request", lambda request: self.requests.append(request.url))
         page.goto(address)
-        self.box, self.thumbnails = page.locator("#message textarea"), page.locator("#message .thumbnail-item")
+        self.box, self.thumbnails = page.locator("#message textarea"), page.locator("#tray li")
         self.pane, self.thought = (
             page.locator("#live .thought-group .title"),
             page.locator("#live .thought-group .content"),
@@ -47,6 +49,10 @@ class Chat:
             )
         expect(self.thumbnails).to_have_count(before + len(paths))
 
+    def choose(self, level):
+        """Of thinking, or of detail."""
+        self.page.get_by_role("radio", name=level).check()
+
     def send(self, text):
         self.box.fill(text)
         self.box.press("Enter")
@@ -60,20 +66,23 @@ class Chat:
         expect(self.stop).to_be_hidden()
 
 
+def chromium():
+    found = map(shutil.which, ("chromium", "chromium-browser", "google-chrome"))
+    path = os.environ.get("CHROMIUM") or next(filter(None, found), None)
+    return path or pytest.skip("needs Chromium on the PATH, or its path in CHROMIUM")
+
+
 @pytest.fixture(scope="package")
 def browser():
-    path = os.environ.get("CHROMIUM") or next(
-        filter(None, map(shutil.which, ("chromium", "chromium-browser", "google-chrome"))), None
-    )
-    if not path:
-        pytest.skip("needs Chromium on the PATH, or its path in CHROMIUM")
+    path = chromium()
     with sync_playwright() as playwright:
-        yield playwright.chromium.launch(executable_path=path)
+        yield playwright.chromium.launch(executable_path=path, args=["--use-fake-device-for-media-stream"])
 
 
 @pytest.fixture
 def visit(browser):
     chats = []
+    (home() / "preferences.json").unlink(missing_ok=True)
 
     def visit(address, **options):
         chats.append(Chat(browser.new_page(permissions=["clipboard-read", "clipboard-write"], **options), address))

@@ -5,7 +5,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from playwright.sync_api import expect
 
-from ui.chat.markdown import LATEX_DELIMITERS, for_display, literal
+from ui.common.markdown import LATEX_DELIMITERS, for_display, literal
 
 AS_TYPED = [
     "Use List<String> and <your name>.",

@@ -109,7 +109,7 @@ def test_the_switch_and_the_panel_have_their_effect(scripted, script):
     expect(scripted.end).to_contain_text("reached its budget")
     assert script.prompt().startswith("<|im_start|>system\nBe brief.")
     page.get_by_label("number input for Min-p").fill("0.5")
-    page.get_by_role("checkbox", name="Think").uncheck()
+    scripted.choose("Off")
     expect(page.get_by_label("number input for Top-p")).to_have_value("0.8")
     expect(page.get_by_label("number input for Min-p")).to_have_value("0.5")
     script.say("Oslo.")

@@ -1,6 +1,6 @@
-"""The side panel and the Think switch, and the request that their values make."""
+"""The side panel and the switches under the message box, and the request that their values make."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import gradio as gr
@@ -9,8 +9,18 @@ from pydantic import ValidationError
 
 from core.engine.base import ModelInfo
 from core.errors import RequestError
-from core.request import DEFAULT_THINKING_BUDGET, Detail, Message, Request, Sampling, Thinking
+from core.request import (
+    DEFAULT_THINKING_BUDGET,
+    DETAIL_LEVELS,
+    THINKING_LEVELS,
+    Detail,
+    Message,
+    Request,
+    Sampling,
+    Thinking,
+)
 from core.sampling.defaults import QWEN
+from ui.common.widgets import widget
 
 Values = Mapping[Any, Any]  # Gradio's: from component to value
 
@@ -30,20 +40,24 @@ _DETAIL = {
 }
 
 
+def _switch(label: str, choices: Iterable[str], value: str) -> gr.Radio:
+    return gr.Radio(list(choices), value=value, label=label, elem_id=label.lower(), render=False, scale=0, min_width=0)
+
+
 class Controls:
-    """Sliders show the model's own values, which change with the Think switch. Only those that were moved are sent."""
+    """Sliders show the model's own values, which change with thinking. Only those that were moved are sent."""
 
     def __init__(self) -> None:
-        self.think = gr.Checkbox(
-            True, label="Think", elem_id="think", container=False, render=False, scale=0, min_width=0
-        )
+        self.think = _switch("Think", THINKING_LEVELS, "Auto")
+        self.detail = _switch("Detail", DETAIL_LEVELS, "Normal")
         first = dict(QWEN.thinking) | {"picture_tokens": 384, "video_tokens": 1024}
         self.defaults = gr.State({name: first[name] for name in _SAMPLING | _DETAIL})
         with gr.Sidebar(position="right", open=False, width=340, elem_id="settings"):
             self.system = gr.Textbox(
                 label="System prompt", lines=3, placeholder="How should the model behave?", elem_id="system"
             )
-            budget = "The thought is closed after this many tokens; -1 is no limit."
+            self.prompts = widget("prompts", {"names": [], "problem": ""})
+            budget = "Auto closes the thought after this many tokens. Brief allows 256, and Long has no limit."
             self.budget = gr.Number(
                 DEFAULT_THINKING_BUDGET, label="Thinking budget", info=budget, precision=0, step=128
             )
@@ -68,8 +82,29 @@ class Controls:
         }
 
     @property
+    def _plain(self) -> dict[str, Component]:
+        """Those whose default does not depend on the model."""
+        return {name: getattr(self, name) for name in ("think", "detail", "system", "budget", "seed")}
+
+    @property
+    def editable(self) -> list[Component]:
+        return [*self._plain.values(), *self.sliders.values()]
+
+    @property
     def inputs(self) -> set[Component]:
-        return {self.think, self.defaults, self.system, self.budget, self.seed, *self.sliders.values()}
+        return {self.defaults, *self.editable}
+
+    def changed(self, values: Values) -> dict[str, Any]:
+        """What is worth remembering."""
+        return {name: values[own] for name, own in self._plain.items() if values[own] != own.value} | self._moved(
+            values
+        )
+
+    def restoring(self, remembered: Mapping[str, Any]) -> dict[Any, Any]:
+        """Updates that undo `changed`. A slider with no default counts as moved, whatever its value."""
+        defaults = {name: None if name in remembered else value for name, value in self.defaults.value.items()}
+        updates = {own: remembered[name] for name, own in (self._plain | self.sliders).items() if name in remembered}
+        return updates | {self.defaults: defaults}
 
     def _moved(self, values: Values) -> dict[str, Any]:
         return {
@@ -82,27 +117,31 @@ class Controls:
         """Updates that show the model's defaults."""
         if model is None:
             return {self.defaults: values[self.defaults]}
-        own = dict(model.sampling.of_mode(thinking=values[self.think] and model.switches_thinking)) | dict(model.detail)
+        thinking = values[self.think] != "Off" and model.switches_thinking
+        own = dict(model.sampling.of_mode(thinking=thinking)) | dict(model.detail)
         moved = self._moved(values) if keep_moved else {}
-        updates: dict[Any, Any] = {self.defaults: {name: own[name] for name in self.sliders}}
+        updates: dict[Any, Any] = {self.defaults: {name: None if name in moved else own[name] for name in self.sliders}}
         for name, slider in self.sliders.items():
             if name not in moved:  # the server's settings may lie outside the usual range
                 updates[slider] = gr.update(
                     value=own[name], minimum=min(own[name], slider.minimum), maximum=max(own[name], slider.maximum)
                 )
-        return updates | {self.think: gr.update(visible=model.switches_thinking)}
+        shown = {self.think: model.switches_thinking, self.detail: model.sees}
+        return updates | {switch: gr.update(visible=visible) for switch, visible in shown.items()}
 
     def request(self, values: Values, model: ModelInfo, messages: Sequence[Message]) -> Request:
-        moved, system = self._moved(values), values[self.system]
+        moved, system, level = self._moved(values), values[self.system], values[self.think]
         try:
             return Request(
                 [*([Message("system", system)] if system.strip() else []), *messages],
                 sampling=Sampling(seed=values[self.seed], **{k: v for k, v in moved.items() if k in _SAMPLING}),
                 thinking=Thinking(
-                    enable_thinking=values[self.think] if model.switches_thinking else None,
-                    reasoning_budget_tokens=values[self.budget],
+                    enable_thinking=level != "Off" if model.switches_thinking else None,
+                    reasoning_budget_tokens=values[self.budget] if level == "Auto" else THINKING_LEVELS[level],
                 ),
-                detail=Detail(**{k: v for k, v in moved.items() if k in _DETAIL}),
+                detail=Detail(**{k: v for k, v in moved.items() if k in _DETAIL})
+                .over(model.detail)
+                .scaled(DETAIL_LEVELS[values[self.detail]]),
             )
         except ValidationError as error:
             problem = error.errors()[0]

@@ -4,24 +4,23 @@ import contextlib
 import logging
 import threading
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
-from functools import lru_cache
+from functools import lru_cache, partial
 from pathlib import Path
 from tempfile import TemporaryDirectory
+from typing import Any
 
 from core.attachment import Attachment
 from core.chats.records import Chat, Turn
 from core.chats.store import ChatStore, new_id
-from core.engine.base import ModelInfo
 from core.engine.host import Host
 from core.errors import MullError, RequestError
-from core.paths import home
-from core.request import Message, Request
+from core.paths import home, scratch
+from ui.chat.asking import Exchange, Settings, asked
 from ui.chat.replies import Ask, LiveReply, Replies
 
 SAVE_SECONDS, UNDO_SECONDS = 0.5, 15
-Settings = Callable[[ModelInfo, Sequence[Message]], Request]
 log = logging.getLogger("mull")
 _attachment = lru_cache(256)(Attachment)  # which remembers its file's hash
 
@@ -43,7 +42,7 @@ class Desk:
     def __init__(self, host: Host, *, keeps: bool) -> None:
         """Unless it `keeps` chats, all are temporary: with no sign-in, visitors would see each other's."""
         self._host, self.keeps, self.replies = host, keeps, Replies(host)
-        self._scratch, self._closing = TemporaryDirectory(prefix="mull-"), threading.Event()
+        self._scratch, self._closing = TemporaryDirectory(dir=scratch()), threading.Event()
         self._temporary = ChatStore(Path(self._scratch.name), in_memory=True)
         self.kept = ChatStore(home() / "chats") if keeps else self._temporary
         self._keeper = threading.Thread(target=self._keep_up, name="chats", daemon=True)
@@ -69,7 +68,7 @@ class Desk:
         return self.store(visit).chat(visit.owner, visit.chat)
 
     def attachments(self, visit: Visit, turn: Turn) -> list[Attachment]:
-        return [_attachment(self.store(visit).files.path(file.digest), file.name) for file in turn.files]
+        return [_attachment(self.store(visit).files.path(own.digest), own.name, own.span) for own in turn.files]
 
     def open(self, visit: Visit, chat: str = "", *, temporary: bool = False) -> None:
         """A kept chat, or else a new one."""
@@ -108,7 +107,7 @@ class Desk:
         if not (chat := self.chat(visit)) or chat.leaf != turn:
             raise RequestError("This chat has gone on in another window. This is how it stands now.")
         *earlier, last = self._branch(visit, turn)
-        ask = self._ask(visit, settings, self._messages(visit, earlier) + self._exchange(visit, last))
+        ask = self._ask(visit, settings, earlier, last)
         self.replies.keep(visit.chat, LiveReply(self.store(visit), last, ask, self.replies.started(ask)))
 
     def show(self, visit: Visit, turn: int) -> None:
@@ -128,29 +127,22 @@ class Desk:
         self, visit: Visit, settings: Settings, earlier: Sequence[Turn], text: str, files: Sequence[Attachment]
     ) -> None:
         self.replies.end(visit.chat)
-        store, history = self.store(visit), self._messages(visit, earlier)
+        store = self.store(visit)
         if not earlier and not self.chat(visit):
             visit.chat = new_id()  # the one before may have been deleted in another window
         with contextlib.ExitStack() as unsaved:
-            if stream := self.replies.started(self._ask(visit, settings, [*history, Message("user", [*files, text])])):
-                unsaved.enter_context(stream)
+            history = self._exchanges(visit, earlier)
+            if started := self.replies.started(_asking(visit, settings, history, Exchange(text, files))):
+                unsaved.enter_context(started.stream)
             turn = store.add(visit.owner, visit.chat, earlier[-1].id if earlier else None, text, files)
             unsaved.pop_all()
-        later = self._ask(visit, settings, history + self._exchange(visit, turn)[:1])
-        self.replies.keep(visit.chat, LiveReply(store, turn, later, stream))
+        self.replies.keep(visit.chat, LiveReply(store, turn, self._ask(visit, settings, earlier, turn), started))
 
-    def _messages(self, visit: Visit, turns: Sequence[Turn]) -> list[Message]:
-        """A question that the engine refused is left out, or it would spoil every later one."""
-        return [message for turn in turns if turn.reply.state != "refused" for message in self._exchange(visit, turn)]
+    def _exchanges(self, visit: Visit, turns: Sequence[Turn]) -> list[Exchange]:
+        return [Exchange(turn.question, self.attachments(visit, turn), turn.reply) for turn in turns]
 
-    def _exchange(self, visit: Visit, turn: Turn) -> list[Message]:
-        question = Message("user", [*self.attachments(visit, turn), turn.question])
-        return [question, Message("assistant", turn.reply.answer, turn.reply.reasoning)]
-
-    @staticmethod
-    def _ask(visit: Visit, settings: Settings, messages: Sequence[Message]) -> Ask:
-        owner, chat, temporary = visit.owner, visit.chat, visit.temporary
-        return lambda model: replace(settings(model, messages), owner=owner, chat=chat, temporary=temporary)
+    def _ask(self, visit: Visit, settings: Settings, earlier: Sequence[Turn], last: Turn) -> Ask:
+        return _asking(visit, settings, self._exchanges(visit, earlier), self._exchanges(visit, [last])[0])
 
     def _keep_up(self) -> None:
         while not self._closing.wait(SAVE_SECONDS):
@@ -164,3 +156,8 @@ class Desk:
                     self._host.forget(chat)
         except MullError as error:
             log.warning(error)
+
+
+def _asking(visit: Visit, settings: Settings, history: Sequence[Exchange], last: Exchange) -> Ask:
+    whose: dict[str, Any] = {"owner": visit.owner, "chat": visit.chat, "temporary": visit.temporary}
+    return partial(asked, lambda model, messages: replace(settings(model, messages), **whose), history, last)

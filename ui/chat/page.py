@@ -1,36 +1,37 @@
-"""The chat page: its layout, and what happens when it is used.
+"""The Chat tab: its layout, and what happens when it is used.
 
 Every update costs Gradio the whole of a Chatbot, so the latest reply streams into one of its own. It stays there until
 the next question, which also keeps a thinking pane as the user left it.
 """
 
 import asyncio
-from collections.abc import AsyncIterator, Iterator
+from collections.abc import AsyncIterator, Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 import gradio as gr
+from gradio.events import Dependency
 
 from core.attachment import Attachment
 from core.chats.archive import read_archive
 from core.engine.host import Host
 from core.errors import MullError
-from core.media.loader import open_media
+from core.media.documents import contents_of
 from ui.chat.controls import Controls, Values
 from ui.chat.desk import UNDO_SECONDS, Desk, Visit
+from ui.chat.draft import Draft
 from ui.chat.examples import FOLDER, examples_for
-from ui.chat.markdown import LATEX_DELIMITERS
 from ui.chat.replies import LiveReply
-from ui.chat.status import StatusView, status_value
-from ui.chat.transcript import placed, question_rows, reply_rows
-from ui.chat.widgets import widget
+from ui.chat.transcript import Placed, placed, question_rows, reply_rows
+from ui.common.markdown import LATEX_DELIMITERS
+from ui.common.uploads import discard_upload
+from ui.common.widgets import QUIET, widget
 
 Updates = dict[Any, Any]
 REFRESH_SECONDS = 0.08
-_QUIET: dict[str, Any] = {"api_visibility": "private", "show_progress": "hidden", "concurrency_limit": None}
-_EACH: dict[str, Any] = {**_QUIET, "trigger_mode": "multiple"}
+_EACH: dict[str, Any] = {**QUIET, "trigger_mode": "multiple"}
 
 
 def _chatbot(name: str) -> gr.Chatbot:
@@ -46,75 +47,43 @@ def _chatbot(name: str) -> gr.Chatbot:
     )
 
 
-class ChatPage:
-    def __init__(self, host: Host, desk: Desk) -> None:
-        self.host, self.desk = host, desk
-        self._taken: dict[str, Path] = {}  # where the store keeps each upload, which another page may have attached too
+class ChatTab:
+    def __init__(self, host: Host, desk: Desk, visit: gr.State, controls: Controls) -> None:
+        """Lays itself out where it is made."""
+        self.host, self.desk, self.visit, self.controls = host, desk, visit, controls
+        self.chats = widget("chats")
+        self.importer = gr.UploadButton("Import", elem_id="importer", file_types=[".zip"])
+        with gr.Column(elem_id="scroller", elem_classes="of-chat"):
+            self.welcome = widget("welcome", examples_for(None))
+            self.history, self.live = _chatbot("history"), _chatbot("live")
+        with gr.Column(elem_id="composer", elem_classes="of-chat"):
+            self.problem = widget("problem", "")
+            self.draft = Draft(host, controls)
+            self.message = self.draft.message
+            with gr.Row(elem_id="switches"):
+                controls.think.render()
+                controls.detail.render()
+                self.answer_now = gr.Button("Answer now", elem_id="answer-now", size="sm", visible=False, scale=0)
+                self.meter = widget("meter")
 
-    def build(self) -> gr.Blocks:
-        with gr.Blocks(title="Mull", fill_height=True, fill_width=True, analytics_enabled=False) as blocks:
-            self.visit = gr.State(Visit(temporary=not self.desk.keeps), delete_callback=self.desk.leave)
-            self.controls = Controls()
-            self._lay_out()
-            self._connect(blocks)
-        return blocks
-
-    def _lay_out(self) -> None:
-        with gr.Column(elem_id="page"):
-            self.chats = widget("chats")
-            self.importer = gr.UploadButton("Import", elem_id="importer", file_types=[".zip"])
-            self.header = widget("header", status_value(self.host.status))
-            with gr.Column(elem_id="scroller"):
-                self.welcome = widget("welcome", examples_for(None))
-                self.history, self.live = _chatbot("history"), _chatbot("live")
-            with gr.Column(elem_id="composer"):
-                self.problem = widget("problem", "")
-                self.message = gr.MultimodalTextbox(
-                    elem_id="message",
-                    label="Message",
-                    placeholder="Ask anything",
-                    file_count="multiple",
-                    max_plain_text_length=10**9,  # a longer paste would become a file
-                    max_lines=8,
-                    container=False,
-                    autofocus=True,
-                )
-                with gr.Row(elem_id="switches"):
-                    self.controls.think.render()
-                    self.answer_now = gr.Button("Answer now", elem_id="answer-now", size="sm", visible=False, scale=0)
-
-    def _connect(self, blocks: gr.Blocks) -> None:
-        controls, status = self.controls, StatusView(self.host)
-        chat: Any = [self.history, self.live, self.message, self.answer_now, self.problem, self.chats]
-        values: Any = {self.visit, self.chats, *controls.inputs}
+    def connect(self, blocks: gr.Blocks, model_changes: Sequence[Dependency]) -> None:
+        chat: Any = [self.history, self.live, self.message, self.answer_now, self.problem, self.chats, self.meter]
+        values: Any = {self.visit, self.chats, *self.controls.inputs}
         changes = [
-            blocks.load(self.arrive, self.visit, chat, **_QUIET),
-            self.message.submit(self.send, values | {self.message}, chat, **_QUIET),
-            self.welcome.select(self.send_example, values, chat, **_QUIET),
+            blocks.load(self.arrive, self.visit, chat, **QUIET),
+            self.message.submit(self.send, values | self.draft.inputs, chat, **QUIET),
+            self.welcome.select(self.send_example, values, chat, **QUIET),
             self.chats.select(self.act, values, chat, **_EACH),
-            self.importer.upload(self.import_chat, [self.visit, self.importer], chat, **_QUIET),
+            self.importer.upload(self.import_chat, [self.visit, self.importer], chat, **QUIET),
         ]
         for event in changes:
             event.then(self.follow, self.visit, chat, **_EACH)
         self.chats.input(self.look, self.visit, self.chats, **_EACH)
-        self.message.stop(self.stop, self.visit, **_QUIET)
-        self.answer_now.click(self.hurry, self.visit, **_QUIET)
-
-        panel: Any = controls.inputs
-        shown = [controls.think, controls.defaults, controls.budget, controls.seed, *controls.sliders.values()]
-        for event in (blocks.load(None), self.header.apply(status.try_again, **_QUIET)):
-            settled = event.then(status.follow, None, [self.header, self.welcome], **_QUIET)
-            settled.then(self.show_defaults, panel, shown, **_QUIET)
-        controls.think.input(self.show_defaults, panel, shown, trigger_mode="always_last", **_QUIET)
-        controls.reset.click(self.restore_defaults, panel, shown, **_QUIET)
-
-    def show_defaults(self, values: Values) -> Updates:
-        return self.controls.showing(self.host.status.model, values)
-
-    def restore_defaults(self, values: Values) -> Updates:
-        controls = self.controls
-        numbers = {number: number.value for number in (controls.budget, controls.seed)}
-        return controls.showing(self.host.status.model, values, keep_moved=False) | numbers
+        self.message.stop(self.stop, self.visit, **QUIET)
+        self.answer_now.click(self.hurry, self.visit, **QUIET)
+        self.draft.connect(model_changes)
+        for event in model_changes:
+            event.then(lambda: examples_for(self.host.status.model), None, self.welcome, **QUIET)
 
     @contextmanager
     def _changing(self, visit: Visit) -> Iterator[Updates]:
@@ -126,15 +95,22 @@ class ChatPage:
             updates[self.problem] = str(error)
         visit.view += 1
         live = self.desk.replies.of(visit.chat)  # before the store is read: an ended reply is saved, and then let go
-        turns, rows = placed(chat) if (chat := self.desk.chat(visit)) else [], []
+        turns, rows = self._placed(visit, live), []
         visit.last = turns[-1].turn.id if turns else None
-        for own in turns:
-            rows += question_rows(own, self.desk.attachments(visit, own.turn))
-            rows += reply_rows(own.turn) if own is not turns[-1] else []
-        latest = reply_rows(live.turn if live else turns[-1].turn, live, last=True) if turns else []
+        for before, own in zip([None, *turns], turns, strict=False):
+            rows += question_rows(own, after_gap=bool(before and before.left_out and not own.left_out))
+            rows += reply_rows(own) if own is not turns[-1] else []
+        latest = reply_rows(turns[-1], live, last=True) if turns else []
+        updates[self.meter] = _meter(turns, live)
         buttons = self._buttons(busy=bool(live and live.busy), **updates.pop(self.message, {}))
         updates |= {self.history: rows, self.live: latest, self.chats: self._list(visit), self.message: buttons}
         updates[self.answer_now] = gr.update(visible=False)
+
+    def _placed(self, visit: Visit, live: LiveReply | None) -> list[Placed]:
+        if not (chat := self.desk.chat(visit)):
+            return []
+        left_out = (live.turn if live else chat.branch[-1]).reply.left_out
+        return placed(chat, partial(self.desk.attachments, visit), left_out)
 
     def _rejoin(self, values: Values) -> None:
         """After a restart, only the page knows which chat it shows."""
@@ -167,16 +143,12 @@ class ChatPage:
             return {self.problem: ""}
         with self._changing(visit) as updates:
             self._rejoin(values)
-            attachments = [
-                Attachment(Path(file) if Path(file).exists() else self._taken.get(file, Path(file)), Path(file).name)
-                for file in draft["files"]
-            ]
+            attachments = self.draft.attachments(values)
             for attachment in attachments:
-                open_media(attachment)  # a wrong file is refused even while there is no model
+                contents_of(attachment)  # a wrong file is refused even while there is no model
             self.desk.ask(visit, partial(self.controls.request, values), draft["text"], attachments)
             for file, attachment in zip(draft["files"], attachments, strict=True):
-                self._taken[file] = self.desk.store(visit).files.path(attachment.digest)
-                self._discard(file)
+                self.draft.moved(file, self.desk.store(visit).files.path(attachment.digest))
             updates[self.message] = {"value": None}
         return updates
 
@@ -220,13 +192,8 @@ class ChatPage:
         with self._changing(visit) as updates:
             if self.desk.keeps:
                 self.desk.open(visit, read_archive(self.desk.kept, visit.owner, Path(file)))
-        self._discard(file)
+        discard_upload(Path(file))
         return updates
-
-    def _discard(self, upload: str) -> None:
-        """So that no copy outlives its chat. The page names the file, so nothing but an upload is ever deleted."""
-        if (path := Path(upload).resolve()).is_relative_to(Path(self.message.GRADIO_CACHE).resolve()):
-            path.unlink(missing_ok=True)
 
     def stop(self, visit: Visit) -> None:
         if live := self.desk.replies.of(visit.chat):
@@ -248,11 +215,12 @@ class ChatPage:
 
     async def _growth(self, visit: Visit, view: int, live: LiveReply | None) -> AsyncIterator[Updates]:
         shown: dict[Any, str] = {}
+        turns = await asyncio.to_thread(self._placed, visit, live)
         while view == visit.view:
-            turn = live.turn if live else chat.branch[-1] if (chat := self.desk.chat(visit)) else None
-            busy = bool(live and turn and turn.reply.state == "writing")
+            busy = bool(live and live.busy)  # read first: the reply may yet end
             now = {
-                self.live: reply_rows(turn, live, last=True) if turn else [],
+                self.live: reply_rows(turns[-1], live, last=True) if turns else [],
+                self.meter: _meter(turns, live),
                 self.answer_now: gr.update(visible=bool(busy and live and live.stream and live.stream.thinking)),
                 self.message: self._buttons(busy=busy),
             }
@@ -268,3 +236,8 @@ class ChatPage:
     @staticmethod
     def _buttons(*, busy: bool, **more: Any) -> Any:
         return gr.update(submit_btn=not busy, stop_btn=busy, **more)
+
+
+def _meter(turns: Sequence[Placed], live: LiveReply | None) -> dict[str, int] | None:
+    replies = [*(own.turn.reply for own in turns), *([live.turn.reply] if live else [])]
+    return next(({"used": own.used, "context": own.context} for own in reversed(replies) if own.context), None)

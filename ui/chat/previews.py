@@ -1,7 +1,7 @@
 """What the page shows of an attachment: something that every browser can display, the way up that the model sees it."""
 
-import math
 import uuid
+from dataclasses import replace
 from fractions import Fraction
 from functools import lru_cache
 from pathlib import Path
@@ -12,7 +12,7 @@ from PIL import Image
 from core.attachment import Attachment
 from core.media.loader import open_media
 from core.media.picture import Animation, Picture
-from core.media.pixels import Size
+from core.media.pixels import at_most
 from core.media.video import Video
 
 PICTURE_SIDE, VIDEO_SIDE, VIDEO_FRAMES = 1280, 480, 32
@@ -28,38 +28,33 @@ def preview(attachment: Attachment) -> Path:
     for made in (path.with_name("preview.jpg"), path.with_name("preview.webm")):
         if made.exists():
             return made
-    if _plays(attachment):
+    if _as_it_is(attachment):
         return path.with_suffix(Path(attachment.name).suffix.lower())
-    media = open_media(attachment)
+    media = open_media(replace(attachment, span=None))
     target = path.with_name("preview.jpg" if isinstance(media, Picture) else "preview.webm")
     partial = target.with_stem(uuid.uuid4().hex)
     if isinstance(media, Picture):
-        Image.fromarray(media.pixels(_at_most(media.size, PICTURE_SIDE))).save(partial, quality=88)
+        Image.fromarray(media.pixels(at_most(media.size, PICTURE_SIDE))).save(partial, quality=88)
     else:
         _slideshow(media, partial)
     return partial.replace(target)
 
 
-def is_clip(shown: Path) -> bool:
+def plays(shown: Path) -> bool:
     return shown.suffix in _PLAYABLE
 
 
 @lru_cache(256)
-def _plays(attachment: Attachment) -> bool:
+def _as_it_is(attachment: Attachment) -> bool:
     media, suffix = open_media(attachment), Path(attachment.name).suffix.lower()
     if isinstance(media, Video):
         return media.codec in _PLAYABLE.get(suffix, ())
     return isinstance(media, Animation) and suffix in _ANIMATIONS
 
 
-def _at_most(size: Size, side: int, multiple: int = 1) -> Size:
-    scale = min(1, side / max(size))
-    return Size(*(math.ceil(length * scale / multiple) * multiple for length in size))
-
-
 def _slideshow(clip: Video | Animation, target: Path) -> None:
     """A few frames at their true times, for a codec that browsers may lack."""
-    size, unit = _at_most(clip.size, VIDEO_SIDE, multiple=2), Fraction(1, 1000)
+    size, unit = at_most(clip.size, VIDEO_SIDE, multiple=2), Fraction(1, 1000)
     with av.open(target, "w") as container:
         stream = container.add_stream("libvpx", options={"deadline": "realtime", "crf": "12", "b": "2M"})
         assert isinstance(stream, av.VideoStream)

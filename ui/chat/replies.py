@@ -5,18 +5,33 @@ import logging
 import threading
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import Any
 
 from core.chats.records import SavedReply, Turn
 from core.chats.store import ChatStore
-from core.engine.base import ModelInfo
+from core.engine.base import Engine
 from core.engine.host import Host
 from core.engine.stream import Stream
 from core.errors import MullError
 from core.events import Answer, Finished, Reasoning
 from core.request import Request
 
-Ask = Callable[[ModelInfo], Request]
 log = logging.getLogger("mull")
+
+
+@dataclass(frozen=True)
+class Asked:
+    request: Request
+    facts: dict[str, Any]  # of the prompt, for the `SavedReply`
+
+
+@dataclass(frozen=True)
+class Started:
+    stream: Stream
+    facts: dict[str, Any]
+
+
+Ask = Callable[[Engine], Asked]
 
 
 @dataclass
@@ -24,9 +39,13 @@ class LiveReply:
     store: ChatStore
     before: Turn  # as it was at the start, so with the beginning of a reply that is being continued
     ask: Ask
-    stream: Stream | None  # None while there is no model yet
+    started: Started | None  # None while there is no model yet
     error: str = ""
     stopped: bool = False
+
+    @property
+    def stream(self) -> Stream | None:
+        return self.started.stream if self.started else None
 
     @property
     def busy(self) -> bool:
@@ -42,14 +61,16 @@ class LiveReply:
         return self.before.model_copy(update={"reply": self._reply()})
 
     def _reply(self) -> SavedReply:
-        before, stream = self.before.reply, self.stream
+        before, started = self.before.reply, self.started
         kept = before.model_dump(include={"reasoning", "answer", "thought_seconds", "tokens"})
-        if stream is None:
+        if started is None:
             if self.error:
                 return SavedReply(
                     **kept, error=self.error, state="failed" if kept["reasoning"] or kept["answer"] else "refused"
                 )
             return SavedReply(**kept, state="cancelled" if self.stopped else "writing")
+        stream = started.stream
+        kept |= started.facts | {"used": stream.prompt_tokens}
         last = stream.events[-1] if stream.done and not stream.error else None  # read first: the text may yet grow
         kept |= {"state": "failed", "error": str(stream.error)} if stream.error else {}
         kept |= {"reasoning": before.reasoning + stream.text(Reasoning), "answer": before.answer + stream.text(Answer)}
@@ -57,6 +78,7 @@ class LiveReply:
         if isinstance(last, Finished):
             kept |= {"state": last.reason, "notes": last.notes, "tokens": before.tokens + last.usage.completion_tokens}
             kept |= {"first_token_seconds": last.timings.first_token, "tokens_per_second": last.tokens_per_second}
+            kept["used"] += last.usage.completion_tokens
         return SavedReply(**kept)
 
 
@@ -69,12 +91,13 @@ class Replies:
     def of(self, chat: str) -> LiveReply | None:
         return self._live.get(chat)
 
-    def started(self, ask: Ask) -> Stream | None:
+    def started(self, ask: Ask) -> Started | None:
         """None while the model is loading. A request that is wrong raises."""
         if not (self._host.status.model or self._host.status.error):
             return None
         engine = self._host.engine
-        return engine.stream(ask(engine.info))
+        asked = ask(engine)
+        return Started(engine.stream(asked.request), asked.facts)
 
     def keep(self, chat: str, live: LiveReply) -> None:
         with self._lock:
@@ -98,7 +121,7 @@ class Replies:
         for chat, live in list(self._live.items()):
             if live.busy and not live.stream:
                 try:
-                    live.stream = self.started(live.ask)
+                    live.started = self.started(live.ask)
                 except MullError as error:
                     live.error = str(error)
                 if live.stopped:

@@ -1,7 +1,8 @@
 """A chat as rows of a Gradio Chatbot. Gradio keeps only an element's classes, so a button names its turn in one."""
 
+import contextlib
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import lru_cache
 from typing import Any
@@ -9,10 +10,13 @@ from typing import Any
 from core.attachment import Attachment
 from core.chats.records import Chat, SavedReply, Turn
 from core.errors import MediaError
+from core.media.documents import Contents, contents_of
 from core.progress import Progress
-from ui.chat.markdown import for_display, literal
-from ui.chat.previews import is_clip, preview
+from core.reply.marks import find_marks
+from ui.chat.previews import plays, preview
 from ui.chat.replies import LiveReply
+from ui.common.markdown import for_display, literal
+from ui.common.overlay import marked_picture
 
 Row = dict[str, Any]
 _ENDINGS = {
@@ -20,41 +24,91 @@ _ENDINGS = {
     "length": "The reply filled the context, and was cut off.",
     "writing": "Mull was closed before this reply was finished.",
 }
-_settled = lru_cache(2048)(for_display)
+
+
+@dataclass(frozen=True)
+class Shown:
+    """An attachment on the page."""
+
+    name: str
+    contents: Contents | None  # None if the file is lost
+    address: str = ""  # of a picture's or a clip's preview
+    plays: bool = False
+    span: tuple[float, float] | None = None
 
 
 @dataclass(frozen=True)
 class Placed:
     turn: Turn
     siblings: Sequence[int]  # with the turn itself
+    files: Sequence[Shown]
+    picture: Shown | None  # the latest of the branch so far, which is what a box in the reply refers to
+    clip: Shown | None  # and a time
+    left_out: bool  # of the branch's latest prompt
 
 
-def placed(chat: Chat) -> list[Placed]:
-    children = defaultdict(list)
+def placed(chat: Chat, attachments: Callable[[Turn], Sequence[Attachment]], left_out: int) -> list[Placed]:
+    children, found, picture, clip = defaultdict(list), list[Placed](), None, None
     for turn in chat.turns:
         children[turn.parent].append(turn.id)
-    return [Placed(turn, children[turn.parent]) for turn in chat.branch]
+    for turn in chat.branch:
+        files = [_shown(attachment) for attachment in attachments(turn)]
+        for file in files:
+            picture = file if file.contents and file.contents.kind == "picture" else picture
+            clip = file if file.plays else clip
+        found.append(Placed(turn, children[turn.parent], files, picture, clip, len(found) < left_out))
+    return found
 
 
-def question_rows(own: Placed, attachments: Sequence[Attachment]) -> list[Row]:
-    turn = own.turn
-    media = "".join(_media(attachment, file.digest) for attachment, file in zip(attachments, turn.files, strict=True))
+def _shown(attachment: Attachment) -> Shown:
+    with contextlib.suppress(MediaError, OSError):
+        if (contents := contents_of(attachment)).kind in ("text", "pdf"):
+            return Shown(attachment.name, contents)
+        file = preview(attachment)
+        return Shown(attachment.name, contents, f"media/{file.parent.name}/{file.name}", plays(file), attachment.span)
+    return Shown(attachment.name, None)
+
+
+def question_rows(own: Placed, *, after_gap: bool) -> list[Row]:
+    """`after_gap` if it is the first that the model still sees."""
+    turn, media = own.turn, "".join(map(_file, own.files))
     actions = _block("actions", _arrows(own) + _button("edit", turn.id, "Edit"))
     parts = [_block("media", media) * bool(media), _block("typed", literal(turn.question)) * bool(turn.question)]
-    return [{"role": "user", "content": _block("question", "".join(parts) + actions)}]
+    gap = _block("gap", "The context was full, so the model no longer sees the messages above. They stay in this chat.")
+    return [{"role": "assistant", "content": gap}] * after_gap + [
+        {"role": "user", "content": _block("question" + " left-out" * own.left_out, "".join(parts) + actions)}
+    ]
 
 
-def reply_rows(turn: Turn, live: LiveReply | None = None, *, last: bool = False) -> list[Row]:
-    reply = turn.reply
-    busy, shown = bool(live) and reply.state == "writing", for_display if live else _settled
+def reply_rows(own: Placed, live: LiveReply | None = None, *, last: bool = False) -> list[Row]:
+    turn = live.turn if live else own.turn
+    reply, shown = turn.reply, _markdown if live else _settled
+    busy = bool(live) and reply.state == "writing"
     thinking = bool(busy and live and live.stream and live.stream.thinking)
-    rows = [_thought(shown(reply.reasoning), reply.thought_seconds, thinking=thinking)] if reply.reasoning else []
-    contents = [shown(reply.answer)] if reply.answer else []
+    clip = (own.clip.address, own.clip.contents.duration) if own.clip and own.clip.contents else ()
+    rows = []
+    if reply.reasoning:
+        thought = (shown if thinking else _settled)(reply.reasoning, *clip)
+        rows.append(_thought(thought, reply.thought_seconds, thinking=thinking))
+    contents = [shown(reply.answer, *clip)] if reply.answer else []
     if not busy:
-        contents.append(_footer(turn, last=last))
+        contents.append(_footer(turn, own.picture, last=last))
     elif live and not (live.stream and (live.stream.thinking or reply.answer or reply.reasoning)):
         contents.append(_waiting(live))
     return rows + [{"role": "assistant", "content": content} for content in contents]
+
+
+def _markdown(text: str, clip: str = "", duration: float = 0) -> str:
+    """With a button for each time that lies in the clip at this address."""
+
+    def timed(time: str, seconds: float) -> str:
+        classes = f"seek clip-{clip.split('/')[1]} at-{round(seconds * 1000)}"
+        return f'<button class="{classes}" title="Play from here">{time}</button>' if seconds <= duration + 1 else time
+
+    return for_display(text, timed if clip else None)
+
+
+_settled = lru_cache(2048)(_markdown)
 
 
 def _block(kind: str, inside: str) -> str:
@@ -72,14 +126,17 @@ def _arrows(own: Placed) -> str:
     return _block("branches", f"{back}<span>{at + 1} / {len(siblings)}</span>{on}") if back or on else ""
 
 
-def _media(attachment: Attachment, digest: str) -> str:
-    name = literal(attachment.name)
-    try:
-        shown = preview(attachment)
-    except (MediaError, OSError):
+def _file(file: Shown) -> str:
+    name = literal(file.name)
+    if file.contents is None:
         return _block("failure", f"{name} is missing from Mull's folder, or damaged.")
-    source = f'src="media/{digest}/{shown.name}" title="{name}"'
-    return f'<video {source} controls preload="metadata"></video>' if is_clip(shown) else f'<img {source} alt="{name}">'
+    if not file.address:
+        return _block("document", f"<b>{name}</b><span>{file.contents.summary}</span>")
+    seen = "<figcaption>Trimmed to {:.1f}–{:.1f} s</figcaption>".format(*file.span) if file.span else ""
+    if not file.plays:
+        return f'<figure><img src="{file.address}" title="{name}" alt="{name}">{seen}</figure>'
+    source = file.address + ("#t={},{}".format(*file.span) if file.span else "")
+    return f'<figure><video src="{source}" title="{name}" controls preload="metadata"></video>{seen}</figure>'
 
 
 def _thought(content: str, seconds: float, *, thinking: bool) -> Row:
@@ -99,11 +156,13 @@ def _waiting(live: LiveReply) -> str:
     return _block("waiting", literal(f"{progress.stage}…{share}"))
 
 
-def _footer(turn: Turn, *, last: bool) -> str:
+def _footer(turn: Turn, picture: Shown | None, *, last: bool) -> str:
     reply = turn.reply
     silent = "The model ended without an answer." if reply.state == "stop" and not reply.answer.strip() else None
     lines = [_block("note", literal(note)) for note in (*reply.notes, _ENDINGS.get(reply.state), silent) if note]
     lines += [_block("failure", literal(reply.error))] if reply.error else []
+    if picture and picture.contents and picture.contents.size and (marks := find_marks(reply.answer)):
+        lines.insert(0, marked_picture(picture.address, picture.name, picture.contents.size, marks, reply.seen_at))
     items = []
     if reply.answer:
         items.append(

@@ -15,10 +15,12 @@ from core.engine.host import Host
 from core.engine.stream import Stream
 from core.errors import LoadError, RequestError
 from core.events import Answer, Finished, Reasoning
+from core.paths import scratch
 from core.request import DEFAULT_THINKING_BUDGET, Message, Request, Stopping, Thinking
 from core.settings import ModelSettings, ServerSettings
 from ui.cli.flags import with_flags
-from ui.cli.terminal import console, progress_bar
+from ui.cli.models import models
+from ui.cli.terminal import console, load
 
 commands = typer.Typer(
     add_completion=False,
@@ -28,15 +30,7 @@ commands = typer.Typer(
 )
 
 
-def _load(host: Host) -> None:
-    with progress_bar() as report:
-        loader = host.load_in_background(report)
-        while loader.is_alive():
-            loader.join(0.2)  # short waits let Ctrl-C through on Windows
-    for notice in host.status.notices:
-        console.print(notice, style="yellow")
-    if host.status.error:
-        raise LoadError(host.status.error)
+commands.add_typer(models, name="models")
 
 
 @commands.callback(invoke_without_command=True)
@@ -46,6 +40,7 @@ def serve(model: ModelSettings, server: ServerSettings) -> None:
 
     Each flag can also be set in the environment, as MULL_MODEL, MULL_PORT and so on.
     """
+    os.environ.setdefault("GRADIO_TEMP_DIR", str(scratch() / "uploads"))  # so that what is never sent is erased too
     from ui.server import serving
 
     host = Host(model)
@@ -53,8 +48,9 @@ def serve(model: ModelSettings, server: ServerSettings) -> None:
     with contextlib.suppress(KeyboardInterrupt), serving(host, server) as address:
         console.print(f"Mull is at {address} and its API at {address}v1. Press Ctrl-C to quit.")
         try:
-            _load(host)
-            console.print(f"{host.engine.info.name} is ready.")
+            load(host)
+            if info := host.status.model:  # unless another was chosen on the page meanwhile
+                console.print(f"{info.name} is ready.")
         except LoadError as error:
             if model.model:
                 raise
@@ -68,7 +64,9 @@ def serve(model: ModelSettings, server: ServerSettings) -> None:
 def ask(
     model: ModelSettings,
     question: Annotated[str, typer.Argument(help="What to ask.")],
-    files: Annotated[list[Path] | None, typer.Argument(help="Pictures and videos.", show_default=False)] = None,
+    files: Annotated[
+        list[Path] | None, typer.Argument(help="Pictures, videos, PDFs and text files.", show_default=False)
+    ] = None,
     system: Annotated[str, typer.Option(help="A system prompt.", show_default=False)] = "",
     think: Annotated[bool, typer.Option(help="Think before answering, if the model can.")] = True,
     thinking_budget: Annotated[
@@ -77,7 +75,7 @@ def ask(
     max_tokens: Annotated[int | None, typer.Option(min=1, help="The most tokens to write.")] = None,
 ) -> None:
     """Ask one question. The answer goes to standard output, and the thinking to standard error."""
-    from core.media.loader import open_media
+    from core.media import documents
 
     attachments = [Attachment.from_path(file) for file in files or []]
     if not question.strip() and not attachments:
@@ -85,13 +83,15 @@ def ask(
     if files and os.path.isfile(question) and not all(map(os.path.exists, files)):  # noqa: PTH113 (Path raises on long text)
         raise RequestError(f'The question goes first: mull ask "QUESTION" {question}')
     for attachment in attachments:
-        open_media(attachment)  # a wrong file is reported before the wait for a model
+        if (contents := documents.contents_of(attachment)).kind == "pdf":  # a wrong file shows before the wait
+            for note in contents.notes:
+                console.print(note, style="yellow")
     host = Host(model)
-    _load(host)
+    load(host)
     with contextlib.closing(host):
         switch = think if host.engine.info.switches_thinking else None
         request = Request(
-            [*([Message("system", system)] if system else []), Message("user", [*attachments, question])],
+            [*([Message("system", system)] if system else []), documents.question(question, attachments)],
             thinking=Thinking(enable_thinking=switch, reasoning_budget_tokens=thinking_budget),
             stopping=Stopping(max_tokens=max_tokens),
         )

@@ -8,6 +8,8 @@ import typer
 from rich import progress as bars
 from rich.console import Console
 
+from core.engine.host import Host
+from core.errors import LoadError
 from core.progress import Progress, Report
 
 console = Console(stderr=True, markup=False, emoji=False, highlight=False, soft_wrap=True)
@@ -29,3 +31,14 @@ def progress_bar() -> Iterator[Report]:
             bar.update(task, description=progress.stage, completed=min(progress.fraction or 0, 0.999))
 
         yield report
+
+
+def load(host: Host, name: str | None = None, *, remember: bool = False) -> None:
+    with progress_bar() as report:
+        loader = host.load_in_background(report, name, remember=remember)
+        while loader.is_alive():
+            loader.join(0.2)  # short waits let Ctrl-C through on Windows
+    if host.status.error:
+        raise LoadError(host.status.error)
+    for notice in host.status.notices:
+        console.print(notice, style="yellow")

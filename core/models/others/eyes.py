@@ -5,7 +5,7 @@ Few models take video, and no two alike, so a video is shown as pictures with th
 
 import math
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -18,7 +18,7 @@ from core.media.loader import Clip, open_media
 from core.media.picture import Picture
 from core.media.pixels import Size
 from core.media.sizing import PAIR_FLOOR
-from core.prompt.segments import Media, Segment, with_media
+from core.prompt.segments import Media, Segment, Shot, with_media
 from core.prompt.tokenizer import Tokenizer
 from core.request import Detail
 
@@ -53,11 +53,11 @@ class OtherEyes:
 
     def view(self, attachment: Attachment, detail: Detail) -> OtherView:
         media = open_media(attachment)
-        assert detail.picture_tokens and detail.video_tokens
+        assert detail.video_tokens
         if isinstance(media, Picture):
-            budget, parts = detail.picture_tokens, [{"type": "image"}]
+            budget, parts = media.budget(detail), [{"type": "image"}]
             pixels = media.pixels(_within(media.size, budget * TOKEN_AREA))
-            pieces = [self._fit(pixels, budget, attachment.digest)[1]]
+            pieces = [self._fit(pixels, budget, attachment.identity)[1]]
         else:
             budget = detail.video_tokens
             parts, pieces = self._frames(media, media.timeline.count(detail), budget)
@@ -82,7 +82,7 @@ class OtherEyes:
         parts, pieces = [{"type": "text", "text": opening}], []
         for time, pixels in clip.frames(clip.timeline.spread(count), size):
             parts += [{"type": "text", "text": _label(time)}, {"type": "image"}]
-            pieces.append(self._process(pixels, setting, f"{clip.attachment.digest} {time}"))
+            pieces.append(replace(self._process(pixels, setting, f"{clip.attachment.digest} {time}"), times=(time,)))
         return [*parts, {"type": "text", "text": "\n\n"}], pieces
 
     def _fit(self, pixels: np.ndarray, budget: int, source: str) -> tuple[_Setting, Media]:
@@ -121,6 +121,16 @@ class OtherEyes:
         )
         tensors = {k: v for k, v in inputs.items() if torch.is_tensor(v) and k not in ("input_ids", "attention_mask")}
         return Media(inputs["input_ids"][0].tolist(), f"{source} {setting}", tensors)
+
+    def shot(self, piece: Media) -> Shot:
+        """No frames, if the processor has cut the picture into patches in a way of its own."""
+        values, pictures = piece.inputs.get("pixel_values"), self._processor.image_processor
+        if values is None or values.ndim < 4 or values.shape[-3] != 3:
+            return Shot([], piece.times, len(piece.tokens))
+        pixels = values.reshape(-1, *values.shape[-3:]).permute(0, 2, 3, 1).float().numpy()
+        if getattr(pictures, "do_normalize", False):
+            pixels = pixels * np.float32(pictures.image_std) + np.float32(pictures.image_mean)
+        return Shot(list((pixels * 255).round().clip(0, 255).astype(np.uint8)), piece.times, len(piece.tokens))
 
     def segments(self, text: str, views: Sequence[OtherView]) -> list[Segment]:
         pieces = sum(len(view.pieces) for view in views)

@@ -11,7 +11,7 @@ from core.errors import LoadError, MediaError
 from core.media.loader import Clip, open_media
 from core.media.picture import Picture
 from core.media.sizing import Sizing
-from core.prompt.segments import Media, Segment, with_media
+from core.prompt.segments import Media, Segment, Shot, with_media
 from core.prompt.tokenizer import Tokenizer
 from core.request import Detail
 
@@ -46,9 +46,8 @@ class QwenEyes:
         media = open_media(attachment)
         if not isinstance(media, Picture):
             return self._view_clip(media, detail)
-        assert detail.picture_tokens
-        frames = media.pixels(self._sizing.picture(media.size, detail.picture_tokens))[None]
-        piece = self._piece("image", frames, attachment.digest)
+        frames = media.pixels(self._sizing.picture(media.size, media.budget(detail)))[None]
+        piece = self._piece("image", frames, attachment.identity)
         return QwenView("image", self.placeholder("image"), [piece], len(piece.tokens), media.notes)
 
     def _view_clip(self, clip: Clip, detail: Detail) -> QwenView:
@@ -60,15 +59,17 @@ class QwenEyes:
         text, pieces = "", []
         for (early, first), (late, second) in zip(frames[::2], frames[1::2], strict=True):
             text += _label((early + late) / 2) + self.placeholder("video")
-            pieces.append(self._piece("video", np.stack([first, second]), f"{clip.attachment.digest} {early} {late}"))
+            pieces.append(self._piece("video", np.stack([first, second]), clip.attachment.digest, (early, late)))
         tokens = len(self._tokenizer.encode(text)) + sum(len(piece.tokens) - 1 for piece in pieces)
         return QwenView("video", text, pieces, tokens, clip.notes)
 
-    def _piece(self, kind: str, frames: np.ndarray, source: str) -> Media:
+    def _piece(self, kind: str, frames: np.ndarray, source: str, times: tuple[float, ...] = ()) -> Media:
         _, height, width, _ = frames.shape
-        return Media(
-            [self._pads[kind]] * (height * width // self._sizing.unit**2), f"{source} {width}x{height}", frames
-        )
+        tokens = [self._pads[kind]] * (height * width // self._sizing.unit**2)
+        return Media(tokens, " ".join([source, *map(str, times), f"{width}x{height}"]), frames, times)
+
+    def shot(self, piece: Media) -> Shot:
+        return Shot(piece.inputs, piece.times, len(piece.tokens), self._sizing.unit)
 
     def segments(self, text: str, views: Sequence[QwenView]) -> list[Segment]:
         first, *rest = _PLACEHOLDER.split(text)

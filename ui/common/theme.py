@@ -4,7 +4,10 @@ from typing import Any
 
 import gradio as gr
 
-from ui.chat.widgets import PAGE
+from ui.common.widgets import PAGE
+
+_STYLES = ("layout.css", "parts.css", "messages.css", "composer.css", "tray.css", "chats.css", "models.css")
+_SCRIPTS = ("common.js", "composer.js", "transcript.js")
 
 
 def appearance() -> dict[str, Any]:
@@ -20,7 +23,7 @@ def appearance() -> dict[str, Any]:
     )
     return {
         "theme": theme,
-        "css_paths": [PAGE / name for name in ("layout.css", "messages.css", "composer.css", "chats.css")],
-        "head": f"<script>{(PAGE / 'page.js').read_text(encoding='utf-8')}</script>",
+        "css_paths": [PAGE / name for name in _STYLES],
+        "head": "".join(f"<script>{(PAGE / name).read_text(encoding='utf-8')}</script>" for name in _SCRIPTS),
         "favicon_path": PAGE / "icon.svg",
     }

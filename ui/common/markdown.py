@@ -5,9 +5,13 @@ Only the display is changed. Prompts and the clipboard get the text as it was wr
 
 import html
 import re
+from collections.abc import Callable
+from functools import partial
 from itertools import pairwise
 
 from markdown_it import MarkdownIt
+
+from core.reply.marks import TIME, seconds_of
 
 # Gradio looks for formulas before it looks for code, so it is given delimiters that only this module writes.
 _DISPLAY, _INLINE, _END = "\ufdd1", "\ufdd2", "\ufdd3"
@@ -27,12 +31,19 @@ _SPAN = re.compile(
     | (?<![\w$]) \$ (?!{_PRICE}) (?P<inline> [^\s$`,)] (?:[^$`\n]{{0,500}} [^\s$`\\])? ) \$ (?![\w$])
     | (?P<escaped> \\[`$\\] )
     | \\?(?P<unsafe> [<&] | !(?=\[) )
+    | (?P<time> {TIME} )
     """,
     re.VERBOSE | re.DOTALL,
 )
 
 
-def _span(match: re.Match[str]) -> str:
+Timed = Callable[[str, float], str]
+"""What to show for a time, from its text and its seconds."""
+
+
+def _span(timed: Timed | None, match: re.Match[str]) -> str:
+    if match["time"] and timed:
+        return timed(match[0], seconds_of(match[0]))
     if match["unsafe"]:
         return "".join(f"&#{ord(character)};" for character in match[0])
     if formula := match["inline"] or (match["maths"] or "")[2:-2]:
@@ -45,7 +56,7 @@ def _is_open_formula(text: str) -> bool:
     return "`" not in text and (text.count("$$") % 2 == 1 or text.count("\\[") > text.count("\\]")) and len(text) < 2000
 
 
-def for_display(text: str) -> str:
+def for_display(text: str, timed: Timed | None = None) -> str:
     """Markdown in which code and maths render, and all that could be HTML or an image shows as typed."""
     text = re.sub(f"[{_DISPLAY}{_INLINE}{_END}]", "\ufffd", _MERMAID.sub("```mermaid text", text))
     lines = re.split(r"(?<=\n)", re.sub(r"\r\n?", "\n", text))
@@ -54,19 +65,19 @@ def for_display(text: str) -> str:
     rows = {start for kind, start, _ in blocks if kind == "tr_open"}
     # A backtick pairs only inside its own paragraph, item or cell. A formula's lines may look like list items.
     cuts = {0, len(lines), *(edge for kind, start, stop in blocks if kind in _LEAVES for edge in (start, stop))}
-    pieces, piece = [], ""
+    pieces, piece, span = [], "", partial(_span, timed)
     for start, stop in pairwise(sorted(cuts)):
         piece += "".join(lines[start:stop])
         if start in code:
             pieces.append(piece)
         elif start in rows:
             pieces += [
-                _SPAN.sub(_span, cell) for cell in (re.split(r"(?<=[^\\]\|)", piece) if "`" in piece else [piece])
+                _SPAN.sub(span, cell) for cell in (re.split(r"(?<=[^\\]\|)", piece) if "`" in piece else [piece])
             ]
         elif _is_open_formula(piece) and stop not in code | rows | {len(lines)}:
             continue
         else:
-            pieces.append(_SPAN.sub(_span, piece))
+            pieces.append(_SPAN.sub(span, piece))
         piece = ""
     return "<!-- -->\n" + "".join(pieces)  # Gradio would strip the first line's indentation
 

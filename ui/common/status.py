@@ -6,7 +6,6 @@ from dataclasses import dataclass
 from typing import Any
 
 from core.engine.host import Host, Status
-from ui.chat.examples import examples_for
 
 REFRESH_SECONDS = 0.25
 
@@ -18,29 +17,29 @@ def status_value(status: Status) -> dict[str, Any]:
         "error": status.error,
         "stage": status.progress and status.progress.stage,
         "fraction": status.progress and status.progress.fraction,
-        "again": None
-        if status.progress
-        else "Try Qwen3.5 again"
-        if status.fallback
-        else "Try again"
-        if status.error
-        else None,
+        "again": None if status.progress else _again(status),
     }
+
+
+def _again(status: Status) -> str | None:
+    if status.error or not status.fallback:
+        return status.error and "Try again"
+    return "Try Qwen3.5 again" if status.fallback.startswith("Qwen3.5") else "Try again"
 
 
 @dataclass(frozen=True)
 class StatusView:
     host: Host
 
-    async def follow(self) -> AsyncIterator[tuple[dict[str, Any], list[dict[str, Any]]]]:
-        """The banner's and the examples' values, until loading has ended."""
+    async def follow(self) -> AsyncIterator[dict[str, Any]]:
+        """Until loading has ended."""
         while True:
             status = self.host.status
-            yield status_value(status), examples_for(status.model)
+            yield status_value(status)
             if status.progress is None:
                 return
             await asyncio.sleep(REFRESH_SECONDS)
 
     def try_again(self) -> None:
         if self.host.status.fallback or self.host.status.error:
-            self.host.load_in_background()
+            self.host.try_again()

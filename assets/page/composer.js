@@ -1,16 +1,13 @@
-// What Gradio lacks: a drop anywhere, pasted videos, copying a reply as written, and a view that follows the stream.
+// What Gradio's message box lacks: a drop anywhere, pasted videos, and sending that loses nothing.
 (() => {
+  const { listen } = mull;
   const carriesFiles = (event) => event.dataTransfer?.types.includes("Files");
   const dropping = (on) => document.body.classList.toggle("dropping", on);
-  const listen = (name, handler) => document.addEventListener(name, handler, true);
 
   function attach(event, files) {
     event.preventDefault();
     event.stopPropagation();
-    const picker = document.querySelector("#message input[type=file]");
-    picker.files = files;
-    picker.dispatchEvent(new Event("change", { bubbles: true }));
-    document.querySelector("#message textarea").focus();
+    mull.attach(files);
   }
 
   for (const name of ["dragenter", "dragover"]) {
@@ -86,43 +83,4 @@
     const first = ["#settings.open .toggle-button", "[data-drawer] #chats .shade", "#message .stop-button"];
     first.map((name) => document.querySelector(name)).find(Boolean)?.click();
   });
-
-  // A format that the browser cannot draw, such as HEIC or TIFF, shows its name.
-  listen("error", ({ target }) => {
-    if (!target.matches?.("#message .thumbnail-image")) return;
-    target.hidden = true;
-    target.parentElement.dataset.name = decodeURIComponent(target.src.split("/").pop());
-  });
-
-  listen("click", async ({ target }) => {
-    if (!target.matches(".transcript .copy-reply")) return;
-    const text = target.parentElement.querySelector(".source").textContent;
-    if (navigator.clipboard) await navigator.clipboard.writeText(text);
-    target.textContent = navigator.clipboard ? "Copied" : "Copying needs HTTPS";
-    setTimeout(() => (target.textContent = "Copy"), 1500);
-  });
-
-  // The view follows the reply while the user is at the bottom, and returns there with each new question.
-  new MutationObserver((_, waiting) => {
-    const scroller = document.querySelector("#scroller");
-    const transcripts = document.querySelectorAll("#history, #live");
-    if (transcripts.length < 2) return;
-    waiting.disconnect();
-    let following = true;
-    let top = 0;
-    let questions = 0;
-    scroller.addEventListener("scroll", () => {
-      if (scroller.scrollHeight - scroller.scrollTop - scroller.clientHeight < 40) following = true;
-      else if (scroller.scrollTop < top) following = false;
-      top = scroller.scrollTop;
-    });
-    scroller.addEventListener("click", ({ target }) => target.closest(".thought-group") && (following = false));
-    const resized = new ResizeObserver(() => {
-      const asked = scroller.querySelectorAll(".user-row").length;
-      if (asked !== questions) following = true;
-      questions = asked;
-      if (following) scroller.scrollTop = asked ? scroller.scrollHeight : 0;
-    });
-    for (const box of [scroller, ...transcripts]) resized.observe(box);
-  }).observe(document.documentElement, { childList: true, subtree: true });
 })();

@@ -7,6 +7,8 @@ import gradio as gr
 from core.paths import ASSETS
 
 PAGE = ASSETS / "page"
+QUIET: dict[str, Any] = {"api_visibility": "private", "show_progress": "hidden", "concurrency_limit": None}
+"""Options for every event."""
 
 
 def widget(name: str, value: Any = None) -> gr.HTML:

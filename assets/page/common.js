@@ -1,0 +1,42 @@
+// What the page's scripts share. Text only ever enters the page as text.
+window.mull = {
+  make(tag, properties = {}, ...children) {
+    const made = Object.assign(document.createElement(tag), properties);
+    made.append(...children.filter((child) => child || child === 0));
+    return made;
+  },
+
+  listen: (name, handler) => document.addEventListener(name, handler, true),
+
+  // Messages between components.
+  tell: (name, detail) => dispatchEvent(new CustomEvent(`mull-${name}`, { detail })),
+  hear: (name, handler) => addEventListener(`mull-${name}`, ({ detail }) => handler(detail)),
+
+  // One of the page's own routes. A refusal is thrown, with a message that is fit to show.
+  async call(path, body) {
+    const sent = body && { method: "POST", headers: { "Content-Type": "application/json" }, body: JSON.stringify(body) };
+    const response = await fetch(`page/${path}`, sent).catch(() => null);
+    if (!response) throw new Error("Mull does not answer: check that it is running, and try again.");
+    const reply = await response.json().catch(() => null);
+    if (!response.ok) throw new Error(reply?.problem ?? `Mull failed (HTTP ${response.status}): its log has the details.`);
+    return reply;
+  },
+
+  showTab(name) {
+    document.querySelector("#page").dataset.tab = name;
+    for (const tab of document.querySelectorAll("#header [role=tab]")) tab.ariaSelected = tab.dataset.tab === name;
+    mull.tell("tab", name);
+  },
+
+  attach(files) {
+    const [picker, carrier] = [document.querySelector("#message input[type=file]"), new DataTransfer()];
+    for (const file of files) carrier.items.add(file);
+    mull.showTab("chat");
+    picker.files = carrier.files;
+    picker.dispatchEvent(new Event("change", { bubbles: true }));
+    document.querySelector("#message textarea").focus();
+  },
+
+  count: (number) => number.toLocaleString("en"),
+  bytes: (size) => (size >= 1e9 ? `${(size / 1e9).toFixed(1)} GB` : `${Math.round(size / 1e6)} MB`),
+};

@@ -1,0 +1,84 @@
+// The Models tab. It asks the server how things stand while it is shown.
+const { make, call, bytes } = mull;
+const part = (name) => element.querySelector(name);
+const FITS = { GPU: "Fits the GPU", CPU: "Fits in memory", no: "Too large" };
+let shelf;
+let activity;
+let timer;
+let drawn;
+
+const button = (text, name, action, subject, more) =>
+  make("button", { className: "plain", textContent: text, ariaLabel: `${text} ${name}`, onclick: () => act(action, subject), ...more });
+const words = (title, ...lines) => make("div", {}, make("b", { textContent: title }), ...lines.map((line) => make("span", {}, line)));
+const use = (source, name) =>
+  activity.running === source ? make("span", { className: "running", textContent: "In use" }) : button("Use", name, "use", source);
+
+function choice(offer) {
+  const name = `${offer.name} ${offer.form}`;
+  const here = shelf.found.some((found) => found.source === offer.source);
+  return make("div", { className: `choice fit-${offer.fit}` },
+    words(offer.form, `About ${bytes(offer.download)}`, FITS[offer.fit]),
+    here ? use(offer.source, name) : button("Download", name, "download", offer.source, { disabled: offer.source in activity.downloads }),
+  );
+}
+
+// A row stays while its download goes on, so that Cancel can be pressed.
+function showDownloads() {
+  const list = part(".downloads ul");
+  for (const row of [...list.children]) if (!(row.title in activity.downloads)) row.remove();
+  for (const [source, { progress, error }] of Object.entries(activity.downloads)) {
+    const row = [...list.children].find((own) => own.title === source) ?? list.appendChild(
+      make("li", { title: source }, words(source, "", make("progress", { ariaLabel: `Downloading ${source}` })), button("Cancel", source, "cancel", source)),
+    );
+    row.className = error ? "failed" : "";
+    row.querySelector("span").textContent = error || progress.stage;
+    row.querySelector("button").textContent = error ? "Dismiss" : "Cancel";
+    Object.assign(row.querySelector("progress"), { hidden: Boolean(error), value: progress.fraction ?? 0 });
+  }
+  part(".downloads").hidden = !list.children.length;
+}
+
+function showShelf() {
+  const found = ({ source, name, place, size }) => make("li", {}, words(name, `${bytes(size)} · ${place}`), use(source, name));
+  const folder = (path) => make("li", {}, make("span", { textContent: path }), button("Remove", path, "remove-folder", path, { className: "link" }));
+  const sizes = Object.values(Object.groupBy(shelf.offers, (offer) => offer.name));
+  part(".found").replaceChildren(...shelf.found.map(found));
+  part(".folders").replaceChildren(...shelf.folders.map(folder));
+  part(".offers").replaceChildren(...sizes.map((own) => make("li", {}, words(own[0].name, own[0].about), ...own.map(choice))));
+}
+
+async function refresh(all) {
+  clearTimeout(timer);
+  if (document.querySelector("#page").dataset.tab !== "models") return;
+  try {
+    const now = await call("models/activity");
+    const state = JSON.stringify([now.running, now.loading, Object.keys(now.downloads)]);
+    if (all || state !== drawn) {
+      [shelf, activity, drawn] = [await call("models/shelf"), now, state];
+      showShelf();
+    }
+    activity = now;
+    showDownloads();
+  } catch (error) {
+    part(".problem").textContent = error.message;
+  }
+  clearTimeout(timer);
+  timer = setTimeout(refresh, activity?.loading || part(".downloads li") ? 400 : 3000);
+}
+
+async function act(action, text) {
+  let problem = "";
+  await call(`models/${action}`, { text }).catch((error) => (problem = error.message));
+  part(".problem").textContent = problem;
+  if (action === "use") mull.tell("loading");
+  await refresh(true);
+  if (problem || action === "download") part(".view").scrollTo({ top: 0, behavior: "smooth" });
+  return !problem;
+}
+
+element.addEventListener("submit", async (event) => {
+  event.preventDefault();
+  const { target, submitter } = event;
+  if (await act(submitter?.value || target.dataset.action, target.querySelector("input").value)) target.reset();
+});
+mull.hear("tab", () => refresh(true));

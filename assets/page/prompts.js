@@ -1,0 +1,21 @@
+// The system prompts that have names.
+const { make } = mull;
+const act = (action, name) => trigger("select", { action, name });
+
+function show() {
+  const chip = (name) =>
+    make("li", {},
+      make("button", { textContent: name, onclick: () => act("use", name) }),
+      make("button", { textContent: "✕", ariaLabel: `Delete ${name}`, onclick: () => act("delete", name) }),
+    );
+  element.querySelector("ul").replaceChildren(...props.value.names.map(chip));
+  element.querySelector("p").textContent = props.value.problem ?? "";
+  if (!props.value.problem) element.querySelector("input").value = "";
+}
+
+element.addEventListener("submit", (event) => {
+  event.preventDefault();
+  act("save", element.querySelector("input").value);
+});
+watch("value", show);
+show();

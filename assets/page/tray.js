@@ -1,0 +1,37 @@
+// A card for each file in the message box. The box holds the files; the value has what the server knows of them.
+const { make, count } = mull;
+let files = [];
+let spans = {};
+
+function card({ path, url, orig_name: name }, index) {
+  const known = props.value[path] ?? {};
+  const span = spans[path] && `${spans[path].map((time) => time.toFixed(1)).join("–")} s`;
+  const cost = known.tokens == null ? "" : `${count(known.tokens)} tokens`;
+  const remove = () => document.querySelectorAll("#message .delete-button")[index].click();
+  const trim = () => mull.tell("trim", { ...known, path, url, name });
+  return make("li", { className: known.error ? "refused" : "" },
+    known.picture ? make("img", { src: known.picture, alt: "" }) : make("i", { textContent: name.split(".").pop().slice(0, 4) }),
+    make("div", {},
+      make("b", { textContent: name, title: name }),
+      make("span", { textContent: known.error ?? ([span || known.summary, cost].filter(Boolean).join(" · ") || "Reading…") }),
+      known.seen && make("span", { textContent: `Seen as ${known.seen}` }),
+      ...(known.notes ?? []).map((note) => make("span", { className: "note", textContent: note })),
+      known.strip && make("button", { className: "trim", textContent: "Trim", ariaLabel: `Trim ${name}`, onclick: trim }),
+    ),
+    make("button", { className: "remove", textContent: "✕", ariaLabel: `Remove ${name}`, onclick: remove }),
+  );
+}
+
+const show = () => element.querySelector("ul").replaceChildren(...files.map(card));
+
+mull.hear("draft", (now) => {
+  if (JSON.stringify(now) === JSON.stringify(files)) return;
+  files = now;
+  show();
+  if (files.length) trigger("input");
+});
+mull.hear("trimmed", (now) => {
+  spans = now;
+  show();
+});
+watch("value", show);

@@ -1,0 +1,47 @@
+"""The Qwen3.5 models that Mull recommends. Sizes are worked out from their shapes, so that listing asks no server."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+from core.models.placement import CPU, gpu, room
+
+Fit = Literal["GPU", "CPU", "no"]
+# Billions of weights in the language model and in the vision tower, and what the size is good for.
+_SIZES = {
+    "0.8B": (0.76, 0.10, "The fastest; for simple questions"),
+    "2B": (1.9, 0.33, "A good start without a GPU"),
+    "4B": (4.2, 0.33, "Reasons well"),
+    "9B": (9.0, 0.46, "Strong; slow without a GPU"),
+    "27B": (26.9, 0.46, "The strongest; needs a large GPU"),
+    "35B-A3B": (34.7, 0.45, "Experts: large, but writes about as fast as 4B"),
+}
+# Bits for each weight in the file, and in a CPU's memory.
+_FORMS = {"Q4_K_M": (5.2, 5.8), "Q8_0": (8.5, 8.5), "16-bit": (16, 16)}
+
+
+@dataclass(frozen=True)
+class Offer:
+    source: str  # as `--model` takes it
+    name: str
+    form: str
+    about: str
+    download: int  # bytes, as are the next two
+    on_cpu: int
+    on_gpu: int
+
+
+def _offer(size: str, form: str) -> Offer:
+    text, vision, about = _SIZES[size]
+    source = f"Qwen/Qwen3.5-{size}" if form == "16-bit" else f"unsloth/Qwen3.5-{size}-GGUF:{form}"
+    sizes = (round(1e9 * (text * bits / 8 + vision * 2)) for bits in (*_FORMS[form], 16))
+    return Offer(source, f"Qwen3.5-{size}", form, about, *sizes)
+
+
+OFFERS = [_offer(size, form) for size in _SIZES for form in _FORMS]
+
+
+def fits(device: str) -> dict[str, Fit]:
+    """Where each offer would run, by its source. `device` is the setting."""
+    card = None if device == "cpu" else gpu()
+    on_card, in_memory = room(card) if card else 0, room(CPU) if device in ("auto", "cpu") else 0
+    return {o.source: "GPU" if o.on_gpu <= on_card else "CPU" if o.on_cpu <= in_memory else "no" for o in OFFERS}

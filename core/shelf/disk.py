@@ -1,0 +1,121 @@
+"""Find the chat models on this machine: in the hub's cache, and in the folders that the user has added."""
+
+import contextlib
+import os
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass
+from itertools import islice
+from pathlib import Path
+
+import huggingface_hub as hub
+
+from core.errors import LoadError, RequestError
+from core.preferences import changing_preferences, read_preferences
+from core.progress import silent
+from core.weights.folder import QWEN_TYPES, Folder
+from core.weights.gguf_file import SPLIT_SUFFIX
+from core.weights.hub import QUANTISATION, Repository
+from core.weights.locate import locate, role_of
+from core.weights.mmproj import ggufs_in
+
+DEPTH, MOST_FOLDERS = 4, 5000
+_CHAT = ("ForCausalLM", "ForConditionalGeneration", "ForImageTextToText")
+
+
+@dataclass(frozen=True)
+class Found:
+    source: str  # as `--model` takes it
+    name: str
+    place: str
+    size: int  # bytes
+
+
+def on_disk() -> list[Found]:
+    own = (found for folder in read_preferences().folders for found in in_folder(Path(folder)))
+    found = {model.source: model for model in (*_in_hub_cache(), *own)}
+    demo = Found("demo", "demo", "Comes with Mull: a toy", sum(size for _, size, _ in locate("demo").identity))
+    return [*sorted(found.values(), key=lambda model: model.name.lower()), demo]
+
+
+def add_folder(typed: str) -> None:
+    path = typed_path(typed)
+    if not typed.strip() or not os.path.isdir(path):  # noqa: PTH112 (Path raises on long text)
+        raise RequestError(f"There is no folder {typed.strip()!r}: give the whole path of a folder that holds models.")
+    if not any(in_folder(path)):
+        raise RequestError(f"{path} holds no GGUF or safetensors chat model in its first {DEPTH} levels: name another.")
+    with changing_preferences() as preferences:
+        preferences.folders = list(dict.fromkeys([*preferences.folders, str(path)]))
+
+
+def remove_folder(typed: str) -> None:
+    """From the list. Its files stay."""
+    with changing_preferences() as preferences:
+        if (folder := str(typed_path(typed))) not in preferences.folders:
+            raise RequestError(f"{folder} is not among the folders that were added: check the list.")
+        preferences.folders.remove(folder)
+
+
+def resolved(typed: str) -> str:
+    """A model as someone typed or pasted it, in the form that means the same from any working folder."""
+    if not (text := typed.strip()):
+        raise RequestError("No model was named: give a path, owner/name or owner/name:Q4_K_M.")
+    if page := re.match(r"(?:https?://)?(?:huggingface|hf)\.co/([^/?#]+/[^/?#]+)", text):
+        return page[1]
+    return str(path) if text != "demo" and os.path.exists(path := typed_path(text)) else text  # noqa: PTH110
+
+
+def typed_path(typed: str) -> Path:
+    """File managers put quotes around a path that is copied."""
+    try:
+        return Path(typed.strip().strip("\"'")).expanduser().resolve()
+    except (ValueError, RuntimeError, OSError) as error:
+        raise RequestError(f"{typed} is not a path: check it.") from error
+
+
+def in_folder(root: Path) -> Iterator[Found]:
+    for folder in islice(_folders(root), MOST_FOLDERS):
+        with contextlib.suppress(LoadError, OSError):
+            yield from _models_in(folder)
+
+
+def _folders(root: Path) -> Iterator[Path]:
+    """Those that hold something with a model's suffix."""
+    for count, (name, below, files) in enumerate(os.walk(root, followlinks=True)):
+        deepest = len(Path(name).relative_to(root).parts) >= DEPTH or count > MOST_FOLDERS
+        below[:] = [] if deepest else sorted(own for own in below if not own.startswith("."))
+        if any(file.lower().endswith((".gguf", ".safetensors")) for file in files):
+            yield Path(name)
+
+
+def _models_in(folder: Path) -> Iterator[Found]:
+    for file in ggufs_in(folder):
+        if role_of(file) == "model":
+            whole = SPLIT_SUFFIX.sub("", file.path.name)
+            size = sum(part.stat().st_size for part in folder.iterdir() if SPLIT_SUFFIX.sub("", part.name) == whole)
+            yield Found(str(file.path), whole.removesuffix(".gguf"), str(folder), size)
+    own = Folder(folder)
+    shards = [folder / name for name in own.shard_names()] or list(folder.glob("*.safetensors"))
+    chats = own.architecture in QWEN_TYPES or any(str(a).endswith(_CHAT) for a in own.config.get("architectures") or ())
+    if shards and chats:
+        yield Found(str(folder), folder.name, str(folder.parent), sum(shard.stat().st_size for shard in shards))
+
+
+def _in_hub_cache() -> Iterator[Found]:
+    """Under their names on the hub, where those lead to the same files."""
+    for cache in sorted(Path(hub.constants.HF_HUB_CACHE).glob("models--*")):
+        name = cache.name.removeprefix("models--").replace("--", "/", 1)
+        repository = Repository.on_disk(name, silent)
+        for found in in_folder(repository.snapshot):
+            source, path = name, Path(found.source)
+            if path.is_file():
+                source = found.source
+                with contextlib.suppress(LoadError):
+                    tag = QUANTISATION.search(path.name)
+                    if tag and repository.snapshot / repository.gguf_parts(tag[0])[0] == path:
+                        source = f"{name}:{tag[0]}"
+            elif path != repository.snapshot:
+                continue
+            yield Found(
+                source, found.name if path.is_file() else name.partition("/")[2], f"The hub's cache: {name}", found.size
+            )

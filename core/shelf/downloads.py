@@ -1,0 +1,49 @@
+"""Downloads that go on in the background. One that is cancelled keeps what it has, and resumes from there."""
+
+import threading
+from dataclasses import dataclass, field
+
+from core.errors import MullError, RequestError
+from core.progress import Progress
+from core.weights.locate import HUB_NAME, locate
+
+
+class _Cancelled(BaseException):
+    """It passes through whatever retries or explains failures."""
+
+
+@dataclass
+class Download:
+    progress: Progress = field(default_factory=lambda: Progress("Starting"))
+    error: str = ""
+
+
+class Downloads:
+    def __init__(self) -> None:
+        self.open: dict[str, Download] = {}
+        """By source: those under way, and those that failed."""
+
+    def start(self, source: str) -> None:
+        if not HUB_NAME.fullmatch(source):
+            raise RequestError(f"{source} is not a name on the hub: write it as owner/name or owner/name:Q4_K_M.")
+        if source not in self.open or self.open[source].error:
+            self.open[source] = download = Download()
+            threading.Thread(target=self._fetch, args=(source, download), name="download", daemon=True).start()
+
+    def cancel(self, source: str) -> None:
+        self.open.pop(source, None)
+
+    def _fetch(self, source: str, download: Download) -> None:
+        def report(progress: Progress) -> None:
+            if self.open.get(source) is not download:
+                raise _Cancelled
+            download.progress = progress
+
+        try:
+            locate(source, report=report)
+            report(Progress("Done"))
+            self.cancel(source)
+        except (MullError, OSError) as error:
+            download.error = str(error)
+        except _Cancelled:
+            pass

@@ -1,0 +1,87 @@
+"""The Models tab."""
+
+import shutil
+import weakref
+
+import pytest
+from playwright.sync_api import expect
+
+from core.engine.host import CPU_MODEL, Host
+from core.settings import ModelSettings
+from tests.conftest import eventually, served
+from tests.toy import MMPROJ, Q8_0
+
+
+@pytest.fixture
+def tab(visit, hub, tmp_path, monkeypatch):
+    monkeypatch.setenv("MULL_HOME", str(tmp_path / "home"))
+    monkeypatch.setattr("core.shelf.catalogue.room", lambda _: 4e9)
+    (host := Host(ModelSettings(model="demo"))).load()
+    with served(host) as address:
+        chat = visit(address)
+        chat.page.get_by_role("tab", name="Models").click()
+        yield chat, host
+        chat.page.goto("about:blank")
+
+
+def press(chat, name):
+    chat.page.get_by_role("button", name=name, exact=True).click()
+
+
+def answers(chat):
+    chat.page.get_by_role("tab", name="Chat").click()
+    chat.ask("What is 2 + 3?")
+    expect(chat.answer).to_have_text("It is 5.")
+    chat.page.get_by_role("tab", name="Models").click()
+
+
+def test_a_recommended_model_is_fetched_cancelled_used_and_remembered(tab, hub):
+    chat, host = tab
+    page, old = chat.page, weakref.ref(host.engine._loaded.model)
+    expect(page.locator(".offers li").nth(1)).to_contain_text("Q4_K_MAbout 1.9 GBFits in memory")
+    expect(page.locator(".offers li").nth(3)).to_contain_text("Q4_K_MAbout 6.8 GBToo large")
+    press(chat, "Download Qwen3.5-4B Q8_0")
+    expect(page.locator(".downloads")).to_contain_text("The hub has no model unsloth/Qwen3.5-4B-GGUF")
+    hub.add(CPU_MODEL.partition(":")[0], {"Qwen-Q4_K_M.gguf": Q8_0, "mmproj-F16.gguf": MMPROJ})
+    hub.open.clear()
+    press(chat, "Download Qwen3.5-2B Q4_K_M")
+    expect(page.get_by_role("progressbar", name=CPU_MODEL)).to_be_visible()
+    eventually(lambda: hub.downloads)
+    press(chat, f"Cancel {CPU_MODEL}")
+    expect(page.get_by_role("progressbar", name=CPU_MODEL)).to_have_count(0)
+    hub.open.set()
+    page.wait_for_timeout(1000)
+    assert len(hub.downloads) == 1
+    press(chat, "Download Qwen3.5-2B Q4_K_M")
+    press(chat, "Use Qwen3.5-2B Q4_K_M")
+    expect(page.locator("#header .model")).to_have_text("Qwen-Q4_K_M · CPU")
+    expect(page.locator(".found li:has(.running)")).to_contain_text("The hub's cache")
+    assert old() is None
+    answers(chat)
+    (restarted := Host(ModelSettings())).load()
+    assert (restarted.status.source, restarted.status.fallback) == (CPU_MODEL, None)
+    restarted.close()
+
+
+def test_a_folder_is_added_and_a_failed_load_leaves_a_working_app(tab, tmp_path):
+    (chat, _), folder = tab, tmp_path / "my models" / "maker" / "repo"
+    page, field = chat.page, chat.page.get_by_label("A folder that holds models")
+    folder.mkdir(parents=True)
+    shutil.copy(Q8_0, folder / "good.gguf")
+    shutil.copy(MMPROJ, folder)
+    (folder / "bad.gguf").write_bytes(Q8_0.read_bytes().replace(b"blk.1.ffn_up", b"blk.1.ffn_no"))
+    field.fill(str(tmp_path / "nowhere"))
+    press(chat, "Add folder")
+    expect(page.locator("#models .problem")).to_contain_text("There is no folder")
+    field.fill(f'"{tmp_path / "my models"}"')
+    press(chat, "Add folder")
+    expect(page.locator(".found b")).to_have_text(["bad", "good", "demo"])
+    press(chat, "Use bad")
+    expect(page.locator("#header .error")).to_contain_text("bad")
+    expect(page.locator("#header .model")).to_have_text("demo · CPU")
+    answers(chat)
+    press(chat, "Use good")
+    expect(page.locator("#header .model")).to_have_text("good · CPU")
+    expect(page.locator("#header .banner")).to_be_hidden()
+    press(chat, f"Remove {tmp_path / 'my models'}")
+    expect(page.locator(".found b")).to_have_text(["demo"])

@@ -1,0 +1,86 @@
+"""The message box, and the tray above it that shows what each attachment will cost."""
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import gradio as gr
+from cachetools import LRUCache
+from gradio.events import Dependency
+
+from core.attachment import Attachment
+from core.engine.cost import cost_of
+from core.engine.host import Host
+from core.errors import MullError
+from core.media.documents import contents_of
+from ui.chat.controls import Controls, Values
+from ui.common.thumbnails import filmstrip, thumbnail
+from ui.common.uploads import discard_upload
+from ui.common.widgets import QUIET, widget
+
+
+class Draft:
+    def __init__(self, host: Host, controls: Controls) -> None:
+        self._host, self._controls = host, controls
+        self._moved = LRUCache[str, Path](4096)
+        self._tray, self._trimmer = widget("tray", {}), widget("trimmer", {})  # each by the upload's path
+        with gr.Row(elem_id="box"):
+            widget("camera")
+            self.message = gr.MultimodalTextbox(
+                elem_id="message",
+                label="Message",
+                placeholder="Ask anything",
+                file_count="multiple",
+                max_plain_text_length=10**9,  # a longer paste would become a file
+                max_lines=8,
+                container=False,
+                autofocus=True,
+            )
+        self.inputs = {self.message, self._trimmer}
+
+    def connect(self, model_changes: Sequence[Dependency]) -> None:
+        controls = self._controls
+        self.message.change(None, self.message, js="(draft) => void mull.tell('draft', draft?.files ?? [])", **QUIET)
+        budgets: Any = [controls.detail, controls.sliders["picture_tokens"], controls.sliders["video_tokens"]]
+        values: Any = self.inputs | controls.inputs
+        triggers = [self._tray.input, self._trimmer.input, *(own.change for own in budgets)]
+        gr.on(triggers, self.cards, values, self._tray, trigger_mode="always_last", **QUIET)
+        for event in model_changes:
+            event.then(self.cards, values, self._tray, **QUIET)
+
+    def attachments(self, values: Values) -> list[Attachment]:
+        spans = {file: (float(start), float(end)) for file, (start, end) in values[self._trimmer].items()}
+        return [
+            Attachment(
+                Path(file) if Path(file).exists() else self._moved.get(file, Path(file)),
+                Path(file).name,
+                spans.get(file),
+            )
+            for file in values[self.message]["files"]
+        ]
+
+    def moved(self, upload: str, kept: Path) -> None:
+        """An upload is now in a store. Another page may have attached the same file, and finds it there."""
+        self._moved[upload] = kept
+        discard_upload(Path(upload))
+
+    def cards(self, values: Values) -> dict[str, Any]:
+        files = values[self.message]["files"] if values[self.message] else []
+        attachments = self.attachments(values) if files else []
+        return {file: self._card(own, values) for file, own in zip(files, attachments, strict=True)}
+
+    def _card(self, attachment: Attachment, values: Values) -> dict[str, Any]:
+        card: dict[str, Any] = {}
+        try:
+            contents = contents_of(attachment)
+            card |= {"kind": contents.kind, "summary": contents.summary, "notes": contents.notes}
+            card["picture"] = thumbnail(attachment)
+            if contents.kind == "clip":
+                card |= {"duration": contents.duration, "strip": filmstrip(attachment)}
+            if model := self._host.status.model:
+                detail = self._controls.request(values, model, []).detail
+                cost = cost_of(self._host.engine, attachment, detail)
+                card |= {"tokens": cost.tokens, "seen": cost.seen}
+        except MullError as error:
+            card["error"] = str(error)
+        return card

@@ -1,0 +1,85 @@
+"""What the settings panel does: show the model's defaults, remember changes, and keep named system prompts."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from typing import Any
+
+import gradio as gr
+from gradio.events import Dependency
+
+from core.engine.host import Host
+from core.errors import MullError, RequestError
+from core.preferences import Person, changing_preferences, read_preferences
+from ui.chat.controls import Controls, Values
+from ui.chat.desk import Desk
+from ui.common.widgets import QUIET
+
+Updates = dict[Any, Any]
+
+
+@dataclass(frozen=True)
+class Panel:
+    host: Host
+    desk: Desk
+    visit: gr.State
+    controls: Controls
+
+    def on_load(self, blocks: gr.Blocks) -> Dependency:
+        controls = self.controls
+        return blocks.load(self.restore, self.visit, [*controls.inputs, controls.prompts], **QUIET)
+
+    def connect(self, model_changes: Sequence[Dependency]) -> None:
+        controls, latest = self.controls, {**QUIET, "trigger_mode": "always_last"}
+        values: Any = {self.visit, *controls.inputs}
+        shown = [*controls.inputs, controls.prompts]
+        for event in model_changes:
+            event.then(self.show_defaults, values, shown, **QUIET)
+        controls.think.input(self.show_defaults, values, shown, **latest)
+        edits: Any = controls.editable
+        gr.on([own.input for own in edits], self.remember, values, **latest)
+        controls.reset.click(self.reset, values, shown, **QUIET).then(self.remember, values, **QUIET)
+        controls.prompts.select(self.use_prompts, values, shown, **QUIET).then(self.remember, values, **QUIET)
+
+    def _person(self, owner: str) -> Person:
+        return read_preferences().people.get(owner, Person()) if self.desk.keeps else Person()
+
+    @contextmanager
+    def _changing(self, owner: str) -> Iterator[Person]:
+        if not self.desk.keeps:
+            raise RequestError("This server keeps nothing between visits.")
+        with changing_preferences() as preferences:
+            yield preferences.people.setdefault(owner, Person())
+
+    def restore(self, visit: Any) -> Updates:
+        person = self._person(visit.owner)
+        return self.controls.restoring(person.settings) | {self.controls.prompts: {"names": sorted(person.prompts)}}
+
+    def remember(self, values: Values) -> None:
+        with suppress(MullError), self._changing(values[self.visit].owner) as person:
+            person.settings = self.controls.changed(values)
+
+    def show_defaults(self, values: Values) -> Updates:
+        return self.controls.showing(self.host.status.model, values)
+
+    def reset(self, values: Values) -> Updates:
+        controls = self.controls
+        numbers = {number: number.value for number in (controls.budget, controls.seed)}
+        return controls.showing(self.host.status.model, values, keep_moved=False) | numbers
+
+    def use_prompts(self, values: Values, event: gr.EventData) -> Updates:
+        controls, owner, name = self.controls, values[self.visit].owner, " ".join(event.name.split())
+        updates, problem = Updates(), ""
+        try:
+            with self._changing(owner) as person:
+                if event.action == "use":
+                    updates[controls.system] = person.prompts.get(name, values[controls.system])
+                elif event.action == "delete":
+                    person.prompts.pop(name, None)
+                elif name and values[controls.system].strip():
+                    person.prompts[name] = values[controls.system]
+                else:
+                    problem = "Write a system prompt and a name for it, and then save."
+        except MullError as error:
+            problem = str(error)
+        return updates | {controls.prompts: {"names": sorted(self._person(owner).prompts), "problem": problem}}

@@ -1,0 +1,79 @@
+"""`mull models`."""
+
+import contextlib
+from typing import Annotated
+
+import typer
+from rich.console import Console
+from rich.table import Table
+
+from core.engine.host import Host
+from core.preferences import read_preferences
+from core.progress import gigabytes
+from core.settings import ModelSettings
+from ui.cli.flags import with_flags
+from ui.cli.terminal import console, load, progress_bar
+
+models = typer.Typer(rich_markup_mode=None)
+Name = Annotated[str, typer.Argument(help="As --model takes it.")]
+Place = Annotated[str, typer.Argument(help="A folder that holds models, up to four levels down.")]
+
+
+@models.callback(invoke_without_command=True)
+@with_flags
+def show(model: ModelSettings) -> None:
+    """List, download and choose models. With no command, lists those on disk and those recommended."""
+    from core.shelf.catalogue import OFFERS, fits
+    from core.shelf.disk import on_disk
+
+    preferences, found, fit = read_preferences(), on_disk(), fits(model.device)
+    here = Table("On this machine", "Size", "", box=None, pad_edge=False)
+    for own in found:
+        here.add_row(own.source, gigabytes(own.size), "chosen" * (own.source == preferences.model))
+    offers = Table("Recommended", "Download", "Fits", "", box=None, pad_edge=False)
+    for offer in OFFERS:
+        size = "done" if any(own.source == offer.source for own in found) else f"about {gigabytes(offer.download)}"
+        offers.add_row(offer.source, size, fit[offer.source], offer.about * (offer.form == "Q4_K_M"))
+    out = Console(markup=False, emoji=False, highlight=False, width=1000)  # so that no name is cut short
+    out.print(here, "", offers, *(f"Folder: {folder}" for folder in preferences.folders), sep="\n")
+
+
+@models.command()
+@with_flags
+def download(name: Name) -> None:
+    """Fetch a model from the hub. Ctrl-C cancels, and the same command resumes."""
+    from core.shelf.disk import resolved
+    from core.weights.locate import locate
+
+    with progress_bar() as report:
+        files = locate(resolved(name), report=report)
+    console.print(f"{files.name} is on this machine.")
+
+
+@models.command()
+@with_flags
+def use(model: ModelSettings, name: Name) -> None:
+    """Check that a model loads, and start with it from now on."""
+    from core.shelf.disk import resolved
+
+    with contextlib.closing(Host(model)) as host:
+        load(host, resolved(name), remember=True)
+        console.print(f"Mull will start with {host.engine.info.name}. One that is running switches in its Models tab.")
+
+
+@models.command()
+@with_flags
+def add(folder: Place) -> None:
+    """List a folder's models from now on."""
+    from core.shelf.disk import add_folder
+
+    add_folder(folder)
+
+
+@models.command()
+@with_flags
+def remove(folder: Place) -> None:
+    """Stop listing a folder's models. No file is deleted."""
+    from core.shelf.disk import remove_folder
+
+    remove_folder(folder)

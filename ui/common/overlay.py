@@ -1,0 +1,34 @@
+"""A picture with an answer's boxes and points drawn on it, as HTML that needs no script."""
+
+from collections.abc import Sequence
+
+from core.media.pixels import Size
+from core.reply.marks import Mark
+from ui.common.markdown import literal
+
+COLOURS = 6
+
+
+def marked_picture(address: str, name: str, size: Size, marks: Sequence[Mark], seen_at: str = "") -> str:
+    labels = list(dict.fromkeys(mark.label for mark in marks))
+    drawn = "".join(_drawn(mark, size, labels.index(mark.label) % COLOURS) for mark in marks)
+    seen = f". The model saw it at {literal(seen_at)}." if seen_at else ""
+    return (
+        f'<figure class="marked"><div class="frame"><img src="{address}" alt="{literal(name)}">{drawn}</div>'
+        f"<figcaption>{literal(name)}, {size.width} × {size.height}{seen}</figcaption></figure>"
+    )
+
+
+def _drawn(mark: Mark, size: Size, colour: int) -> str:
+    left, top, right, bottom = mark.pixels(*size)
+    where = f"({left}, {top})" if mark.is_point else f"({left}, {top}) to ({right}, {bottom})"
+    place = f"left:{mark.left:.2%};top:{mark.top:.2%}"
+    place += "" if mark.is_point else f";width:{mark.right - mark.left:.2%};height:{mark.bottom - mark.top:.2%}"
+    classes = [
+        "point" if mark.is_point else "box",
+        f"colour-{colour}",
+        *["high"] * (mark.top < 0.1),
+        *["far"] * (mark.left > 0.7),
+    ]
+    label = f"<span>{literal(mark.label)}</span>" if mark.label else ""
+    return f'<div class="{" ".join(classes)}" style="{place}" title="{where}">{label}</div>'

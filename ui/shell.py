@@ -1,0 +1,28 @@
+"""The whole page: the header, the tabs and the settings panel."""
+
+import gradio as gr
+
+from core.engine.host import Host
+from ui.chat.controls import Controls
+from ui.chat.desk import Desk, Visit
+from ui.chat.page import ChatTab
+from ui.chat.panel import Panel
+from ui.common.status import StatusView, status_value
+from ui.common.widgets import QUIET, widget
+
+
+def build_page(host: Host, desk: Desk) -> gr.Blocks:
+    with gr.Blocks(title="Mull", fill_height=True, fill_width=True, analytics_enabled=False) as blocks:
+        visit = gr.State(Visit(temporary=not desk.keeps), delete_callback=desk.leave)
+        controls, status = Controls(), StatusView(host)
+        with gr.Column(elem_id="page"):
+            header = widget("header", status_value(host.status))
+            chat = ChatTab(host, desk, visit, controls)
+            if desk.keeps:
+                widget("models")
+        panel = Panel(host, desk, visit, controls)
+        starts = [panel.on_load(blocks), header.apply(status.try_again, **QUIET), header.input(lambda: None, **QUIET)]
+        model_changes = [event.then(status.follow, None, header, **QUIET) for event in starts]
+        panel.connect(model_changes)
+        chat.connect(blocks, model_changes)
+    return blocks
