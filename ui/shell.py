@@ -13,7 +13,8 @@ from ui.common.widgets import QUIET, widget
 
 def build_page(host: Host, desk: Desk) -> gr.Blocks:
     with gr.Blocks(title="Mull", fill_height=True, fill_width=True, analytics_enabled=False) as blocks:
-        visit = gr.State(Visit(temporary=not desk.keeps), delete_callback=desk.leave)
+        # Each page load copies these arguments deeply, and a bound method would take the model with it.
+        visit = gr.State(Visit(temporary=not desk.keeps), delete_callback=lambda gone: desk.leave(gone))
         controls, status = Controls(), StatusView(host)
         with gr.Column(elem_id="page"):
             header = widget("header", status_value(host.status))

@@ -3,6 +3,7 @@
 import re
 from dataclasses import replace
 
+import httpx2
 from playwright.sync_api import expect
 
 from core.preferences import read_preferences
@@ -113,3 +114,9 @@ def test_the_page_can_be_installed(browser, server, tmp_path):
         session = context.new_cdp_session(page)
         assert '"name":"Mull"' in session.send("Page.getAppManifest")["data"]
         assert session.send("Page.getInstallabilityErrors")["installabilityErrors"] == []
+
+
+def test_opening_the_page_does_not_copy_the_model(server, monkeypatch):
+    copies = []
+    monkeypatch.setattr("core.engine.host.Host.__deepcopy__", lambda *_: copies.append(1), raising=False)
+    assert httpx2.get(server).status_code == 200 and not copies

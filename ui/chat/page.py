@@ -5,8 +5,9 @@ the next question, which also keeps a thinking pane as the user left it.
 """
 
 import asyncio
+import os
 from collections.abc import AsyncIterator, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -30,7 +31,8 @@ from ui.common.uploads import discard_upload
 from ui.common.widgets import QUIET, widget
 
 Updates = dict[Any, Any]
-REFRESH_SECONDS = 0.08
+# An update costs the server and the browser some 20 ms each, which a model on few processors would feel.
+REFRESH_SECONDS = 0.08 if (os.cpu_count() or 1) > 8 else 0.25
 _EACH: dict[str, Any] = {**QUIET, "trigger_mode": "multiple"}
 
 
@@ -230,7 +232,7 @@ class ChatTab:
             if changed := {part: value for part, value in now.items() if shown.get(part) != repr(value)}:
                 shown = {part: repr(value) for part, value in now.items()}  # Gradio takes the updates apart
                 yield changed
-            await asyncio.sleep(REFRESH_SECONDS)
+            await _pause(live)
         yield {self.live: gr.skip()}  # Gradio sends a generator's last value again, which is stale by now
 
     @staticmethod
@@ -241,3 +243,9 @@ class ChatTab:
 def _meter(turns: Sequence[Placed], live: LiveReply | None) -> dict[str, int] | None:
     replies = [*(own.turn.reply for own in turns), *([live.turn.reply] if live else [])]
     return next(({"used": own.used, "context": own.context} for own in reversed(replies) if own.context), None)
+
+
+async def _pause(live: LiveReply | None) -> None:
+    """Until the next update is due, or the reply has ended."""
+    with suppress(TimeoutError):
+        await asyncio.wait_for(live.stream.waited() if live and live.stream else asyncio.Future(), REFRESH_SECONDS)
