@@ -69,6 +69,8 @@ class Timings:
     first_token: float  # from the request's arrival, so queueing and decoding media count
     prompt: float
     writing: float  # from the first token to the last
+    media: float = 0  # decoding it, and making the prompt
+    vision: float | None = None  # the part of `prompt` that the vision tower took, where that can be told
 
 
 @dataclass(frozen=True)

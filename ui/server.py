@@ -16,6 +16,8 @@ from core.errors import MullError
 from core.paths import ASSETS
 from core.settings import ServerSettings
 from ui.api.routes import api_routes
+from ui.bench.bench import Bench
+from ui.bench.routes import bench_routes
 from ui.chat.desk import Desk
 from ui.chat.downloads import download_routes
 from ui.common.manifest import manifest_routes
@@ -47,7 +49,8 @@ def serving(host: Host, settings: ServerSettings) -> Iterator[str]:
     _check_port(settings)
     desk = Desk(host, keeps=settings.host in LOOPBACK)
     blocks = build_page(host, desk)
-    models = model_routes(host) if desk.keeps else []
+    bench = Bench(host, own_machine=True)
+    models = [*model_routes(host), *bench_routes(bench)] if desk.keeps else []
     examples = Mount("/examples", StaticFiles(directory=ASSETS / "examples"))
     _, address, _ = blocks.launch(
         server_name=f"[{settings.host}]" if ":" in settings.host else settings.host,
@@ -68,7 +71,7 @@ def serving(host: Host, settings: ServerSettings) -> Iterator[str]:
         **appearance(),
     )
     try:
-        with closing(host), closing(desk):
+        with closing(host), closing(desk), closing(bench):
             yield address
     finally:
         time.sleep(0.3)  # open pages get to show that their replies were stopped

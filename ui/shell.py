@@ -20,6 +20,7 @@ def build_page(host: Host, desk: Desk) -> gr.Blocks:
             header = widget("header", status_value(host.status))
             chat = ChatTab(host, desk, visit, controls)
             if desk.keeps:
+                widget("bench")
                 widget("models")
         panel = Panel(host, desk, visit, controls)
         starts = [panel.on_load(blocks), header.apply(status.try_again, **QUIET), header.input(lambda: None, **QUIET)]

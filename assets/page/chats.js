@@ -96,6 +96,7 @@ document.addEventListener("click", ({ target, detail }) => {
     const [action, turn] = [button.classList[0], Number(button.classList[1].slice(5))];
     const typed = button.closest(".question")?.querySelector(".typed")?.textContent ?? "";
     if (action === "edit") prompt("Edit message", typed, "Send", (text) => act(action, turn, text));
+    else if (action === "case") prompt("Save as a test case: what should the answer contain?", button.parentElement.querySelector(".source").textContent, "Save", (text) => act(action, turn, text));
     else act(action, turn);
   }
   if (target.closest("#header .new-chat")) open("open");

@@ -14,7 +14,8 @@ window.mull = {
 
   // One of the page's own routes. A refusal is thrown, with a message that is fit to show.
   async call(path, body) {
-    const sent = body && { method: "POST", headers: { "Content-Type": "application/json" }, body: JSON.stringify(body) };
+    const json = { headers: { "Content-Type": "application/json" }, body: JSON.stringify(body) };
+    const sent = body && { method: "POST", ...(body instanceof Blob ? { body } : json) };
     const response = await fetch(`page/${path}`, sent).catch(() => null);
     if (!response) throw new Error("Mull does not answer: check that it is running, and try again.");
     const reply = await response.json().catch(() => null);

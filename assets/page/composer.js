@@ -4,10 +4,11 @@
   const carriesFiles = (event) => event.dataTransfer?.types.includes("Files");
   const dropping = (on) => document.body.classList.toggle("dropping", on);
 
-  function attach(event, files) {
+  function attach(event, transfer) {
     event.preventDefault();
     event.stopPropagation();
-    mull.attach(files);
+    if (document.querySelector("#page").dataset.tab === "bench") mull.tell("drop", transfer);
+    else mull.attach(transfer.files);
   }
 
   for (const name of ["dragenter", "dragover"]) {
@@ -21,14 +22,14 @@
   listen("dragleave", (event) => event.relatedTarget || dropping(false));
   listen("drop", (event) => {
     dropping(false);
-    if (carriesFiles(event)) attach(event, event.dataTransfer.files);
+    if (carriesFiles(event)) attach(event, event.dataTransfer);
   });
   listen("paste", (event) => {
     const { files, types } = event.clipboardData;
     // Office programs add a picture of the text that was copied; the text is what was meant.
     const text = types.includes("text/plain") && types.includes("text/html");
     if (text) event.stopPropagation();
-    else if (files.length) attach(event, files);
+    else if (files.length) attach(event, event.clipboardData);
   });
 
   // The box is emptied only when the server has taken the message. What was typed meanwhile is put back.

@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Protocol
 
 from core.attachment import Attachment
 from core.engine.stream import Stream
-from core.prompt.segments import Sight
+from core.prompt.segments import Preview, Sight
 from core.request import Detail, Request
 from core.sampling.defaults import Defaults
 
@@ -28,6 +28,7 @@ class ModelInfo:
     adapters: tuple[str, ...] = ()
     places: int = 1  # sequences that are written at once
     end_token: str = ""
+    files: tuple[tuple[str, int, int], ...] = ()  # path, bytes, and nanoseconds of the last change
 
 
 class Engine(Protocol):
@@ -48,6 +49,9 @@ class Engine(Protocol):
 
     def count(self, request: Request) -> int:
         """The tokens in its prompt. Past the context, it raises `ContextError`."""
+
+    def preview(self, request: Request) -> Preview:
+        """Its prompt, read back from the tokens and pixels that the model is fed."""
 
     def sight(self, attachment: Attachment, detail: Detail) -> Sight:
         """What a picture or a clip becomes in a prompt."""

@@ -27,7 +27,11 @@ def cost_of(engine: Engine, attachment: Attachment, detail: Detail) -> Cost:
             sight = engine.sight(part, detail)
             frames = len({time for shot in sight.shots for time in shot.times})
             seen = (
-                "" if part.page else f"{frames} frames of {sight.size}".removesuffix(" of ") if frames else sight.size
+                ""
+                if part.page
+                else f"{frames} frames of {sight.shots[0].size}".removesuffix(" of ")
+                if frames
+                else sight.shots[0].size
             )
             tokens += sight.tokens
         if tokens >= context:

@@ -109,6 +109,11 @@ class Host:
         thread.start()
         return thread
 
+    def settings_for(self, name: str) -> ModelSettings:
+        """Some flags were meant for the model that Mull was started with, and no other."""
+        own = name == (self.settings.model or self._default())
+        return self.settings if own else self.settings.model_copy(update=_FOR_ONE_MODEL)
+
     def forget(self, chat: str) -> None:
         erase_files(chat)
         if engine := self._engine:
@@ -176,8 +181,7 @@ class Host:
             self.close()
             release_memory()
 
-        own = name == (self.settings.model or self._default())  # these flags were meant for one model
-        settings = self.settings if own else self.settings.model_copy(update=_FOR_ONE_MODEL)
+        settings = self.settings_for(name)
         loaded = load_model(name, settings, report, make_room if self._engine else None)
         report(Progress("Warming up; the first start also compiles kernels for this processor"))
         self._engine = LocalEngine(loaded, settings)

@@ -32,6 +32,7 @@ class Job:
         self.width = choices.beams or self.places  # sequences in a step
         self._measures, self._cached = Measures(request, brief.prompt), 0
         self._arrived = self._started = self._first_token = arrived
+        self._making = time.perf_counter() - arrived
         writers = [Writer(brief, sampling) for sampling in brief.samplings]
         hidden = bool(request.returns.return_hidden_states)
         self._writing: Writing = (
@@ -110,6 +111,7 @@ class Job:
             usage = Usage(
                 len(self._brief.prompt), self._cached, len(writer.tokens), writer.reader.reasoning_tokens, *drafts
             )
-            timings = Timings(first - self._arrived, first - self._started, now - first)
+            looking = None if self.reading else self._reading.looking_seconds
+            timings = Timings(first - self._arrived, first - self._started, now - first, self._making, looking)
             notes = (*self._notes, *writer.budget.notes)
             stream.put(Finished(writer.reason, usage, timings, notes, writer.stop, self._measures.result))

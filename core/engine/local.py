@@ -16,7 +16,7 @@ from core.engine.stream import Stream
 from core.errors import SettingError, UnavailableError
 from core.kernels.threads import use_threads
 from core.models.base import LoadedModel
-from core.prompt.segments import Sight
+from core.prompt.segments import Preview, Sight
 from core.request import Detail, Request
 from core.settings import ModelSettings
 
@@ -35,7 +35,7 @@ class LocalEngine:
             loaded.name, loaded.device, loaded.context, prompts.eyes is not None, template.switches_thinking,
             loaded.sampling, loaded.detail, loaded.notes, template.source, template.shows_tools,
             loaded.adapters.names if loaded.adapters else (), pace.running,
-            max(ends, key=lambda end: end in template.source, default=""),
+            max(ends, key=lambda end: end in template.source, default=""), tuple(loaded.files),
         )  # fmt: skip
         self._store = Store(settings.cache_memory * 10**6, DiskCache(cache_folder(), settings.cache_disk * 10**6))
         self._scheduler, self._intake = Scheduler(pace), Intake(loaded, self._store, pace)
@@ -65,6 +65,9 @@ class LocalEngine:
 
     def count(self, request: Request) -> int:
         return len(self._intake.prompt(request))
+
+    def preview(self, request: Request) -> Preview:
+        return self._loaded.prompts.preview(self._intake.prompt(request))
 
     def sight(self, attachment: Attachment, detail: Detail) -> Sight:
         return self._loaded.prompts.sight(attachment, detail.over(self._loaded.detail))

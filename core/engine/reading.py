@@ -1,5 +1,6 @@
 """Read one prompt: resume from the cache, go on a chunk at a time, and leave snapshots behind."""
 
+import time
 from collections.abc import Callable, Iterator, Sequence
 from itertools import pairwise
 from typing import Any
@@ -23,6 +24,7 @@ class Reading:
         self.length, self.done = len(prompt), self.cached
         self.fraction = self.done / self.length
         self._marks = marks(self.cached) if cache else ()
+        self.looking_seconds: float | None = None
         self._unread = self._chunks()
 
     def next_run(self, abandoned: Callable[[], bool]) -> Run | None:
@@ -58,10 +60,13 @@ class Reading:
     def _media_chunks(self, media: Media) -> Iterator[Chunk | None]:
         seen = self._cache.seen(media) if self._cache else None
         if seen is None:
+            began = time.perf_counter()
             for result in self._model.look(media):
+                self.looking_seconds = (self.looking_seconds or 0) + time.perf_counter() - began
                 if isinstance(result, float):  # looking is reckoned as half of a picture's work
                     self.fraction = (self.done + result * len(media.tokens) / 2) / self.length
                     yield None
+                    began = time.perf_counter()
                 else:
                     seen = result
             if self._cache and seen is not None:

@@ -105,3 +105,4 @@ class LoadedModel:
     identity: str = ""
     """Differs whenever the same prompt could give another state."""
     adapters: Adapters | None = None
+    files: Sequence[tuple[str, int, int]] = ()

@@ -54,6 +54,7 @@ def load_model(
         sampling=loaded.sampling.under(settings.sampling),
         detail=settings.detail.over(loaded.detail),
         notes=notes,
+        files=files.identity,
         identity=repr((files.identity, loaded.device, settings.dtype, settings.pack)),
     )
 

@@ -12,7 +12,18 @@ from cachetools import LRUCache, cachedmethod
 from core.attachment import Attachment
 from core.errors import ContextError, MediaError, RequestError, SettingError
 from core.prompt.chat import Chat, ChatTemplate, Parts, is_question
-from core.prompt.segments import MAX_CHARACTERS_PER_TOKEN, Eyes, Prompt, Segment, Sight, Text, View, opens_thinking
+from core.prompt.segments import (
+    MAX_CHARACTERS_PER_TOKEN,
+    Eyes,
+    Media,
+    Preview,
+    Prompt,
+    Segment,
+    Sight,
+    Text,
+    View,
+    opens_thinking,
+)
 from core.prompt.tokenizer import MARK, Tokenizer, cleaned
 from core.reply.reasoning import CLOSE, OPEN, split_reasoning
 from core.request import Detail, Message, RawPrompt, Request
@@ -35,7 +46,7 @@ class PromptBuilder:
         """The prompt, which leaves room in the context for at least one token."""
         most = request.setup.max_input_tokens
         if request.raw is not None:
-            prompt = self._from_raw(request.raw, self._task(request), request.detail, context)
+            prompt = self._from_raw(request.raw, request, context)
         else:
             kept, notes = self._trimmed(request, context)
             prompt = self._from_chat(kept, context)
@@ -57,6 +68,15 @@ class PromptBuilder:
     def sight(self, attachment: Attachment, detail: Detail) -> Sight:
         view = self._view(eyes := self._eyes_for(attachment), attachment, detail)
         return Sight(view.tokens, [eyes.shot(piece) for piece in view.pieces], view.notes)
+
+    def preview(self, prompt: Prompt) -> Preview:
+        parts = [
+            self.eyes.shot(segment)
+            if self.eyes and isinstance(segment, Media)
+            else b"".join(map(self.tokenizer.spelling, segment.tokens)).decode(errors="replace")
+            for segment in prompt.segments
+        ]
+        return Preview(parts, len(prompt), prompt.notes)
 
     def _task(self, request: Request) -> str:
         name = request.setup.task_id
@@ -91,7 +111,7 @@ class PromptBuilder:
         messages, extras = request.messages, self.template.extras
         _check_length(sum(len(message.text) for message in messages), context)
         attachments = [*extras.attachments, *(attachment for message in messages for attachment in message.attachments)]
-        views = self._views(attachments, request.detail, context)
+        views = self._views(attachments, request, context)
         text = self._rendered(request, lambda attachment: views[attachment].parts)
         _check_length(len(text), context)  # now with the tools
         segments = [Text(extras.opening_ids), *self._segments(text, [views[item] for item in attachments])]
@@ -132,10 +152,11 @@ class PromptBuilder:
             self.eyes.placeholder(p["type"]) if self.eyes and "text" not in p else p.get("text", "") for p in parts
         )
 
-    def _from_raw(self, raw: RawPrompt, task: str, detail: Detail, context: int) -> Prompt:
+    def _from_raw(self, raw: RawPrompt, request: Request, context: int) -> Prompt:
+        task = self._task(request)
         _check_length(sum(len(part) if isinstance(part, str) else 1 for part in raw), context)
         self.tokenizer.check("prompt", (part for part in raw if isinstance(part, int)))
-        views = self._views([part for part in raw if isinstance(part, Attachment)], detail, context)
+        views = self._views([part for part in raw if isinstance(part, Attachment)], request, context)
         segments: list[Segment] = []
         for part in raw:
             if isinstance(part, Attachment):
@@ -156,12 +177,13 @@ class PromptBuilder:
     def _segments(self, text: str, views: Sequence[View]) -> list[Segment]:
         return self.eyes.segments(text, views) if self.eyes and views else [Text(self.tokenizer.encode(text))]
 
-    def _views(self, attachments: Sequence[Attachment], detail: Detail, context: int) -> dict[Attachment, View]:
+    def _views(self, attachments: Sequence[Attachment], request: Request, context: int) -> dict[Attachment, View]:
         views: dict[Attachment, View] = {}
-        tokens = 0
+        tokens, cached = 0, request.speed.cache_prompt is not False
         for attachment in attachments:
             if attachment not in views:
-                views[attachment] = self._view(self._eyes_for(attachment), attachment, detail)
+                eyes, detail = self._eyes_for(attachment), request.detail
+                views[attachment] = self._view(eyes, attachment, detail) if cached else eyes.view(attachment, detail)
             if (tokens := tokens + views[attachment].tokens) >= context:
                 raise _too_long(f"at least {tokens:,} tokens of pictures and video", context, tokens)
         return views

@@ -83,6 +83,13 @@ class Shot:
     tokens: int
     cell: int | None = None  # the side of one token in pixels, where that is known
 
+    @property
+    def size(self) -> str:
+        if not len(frames := self.frames):
+            return ""
+        tiles = f"{len(frames)} tiles of " if len(frames) > max(len(self.times), 1) else ""
+        return f"{tiles}{frames[0].shape[1]} × {frames[0].shape[0]}"
+
 
 @dataclass(frozen=True)
 class Sight:
@@ -92,12 +99,12 @@ class Sight:
     shots: Sequence[Shot]
     notes: Sequence[str]
 
-    @property
-    def size(self) -> str:
-        if not len(frames := self.shots[0].frames):
-            return ""
-        tiles = f"{len(frames)} tiles of " if len(frames) > max(len(self.shots[0].times), 1) else ""
-        return f"{tiles}{frames[0].shape[1]} × {frames[0].shape[0]}"
+
+@dataclass(frozen=True)
+class Preview:
+    parts: Sequence[str | Shot]
+    tokens: int
+    notes: Sequence[str]
 
 
 class View(Protocol):

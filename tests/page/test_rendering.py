@@ -5,7 +5,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 from playwright.sync_api import expect
 
-from ui.common.markdown import LATEX_DELIMITERS, for_display, literal
+from core.text import literal
+from ui.common.markdown import LATEX_DELIMITERS, for_display
 
 AS_TYPED = [
     "Use List<String> and <your name>.",

@@ -42,5 +42,5 @@ def asked(settings: Settings, history: Sequence[Exchange], last: Exchange, engin
     with contextlib.suppress(MediaError):  # it is reported when the request is made
         files = (file for own in (last, *reversed(history[left_out:])) for file in reversed(own.files))
         if picture := next((file for file in files if contents_of(file).kind == "picture"), None):
-            seen_at = engine.sight(picture, request.detail).size
+            seen_at = engine.sight(picture, request.detail).shots[0].size
     return Asked(request, {"context": model.context, "left_out": left_out, "seen_at": seen_at})

@@ -17,10 +17,13 @@ from core.chats.store import ChatStore, new_id
 from core.engine.host import Host
 from core.errors import MullError, RequestError
 from core.paths import home, scratch
+from core.trials.suites import cases_of
+from core.trials.workshop import workshop_of
 from ui.chat.asking import Exchange, Settings, asked
 from ui.chat.replies import Ask, LiveReply, Replies
 
 SAVE_SECONDS, UNDO_SECONDS = 0.5, 15
+CASES = "From chats"
 log = logging.getLogger("mull")
 _attachment = lru_cache(256)(Attachment)  # which remembers its file's hash
 
@@ -114,6 +117,16 @@ class Desk:
         self.replies.end(visit.chat)
         if chat := self.chat(visit):
             self.store(visit).show(chat, turn)
+
+    def save_case(self, visit: Visit, turn: int, expected: str) -> None:
+        """The question alone, with the latest files that came with or before it."""
+        branch = self._branch(visit, turn, ending=False)
+        files = next((self.attachments(visit, own) for own in reversed(branch) if own.files), [])
+        try:
+            (case,) = cases_of([("The case was not saved", {"question": branch[-1].question, "expected": expected})])
+            workshop_of(visit.owner).add_case(CASES, case, files)
+        except (ValueError, OSError) as error:
+            raise RequestError(f"{error}.") from error
 
     def _branch(self, visit: Visit, until: int, *, ending: bool = True) -> list[Turn]:
         """A reply that still runs is ended first, so that it enters the history as it ended."""

@@ -1,10 +1,8 @@
 """What a page fetches by address: its attachments' previews, and exports. Each address holds a hash or a random id."""
 
 import re
-import tempfile
-from pathlib import Path
+from functools import partial
 
-from starlette.background import BackgroundTask
 from starlette.exceptions import HTTPException
 from starlette.requests import Request
 from starlette.responses import FileResponse, Response
@@ -14,6 +12,7 @@ from core.chats.archive import as_markdown, write_archive
 from core.chats.records import DIGEST
 from ui.chat.desk import Desk
 from ui.chat.previews import NAMES
+from ui.common.service import download
 
 
 def download_routes(desk: Desk) -> list[Route]:
@@ -30,12 +29,9 @@ def download_routes(desk: Desk) -> list[Route]:
         kind = request.path_params["kind"]
         if kind not in ("md", "zip") or not (chat := desk.kept.chat("", request.path_params["chat"])):
             raise HTTPException(404)
-        scratch = tempfile.TemporaryDirectory()
-        if (target := Path(scratch.name) / f"chat.{kind}").suffix == ".md":
-            target.write_text(as_markdown(chat), encoding="utf-8")
-        else:
-            write_archive(desk.kept, chat, target)
-        name = re.sub(r"\W+", " ", chat.title).strip() or "chat"
-        return FileResponse(target, filename=f"{name}.{kind}", background=BackgroundTask(scratch.cleanup))
+        name = f"{chat.title.strip('. ') or 'chat'}.{kind}"
+        if kind == "md":
+            return download(name, lambda target: target.write_text(as_markdown(chat), "utf-8"))
+        return download(name, partial(write_archive, desk.kept, chat))
 
     return [Route("/media/{digest}/{name}", media), Route("/export/{chat}.{kind}", export)]

@@ -13,8 +13,8 @@ from core.engine.cost import cost_of
 from core.engine.host import Host
 from core.errors import MullError
 from core.media.documents import contents_of
+from core.media.thumbnails import filmstrip, thumbnail
 from ui.chat.controls import Controls, Values
-from ui.common.thumbnails import filmstrip, thumbnail
 from ui.common.uploads import discard_upload
 from ui.common.widgets import QUIET, widget
 

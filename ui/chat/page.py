@@ -184,6 +184,9 @@ class ChatTab:
                     desk.carry_on(visit, settings, subject)
                 case "branch":
                     desk.show(visit, subject)
+                case "case":
+                    desk.save_case(visit, subject, text)
+                    gr.Info("Saved. It is in the Bench tab, under Suites, in From chats.", duration=5)
         return updates
 
     def look(self, visit: Visit, event: gr.EventData) -> dict[str, Any]:

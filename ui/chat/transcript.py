@@ -13,10 +13,11 @@ from core.errors import MediaError
 from core.media.documents import Contents, contents_of
 from core.progress import Progress
 from core.reply.marks import find_marks
+from core.reply.overlay import marked_picture
+from core.text import literal
 from ui.chat.previews import plays, preview
 from ui.chat.replies import LiveReply
-from ui.common.markdown import for_display, literal
-from ui.common.overlay import marked_picture
+from ui.common.markdown import for_display
 
 Row = dict[str, Any]
 _ENDINGS = {
@@ -171,6 +172,8 @@ def _footer(turn: Turn, picture: Shown | None, *, last: bool) -> str:
     items.append(_button("retry", turn.id, "Retry"))
     if last and reply.state != "stop" and (reply.answer or reply.reasoning):
         items.append(_button("continue", turn.id, "Continue"))
+    if reply.answer:
+        items.append(_button("case", turn.id, "Save as case"))
     if reply.tokens:
         items.append(f'<span class="figures">{_figures(reply)}</span>')
     return _block("reply-end", "".join(lines) + _block("actions", "".join(items)))

@@ -18,6 +18,7 @@ from core.events import Answer, Finished, Reasoning
 from core.paths import scratch
 from core.request import DEFAULT_THINKING_BUDGET, Message, Request, Stopping, Thinking
 from core.settings import ModelSettings, ServerSettings
+from ui.cli.bench import bench
 from ui.cli.flags import with_flags
 from ui.cli.models import models
 from ui.cli.terminal import console, load
@@ -30,6 +31,7 @@ commands = typer.Typer(
 )
 
 
+commands.add_typer(bench)
 commands.add_typer(models, name="models")
 
 

@@ -27,7 +27,11 @@ def _flag(name: str) -> str:
 def _parameter(name: str, field: FieldInfo) -> inspect.Parameter:
     """Values stay text, for pydantic to read and check as it does those from the environment."""
     kind: Any = (get_args(field.annotation) or [field.annotation])[0]
-    shown = f" [default: {field.default}]" if isinstance(field.default, str | int) and kind is not bool else ""
+    shown = (
+        f" [default: {field.default}]"
+        if isinstance(field.default, str | int) and field.default != "" and kind is not bool
+        else ""
+    )
     metavar = "JSON" if _is_group(kind) else {int: "N", bool: None}.get(kind, "TEXT")
     option = typer.Option(_flag(name), help=f"{field.description}{shown}", show_default=False, metavar=metavar)
     given: Any = bool if kind is bool else list[str] if get_origin(field.annotation) is list else str

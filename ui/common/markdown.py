@@ -80,8 +80,3 @@ def for_display(text: str, timed: Timed | None = None) -> str:
             pieces.append(_SPAN.sub(span, piece))
         piece = ""
     return "<!-- -->\n" + "".join(pieces)  # Gradio would strip the first line's indentation
-
-
-def literal(text: str) -> str:
-    """Text for the inside of an HTML element, with nothing left that Markdown or maths would act on."""
-    return re.sub(r"[^\w ,.]|_", lambda match: f"&#{ord(match[0])};" if match[0].isascii() else match[0], text)

@@ -1,10 +1,33 @@
 """The JSON routes behind a tab. They are the page's own, and no public API."""
 
-from fastapi import FastAPI, Request
+import re
+from collections.abc import Callable
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import Annotated
+
+from fastapi import Depends, FastAPI, Request, Response
 from fastapi.exceptions import RequestValidationError
-from fastapi.responses import JSONResponse
+from fastapi.responses import FileResponse, JSONResponse
+from starlette.background import BackgroundTask
 
 from core.errors import MullError
+from core.paths import scratch
+
+
+async def _owner(connection: Request) -> str:
+    return ""
+
+
+Owner = Annotated[str, Depends(_owner)]
+
+
+def download(name: str, write: Callable[[Path], object]) -> Response:
+    """A file that is written for one response."""
+    folder = TemporaryDirectory(dir=scratch())
+    write(target := Path(folder.name) / "download")
+    name = re.sub(r"[^\w.]+", " ", name).strip(" .")
+    return FileResponse(target, filename=name, background=BackgroundTask(folder.cleanup))
 
 
 def service() -> FastAPI:
@@ -14,6 +37,12 @@ def service() -> FastAPI:
     @app.exception_handler(MullError)
     async def explain(_: Request, error: MullError) -> JSONResponse:
         return JSONResponse({"problem": str(error).encode(errors="replace").decode()}, 400)
+
+    @app.exception_handler(OSError)
+    async def explain_disk(connection: Request, error: OSError) -> JSONResponse:
+        return await explain(
+            connection, MullError(f"A file cannot be read or saved ({error.strerror}): check the disk.")
+        )
 
     @app.exception_handler(RequestValidationError)
     async def explain_body(connection: Request, error: RequestValidationError) -> JSONResponse:

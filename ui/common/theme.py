@@ -6,7 +6,7 @@ import gradio as gr
 
 from ui.common.widgets import PAGE
 
-_STYLES = ("layout.css", "parts.css", "messages.css", "composer.css", "tray.css", "chats.css", "models.css")
+_STYLES = ("colours", "layout", "parts", "marks", "messages", "composer", "tray", "chats", "models", "results", "bench")
 _SCRIPTS = ("common.js", "composer.js", "transcript.js")
 
 
@@ -23,7 +23,7 @@ def appearance() -> dict[str, Any]:
     )
     return {
         "theme": theme,
-        "css_paths": [PAGE / name for name in _STYLES],
+        "css_paths": [PAGE / f"{name}.css" for name in _STYLES],
         "head": "".join(f"<script>{(PAGE / name).read_text(encoding='utf-8')}</script>" for name in _SCRIPTS),
         "favicon_path": PAGE / "icon.svg",
     }

@@ -2,24 +2,23 @@
 
 from collections.abc import Sequence
 
-from core.media.pixels import Size
 from core.reply.marks import Mark
-from ui.common.markdown import literal
+from core.text import literal
 
 COLOURS = 6
 
 
-def marked_picture(address: str, name: str, size: Size, marks: Sequence[Mark], seen_at: str = "") -> str:
+def marked_picture(address: str, name: str, size: tuple[int, int], marks: Sequence[Mark], seen_at: str = "") -> str:
     labels = list(dict.fromkeys(mark.label for mark in marks))
     drawn = "".join(_drawn(mark, size, labels.index(mark.label) % COLOURS) for mark in marks)
     seen = f". The model saw it at {literal(seen_at)}." if seen_at else ""
     return (
         f'<figure class="marked"><div class="frame"><img src="{address}" alt="{literal(name)}">{drawn}</div>'
-        f"<figcaption>{literal(name)}, {size.width} × {size.height}{seen}</figcaption></figure>"
+        f"<figcaption>{literal(name)}, {size[0]} × {size[1]}{seen}</figcaption></figure>"
     )
 
 
-def _drawn(mark: Mark, size: Size, colour: int) -> str:
+def _drawn(mark: Mark, size: tuple[int, int], colour: int) -> str:
     left, top, right, bottom = mark.pixels(*size)
     where = f"({left}, {top})" if mark.is_point else f"({left}, {top}) to ({right}, {bottom})"
     place = f"left:{mark.left:.2%};top:{mark.top:.2%}"

@@ -1,0 +1,36 @@
+// The files that are dropped on a view of the bench. They go to a tray on the server, under the paths that they had.
+const { make, call, count } = mull;
+const UPLOADS_AT_ONCE = 4;
+
+async function* filesOf(entry) {
+  if (entry.name.startsWith(".")) return;
+  if (entry.isFile) return yield [entry.fullPath.slice(1), await new Promise((...ends) => entry.file(...ends))];
+  const reader = entry.createReader();
+  for (let some; (some = await new Promise((...ends) => reader.readEntries(...ends))).length; ) {
+    for (const inner of some) yield* filesOf(inner);
+  }
+}
+
+// A drop's items can be read only while its event lasts.
+async function dropped(transfer) {
+  const items = [...transfer.items].filter((item) => item.kind === "file").map((item) => [item.webkitGetAsEntry(), item.getAsFile()]);
+  const files = [];
+  for (const [entry, file] of items) files.push(...(entry?.isDirectory ? await Array.fromAsync(filesOf(entry)) : [[file.name, file]]));
+  return files;
+}
+
+const picked = (input) => [...input.files].map((file) => [file.webkitRelativePath || file.name, file]);
+
+// Gives why each file that failed did so.
+async function upload(tray, files, report) {
+  const [waiting, problems] = [files.filter(([path]) => !/(^|\/)\./.test(path)), []];
+  const total = waiting.length;
+  async function work() {
+    for (let next; (next = waiting.pop()); ) {
+      report(`Adding ${count(total - waiting.length)} of ${count(total)}…`);
+      await call(`bench/trays/${tray}/files?path=${encodeURIComponent(next[0])}`, next[1]).catch((error) => problems.push(`${next[0]}: ${error.message}`));
+    }
+  }
+  await Promise.all(Array.from({ length: UPLOADS_AT_ONCE }, work));
+  return problems;
+}

@@ -1,0 +1,172 @@
+// One view of the bench: its files, its question and its settings, and the run that it follows.
+const EXPORTS = {
+  inspect: { "report.html": "Report" },
+  compare: { "report.html": "Report" },
+  batch: { "results.jsonl": "JSON Lines", "results.csv": "CSV", "captions.zip": "Captions", "coco.json": "COCO", "report.html": "Report" },
+  suite: { "report.html": "Report", "results.jsonl": "JSON Lines", "results.csv": "CSV" },
+};
+
+class Pane {
+  constructor(kind, { hint, invitation, most = 1, variants = [{ ...USUAL }] }) {
+    Object.assign(this, { kind, invitation, most, variants, files: [], page: 0, against: "", busy: Promise.resolve() });
+    this.root = element.querySelector("template").content.firstElementChild.cloneNode(true);
+    this.root.classList.add(kind);
+    this.part(".hint").textContent = hint;
+    const [files, folder] = this.root.querySelectorAll("[type=file]");
+    const clicks = { pick: () => files.click(), "pick-folder": () => folder.click(), clear: () => this.attempt(() => this.clear()), start: () => this.attempt(() => this.start()), stop: () => this.stop() };
+    for (const [name, click] of Object.entries(clicks)) this.part(`.${name}`).onclick = click;
+    for (const input of [files, folder]) input.onchange = () => (this.take(picked(input)), (input.value = ""));
+    this.part(".ask").oninput = () => this.changed();
+    this.part(".ask").onkeydown = (event) => event.key === "Enter" && !event.shiftKey && !event.isComposing && (event.preventDefault(), this.part(".start").click());
+    this.show();
+  }
+
+  part(name) {
+    return this.root.querySelector(name);
+  }
+
+  // One thing at a time, so that Run waits for an upload.
+  attempt(action) {
+    return (this.busy = this.busy.then(() => (this.say(""), action())).catch((error) => this.say(error.message)));
+  }
+
+  say(problem) {
+    this.part(":scope > .problem").textContent = problem;
+  }
+
+  show() {
+    this.showFiles();
+    showVariants(this.part(".variants"), this.variants, this.most, () => this.changed());
+  }
+
+  showFiles() {
+    const names = this.files.length > 3 ? `${count(this.files.length)} files` : this.files.join(", ");
+    this.part(".dropped").textContent = names || this.invitation;
+    this.part(".drop").classList.toggle("filled", Boolean(names));
+  }
+
+  async store(files) {
+    this.tray ??= await call("bench/trays", {});
+    const problems = await upload(this.tray, await files, (text) => (this.part(".dropped").textContent = text));
+    this.files = await call(`bench/trays/${this.tray}`);
+    this.showFiles();
+    this.say(problems.slice(0, 3).join(" ") + (problems.length > 3 ? ` And ${problems.length - 3} more.` : ""));
+  }
+
+  // A batch gathers files. Elsewhere a drop takes the place of the last.
+  take(files) {
+    this.attempt(async () => {
+      if (this.kind !== "batch") this.tray = undefined;
+      this.part(".folder").value = "";
+      await this.store(files);
+      this.changed();
+    });
+  }
+
+  async clear() {
+    Object.assign(this, { tray: undefined, files: [] });
+    await this.follow(undefined);
+    this.showFiles();
+    this.changed();
+  }
+
+  get order() {
+    const [question, folder] = [this.part(".ask").value, this.part(".folder").value];
+    return { kind: this.kind, tray: this.tray, folder, question, variants: this.variants, run: this.run };
+  }
+
+  changed() {
+    if (this.kind !== "inspect") return;
+    clearTimeout(this.typing);
+    const mine = (this.typing = setTimeout(async () => {
+      const html = this.files.length || this.order.question.trim() ? await call("bench/preview", this.order).catch((error) => error) : "";
+      if (mine !== this.typing) return;
+      if (typeof html === "string") this.part(".ahead").innerHTML = html;
+      else this.part(".ahead").replaceChildren(make("p", { className: "problem", textContent: html.message }));
+    }, 300));
+  }
+
+  async start() {
+    await this.follow(await call("bench/runs", this.order));
+  }
+
+  stop() {
+    call(`bench/runs/${this.run}/stop`, {}).catch((error) => this.say(error.message));
+  }
+
+  // Take up a run from the list, with all that it was given.
+  async open(run) {
+    const { tray, folder, question, variants, files } = await call(`bench/runs/${run}/order`);
+    Object.assign(this, { tray: tray ?? undefined, variants, files });
+    [this.part(".ask").value, this.part(".folder").value] = [question, folder];
+    this.show();
+    this.changed();
+    await this.follow(run);
+  }
+
+  follow(run) {
+    Object.assign(this, { run, page: 0, against: "" });
+    return this.refresh();
+  }
+
+  async refresh() {
+    clearTimeout(this.timer);
+    const mine = (this.asking = {});
+    const view = this.run ? await call(`bench/runs/${this.run}?page=${this.page}&against=${this.against}`).catch((error) => this.say(error.message)) : { html: "" };
+    if (mine !== this.asking) return;
+    if (view) this.showRun(view);
+    if (this.running) this.timer = setTimeout(() => this.refresh(), !view ? 3000 : this.root.offsetParent ? 500 : 2000);
+  }
+
+  showRun(view) {
+    if (view.model !== this.model) mull.tell("loading");
+    [this.model, this.running] = [view.model, view.running];
+    Object.assign(this.part(".start"), { hidden: view.running, textContent: view.resumes ? "Resume" : "Run" });
+    this.part(".stop").hidden = !view.running;
+    Object.assign(this.part("progress"), { hidden: !view.running, value: view.fraction ?? 0 });
+    this.part(".stage").textContent = view.stage ?? "";
+    if (view.problem) this.say(view.problem);
+    this.part(".remarks").replaceChildren(...(view.remarks ?? []).map((text) => make("p", { className: "hint", textContent: text })), this.earlierRuns(view));
+    this.part(".exports").replaceChildren(...(this.run && !view.running ? this.exports(view) : []));
+    const turn = (text, by) => make("button", { className: "plain", textContent: text, disabled: !(0 <= this.page + by && this.page + by < view.pages), onclick: () => ((this.page += by), this.refresh()) });
+    const pages = view.pages > 1 ? [turn("Previous", -1), `Page ${this.page + 1} of ${view.pages}`, turn("Next", 1)] : [];
+    if (this.part(".pages").textContent !== pages.map((part) => part.textContent ?? part).join("")) this.part(".pages").replaceChildren(...pages);
+    const fresh = make("div", { innerHTML: view.html }); // the server has escaped it
+    morph(this.part(".output"), fresh);
+  }
+
+  exports(view) {
+    const link = ([name, text]) => make("a", { className: "plain", textContent: text, href: `page/bench/runs/${this.run}/export/${name}?against=${this.against}`, download: "" });
+    const button = (text, action) => make("button", { className: "plain", textContent: text, onclick: () => this.attempt(action) });
+    const captions = async () => (this.part(".stage").textContent = await call(`bench/runs/${this.run}/captions`, {}));
+    return [
+      ...Object.entries({ ...EXPORTS[this.kind], "results.run.json": "Record" }).map((entry) => (view.in_place && entry[0] === "captions.zip" ? button("Write captions", captions) : link(entry))),
+      button("Repeat", async () => this.follow(await call(`bench/runs/${this.run}/repeat`, {}))),
+    ];
+  }
+
+  earlierRuns({ earlier = [], running }) {
+    if (!earlier.length || running) return "";
+    const select = make("select", { onchange: () => ((this.against = select.value), this.refresh()) },
+      ...earlier.map(([value, started, label]) => make("option", { value, textContent: `${when(started)} · ${label}`, selected: value === this.against })),
+    );
+    return make("label", { className: "hint" }, "Held against ", select);
+  }
+}
+
+const when = (seconds) => new Date(seconds * 1000).toLocaleString([], { dateStyle: "medium", timeStyle: "medium" });
+
+// Change only what differs, so that pictures, scrolling and a pane that the user opened or closed all stay.
+function morph(old, fresh) {
+  const [before, after] = [[...old.childNodes], [...fresh.childNodes]];
+  before.slice(after.length).forEach((node) => node.remove());
+  after.forEach((node, at) => {
+    const twin = before[at];
+    if (!twin) return old.append(node);
+    if (twin.touched && twin.id === node.id) node.open = twin.open;
+    if (twin.isEqualNode(node)) return;
+    if (node.nodeType === Node.ELEMENT_NODE && twin.cloneNode().isEqualNode(node.cloneNode())) morph(twin, node);
+    else twin.replaceWith(node);
+  });
+}
+element.addEventListener("click", ({ target }) => target.matches("summary") && (target.parentElement.touched = true));

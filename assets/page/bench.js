@@ -1,0 +1,58 @@
+// The Bench tab: its views, and the list of runs.
+const panes = {
+  inspect: new Pane("inspect", { hint: "See exactly what the model is given, where the time goes, and how sure it is of each token.", invitation: "Drop a picture, a clip or a document" }),
+  compare: new Pane("compare", { hint: "Ask one question in up to four ways, side by side.", invitation: "Drop a picture, a clip or a document", most: 4, variants: [{ ...USUAL }, { ...USUAL, think: "Off" }] }),
+  batch: new Pane("batch", { hint: "Ask one question about many files. Run again does only what is new or has changed.", invitation: "Drop files or a folder" }),
+  suite: new SuitePane("suite", { hint: "Hold the model to cases with known answers.", invitation: "Drop a CSV, Excel or JSON Lines file of cases (file, question, expected) with its media", most: 4 }),
+};
+const runs = make("div", { className: "pane runs", role: "tabpanel" });
+let current;
+
+async function listRuns() {
+  const fail = (error) => runs.prepend(make("p", { className: "problem", textContent: error.message }));
+  const row = ({ run, kind, name, models, started, state }) =>
+    make("li", {},
+      make("button", { className: "open", onclick: () => (showKind(kind), panes[kind].attempt(() => panes[kind].open(run))) },
+        make("b", { textContent: name }),
+        make("span", { textContent: [element.querySelector(`[data-kind=${kind}]`).textContent, models, when(started), state].filter(Boolean).join(" · ") }),
+      ),
+      make("button", { className: "link", textContent: "Delete", ariaLabel: `Delete ${name}`, onclick: () => remove(run, kind, name) }),
+    );
+  async function remove(run, kind, name) {
+    if (!confirm(`Delete the run ${name}, with its results?`)) return;
+    await call(`bench/runs/${run}/delete`, {}).then(() => (panes[kind].run === run && (kind === "suite" ? panes.suite.follow() : panes[kind].clear()), listRuns()), fail);
+  }
+  const found = await call("bench/runs").catch(fail);
+  if (found) runs.replaceChildren(make("p", { className: "hint", textContent: found.length ? "Open a run to read, export, resume or repeat it." : "Runs will be kept here." }), make("ul", {}, ...found.map(row)));
+}
+
+function showKind(kind) {
+  current = kind;
+  for (const tab of element.querySelectorAll("[data-kind]")) tab.ariaSelected = tab.dataset.kind === kind;
+  element.querySelector(".panes").replaceChildren(panes[kind]?.root ?? runs);
+  if (kind === "runs") listRuns();
+  else panes[kind].arrive?.();
+}
+
+// The first visit takes up a run that is under way, or a batch that was cut off.
+async function rejoin() {
+  const latest = (await call("bench/runs"))[0];
+  if (!latest || !(latest.running || (latest.kind === "batch" && latest.state))) return;
+  showKind(latest.kind);
+  await panes[latest.kind].attempt(() => panes[latest.kind].open(latest.run));
+}
+
+mull.hear("tab", async (tab) => {
+  if (tab !== "bench") return;
+  const first = !current;
+  showKind(current ?? "inspect");
+  if (first) await rejoin().catch(() => {}); // each view says so itself, if the server is gone
+  const { models, own_machine } = await call("bench/means").catch(() => ({ models: [] }));
+  element.querySelector(".view").classList.toggle("own-machine", Boolean(own_machine));
+  element.querySelector("#bench-models").replaceChildren(...models.map((value) => make("option", { value })));
+});
+mull.hear("drop", (transfer) => {
+  if (!panes[current]) showKind("inspect");
+  panes[current].take(dropped(transfer));
+});
+element.querySelector(".kinds").addEventListener("click", ({ target }) => target.dataset.kind && showKind(target.dataset.kind));

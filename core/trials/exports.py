@@ -1,0 +1,122 @@
+"""A run's rows in the forms that other programs read."""
+
+import csv
+import json
+import re
+import zipfile
+from collections import Counter
+from collections.abc import Iterable, Iterator, Sequence
+from pathlib import Path, PurePosixPath
+from typing import Any
+
+from core.errors import RequestError
+from core.trials.inputs import files_in, printable
+from core.trials.journal import line_of
+from core.trials.records import Case
+from core.trials.run import Run
+
+_COLUMNS = ("file", "question", "answer", "reasoning", "error", "notes", "prompt_tokens", "reply_tokens", "seconds")
+_SUITE_COLUMNS = ("variant", "model", "check", "expected", "passed", "why")
+_FORMULA = re.compile(r"\s*[-=+@－＝＋＠]|[\t\r]")
+
+
+def write_jsonl(run: Run, target: Path) -> None:
+    with target.open("wb") as file:
+        file.writelines(map(line_of, run.journal.rows(run.slots)))
+
+
+def write_csv(run: Run, target: Path) -> None:
+    """With a column for each field of a schema's answers."""
+    fields = {key: None for row in run.journal.rows(run.slots) if isinstance(row.parsed, dict) for key in row.parsed}
+    columns = [*_COLUMNS, *(_SUITE_COLUMNS if run.plan.kind in ("suite", "compare") else ())]
+
+    def lines() -> Iterator[Sequence[Any]]:
+        yield [*columns, *(f"json.{key}" for key in fields)]
+        for row in run.journal.rows(run.slots):
+            own = row.model_dump() | {"notes": " ".join(row.notes), "variant": run.plan.labels[row.variant]}
+            parsed = row.parsed if isinstance(row.parsed, dict) else {}
+            yield [*(own[name] for name in columns), *map(parsed.get, fields)]
+
+    _write_table(lines(), target)
+
+
+def write_cases(cases: Iterable[Case], target: Path) -> None:
+    _write_table([list(Case.model_fields), *(list(case.model_dump().values()) for case in cases)], target)
+
+
+def _write_table(lines: Iterable[Sequence[Any]], target: Path) -> None:
+    """The mark at the start has Excel read UTF-8."""
+    with target.open("w", encoding="utf-8-sig", newline="") as file:
+        csv.writer(file, quoting=csv.QUOTE_NONNUMERIC).writerows([_cell(value) for value in line] for line in lines)
+
+
+def _cell(value: Any) -> Any:
+    """Text stays text: an apostrophe keeps a spreadsheet from running it."""
+    text = json.dumps(value, ensure_ascii=False) if isinstance(value, dict | list | bool) else value
+    return f"'{text}" if isinstance(text, str) and _FORMULA.match(text) else text
+
+
+def write_coco(run: Run, target: Path) -> None:
+    """Boxes on the upright pictures. Points, which COCO's boxes cannot hold, are left out."""
+    images, annotations, categories = list[Any](), list[Any](), dict[str, int]()
+    for row in run.journal.rows(slot for slot in run.slots if slot[0] == 0):
+        if row.size:
+            images.append({"id": len(images) + 1, "file_name": row.file, "width": row.size[0], "height": row.size[1]})
+        for box in row.boxes:
+            left, top, right, bottom = box.pixels
+            if area := (right - left) * (bottom - top):
+                category = categories.setdefault(box.label or "object", len(categories) + 1)
+                shape = {"bbox": [left, top, right - left, bottom - top], "area": area, "iscrowd": 0}
+                annotations.append(
+                    {"id": len(annotations) + 1, "image_id": len(images), "category_id": category, **shape}
+                )
+    models = ", ".join(used.name for used in run.record.used.values())
+    coco = {
+        "info": {"description": f"Model-labelled by {models}"},
+        "images": images,
+        "annotations": annotations,
+        "categories": [{"id": number, "name": name} for name, number in categories.items()],
+    }
+    target.write_text(json.dumps(coco, indent=1), encoding="utf-8")
+
+
+def _captions(run: Run) -> Iterator[tuple[str, str, str]]:
+    """The file, its caption's file, and the text. `a.jpg` has `a.txt`, or `a.jpg.txt` if there is an `a.png` too."""
+    if run.plan.kind != "batch":
+        raise RequestError("Only a batch has captions: export this run in another form.")
+    stems = Counter(str(PurePosixPath(task.path or "").with_suffix("")).casefold() for task in run.tasks)
+    for task in run.tasks:
+        if (row := run.journal.row((0, task.id))) and not row.error and task.path and not task.path.endswith(".txt"):
+            stem = str(PurePosixPath(task.path).with_suffix(""))
+            yield task.path, f"{stem if stems[stem.casefold()] == 1 else task.path}.txt", row.answer.strip() + "\n"
+
+
+def write_captions(run: Run, *, overwrite: bool = False) -> str:
+    """Beside the files. Gives what was done, in words."""
+    written = spared = 0
+    for _, name, text in _captions(run):
+        path = run.inputs.folder / name
+        if not overwrite and path.exists() and path.read_bytes() != text.encode():
+            spared += 1
+        else:
+            path.write_bytes(text.encode())
+            written += 1
+    return f"Wrote {written:,} captions." + f" Left {spared:,} that were there with another text." * bool(spared)
+
+
+def zip_captions(run: Run, target: Path) -> None:
+    """With the files beside them."""
+    with zipfile.ZipFile(target, "w", strict_timestamps=False) as archive:
+        for file, name, text in _captions(run):
+            archive.write(run.inputs.folder / file, printable(file))
+            archive.writestr(printable(name), text)
+
+
+def zip_suite(cases: Sequence[Case], folder: Path, target: Path) -> None:
+    """Unpacked, it runs with `mull test cases.csv`."""
+    write_cases(cases, table := target.with_suffix(".csv"))
+    with zipfile.ZipFile(target, "w", strict_timestamps=False) as archive:
+        archive.write(table, "cases.csv")
+        for path in files_in(folder):
+            if path != "cases.csv":
+                archive.write(folder / path, printable(path))

@@ -1,0 +1,128 @@
+"""The files that a run is about: all those in a folder, or those that cases name as people write paths."""
+
+import hashlib
+import os
+import re
+import unicodedata
+from collections import Counter, defaultdict
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path, PurePosixPath
+from urllib.parse import unquote
+
+from core.attachment import Attachment
+from core.errors import MediaError, RequestError
+from core.trials.records import Case, Plan
+
+MOST_FILES = 200_000
+_LITTER = re.compile(r"\..*|thumbs\.db|desktop\.ini|__macosx|@eadir|.*\.run\.json|.*\.jsonl\.old", re.IGNORECASE)
+_SPAN = re.compile(r"(.+)#t=(\d+(?:\.\d+)?),(\d+(?:\.\d+)?)")
+
+
+@dataclass(frozen=True, slots=True)
+class Task:
+    id: str
+    file: str  # as it is shown
+    case: Case
+    path: str | None = None  # inside the folder, if the file was found there and not named
+
+
+def printable(path: str) -> str:
+    """A file's name need not be text in any encoding."""
+    return os.fsencode(path).decode(errors="backslashreplace")
+
+
+def files_in(folder: Path) -> list[str]:
+    """Relative paths, in the order that a file manager shows. Hidden files and systems' litter are left out."""
+    found, seen = list[str](), set()
+    for place, below, names in os.walk(folder, followlinks=True):
+        again = (real := os.path.realpath(place)) in seen
+        below[:] = [] if again else sorted(name for name in below if not _LITTER.fullmatch(name))
+        seen.add(real)
+        inside = Path(place).relative_to(folder)
+        found += [(inside / name).as_posix() for name in names if not again and not _LITTER.fullmatch(name)]
+        if len(found) > MOST_FILES:
+            raise RequestError(f"{folder} holds over {MOST_FILES:,} files: name a folder inside it.")
+    return sorted(found, key=lambda path: (re.sub(r"\d+", lambda run: run[0].zfill(20), path.casefold()), path))
+
+
+def _without_captions(paths: list[str]) -> Iterator[str]:
+    captioned = {name for path in paths if not path.endswith(".txt") for name in (path, path.rpartition(".")[0])}
+    return (path for path in paths if not (path.endswith(".txt") and path.removesuffix(".txt") in captioned))
+
+
+def _folded(path: str) -> tuple[str, ...]:
+    return PurePosixPath(unicodedata.normalize("NFC", path.replace("\\", "/")).casefold()).parts
+
+
+class Inputs:
+    def __init__(self, folder: Path, *, confined: bool = False) -> None:
+        """If `confined`, no name leads out of the folder."""
+        self.folder, self._confined = folder, confined
+
+    def tasks(self, plan: Plan) -> list[Task]:
+        if plan.kind == "batch":
+            own = {
+                Path(path).relative_to(self.folder).as_posix()
+                for path in plan.outputs
+                if Path(path).is_relative_to(self.folder)
+            }
+            paths = _without_captions([path for path in files_in(self.folder) if path not in own])
+            return [Task(_id(printable(path)), printable(path), plan.cases[0], path) for path in paths]
+        repeats, tasks = Counter[str](), []
+        for case in plan.cases:
+            repeats[name := f"{case.file}\n{case.question}"] += 1
+            tasks.append(Task(_id(f"{name}\n{repeats[name]}"), case.file, case))
+        return tasks
+
+    def attachments(self, task: Task) -> list[Attachment]:
+        if task.path is None:
+            return self.named(task.case.file)
+        if not (self.folder / task.path).is_file():  # opening a pipe would wait for ever
+            raise MediaError(f"{task.file} is gone, or is not an ordinary file: check it.")
+        return [Attachment(self.folder / task.path, task.file.rpartition("/")[2])]
+
+    def named(self, file: str) -> list[Attachment]:
+        attachments = []
+        for name in [file] if self._as_written(file) else filter(None, map(str.strip, file.split("|"))):
+            timed = None if self._as_written(name) else _SPAN.fullmatch(name)
+            path = self._find(timed[1] if timed else name)
+            attachments.append(Attachment(path, printable(path.name), timed and (float(timed[2]), float(timed[3]))))
+        return attachments
+
+    def _as_written(self, name: str) -> Path | None:
+        path = self.folder / os.path.expanduser(name)  # noqa: PTH111 (Path raises on an unknown user)
+        if not os.path.isfile(path):  # noqa: PTH113 (Path raises on long text)
+            return None
+        return path if not self._confined or path.resolve().is_relative_to(self.folder.resolve()) else None
+
+    def _find(self, name: str) -> Path:
+        """A path from another machine means the file here whose own path ends most like it."""
+        name = name.strip('"')
+        name = unquote(name.removeprefix("file://")) if name.startswith("file://") else name
+        if path := self._as_written(name) or self._as_written(name.replace("\\", "/")):
+            return path
+        parts = _folded(name)
+        likeness = {
+            path: len(os.path.commonprefix([parts[::-1], _folded(path)[::-1]]))  # noqa: RUF071 (of parts, not letters)
+            for path in self._by_name.get(parts[-1] if parts else "", ())
+        }
+        best = [path for path, shared in likeness.items() if shared == max(likeness.values())]
+        best = [path for path in best if likeness[path] == len(_folded(path))] or best
+        if len(best) > 1:
+            raise MediaError(f"{name} could be {printable(best[0])} or {printable(best[1])}: write which.")
+        if not best:
+            raise MediaError(f"There is no file {name} with the cases: add it, or mend its name.")
+        return self.folder / best[0]
+
+    @cached_property
+    def _by_name(self) -> dict[str, list[str]]:
+        paths = defaultdict(list)
+        for path in files_in(self.folder):
+            paths[_folded(path)[-1]].append(path)
+        return paths
+
+
+def _id(text: str) -> str:
+    return hashlib.sha256(text.encode(errors="replace")).hexdigest()[:16]

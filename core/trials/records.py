@@ -1,0 +1,121 @@
+"""What is kept of a run. These are stored and exported as JSON, so a new field needs a default."""
+
+from pathlib import Path
+from typing import Any, Literal, Self
+
+from pydantic import BaseModel, Field, ValidationError, model_validator
+
+from core.errors import RequestError
+from core.trials.checks import Check, judge
+from core.trials.variant import MOST_VARIANTS, Variant
+
+Kind = Literal["inspect", "compare", "batch", "suite"]
+
+
+class Case(BaseModel, frozen=True):
+    file: str = ""
+    """Several are joined by `|`. A clip's may end in `#t=START,END`."""
+    question: str = ""
+    expected: str = ""
+    check: Check | None = None
+    tolerance: str = ""
+
+    @model_validator(mode="after")
+    def _can_be_judged(self) -> Self:
+        if self.check:
+            if not self.expected.strip():
+                raise ValueError("it has no expected value: write one")
+            judge(self.check, self.expected, self.tolerance, "")
+        return self
+
+
+class Plan(BaseModel, frozen=True):
+    kind: Kind
+    name: str
+    folder: str
+    """What the cases' files are relative to."""
+    cases: tuple[Case, ...]
+    """A batch has one, which is asked about each file in the folder."""
+    variants: tuple[Variant, ...] = Field(min_length=1, max_length=MOST_VARIANTS)
+    labels: tuple[str, ...] = ()
+    suite: str = ""
+    """Runs with the same one are held against each other."""
+    outputs: tuple[str, ...] = ()
+    """These are no inputs, even if they lie in a batch's folder."""
+    repeats: str = ""
+    """The run whose record this came from, if that is in the same workshop."""
+
+
+class Used(BaseModel, frozen=True):
+    """All that a variant came to when it ran."""
+
+    name: str
+    files: list[tuple[str, int, int]]  # the model's: path, bytes, and nanoseconds of the last change
+    loading: dict[str, Any]  # the flags that it was loaded with
+    template_sha256: str
+    settings: Variant
+
+
+class Record(BaseModel):
+    format: Literal[1] = 1
+    mull: str
+    started: float
+    plan: Plan
+    used: dict[int, Used] = {}  # by variant
+    total: int = 0  # rows, when it is whole
+    done: int = 0
+    problem: str = ""  # why it ended early
+
+    @classmethod
+    def read(cls, path: Path) -> Self:
+        try:
+            return cls.model_validate_json(path.read_bytes())
+        except OSError as error:
+            raise RequestError(f"{path} cannot be read ({error.strerror}): check the path.") from error
+        except ValidationError as error:
+            reason = (
+                "comes from a newer Mull" if error.errors()[0]["loc"] == ("format",) else "is not the record of a run"
+            )
+            raise RequestError(f"{path.name} {reason}: name a .run.json file that this Mull wrote.") from error
+
+
+class Box(BaseModel):
+    label: str
+    pixels: tuple[int, int, int, int]  # left, top, right, bottom, on the upright original
+
+
+class Piece(BaseModel):
+    """A token of the reply, or the few that make one character."""
+
+    text: str
+    probability: float
+    runners_up: list[tuple[str, float]]
+
+
+class Row(BaseModel):
+    file: str
+    answer: str = ""
+    reasoning: str = ""
+    error: str | None = None
+    question: str = ""
+    notes: list[str] = []
+    parsed: Any = None  # the answer, if a schema bound it
+    boxes: list[Box] = []
+    size: tuple[int, int] | None = None  # of the picture
+    passed: bool | None = None
+    why: str | None = None  # it failed
+    expected: str | None = None
+    check: Check | None = None
+    prompt_tokens: int = 0
+    reply_tokens: int = 0
+    thinking_tokens: int = 0
+    tokens_per_second: float = 0
+    seconds: float = 0  # its share of the run's time, as several are answered at once
+    timings: dict[str, float | None] = {}  # media, vision, prompt and reply
+    pieces: list[Piece] = []
+    model: str = ""
+    variant: int = 0
+    case: str
+    """The same for the same file and question, from run to run."""
+    sha256: str = ""  # of its files
+    key: str = ""  # of all else that went into it

@@ -1,0 +1,130 @@
+"""A run as HTML: what the Bench tab shows, and the report that stands alone."""
+
+import contextlib
+import math
+import time
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import partial
+from itertools import islice
+from typing import Any
+
+import jinja2
+from markupsafe import Markup
+
+from core.errors import MediaError
+from core.events import Answer, Reasoning
+from core.media.documents import contents_of
+from core.media.thumbnails import data_url, thumbnail
+from core.paths import ASSETS
+from core.prompt.segments import Preview
+from core.reply.marks import Mark
+from core.reply.overlay import marked_picture
+from core.trials.inputs import Task
+from core.trials.journal import Journal
+from core.trials.records import Row
+from core.trials.run import Run
+from core.trials.scores import Score, differing, scores
+
+PAGE_ROWS, SMALL, LARGE = 50, 96, 640
+Address = Callable[[int, int], str]
+"""Of a task's picture: from the task's number, and the longest side."""
+_templates = jinja2.Environment(
+    loader=jinja2.FileSystemLoader(ASSETS / "report"), autoescape=True, trim_blocks=True, lstrip_blocks=True
+)
+_templates.filters |= {
+    "count": "{:,}".format,
+    "percent": "{:.0%}".format,
+    "seconds": lambda seconds: f"{seconds:.2f} s" if seconds >= 0.1 else f"{seconds * 1000:.0f} ms",
+    "day": lambda seconds: time.strftime("%Y-%m-%d %H:%M", time.localtime(seconds)),
+    "exactly": partial(data_url, exact=True),
+}
+
+
+@dataclass(frozen=True)
+class Cell:
+    """One case under one variant."""
+
+    row: Row | None
+    state: str  # done, writing or waiting
+    change: str = ""  # broke or mended
+
+
+def picture_of(run: Run, number: int, side: int) -> str:
+    """A data URL; empty if there is nothing to show. Of several files, it is the one that boxes refer to."""
+    with contextlib.suppress(MediaError):
+        attachments = run.inputs.attachments(run.tasks[number])
+        pictures = [own for own in attachments if contents_of(own).kind == "picture"]
+        return (attachments and thumbnail((pictures or attachments)[-1], side)) or ""
+    return ""
+
+
+def preview_html(preview: Preview) -> str:
+    return _templates.get_template("preview.html").render(preview=preview)
+
+
+def run_html(run: Run, address: Address, earlier: Journal | None = None, page: int | None = None) -> str:
+    """Without a page, it has every row."""
+    own = scores(run, earlier) if run.plan.kind == "suite" else []
+    numbered = sorted(enumerate(run.tasks), key=lambda item: _urgency(run, item[1], own))
+    shown = numbered if page is None else islice(numbered, page * PAGE_ROWS, (page + 1) * PAGE_ROWS)
+    variants = range(len(run.plan.variants))
+    return _templates.get_template(f"{run.plan.kind}.html").render(
+        run=run,
+        lines=((number, task, [_cell(run, at, task, own) for at in variants]) for number, task in shown),
+        errors=sum(entry.failed for entry in list(run.journal.entries.values())),
+        scores=own,
+        held_against=earlier is not None,
+        plot=_plot(own),
+        thumbnail=lambda number: address(number, SMALL),
+        marked=lambda number, row: _marked(address(number, LARGE), row),
+        differing=differing,
+    )
+
+
+def report(run: Run, earlier: Journal | None = None, preview: Preview | None = None) -> str:
+    """One file, which fetches nothing and runs no script."""
+    colours, *styles = (
+        (ASSETS / "page" / f"{name}.css").read_text("utf-8") for name in ("colours", "marks", "results")
+    )
+    dark = f"@media (prefers-color-scheme: dark) {{ {colours.replace('body.dark', 'body')} }}"
+    return _templates.get_template("report.html").render(
+        run=run,
+        style=Markup("\n".join([colours, dark, *styles])),
+        body=Markup(run_html(run, partial(picture_of, run), earlier) + (preview_html(preview) if preview else "")),
+    )
+
+
+def _urgency(run: Run, task: Task, own: Sequence[Score]) -> tuple[bool, ...]:
+    """What broke comes first, then other failures, then what was mended."""
+    failed = any((entry := run.journal.entries.get((at, task.id))) and not entry.passed for at in range(len(own)))
+    return not any(task.id in s.broke for s in own), not failed, not any(task.id in s.mended for s in own)
+
+
+def _cell(run: Run, variant: int, task: Task, own: Sequence[Score]) -> Cell:
+    if pending := run.pending.get((variant, task.id)):
+        texts = {"reasoning": pending.stream.text(Reasoning), "answer": pending.stream.text(Answer)}
+        return Cell(pending.row.model_copy(update=texts), "writing")
+    row = run.journal.row((variant, task.id))
+    change = (
+        "" if not own else "broke" if task.id in own[variant].broke else "mended" * (task.id in own[variant].mended)
+    )
+    return Cell(row, "done" if row else "waiting", change)
+
+
+def _marked(address: str, row: Row) -> Markup:
+    if not (row.size and row.boxes and address):
+        return Markup()
+    sides = row.size * 2
+    marks = [Mark(box.label, *(at / side for at, side in zip(box.pixels, sides, strict=True))) for box in row.boxes]
+    return Markup(marked_picture(address, row.file, row.size, marks))
+
+
+def _plot(own: Sequence[Score]) -> dict[str, Any] | None:
+    """The time axis: round steps, the last of them past the slowest variant."""
+    if len(own) < 2 or not (slowest := max(score.seconds for score in own)):
+        return None
+    power = 10 ** math.floor(math.log10(slowest / 4))
+    step = next(times * power for times in (1, 2, 5, 10, 20) if times * power * 5 > slowest * 1.1)
+    ticks = [step * number for number in range(math.floor(slowest * 1.1 / step) + 2)]
+    return {"ticks": ticks, "end": ticks[-1]}

@@ -1,0 +1,73 @@
+"""From a finished reply to its row."""
+
+import codecs
+import math
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from core.attachment import Attachment
+from core.engine.base import Engine
+from core.engine.stream import Reply
+from core.events import Token
+from core.media.documents import contents_of
+from core.reply.marks import find_marks
+from core.trials.checks import json_in, judge
+from core.trials.records import Box, Case, Piece
+
+RUNNERS_UP = 5
+
+
+def about_files(attachments: Sequence[Attachment]) -> dict[str, Any]:
+    """Boxes refer to the last picture."""
+    contents = [contents_of(attachment) for attachment in attachments]
+    sizes = [own.size for own in contents if own.kind == "picture"]
+    return {"size": sizes[-1] if sizes else None, "notes": [note for own in contents for note in own.notes]}
+
+
+def about_reply(reply: Reply, case: Case, files: dict[str, Any], engine: Engine, *, bound: bool) -> dict[str, Any]:
+    """`bound` if a schema was."""
+    finished, size = reply.finished, files["size"]
+    timings, usage = finished.timings, finished.usage
+    cut = ["The reply reached the token limit, and was cut off."] * (finished.reason == "length")
+    why = judge(case.check, case.expected, case.tolerance, reply.answer) if case.check else None
+    marks = find_marks(reply.answer) if size else []
+    return {
+        "answer": reply.answer,
+        "reasoning": reply.reasoning,
+        "notes": list(dict.fromkeys([*files["notes"], *finished.notes, *cut])),
+        "parsed": json_in(reply.answer) if bound and not cut else None,
+        "error": "The JSON was cut off at the token limit: raise max_tokens." if bound and cut else None,
+        "boxes": [Box(label=mark.label, pixels=mark.pixels(*size)) for mark in marks],
+        "size": size,
+        "passed": why is None if case.check else None,
+        "why": why,
+        "prompt_tokens": usage.prompt_tokens,
+        "reply_tokens": usage.completion_tokens,
+        "thinking_tokens": usage.reasoning_tokens,
+        "tokens_per_second": round(finished.tokens_per_second, 1),
+        "timings": {
+            "media": round(timings.media, 4),
+            "vision": timings.vision and round(timings.vision, 4),
+            "prompt": round(timings.prompt - (timings.vision or 0), 4),
+            "reply": round(timings.writing, 4),
+        },
+        "pieces": list(_pieces(reply.tokens, engine)),
+    }
+
+
+def _pieces(tokens: Sequence[Token], engine: Engine) -> Iterator[Piece]:
+    """Tokens that make one character are joined, with the runners-up of the least sure."""
+    characters, run = codecs.getincrementaldecoder("utf-8")("replace"), []
+    for token in tokens:
+        run.append(token)
+        if text := characters.decode(engine.tokenizer.spelling(token.id), final=token is tokens[-1]):
+            doubtful = min(run, key=lambda own: own.logprob or 0)
+            others = [
+                (engine.tokenizer.spelling(other), logprob) for other, logprob in doubtful.top if other != doubtful.id
+            ]
+            yield Piece(
+                text=text,
+                probability=math.exp(sum(own.logprob or 0 for own in run)),
+                runners_up=[(own.decode(errors="backslashreplace"), math.exp(logprob)) for own, logprob in others],
+            )
+            run = []

@@ -1,0 +1,270 @@
+"""Carry out a plan: each variant in turn, its cases through the engine's batch, and nothing twice."""
+
+import hashlib
+import logging
+import threading
+import time
+from collections import deque
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+from filelock import FileLock, Timeout
+
+import core
+from core.engine.base import Engine
+from core.engine.host import Host
+from core.engine.stream import Stream
+from core.errors import LoadError, MullError, RequestError, SettingError, UnavailableError
+from core.paths import home
+from core.progress import Progress
+from core.prompt.segments import Preview
+from core.request import Returns
+from core.trials.inputs import Inputs, Task
+from core.trials.journal import Journal, Slot
+from core.trials.records import Plan, Record, Row, Used
+from core.trials.rows import RUNNERS_UP, about_files, about_reply
+from core.trials.variant import Variant
+
+LOADING = {"mmproj", "device", "dtype", "pack", "context", "template"}
+log = logging.getLogger("mull")
+
+
+@dataclass(frozen=True)
+class Pending:
+    task: Task
+    row: Row  # as far as it is known
+    files: dict[str, Any]
+    stream: Stream
+
+
+def record_path(rows: Path) -> Path:
+    return rows.with_name(f"{rows.stem}.run.json")
+
+
+def previewed(plan: Plan, host: Host) -> Preview:
+    """Of the first case under the first variant, made by the steps that a run takes."""
+    engine, case = host.engine, plan.cases[0]
+    variant = plan.variants[0].complete(engine.info, host.status.source)
+    attachments = Inputs(Path(plan.folder)).named(case.file)
+    return engine.preview(variant.request(case.question, attachments, engine.info))
+
+
+class Run:
+    def __init__(self, plan: Plan, rows: Path, *, confined: bool = False) -> None:
+        self.plan, self.inputs = plan, Inputs(Path(plan.folder), confined=confined)
+        with _explained(rows):
+            self.journal, self.tasks = Journal(rows), self.inputs.tasks(plan)
+        self.record = Record(mull=core.VERSION, started=time.time(), plan=plan, total=len(self.slots))
+        self.pending: dict[Slot, Pending] = {}
+        self.kept = self.set_aside = 0  # rows of an earlier attempt that still held, and that did not
+        self.running, self._stop = False, threading.Event()
+        self._stage: Progress | None = None
+        self._recent, self._latest = deque[float](maxlen=50), 0.0  # seconds for each row, and when the last came
+
+    @classmethod
+    def read(cls, rows: Path, *, confined: bool = False) -> "Run":
+        record = Record.read(record_path(rows))
+        run = cls(record.plan, rows, confined=confined)
+        run.record = record.model_copy(update={"total": run.record.total})
+        run.record.done = sum(slot in run.journal.entries for slot in run.slots)
+        return run
+
+    @property
+    def slots(self) -> list[Slot]:
+        return [(variant, task.id) for variant in range(len(self.plan.variants)) for task in self.tasks]
+
+    @property
+    def whole(self) -> bool:
+        return self.record.done == self.record.total
+
+    @property
+    def progress(self) -> Progress:
+        done, total, recent = self.record.done, self.record.total, list(self._recent)
+        left = (total - done) * sum(recent) / len(recent) if len(recent) > 2 and self.running and done < total else None
+        return self._stage or Progress(
+            f"{done:,} of {total:,}" + (f" · about {_duration(left)} left" if left else ""), done / max(total, 1)
+        )
+
+    def start(self, host: Host, owner: str = "", *, restore: bool = False) -> threading.Thread:
+        """With `restore`, the model that ran before is loaded again afterwards."""
+        if not self.tasks:
+            raise RequestError(f"There are no files in {self.plan.name}: add some, or name another folder.")
+        name = hashlib.sha256(bytes(self.journal.path.resolve())).hexdigest()
+        with _explained(self.journal.path):
+            (home() / "locks").mkdir(parents=True, exist_ok=True)
+            try:
+                (lock := FileLock(home() / "locks" / name, thread_local=False)).acquire(blocking=False)
+            except Timeout as error:
+                raise RequestError(f"Another Mull is writing {self.journal.path}: wait for it, or stop it.") from error
+            self._save()
+
+        def work() -> None:
+            try:
+                self._carry_out(host, owner, restore)
+            finally:
+                lock.release()
+                self.running = False
+
+        self.running = True
+        (thread := threading.Thread(target=work, name="bench", daemon=True)).start()
+        return thread
+
+    def stop(self) -> None:
+        self._stop.set()
+
+    def _carry_out(self, host: Host, owner: str, restore: bool) -> None:
+        before = host.status.source
+        try:
+            with _explained(self.journal.path):
+                try:
+                    self._ask_all(host, owner, before)
+                finally:
+                    for pending in self.pending.values():
+                        pending.stream.cancel()
+                    self.pending = {}
+                    self.journal.rewrite(self.slots)
+        except Exception as error:
+            if not isinstance(error, MullError):
+                log.error("A run failed", exc_info=error)
+            self.record.problem = str(error) if isinstance(error, MullError) else "The run failed: see Mull's log."
+        if restore and before and host.status.source != before and host.status.model:
+            host.load(self._loading, before)
+        self._stage = None
+        try:
+            self._save()
+        except OSError as error:
+            log.warning(f"The record of a run cannot be saved ({error.strerror}).")
+
+    def _ask_all(self, host: Host, owner: str, current: str) -> None:
+        wanted = set(self.slots)
+        self.set_aside += self.journal.set_aside(lambda slot, _: slot not in wanted)
+        sources = [variant.model or current for variant in self.plan.variants]
+        for number in sorted(range(len(sources)), key=lambda at: (sources[at] != current, sources.index(sources[at]))):
+            if self._stop.is_set():
+                return
+            try:
+                engine = self._engine(host, sources[number])
+            except LoadError as error:
+                if len(set(sources)) == 1:
+                    raise
+                for task in self.tasks:  # the other models' columns are still worth having
+                    self._add(self._row(number, task, "", ""), error=str(error))
+                continue
+            variant = self.plan.variants[number].complete(engine.info, host.status.source)
+            self.record.used[number] = Used(
+                name=engine.info.name,
+                files=list(engine.info.files),
+                loading=host.settings_for(host.status.source).model_dump(mode="json", include=LOADING),
+                template_sha256=_hashed(engine.info.template),
+                settings=variant,
+            )
+            self._save()
+            self._ask(engine, number, variant, owner)
+
+    def _engine(self, host: Host, source: str) -> Engine:
+        if not host.status.model or source != host.status.source:
+            host.load(self._loading, source or None)
+            self._stage = None
+            if host.status.error:
+                raise LoadError(host.status.error)
+        return host.engine
+
+    def _loading(self, progress: Progress) -> None:
+        self._stage = progress
+
+    def _ask(self, engine: Engine, number: int, variant: Variant, owner: str) -> None:
+        used = self.record.used[number].model_dump_json(exclude={"name": True, "settings": {"model"}})
+        keys = {task.id: _hashed(used + task.case.model_dump_json())[:16] for task in self.tasks}
+        self.set_aside += self.journal.set_aside(lambda slot, own: slot[0] == number and own.key != keys[slot[1]])
+        self._latest = time.perf_counter()
+        for task in self.tasks:
+            self._collect(engine, variant, room=engine.info.places - 1)
+            if self._stop.is_set():
+                return
+            self._begin(engine, task, self._row(number, task, engine.info.name, keys[task.id]), variant, owner)
+        self._collect(engine, variant, room=0)
+
+    def _row(self, number: int, task: Task, model: str, key: str) -> Row:
+        case = task.case
+        return Row(
+            file=task.file, question=self.plan.variants[number].asking(case.question), expected=case.expected or None,
+            check=case.check, passed=False if case.check else None, model=model, variant=number, case=task.id, key=key,
+        )  # fmt: skip
+
+    def _begin(self, engine: Engine, task: Task, row: Row, variant: Variant, owner: str) -> None:
+        try:
+            attachments = self.inputs.attachments(task)
+            row.sha256 = " ".join(attachment.digest for attachment in attachments)
+            if (
+                (old := self.journal.entries.get((row.variant, row.case)))
+                and old.sha256 == row.sha256
+                and not old.failed
+            ):
+                self.kept, self.record.done = self.kept + 1, self.record.done + 1
+                return
+            request = replace(
+                variant.request(task.case.question, attachments, engine.info),
+                returns=Returns(top_logprobs=RUNNERS_UP + 1 if self.plan.kind == "inspect" else None),
+                owner=owner,
+                party=str(self.journal.path),
+            )
+            self.pending[row.variant, row.case] = Pending(task, row, about_files(attachments), engine.stream(request))
+        except (SettingError, UnavailableError):  # no other row would fare better
+            raise
+        except (MullError, MemoryError) as error:
+            self._add(row, error=str(error) or f"Memory ran out on {task.file}: scale it down.")
+
+    def _collect(self, engine: Engine, variant: Variant, room: int) -> None:
+        """Write down what has ended, until no more than `room` are under way."""
+        while True:
+            for slot, pending in [item for item in self.pending.items() if item[1].stream.done]:
+                self._finish(pending, engine, variant)
+                del self.pending[slot]
+            if len(self.pending) <= room or self._stop.wait(0.01):
+                return
+
+    def _finish(self, pending: Pending, engine: Engine, variant: Variant) -> None:
+        try:
+            reply = pending.stream.result()
+        except (SettingError, UnavailableError):
+            raise
+        except MullError as error:
+            return self._add(pending.row, error=str(error))
+        if reply.finished.reason == "cancelled":
+            raise UnavailableError("The model was put away in mid-run: run it again to go on.")
+        bound = variant.json_schema is not None
+        return self._add(pending.row, **about_reply(reply, pending.task.case, pending.files, engine, bound=bound))
+
+    def _add(self, row: Row, **fields: Any) -> None:
+        now = time.perf_counter()
+        self._recent.append(now - (self._latest or now))
+        self.journal.add(row.model_copy(update={**fields, "seconds": round(self._recent[-1], 4)}))
+        self.record.done, self._latest = self.record.done + 1, now
+
+    def _save(self) -> None:
+        path = record_path(self.journal.path)
+        (partial := path.with_name(f".{path.name}.part")).write_text(self.record.model_dump_json(indent=1), "utf-8")
+        partial.replace(path)
+
+
+@contextmanager
+def _explained(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise MullError(
+            f"{path} cannot be written ({error.strerror}): check the folder and the disk, and run it again to go on."
+        ) from error
+
+
+def _hashed(text: str) -> str:
+    return hashlib.sha256(text.encode()).hexdigest()
+
+
+def _duration(seconds: float) -> str:
+    if seconds < 90:
+        return f"{max(round(seconds), 1)} s"
+    return f"{seconds / 60:.0f} min" if seconds < 5400 else f"{seconds / 3600:.1f} h"

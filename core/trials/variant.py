@@ -1,0 +1,127 @@
+"""One way of asking: a model, a prompt and settings."""
+
+import secrets
+from collections.abc import Mapping, Sequence
+from typing import Any, Literal, Self
+
+from pydantic import BaseModel, Field, ValidationError, field_validator
+
+from core.attachment import Attachment
+from core.engine.base import ModelInfo
+from core.errors import RequestError
+from core.media.documents import question
+from core.request import (
+    DEFAULT_THINKING_BUDGET,
+    DETAIL_LEVELS,
+    THINKING_LEVELS,
+    Detail,
+    Message,
+    Request,
+    Sampling,
+    Speed,
+    Stopping,
+    Structure,
+    Thinking,
+)
+
+MOST_VARIANTS = 4
+ANSWER_TOKENS = 2048  # beyond the thinking budget, so that one endless reply cannot hold up a folder
+SLOT = "{question}"
+_SWITCH = {"On": "Auto", "True": "Auto", "Yes": "Auto", "False": "Off", "No": "Off"}
+
+
+class Variant(BaseModel, frozen=True, extra="forbid"):
+    model: str | None = None
+    """As `--model` takes it. By default, the one that runs."""
+    prompt: str | None = None
+    """In place of the question, which `{question}` in it stands for."""
+    system: str = ""
+    think: Literal["Off", "Brief", "Auto", "Long"] = "Auto"
+    thinking_budget: int | None = Field(default=None, ge=-1)
+    detail: Literal["Low", "Normal", "High"] = "Normal"
+    max_tokens: int | None = Field(default=None, ge=1)
+    json_schema: dict[str, Any] | None = None
+    media: Detail = Detail()
+    sampling: Sampling = Sampling(seed=1)
+
+    @field_validator("think", "detail", mode="before")
+    @classmethod
+    def _any_case(cls, level: object) -> str:
+        return _SWITCH.get(str(level).capitalize(), str(level).capitalize())
+
+    @property
+    def flat(self) -> dict[str, Any]:
+        """The settings that are given, with no groups."""
+        own = self.model_dump(mode="json", exclude_none=True)
+        groups = own.pop("media") | own.pop("sampling")
+        return own | groups
+
+    def changed(self, flat: Mapping[str, Any]) -> Self:
+        """A seed of -1 is drawn here, so that it can be recorded."""
+        fields: dict[str, Any] = {"media": {}, "sampling": {}}
+        for name, value in (self.flat | dict(flat)).items():
+            if name not in NAMES:
+                raise RequestError(
+                    f"There is no setting {name}: use one of {', '.join(_USUAL)}, or a sampling setting."
+                )
+            group = "media" if name in Detail.model_fields else "sampling" if name in Sampling.model_fields else None
+            (fields[group] if group else fields)[name] = value
+        if str(fields["sampling"].get("seed")) == "-1":
+            fields["sampling"]["seed"] = secrets.randbelow(2**31)
+        try:
+            return type(self)(**fields)
+        except ValidationError as error:
+            problem = error.errors()[0]
+            name = next(step for step in problem["loc"] if step in NAMES)
+            raise RequestError(f"{name} cannot be {problem['input']}: {problem['msg']}.") from error
+
+    def complete(self, model: ModelInfo, source: str) -> Self:
+        """With nothing left to a default, so that it means the same whatever the defaults become."""
+        budget = THINKING_LEVELS[self.think] if self.thinking_budget is None else self.thinking_budget
+        most = model.context if budget == -1 else (budget or DEFAULT_THINKING_BUDGET) + ANSWER_TOKENS
+        own = model.sampling.of_mode(thinking=self.think != "Off" and model.switches_thinking)
+        media = self.media.over(model.detail).scaled(DETAIL_LEVELS[self.detail])
+        return self.model_copy(
+            update={
+                "model": source,
+                "thinking_budget": budget,
+                "max_tokens": self.max_tokens or most,
+                "detail": "Normal",
+                "media": media,
+                "sampling": self.sampling.over(own),
+            }
+        )
+
+    def asking(self, text: str) -> str:
+        return self.prompt.replace(SLOT, text) if self.prompt else text
+
+    def request(self, text: str, files: Sequence[Attachment], model: ModelInfo) -> Request:
+        """It uses no cache, so that its times are those of a first sight and a long run keeps nothing."""
+        thinks = False if self.think == "Off" else model.switches_thinking or None
+        return Request(
+            [*([Message("system", self.system)] if self.system.strip() else []), question(self.asking(text), files)],
+            sampling=self.sampling,
+            thinking=Thinking(enable_thinking=thinks, reasoning_budget_tokens=self.thinking_budget),
+            stopping=Stopping(max_tokens=self.max_tokens),
+            detail=self.media,
+            structure=Structure(json_schema=self.json_schema),
+            speed=Speed(cache_prompt=False),
+            temporary=True,
+        )
+
+
+_USUAL = [name for name in Variant.model_fields if name not in ("media", "sampling")]
+NAMES = {*_USUAL, *Detail.model_fields, *Sampling.model_fields}
+
+
+def labels(variants: Sequence[Variant]) -> list[str]:
+    """Each is named by what sets it apart."""
+    flats = [variant.flat for variant in variants]
+    differing = [name for name in sorted(NAMES) if any(flat.get(name) != flats[0].get(name) for flat in flats)]
+
+    def told(name: str, value: Any) -> str:
+        text = " ".join(str("default" if value in (None, "") else value).split())
+        text = text.replace("\\", "/").rpartition("/")[2] if name == "model" else text
+        return f"{name.replace('_', ' ')} {text if len(text) <= 40 else text[:39] + '…'}"
+
+    return [", ".join(told(name, flat.get(name)) for name in differing) for flat in flats]

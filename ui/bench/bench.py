@@ -1,0 +1,108 @@
+"""The runs that the page starts. They belong to the server, and go on whether or not a page shows them."""
+
+import json
+import threading
+from pathlib import Path
+from typing import Any
+
+from cachetools import LRUCache
+from pydantic import BaseModel
+
+from core.engine.host import Host
+from core.errors import RequestError
+from core.shelf.disk import resolved, typed_path
+from core.trials.inputs import files_in, printable
+from core.trials.plans import plan_for
+from core.trials.records import Case, Kind, Plan
+from core.trials.run import Run
+from core.trials.variant import Variant
+from core.trials.workshop import Workshop, workshop_of
+
+
+class Order(BaseModel):
+    """A view's form."""
+
+    kind: Kind
+    tray: str | None = None
+    folder: str = ""
+    question: str = ""
+    variants: list[dict[str, Any]]
+    run: str | None = None  # the one that the view shows
+
+
+class Bench:
+    def __init__(self, host: Host, *, own_machine: bool) -> None:
+        """Only on their `own_machine` may someone name a folder, or another model."""
+        self.host, self.own_machine = host, own_machine
+        self._active: dict[str, tuple[str, Run, threading.Thread]] = {}  # each owner's latest
+        self._read, self._lock = LRUCache[tuple[Path, int], Run](4), threading.RLock()
+
+    def close(self) -> None:
+        for _, run, _ in self._active.values():
+            run.stop()
+        for _, _, thread in self._active.values():
+            thread.join(5)
+
+    def shop(self, owner: str) -> Workshop:
+        return workshop_of(owner)
+
+    def running(self, owner: str) -> str | None:
+        name, run, _ = self._active.get(owner, (None, None, None))
+        return name if run and run.running else None
+
+    def run(self, owner: str, name: str) -> Run:
+        rows = self.shop(owner).rows(name)
+        with self._lock:
+            if owner in self._active and self._active[owner][0] == name:
+                return self._active[owner][1]
+            if (key := (rows, rows.parent.stat().st_mtime_ns)) not in self._read:
+                self._read[key] = Run.read(rows, confined=not self.own_machine)
+            return self._read[key]
+
+    def variant(self, given: dict[str, Any]) -> Variant:
+        own = dict(given)
+        if isinstance(schema := own.get("json_schema"), str):
+            try:
+                own["json_schema"] = json.loads(schema)
+            except (ValueError, RecursionError) as error:
+                raise RequestError(f"The JSON schema is not valid JSON ({error}): mend it, or empty it.") from error
+        if own.get("model"):
+            own["model"] = resolved(str(own["model"]))
+        return Variant().changed(own)
+
+    def plan(self, owner: str, order: Order) -> Plan:
+        shop, variants = self.shop(owner), [self.variant(own) for own in order.variants]
+        if order.kind == "suite":
+            suite = shop.suite(tray := order.tray or "")
+            return plan_for("suite", suite.name, shop.tray(tray), suite.cases, variants, tray)
+        if order.folder.strip():
+            if not self.own_machine:
+                raise RequestError("This server reads no folder of its own: drop the files.")
+            if not (folder := typed_path(order.folder)).is_dir():
+                raise RequestError(f"There is no folder {folder}: check the path.")
+            return plan_for("batch", str(folder), folder, [Case(question=order.question)], variants)
+        files = files_in(folder := shop.tray(order.tray or shop.new_tray()))
+        if order.kind == "batch":
+            tops = {path.partition("/")[0] for path in files}
+            name = printable(tops.pop()) if len(tops) == 1 else "the dropped files"
+            return plan_for("batch", name, folder, [Case(question=order.question)], variants)
+        case = Case(file=" | ".join(files), question=order.question)
+        return plan_for(order.kind, (", ".join(files) or order.question)[:100], folder, [case], variants)
+
+    def start(self, owner: str, plan: Plan, again: str | None = None) -> str:
+        """A batch of the same folder goes on in the run `again`, and so does a suite that was cut off."""
+        shop = self.shop(owner)
+        if not self.own_machine and any(own.model not in (None, self.host.status.source) for own in plan.variants):
+            raise RequestError("On a shared server nobody can switch models: leave Model empty.")
+        with self._lock:
+            if self.running(owner):
+                raise RequestError("Another run is under way: wait for it, or open it under Runs and stop it.")
+            if not self.host.status.model and not self.host.status.error:
+                raise RequestError("The model is still loading: run this when it is ready.")
+            old = shop.records().get(again or "")
+            same = old and (old.plan.kind, old.plan.folder) == (plan.kind, plan.folder)
+            goes_on = old and same and (plan.kind == "batch" or (plan.kind == "suite" and old.done < old.total))
+            name = again if again and goes_on else shop.new_run()
+            run = Run(plan, shop.rows(name), confined=not self.own_machine)
+            self._active[owner] = name, run, run.start(self.host, owner, restore=True)
+        return name

@@ -1,0 +1,196 @@
+"""The Bench tab's routes for files and runs."""
+
+import base64
+import math
+import uuid
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Annotated, Any
+
+import anyio
+from fastapi import APIRouter, Query, Request, Response
+
+from core.errors import MullError, RequestError
+from core.shelf.disk import on_disk
+from core.trials import exports
+from core.trials.inputs import files_in, printable
+from core.trials.journal import Journal
+from core.trials.plans import repeated
+from core.trials.records import Record
+from core.trials.report import LARGE, PAGE_ROWS, picture_of, preview_html, report, run_html
+from core.trials.run import Run, previewed
+from core.trials.scores import departures
+from ui.bench.bench import Bench, Order
+from ui.common.service import Owner, download
+
+_BLANK = b'<svg xmlns="http://www.w3.org/2000/svg"/>'
+
+
+@dataclass(frozen=True)
+class RunRoutes:
+    bench: Bench
+
+    def router(self) -> APIRouter:
+        router = APIRouter()
+        gets: dict[str, Callable[..., Any]] = {
+            "/means": self.means, "/trays/{tray}": self.files, "/runs": self.listed, "/runs/{name}": self.view,
+            "/runs/{name}/order": self.order, "/runs/{name}/pictures/{number}": self.picture,
+            "/runs/{name}/export/{form}": self.export,
+        }  # fmt: skip
+        posts: dict[str, Callable[..., Any]] = {
+            "/trays": self.new_tray, "/trays/{tray}/files": self.upload, "/preview": self.preview, "/runs": self.start,
+            "/runs/{name}/stop": self.stop, "/runs/{name}/repeat": self.repeat, "/runs/{name}/delete": self.delete,
+            "/runs/{name}/captions": self.captions,
+        }  # fmt: skip
+        for method, routes in (("GET", gets), ("POST", posts)):
+            for path, handler in routes.items():
+                router.add_api_route(path, handler, methods=[method])
+        return router
+
+    def means(self, owner: Owner) -> dict[str, Any]:
+        self.bench.shop(owner).sweep()
+        own = self.bench.own_machine
+        return {"own_machine": own, "models": [found.source for found in on_disk()] if own else []}
+
+    def new_tray(self, owner: Owner) -> str:
+        return self.bench.shop(owner).new_tray()
+
+    def files(self, owner: Owner, tray: str) -> list[str]:
+        return [printable(path) for path in files_in(self.bench.shop(owner).tray(tray))]
+
+    async def upload(self, owner: Owner, tray: str, path: str, connection: Request) -> None:
+        """A file is whole or absent."""
+        partial = self.bench.shop(owner).tray(tray) / f".{uuid.uuid4().hex}"
+        try:
+            target = self.bench.shop(owner).place_for(tray, path)
+            async with await anyio.open_file(partial, "wb") as file:
+                async for piece in connection.stream():
+                    await file.write(piece)
+            partial.replace(target)
+        except OSError as error:
+            raise MullError(f"It cannot be saved ({error.strerror}): check its name, and the disk.") from error
+        finally:
+            partial.unlink(missing_ok=True)
+
+    def preview(self, owner: Owner, order: Order) -> str:
+        host = self.bench.host
+        plan = self.bench.plan(
+            owner, order.model_copy(update={"kind": "inspect", "question": order.question.strip() or "…"})
+        )
+        if plan.variants[0].model not in (None, host.status.source):
+            raise RequestError("The preview needs the model to be loaded: choose it in the Models tab.")
+        return preview_html(previewed(plan, host))
+
+    def start(self, owner: Owner, order: Order) -> str:
+        return self.bench.start(owner, self.bench.plan(owner, order), order.run)
+
+    def repeat(self, owner: Owner, name: str) -> str:
+        plan = repeated(self.bench.run(owner, name).record).model_copy(update={"repeats": name})
+        return self.bench.start(owner, plan)
+
+    def stop(self, owner: Owner, name: str) -> None:
+        self.bench.run(owner, name).stop()
+
+    def delete(self, owner: Owner, name: str) -> None:
+        if self.bench.running(owner) == name:
+            raise RequestError("This run is under way: open it and stop it first.")
+        self.bench.shop(owner).delete_run(name)
+
+    def listed(self, owner: Owner) -> list[dict[str, Any]]:
+        running = self.bench.running(owner)
+        return [
+            {
+                "run": name,
+                "kind": record.plan.kind,
+                "name": record.plan.name,
+                "models": _models(record),
+                "started": record.started,
+                "running": name == running,
+                "state": "running" if name == running else "not finished" * (record.done < record.total),
+            }
+            for name, record in self.bench.shop(owner).records().items()
+        ]
+
+    def order(self, owner: Owner, name: str) -> dict[str, Any]:
+        plan = self.bench.run(owner, name).plan
+        tray = self.bench.shop(owner).tray_at(plan.folder)
+        if plan.kind == "batch":
+            files = self.files(owner, tray) if tray else []
+        else:
+            files = [case.file for case in plan.cases[:1] if case.file and tray]
+        return {
+            "tray": tray,
+            "folder": plan.folder if plan.kind == "batch" and not tray else "",
+            "question": plan.cases[0].question,
+            "variants": [variant.flat for variant in plan.variants],
+            "files": files,
+        }
+
+    def view(self, owner: Owner, name: str, page: Annotated[int, Query(ge=0)] = 0, against: str = "") -> dict[str, Any]:
+        shop, run = self.bench.shop(owner), self.bench.run(owner, name)
+        running, earlier = run.running, shop.earlier(run.record)  # read first: it may yet end
+        remarks = [f"{run.kept:,} rows were done already, and were kept."] * bool(run.kept)
+        if not running and run.plan.repeats in shop.records():
+            remarks += departures(run, self.bench.run(owner, run.plan.repeats))
+
+        def address(number: int, side: int) -> str:
+            entry = run.journal.entries.get((0, run.tasks[number].id))
+            return f"page/bench/runs/{name}/pictures/{number}?side={side}&of={entry.sha256[:8] if entry else ''}"
+
+        many = run.plan.kind in ("batch", "suite")
+        return {
+            "html": run_html(run, address, self._earlier(owner, run, against), page),
+            "running": running,
+            "resumes": many and not run.whole,
+            "stage": run.progress.stage if running or many else "",
+            "fraction": run.progress.fraction,
+            "problem": run.record.problem,
+            "remarks": remarks,
+            "pages": math.ceil(len(run.tasks) / PAGE_ROWS),
+            "earlier": [(other, record.started, _models(record)) for other, record in earlier.items()],
+            "in_place": not shop.tray_at(run.plan.folder),
+            "model": self.bench.host.status.source,
+        }
+
+    def _earlier(self, owner: str, run: Run, against: str) -> Journal | None:
+        earlier = self.bench.shop(owner).earlier(run.record)
+        name = against if against in earlier else next(iter(earlier), None)
+        return self.bench.run(owner, name).journal if name else None
+
+    def picture(self, owner: Owner, name: str, number: int, side: Annotated[int, Query(ge=1, le=LARGE)]) -> Response:
+        run = self.bench.run(owner, name)
+        if 0 <= number < len(run.tasks) and (url := picture_of(run, number, side)):
+            return Response(base64.b64decode(url.partition(",")[2]), media_type="image/jpeg")
+        return Response(_BLANK, media_type="image/svg+xml")
+
+    def captions(self, owner: Owner, name: str) -> str:
+        return exports.write_captions(self.bench.run(owner, name))
+
+    def export(self, owner: Owner, name: str, form: str, against: str = "") -> Response:
+        run, host = self.bench.run(owner, name), self.bench.host
+
+        def write_report(run: Run, target: Path) -> None:
+            same = run.plan.kind == "inspect" and any(
+                own.settings.model == host.status.source for own in run.record.used.values()
+            )
+            preview = (
+                previewed(run.plan, host) if same and not any(e.failed for e in run.journal.entries.values()) else None
+            )
+            target.write_text(report(run, self._earlier(owner, run, against), preview), "utf-8")
+
+        writers: dict[str, Callable[[Run, Path], object]] = {
+            "results.jsonl": exports.write_jsonl,
+            "results.csv": exports.write_csv,
+            "coco.json": exports.write_coco,
+            "captions.zip": exports.zip_captions,
+            "report.html": write_report,
+            "results.run.json": lambda run, target: target.write_text(run.record.model_dump_json(indent=1), "utf-8"),
+        }
+        if form not in writers:
+            raise RequestError(f"There is no export {form}: use one of {', '.join(writers)}.")
+        return download(form, lambda target: writers[form](run, target))
+
+
+def _models(record: Record) -> str:
+    return ", ".join(dict.fromkeys(used.name for used in record.used.values()))

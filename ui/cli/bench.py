@@ -1,0 +1,240 @@
+"""The test bench's commands: `mull inspect`, `compare`, `batch`, `test` and `repeat`."""
+
+import contextlib
+import re
+import shutil
+import signal
+import time
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from core.attachment import Attachment
+from core.engine.host import Host
+from core.errors import MullError, RequestError
+from core.media.documents import contents_of
+from core.paths import scratch
+from core.settings import ModelSettings
+from core.trials import exports
+from core.trials.inputs import printable
+from core.trials.journal import Journal
+from core.trials.plans import plan_for, repeated
+from core.trials.records import Case, Kind, Plan, Record
+from core.trials.report import report as report_of
+from core.trials.run import Run, previewed, record_path
+from core.trials.scores import departures, scores
+from core.trials.suites import read_suite
+from core.trials.variant import Variant
+from core.trials.workshop import EXAMPLE, workshop_of
+from ui.cli import printing
+from ui.cli.asking import AskingSettings
+from ui.cli.flags import with_flags
+from ui.cli.terminal import console, fail, load, progress_bar
+
+LOG_SECONDS = 30  # between lines of progress, where there is no terminal for a bar
+bench = typer.Typer()
+Question = Annotated[str, typer.Argument(help="What to ask.")]
+Files = Annotated[list[Path] | None, typer.Argument(help="Pictures, videos and documents.", show_default=False)]
+Variants = Annotated[
+    list[str] | None, typer.Option(help="Settings that differ, such as think=off or model=demo,seed=2. Up to four.")
+]
+Report = Annotated[Path | None, typer.Option(help="Write one self-contained HTML file.")]
+Table = Annotated[Path | None, typer.Option(help="Write the rows as CSV too.")]
+Copy = Annotated[Path | None, typer.Option(help="Write the rows as JSON Lines, and the run's record beside them.")]
+
+
+@bench.command()
+@with_flags
+def inspect(
+    model: ModelSettings, asking: AskingSettings, question: Question, files: Files = None,
+    save: Annotated[Path | None, typer.Option(help="A folder for each picture or frame, as it is fed.")] = None,
+    run: Annotated[bool, typer.Option(help="Also answer, with times and each token's probability.")] = True,
+    report: Report = None, out: Copy = None,
+) -> None:  # fmt: skip
+    """Show exactly what the model gets, and how its reply goes."""
+    plan = _one_case("inspect", question, files or [], asking.variants())
+    if not run and (report or out):
+        raise RequestError("--report and --out need a reply: leave out --no-run.")
+    with _working(model, report, out) as host:
+        load(host)
+        printing.preview(preview := previewed(plan, host), save)
+        if run:
+            printing.inspected(done := _run(plan, host, out))
+            if report:
+                report.write_text(report_of(done, preview=preview), "utf-8")
+
+
+@bench.command()
+@with_flags
+def compare(
+    model: ModelSettings, asking: AskingSettings, question: Question, files: Files = None,
+    variant: Variants = None, report: Report = None, out: Copy = None,
+) -> None:  # fmt: skip
+    """Ask one question under up to four variants: by default, with thinking and without."""
+    differences = variant or ["think=auto", "think=off"]
+    plan = _one_case("compare", question, files or [], asking.variants([""] * (len(differences) == 1) + differences))
+    with _working(model, report, out) as host:
+        printing.compared(done := _run(plan, host, out))
+        _export(done, report)
+
+
+@bench.command()
+@with_flags
+def batch(
+    model: ModelSettings, asking: AskingSettings,
+    folder: Annotated[Path, typer.Argument(help="Each file in it and below it is asked about.")],
+    prompt: Annotated[str, typer.Option(help="What to ask about each file.")],
+    out: Annotated[Path, typer.Option(help="A row for each file; run again to resume.")] = Path("results.jsonl"),
+    csv: Table = None,
+    coco: Annotated[Path | None, typer.Option(help="Write the answers' boxes in COCO's form.")] = None,
+    captions: Annotated[bool, typer.Option("--captions", help="Write each answer in a .txt beside its file.")] = False,
+    overwrite: Annotated[bool, typer.Option("--overwrite", help="Replace captions that are there.")] = False,
+    report: Report = None,
+) -> None:  # fmt: skip
+    """Ask one question about every file in a folder."""
+    if not folder.is_dir():
+        raise RequestError(f"There is no folder {folder}: name one that holds the files.")
+    if out.suffix.lower() in (".csv", ".html"):
+        raise RequestError(f"--out is JSON Lines: name it .jsonl, and give {out} as --csv or --report.")
+    if overwrite and not captions:
+        raise RequestError("--overwrite is about captions: add --captions, or leave it out.")
+    plan = plan_for("batch", printable(str(folder)), folder, [Case(question=prompt)], asking.variants())
+    with _working(model, out, csv, coco, report) as host:
+        outputs = tuple(str(path.resolve()) for path in (out, csv, coco, report) if path)
+        done = _carried_out(Run(plan.model_copy(update={"outputs": outputs}), out), host)
+        printing.batched(done)
+        _export(done, report, csv)
+        if coco:
+            exports.write_coco(done, coco)
+        if captions:
+            console.print(exports.write_captions(done, overwrite=overwrite).replace("text.", "text: see --overwrite."))
+
+
+@bench.command("test")
+@with_flags
+def run_suite(
+    model: ModelSettings, asking: AskingSettings,
+    suite: Annotated[Path, typer.Argument(help="A CSV, Excel or JSON Lines file of cases, or example.")],
+    threshold: Annotated[str, typer.Option(help="Fail under this pass rate: 0.9 or 90%.")] = "100%",
+    variant: Variants = None,
+    against: Annotated[Path | None, typer.Option(help="An earlier --out; by default, the suite's last run.")] = None,
+    report: Report = None, csv: Table = None, out: Copy = None,
+) -> None:  # fmt: skip
+    """Run a suite of cases. The exit status is 1 if a variant passes too few."""
+    least, suite = _share(threshold), EXAMPLE if str(suite) == "example" and not suite.is_file() else suite
+    cases, place = read_suite(suite), printable(str(suite.resolve()))
+    plan = plan_for("suite", printable(suite.stem), suite.parent, cases, asking.variants(variant or []), place)
+    if against and not against.is_file():
+        raise RequestError(f"There is no file {against}: name the --out of an earlier run.")
+    with _working(model, report, csv, out) as host:
+        shop = workshop_of("")
+        copy = against and shutil.copyfile(against, scratch() / "earlier.jsonl")  # --out may be the same file
+        earlier = Journal(copy) if copy else None
+        done = _run(plan, host, out)
+        earlier = earlier or next((Journal(shop.rows(name)) for name in shop.earlier(done.record)), None)
+        printing.tested(done, own := scores(done, earlier), held_against=earlier is not None)
+        _export(done, report, csv, earlier)
+    if (worst := min(score.rate for score in own)) < least - 1e-9:
+        fail(f"A pass rate of {worst:.1%} is under the threshold of {least:.1%}.")
+
+
+@bench.command()
+@with_flags
+def repeat(
+    model: ModelSettings,
+    record: Annotated[Path, typer.Argument(help="A .run.json file.")],
+    folder: Annotated[Path | None, typer.Option(help="Where the run's files are now.")] = None,
+    report: Report = None, out: Copy = None,
+) -> None:  # fmt: skip
+    """Run again from a record: the same model, settings and seed."""
+    old = Record.read(record := record_path(record) if record.suffix == ".jsonl" else record)
+    plan, rows = repeated(old), record.with_name(record.name.removesuffix(".run.json") + ".jsonl")
+    if not (folder := folder or Path(plan.folder)).is_dir():
+        raise RequestError(f"There is no folder {folder}: say where the files are with --folder.")
+    if model.model:
+        plan = plan.model_copy(update={"variants": tuple(own.changed({"model": model.model}) for own in plan.variants)})
+    elif used := old.used.get(0):
+        given = {name: getattr(model, name) for name in model.model_fields_set}
+        recorded: dict[str, Any] = used.loading | {"model": used.settings.model}
+        model = ModelSettings(**recorded | given)
+    with _working(model, report, out) as host:
+        original = Run(
+            old.plan, shutil.copyfile(rows, scratch() / "old.jsonl") if rows.is_file() else scratch() / "none"
+        )
+        original.record = old
+        done = _run(plan.model_copy(update={"folder": str(folder.resolve())}), host, out)
+        printing.any_run(done)
+        _export(done, report)
+        for note in departures(done, original):
+            console.print(note, style="yellow")
+
+
+def _one_case(kind: Kind, question: str, files: Sequence[Path], variants: Sequence[Variant]) -> Plan:
+    for file in files:
+        contents_of(Attachment.from_path(file))  # a wrong file is reported before the wait for a model
+    case = Case(file=" | ".join(printable(str(file.resolve())) for file in files), question=question)
+    return plan_for(kind, printable(", ".join(file.name for file in files) or question[:100]), Path(), [case], variants)
+
+
+def _share(text: str) -> float:
+    number = re.fullmatch(r"(\d+\.?\d*|\.\d+) ?(%?)", text.strip().replace(",", "."))
+    if not number or float(number[1]) > 100:
+        raise RequestError(f"--threshold cannot be {text}: write it as 0.9 or 90%.")
+    return float(number[1]) / (100 if number[2] or float(number[1]) > 1 else 1)
+
+
+@contextlib.contextmanager
+def _working(model: ModelSettings, *outputs: Path | None) -> Iterator[Host]:
+    try:
+        for path in filter(None, outputs):  # so that a slip shows before the work
+            path.parent.mkdir(parents=True, exist_ok=True)
+            if path.is_dir():
+                raise RequestError(f"{path} is a folder: name a file.")
+        with contextlib.closing(Host(model)) as host:
+            yield host
+    except OSError as error:
+        raise MullError(f"{error.filename or 'A file'} cannot be written ({error.strerror}): name another.") from error
+
+
+def _run(plan: Plan, host: Host, out: Path | None) -> Run:
+    """It is kept with the page's runs."""
+    shop = workshop_of("")
+    done = _carried_out(Run(plan, shop.rows(shop.new_run())), host)
+    if out:
+        exports.write_jsonl(done, out)
+        shutil.copyfile(record_path(done.journal.path), record_path(out))
+    return done
+
+
+def _carried_out(run: Run, host: Host) -> Run:
+    if run.tasks and not host.status.model and not all(variant.model for variant in run.plan.variants):
+        load(host)
+    thread, told = run.start(host), time.monotonic()
+    before = signal.signal(signal.SIGTERM, signal.default_int_handler)
+    try:
+        with progress_bar() as show:
+            while run.running:
+                show(run.progress)
+                if not console.is_terminal and time.monotonic() > told + LOG_SECONDS:
+                    console.print(run.progress.stage)
+                    told = time.monotonic()
+                time.sleep(0.05)
+    except KeyboardInterrupt:
+        run.stop()
+        thread.join(10)
+        console.print(f"Stopped at {run.progress.stage}." + " The same command resumes." * (run.plan.kind == "batch"))
+        raise typer.Exit(130) from None
+    finally:
+        signal.signal(signal.SIGTERM, before)
+    if run.record.problem:
+        raise MullError(run.record.problem)
+    return run
+
+
+def _export(run: Run, report: Path | None, table: Path | None = None, earlier: Journal | None = None) -> None:
+    if report:
+        report.write_text(report_of(run, earlier), "utf-8")
+    if table:
+        exports.write_csv(run, table)
