@@ -7,7 +7,7 @@ import chardet
 # What Windows, Excel and editors write. Rarer code pages would only be mistaken for these.
 _ENCODINGS = (
     "ascii", "utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32",
-    "cp1252", "cp1251", "gb18030", "big5", "cp932", "cp949",
+    "cp1252", "cp1250", "cp1251", "gb18030", "big5", "cp932", "cp949",
 )  # fmt: skip
 
 

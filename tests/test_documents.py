@@ -30,6 +30,12 @@ def test_a_text_is_the_same_however_it_was_saved(text, encoding):
     assert parts_of(saved) == [f"File: notes.ts\n```\n{text}\n```\n\n"]
 
 
+def test_a_guessed_encoding_is_told():
+    text = "Zażółć gęślą jaźń, proszę pana."
+    assert not contents_of(Attachment(text.encode(), "a.txt")).notes
+    assert "“Zażółć”" in contents_of(Attachment(text.encode("cp1250"), "a.txt")).notes[0]
+
+
 def test_a_text_cannot_close_its_own_fence():
     assert parts_of(Attachment(b"```\na\n```", "a.md")) == ["File: a.md\n````\n```\na\n```\n````\n\n"]
 

@@ -18,7 +18,7 @@ function choice(offer) {
   const here = shelf.found.some((found) => found.source === offer.source);
   return make("div", { className: `choice fit-${offer.fit}` },
     words(offer.form, `About ${bytes(offer.download)}`, FITS[offer.fit]),
-    here ? use(offer.source, name) : button("Download", name, "download", offer.source, { disabled: offer.source in activity.downloads }),
+    here ? use(offer.source, name) : button("Download", name, "download", offer.source, { disabled: offer.source in activity.downloads, className: offer.usual ? "primary" : "plain" }),
   );
 }
 
@@ -79,6 +79,6 @@ async function act(action, text) {
 element.addEventListener("submit", async (event) => {
   event.preventDefault();
   const { target, submitter } = event;
-  if (await act(submitter?.value || target.dataset.action, target.querySelector("input").value)) target.reset();
+  if (await act(submitter?.value || target.dataset.action, target.querySelector("input").value) && target.dataset.action !== "use") target.reset();
 });
 mull.hear("tab", () => refresh(true));

@@ -22,7 +22,14 @@ function card({ path, url, orig_name: name }, index) {
   );
 }
 
-const show = () => element.querySelector("ul").replaceChildren(...files.map(card));
+function show() {
+  element.querySelector("ul").replaceChildren(...files.map(card));
+  const known = files.map(({ path }) => props.value[path] ?? {});
+  const tokens = known.reduce((sum, own) => sum + (own.tokens ?? 0), 0);
+  const over = known.some(({ context }) => tokens >= context);
+  const total = `${files.length} files · ${count(tokens)} tokens${over ? ", more than the context holds: lower Detail, or remove some" : ""}`;
+  Object.assign(element.querySelector("p"), { textContent: files.length > 1 ? total : "", className: over ? "problem" : "total" });
+}
 
 mull.hear("draft", (now) => {
   if (JSON.stringify(now) === JSON.stringify(files)) return;

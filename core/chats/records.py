@@ -30,7 +30,8 @@ class SavedReply(Record, frozen=True):
     tokens: int = 0
     first_token_seconds: float = 0
     tokens_per_second: float = 0
-    context: int = 0  # of the model that wrote it
+    model: str = ""
+    context: int = 0  # of that model
     used: int = 0  # of that context, by the prompt and the reply
     left_out: int = Field(default=0, ge=0)  # so many of the branch's first turns were not in the prompt
     seen_at: str = ""  # the size at which the model got the branch's latest picture

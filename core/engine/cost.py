@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 from core.attachment import Attachment
 from core.engine.base import Engine
+from core.engine.fitting import room_in
 from core.errors import ContextError
 from core.media.documents import parts_of
 from core.prompt.segments import MAX_CHARACTERS_PER_TOKEN
@@ -15,6 +16,7 @@ from core.request import Detail
 class Cost:
     tokens: int
     seen: str  # how the model gets a picture or a clip
+    notes: list[str]
 
 
 def cost_of(engine: Engine, attachment: Attachment, detail: Detail) -> Cost:
@@ -26,17 +28,11 @@ def cost_of(engine: Engine, attachment: Attachment, detail: Detail) -> Cost:
         else:
             sight = engine.sight(part, detail)
             frames = len({time for shot in sight.shots for time in shot.times})
-            seen = (
-                ""
-                if part.page
-                else f"{frames} frames of {sight.shots[0].size}".removesuffix(" of ")
-                if frames
-                else sight.shots[0].size
-            )
+            count = f"{frames} frame{'s' * (frames > 1)}" if frames else "pages" if part.page else ""
+            seen = " of ".join(filter(None, [count, sight.shots[0].size]))
             tokens += sight.tokens
         if tokens >= context:
-            raise ContextError(
-                f"{attachment.name} takes more than the context's {context:,} tokens: "
-                "attach a part of it, lower Detail, or raise --context."
-            )
-    return Cost(tokens, seen)
+            cure = "lower Detail, or attach a part of it" if seen else "attach a part of it"
+            raise ContextError(f"{attachment.name} takes more than the context's {context:,} tokens: {cure}.")
+    crowded = "It nearly fills the context: the reply may be cut off, and the file will soon leave the prompt."
+    return Cost(tokens, seen, [crowded] * (tokens > room_in(context)))

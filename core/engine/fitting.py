@@ -14,9 +14,14 @@ from core.request import Request
 MOST_RESERVE = 4096  # a quarter of the context is kept for the reply, up to this
 
 
+def room_in(context: int) -> int:
+    """For a prompt."""
+    return context - min(context // 4, MOST_RESERVE)
+
+
 def turns_to_leave_out(engine: Engine, without: Callable[[int], Request], already: int, most: int) -> int:
     """`without` gives the request less so many of the oldest turns. Once full, a prompt goes down to half its room."""
-    room = engine.info.context - min(engine.info.context // 4, MOST_RESERVE)
+    context, room = engine.info.context, room_in(engine.info.context)
 
     def fits(turns: int, tokens: int) -> bool:
         try:
@@ -24,6 +29,11 @@ def turns_to_leave_out(engine: Engine, without: Callable[[int], Request], alread
         except ContextError:
             return False
 
-    if already >= most or fits(already, room):
-        return min(already, most)
-    return bisect_left(range(most), True, already + 1, key=lambda turns: fits(turns, room // 2))
+    already = min(already, most)
+    if already and fits(already - 1, room // 2):  # they take less than they did, as after a change of detail
+        already = 0
+    if not most or fits(already, room):
+        return already
+    turns = bisect_left(range(most), True, already, key=lambda turns: fits(turns, room // 2))
+    # A follow-up is of little use without the turn that it follows, so that may take from the reserve.
+    return min(turns, most - 1) if fits(most - 1, (room + context) // 2) else turns

@@ -88,7 +88,8 @@ class Host:
         """The thread ends with the load, and so do the OpenMP threads it used, which would slow the engine's."""
         self._latest = ticket = object()
         self.try_again = partial(self.load_in_background, silent, name, remember=remember)
-        self.status = replace(self.status, progress=Progress("Starting"), error=None)
+        stage = "Waiting for the step that the last load is at" if self._loading.locked() else "Starting"
+        self.status = replace(self.status, progress=Progress(stage), error=None)
 
         def advance(progress: Progress) -> None:
             if self._latest is not ticket:

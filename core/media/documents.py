@@ -97,7 +97,10 @@ def _from_text(attachment: Attachment) -> Contents:
     text = text.rstrip("\n")
     fence = "`" * max(3, *(len(run) + 1 for run in re.findall("`+|$", text)))
     lines = _counted(text.count("\n") + 1, "line")
-    return Contents("text", [f"File: {attachment.name}\n{fence}\n{text}\n{fence}\n\n"], lines)
+    word = re.search(r"\w{0,12}[^\0-\x7f]\S{0,12}", text)
+    guessed = word and not any(word[0].encode(name) in data for name in ("utf-8", "utf-16-le", "utf-16-be"))
+    notes = [f"It is in an old encoding. If “{word[0]}” looks wrong, save it as UTF-8."] if word and guessed else []
+    return Contents("text", [f"File: {attachment.name}\n{fence}\n{text}\n{fence}\n\n"], lines, notes)
 
 
 def _from_pdf(attachment: Attachment) -> Contents:

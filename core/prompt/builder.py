@@ -192,7 +192,7 @@ class PromptBuilder:
         if self.eyes is None:
             raise MediaError(
                 f"This model has no vision weights, so it cannot see {attachment.name}: "
-                "leave it out, or start Mull with a vision model (a GGUF needs its mmproj)."
+                "leave it out, or choose a vision model (a GGUF needs its mmproj)."
             )
         return self.eyes
 

@@ -79,6 +79,14 @@ def test_settings_and_named_prompts_outlive_the_server(visit, loaded, script):
         page.goto("about:blank")
 
 
+def test_two_windows_keep_each_others_settings(visit, server):
+    one, other = visit(server), visit(server)
+    one.choose("Long")
+    eventually(lambda: read_preferences().people)
+    other.choose("High")
+    eventually(lambda: read_preferences().people[""].settings == {"think": "Long", "detail": "High"})
+
+
 def test_a_screen_reader_finds_a_name_for_everything_and_hears_the_answer(chat):
     chat.ask("What is 2 + 3?")
     expect(chat.page.locator("#announcer")).to_have_text("It is 5.")

@@ -81,10 +81,12 @@ class Bench:
             if not (folder := typed_path(order.folder)).is_dir():
                 raise RequestError(f"There is no folder {folder}: check the path.")
             return plan_for("batch", str(folder), folder, [Case(question=order.question)], variants)
+        if order.kind == "batch" and not order.tray:
+            raise RequestError("There are no files yet: drop some, or a folder.")
         files = files_in(folder := shop.tray(order.tray or shop.new_tray()))
         if order.kind == "batch":
             tops = {path.partition("/")[0] for path in files}
-            name = printable(tops.pop()) if len(tops) == 1 else "the dropped files"
+            name = printable(tops.pop()) if len(tops) == 1 else f"{len(files):,} dropped files"
             return plan_for("batch", name, folder, [Case(question=order.question)], variants)
         case = Case(file=" | ".join(files), question=order.question)
         return plan_for(order.kind, (", ".join(files) or order.question)[:100], folder, [case], variants)

@@ -2,7 +2,7 @@
 
 import contextlib
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from core.attachment import Attachment
 from core.chats.records import SavedReply
@@ -34,6 +34,7 @@ def asked(settings: Settings, history: Sequence[Exchange], last: Exchange, engin
     def without(turns: int) -> Request:
         """A question that the engine refused is left out too, or it would spoil every later one."""
         earlier = [message for own in history[turns:] if own.reply.state != "refused" for message in own.messages()]
+        earlier = earlier if model.sees else [replace(message, content=message.text) for message in earlier]
         return settings(model, earlier + last.messages(answered=bool(last.reply.answer or last.reply.reasoning)))
 
     latest = next((own.reply for own in (last, *reversed(history)) if own.reply.context), SavedReply())
@@ -43,4 +44,7 @@ def asked(settings: Settings, history: Sequence[Exchange], last: Exchange, engin
         files = (file for own in (last, *reversed(history[left_out:])) for file in reversed(own.files))
         if picture := next((file for file in files if contents_of(file).kind == "picture"), None):
             seen_at = engine.sight(picture, request.detail).shots[0].size
-    return Asked(request, {"context": model.context, "left_out": left_out, "seen_at": seen_at})
+    blind = not model.sees and any(own.messages()[0].attachments for own in history[left_out:] if own.reply.context)
+    notes = (f"{model.name} reads only text, so it was not shown this chat's earlier pictures and clips.",) * blind
+    facts = {"model": model.name, "context": model.context, "left_out": left_out, "seen_at": seen_at, "notes": notes}
+    return Asked(request, facts)

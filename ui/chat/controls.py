@@ -54,7 +54,7 @@ class Controls:
         self.defaults = gr.State({name: first[name] for name in _SAMPLING | _DETAIL})
         with gr.Sidebar(position="right", open=False, width=340, elem_id="settings"):
             self.system = gr.Textbox(
-                label="System prompt", lines=3, placeholder="How should the model behave?", elem_id="system"
+                "", label="System prompt", lines=3, placeholder="How should the model behave?", elem_id="system"
             )
             self.prompts = widget("prompts", {"names": [], "problem": ""})
             budget = "Auto closes the thought after this many tokens. Brief allows 256, and Long has no limit."

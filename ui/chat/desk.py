@@ -39,6 +39,7 @@ class Visit:
     view: int = 0  # counts what the page has been given to show, so that whoever follows an older view can leave
     search: str = ""
     most: int = 50  # chats in the list
+    settings: dict[str, Any] = field(default_factory=dict)  # as this page last read or saved them
 
 
 class Desk:

@@ -80,7 +80,8 @@ class Draft:
             if model := self._host.status.model:
                 detail = self._controls.request(values, model, []).detail
                 cost = cost_of(self._host.engine, attachment, detail)
-                card |= {"tokens": cost.tokens, "seen": cost.seen}
+                card |= {"tokens": cost.tokens, "seen": cost.seen, "context": model.context}
+                card["notes"] = [*contents.notes, *cost.notes]
         except MullError as error:
             card["error"] = str(error)
         return card

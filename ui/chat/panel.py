@@ -12,7 +12,7 @@ from core.engine.host import Host
 from core.errors import MullError, RequestError
 from core.preferences import Person, changing_preferences, read_preferences
 from ui.chat.controls import Controls, Values
-from ui.chat.desk import Desk
+from ui.chat.desk import Desk, Visit
 from ui.common.widgets import QUIET
 
 Updates = dict[Any, Any]
@@ -51,13 +51,18 @@ class Panel:
         with changing_preferences() as preferences:
             yield preferences.people.setdefault(owner, Person())
 
-    def restore(self, visit: Any) -> Updates:
+    def restore(self, visit: Visit) -> Updates:
         person = self._person(visit.owner)
+        visit.settings = person.settings
         return self.controls.restoring(person.settings) | {self.controls.prompts: {"names": sorted(person.prompts)}}
 
     def remember(self, values: Values) -> None:
-        with suppress(MullError), self._changing(values[self.visit].owner) as person:
-            person.settings = self.controls.changed(values)
+        """Only what this page has changed, since another may have changed the rest."""
+        visit, now = values[self.visit], self.controls.changed(values)
+        with suppress(MullError), self._changing(visit.owner) as person:
+            others = {name: own for name, own in person.settings.items() if name in now or name not in visit.settings}
+            person.settings = others | {name: own for name, own in now.items() if visit.settings.get(name) != own}
+            visit.settings = now
 
     def show_defaults(self, values: Values) -> Updates:
         return self.controls.showing(self.host.status.model, values)

@@ -76,8 +76,10 @@ class LiveReply:
         kept |= {"reasoning": before.reasoning + stream.text(Reasoning), "answer": before.answer + stream.text(Answer)}
         kept["thought_seconds"] += stream.thought_seconds
         if isinstance(last, Finished):
-            kept |= {"state": last.reason, "notes": last.notes, "tokens": before.tokens + last.usage.completion_tokens}
+            kept |= {"state": last.reason, "tokens": before.tokens + last.usage.completion_tokens}
             kept |= {"first_token_seconds": last.timings.first_token, "tokens_per_second": last.tokens_per_second}
+            ousted = last.reason == "cancelled" and not self.stopped
+            kept["notes"] += (*last.notes, *["The model was switched in mid-reply."] * ousted)
             kept["used"] += last.usage.completion_tokens
         return SavedReply(**kept)
 

@@ -181,4 +181,4 @@ def _footer(turn: Turn, picture: Shown | None, *, last: bool) -> str:
 
 def _figures(reply: SavedReply) -> str:
     speeds = f"{reply.first_token_seconds:.2f} s to first token · {reply.tokens_per_second:,.1f} tokens/s"
-    return f"{reply.tokens:,} tokens · {speeds}"
+    return f"{reply.tokens:,} tokens · {speeds}" + f" · {literal(reply.model)}" * bool(reply.model)

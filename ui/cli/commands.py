@@ -85,7 +85,10 @@ def ask(
     if files and os.path.isfile(question) and not all(map(os.path.exists, files)):  # noqa: PTH113 (Path raises on long text)
         raise RequestError(f'The question goes first: mull ask "QUESTION" {question}')
     for attachment in attachments:
-        if (contents := documents.contents_of(attachment)).kind == "pdf":  # a wrong file shows before the wait
+        if (contents := documents.contents_of(attachment)).kind in (
+            "pdf",
+            "text",
+        ):  # a wrong file shows before the wait
             for note in contents.notes:
                 console.print(note, style="yellow")
     host = Host(model)

@@ -15,6 +15,7 @@ from ui.cli.flags import with_flags
 from ui.cli.terminal import console, load, progress_bar
 
 models = typer.Typer(rich_markup_mode=None)
+_FITS = {"GPU": "fits the GPU", "CPU": "fits", "no": "too large"}
 Name = Annotated[str, typer.Argument(help="As --model takes it.")]
 Place = Annotated[str, typer.Argument(help="A folder that holds models, up to four levels down.")]
 
@@ -30,10 +31,10 @@ def show(model: ModelSettings) -> None:
     here = Table("On this machine", "Size", "", box=None, pad_edge=False)
     for own in found:
         here.add_row(own.source, gigabytes(own.size), "chosen" * (own.source == preferences.model))
-    offers = Table("Recommended", "Download", "Fits", "", box=None, pad_edge=False)
+    offers = Table("Recommended", "Download", "Free memory now", "", box=None, pad_edge=False)
     for offer in OFFERS:
         size = "done" if any(own.source == offer.source for own in found) else f"about {gigabytes(offer.download)}"
-        offers.add_row(offer.source, size, fit[offer.source], offer.about * (offer.form == "Q4_K_M"))
+        offers.add_row(offer.source, size, _FITS[fit[offer.source]], offer.about * (offer.form == "Q4_K_M"))
     out = Console(markup=False, emoji=False, highlight=False, width=1000)  # so that no name is cut short
     out.print(here, "", offers, *(f"Folder: {folder}" for folder in preferences.folders), sep="\n")
 

@@ -1,0 +1,45 @@
+"""Which turns of a chat enter its prompt."""
+
+from contextlib import closing
+from dataclasses import replace
+
+import pytest
+
+from core import Attachment, Request
+from core.chats.records import SavedReply
+from core.engine.fitting import turns_to_leave_out
+from core.engine.local import LocalEngine
+from core.settings import ModelSettings
+from tests.toy import MEDIA, user
+from ui.chat.asking import Exchange, asked
+
+
+@pytest.fixture
+def blind(loaded):
+    small = replace(loaded, context=1000, prompts=replace(loaded.prompts, eyes=None))
+    with closing(LocalEngine(small, ModelSettings())) as engine:
+        yield engine
+
+
+@pytest.mark.parametrize(
+    ("sizes", "already", "left_out"),
+    [
+        ([200, 200, 200], 0, 0),
+        ([200, 200, 200, 200], 0, 3),
+        ([200, 200, 200, 200, 200], 3, 3),
+        ([20, 20, 20], 2, 0),  # they have shrunk
+        ([100, 780], 0, 1),  # the turn before the question stays if it can
+        ([100, 950], 0, 2),
+    ],
+)
+def test_turns_leave_in_large_steps(blind, sizes, already, left_out):
+    def without(turns):
+        return Request([user("7" * size) for size in [*sizes[turns:], 10]])
+
+    assert turns_to_leave_out(blind, without, already, len(sizes)) == left_out
+
+
+def test_a_text_model_can_go_on_in_a_chat_with_pictures(blind):
+    earlier = Exchange("See?", [Attachment.from_path(MEDIA / "red-top.png")], SavedReply(answer="Yes.", context=99))
+    made = asked(lambda _, messages: Request(messages), [earlier], Exchange("Hello", []), blind)
+    assert "See?" in blind.prompt_text(made.request, "") and "not shown" in made.facts["notes"][0]
