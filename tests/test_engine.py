@@ -1,5 +1,6 @@
 """Limits, budgets, cancelling and failures, on the toy and on scripted output."""
 
+import gc
 from contextlib import closing
 from dataclasses import replace
 
@@ -10,10 +11,11 @@ from core import Message, MullError, Progress, Request, RequestError, Sampling, 
 from core.engine.local import LocalEngine
 from core.engine.scheduler import MAX_RUNNING
 from core.errors import ContextError, UnavailableError
+from core.models.qwen35.batch import State
 from core.settings import ModelSettings
 from tests.conftest import eventually
 from tests.scripted import FOREVER
-from tests.toy import TOY, asking
+from tests.toy import MEDIA, TOY, asking
 
 
 def test_a_limit_in_mid_thought_leaves_only_reasoning(engine):
@@ -167,3 +169,17 @@ def test_a_free_place_goes_to_the_owner_who_holds_fewest(scripted_engine, script
     greedy[0].cancel()
     eventually(lambda: modest.text(core.Reasoning))
     assert [stream.text(core.Reasoning) for stream in greedy[MAX_RUNNING:]] == [""] * 3
+
+
+def test_a_finished_reply_frees_its_state_without_the_garbage_collector(engine):
+    def states():
+        return sum(type(own) is State for own in gc.get_objects())
+
+    gc.collect()
+    gc.disable()
+    try:
+        before = states()
+        engine.stream(asking(MEDIA / "red-top.png", "Describe the picture.")).result()
+        eventually(lambda: states() <= before, 10)
+    finally:
+        gc.enable()

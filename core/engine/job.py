@@ -91,6 +91,12 @@ class Job:
             if not stream.done:
                 stream.fail(error)
 
+    def release(self) -> None:
+        """Once it is done. Its parts refer back to it, so its state would wait for a rare full garbage collection."""
+        if hasattr(self, "_reading"):
+            self._reading.close()
+        del self._writing
+
     def _overdue(self) -> bool:
         return 0 < (self._brief.request.stopping.timeout_ms or 0) < 1000 * (time.perf_counter() - self._arrived)
 

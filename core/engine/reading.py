@@ -1,7 +1,7 @@
 """Read one prompt: resume from the cache, go on a chunk at a time, and leave snapshots behind."""
 
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Generator, Iterator, Sequence
 from itertools import pairwise
 from typing import Any
 
@@ -45,7 +45,10 @@ class Reading:
             if self._cache and start < mark <= self.done:
                 self._cache.keep(mark, self._model.save(self.state, back=self.done - mark))
 
-    def _chunks(self) -> Iterator[Chunk | None]:
+    def close(self) -> None:
+        self._unread.close()
+
+    def _chunks(self) -> Generator[Chunk | None, None, None]:
         start = 0
         for segment in self._prompt.segments:
             first, stop = max(start, self.cached), start + len(segment.tokens)

@@ -74,6 +74,8 @@ class Scheduler:
     def _admit(self) -> list[Job]:
         """A free place goes to the owner who holds fewest, then to such a party, then to whoever came first."""
         with self._lock:
+            for job in (job for job in (*self._running, *self._waiting) if job.done):
+                job.release()
             self._running, self._waiting = (
                 [job for job in jobs if not job.done] for jobs in (self._running, self._waiting)
             )

@@ -108,6 +108,7 @@ def _rows(data: bytes) -> tuple[Iterable[Fields], bool]:
         return _from_excel(data), False
     if (text := decoded(data)) is None:
         raise ValueError("the bytes are not text: save it as CSV, .xlsx or JSON Lines")
+    text = re.sub(r"\A\s*```\w*|```\s*\Z", "", text)  # as a chat gives it
     if re.match(r'(\s*(#|//).*\n)*\s*(\[\s*)?\{\s*["\']', text):
         return _from_json(text), False
     for mark in ",;\t|":

@@ -41,12 +41,13 @@ def read(tmp_path):
         CLEAN.encode("utf-8-sig"),
         CLEAN.replace("\n", "\r"),
         EXCEL.encode("cp1252"),
+        f"```csv\n{CLEAN}```\n",
         f"sep=;\r\n{EXCEL}",
         EXCEL.replace(";", "\t").encode("utf-16"),
         "\n\n".join(json.dumps({key.upper(): own for key, own in case if own}) for case in CASES),
         json.dumps([dict(CASES[0]), dict(CASES[1]) | {"expected": 5.0, "file": None}], indent=2),
     ],
-    ids=range(8),
+    ids=range(9),
 )
 def test_a_suite_is_the_same_however_it_was_saved(read, data):
     assert read(data) == CASES

@@ -3,7 +3,6 @@
 import contextlib
 import os
 import signal
-import sys
 import time
 from pathlib import Path
 from typing import Annotated
@@ -105,7 +104,6 @@ def ask(
 
 
 def _print(stream: Stream) -> None:
-    sys.stdout.reconfigure(encoding="utf-8")  # type: ignore[union-attr]  # a redirect on Windows would refuse an emoji
     thinking = False
     for event in stream:
         if thinking and not isinstance(event, Reasoning):
