@@ -1,7 +1,20 @@
 """Mull's entry point: `python app.py`, the `mull` command, and a Space's app file."""
 
+import json
 import os
 import sys
+from pathlib import Path
+
+
+def _of_a_space() -> dict[str, str]:
+    staged = Path(__file__).with_name("space.json")  # written by `mull space`
+    return {
+        "MULL_HOST": os.environ.get("GRADIO_SERVER_NAME", "0.0.0.0"),
+        "MULL_PORT": os.environ.get("GRADIO_SERVER_PORT", "7860"),
+        "MULL_PUBLIC": "1",
+        "FORWARDED_ALLOW_IPS": "127.0.0.1,10.0.0.0/8,172.16.0.0/12,192.168.0.0/16",  # the hub's proxies name the visitor
+        **(json.loads(staged.read_bytes()) if staged.exists() else {}),
+    }
 
 
 def main() -> None:
@@ -9,9 +22,7 @@ def main() -> None:
     os.environ["GRADIO_ANALYTICS_ENABLED"] = "False"
     os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
     if "SPACE_ID" in os.environ:
-        os.environ.setdefault("MULL_HOST", os.environ.get("GRADIO_SERVER_NAME", "0.0.0.0"))
-        os.environ.setdefault("MULL_PORT", os.environ.get("GRADIO_SERVER_PORT", "7860"))
-        os.environ.setdefault("MULL_NO_BROWSER", "1")
+        os.environ.update(_of_a_space() | dict(os.environ))
 
     sys.stdout.reconfigure(encoding="utf-8")  # type: ignore[union-attr]  # a redirect on Windows would refuse an emoji
 

@@ -1,5 +1,8 @@
 """The failures that people are told about. Each message names the cause and the cure."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
+
 
 class MullError(Exception):
     """A failure with a message that is fit to show as it is."""
@@ -40,6 +43,23 @@ class TimeLimitError(MullError):
     """The request's own time-out has passed."""
 
 
+def timed_out(milliseconds: int) -> TimeLimitError:
+    return TimeLimitError(f"The reply took longer than its timeout_ms of {milliseconds:,}: raise it, or ask for less.")
+
+
+class MemoryRanOutError(MullError):
+    def __str__(self) -> str:
+        return "Memory ran out: lower the token budget for pictures and video, or start a shorter chat."
+
+
+@contextmanager
+def memory_explained() -> Iterator[None]:
+    try:
+        yield
+    except MemoryError as error:
+        raise MemoryRanOutError from error
+
+
 class LoadError(MullError):
     """A model cannot be loaded."""
 
@@ -50,3 +70,7 @@ class HubError(LoadError):
 
 class UnavailableError(MullError):
     """No model is ready to answer."""
+
+
+class QuotaError(UnavailableError):
+    """Someone has had their share of a public server, for now."""

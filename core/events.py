@@ -40,6 +40,7 @@ class Token:
     top: Sequence[tuple[int, float]] = ()  # ids and log probabilities, likeliest first
     in_answer: bool = False  # so neither the thought, its closing, nor the end token
     vectors: Mapping[str, np.ndarray] = field(default_factory=dict, compare=False)  # logits, all_probs, hidden_states
+    spelt: Mapping[int, bytes] = field(default_factory=dict, compare=False)  # its ids, if the engine has no tokenizer
 
 
 @dataclass(frozen=True)

@@ -33,3 +33,13 @@ def scratch() -> Path:
     atexit.register(shutil.rmtree, folder, ignore_errors=True)
     atexit.register(lock.release)
     return folder
+
+
+def erase_idle(folder: Path, pattern: str, before: float) -> None:
+    """Erase each match in which nothing has changed since then, and the folders that this leaves empty."""
+    for path in list(folder.glob(pattern)):
+        with suppress(OSError):  # it is changing, or its parent holds more
+            if all(own.stat().st_mtime < before for own in (path, *path.rglob("*"))):
+                shutil.rmtree(path) if path.is_dir() else path.unlink()
+                for parent in path.relative_to(folder).parents[:-1]:
+                    (folder / parent).rmdir()

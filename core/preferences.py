@@ -1,17 +1,10 @@
 """What Mull remembers besides chats, in `MULL_HOME/preferences.json`. A new field needs a default."""
 
-import logging
-from collections.abc import Iterator
-from contextlib import contextmanager
-from pathlib import Path
-
-from filelock import FileLock
-from pydantic import BaseModel, ValidationError
+from pydantic import BaseModel
 
 from core.errors import MullError
-from core.paths import home
-
-log = logging.getLogger("mull")
+from core.jsonfile import JsonFile
+from core.logs import log
 
 
 class Person(BaseModel, extra="allow"):
@@ -25,36 +18,13 @@ class Preferences(BaseModel, extra="allow", protected_namespaces=()):
     people: dict[str, Person] = {}  # by owner
 
 
-def _path() -> Path:
-    return home() / "preferences.json"
-
-
-def _read() -> Preferences:
-    try:
-        return Preferences.model_validate_json(_path().read_bytes())
-    except FileNotFoundError:
-        return Preferences()
-    except (OSError, ValidationError) as error:
-        raise MullError(f"{_path()} cannot be read, so nothing is remembered: mend or delete it.") from error
+_FILE = JsonFile("preferences.json", Preferences, "nothing is remembered")
+changing_preferences = _FILE.changing
 
 
 def read_preferences() -> Preferences:
     try:
-        return _read()
+        return _FILE.read()
     except MullError as error:
         log.warning(error)
         return Preferences()
-
-
-@contextmanager
-def changing_preferences() -> Iterator[Preferences]:
-    """The file is whole whenever the process dies, and two processes lose none of each other's changes."""
-    path = _path()
-    try:
-        path.parent.mkdir(parents=True, exist_ok=True)
-        with FileLock(path.with_suffix(".lock")):
-            yield (preferences := _read())
-            path.with_suffix(".part").write_text(preferences.model_dump_json(indent=1), encoding="utf-8")
-            path.with_suffix(".part").replace(path)
-    except OSError as error:
-        raise MullError(f"{path} cannot be saved ({error.strerror}): check the disk's free space.") from error

@@ -300,6 +300,8 @@ class Request:
     """Among one owner's requests, those of one party take their turns in the queue as one."""
     every_step: bool = False
     """Each `Token` carries the vectors that `returns` asks for, and not only the last."""
+    notes: tuple[str, ...] = ()
+    """For the reply to pass on."""
 
     @property
     def offered_tools(self) -> Sequence[Mapping[str, Any]]:

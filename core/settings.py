@@ -18,7 +18,7 @@ class Settings(BaseSettings):
 class ModelSettings(Settings):
     model: str | None = Field(
         default=None,
-        description="A folder, a .gguf file, owner/name, owner/name:Q4_K_M, or demo. "
+        description="A folder, a .gguf file, owner/name, owner/name:Q4_K_M, a server's URL, or demo. "
         "By default, a Qwen3.5 that suits this machine.",
     )
     mmproj: Path | None = Field(
@@ -60,6 +60,13 @@ class ModelSettings(Settings):
         default=None, description="mean, last, cls or none. By default, the embedding model's own way, or mean."
     )
 
+    remote_key: str | None = Field(
+        default=None, repr=False, description="The API key of the server that --model names."
+    )
+    remote_timeout: float = Field(
+        default=300, gt=0, le=86400, description="Seconds for which that server may be silent."
+    )
+
     @field_validator("lora", mode="before")
     @classmethod
     def _listed(cls, folders: object) -> object:
@@ -85,11 +92,51 @@ class ModelSettings(Settings):
     def detail(self) -> Detail:
         return Detail(picture_tokens=self.picture_tokens, video_tokens=self.video_tokens)
 
+    @property
+    def local_only(self) -> list[str]:
+        """The flags that were given, and mean something only for a model on this machine."""
+        names = (
+            "mmproj",
+            "device",
+            "dtype",
+            "pack",
+            "cache_memory",
+            "cache_disk",
+            "threads",
+            "template",
+            "tasks",
+            "lora",
+        )
+        return [
+            name.replace("_", "-") for name in names if getattr(self, name) != type(self).model_fields[name].default
+        ]
 
-class ServerSettings(Settings):
+
+class PublicSettings(Settings):
+    public_tokens: int = Field(default=4096, ge=2, description="With --public, the most tokens in a reply.")
+    public_replies: int = Field(default=120, ge=1, description="With --public, replies an hour for each address.")
+    public_minutes: float = Field(
+        default=60, gt=0, description="With --public, how long an idle chat or a file is kept."
+    )
+
+
+class ServerSettings(PublicSettings):
     host: str = Field(default="127.0.0.1", description="The address to listen on.")
     port: int = Field(default=7860, ge=1, le=65535, description="The port of the page and the API.")
-    api_key: str | None = Field(default=None, description="A key that API requests must send as a bearer token.")
+    api_key: str | None = Field(
+        default=None,
+        repr=False,
+        description="A key that API requests must send as a bearer token; or several, with commas.",
+    )
+    sign_in: bool = Field(default=False, description="For a team: the page is open to those that `mull users` lists.")
+    public: bool = Field(default=False, description="For anyone: each visitor has a capped share, and nothing is kept.")
+    no_sign_in: bool = Field(
+        default=False, description="Let whoever can reach --host use the page, and see your chats."
+    )
+    allow_host: Annotated[list[str], NoDecode] = Field(
+        default=[], description="With --no-sign-in, a host name that leads to this server. May be repeated."
+    )
+    root_path: str = Field(default="", description="The sub-path at which a proxy shows Mull, such as /mull.")
     no_browser: bool = Field(default=False, description="Do not open the page.")
     media_folder: Path | None = Field(
         default=None, description="Let API requests name files in this folder as file:// URLs."
@@ -97,3 +144,24 @@ class ServerSettings(Settings):
     allow_private_urls: bool = Field(
         default=False, description="Let API requests name media on this machine or its network."
     )
+
+    @field_validator("allow_host", mode="before")
+    @classmethod
+    def _listed(cls, names: object) -> object:
+        return names.split(",") if isinstance(names, str) else names
+
+    @field_validator("root_path")
+    @classmethod
+    def _one_slash_in_front(cls, path: str) -> str:
+        if not re.fullmatch(r"[\w.~/-]*", path, re.ASCII):
+            raise ValueError("give only the path, such as /mull")
+        return f"/{path.strip('/')}".rstrip("/")
+
+    @property
+    def own_machine(self) -> bool:
+        """Only then may the page name this machine's folders, and switch models."""
+        return not (self.sign_in or self.public or self.no_sign_in)
+
+    @property
+    def api_keys(self) -> list[str]:
+        return [key.strip() for key in (self.api_key or "").split(",") if key.strip()]

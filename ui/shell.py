@@ -1,5 +1,7 @@
 """The whole page: the header, the tabs and the settings panel."""
 
+from collections.abc import Sequence
+
 import gradio as gr
 
 from core.engine.host import Host
@@ -7,21 +9,20 @@ from ui.chat.controls import Controls
 from ui.chat.desk import Desk, Visit
 from ui.chat.page import ChatTab
 from ui.chat.panel import Panel
-from ui.common.status import StatusView, status_value
+from ui.common.status import StatusView
 from ui.common.widgets import QUIET, widget
 
 
-def build_page(host: Host, desk: Desk) -> gr.Blocks:
+def build_page(host: Host, desk: Desk, tabs: Sequence[str]) -> gr.Blocks:
     with gr.Blocks(title="Mull", fill_height=True, fill_width=True, analytics_enabled=False) as blocks:
         # Each page load copies these arguments deeply, and a bound method would take the model with it.
-        visit = gr.State(Visit(temporary=not desk.keeps), delete_callback=lambda gone: desk.leave(gone))
-        controls, status = Controls(), StatusView(host)
+        visit = gr.State(Visit(), delete_callback=lambda gone: desk.leave(gone))
+        controls, status = Controls(), StatusView(host, may_load="models" in tabs)
         with gr.Column(elem_id="page"):
-            header = widget("header", status_value(host.status))
+            header = widget("header", status.value(host.status))
             chat = ChatTab(host, desk, visit, controls)
-            if desk.keeps:
-                widget("bench")
-                widget("models")
+            for tab in tabs:
+                widget(tab)
         panel = Panel(host, desk, visit, controls)
         starts = [panel.on_load(blocks), header.apply(status.try_again, **QUIET), header.input(lambda: None, **QUIET)]
         model_changes = [event.then(status.follow, None, header, **QUIET) for event in starts]

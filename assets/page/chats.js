@@ -38,11 +38,10 @@ function showMenu(chat, beside) {
 
 function show() {
   if (!props.value) return;
-  const { chats, more, search, open, keeps, temporary } = props.value;
-  mark("keeps", keeps);
-  mark("temporary", temporary && keeps);
+  const { chats, more, search, open, temporary } = props.value;
+  mark("temporary", temporary);
   const address = new URL(location);
-  for (const [name, value] of [["chat", open], ["temporary", temporary && keeps && "1"]]) {
+  for (const [name, value] of [["chat", open], ["temporary", temporary && "1"]]) {
     if (value) address.searchParams.set(name, value);
     else address.searchParams.delete(name);
   }
@@ -130,6 +129,11 @@ part("input").addEventListener("input", (event) => {
 addEventListener("popstate", () => {
   const address = new URL(location).searchParams;
   act(address.has("temporary") ? "temporary" : "open", address.get("chat"));
+});
+part(".sign-out").addEventListener("click", () => mull.call("sign-out", {}).finally(() => location.replace("./")));
+mull.hear("who", ({ name, note }) => {
+  [part(".who").hidden, part(".who span").textContent, part(".sign-out").hidden] = [!name && !note, name || note, !name];
+  mark("public", Boolean(note));
 });
 watch("value", show);
 show();

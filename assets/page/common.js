@@ -1,4 +1,5 @@
 // What the page's scripts share. Text only ever enters the page as text.
+document.querySelector("link[rel=manifest]").href = "manifest.json"; // Gradio's own ignores a sub-path
 window.mull = {
   make(tag, properties = {}, ...children) {
     const made = Object.assign(document.createElement(tag), properties);

@@ -2,11 +2,12 @@
 const part = (name) => element.querySelector(name);
 
 let dismissed;
+let refused; // why the server no longer knows this browser
 const said = () => part(".notices").textContent + part(".error").textContent;
 
 function show() {
   const status = props.value;
-  const texts = { ...status, notices: status.notices.join(" ") };
+  const texts = { ...status, notices: status.notices.join(" "), error: refused || status.error };
   for (const name of ["model", "notices", "error", "stage", "again"]) {
     part(`.${name}`).textContent = texts[name] || "";
     part(`.${name}`).hidden = !texts[name];
@@ -31,6 +32,15 @@ mull.hear("loading", () => {
   dismissed = undefined;
   trigger("input");
 });
-addEventListener("focus", () => trigger("input")); // the model may have been switched in another window
+async function identify() {
+  const who = await mull.call("who").catch((error) => error);
+  refused = who.message;
+  if (!refused) mull.tell("who", who);
+  show();
+  return !refused;
+}
+// Another window may have switched the model, or signed out.
+addEventListener("focus", async () => (await identify()) && trigger("input"));
+identify();
 watch("value", show);
 show();

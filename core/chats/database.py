@@ -1,7 +1,10 @@
 """The database's tables. Migrations are only ever added: a released one is never edited."""
 
 import sqlite3
+from contextlib import nullcontext
 from pathlib import Path
+
+from filelock import FileLock
 
 from core.errors import MullError
 
@@ -34,12 +37,13 @@ def connect(path: Path | None) -> sqlite3.Connection:
     """Without a path, the database is in memory."""
     try:
         database = sqlite3.connect(path or ":memory:", check_same_thread=False)
-        database.executescript("PRAGMA journal_mode = WAL; PRAGMA foreign_keys = ON; PRAGMA secure_delete = ON")
-        (version,) = database.execute("PRAGMA user_version").fetchone()
-        for number, script in enumerate(MIGRATIONS[version:], version + 1):
-            with database:  # a step that fails is undone, with its number
-                database.executescript(f"BEGIN; {script}; PRAGMA user_version = {number};")
-    except sqlite3.Error as error:
+        with FileLock(path.with_suffix(".lock")) if path else nullcontext():  # another Mull may start at the same time
+            database.executescript("PRAGMA journal_mode = WAL; PRAGMA foreign_keys = ON; PRAGMA secure_delete = ON")
+            (version,) = database.execute("PRAGMA user_version").fetchone()
+            for number, script in enumerate(MIGRATIONS[version:], version + 1):
+                with database:  # a step that fails is undone, with its number
+                    database.executescript(f"BEGIN; {script}; PRAGMA user_version = {number};")
+    except (sqlite3.Error, OSError) as error:
         raise MullError(f"{path} cannot be opened ({error}): mend or move it, or set another MULL_HOME.") from error
     if version > len(MIGRATIONS):
         raise MullError(f"{path} was written by a newer Mull: upgrade this one, or set another MULL_HOME.")

@@ -93,6 +93,8 @@ class ChatStore:
                 self._create(owner, chat, question.strip() or ", ".join(file.name for file in files))
             turn = self._insert(chat, Turn(id=0, parent=parent, question=_text(question), files=files))
             database.execute("UPDATE chats SET leaf = ?, updated = ? WHERE id = ?", (turn.id, time.time(), chat))
+            for attachment in attachments:  # again, with the database locked: another Mull may have dropped its copy
+                self.files.add(attachment)
         return turn
 
     def add_whole(self, owner: str, chat: Chat) -> str:
@@ -135,6 +137,18 @@ class ChatStore:
                 (time.time() if deleted else None, _text(chat), owner),
             )
 
+    def expire(self, before: float) -> None:
+        """Delete the chats whose last question came before then."""
+        with self._transaction() as database:
+            database.execute("UPDATE chats SET deleted = updated WHERE updated < ?", (before,))
+
+    def holds(self, owner: str, digest: str) -> bool:
+        """Whether one of the owner's chats has this file."""
+        found = """SELECT 1 FROM files JOIN turns ON turn = turns.id JOIN chats ON chat = chats.id
+            WHERE digest = ? AND owner = ? AND deleted IS NULL"""
+        with self._transaction() as database:
+            return bool(database.execute(found, (digest, owner)).fetchone())
+
     def purge(self, before: float) -> list[str]:
         """Erase the chats that were deleted before then, with the media that no other has. Gives their ids."""
         with self._transaction() as database:
@@ -159,6 +173,7 @@ class ChatStore:
 
     def drop_unused(self, digests: Iterable[str]) -> None:
         with self._transaction() as database:
+            database.execute("BEGIN IMMEDIATE")
             for digest in digests:
                 if not database.execute("SELECT 1 FROM files WHERE digest = ?", (digest,)).fetchone():
                     self.files.remove(digest)

@@ -1,10 +1,11 @@
 """The seam between front ends and whatever answers."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Protocol
+from typing import TYPE_CHECKING, Any, Protocol
 
 from core.attachment import Attachment
-from core.engine.stream import Stream
+from core.engine.stream import Stream, the_only
 from core.prompt.segments import Preview, Sight
 from core.request import Detail, Request
 from core.sampling.defaults import Defaults
@@ -50,6 +51,9 @@ class Engine(Protocol):
     def count(self, request: Request) -> int:
         """The tokens in its prompt. Past the context, it raises `ContextError`."""
 
+    def text_tokens(self, text: str) -> int:
+        """What a text in a message takes."""
+
     def preview(self, request: Request) -> Preview:
         """Its prompt, read back from the tokens and pixels that the model is fed."""
 
@@ -61,3 +65,24 @@ class Engine(Protocol):
 
     def close(self) -> None:
         """Cancel every reply, and let go of the model."""
+
+
+class Wrapped:
+    """An engine that leaves to another whatever it does not do itself."""
+
+    def __init__(self, engine: Engine) -> None:
+        self._engine = engine
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._engine, name)
+
+    def stream(self, request: Request) -> Stream:
+        return the_only(self.streams, request)
+
+
+@dataclass(frozen=True)
+class Lender:
+    """Who lends a GPU for one call at a time."""
+
+    lend: Callable[[Callable[..., Any]], Callable[..., Any]]  # decorates a generator
+    seconds: int

@@ -7,6 +7,7 @@ from core.engine.writer import Brief
 from core.errors import SettingError
 from core.prompt.chat import ChatTemplate
 from core.prompt.tokenizer import Tokenizer
+from core.reply.tools import check_choice
 from core.request import Group, Request
 
 MOST_NUMBERS = 64_000_000  # in the vectors that one streamed reply may have to hold
@@ -17,17 +18,12 @@ _CALLING = ("tool_choice", "parallel_tool_calls", "tool_call_message_extract_str
 
 
 def check(request: Request, tools: Collection[str], tokenizer: Tokenizer) -> None:
-    choices, choice = request.choices, request.structure.tool_choice
+    choices = request.choices
     for name, ids in _token_ids(request):
         tokenizer.check(name, ids)
     if choices.count > choices.beams > 0:
         raise SettingError("n", f"{choices.count} replies need as many beams: raise num_beams.")
-    if choices.per_sequence and len(choices.per_sequence) != choices.count:
-        raise SettingError("per_sequence", f"give one for each of the {choices.count} replies.")
-    if choice not in (None, "auto", "none") and not request.offered_tools:
-        raise SettingError("tool_choice", f"{choice!r} needs a chat with tools: send some, or use auto.")
-    if choice not in (None, "auto", "none", "required", *tools):
-        raise SettingError("tool_choice", f"there is no tool {choice!r}: name one, or use auto, none or required.")
+    check_choice(request.structure.tool_choice, tools if request.offered_tools else ())
     ending = request.thinking.end_think_token_ids
     if ending and not b"".join(map(tokenizer.piece, ending)).strip():
         raise SettingError("end_think_token_ids", "these spell no text, so they cannot close a thought: use others.")

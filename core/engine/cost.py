@@ -8,7 +8,6 @@ from core.engine.fitting import room_in
 from core.errors import ContextError
 from core.media.documents import parts_of
 from core.prompt.segments import MAX_CHARACTERS_PER_TOKEN
-from core.prompt.tokenizer import cleaned
 from core.request import Detail
 
 
@@ -21,10 +20,10 @@ class Cost:
 
 def cost_of(engine: Engine, attachment: Attachment, detail: Detail) -> Cost:
     """One that cannot fit is refused as soon as that is plain."""
-    tokens, seen, context, tokenizer = 0, "", engine.info.context, engine.tokenizer
+    tokens, seen, context = 0, "", engine.info.context
     for part in parts_of(attachment):
         if isinstance(part, str):
-            tokens += len(tokenizer.encode(tokenizer.shield(cleaned(part[: context * MAX_CHARACTERS_PER_TOKEN]))))
+            tokens += engine.text_tokens(part[: context * MAX_CHARACTERS_PER_TOKEN])
         else:
             sight = engine.sight(part, detail)
             frames = len({time for shot in sight.shots for time in shot.times})

@@ -4,16 +4,16 @@ PyTorch is imported only once loading begins, so that the page need not wait for
 """
 
 import contextlib
-import logging
 import threading
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 
-from core.engine.base import Engine, ModelInfo
+from core.engine.base import Engine, Lender, ModelInfo
 from core.engine.cache.chats import erase_files
 from core.engine.relevance import ChatEmbedder, ChatRanker, Embedder, Ranker
 from core.errors import HubError, LoadError, MullError, UnavailableError
+from core.logs import log
 from core.preferences import changing_preferences, read_preferences
 from core.progress import Progress, Report, silent
 from core.settings import ModelSettings
@@ -22,8 +22,7 @@ CPU_MODEL, GPU_MODEL = "unsloth/Qwen3.5-2B-GGUF:Q4_K_M", "Qwen/Qwen3.5-4B"
 GPU_MODEL_BYTES = 11_500_000_000
 FALLBACKS = ("HuggingFaceTB/SmolVLM2-256M-Video-Instruct", "demo")
 DEMO_NOTE = "The demo model is a toy that knows only its examples."
-_FOR_ONE_MODEL: dict[str, object] = {"mmproj": None, "template": None, "lora": []}
-log = logging.getLogger("mull")
+_FOR_ONE_MODEL: dict[str, object] = {"mmproj": None, "template": None, "lora": [], "remote_key": None}
 
 
 @dataclass(frozen=True)
@@ -48,8 +47,10 @@ class _Superseded(BaseException):
 
 
 class Host:
-    def __init__(self, settings: ModelSettings) -> None:
-        self.settings = settings
+    def __init__(self, settings: ModelSettings, lender: Lender | None = None) -> None:
+        self.settings, self.lender = settings, lender
+        self.wrap: Callable[[Engine], Engine] = lambda engine: engine
+        """What a server puts around whichever engine runs."""
         self.status = Status(progress=Progress("Starting"))
         self._engine: Engine | None = None
         self._embedder: Embedder | None = None
@@ -62,18 +63,16 @@ class Host:
     def engine(self) -> Engine:
         if self._engine is None:
             raise UnavailableError(self.status.error or "Loading model")
-        return self._engine
+        return self.wrap(self._engine)
 
-    @property
-    def embedder(self) -> Embedder:
+    def embedder(self, owner: str) -> Embedder:
         """The model named for it, or else the chat model."""
         engine = self.engine
-        return self._embedder or ChatEmbedder(engine)
+        return self._embedder or ChatEmbedder(engine, owner)
 
-    @property
-    def ranker(self) -> Ranker:
+    def ranker(self, owner: str) -> Ranker:
         engine = self.engine
-        return self._ranker or ChatRanker(engine)
+        return self._ranker or ChatRanker(engine, owner)
 
     def load(self, report: Report = silent, name: str | None = None, *, remember: bool = False) -> None:
         """Load a model in place of the one that runs or loads. A failure goes into `status`, and the old one stays.
@@ -86,6 +85,15 @@ class Host:
         self, report: Report = silent, name: str | None = None, *, remember: bool = False
     ) -> threading.Thread:
         """The thread ends with the load, and so do the OpenMP threads it used, which would slow the engine's."""
+        thread = threading.Thread(target=self._load_to_be(report, name, remember), name="loader", daemon=True)
+        thread.start()
+        return thread
+
+    def load_on_this_thread(self) -> None:
+        """A lender catches the weights that go to the GPU only on the thread that imported it."""
+        self._load_to_be(silent, None, False)()
+
+    def _load_to_be(self, report: Report, name: str | None, remember: bool) -> Callable[[], None]:
         self._latest = ticket = object()
         self.try_again = partial(self.load_in_background, silent, name, remember=remember)
         stage = "Waiting for the step that the last load is at" if self._loading.locked() else "Starting"
@@ -106,9 +114,7 @@ class Host:
                 if self._latest is ticket:
                     self.status = replace(self.status, progress=None, error=error)
 
-        thread = threading.Thread(target=load, name="loader", daemon=True)
-        thread.start()
-        return thread
+        return load
 
     def settings_for(self, name: str) -> ModelSettings:
         """Some flags were meant for the model that Mull was started with, and no other."""
@@ -173,20 +179,37 @@ class Host:
 
     def _start(self, name: str, report: Report, fallback: str | None) -> None:
         """The model that runs goes on answering until the new one's files are here, and is then freed to make room."""
+        settings = self.settings_for(name)
+        if name.lower().startswith(("http://", "https://")):
+            from core.engine.remote.engine import RemoteEngine
+
+            report(Progress("Asking the model's server what it runs"))
+            engine: Engine = RemoteEngine(name, settings)
+            if self._engine:
+                self._put_away()
+        else:
+            engine = self._local(name, settings, report)
+        self._engine = engine
+        self.status = Status(engine.info, self.status.progress, fallback=fallback, source=name)
+
+    def _local(self, name: str, settings: ModelSettings, report: Report) -> Engine:
+        from core.engine.borrowed import BorrowedEngine
         from core.engine.local import LocalEngine
         from core.models.loading import load_model
-        from core.models.placement import release_memory
 
         def make_room() -> None:
             report(Progress("Putting the last model away"))
-            self.close()
-            release_memory()
+            self._put_away()
 
-        settings = self.settings_for(name)
         loaded = load_model(name, settings, report, make_room if self._engine else None)
         report(Progress("Warming up; the first start also compiles kernels for this processor"))
-        self._engine = LocalEngine(loaded, settings)
-        self.status = Status(self._engine.info, self.status.progress, fallback=fallback, source=name)
+        return BorrowedEngine(loaded, self.lender) if self.lender else LocalEngine(loaded, settings)
+
+    def _put_away(self) -> None:
+        from core.models.placement import release_memory
+
+        self.close()
+        release_memory()
 
     def _default(self) -> str:
         from core.models.placement import free_bytes, gpu

@@ -14,14 +14,14 @@ from core.engine.reading import Reading
 from core.engine.scheduler import Pace
 from core.engine.speculation import Lookup, Source
 from core.engine.writer import Brief
-from core.errors import SettingError
+from core.errors import SettingError, memory_explained
 from core.models.base import LoadedModel, Model
 from core.prompt.segments import Prompt
 from core.prompt.tokenizer import cleaned
 from core.reply.reasoning import OPEN
 from core.reply.tools import functions_of
-from core.request import Request, Sampling, Setup, Stopping
-from core.sampling.defaults import NEUTRAL
+from core.request import Request, Setup, Stopping
+from core.sampling.defaults import NEUTRAL, for_each_reply
 from core.sampling.guide import Guides
 
 
@@ -30,19 +30,21 @@ class Intake:
         self._loaded, self._store, self._pace, self._tokenizer = loaded, store, pace, loaded.prompts.tokenizer
         self._guides = Guides(self._tokenizer, loaded.end_ids)
 
-    def job(self, request: Request) -> Job:
+    def job(self, request: Request, prompt: Prompt | None = None) -> Job:
+        """The prompt may have been built already, in another process."""
         arrived, loaded = time.perf_counter(), self._loaded
         functions = functions_of(request.tools)
         check(request, functions, self._tokenizer)
         scales = self._scales(request.setup)
         model = loaded.adapters.model(scales) if loaded.adapters and any(scales) else loaded.model
-        brief = self._brief(request)
+        brief = self._brief(request, prompt or self.prompt(request))
         check_sizes(brief)
         if request.offered_tools:
             brief = replace(brief, functions=functions)
         brief = replace(brief, guide=self._guides.guide(request.structure, brief.functions))
         speculates = model.rewinds and not request.speed.force_disable_sp_run and not request.choices.beams
-        notes = [*brief.prompt.notes, *without_effect(request, brief, loaded.prompts.template, speculates=speculates)]
+        notes = [*request.notes, *brief.prompt.notes]
+        notes += without_effect(request, brief, loaded.prompts.template, speculates=speculates)
         notes += brief.guide.notes if brief.guide else ()
         return Job(
             model, brief, partial(self._reading, model, scales, brief), places=self._pace.running, notes=notes,
@@ -55,14 +57,14 @@ class Intake:
         check(request, functions_of(request.tools), self._tokenizer)
         return loaded.prompts.text(replace(request, detail=request.detail.over(loaded.detail)), loaded.context, marker)
 
+    @memory_explained()
     def prompt(self, request: Request) -> Prompt:
         loaded = self._loaded
         return loaded.prompts.build(replace(request, detail=request.detail.over(loaded.detail)), loaded.context)
 
-    def _brief(self, request: Request) -> Brief:
+    def _brief(self, request: Request, prompt: Prompt) -> Brief:
         """With every default filled in, and every text that stands for tokens made into them."""
         loaded, tokenizer, returns = self._loaded, self._tokenizer, request.returns
-        prompt = self.prompt(request)
         thinking = prompt.opens_thinking or (request.raw is not None and bool(request.thinking.enable_thinking))
         sampling = request.sampling.over(
             NEUTRAL if request.choices.beams else loaded.sampling.of_mode(thinking=thinking)
@@ -79,7 +81,7 @@ class Intake:
         own = {*loaded.end_ids, *(token for token in added if token < tokenizer.size)}
         ends = own if request.stopping.eos_token_id is None else set(request.stopping.eos_token_id)
         return Brief(
-            complete, prompt, tokenizer, ends, loaded.context - len(prompt), thinking, _for_each(request, sampling)
+            complete, prompt, tokenizer, ends, loaded.context - len(prompt), thinking, for_each_reply(request, sampling)
         )
 
     def _stopping(self, request: Request) -> Stopping:
@@ -127,10 +129,3 @@ class Intake:
     def _sources(self, request: Request, prompt: Prompt, advice: tuple[int, ...]) -> list[Source]:
         edit = bool(request.speed.sp_edit)
         return [Lookup(advice, match=2, from_start=True, forward_only=edit), Lookup(prompt.tokens, match=3)]
-
-
-def _for_each(request: Request, shared: Sampling) -> tuple[Sampling, ...]:
-    """Each sequence's settings. One seed for all is counted up, or they would all be the same."""
-    own = request.choices.per_sequence or [Sampling()] * request.choices.count
-    seeds = [None if shared.seed in (None, -1) else (shared.seed or 0) % 2**64 + number for number in range(len(own))]
-    return tuple(settings.over(Sampling(seed=seed).over(shared)) for settings, seed in zip(own, seeds, strict=True))

@@ -10,7 +10,7 @@ from core.engine.speculation import Drafter, Source
 from core.engine.stream import Stream
 from core.engine.writer import Brief, Writer
 from core.engine.writing import Samples, Writing
-from core.errors import MullError, TimeLimitError
+from core.errors import MullError, timed_out
 from core.events import Event, Finished, Timings, Usage
 from core.models.base import Model, Output, Run
 from core.progress import Progress
@@ -27,7 +27,7 @@ class Job:
         request, choices = brief.request, brief.request.choices
         self.model, self.owner, self._brief, self._read, self._notes = model, request.owner, brief, read, notes
         self.streams = [Stream(len(brief.prompt)) for _ in range(choices.count)]
-        self.party, self.reading = (request.owner, request.party), True
+        self.party, self.reading, self.place = (request.owner, request.party), True, 0
         self.places = min(choices.beams or choices.count, max(places // 2, 1))
         self.width = choices.beams or self.places  # sequences in a step
         self._measures, self._cached = Measures(request, brief.prompt), 0
@@ -77,14 +77,18 @@ class Job:
 
     def end_if_unwanted(self) -> None:
         if self._overdue():
-            limit = self._brief.request.stopping.timeout_ms
-            raise TimeLimitError(f"The reply took longer than its timeout_ms of {limit:,}: raise it, or ask for less.")
+            raise timed_out(self._brief.request.stopping.timeout_ms or 0)
         self._writing.end_cancelled()
 
     def report(self, progress: Progress) -> None:
         for stream in self.streams:
             if not stream.done:
                 stream.put(progress)
+
+    def wait_at(self, place: int) -> None:
+        if place != self.place:
+            self.place = place
+            self.report(Progress(f"Waiting for other replies: number {place} in the queue"))
 
     def fail(self, error: MullError) -> None:
         for stream in self.streams:

@@ -3,7 +3,7 @@
 from collections import deque
 from collections.abc import Generator, Iterable, Sequence
 from contextlib import ExitStack
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Protocol
 
 import numpy as np
@@ -35,6 +35,7 @@ class Ranker(Protocol):
 @dataclass(frozen=True)
 class _ChatModel:
     engine: Engine
+    owner: str
 
     @property
     def name(self) -> str:
@@ -45,7 +46,7 @@ class _ChatModel:
         started = deque[Stream]()
         with ExitStack() as streams:
             for request in requests:
-                started.append(streams.enter_context(self.engine.stream(request)))
+                started.append(streams.enter_context(self.engine.stream(replace(request, owner=self.owner))))
                 if len(started) > self.engine.info.places // 2:
                     yield _whole(started.popleft())
             yield from map(_whole, started)

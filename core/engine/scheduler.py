@@ -1,7 +1,6 @@
 """Continuous batching. Jobs join and leave between steps; each step writes for all, and reads a little."""
 
 import contextlib
-import logging
 import threading
 from collections import Counter
 from collections.abc import Iterator
@@ -11,12 +10,11 @@ from typing import NamedTuple
 import torch
 
 from core.engine.job import Job
-from core.errors import MullError, UnavailableError
+from core.errors import MemoryRanOutError, MullError, UnavailableError
+from core.logs import log
 from core.models.base import Run
-from core.progress import Progress
 
 MAX_RUNNING, MAX_WAITING = 8, 256
-log = logging.getLogger("mull")
 
 
 class Pace(NamedTuple):
@@ -50,8 +48,8 @@ class Scheduler:
         with self._lock:
             if len(self._waiting) >= MAX_WAITING:
                 raise UnavailableError(f"{MAX_WAITING} requests are waiting already: try again shortly.")
-            if len(self._running) + len(self._waiting) >= self._pace.running:
-                job.report(Progress("Waiting for other replies to finish"))
+            if (ahead := len(self._running) + len(self._waiting) - self._pace.running) >= 0:
+                job.wait_at(ahead + 1)
             self._waiting.append(job)
 
     @torch.inference_mode()
@@ -83,11 +81,13 @@ class Scheduler:
             while self._waiting:
                 owners = Counter(job.owner for job in self._running for _ in range(job.places))
                 parties = Counter(job.party for job in self._running)
-                chosen = min(self._waiting, key=lambda job: (owners[job.owner], parties[job.party]))
-                if owners.total() + chosen.places > self._pace.running:
+                queue = sorted(self._waiting, key=lambda job: (owners[job.owner], parties[job.party]))
+                if owners.total() + queue[0].places > self._pace.running:
+                    for place, job in enumerate(queue, 1):
+                        job.wait_at(place)
                     break
-                self._running.append(chosen)
-                self._waiting.remove(chosen)
+                self._running.append(queue[0])
+                self._waiting.remove(queue[0])
             return self._running[before:]
 
     def _schedule(self) -> dict[Job, list[Run]]:
@@ -115,13 +115,13 @@ def _failing(*jobs: Job) -> Iterator[None]:
         yield
     except Exception as error:
         for job in jobs:
-            job.fail(_explained(error))
+            job.fail(explained(error))
 
 
-def _explained(error: Exception) -> MullError:
+def explained(error: Exception) -> MullError:
     if isinstance(error, MullError):
         return error
     if isinstance(error, MemoryError | torch.OutOfMemoryError) or "allocate memory" in str(error):
-        return MullError("Memory ran out: lower the token budget for pictures and video, or start a shorter chat.")
+        return MemoryRanOutError()
     log.error("A reply failed", exc_info=error)
     return MullError(f"The model failed ({type(error).__name__}): try again; the server's log has the details.")

@@ -8,8 +8,9 @@ from collections.abc import AsyncIterator, Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Self
 
-from core.errors import MullError
+from core.errors import MullError, SettingError
 from core.events import Answer, Event, Finished, Reasoning, Token, ToolCall
+from core.request import Request
 
 
 @dataclass(frozen=True)
@@ -35,6 +36,7 @@ class Stream:
         self._lock = threading.Lock()
         self._thought: list[float] = []  # when it began, and when it ended
         self._waiting: dict[Callable[[], object], float] = {}
+        self._at_end: list[Callable[[Stream], object]] = []
 
     def cancel(self) -> None:
         """End the work at its next step. What was written stays, and `Finished` follows."""
@@ -68,7 +70,15 @@ class Stream:
             self.error, self.done = error, True
             self._wake()
 
+    def when_done(self, act: Callable[["Stream"], object]) -> None:
+        """`act` is called once, on whichever thread ends the reply, and must not wait for anything."""
+        with self._lock:
+            self._at_end.append(act)
+            self._wake()
+
     def _wake(self) -> None:
+        while self.done and self._at_end:
+            self._at_end.pop()(self)
         for wake, seen in self._waiting.items():
             if self.done or len(self.events) > seen:
                 wake()
@@ -138,3 +148,9 @@ class Stream:
 
     def __exit__(self, *_: object) -> None:
         self.cancel()
+
+
+def the_only(streams: Callable[[Request], list[Stream]], request: Request) -> Stream:
+    if request.choices.count > 1:
+        raise SettingError("n", "`stream` gives one reply: call `streams` for several.")
+    return streams(request)[0]

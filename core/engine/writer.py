@@ -13,7 +13,7 @@ from core.events import Event, Reason, Token
 from core.prompt.segments import Prompt, opens_thinking
 from core.prompt.tokenizer import Tokenizer
 from core.reply.calls import CallParser
-from core.reply.reader import ReplyReader, Style
+from core.reply.reader import ReplyReader, style_for
 from core.reply.reasoning import CALL, CLOSE, ReasoningParser
 from core.reply.stops import StopStrings, as_characters
 from core.reply.tools import Function
@@ -22,8 +22,6 @@ from core.sampling.budget import END_OF_THOUGHT, ThinkingBudget
 from core.sampling.guide import Guide
 from core.sampling.sampler import BANNED, Sampler
 from core.sampling.scores import log_probabilities, scored
-
-_STYLES: dict[str | None, Style] = {"none": "inline", "deepseek-legacy": "both"}
 
 
 @dataclass(frozen=True)
@@ -77,7 +75,7 @@ class Writer:
             ),
             StopStrings(stopping.stop or (), keep=keep),
             CallParser(brief.functions, skip_failures=skip) if brief.functions else None,
-            style="verbatim" if request.raw is not None else _STYLES.get(request.thinking.reasoning_format, "apart"),
+            style="verbatim" if request.raw is not None else style_for(request.thinking.reasoning_format),
             after_space=brief.prompt.continued or brief.prompt.text[-1:].isspace(),
         )
         self._forced = deque[int]()

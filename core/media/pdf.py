@@ -12,11 +12,12 @@ import pypdfium2 as pdfium
 
 from core.attachment import Attachment
 from core.errors import MediaError
+from core.media.limits import limits
 from core.media.picture import Picture
 from core.media.pixels import Size, resized
 from core.request import Detail
 
-MAX_PAGES, MAX_CHARACTERS = 1000, 10_000_000
+MAX_CHARACTERS = 10_000_000
 PAGE_BUDGETS = 3  # print needs more pixels than a photograph does
 MOST_DPI, MOST_SIDE = 150, 4096
 STAMP_CHARACTERS = 300  # a scan may carry this much real text: a header, a stamp, a scanner's name
@@ -80,8 +81,8 @@ def open_page(attachment: Attachment) -> ScannedPage:
 
 def read_pages(attachment: Attachment) -> list[Page]:
     with _opened(attachment) as document:
-        if len(document) > MAX_PAGES:
-            raise MediaError(f"{attachment.name} has over {MAX_PAGES:,} pages: attach the part that matters.")
+        if len(document) > limits().pages:
+            raise MediaError(f"{attachment.name} has over {limits().pages:,} pages: attach the part that matters.")
         pages, characters = [], 0
         for number in range(len(document)):
             with closing(document[number]) as page:

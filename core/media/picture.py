@@ -1,7 +1,7 @@
 """Still and animated pictures, through Pillow."""
 
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from itertools import accumulate
 
@@ -11,30 +11,30 @@ from PIL import ExifTags, Image, ImageOps, ImageSequence, UnidentifiedImageError
 
 from core.attachment import Attachment
 from core.errors import MediaError
+from core.media.limits import limits
 from core.media.pixels import Size, resized
 from core.media.timeline import Timeline
 from core.request import Detail
 
-MAX_PIXELS = 260_000_000  # above a phone's 200 megapixels
-MAX_ANIMATION_PIXELS = 10_000_000_000  # over all frames, each of which must be decoded to reach the next
 DRAFT_PIXELS = 50_000_000  # a larger JPEG is decoded at a fraction of its size
+LEAST_FRAME_COST = 100_000  # pixels that a tiny frame counts as
 FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF", "AVIF", "HEIF")
 _ANIMATED = ("GIF", "WEBP", "PNG", "AVIF")
 
 pi_heif.register_heif_opener()
-Image.MAX_IMAGE_PIXELS = MAX_PIXELS
+Image.MAX_IMAGE_PIXELS = limits().picture_pixels
 
 
 @contextmanager
 def _opened(attachment: Attachment) -> Iterator[Image.Image]:
     try:
         with attachment.open() as file, Image.open(file, formats=FORMATS) as image:
-            if image.width * image.height > MAX_PIXELS:
+            if image.width * image.height > limits().picture_pixels:
                 raise Image.DecompressionBombError
             yield image
     except Image.DecompressionBombError as error:
         raise MediaError(
-            f"{attachment.name} has over {MAX_PIXELS // 10**6} megapixels: scale it down first."
+            f"{attachment.name} has over {limits().picture_pixels // 10**6} megapixels: scale it down first."
         ) from error
     except UnidentifiedImageError:
         raise
@@ -94,10 +94,11 @@ def open_picture(attachment: Attachment) -> Picture | Animation | None:
 def _open_animation(attachment: Attachment, image: Image.Image) -> Animation:
     delays: list[float] = []
     notes: tuple[str, ...] = ()
+    with suppress(OSError, IndexError):  # damage is met again below
+        _check_length(attachment, image, getattr(image, "n_frames", 0))
     try:
         for frame in ImageSequence.Iterator(image):
-            if len(delays) * image.width * image.height > MAX_ANIMATION_PIXELS:
-                raise MediaError(f"{attachment.name} is too long an animation: convert it to MP4.")
+            _check_length(attachment, image, len(delays))
             frame.load()
             delay = frame.info.get("duration", 0)
             delays.append(delay if delay > 10 else 100)  # as browsers play it
@@ -107,3 +108,8 @@ def _open_animation(attachment: Attachment, image: Image.Image) -> Animation:
         notes = (f"{attachment.name} ends early; only its first {sum(delays) / 1000:.1f} seconds were read.",)
     *times, duration = (time / 1000 for time in accumulate(delays, initial=0))
     return Animation(attachment, Size(*image.size), Timeline.of(times, duration, 1000 / delays[0]), notes)
+
+
+def _check_length(attachment: Attachment, image: Image.Image, frames: int) -> None:
+    if frames * max(image.width * image.height, LEAST_FRAME_COST) > limits().animation_pixels:
+        raise MediaError(f"{attachment.name} is too long an animation: convert it to MP4.")

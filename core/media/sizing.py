@@ -4,8 +4,10 @@ import math
 from dataclasses import dataclass
 
 from core.media.pixels import Size
+from core.request import Detail
 
 PAIR_FLOOR = 64  # tokens; frames are dropped before a pair shrinks below this
+CPU_DETAIL, GPU_DETAIL = Detail(picture_tokens=384, video_tokens=1024), Detail(picture_tokens=2048, video_tokens=8192)
 
 
 @dataclass(frozen=True)

@@ -54,3 +54,8 @@ class Timeline:
             return [round(index) for index in np.linspace(first, last, count)]
         times = np.linspace(self.times[first], self.times[last], count)
         return sorted({bisect_right(self.times, time) - 1 for time in times})
+
+
+def time_label(seconds: float) -> str:
+    """As Qwen3.5 was trained to read it, before a frame."""
+    return f"<{seconds:.1f} seconds>"

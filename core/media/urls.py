@@ -1,5 +1,6 @@
 """Attachments that a request gives as text: a data URL, bare base64, a web address or a `file://` path."""
 
+import asyncio
 import base64
 import ipaddress
 import socket
@@ -17,20 +18,29 @@ from core.errors import MediaError
 MAX_DOWNLOAD_BYTES = 512_000_000
 MAX_DOWNLOAD_SECONDS = 60
 MAX_REDIRECTS = 5
+_NAT64 = ipaddress.ip_network("64:ff9b::/96")
 
 
-@dataclass(frozen=True)
+@dataclass
 class UrlReader:
-    """A caller of the API may be a stranger, so this machine's files and networks are closed unless opened here."""
+    """A caller of the API may be a stranger, so this machine's files and networks are closed unless opened here.
+
+    One serves one request, whose downloads share the limits.
+    """
 
     folder: Path | None = None
     allow_private: bool = False
+    only_data: bool = False
+    _bytes: int = 0
+    _seconds: float = 0
 
     def read(self, url: str, name: str) -> Attachment:
         url = url.strip()
         scheme = url[:6].lower()
+        if self.only_data and scheme.startswith(("http:", "https:", "file:")):
+            raise MediaError(f"{name} is an address, which a public server does not follow: send its bytes.")
         if scheme.startswith(("http:", "https:")):
-            return Attachment(self._fetch(url, name), name)
+            return Attachment(asyncio.run(self._fetch(url, name)), name)
         if scheme.startswith("file:"):
             return Attachment(self._local(url, name), name)
         text = "".join(unquote(url.partition(",")[2] if scheme.startswith("data:") else url).split()).rstrip("=")
@@ -47,45 +57,72 @@ class UrlReader:
         path = folder / url2pathname(parts.netloc + parts.path)
         if "\0" in str(path) or not path.resolve().is_relative_to(folder):
             raise MediaError(f"{name} lies outside the folder given as --media-folder: move it there.")
+        if path.is_fifo():
+            raise MediaError(f"{name} is a pipe: name an ordinary file.")
         return path
 
-    def _fetch(self, url: str, name: str) -> bytes:
-        deadline = time.monotonic() + MAX_DOWNLOAD_SECONDS
+    async def _fetch(self, url: str, name: str) -> bytes:
+        start = time.monotonic()
         try:
-            target = httpx2.URL(url)
-            for _ in range(MAX_REDIRECTS + 1):
-                # The request goes to the very address that was checked, so a second look-up cannot change it.
-                pinned = target.copy_with(host=self._address(target.host, name))
-                headers = {"Host": target.netloc.decode(), "User-Agent": "Mull", "Accept-Encoding": "identity"}
-                with (
-                    httpx2.Client(timeout=15, trust_env=False) as client,
-                    client.stream("GET", pinned, headers=headers, extensions={"sni_hostname": target.host}) as response,
-                ):
-                    if not response.has_redirect_location:
-                        return _body(response, name, deadline)
-                    target = target.join(response.headers["location"])
+            async with asyncio.timeout(MAX_DOWNLOAD_SECONDS - self._seconds):
+                return await self._followed(httpx2.URL(url), name)
+        except TimeoutError as error:
+            raise MediaError(
+                f"{name} was not fetched within the {MAX_DOWNLOAD_SECONDS} seconds that a request has: send its bytes."
+            ) from error
         except (httpx2.HTTPError, httpx2.InvalidURL, OSError, ValueError) as error:
-            raise MediaError(f"{name} could not be fetched ({error}): check the address, or send its bytes.") from error
+            reason = str(error) or type(error).__name__
+            raise MediaError(
+                f"{name} could not be fetched ({reason}): check the address, or send its bytes."
+            ) from error
+        finally:
+            self._seconds += time.monotonic() - start
+
+    async def _followed(self, target: httpx2.URL, name: str) -> bytes:
+        for _ in range(MAX_REDIRECTS + 1):
+            # The request goes to the very address that was checked, so a second look-up cannot change it.
+            pinned = target.copy_with(host=self._address(target.host, name))
+            headers = {"Host": target.netloc.decode(), "User-Agent": "Mull", "Accept-Encoding": "identity"}
+            async with (
+                httpx2.AsyncClient(timeout=15, trust_env=False) as client,
+                client.stream("GET", pinned, headers=headers, extensions={"sni_hostname": target.host}) as response,
+            ):
+                if not response.has_redirect_location:
+                    return await self._body(response, name)
+                target = target.join(response.headers["location"])
         raise MediaError(f"{name} redirects more than {MAX_REDIRECTS} times: give its final address.")
 
     def _address(self, host: str, name: str) -> str:
         found = sorted(socket.getaddrinfo(host, None, type=socket.SOCK_STREAM))  # IPv4 first
         address = str(found[0][4][0])
-        if not self.allow_private and not ipaddress.ip_address(address).is_global:
+        if not self.allow_private and not is_public(address):
             raise MediaError(
                 f"{name} is on a private network: send its bytes, or start Mull with --allow-private-urls."
             )
         return address
 
+    async def _body(self, response: httpx2.Response, name: str) -> bytes:
+        if not response.is_success:
+            raise MediaError(f"{name} could not be fetched (HTTP {response.status_code}): check the address.")
+        body = bytearray()
+        self._check_size(int(response.headers.get("content-length", 0)), name)
+        async for piece in response.aiter_raw():
+            body += piece
+            self._check_size(len(body), name)
+        self._bytes += len(body)
+        return bytes(body)
 
-def _body(response: httpx2.Response, name: str, deadline: float) -> bytes:
-    if not response.is_success:
-        raise MediaError(f"{name} could not be fetched (HTTP {response.status_code}): check the address.")
-    body, declared = bytearray(), int(response.headers.get("content-length", 0))
-    for piece in response.iter_raw():
-        body += piece
-        if max(len(body), declared) > MAX_DOWNLOAD_BYTES:
-            raise MediaError(f"{name} is larger than {MAX_DOWNLOAD_BYTES // 10**6} MB: send a smaller file.")
-        if time.monotonic() > deadline:
-            raise MediaError(f"{name} took over {MAX_DOWNLOAD_SECONDS} seconds to fetch: send its bytes instead.")
-    return bytes(body)
+    def _check_size(self, size: int, name: str) -> None:
+        if self._bytes + size > MAX_DOWNLOAD_BYTES:
+            raise MediaError(f"{name} takes a request past {MAX_DOWNLOAD_BYTES // 10**6} MB of downloads: send less.")
+
+
+def is_public(text: str) -> bool:
+    """An IPv6 address may carry an IPv4 one, which is then where it leads."""
+    address = ipaddress.ip_address(text)
+    if isinstance(address, ipaddress.IPv6Address):
+        translated = ipaddress.IPv4Address(address.packed[-4:]) if address in _NAT64 else None
+        address = address.ipv4_mapped or address.sixtofour or translated or address
+    return address.is_global and not (
+        address.is_multicast or address.is_reserved or getattr(address, "is_site_local", False)
+    )

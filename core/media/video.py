@@ -5,6 +5,7 @@ from bisect import bisect_right
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from fractions import Fraction
+from itertools import islice
 
 import av
 import numpy as np
@@ -14,6 +15,7 @@ from PIL import Image
 
 from core.attachment import Attachment
 from core.errors import MediaError
+from core.media.limits import limits
 from core.media.pixels import Size, resized
 from core.media.timeline import Timeline
 
@@ -24,13 +26,14 @@ UNKNOWN_RATE = 24
 
 @contextlib.contextmanager
 def _opened(attachment: Attachment) -> Iterator[tuple[InputContainer, VideoStream]]:
-    with attachment.open() as file, av.open(file, "r", options=_OPTIONS, metadata_errors="ignore") as container:
+    bound = {"max_pixels": str(limits().frame_pixels)}  # for the decoders too, since a stream may change its size
+    with attachment.open() as file, av.open(file, "r", options=_OPTIONS | bound, metadata_errors="ignore") as container:
         moving = [s for s in container.streams.video if not s.disposition & av.stream.Disposition.attached_pic]
         if not moving:
             raise MediaError(f"{attachment.name} has no picture track, and the model cannot hear: attach a video.")
         if moving[0].codec_context is None:
             raise MediaError(f"{attachment.name} uses a codec that Mull cannot decode: convert it to H.264.")
-        moving[0].thread_type = "AUTO"
+        moving[0].thread_type, moving[0].codec_context.options = "AUTO", bound
         yield container, moving[0]
 
 
@@ -106,8 +109,12 @@ def open_video(attachment: Attachment) -> Video | None:
     """None if the bytes are in no video format."""
     try:
         with _opened(attachment) as (container, stream):
+            _check_length(attachment, stream.frames or (container.duration or 0) / av.time_base * _rate(stream))
             if (first := next(_decoded(container, stream), None)) is None:
-                raise MediaError(f"{attachment.name} has no frame that can be decoded: export it again.")
+                raise MediaError(
+                    f"{attachment.name} has no frame that can be decoded, or its frames are over "
+                    f"{limits().frame_pixels // 10**6} megapixels: export it again, at a usual size."
+                )
             size = Size(round(first.width * (stream.sample_aspect_ratio or 1)), first.height)
         with _opened(attachment) as (container, stream):
             return _indexed(attachment, Size(*size[:: -1 if first.rotation % 180 else 1]), container, stream)
@@ -115,9 +122,19 @@ def open_video(attachment: Attachment) -> Video | None:
         return None
 
 
+def _rate(stream: VideoStream) -> float:
+    return float(stream.average_rate or UNKNOWN_RATE)
+
+
+def _check_length(attachment: Attachment, frames: float) -> None:
+    if frames > limits().frames:
+        raise MediaError(f"{attachment.name} has over {limits().frames:,} frames: cut out the part that matters.")
+
+
 def _indexed(attachment: Attachment, size: Size, container: InputContainer, stream: VideoStream) -> Video:
-    packets = [(packet.pts, packet.is_keyframe, packet.is_discard) for packet in _packets(container, stream)]
-    rate, unit = float(stream.average_rate or UNKNOWN_RATE), stream.time_base or Fraction(1)
+    found = islice(_packets(container, stream), limits().frames + 1)
+    _check_length(attachment, len(packets := [(packet.pts, packet.is_keyframe, packet.is_discard) for packet in found]))
+    rate, unit = _rate(stream), stream.time_base or Fraction(1)
     stamps = sorted({stamp for stamp, _, hidden in packets if stamp is not None and not hidden})
     if any(stamp is None for stamp, _, _ in packets):
         stamps = []  # a bare stream gives only the order of its frames

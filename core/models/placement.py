@@ -11,13 +11,13 @@ import psutil
 import torch
 
 from core.errors import LoadError
+from core.media.sizing import CPU_DETAIL, GPU_DETAIL
 from core.progress import gigabytes
 from core.request import Detail
 
 CPU = torch.device("cpu")
 WORKING_BYTES = {"cpu": 500_000_000, "gpu": 1_500_000_000}  # beside the weights: activations and the first keys
 OWN_BYTES = 600_000_000  # Python, PyTorch and the page
-DETAIL = {"cpu": Detail(picture_tokens=384, video_tokens=1024), "gpu": Detail(picture_tokens=2048, video_tokens=8192)}
 
 
 @dataclass(frozen=True)
@@ -28,7 +28,7 @@ class Placement:
     @property
     def detail(self) -> Detail:
         """The default token budgets for media."""
-        return DETAIL[_kind(self.device)]
+        return CPU_DETAIL if self.device.type == "cpu" else GPU_DETAIL
 
 
 def _kind(device: torch.device) -> str:

@@ -16,6 +16,10 @@ Style = Literal["apart", "inline", "both", "verbatim"]
 """Where the thought goes: in events of its own, in the answer between tags, or both. Verbatim, all text is answer."""
 
 
+def style_for(reasoning_format: str | None) -> Style:
+    return "inline" if reasoning_format == "none" else "both" if reasoning_format == "deepseek-legacy" else "apart"
+
+
 class ReplyReader:
     def __init__(
         self, parser: ReasoningParser, stops: StopStrings, calls: CallParser | None = None, *,

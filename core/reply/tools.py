@@ -4,7 +4,7 @@ import ast
 import contextlib
 import json
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 from urllib.parse import unquote
@@ -77,6 +77,13 @@ def functions_of(tools: Sequence[Mapping[str, Any]]) -> dict[str, Function]:
             raise SettingError(f"tools.{number}.function.parameters", "give a JSON schema, as an object.")
         functions[name] = Function(name, parameters, bool(declared.get("strict")))
     return functions
+
+
+def check_choice(choice: str | None, offered: Collection[str]) -> None:
+    if choice not in (None, "auto", "none") and not offered:
+        raise SettingError("tool_choice", f"{choice!r} needs a chat with tools: send some, or use auto.")
+    if choice not in (None, "auto", "none", "required", *offered):
+        raise SettingError("tool_choice", f"there is no tool {choice!r}: name one, or use auto, none or required.")
 
 
 def allowed(schema: Mapping[str, Any]) -> list[Any]:

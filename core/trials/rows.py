@@ -57,14 +57,16 @@ def about_reply(reply: Reply, case: Case, files: dict[str, Any], engine: Engine,
 
 def _pieces(tokens: Sequence[Token], engine: Engine) -> Iterator[Piece]:
     """Tokens that make one character are joined, with the runners-up of the least sure."""
+
+    def spelling(token: Token, number: int) -> bytes:
+        return token.spelt[number] if token.spelt else engine.tokenizer.spelling(number)
+
     characters, run = codecs.getincrementaldecoder("utf-8")("replace"), []
     for token in tokens:
         run.append(token)
-        if text := characters.decode(engine.tokenizer.spelling(token.id), final=token is tokens[-1]):
+        if text := characters.decode(spelling(token, token.id), final=token is tokens[-1]):
             doubtful = min(run, key=lambda own: own.logprob or 0)
-            others = [
-                (engine.tokenizer.spelling(other), logprob) for other, logprob in doubtful.top if other != doubtful.id
-            ]
+            others = [(spelling(doubtful, other), logprob) for other, logprob in doubtful.top if other != doubtful.id]
             yield Piece(
                 text=text,
                 probability=math.exp(sum(own.logprob or 0 for own in run)),

@@ -1,7 +1,6 @@
 """Carry out a plan: each variant in turn, its cases through the engine's batch, and nothing twice."""
 
 import hashlib
-import logging
 import threading
 import time
 from collections import deque
@@ -18,6 +17,7 @@ from core.engine.base import Engine
 from core.engine.host import Host
 from core.engine.stream import Stream
 from core.errors import LoadError, MullError, RequestError, SettingError, UnavailableError
+from core.logs import log
 from core.paths import home
 from core.progress import Progress
 from core.prompt.segments import Preview
@@ -29,7 +29,6 @@ from core.trials.rows import RUNNERS_UP, about_files, about_reply
 from core.trials.variant import Variant
 
 LOADING = {"mmproj", "device", "dtype", "pack", "context", "template"}
-log = logging.getLogger("mull")
 
 
 @dataclass(frozen=True)
@@ -44,11 +43,11 @@ def record_path(rows: Path) -> Path:
     return rows.with_name(f"{rows.stem}.run.json")
 
 
-def previewed(plan: Plan, host: Host) -> Preview:
+def previewed(plan: Plan, host: Host, *, confined: bool = False) -> Preview:
     """Of the first case under the first variant, made by the steps that a run takes."""
     engine, case = host.engine, plan.cases[0]
     variant = plan.variants[0].complete(engine.info, host.status.source)
-    attachments = Inputs(Path(plan.folder)).named(case.file)
+    attachments = Inputs(Path(plan.folder), confined=confined).named(case.file)
     return engine.preview(variant.request(case.question, attachments, engine.info))
 
 

@@ -34,7 +34,7 @@ class Workshop:
     """A tray is a folder of dropped files. A suite is a tray with cases."""
 
     def __init__(self, folder: Path) -> None:
-        self._runs, self._trays = folder / "runs", folder / "files"
+        self.folder, self._runs, self._trays = folder, folder / "runs", folder / "files"
 
     def new_run(self) -> str:
         (self._runs / (name := uuid.uuid4().hex)).mkdir(parents=True, mode=0o700)
@@ -163,8 +163,10 @@ class Workshop:
         return tray
 
 
-def workshop_of(owner: str) -> Workshop:
-    return Workshop(home() / "bench" / (hashlib.sha256(owner.encode()).hexdigest()[:32] if owner else "local"))
+def workshop_of(owner: str, root: Path | None = None) -> Workshop:
+    return Workshop(
+        (root or home()) / "bench" / (hashlib.sha256(owner.encode()).hexdigest()[:32] if owner else "local")
+    )
 
 
 def _inside(folder: Path, name: str, what: str) -> Path:

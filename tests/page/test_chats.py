@@ -114,20 +114,14 @@ def test_a_temporary_chat_leaves_nothing(visit, own_home, tmp_path_factory):
     assert not any(b"Describe" in path.read_bytes() for path in home.glob("chats/*"))
 
 
-def test_on_a_shared_address_no_chat_is_kept_and_no_reply_outlives_its_page(
-    visit, loaded, script, tmp_path, monkeypatch
-):
-    monkeypatch.setenv("MULL_HOME", str(tmp_path))
-    monkeypatch.setattr("ui.server.LOOPBACK", ())
+def test_a_temporary_reply_does_not_outlive_its_page(visit, loaded, script):
     script.say(f"a</think>{FOREVER}", pause=0.02)
     with served(host := host_of(replace(loaded, model=script))) as address:
-        chat = visit(address)
+        chat = visit(f"{address}?temporary=1")
         chat.send("Hello")
         expect(chat.answer).to_contain_text("hmm")
-        expect(chat.page.locator("#chats nav")).to_be_hidden()
         chat.page.goto("about:blank")
         eventually(lambda: not host.engine._scheduler.jobs)
-    assert not list(tmp_path.iterdir())
 
 
 def test_an_edit_or_a_retry_makes_a_branch(chat):

@@ -9,7 +9,9 @@ from starlette.exceptions import HTTPException
 
 from core.errors import (
     ContextError,
+    MemoryRanOutError,
     MullError,
+    QuotaError,
     RequestError,
     SettingError,
     TimeLimitError,
@@ -32,17 +34,21 @@ _KINDS: list[tuple[type[Exception], int, str, str]] = [
     (WrongTypeError, 400, "invalid_request_error", "604_ERROR_GENERATE_CONFIG_FORMAT"),
     (RequestError, 400, "invalid_request_error", "507_ERROR_INPUT_FORMAT_ERROR"),
     (TimeLimitError, 408, "timeout_error", "603_GENERATE_TIMEOUT"),
+    (QuotaError, 429, "rate_limit_error", "409_CONCURRENCY_LIMIT_ERROR"),
+    (MemoryRanOutError, 503, "unavailable_error", "602_MALLOC_ERROR"),
     (UnavailableError, 503, "unavailable_error", "409_CONCURRENCY_LIMIT_ERROR"),
     (HTTPException, 400, "invalid_request_error", "507_ERROR_INPUT_FORMAT_ERROR"),
     (Exception, 500, "server_error", "514_UNKNOWN_ERROR"),
 ]
-_HTTP_TYPES = {401: "authentication_error", 404: "not_found_error"}
+_HTTP_TYPES = {401: "authentication_error", 404: "not_found_error", 403: "permission_error", 429: "rate_limit_error"}
 
 
 def failure(error: Exception, path: str) -> tuple[Json, int]:
     """The body and the status."""
     if isinstance(error, RequestValidationError):
         error = body_error([{**problem, "loc": problem["loc"][1:]} for problem in error.errors()])
+    if isinstance(error, MemoryError):
+        error = MemoryRanOutError()
     status, kind, code = next(row[1:] for row in _KINDS if isinstance(error, row[0]))
     message = (
         str(error)
@@ -83,9 +89,13 @@ def _is_branch(step: str) -> bool:
     return "[" in step or step[:1].isupper() or step.startswith("constrained-") or step in ("str", "int", "bool")
 
 
+def refusal(error: Exception, path: str) -> Response:
+    return respond(*failure(error, path))
+
+
 def handle_errors(api: FastAPI) -> None:
     async def handle(connection: Request, error: Exception) -> Response:
-        return respond(*failure(error, connection.url.path))
+        return refusal(error, connection.url.path)
 
-    for kind in (MullError, HTTPException, RequestValidationError, Exception):
+    for kind in (MullError, HTTPException, RequestValidationError, MemoryError, Exception):
         api.add_exception_handler(kind, handle)

@@ -72,7 +72,7 @@ def infill_request(
 @dataclass(frozen=True)
 class LlamaApi:
     host: Host
-    urls: UrlReader
+    urls: Callable[[], UrlReader]
 
     def router(self) -> APIRouter:
         router = APIRouter()
@@ -88,7 +88,9 @@ class LlamaApi:
 
     async def complete(self, body: Completion, connection: Request) -> Response:
         def requests(engine: Engine) -> list[core.Request]:
-            return [body.request(engine, raw=raw, **_ALWAYS) for raw in read_prompts(body.prompt, self.urls, "prompt")]
+            return [
+                body.request(engine, raw=raw, **_ALWAYS) for raw in read_prompts(body.prompt, self.urls(), "prompt")
+            ]
 
         return await self._answer(body, connection, requests)
 
@@ -129,7 +131,7 @@ class LlamaApi:
 
     def apply_template(self, body: ChatRequest) -> Response:
         engine = self.host.engine
-        return respond({"prompt": engine.prompt_text(body.read(engine, self.urls), MARKER), **reports.notes(body)})
+        return respond({"prompt": engine.prompt_text(body.read(engine, self.urls()), MARKER), **reports.notes(body)})
 
     async def props(self) -> Json:
         info, tokenizer = self.host.engine.info, self.host.engine.tokenizer
@@ -202,7 +204,7 @@ def _result(engine: Engine, body: _Completing, index: int, reply: Reply) -> Json
 def _probabilities(engine: Engine, body: Generation, tokens: Sequence[Token]) -> Json:
     if body.top_logprobs is None:
         return {}
-    return {"completion_probabilities": [reports.logprob_entry(token, engine.tokenizer) for token in tokens]}
+    return {"completion_probabilities": [reports.logprob_entry(token, engine) for token in tokens]}
 
 
 def _settings(body: Generation, defaults: core.Sampling) -> Json:

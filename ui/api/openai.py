@@ -53,7 +53,7 @@ class CompletionRequest(Generation):
 @dataclass(frozen=True)
 class OpenAiApi:
     host: Host
-    urls: UrlReader
+    urls: Callable[[], UrlReader]
 
     def router(self) -> APIRouter:
         router = APIRouter()
@@ -73,7 +73,7 @@ class OpenAiApi:
 
     async def chat(self, body: ChatRequest, connection: Request) -> Response:
         engine, head = self.host.engine, self._head("chatcmpl")
-        replies = await Replies.start(engine, body, connection, lambda: [body.read(engine, self.urls)])
+        replies = await Replies.start(engine, body, connection, lambda: [body.read(engine, self.urls())])
         choices = _ChatChoices(engine, body.top_logprobs is not None if body.logprobs is None else body.logprobs)
         if body.stream:
             opening = [{"index": n, "delta": {"role": "assistant"}, "finish_reason": None} for n in range(body.count)]
@@ -82,7 +82,7 @@ class OpenAiApi:
 
     async def complete(self, body: CompletionRequest, connection: Request) -> Response:
         engine, head = self.host.engine, self._head("cmpl") | {"object": "text_completion"}
-        replies = await Replies.start(engine, body, connection, lambda: body.read(engine, self.urls))
+        replies = await Replies.start(engine, body, connection, lambda: body.read(engine, self.urls()))
         choices = _TextChoices(engine, body.logprobs is not None or body.top_logprobs is not None, bool(body.echo))
         return (
             _streamed(replies, body, head, choices.changes)
@@ -96,7 +96,7 @@ class OpenAiApi:
 
 class _ChatChoices:
     def __init__(self, engine: Engine, logprobs: bool) -> None:
-        self._tokenizer, self._wanted, self._calls = engine.tokenizer, logprobs, Counter[int]()
+        self._engine, self._wanted, self._calls = engine, logprobs, Counter[int]()
 
     def whole(self, reply: Reply) -> Json:
         message: Json = {
@@ -122,7 +122,7 @@ class _ChatChoices:
         return {"tool_calls": [{"index": self._calls[index] - 1, **reports.call_entry(event)}]}
 
     def _logprobs(self, tokens: Sequence[Token]) -> Json:
-        return {"content": [reports.logprob_entry(token, self._tokenizer) for token in tokens if token.in_answer]}
+        return {"content": [reports.logprob_entry(token, self._engine) for token in tokens if token.in_answer]}
 
 
 class _TextChoices:

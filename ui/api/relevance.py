@@ -1,7 +1,7 @@
 """Embeddings and reranking, in OpenAI's and llama.cpp's shapes."""
 
 import base64
-from collections.abc import Generator
+from collections.abc import Callable, Generator
 from contextlib import closing
 from dataclasses import dataclass
 from typing import Literal, TypeVar
@@ -57,7 +57,7 @@ class Rerank(Body):
 @dataclass(frozen=True)
 class RelevanceApi:
     host: Host
-    urls: UrlReader
+    urls: Callable[[], UrlReader]
 
     def router(self) -> APIRouter:
         router = APIRouter()
@@ -69,10 +69,10 @@ class RelevanceApi:
         return router
 
     async def _embedded(self, body: Embed, connection: Request) -> list[tuple[list[list[float] | str], int]]:
-        embedder, pooling = self.host.embedder, body.pooling or self.host.settings.pooling
+        embedder, pooling = self.host.embedder(connection.state.owner), body.pooling or self.host.settings.pooling
 
         def work() -> Generator[tuple[list[list[float] | str], int]]:
-            inputs = read_prompts(body.input, self.urls, "input", MOST_UNPOOLED if pooling == "none" else MOST_INPUTS)
+            inputs = read_prompts(body.input, self.urls(), "input", MOST_UNPOOLED if pooling == "none" else MOST_INPUTS)
             with closing(embedder.embed(inputs, pooling)) as found:
                 for rows, tokens in found:
                     yield [body.written(row, pooled=pooling != "none") for row in rows], tokens
@@ -86,14 +86,14 @@ class RelevanceApi:
     async def embed_for_openai(self, body: Embed, connection: Request) -> Response:
         if (body.pooling or self.host.settings.pooling) == "none":
             raise SettingError("pooling", "this route gives one vector for an input: choose another, or /embeddings.")
-        name, found = self.host.embedder.name, await self._embedded(body, connection)
+        name, found = self.host.embedder(connection.state.owner).name, await self._embedded(body, connection)
         data = [{"object": "embedding", "index": n, "embedding": rows[0]} for n, (rows, _) in enumerate(found)]
         return respond({"object": "list", "model": name, "data": data, **_usage(found), **reports.notes(body)})
 
     async def rerank(self, body: Rerank, connection: Request) -> Response:
         if (body.documents is None) == (body.texts is None):
             raise SettingError("documents", "send either documents or texts, as a list of strings.")
-        ranker, texts = self.host.ranker, body.documents or body.texts or []
+        ranker, texts = self.host.ranker(connection.state.owner), body.documents or body.texts or []
         found = await _collected(ranker.rank(body.query, texts), connection)
         key = "score" if body.texts else "relevance_score"
         results = [

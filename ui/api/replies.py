@@ -53,7 +53,7 @@ class Replies:
 
         def start_all() -> Replies:
             party = uuid.uuid4().hex
-            made = [replace(request, party=party) for request in requests()]
+            made = [replace(request, party=party, owner=connection.state.owner) for request in requests()]
             _check_size(made)
             with ExitStack() as started:
                 streams = [started.enter_context(stream) for request in made for stream in engine.streams(request)]

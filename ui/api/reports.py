@@ -4,15 +4,12 @@ import math
 import uuid
 from collections.abc import Sequence
 from statistics import fmean
-from typing import TYPE_CHECKING
 
+from core.engine.base import Engine
 from core.engine.stream import Reply
 from core.events import Finished, Token, ToolCall
 from ui.api.bodies import Body, Generation
 from ui.api.wire import Json, encoded
-
-if TYPE_CHECKING:
-    from core.prompt.tokenizer import Tokenizer
 
 
 def usage(finished: Sequence[Finished], per_prompt: int) -> Json:
@@ -112,11 +109,11 @@ def aux_info(body: Generation, tokens: Sequence[Token], finished: Finished | Non
     }
 
 
-def logprob_entry(token: Token, tokenizer: "Tokenizer") -> Json:
+def logprob_entry(token: Token, engine: Engine) -> Json:
     """As OpenAI's chat and llama.cpp both write it."""
 
     def entry(number: int, logprob: float | None) -> Json:
-        piece = tokenizer.piece(number)
+        piece = token.spelt[number] if token.spelt else engine.tokenizer.piece(number)
         return {"id": number, "token": piece.decode(errors="replace"), "bytes": list(piece), "logprob": logprob}
 
     return entry(token.id, token.logprob) | {"top_logprobs": [entry(*other) for other in token.top]}

@@ -1,14 +1,15 @@
-"""The API as routes that any Starlette application can carry."""
+"""The API as one application. Keys and sizes are checked before it, by `ui/access`."""
 
 import contextlib
-import secrets
-from typing import Annotated
+from collections.abc import Callable
+from functools import partial
 
-from fastapi import Depends, FastAPI, Header, HTTPException, Request
-from starlette.routing import Route
+from fastapi import Depends, FastAPI, Request, Response
+from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 
 from core.engine.host import Host
-from core.errors import RequestError
+from core.engine.metrics import Metrics
+from core.errors import RequestError, UnsupportedError
 from core.media.urls import UrlReader
 from core.reply.tools import MOST_DEPTH, too_deep
 from core.settings import ServerSettings
@@ -18,6 +19,8 @@ from ui.api.openai import OpenAiApi
 from ui.api.relevance import RelevanceApi
 from ui.api.rtp import RtpApi
 
+KEYLESS = ("/health", "/v1/health", "/v1/openapi.json")
+
 
 async def _check_depth(connection: Request) -> None:
     with contextlib.suppress(ValueError, RecursionError):  # a body that is no JSON is reported as such
@@ -25,16 +28,14 @@ async def _check_depth(connection: Request) -> None:
             raise RequestError(f"The body is nested more than {MOST_DEPTH} deep: flatten it.")
 
 
-def api_routes(host: Host, settings: ServerSettings) -> list[Route]:
-    api = FastAPI(
-        title="Mull", openapi_url="/v1/openapi.json", docs_url=None, redoc_url=None
-    )  # those load outside scripts
-    handle_errors(api)
+async def _closed_to_the_public() -> None:
+    raise UnsupportedError("A public server neither embeds nor ranks: run Mull on your own machine for that.")
 
-    async def check_key(authorization: Annotated[str, Header(include_in_schema=False)] = "") -> None:
-        sent = authorization.partition(" ")[2].strip()
-        if settings.api_key and not secrets.compare_digest(sent.encode("latin-1"), settings.api_key.encode()):
-            raise HTTPException(401, "The API key is missing or wrong: send it as `Authorization: Bearer KEY`.")
+
+def api_app(host: Host, settings: ServerSettings, metrics: Metrics) -> FastAPI:
+    # The pages at /docs and /redoc load outside scripts.
+    api = FastAPI(title="Mull", openapi_url="/v1/openapi.json", docs_url=None, redoc_url=None, redirect_slashes=False)
+    handle_errors(api)
 
     @api.get("/health")
     @api.get("/v1/health")
@@ -42,13 +43,21 @@ def api_routes(host: Host, settings: ServerSettings) -> list[Route]:
         _ = host.engine  # raises until there is one
         return {"status": "ok"}
 
-    urls = UrlReader(settings.media_folder, settings.allow_private_urls)
-    routers = [kind(host, urls).router() for kind in (OpenAiApi, LlamaApi, RtpApi, RelevanceApi)]
-    for router in routers:  # naming the failures keeps FastAPI from describing a 422, which is never sent
+    @api.get("/metrics", include_in_schema=False)
+    def numbers() -> Response:
+        return Response(generate_latest(metrics.registry), media_type=CONTENT_TYPE_LATEST)
+
+    urls = partial(UrlReader, settings.media_folder, settings.allow_private_urls, settings.public)
+    for kind in (OpenAiApi, LlamaApi, RtpApi, RelevanceApi):
+        closed = [Depends(_closed_to_the_public)] * (settings.public and kind is RelevanceApi)
         api.include_router(
-            router,
-            dependencies=[Depends(check_key), Depends(_check_depth)],
-            responses={"4XX": {"description": "Refused"}},
+            kind(host, urls).router(),
+            dependencies=[*closed, Depends(_check_depth)],
+            responses={"4XX": {"description": "Refused"}},  # or FastAPI would describe a 422, which is never sent
         )
-    paths = {route.path for router in routers for route in router.routes if isinstance(route, Route)}
-    return [Route(path, api) for path in ("/health", "/v1/{rest:path}", *sorted(paths))]
+    return api
+
+
+def paths_of(api: FastAPI) -> Callable[[str], bool]:
+    paths = {"/metrics", *api.openapi()["paths"]}
+    return lambda path: path in paths or path.startswith("/v1/")

@@ -3,7 +3,7 @@
 import math
 import re
 import time
-from collections.abc import AsyncIterator, Iterator, Sequence
+from collections.abc import AsyncIterator, Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Annotated, Any, Literal
 
@@ -118,7 +118,7 @@ class _Written:
 @dataclass(frozen=True)
 class RtpApi:
     host: Host
-    urls: UrlReader
+    urls: Callable[[], UrlReader]
 
     def router(self) -> APIRouter:
         router = APIRouter()
@@ -127,7 +127,7 @@ class RtpApi:
 
     async def generate(self, body: Generate, connection: Request) -> Response:
         engine = self.host.engine
-        replies = await Replies.start(engine, body, connection, lambda: body.read(engine, self.urls))
+        replies = await Replies.start(engine, body, connection, lambda: body.read(engine, self.urls()))
         if body.stream and body.sent_as("stream") == "stream":
             return replies.streamed(_chunks(body, replies), frame=b"data: %s\r\n\r\n")
         if body.stream:

@@ -10,13 +10,17 @@ from pydantic import BaseModel
 
 from core.engine.host import Host
 from core.errors import RequestError
+from core.paths import erase_idle
+from core.settings import ServerSettings
 from core.shelf.disk import resolved, typed_path
-from core.trials.inputs import files_in, printable
+from core.trials.inputs import Inputs, files_in, printable
 from core.trials.plans import plan_for
 from core.trials.records import Case, Kind, Plan
 from core.trials.run import Run
 from core.trials.variant import Variant
 from core.trials.workshop import Workshop, workshop_of
+
+PUBLIC_REPLIES = 20  # in one run
 
 
 class Order(BaseModel):
@@ -31,9 +35,8 @@ class Order(BaseModel):
 
 
 class Bench:
-    def __init__(self, host: Host, *, own_machine: bool) -> None:
-        """Only on their `own_machine` may someone name a folder, or another model."""
-        self.host, self.own_machine = host, own_machine
+    def __init__(self, host: Host, folder: Path, settings: ServerSettings) -> None:
+        self.host, self._folder, self.own_machine, self._public = host, folder, settings.own_machine, settings.public
         self._active: dict[str, tuple[str, Run, threading.Thread]] = {}  # each owner's latest
         self._read, self._lock = LRUCache[tuple[Path, int], Run](4), threading.RLock()
 
@@ -44,7 +47,12 @@ class Bench:
             thread.join(5)
 
     def shop(self, owner: str) -> Workshop:
-        return workshop_of(owner)
+        return workshop_of(owner, self._folder)
+
+    def expire(self, before: float) -> None:
+        with self._lock:
+            self._active = {owner: own for owner, own in self._active.items() if own[1].running}
+            erase_idle(self._folder / "bench", "*/*/*", before)
 
     def running(self, owner: str) -> str | None:
         name, run, _ = self._active.get(owner, (None, None, None))
@@ -66,7 +74,9 @@ class Bench:
                 own["json_schema"] = json.loads(schema)
             except (ValueError, RecursionError) as error:
                 raise RequestError(f"The JSON schema is not valid JSON ({error}): mend it, or empty it.") from error
-        if own.get("model"):
+        if own.get("model") and not self.own_machine:
+            self._check_model(own["model"])
+        elif own.get("model"):
             own["model"] = resolved(str(own["model"]))
         return Variant().changed(own)
 
@@ -94,8 +104,13 @@ class Bench:
     def start(self, owner: str, plan: Plan, again: str | None = None) -> str:
         """A batch of the same folder goes on in the run `again`, and so does a suite that was cut off."""
         shop = self.shop(owner)
-        if not self.own_machine and any(own.model not in (None, self.host.status.source) for own in plan.variants):
-            raise RequestError("On a shared server nobody can switch models: leave Model empty.")
+        for variant in () if self.own_machine else plan.variants:
+            self._check_model(variant.model)
+        if (
+            self._public
+            and len(Inputs(Path(plan.folder), confined=True).tasks(plan)) * len(plan.variants) > PUBLIC_REPLIES
+        ):
+            raise RequestError(f"A public server writes {PUBLIC_REPLIES} replies in one run: use fewer files or cases.")
         with self._lock:
             if self.running(owner):
                 raise RequestError("Another run is under way: wait for it, or open it under Runs and stop it.")
@@ -108,3 +123,7 @@ class Bench:
             run = Run(plan, shop.rows(name), confined=not self.own_machine)
             self._active[owner] = name, run, run.start(self.host, owner, restore=True)
         return name
+
+    def _check_model(self, model: object) -> None:
+        if model not in (None, self.host.status.source):
+            raise RequestError("On a shared server nobody can switch models: leave Model empty.")

@@ -80,7 +80,7 @@ class RunRoutes:
         )
         if plan.variants[0].model not in (None, host.status.source):
             raise RequestError("The preview needs the model to be loaded: choose it in the Models tab.")
-        return preview_html(previewed(plan, host))
+        return preview_html(previewed(plan, host, confined=not self.bench.own_machine))
 
     def start(self, owner: Owner, order: Order) -> str:
         return self.bench.start(owner, self.bench.plan(owner, order), order.run)
@@ -174,9 +174,8 @@ class RunRoutes:
             same = run.plan.kind == "inspect" and any(
                 own.settings.model == host.status.source for own in run.record.used.values()
             )
-            preview = (
-                previewed(run.plan, host) if same and not any(e.failed for e in run.journal.entries.values()) else None
-            )
+            shown = same and not any(entry.failed for entry in run.journal.entries.values())
+            preview = previewed(run.plan, host, confined=not self.bench.own_machine) if shown else None
             target.write_text(report(run, self._earlier(owner, run, against), preview), "utf-8")
 
         writers: dict[str, Callable[[Run, Path], object]] = {

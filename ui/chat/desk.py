@@ -1,22 +1,24 @@
 """What a visitor can do with chats. Prompts are built from the store, never from what a page displays."""
 
 import contextlib
-import logging
 import threading
 import time
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
-from functools import lru_cache, partial
+from functools import cached_property, lru_cache, partial
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
+
+from gradio.context import LocalContext
 
 from core.attachment import Attachment
 from core.chats.records import Chat, Turn
 from core.chats.store import ChatStore, new_id
 from core.engine.host import Host
 from core.errors import MullError, RequestError
-from core.paths import home, scratch
+from core.logs import log
+from core.paths import scratch
 from core.trials.suites import cases_of
 from core.trials.workshop import workshop_of
 from ui.chat.asking import Exchange, Settings, asked
@@ -24,7 +26,6 @@ from ui.chat.replies import Ask, LiveReply, Replies
 
 SAVE_SECONDS, UNDO_SECONDS = 0.5, 15
 CASES = "From chats"
-log = logging.getLogger("mull")
 _attachment = lru_cache(256)(Attachment)  # which remembers its file's hash
 
 
@@ -32,7 +33,6 @@ _attachment = lru_cache(256)(Attachment)  # which remembers its file's hash
 class Visit:
     """One open page. Its chat is not in the store until it has a question."""
 
-    owner: str = ""
     chat: str = field(default_factory=new_id)
     temporary: bool = False
     last: int | None = None  # the last turn that the page shows; another page may have gone elsewhere in the chat
@@ -41,20 +41,26 @@ class Visit:
     most: int = 50  # chats in the list
     settings: dict[str, Any] = field(default_factory=dict)  # as this page last read or saved them
 
+    @cached_property
+    def owner(self) -> str:
+        """Of the event at hand. The gate lets no other owner's events reach this visit."""
+        request = LocalContext.request.get(None)
+        assert request
+        return request.state.owner
+
 
 class Desk:
-    def __init__(self, host: Host, *, keeps: bool) -> None:
-        """Unless it `keeps` chats, all are temporary: with no sign-in, visitors would see each other's."""
-        self._host, self.keeps, self.replies = host, keeps, Replies(host)
+    def __init__(self, host: Host, folder: Path, *, public: bool) -> None:
+        self._host, self._folder, self.public, self.replies = host, folder, public, Replies(host)
         self._scratch, self._closing = TemporaryDirectory(dir=scratch()), threading.Event()
         self._temporary = ChatStore(Path(self._scratch.name), in_memory=True)
-        self.kept = ChatStore(home() / "chats") if keeps else self._temporary
+        self.kept = ChatStore(folder / "chats", in_memory=public)
         self._keeper = threading.Thread(target=self._keep_up, name="chats", daemon=True)
         self._keeper.start()
 
     @property
-    def stores(self) -> set[ChatStore]:
-        return {self.kept, self._temporary}
+    def stores(self) -> tuple[ChatStore, ChatStore]:
+        return self.kept, self._temporary
 
     def close(self) -> None:
         self._closing.set()
@@ -77,12 +83,13 @@ class Desk:
     def open(self, visit: Visit, chat: str = "", *, temporary: bool = False) -> None:
         """A kept chat, or else a new one."""
         self.leave(visit)
-        found = self.keeps and self.kept.chat(visit.owner, chat)
-        visit.chat, visit.temporary = chat if found else new_id(), not found and (temporary or not self.keeps)
+        found = self.kept.chat(visit.owner, chat)
+        visit.chat, visit.temporary = chat if found else new_id(), temporary and not found
         visit.last = found.leaf if found else None
-        visit.owner = visit.owner if self.keeps else visit.owner or new_id()
         if chat and not found:
-            raise RequestError("There is no chat at this address; it may have been deleted. This is a new one.")
+            raise RequestError(
+                "There is no chat at this address; it may have been deleted, or be another's. This is a new one."
+            )
 
     def leave(self, visit: Visit) -> None:
         if visit.temporary and not self._closing.is_set():
@@ -125,7 +132,7 @@ class Desk:
         files = next((self.attachments(visit, own) for own in reversed(branch) if own.files), [])
         try:
             (case,) = cases_of([("The case was not saved", {"question": branch[-1].question, "expected": expected})])
-            workshop_of(visit.owner).add_case(CASES, case, files)
+            workshop_of(visit.owner, self._folder).add_case(CASES, case, files)
         except (ValueError, OSError) as error:
             raise RequestError(f"{error}.") from error
 

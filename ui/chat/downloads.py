@@ -1,4 +1,4 @@
-"""What a page fetches by address: its attachments' previews, and exports. Each address holds a hash or a random id."""
+"""What a page fetches by address: its attachments' previews, and exports."""
 
 import re
 from functools import partial
@@ -19,6 +19,8 @@ def download_routes(desk: Desk) -> list[Route]:
     def media(request: Request) -> Response:
         digest, name = request.path_params["digest"], request.path_params["name"]
         for store in desk.stores if re.fullmatch(DIGEST, digest) and name in NAMES else ():
+            if not store.holds(request.state.owner, digest):
+                continue
             original = store.files.path(digest)
             if (path := original if name.startswith(original.name) else original.with_name(name)).is_file():
                 headers = {"X-Content-Type-Options": "nosniff", "Cache-Control": "no-store"}
@@ -27,7 +29,7 @@ def download_routes(desk: Desk) -> list[Route]:
 
     def export(request: Request) -> Response:
         kind = request.path_params["kind"]
-        if kind not in ("md", "zip") or not (chat := desk.kept.chat("", request.path_params["chat"])):
+        if kind not in ("md", "zip") or not (chat := desk.kept.chat(request.state.owner, request.path_params["chat"])):
             raise HTTPException(404)
         name = f"{chat.title.strip('. ') or 'chat'}.{kind}"
         if kind == "md":

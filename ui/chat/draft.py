@@ -60,7 +60,7 @@ class Draft:
         ]
 
     def moved(self, upload: str, kept: Path) -> None:
-        """An upload is now in a store. Another page may have attached the same file, and finds it there."""
+        """An upload is now in a store. Another page of the owner's that attached it too finds it there."""
         self._moved[upload] = kept
         discard_upload(Path(upload))
 

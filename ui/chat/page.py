@@ -5,6 +5,7 @@ the next question, which also keeps a thinking pane as the user left it.
 """
 
 import asyncio
+import math
 import os
 from collections.abc import AsyncIterator, Iterator, Sequence
 from contextlib import contextmanager, suppress
@@ -18,7 +19,7 @@ from gradio.events import Dependency
 from core.attachment import Attachment
 from core.chats.archive import read_archive
 from core.engine.host import Host
-from core.errors import MullError
+from core.errors import MullError, memory_explained
 from core.media.documents import contents_of
 from ui.chat.controls import Controls, Values
 from ui.chat.desk import UNDO_SECONDS, Desk, Visit
@@ -33,6 +34,7 @@ from ui.common.widgets import QUIET, widget
 Updates = dict[Any, Any]
 # An update costs the server and the browser some 20 ms each, which a model on few processors would feel.
 REFRESH_SECONDS = 0.08 if (os.cpu_count() or 1) > 8 else 0.25
+PUBLIC_IMPORT_BYTES = 100_000_000
 _EACH: dict[str, Any] = {**QUIET, "trigger_mode": "multiple"}
 
 
@@ -92,7 +94,8 @@ class ChatTab:
         """Gives the updates that will show the chat as it is afterwards, with the reason if the change was refused."""
         updates: Updates = {self.problem: ""}
         try:
-            yield updates
+            with memory_explained():
+                yield updates
         except MullError as error:
             updates[self.problem] = str(error)
         visit.view += 1
@@ -121,9 +124,8 @@ class ChatTab:
             self.desk.open(visit, str(shown["open"] or ""), temporary=bool(shown["temporary"]))
 
     def _list(self, visit: Visit) -> dict[str, Any]:
-        found = self.desk.kept.listed(visit.owner, visit.search, visit.most + 1) if self.desk.keeps else []
+        found = self.desk.kept.listed(visit.owner, visit.search, visit.most + 1)
         return {
-            "keeps": self.desk.keeps,
             "chats": [chat.model_dump() for chat in found[: visit.most]],
             "more": len(found) > visit.most,
             "search": visit.search,
@@ -195,8 +197,8 @@ class ChatTab:
 
     def import_chat(self, visit: Visit, file: str) -> Updates:
         with self._changing(visit) as updates:
-            if self.desk.keeps:
-                self.desk.open(visit, read_archive(self.desk.kept, visit.owner, Path(file)))
+            most = PUBLIC_IMPORT_BYTES if self.desk.public else math.inf
+            self.desk.open(visit, read_archive(self.desk.kept, visit.owner, Path(file), most))
         discard_upload(Path(file))
         return updates
 

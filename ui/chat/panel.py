@@ -42,12 +42,12 @@ class Panel:
         controls.prompts.select(self.use_prompts, values, shown, **QUIET).then(self.remember, values, **QUIET)
 
     def _person(self, owner: str) -> Person:
-        return read_preferences().people.get(owner, Person()) if self.desk.keeps else Person()
+        return Person() if self.desk.public else read_preferences().people.get(owner, Person())
 
     @contextmanager
     def _changing(self, owner: str) -> Iterator[Person]:
-        if not self.desk.keeps:
-            raise RequestError("This server keeps nothing between visits.")
+        if self.desk.public:
+            raise RequestError("A public server keeps no prompts: copy it to keep it.")
         with changing_preferences() as preferences:
             yield preferences.people.setdefault(owner, Person())
 

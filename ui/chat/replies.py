@@ -1,7 +1,6 @@
 """Replies belong to the server. They go on whether or not a page shows them, and are saved as they grow."""
 
 import contextlib
-import logging
 import threading
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -14,9 +13,8 @@ from core.engine.host import Host
 from core.engine.stream import Stream
 from core.errors import MullError
 from core.events import Answer, Finished, Reasoning
+from core.logs import log
 from core.request import Request
-
-log = logging.getLogger("mull")
 
 
 @dataclass(frozen=True)
@@ -42,6 +40,7 @@ class LiveReply:
     started: Started | None  # None while there is no model yet
     error: str = ""
     stopped: bool = False
+    unsaved: str = ""  # why
 
     @property
     def stream(self) -> Stream | None:
@@ -130,8 +129,11 @@ class Replies:
                     live.stop()
             try:
                 self._save(chat, live)
+                live.unsaved = ""
             except MullError as error:
-                log.warning(error)
+                if not live.unsaved:
+                    log.warning(error)
+                live.unsaved = f"{error} Mull keeps this reply, and saves it as soon as it can."
 
     def _save(self, chat: str, live: LiveReply) -> None:
         with self._lock:

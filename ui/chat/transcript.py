@@ -22,7 +22,7 @@ from ui.common.markdown import for_display
 Row = dict[str, Any]
 _ENDINGS = {
     "cancelled": "Stopped.",
-    "length": "The reply filled the context, and was cut off.",
+    "length": "The reply reached its limit of tokens, and was cut off.",
     "writing": "Mull was closed before this reply was finished.",
 }
 
@@ -93,7 +93,7 @@ def reply_rows(own: Placed, live: LiveReply | None = None, *, last: bool = False
         rows.append(_thought(thought, reply.thought_seconds, thinking=thinking))
     contents = [shown(reply.answer, *clip)] if reply.answer else []
     if not busy:
-        contents.append(_footer(turn, own.picture, last=last))
+        contents.append(_footer(turn, own.picture, live.unsaved if live else "", last=last))
     elif live and not (live.stream and (live.stream.thinking or reply.answer or reply.reasoning)):
         contents.append(_waiting(live))
     return rows + [{"role": "assistant", "content": content} for content in contents]
@@ -157,11 +157,11 @@ def _waiting(live: LiveReply) -> str:
     return _block("waiting", literal(f"{progress.stage}…{share}"))
 
 
-def _footer(turn: Turn, picture: Shown | None, *, last: bool) -> str:
+def _footer(turn: Turn, picture: Shown | None, unsaved: str, *, last: bool) -> str:
     reply = turn.reply
     silent = "The model ended without an answer." if reply.state == "stop" and not reply.answer.strip() else None
     lines = [_block("note", literal(note)) for note in (*reply.notes, _ENDINGS.get(reply.state), silent) if note]
-    lines += [_block("failure", literal(reply.error))] if reply.error else []
+    lines += [_block("failure", literal(problem)) for problem in (reply.error, unsaved) if problem]
     if picture and picture.contents and picture.contents.size and (marks := find_marks(reply.answer)):
         lines.insert(0, marked_picture(picture.address, picture.name, picture.contents.size, marks, reply.seen_at))
     items = []

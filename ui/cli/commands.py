@@ -1,9 +1,7 @@
-"""`mull` and `mull ask`."""
+"""The command line, and `mull ask`."""
 
 import contextlib
 import os
-import signal
-import time
 from pathlib import Path
 from typing import Annotated
 
@@ -12,14 +10,15 @@ import typer
 from core.attachment import Attachment
 from core.engine.host import Host
 from core.engine.stream import Stream
-from core.errors import LoadError, RequestError
+from core.errors import RequestError
 from core.events import Answer, Finished, Reasoning
-from core.paths import scratch
 from core.request import DEFAULT_THINKING_BUDGET, Message, Request, Stopping, Thinking
-from core.settings import ModelSettings, ServerSettings
+from core.settings import ModelSettings
 from ui.cli.bench import bench
 from ui.cli.flags import with_flags
 from ui.cli.models import models
+from ui.cli.serving import serve
+from ui.cli.sharing import sharing
 from ui.cli.terminal import console, load
 
 commands = typer.Typer(
@@ -33,31 +32,8 @@ commands = typer.Typer(
 commands.add_typer(bench)
 commands.add_typer(models, name="models")
 
-
-@commands.callback(invoke_without_command=True)
-@with_flags
-def serve(model: ModelSettings, server: ServerSettings) -> None:
-    """Chat with Qwen3.5 about pictures and videos. With no command, serves the page and the API.
-
-    Each flag can also be set in the environment, as MULL_MODEL, MULL_PORT and so on.
-    """
-    os.environ.setdefault("GRADIO_TEMP_DIR", str(scratch() / "uploads"))  # so that what is never sent is erased too
-    from ui.server import serving
-
-    host = Host(model)
-    signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that the cache is written then too
-    with contextlib.suppress(KeyboardInterrupt), serving(host, server) as address:
-        console.print(f"Mull is at {address} and its API at {address}v1. Press Ctrl-C to quit.")
-        try:
-            load(host)
-            if info := host.status.model:  # unless another was chosen on the page meanwhile
-                console.print(f"{info.name} is ready.")
-        except LoadError as error:
-            if model.model:
-                raise
-            console.print(str(error), style="red")  # the page says so too, and offers to try again
-        while True:
-            time.sleep(3600)
+commands.add_typer(sharing)
+commands.callback(invoke_without_command=True)(with_flags(serve))
 
 
 @commands.command()

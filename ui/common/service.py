@@ -10,13 +10,14 @@ from fastapi import Depends, FastAPI, Request, Response
 from fastapi.exceptions import RequestValidationError
 from fastapi.responses import FileResponse, JSONResponse
 from starlette.background import BackgroundTask
+from starlette.exceptions import HTTPException
 
-from core.errors import MullError
+from core.errors import MemoryRanOutError, MullError
 from core.paths import scratch
 
 
 async def _owner(connection: Request) -> str:
-    return ""
+    return connection.state.owner
 
 
 Owner = Annotated[str, Depends(_owner)]
@@ -37,6 +38,14 @@ def service() -> FastAPI:
     @app.exception_handler(MullError)
     async def explain(_: Request, error: MullError) -> JSONResponse:
         return JSONResponse({"problem": str(error).encode(errors="replace").decode()}, 400)
+
+    @app.exception_handler(HTTPException)
+    async def explain_refusal(_: Request, error: HTTPException) -> JSONResponse:
+        return JSONResponse({"problem": error.detail}, error.status_code)
+
+    @app.exception_handler(MemoryError)
+    async def explain_memory(connection: Request, _: MemoryError) -> JSONResponse:
+        return await explain(connection, MemoryRanOutError())
 
     @app.exception_handler(OSError)
     async def explain_disk(connection: Request, error: OSError) -> JSONResponse:

@@ -10,15 +10,20 @@ from core.engine.host import Host, Status
 REFRESH_SECONDS = 0.25
 
 
-def status_value(status: Status) -> dict[str, Any]:
+def _shown(status: Status) -> dict[str, Any]:
     return {
-        "model": f"{status.model.name} · {status.model.device.upper()}" if status.model else "",
+        "model": f"{status.model.name} · {_device(status.model.device)}" if status.model else "",
         "notices": status.notices,
         "error": status.error,
         "stage": status.progress and status.progress.stage,
         "fraction": status.progress and status.progress.fraction,
         "again": None if status.progress else _again(status),
     }
+
+
+def _device(name: str) -> str:
+    """Or the kind of server that the model runs on."""
+    return name.upper() if name.startswith(("cpu", "cuda", "mps")) else name
 
 
 def _again(status: Status) -> str | None:
@@ -30,16 +35,20 @@ def _again(status: Status) -> str | None:
 @dataclass(frozen=True)
 class StatusView:
     host: Host
+    may_load: bool
+
+    def value(self, status: Status) -> dict[str, Any]:
+        return _shown(status) | ({} if self.may_load else {"again": None})
 
     async def follow(self) -> AsyncIterator[dict[str, Any]]:
         """Until loading has ended."""
         while True:
             status = self.host.status
-            yield status_value(status)
+            yield self.value(status)
             if status.progress is None:
                 return
             await asyncio.sleep(REFRESH_SECONDS)
 
     def try_again(self) -> None:
-        if self.host.status.fallback or self.host.status.error:
+        if self.may_load and (self.host.status.fallback or self.host.status.error):
             self.host.try_again()

@@ -1,11 +1,52 @@
-"""The files that pages have uploaded."""
+"""The files that pages have uploaded. Gradio would keep everyone's together, so this takes over its route."""
 
+import hashlib
 from pathlib import Path
 
+from gradio.route_utils import upload_fn
 from gradio.utils import get_upload_folder
+from python_multipart.exceptions import FormParserError
+from starlette.exceptions import HTTPException
+from starlette.formparsers import MultiPartException
+from starlette.requests import ClientDisconnect, Request
+from starlette.responses import JSONResponse, PlainTextResponse, Response
+from starlette.routing import Route
+
+from core.paths import erase_idle
+
+
+def tag_of(owner: str) -> str:
+    return hashlib.sha256(owner.encode()).hexdigest()[:32]
+
+
+def _folder() -> Path:
+    return Path(get_upload_folder()).resolve() / "owners"
+
+
+def is_upload_of(owner: str, path: str) -> bool:
+    return "\0" not in path and ".." not in Path(path).parts and Path(path).is_relative_to(_folder() / tag_of(owner))
 
 
 def discard_upload(path: Path) -> None:
     """So that no copy outlives its use. A page names the file, so nothing but an upload is ever deleted."""
-    if path.resolve().is_relative_to(Path(get_upload_folder()).resolve()):
+    if path.resolve().is_relative_to(_folder()):
         path.unlink(missing_ok=True)
+
+
+def expire_uploads(before: float) -> None:
+    erase_idle(_folder(), "*/*", before)
+
+
+async def _upload(request: Request) -> Response:
+    try:
+        paths, _, _ = await upload_fn(request, str(_folder() / tag_of(request.state.owner)), float("inf"), None)
+    except HTTPException as error:
+        return PlainTextResponse(error.detail, error.status_code)
+    except (MultiPartException, FormParserError, ClientDisconnect, TypeError):
+        return PlainTextResponse("The upload did not arrive whole: attach the file again.", 400)
+    except OSError as error:
+        return PlainTextResponse(f"The file cannot be saved ({error.strerror}): check its name, and the disk.", 507)
+    return JSONResponse(paths)
+
+
+UPLOAD_ROUTE = Route("/gradio_api/upload", _upload, methods=["POST"])

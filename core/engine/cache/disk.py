@@ -10,6 +10,8 @@ from safetensors import SafetensorError
 from safetensors.torch import load, save
 from torch import Tensor
 
+from core.logs import log
+
 
 class DiskCache:
     """A file is a CRC-32, then safetensors. Its time of change is when it was last used."""
@@ -26,6 +28,7 @@ class DiskCache:
             checksum, data = file.read(4), file.read()
             if checksum == _checksum(data):
                 return load(data)
+            log.warning("A file of the prompt cache was damaged. It is erased, and its prompt is read again.")
         self._remove(self._path(key))
         return None
 

@@ -1,5 +1,6 @@
 """How every kernel is compiled: once for each processor and version of the source, then read from disk."""
 
+import contextlib
 import hashlib
 import os
 from collections.abc import Callable
@@ -7,7 +8,9 @@ from pathlib import Path
 from typing import Any
 
 import numba
+from numba.core.caching import FunctionCache
 
+from core.logs import log
 from core.paths import home
 from core.weights import forms
 
@@ -22,12 +25,33 @@ def _cache_folder() -> Path:
 _CACHE = str(_cache_folder())
 
 
-def _compiler(**options: bool) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
+class _Disposable(FunctionCache):  # type: ignore[misc]
+    """A file that is damaged, or cannot be written, costs only the time to compile."""
+
+    def load_overload(self, *signature: Any) -> Any:
+        try:
+            return super().load_overload(*signature)
+        except Exception:  # whatever unpickling raises
+            log.warning("A compiled kernel's file was damaged, so it is compiled again.")
+            with contextlib.suppress(OSError):
+                self.flush()
+            return None
+
+    def save_overload(self, *compiled: Any) -> None:
+        with contextlib.suppress(Exception):
+            super().save_overload(*compiled)
+
+
+def _compiler(*, cache: bool = False, **options: bool) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
     def decorate(function: Callable[..., Any]) -> Callable[..., Any]:
         config: Any = numba.config
         others, config.CACHE_DIR = config.CACHE_DIR, _CACHE  # read here and now; other libraries keep their own
         try:
-            return numba.njit(nogil=True, fastmath=True, error_model="numpy", **options)(function)
+            kernel = numba.njit(nogil=True, fastmath=True, error_model="numpy", **options)(function)
+            if cache:
+                with contextlib.suppress(RuntimeError):  # no folder can be written
+                    kernel._cache = _Disposable(function)
+            return kernel
         finally:
             config.CACHE_DIR = others
 

@@ -11,6 +11,7 @@ from core.errors import LoadError, MediaError
 from core.media.loader import Clip, open_media
 from core.media.picture import Picture
 from core.media.sizing import Sizing
+from core.media.timeline import time_label
 from core.prompt.segments import Media, Segment, Shot, with_media
 from core.prompt.tokenizer import Tokenizer
 from core.request import Detail
@@ -52,13 +53,15 @@ class QwenEyes:
 
     def _view_clip(self, clip: Clip, detail: Detail) -> QwenView:
         assert detail.video_tokens
-        label_tokens = len(self._tokenizer.encode(_label(clip.timeline.duration) + START + END))  # digits count singly
+        label_tokens = len(
+            self._tokenizer.encode(time_label(clip.timeline.duration) + START + END)
+        )  # digits count singly
         count, size = self._sizing.clip(clip.size, clip.timeline.count(detail), detail.video_tokens, label_tokens)
         frames = list(clip.frames(clip.timeline.spread(count), size))
         frames += frames[-1:] * (len(frames) % 2)
         text, pieces = "", []
         for (early, first), (late, second) in zip(frames[::2], frames[1::2], strict=True):
-            text += _label((early + late) / 2) + self.placeholder("video")
+            text += time_label((early + late) / 2) + self.placeholder("video")
             pieces.append(self._piece("video", np.stack([first, second]), clip.attachment.digest, (early, late)))
         tokens = len(self._tokenizer.encode(text)) + sum(len(piece.tokens) - 1 for piece in pieces)
         return QwenView("video", text, pieces, tokens, clip.notes)
@@ -81,7 +84,3 @@ class QwenEyes:
             first + "".join(view.text + after for view, after in zip(views, rest, strict=True))
         )
         return with_media(tokens, set(self._pads.values()), views)
-
-
-def _label(seconds: float) -> str:
-    return f"<{seconds:.1f} seconds>"

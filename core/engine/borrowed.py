@@ -1,0 +1,104 @@
+"""The engine for a GPU that is lent for one call at a time, as on ZeroGPU.
+
+The call runs in a forked process, with its arguments and yields pickled. So the prompt is built here, the reply is
+stepped there alone and with no cache, and Stop and Answer now reach it through shared memory.
+"""
+
+import contextvars
+import mmap
+import threading
+import time
+from collections.abc import Iterator
+from dataclasses import replace
+
+from core.engine.base import Lender
+from core.engine.cache.chats import cache_folder
+from core.engine.cache.disk import DiskCache
+from core.engine.cache.store import Store
+from core.engine.front import Front
+from core.engine.scheduler import Scheduler, explained
+from core.engine.stream import Stream
+from core.errors import MullError, UnavailableError
+from core.events import Event, Finished
+from core.models.base import LoadedModel
+from core.progress import Progress
+from core.prompt.segments import Prompt
+from core.request import Request, Speed
+
+MOST_CALLS, SEND_SECONDS = 32, 0.05
+THINKING_SHARE, WRITING_SHARE = 0.5, 0.8  # of the loan, which also pays for moving the weights
+OUT_OF_TIME = "The GPU is lent for {seconds} seconds, so this reply was cut short."
+_CANCEL, _HURRY = 1, 2
+_News = tuple[list[Event], MullError | None]
+
+
+class BorrowedEngine(Front):
+    def __init__(self, loaded: LoadedModel, lender: Lender) -> None:
+        super().__init__(loaded, Store(0, DiskCache(cache_folder(), 0)))
+        self._seconds, self._lent_steps = lender.seconds, lender.lend(self._steps)
+        self._wishes, self._lock = mmap.mmap(-1, MOST_CALLS), threading.Lock()
+        self._calls: dict[int, list[Stream]] = {}  # by their byte in `_wishes`
+
+    def streams(self, request: Request) -> list[Stream]:
+        request = replace(request, speed=Speed(cache_prompt=False).over(request.speed))
+        prompt = self._intake.prompt(request)
+        streams = self._intake.job(request, prompt).streams  # so what is wrong costs nobody's quota
+        with self._lock:
+            if (slot := next((own for own in range(MOST_CALLS) if own not in self._calls), None)) is None:
+                raise UnavailableError(f"{MOST_CALLS} replies are waiting for a GPU already: try again shortly.")
+            for stream in streams:
+                stream.put(Progress(f"Waiting for a GPU: number {len(self._calls) + 1} in this Space's queue"))
+            self._calls[slot], self._wishes[slot] = streams, 0
+        visitor = contextvars.copy_context()  # the lender finds the visitor's quota in it
+        threading.Thread(target=visitor.run, args=(self._follow, request, prompt, slot), daemon=True).start()
+        return streams
+
+    def forget(self, chat: str) -> None:
+        """Nothing is cached."""
+
+    def close(self) -> None:
+        for stream in [stream for streams in list(self._calls.values()) for stream in streams]:
+            stream.cancel()
+
+    def _follow(self, request: Request, prompt: Prompt, slot: int) -> None:
+        streams = self._calls[slot]
+        try:
+            for news in self._lent_steps(request, prompt, slot):
+                for stream, (events, error) in zip(streams, news, strict=True):
+                    for event in events:
+                        stream.put(event)
+                    if error and not stream.done:
+                        stream.fail(error)
+                cancelled, hurried = all(own.cancelled for own in streams), any(own.hurried for own in streams)
+                self._wishes[slot] = _CANCEL * cancelled | _HURRY * hurried
+        except Exception as failure:
+            for stream in (stream for stream in streams if not stream.done):
+                stream.fail(explained(failure))
+        finally:
+            del self._calls[slot]
+
+    def _steps(self, request: Request, prompt: Prompt, slot: int) -> Iterator[list[_News]]:
+        """In the lent process. Yields each reply's new events, and its failure."""
+        scheduler, job = Scheduler(self._pace), self._intake.job(request, prompt)
+        scheduler.add(job)
+        start = sent_at = time.monotonic()
+        sent, short = [0] * len(job.streams), False
+        while not job.done:
+            used = (time.monotonic() - start) / self._seconds
+            for stream in job.streams:
+                short |= used > (THINKING_SHARE if stream.thinking else WRITING_SHARE)
+                stream.hurried = bool(self._wishes[slot] & _HURRY) or used > THINKING_SHARE
+                stream.cancelled = bool(self._wishes[slot] & _CANCEL) or used > WRITING_SHARE
+            scheduler.step()
+            if job.done or time.monotonic() - sent_at > SEND_SECONDS:
+                yield [
+                    ([self._noted(event) if short else event for event in stream.events[count:]], stream.error)
+                    for stream, count in zip(job.streams, sent, strict=True)
+                ]
+                sent, sent_at = [len(stream.events) for stream in job.streams], time.monotonic()
+
+    def _noted(self, event: Event) -> Event:
+        if not isinstance(event, Finished):
+            return event
+        notes = (*event.notes, OUT_OF_TIME.format(seconds=self._seconds))
+        return replace(event, notes=notes, reason="length" if event.reason == "cancelled" else event.reason)

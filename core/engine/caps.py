@@ -1,0 +1,121 @@
+"""Hold the visitors of a public server to their share, whether they come by the page, the bench or the API."""
+
+import math
+import threading
+import time
+from collections import defaultdict
+from dataclasses import replace
+from typing import Any
+
+from limits import RateLimitItemPerHour
+from limits.storage import MemoryStorage
+from limits.strategies import MovingWindowRateLimiter
+
+from core.attachment import Attachment
+from core.engine.base import Engine, ModelInfo, Wrapped
+from core.engine.stream import Stream
+from core.errors import QuotaError, SettingError
+from core.prompt.segments import Preview, Sight
+from core.request import Detail, Request, Speed, Stopping, Thinking
+
+AT_ONCE, MOST_ATTACHMENTS = 3, 20
+
+
+class Shares:
+    """An owner is `ADDRESS/VISITOR`. A new visitor costs nothing, so replies are counted for the address."""
+
+    def __init__(self, tokens: int, replies_an_hour: int) -> None:
+        self.tokens, self._rate = tokens, RateLimitItemPerHour(replies_an_hour)
+        self._limiter, self._lock = MovingWindowRateLimiter(MemoryStorage()), threading.RLock()
+        self._running = defaultdict[str, int](int)
+
+    def take(self, owner: str, replies: int) -> None:
+        address = owner.partition("/")[0]
+        with self._lock:
+            if self._running.get(owner, 0) + replies > AT_ONCE:
+                raise QuotaError(f"This public server writes {AT_ONCE} replies at once for a visitor: wait for one.")
+            if not self._limiter.hit(self._rate, address, cost=replies):
+                minutes = math.ceil((self._limiter.get_window_stats(self._rate, address).reset_time - time.time()) / 60)
+                raise QuotaError(
+                    f"This public server writes {self._rate.amount} replies an hour for each address: "
+                    f"try again in {max(minutes, 1)} min, or run Mull on your own machine."
+                )
+            self._running[owner] += replies
+
+    def give_back(self, owner: str, replies: int = 1) -> None:
+        with self._lock:
+            self._running[owner] -= replies
+            if not self._running[owner]:
+                del self._running[owner]
+
+
+class Capped(Wrapped):
+    def __init__(self, engine: Engine, shares: Shares) -> None:
+        super().__init__(engine)
+        self._shares = shares
+
+    @property
+    def info(self) -> ModelInfo:
+        return replace(self._engine.info, places=AT_ONCE - 1)  # a batch leaves one for the chat
+
+    def streams(self, request: Request) -> list[Stream]:
+        shares, owner, count = self._shares, request.owner, request.choices.count
+        for name, wanted in (("n", count), ("num_beams", request.choices.beams)):
+            if wanted > AT_ONCE:
+                raise SettingError(name, f"a public server allows at most {AT_ONCE}.")
+        if request.every_step and (request.returns.return_logits or request.returns.return_all_probs):
+            raise SettingError("stream", "a public server sends logits only for the last step: do not stream.")
+        request = self._capped(request)
+        shares.take(owner, count)
+        try:
+            streams = self._engine.streams(request)
+        except BaseException:
+            shares.give_back(owner, count)
+            raise
+        for stream in streams:
+            stream.when_done(lambda _: shares.give_back(owner))
+        return streams
+
+    def count(self, request: Request) -> int:
+        return self._engine.count(self._capped(request))
+
+    def preview(self, request: Request) -> Preview:
+        return self._engine.preview(self._capped(request))
+
+    def sight(self, attachment: Attachment, detail: Detail) -> Sight:
+        return self._engine.sight(attachment, detail.model_copy(update=self._lowered(detail)))
+
+    def _capped(self, request: Request) -> Request:
+        """Nothing of it goes to disk. Callers who share an address and have no cookie would share a cache too."""
+        if len(request.messages[-1].attachments if request.messages else ()) > MOST_ATTACHMENTS:
+            raise SettingError(
+                "messages", f"a public server takes {MOST_ATTACHMENTS} pictures, clips or scans at once."
+            )
+        most, lowered = self._shares.tokens, self._lowered(request.detail)
+        length, budget = request.stopping.max_tokens, request.thinking.reasoning_budget_tokens
+        notes = [
+            f"On this public server, a {name.partition('_')[0]} takes at most {own:,} tokens."
+            for name, own in lowered.items()
+        ]
+        if length is not None and length > most:
+            notes.append(f"On this public server, a reply takes at most {most:,} tokens.")
+        if budget is not None and not 0 <= budget <= most // 2:
+            notes.append(f"On this public server, a thought takes at most {most // 2:,} tokens.")
+        budget = budget if budget is not None and 0 <= budget <= most // 2 else most // 2
+        return replace(
+            request,
+            stopping=Stopping(max_tokens=most if length is None else min(length, most)).over(request.stopping),
+            thinking=Thinking(reasoning_budget_tokens=budget).over(request.thinking),
+            detail=request.detail.model_copy(update=lowered),
+            speed=request.speed if "/" in request.owner else Speed(cache_prompt=False).over(request.speed),
+            temporary=True,
+            notes=(*request.notes, *notes),
+        )
+
+    def _lowered(self, detail: Detail) -> dict[str, Any]:
+        usual = dict(self._engine.info.detail)
+        return {
+            name: usual[name]
+            for name in ("picture_tokens", "video_tokens")
+            if (getattr(detail, name) or 0) > usual[name]
+        }

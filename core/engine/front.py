@@ -1,0 +1,52 @@
+"""What the engines over a loaded model have in common: all that is done on the caller's thread."""
+
+from abc import ABC, abstractmethod
+
+from core.attachment import Attachment
+from core.engine.base import ModelInfo
+from core.engine.cache.store import Store
+from core.engine.intake import Intake
+from core.engine.scheduler import CPU_PACE, GPU_PACE, Pace
+from core.engine.stream import Stream, the_only
+from core.errors import memory_explained
+from core.models.base import LoadedModel
+from core.prompt.segments import Preview, Sight
+from core.request import Detail, Request
+
+
+class Front(ABC):
+    def __init__(self, loaded: LoadedModel, store: Store) -> None:
+        prompts, template = loaded.prompts, loaded.prompts.template
+        self._loaded, self.tokenizer = loaded, prompts.tokenizer
+        usual = CPU_PACE if loaded.device == "cpu" else GPU_PACE
+        self._pace = Pace(template.extras.chunk or usual.chunk, usual.drafts, template.extras.batch or usual.running)
+        ends = map(self.tokenizer.text_of, sorted(loaded.end_ids))
+        self.info = ModelInfo(
+            loaded.name, loaded.device, loaded.context, prompts.eyes is not None, template.switches_thinking,
+            loaded.sampling, loaded.detail, loaded.notes, template.source, template.shows_tools,
+            loaded.adapters.names if loaded.adapters else (), self._pace.running,
+            max(ends, key=lambda end: end in template.source, default=""), tuple(loaded.files),
+        )  # fmt: skip
+        self._intake = Intake(loaded, store, self._pace)
+
+    @abstractmethod
+    def streams(self, request: Request) -> list[Stream]: ...
+
+    def stream(self, request: Request) -> Stream:
+        return the_only(self.streams, request)
+
+    def prompt_text(self, request: Request, marker: str) -> str:
+        return self._intake.text(request, marker)
+
+    def count(self, request: Request) -> int:
+        return len(self._intake.prompt(request))
+
+    def text_tokens(self, text: str) -> int:
+        return len(self.tokenizer.encode(self.tokenizer.shield(text)))
+
+    def preview(self, request: Request) -> Preview:
+        return self._loaded.prompts.preview(self._intake.prompt(request))
+
+    @memory_explained()
+    def sight(self, attachment: Attachment, detail: Detail) -> Sight:
+        return self._loaded.prompts.sight(attachment, detail.over(self._loaded.detail))

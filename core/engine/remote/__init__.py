@@ -1,0 +1,1 @@
+"""The engine over another server that speaks OpenAI's chat protocol."""

@@ -1,0 +1,132 @@
+"""A chat in OpenAI's form. Media is decoded and sized here, so the server only ever gets small PNGs."""
+
+import base64
+import io
+import json
+import math
+import re
+import threading
+from collections import deque
+from collections.abc import Sequence
+from dataclasses import dataclass
+from itertools import count
+from typing import Any
+
+from cachetools import LRUCache, cachedmethod
+from PIL import Image
+
+from core.attachment import Attachment
+from core.errors import MediaError
+from core.media.loader import open_media
+from core.media.picture import Picture
+from core.media.sizing import Sizing
+from core.media.timeline import time_label
+from core.prompt.segments import Shot, Sight
+from core.prompt.tokenizer import cleaned
+from core.reply.reasoning import split_reasoning
+from core.request import Detail, Message
+
+DECODED_BYTES, LABEL_TOKENS, BYTES_PER_TOKEN = 128_000_000, 10, 3.5
+_CONTROL = re.compile(r"<(?=\|[^\s|<>]+\|>|/?(?:think|tool_call|tool_response)>|__media)")
+_SIZING = Sizing()
+
+
+def shielded(text: str) -> str:
+    """The server would read a typed control token as a real one, so it gets a zero-width space."""
+    return _CONTROL.sub("<\u200b", cleaned(text))
+
+
+def estimated_tokens(text: str) -> int:
+    return math.ceil(len(text.encode(errors="replace")) / BYTES_PER_TOKEN)
+
+
+@dataclass(frozen=True)
+class Seen:
+    sight: Sight
+    parts: Sequence[dict[str, Any]]
+
+    @property
+    def nbytes(self) -> int:
+        return sum(3 * shot.frames[0].nbytes for shot in self.sight.shots)  # with its PNG in base64
+
+
+class Messages:
+    def __init__(self, *, sees: bool) -> None:
+        self._sees, self._lock = sees, threading.Lock()
+        self._decoded = LRUCache[Any, Seen](DECODED_BYTES, lambda seen: seen.nbytes)
+
+    @cachedmethod(
+        lambda self: self._decoded,
+        key=lambda _, attachment, detail: (attachment.identity, attachment.name, detail),
+        lock=lambda self: self._lock,
+    )
+    def seen(self, attachment: Attachment, detail: Detail) -> Seen:
+        """Servers differ in what they make of a video, so a clip goes as pictures, each after its time."""
+        if not self._sees:
+            raise MediaError(f"The model's server cannot see {attachment.name}: leave it out, or give it its mmproj.")
+        if isinstance(media := open_media(attachment), Picture):
+            size = _SIZING.picture(media.size, media.budget(detail))
+            shots = [Shot([media.pixels(size)], (), _SIZING.tokens(size), _SIZING.unit)]
+        else:  # each frame costs what a pair does here
+            assert detail.video_tokens
+            doubled, size = _SIZING.clip(
+                media.size, 2 * media.timeline.count(detail), detail.video_tokens, LABEL_TOKENS
+            )
+            frames = media.frames(media.timeline.spread(doubled // 2), size)
+            shots = [Shot([pixels], (time,), _SIZING.tokens(size), _SIZING.unit) for time, pixels in frames]
+        parts = [part for shot in shots for part in (*(_text(time_label(at)) for at in shot.times), _picture(shot))]
+        return Seen(
+            Sight(sum(shot.tokens + LABEL_TOKENS * len(shot.times) for shot in shots), shots, media.notes), parts
+        )
+
+    def written(self, messages: Sequence[Message], detail: Detail) -> list[dict[str, Any]]:
+        """Each result of a tool answers the oldest call that has none yet."""
+        written, numbers, unanswered = [], count(), deque[str]()
+        for message in _with_one_system(messages):
+            own: dict[str, Any] = {"role": message.role, "content": shielded(message.text)}
+            if message.attachments:
+                own["content"] = [
+                    piece
+                    for part in message.parts
+                    for piece in ([_text(part)] if isinstance(part, str) else self.seen(part, detail).parts)
+                ]
+            elif message.role == "assistant":
+                known = message.reasoning is not None
+                thought, answer = (message.reasoning, message.text) if known else split_reasoning(message.text)
+                own |= {"content": shielded(answer)} | ({"reasoning_content": shielded(thought)} if thought else {})
+            if message.tool_calls:
+                unanswered = deque(f"call{next(numbers):05}" for _ in message.tool_calls)
+                own["tool_calls"] = [
+                    {
+                        "id": name,
+                        "type": "function",
+                        "function": {"name": call.name, "arguments": _json(call.arguments)},
+                    }
+                    for name, call in zip(unanswered, message.tool_calls, strict=True)
+                ]
+            if message.role == "tool":
+                own["tool_call_id"] = unanswered.popleft() if unanswered else f"call{next(numbers):05}"
+            written.append(own)
+        return written
+
+
+def _with_one_system(messages: Sequence[Message]) -> list[Message]:
+    """Qwen3.5's template takes only one, at the start."""
+    system = "\n\n".join(message.text for message in messages if message.role == "system")
+    return [*[Message("system", system)] * bool(system), *(own for own in messages if own.role != "system")]
+
+
+def _json(value: Any) -> str:
+    return shielded(json.dumps(value, ensure_ascii=False))
+
+
+def _text(text: str) -> dict[str, Any]:
+    return {"type": "text", "text": shielded(text)}
+
+
+def _picture(shot: Shot) -> dict[str, Any]:
+    Image.fromarray(shot.frames[0]).save(file := io.BytesIO(), "PNG", compress_level=1)
+    return {
+        "type": "image_url",
+        "image_url": {"url": f"data:image/png;base64,{base64.b64encode(file.getvalue()).decode()}"},
+    }

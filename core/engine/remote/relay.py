@@ -1,0 +1,227 @@
+"""One reply: from the server's chunks to our events.
+
+The text goes through the same reader as a local model's, so stops, loops and inline tags are handled alike.
+"""
+
+import asyncio
+import time
+from collections import defaultdict
+from collections.abc import Sequence
+from contextlib import aclosing
+
+from core.engine.remote.body import refused_field
+from core.engine.remote.messages import shielded
+from core.engine.remote.server import MALFORMED, Json, Served, Server, cut_off, not_understood, reasoning_in
+from core.engine.stream import Stream
+from core.errors import MullError, RequestError, timed_out
+from core.events import Event, Finished, Reason, Reasoning, Timings, Token, ToolCall, Usage
+from core.progress import Progress
+from core.reply.calls import CallParser
+from core.reply.reader import ReplyReader, style_for
+from core.reply.reasoning import CLOSE, OPEN, ReasoningParser
+from core.reply.stops import StopStrings
+from core.reply.tools import functions_of, read_json
+from core.request import Request
+from core.sampling.budget import CIRCLING, SPENT
+
+WATCH_SECONDS = 0.05
+GRACE_TOKENS = 16  # past the budget, for a server that closes the thought itself
+UNTHOUGHT = "The model's server cannot go on from a thought, so the answer was written without it."
+
+
+class Echo:
+    """Drops a text from the start of a stream, if the stream repeats it."""
+
+    def __init__(self, text: str = "") -> None:
+        self._text, self._held = text.strip(), ""
+
+    def feed(self, piece: str) -> str:
+        if not self._text:
+            return piece
+        self._held += piece
+        if (start := self._held.lstrip()) != self._text and self._text.startswith(start):
+            return ""
+        text, self._text = self._text, ""
+        return start.removeprefix(text) if start.startswith(text) else self._held
+
+
+class Relay:
+    def __init__(
+        self, server: Server, served: Served, request: Request, body: Json, stream: Stream, notes: Sequence[str],
+        *, arrived: float,
+    ) -> None:  # fmt: skip
+        self._server, self._served, self._request, self._body, self.stream = server, served, request, body, stream
+        self._notes, self._arrived, self._sent, self._first = list(notes), arrived, time.perf_counter(), 0.0
+        self._messages, self._begun = body["messages"], dict[str, str]()
+        if self._messages[-1]["role"] == "assistant" and "tool_calls" not in self._messages[-1]:
+            *self._messages, self._begun = self._messages
+        wanted, functions = request.thinking.enable_thinking, functions_of(request.offered_tools)
+        inline = served.hides_opening and (served.thinks_unasked if wanted is None else wanted)
+        skip = request.structure.tool_call_message_extract_strategy == "skip_on_failure"
+        self._reader = ReplyReader(
+            ReasoningParser(thinking=inline and not self._begun.get("content"), begun=bool(self._begun)),
+            StopStrings(request.stopping.stop or (), keep=bool(request.stopping.print_stop_words)),
+            CallParser(functions, skip_failures=skip) if functions else None,
+            style=style_for(request.thinking.reasoning_format),
+        )
+        self._calls = defaultdict[int, Json](lambda: {"name": "", "arguments": ""})
+        self._apart = False  # whether the thought that is open came in a field of its own
+        self._written = self._earlier = self._thought = self._cached = 0  # tokens
+        self._reason: str | None = None
+
+    async def run(self) -> None:
+        """The stream always ends, and keeps what came."""
+        self.stream.put(Progress("Waiting for the model's server"))
+        try:
+            await self._watched(self._continuing(self._begun) if self._begun else self._body)
+            if self._reason is None and self._reader.thinking and not self.stream.cancelled:
+                await self._watched(self._closing(), closable=False)
+            self._finish()
+        except (MullError, *MALFORMED) as error:
+            self._say(self._reader.finish())
+            self.stream.fail(error if isinstance(error, MullError) else not_understood())
+
+    async def _watched(self, body: Json, *, closable: bool = True) -> None:
+        """Stop must not wait for a server that is silent."""
+        reading, limit = asyncio.create_task(self._read(body, closable)), self._request.stopping.timeout_ms or 0
+        try:
+            while not self.stream.cancelled and not (closable and self.stream.hurried and self._reader.thinking):
+                if 0 < limit < 1000 * (time.perf_counter() - self._arrived):
+                    raise timed_out(limit)
+                if (await asyncio.wait([reading], timeout=WATCH_SECONDS))[0]:
+                    return reading.result()
+        finally:
+            reading.cancel()
+            await asyncio.gather(reading, return_exceptions=True)
+
+    async def _read(self, body: Json, closable: bool) -> None:
+        begun = body["messages"][-1] if body.get("continue_final_message") and self._served.dialect.echoes else {}
+        echoes = Echo(begun.get("reasoning_content", "")), Echo(begun.get("content", ""))
+        try:
+            async with aclosing(self._server.chunks(body)) as chunks:
+                async for chunk in chunks:
+                    self._take(chunk, *echoes)
+                    if self._reader.stops.found or (closable and self._must_close()):
+                        return
+        except RequestError as error:
+            if not (refused := refused_field(body, self._served, str(error))):
+                raise
+            if refused[0] != "reasoning_budget_tokens":  # which is then kept to from here
+                self._notes.append(f"{refused[0]} has no effect: the model's server refuses it.")
+            self._body = _without(self._body, refused[1])
+            return await self._read(_without(body, refused[1]), closable)
+        if self._reason is None:
+            raise cut_off()
+
+    def _take(self, chunk: Json, thought_echo: Echo, answer_echo: Echo) -> None:
+        choice = (chunk.get("choices") or [{}])[0]
+        delta, thinking = choice.get("delta") or {}, self._reader.thinking
+        thought, answer = thought_echo.feed(reasoning_in(delta)), answer_echo.feed(delta.get("content") or "")
+        text = ""
+        if thought and not self._reader.answering:
+            text, self._apart = OPEN * (not thinking) + thought, True
+        if self._apart and (answer or delta.get("tool_calls")):
+            text, self._apart = text + CLOSE, False
+        for call in delta.get("tool_calls") or ():
+            for key, piece in (call.get("function") or {}).items():
+                self._calls[call.get("index", 0)][key] += piece or ""
+        if text or answer or delta.get("tool_calls"):
+            self._first, self._written = self._first or time.perf_counter(), self._written + 1
+            self._say(self._reader.feed((text + answer).encode(errors="replace")))
+        if self._request.returns.top_logprobs is not None:
+            self._say([self._token(entry) for entry in (choice.get("logprobs") or {}).get("content") or ()])
+        self._count(chunk.get("usage") or {}, chunk.get("timings") or {})
+        self._thought = self._written if self._reader.thinking else self._thought
+        self._reason = choice.get("finish_reason") or self._reason
+
+    def _count(self, usage: Json, timings: Json) -> None:
+        """Until the server says otherwise, a chunk is a token."""
+        if (written := usage.get("completion_tokens", timings.get("predicted_n"))) is not None:
+            self._written = self._earlier + written
+        if not self._earlier and (
+            read := usage.get("prompt_tokens") or timings.get("prompt_n", 0) + timings.get("cache_n", 0)
+        ):
+            self.stream.prompt_tokens = read
+            self._cached = (usage.get("prompt_tokens_details") or {}).get("cached_tokens") or timings.get("cache_n", 0)
+
+    def _token(self, entry: Json) -> Token:
+        """Some servers give no ids, and their tokens are numbered downwards from -1."""
+        spelt: dict[int, bytes] = {}
+
+        def numbered(own: Json) -> tuple[int, float]:
+            number = own.get("id", -1 - len(spelt))
+            spelt[number] = bytes(own.get("bytes") or own["token"].encode(errors="replace"))
+            return number, own["logprob"]
+
+        chosen, runners_up = numbered(entry), (entry.get("top_logprobs") or [])[: self._request.returns.top_logprobs]
+        top = [chosen if own["token"] == entry["token"] else numbered(own) for own in runners_up]
+        return Token(*chosen, top, self._reader.answering, spelt=spelt)
+
+    def _must_close(self) -> bool:
+        thinking, grace = self._request.thinking, GRACE_TOKENS * ("thinking_token_budget" in self._body)
+        circling = self._reader.watch.circling and thinking.loop_watch is not False
+        budget = -1 if thinking.reasoning_budget_tokens is None else thinking.reasoning_budget_tokens
+        if not self._reader.thinking or self._reason or not (circling or 0 <= budget <= self._written - grace):
+            return False
+        if (most := self._body.get("max_tokens")) is not None and self._written >= most:
+            return False
+        self._notes.append(CIRCLING if circling else SPENT)
+        return True
+
+    def _closing(self) -> Json:
+        """Close the thought, and give the request for the answer."""
+        self._say(self._reader.feed(CLOSE.encode()))
+        self._earlier, self._apart = self._written, False
+        if "max_tokens" in self._body:
+            self._body["max_tokens"] = max(self._body["max_tokens"] - self._written, 1)
+        thought = self._begun.get("reasoning_content", "") + shielded(self.stream.text(Reasoning))
+        if self._served.dialect.continues_thought:
+            return self._continuing({"role": "assistant", "reasoning_content": thought, "content": ""}, closed=True)
+        self._notes.append(UNTHOUGHT)
+        return _unthinking(self._body) | {"messages": self._messages}
+
+    def _continuing(self, begun: Json, *, closed: bool = False) -> Json:
+        dialect, answering = self._served.dialect, closed or bool(begun["content"])
+        if not answering and not dialect.continues_thought:
+            self._notes.append("The model's server cannot go on from a thought, so it began a new one.")
+            return self._body | {"messages": self._messages}
+        if dialect.echoes:
+            body, part = self._body, "content" if answering else "reasoning_content"
+        else:
+            body, part = _unthinking(self._body) if answering else self._body, ""
+        more = {"continue_final_message": part or True, "add_generation_prompt": False}
+        return body | more | {"messages": [*self._messages, begun]}
+
+    def _finish(self) -> None:
+        self._say(self._reader.finish())
+        reader, now = self._reader, time.perf_counter()
+        reason: Reason = "length" if self._reason == "length" else "stop"
+        if self._reason == "abort" or (self._reason is None and not reader.stops.found):
+            reason = "cancelled"
+        if reason == "stop":
+            self._say([_call(own) for own in self._calls.values()])
+            reason = "tool_calls" if self._calls or (reader.calls and reader.calls.calls) else reason
+        private = self._served.dialect.salts or not self._request.owner  # or the count could be another's prompt
+        usage = Usage(self.stream.prompt_tokens, self._cached * private, self._written, self._thought)
+        first = self._first or now
+        timings = Timings(first - self._arrived, first - self._sent, now - first, self._sent - self._arrived)
+        self.stream.put(Finished(reason, usage, timings, tuple(self._notes), reader.stops.found))
+
+    def _say(self, events: Sequence[Event]) -> None:
+        for event in events:
+            self.stream.put(event)
+
+
+def _without(body: Json, field: str) -> Json:
+    return {name: value for name, value in body.items() if name not in (field, f"top_{field}" * (field == "logprobs"))}
+
+
+def _unthinking(body: Json) -> Json:
+    variables = body.get("chat_template_kwargs", {}) | {"enable_thinking": False}
+    return _without(body, "thinking_token_budget") | {"chat_template_kwargs": variables}
+
+
+def _call(call: Json) -> ToolCall:
+    if not isinstance(arguments := read_json(call["arguments"] or "{}"), dict):
+        raise ValueError("a call's arguments are no object")
+    return ToolCall(call["name"], arguments)

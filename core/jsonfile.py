@@ -1,0 +1,43 @@
+"""A small JSON file in `MULL_HOME`, which several processes may change."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Generic, TypeVar
+
+from filelock import FileLock
+from pydantic import BaseModel, ValidationError
+
+from core.errors import MullError
+from core.paths import home
+
+T = TypeVar("T", bound=BaseModel)
+
+
+@dataclass(frozen=True)
+class JsonFile(Generic[T]):
+    name: str
+    kind: type[T]
+    loss: str  # what follows if it cannot be read
+
+    def read(self) -> T:
+        try:
+            return self.kind.model_validate_json((home() / self.name).read_bytes())
+        except FileNotFoundError:
+            return self.kind()
+        except (OSError, ValidationError) as error:
+            raise MullError(f"{home() / self.name} cannot be read, so {self.loss}: mend or delete it.") from error
+
+    @contextmanager
+    def changing(self) -> Iterator[T]:
+        """The file is whole whenever the process dies, and two processes lose none of each other's changes."""
+        path = home() / self.name
+        try:
+            path.parent.mkdir(parents=True, exist_ok=True)
+            with FileLock(path.with_suffix(".lock")):
+                yield (contents := self.read())
+                (partial := path.with_suffix(".part")).touch(mode=0o600)
+                partial.write_text(contents.model_dump_json(indent=1), encoding="utf-8")
+                partial.replace(path)
+        except OSError as error:
+            raise MullError(f"{path} cannot be saved ({error.strerror}): check the disk's free space.") from error

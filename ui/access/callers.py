@@ -1,0 +1,80 @@
+"""Whose request it is. An owner is a text that chats, files, runs and cached prompts are kept under."""
+
+import hashlib
+import ipaddress
+import secrets
+from contextlib import suppress
+
+from itsdangerous import BadData, URLSafeTimedSerializer
+from starlette.exceptions import HTTPException
+from starlette.requests import Request
+
+from core.accounts import read_accounts
+from core.settings import ServerSettings
+
+COOKIE_SECONDS, USER = 30 * 24 * 3600, "user:"
+
+
+def address_of(request: Request) -> str:
+    """One home has a whole /64 of IPv6. Behind a trusted proxy, uvicorn has put the visitor's address here."""
+    host = request.client.host if request.client else ""
+    with suppress(ValueError):
+        address = ipaddress.IPv6Address(host)
+        return str(address.ipv4_mapped or ipaddress.IPv6Address(int(address) >> 64 << 64))
+    return host.replace("/", "")
+
+
+class Callers:
+    def __init__(self, settings: ServerSettings) -> None:
+        self._settings, self._visitors = settings, URLSafeTimedSerializer(secrets.token_hex())
+        self._cookie = f"mull-{settings.port}"  # a browser sends a host's cookies to all its ports
+
+    def by_key(self, request: Request) -> str | None:
+        sent = request.headers.get("authorization", "").partition(" ")[2].strip().encode("latin-1")
+        known = any(secrets.compare_digest(sent, key.encode()) for key in self._settings.api_keys)
+        return f"key:{hashlib.sha256(sent).hexdigest()[:32]}/" if known else None
+
+    def of_api(self, request: Request) -> str:
+        if owner := self.by_key(request):
+            return owner
+        if self._settings.api_keys:
+            raise HTTPException(401, "The API key is missing or wrong: send it as `Authorization: Bearer KEY`.")
+        if self._settings.sign_in:
+            raise HTTPException(401, "With --sign-in the API is closed until Mull is started with --api-key too.")
+        return address_of(request) if self._settings.public else ""
+
+    def of_page(self, request: Request) -> str | None:
+        """None for a stranger."""
+        cookie = request.cookies.get(self._cookie, "")
+        with suppress(BadData):
+            if self._settings.public:
+                return self._visitors.loads(cookie)
+            if not self._settings.sign_in:
+                return ""
+            accounts = read_accounts()
+            name, salt = URLSafeTimedSerializer(accounts.secret).loads(cookie, max_age=COOKIE_SECONDS)
+            if name in accounts.users and accounts.users[name].salt == salt:
+                return USER + name
+        return None
+
+    def visitor_cookie(self, request: Request) -> str:
+        """A Space is shown in a frame of another site, where only a partitioned cookie is kept."""
+        value = self._visitors.dumps(f"{address_of(request)}/{secrets.token_hex(16)}")
+        return self._header(request, value, "None; Partitioned" if _secure(request) else "Lax")
+
+    def user_cookie(self, request: Request, name: str | None) -> str:
+        """With no name, it signs out."""
+        if name is None:
+            return self._header(request, "", "Lax; Max-Age=0")
+        accounts = read_accounts()
+        value = URLSafeTimedSerializer(accounts.secret).dumps([name, accounts.users[name].salt])
+        return self._header(request, value, f"Lax; Max-Age={COOKIE_SECONDS}")
+
+    def _header(self, request: Request, value: str, same_site: str) -> str:
+        """Starlette writes `Partitioned` only from Python 3.14."""
+        secure = "; Secure" * _secure(request)
+        return f"{self._cookie}={value}; Path={self._settings.root_path}/; HttpOnly{secure}; SameSite={same_site}"
+
+
+def _secure(request: Request) -> bool:
+    return request.headers.get("x-forwarded-proto", request.scope["scheme"]).startswith("https")

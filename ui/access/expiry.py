@@ -1,0 +1,30 @@
+"""A public server erases what its visitors leave."""
+
+import threading
+import time
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
+
+from core.errors import MullError
+from core.logs import log
+
+
+@contextmanager
+def expiring(seconds: float, erasers: Iterable[Callable[[float], object]]) -> Iterator[None]:
+    """Each eraser is told, again and again, the time before which a thing is too old."""
+    ended = threading.Event()
+
+    def work() -> None:
+        while not ended.wait(min(seconds / 10, 30)):
+            for erase in erasers:
+                try:
+                    erase(time.time() - seconds)
+                except (MullError, OSError) as error:
+                    log.warning("What has expired could not be erased", exc_info=error)
+
+    (thread := threading.Thread(target=work, name="expiry", daemon=True)).start()
+    try:
+        yield
+    finally:
+        ended.set()
+        thread.join()

@@ -1,0 +1,99 @@
+"""`mull` with no command."""
+
+import contextlib
+import os
+import signal
+import time
+from collections.abc import Callable, Iterator
+from typing import Annotated, Any
+
+import typer
+from filelock import FileLock, Timeout
+
+from core import VERSION
+from core.engine.base import Lender
+from core.engine.host import Host
+from core.errors import LoadError, UnavailableError
+from core.paths import home, scratch
+from core.settings import ModelSettings, ServerSettings
+from ui.cli.terminal import console, load
+
+PUBLIC_CONTEXT, LOAN_SECONDS = 8192, 60
+
+
+def serve(
+    model: ModelSettings,
+    server: ServerSettings,
+    version: Annotated[bool, typer.Option("--version", help="Print the version, and quit.")] = False,
+) -> None:
+    """Chat with Qwen3.5 about pictures and videos. With no command, serves the page and the API.
+
+    Each flag can also be set in the environment, as MULL_MODEL, MULL_PORT and so on.
+    """
+    if version:
+        return print(f"Mull {VERSION}")
+    os.environ.setdefault("GRADIO_TEMP_DIR", str(scratch() / "uploads"))  # so that what is never sent is erased too
+    lender = _zero_gpu() if os.environ.get("SPACES_ZERO_GPU", "").lower() in ("1", "t", "true") else None
+    from ui.server import check_server, serving
+
+    check_server(server)
+    if server.public and "context" not in model.model_fields_set:
+        model = model.model_copy(update={"context": PUBLIC_CONTEXT})
+    host = Host(model, lender)
+    if lender:  # which takes the weights when the server starts
+        host.load_on_this_thread()
+        if host.status.error:
+            raise LoadError(host.status.error)
+    signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that the cache is written then too
+    with contextlib.suppress(KeyboardInterrupt), _telling_of_another(), serving(host, server) as address:
+        console.print(f"Mull is at {address} and its API at {address}v1. Press Ctrl-C to quit.")
+        try:
+            if not lender:
+                _load(host, fatal=bool(model.model) or not server.own_machine)
+            if info := host.status.model:  # unless another was chosen on the page meanwhile
+                console.print(f"{info.name} is ready.")
+            while True:
+                time.sleep(3600)
+        except KeyboardInterrupt:
+            console.print("Stopping. Replies under way are saved as far as they came.")
+
+
+def _load(host: Host, *, fatal: bool) -> None:
+    try:
+        load(host)
+    except LoadError as error:
+        if fatal:
+            raise
+        console.print(str(error), style="red")  # the page says so too, and offers to try again
+
+
+@contextlib.contextmanager
+def _telling_of_another() -> Iterator[None]:
+    with contextlib.ExitStack() as held:
+        try:
+            held.enter_context(FileLock(home() / "locks" / "serving", blocking=False))
+        except Timeout:
+            shared = "They share chats and settings; a reply streams only in the one that writes it."
+            console.print(f"Another Mull is using {home()}. {shared}", style="yellow")
+        except OSError:
+            pass  # the store of chats says what is wrong with the folder
+        yield
+
+
+def _zero_gpu() -> Lender:
+    os.environ["TOKENIZERS_PARALLELISM"] = "false"  # its threads would not survive the fork
+    import spaces  # before anything starts CUDA
+    from gradio import Error
+
+    def lend(steps: Callable[..., Iterator[Any]]) -> Callable[..., Iterator[Any]]:
+        on_gpu = spaces.GPU(duration=LOAN_SECONDS)(steps)
+
+        def explained(*arguments: Any) -> Iterator[Any]:
+            try:
+                yield from on_gpu(*arguments)
+            except Error as error:
+                raise UnavailableError(f"No GPU was lent: {error.message}") from error
+
+        return explained
+
+    return Lender(lend, LOAN_SECONDS)
