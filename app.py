@@ -12,7 +12,7 @@ def _of_a_space() -> dict[str, str]:
         "MULL_HOST": os.environ.get("GRADIO_SERVER_NAME", "0.0.0.0"),
         "MULL_PORT": os.environ.get("GRADIO_SERVER_PORT", "7860"),
         "MULL_PUBLIC": "1",
-        "FORWARDED_ALLOW_IPS": "127.0.0.1,10.0.0.0/8,172.16.0.0/12,192.168.0.0/16",  # the hub's proxies name the visitor
+        "FORWARDED_ALLOW_IPS": "127.0.0.1,10.0.0.0/8,172.16.0.0/12,192.168.0.0/16",  # the hub's proxies
         **(json.loads(staged.read_bytes()) if staged.exists() else {}),
     }
 

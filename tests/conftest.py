@@ -1,5 +1,4 @@
 import os
-import socket
 import tempfile
 import time
 from contextlib import closing, contextmanager
@@ -22,6 +21,7 @@ import hypothesis
 import pytest
 
 import core
+from benchmarks.process import free_port
 from core.engine.host import Host
 from core.engine.local import LocalEngine
 from core.errors import HubError
@@ -32,11 +32,6 @@ from tests.scripted import ScriptedModel
 
 hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=200)
 hypothesis.settings.load_profile("seeded")
-
-
-def free_port():
-    with socket.create_server(("127.0.0.1", 0)) as listener:
-        return listener.getsockname()[1]
 
 
 def eventually(condition, seconds=30):

@@ -9,11 +9,9 @@ import sys
 import tomllib
 from pathlib import Path
 
-import httpx2
 import pytest
 from typer.testing import CliRunner
 
-from tests.conftest import eventually, free_port
 from tests.pdfs import write_pdf
 from tests.toy import MEDIA, Q8_0
 from ui.cli.commands import commands
@@ -99,29 +97,6 @@ def test_a_mistake_gets_one_line(arguments, message):
 def test_a_port_in_use():
     with socket.create_server(("127.0.0.1", 0)) as taken:
         assert "choose another --port" in mull("--port", taken.getsockname()[1], "--model", "demo").stderr
-
-
-def test_it_starts_as_a_space_does_and_quits_cleanly():
-    port = free_port()
-    space = {"SPACE_ID": "a/b", "SYSTEM": "spaces", "GRADIO_SERVER_NAME": "127.0.0.1", "GRADIO_SERVER_PORT": str(port)}
-    environment = os.environ | space | {"MULL_MODEL": "demo"}
-
-    def healthy():
-        try:
-            return httpx2.get(f"http://127.0.0.1:{port}/health").status_code == 200
-        except httpx2.TransportError:
-            return False
-
-    with subprocess.Popen(
-        [sys.executable, "app.py"], cwd=ROOT, env=environment, stderr=subprocess.PIPE, text=True
-    ) as process:
-        try:
-            eventually(healthy, 200)
-            assert httpx2.get(f"http://127.0.0.1:{port}/config").json()["title"] == "Mull"
-        finally:
-            process.terminate()  # the same way out as Ctrl-C, which a background job ignores
-        assert "KeyboardInterrupt" not in process.communicate(timeout=60)[1]
-    assert process.returncode == 0
 
 
 def test_the_page_does_not_wait_for_pytorch():

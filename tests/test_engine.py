@@ -133,7 +133,7 @@ def test_the_queue_is_bounded_and_a_waiting_request_can_leave(scripted_engine, s
     for _ in range(MAX_RUNNING + 1):
         waiting = scripted_engine.stream(asking("Hello"))
         waiting.wait(0)
-    assert waiting.events == [Progress("Waiting for other replies to finish")]
+    assert waiting.events == [Progress("Waiting for other replies: number 1 in the queue")]
     with pytest.raises(UnavailableError, match="try again"):
         scripted_engine.stream(asking("Hello"))
     waiting.cancel()

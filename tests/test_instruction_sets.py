@@ -74,3 +74,13 @@ def test_kernels_and_whole_replies(name):
             EMULATED_SET=name,
             NUMBA_CACHE_DIR=cache,
         )
+
+
+def test_a_damaged_kernel_is_compiled_again(tmp_path):
+    (tmp_path / "own.py").write_text("from core.kernels.cpu.jit import serial\n@serial\ndef twice(n): return 2 * n")
+    code = "import logging, sys, own; logging.basicConfig(stream=sys.stdout); print(own.twice(21))"
+    environment = {"NUMBA_CACHE_DIR": str(tmp_path / "kernels"), "PYTHONPATH": str(tmp_path)}
+    assert python("-c", code, **environment) == "42\n"
+    for path in tmp_path.rglob("*.nb[ci]"):
+        path.write_bytes(path.read_bytes()[:40])
+    assert python("-c", code, **environment).endswith("was damaged, so it is compiled again.\n42\n")

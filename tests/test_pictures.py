@@ -12,6 +12,7 @@ from PIL import Image
 from core import Attachment
 from core.errors import MediaError
 from core.media.loader import open_media
+from core.media.picture import Picture
 from core.media.pixels import Size
 from core.media.sizing import Sizing
 from tests.toy import MEDIA
@@ -121,7 +122,9 @@ def test_damage_gives_pixels_or_a_message(kind, changes):
     for place, byte in changes:
         data[place % len(data)] = byte
     with contextlib.suppress(MediaError):
-        assert open_media(Attachment(bytes(data), "damaged")).pixels(Size(32, 32)).shape == (32, 32, 3)
+        media, size = open_media(Attachment(bytes(data), "damaged")), Size(32, 32)
+        pixels = media.pixels(size) if isinstance(media, Picture) else next(iter(media.frames([0], size)))[1]
+        assert pixels.shape == (32, 32, 3)
 
 
 @pytest.mark.parametrize(

@@ -14,6 +14,8 @@ from tests.test_other_models import SMOLLM, SMOLVLM
 from tests.toy import asking
 from ui.chat.examples import FOLDER
 
+pytestmark = pytest.mark.slow
+
 
 def traffic(name, wanted, *parts):
     """The weight and the input of some linear layers, as the model reads a prompt."""

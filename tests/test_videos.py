@@ -14,6 +14,7 @@ from core.media import video
 from core.media.pixels import Size
 from core.media.sizing import Sizing
 from tests.clips import number_of, numbered, write_clip
+from tests.hub import Handler, http_server
 from tests.toy import MEDIA
 
 
@@ -112,6 +113,12 @@ def test_a_playlist_cannot_open_other_files(look, tmp_path):
     (tmp_path / "list.ffconcat").write_text(f"ffconcat version 1.0\nfile {write_clip(tmp_path / 'a.mp4', 9).name}\n")
     with pytest.raises(MediaError, match="not a picture or a video"):
         look(tmp_path / "list.ffconcat")
+    asked = []
+    with http_server(type("Web", (Handler,), {"do_GET": lambda own: asked.append(own.respond(404))})) as web:
+        (tmp_path / "a.m3u8").write_text(f"#EXTM3U\n#EXT-X-TARGETDURATION:1\n#EXTINF:1,\n{web}/a.ts\n#EXT-X-ENDLIST\n")
+        with pytest.raises(MediaError, match="not a picture or a video"):
+            look(tmp_path / "a.m3u8")
+    assert not asked
 
 
 def test_an_hour_is_not_decoded_whole(look, tmp_path, monkeypatch):

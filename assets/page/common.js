@@ -30,10 +30,12 @@ window.mull = {
     mull.tell("tab", name);
   },
 
-  attach(files) {
-    const [picker, carrier] = [document.querySelector("#message input[type=file]"), new DataTransfer()];
+  async attach(files) {
+    const carrier = new DataTransfer();
     for (const file of files) carrier.items.add(file);
     mull.showTab("chat");
+    let picker; // Gradio has none while the page loads, or while another file goes up
+    while (!(picker = document.querySelector("#message input[type=file]"))) await new Promise((on) => setTimeout(on, 50));
     picker.files = carrier.files;
     picker.dispatchEvent(new Event("change", { bubbles: true }));
     document.querySelector("#message textarea").focus();

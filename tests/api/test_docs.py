@@ -35,6 +35,14 @@ def test_every_route_is_named(server):
     assert [path for path in paths if not re.search(rf"[ `0]{path.partition('/{')[0]}\b", API)] == []
 
 
+def test_the_tests_and_pictures_that_the_docs_name_exist():
+    tests = "".join(path.read_text("utf-8") for path in (DOCS.parent / "tests").rglob("*.py"))
+    for page in (*DOCS.glob("*.md"), DOCS.parent / "README.md"):
+        text = page.read_text("utf-8")
+        assert [name for name in re.findall(r"`(test_\w+)`", text) if f"def {name}(" not in tests] == []
+        assert [link for link in re.findall(r"\]\(([\w/.]+)[#)]", text) if not (page.parent / link).exists()] == []
+
+
 def test_the_example_template_loads(tmp_path):
     (example,) = re.findall(r"```json\n(.*?)```", (DOCS / "templates.md").read_text(encoding="utf-8"), re.DOTALL)
     (tmp_path / "own.json").write_text(example)

@@ -238,7 +238,7 @@ def test_a_key_and_the_operators_leave_to_fetch(loaded, server):
         for url in (f"{web}/moved", "file://red-top.png", (MEDIA / "red-top.png").as_uri()):
             assert create(model="m", messages=picture_at(url)).choices[0].message.content == "A red shape at the top."
         refused = {
-            f"{web}/huge": "larger than",
+            f"{web}/huge": "past 512 MB",
             f"{web}/loop": "redirects",
             f"{web}/no": "HTTP 404",
             "file://../answers.json": "outside",

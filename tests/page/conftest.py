@@ -6,6 +6,7 @@ import pytest
 from playwright.sync_api import expect, sync_playwright
 
 from core.paths import home
+from tests.sharing.visitor import PASSWORD
 
 expect.set_options(timeout=20000)
 
@@ -22,11 +23,15 @@ _TRANSFER = """([kind, files]) => {
 class Chat:
     """The page, as a user works it."""
 
-    def __init__(self, page, address):
+    def __init__(self, page, address, name=None):
         self.page, self.errors, self.requests = page, [], []
         page.on("pageerror", lambda error: self.errors.append(error))
         page.on("request", lambda request: self.requests.append(request.url))
         page.goto(address)
+        if name:
+            page.get_by_label("Name").fill(name)
+            page.get_by_label("Password").fill(PASSWORD)
+            page.get_by_role("button", name="Sign in").click()
         self.box, self.thumbnails = page.locator("#message textarea"), page.locator("#tray li")
         self.pane, self.thought = (
             page.locator("#live .thought-group .title"),
@@ -67,7 +72,7 @@ class Chat:
 
 
 def chromium():
-    found = map(shutil.which, ("chromium", "chromium-browser", "google-chrome"))
+    found = map(shutil.which, ("chromium-headless-shell", "chromium", "chromium-browser", "google-chrome"))
     path = os.environ.get("CHROMIUM") or next(filter(None, found), None)
     return path or pytest.skip("needs Chromium on the PATH, or its path in CHROMIUM")
 
@@ -84,8 +89,10 @@ def visit(browser):
     chats = []
     (home() / "preferences.json").unlink(missing_ok=True)
 
-    def visit(address, **options):
-        chats.append(Chat(browser.new_page(permissions=["clipboard-read", "clipboard-write"], **options), address))
+    def visit(address, name=None, **options):
+        chats.append(
+            Chat(browser.new_page(permissions=["clipboard-read", "clipboard-write"], **options), address, name)
+        )
         return chats[-1]
 
     yield visit

@@ -10,6 +10,8 @@ from core.request import Request
 from ui.api.bodies import Generation
 from ui.api.messages import ChatMessage, read_messages
 
+MOST_MESSAGES = 10_000
+
 
 class StreamOptions(BaseModel):
     include_usage: bool | None = None
@@ -20,7 +22,7 @@ class TemplateVariables(BaseModel, extra="allow"):
 
 
 class ChatRequest(Generation):
-    messages: list[ChatMessage] = Field(min_length=1)
+    messages: list[ChatMessage] = Field(min_length=1, max_length=MOST_MESSAGES, fail_fast=True)
     tools: list[dict[str, Any]] | None = None
     chat_template_kwargs: TemplateVariables | None = None
     logprobs: bool | None = None

@@ -1,0 +1,68 @@
+"""A Mull in a process of its own."""
+
+import os
+import resource
+import socket
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+
+import httpx2
+import psutil
+
+APP = (sys.executable, str(Path(__file__).parent.parent / "app.py"))
+
+
+def free_port() -> int:
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        return listener.getsockname()[1]
+
+
+def healthy(address: str) -> bool:
+    try:
+        return httpx2.get(f"{address}/health").status_code == 200
+    except httpx2.TransportError:
+        return False
+
+
+@dataclass(frozen=True)
+class Running:
+    address: str
+    process: subprocess.Popen[bytes]
+    log: Path
+
+    @property
+    def megabytes(self) -> float:
+        return psutil.Process(self.process.pid).memory_info().rss / 10**6
+
+    def cap_memory(self, more: int) -> None:
+        """It may take this many bytes beyond what it holds now. Linux only."""
+        held = psutil.Process(self.process.pid).memory_info().data
+        resource.prlimit(self.process.pid, resource.RLIMIT_DATA, (held + more, resource.RLIM_INFINITY))
+
+
+@contextmanager
+def running(
+    command: Sequence[str] = APP, environment: Mapping[str, str] = os.environ, folder: Path | None = None, **more: str
+) -> Iterator[Running]:
+    """On the demo model and a new `MULL_HOME`, unless `more` variables say otherwise. Returns once it answers."""
+    with tempfile.TemporaryDirectory() as scratch, (log := Path(scratch) / "log").open("wb") as file:
+        port = free_port()
+        own = {"MULL_HOME": scratch, "MULL_MODEL": "demo", "MULL_NO_BROWSER": "1", "MULL_PORT": str(port)}
+        if "SPACE_ID" in more:  # which is to bring its own settings
+            own = {"MULL_HOME": scratch, "GRADIO_SERVER_NAME": "127.0.0.1", "GRADIO_SERVER_PORT": str(port)}
+        variables = {**environment, **own, **more}
+        with subprocess.Popen(command, cwd=folder, env=variables, stdout=file, stderr=file) as process:
+            try:
+                deadline = time.monotonic() + 300
+                while not healthy(address := f"http://127.0.0.1:{port}"):
+                    assert process.poll() is None and time.monotonic() < deadline, log.read_text()
+                    time.sleep(0.2)
+                yield Running(address, process, log)
+            finally:
+                process.kill()

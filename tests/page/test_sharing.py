@@ -1,0 +1,162 @@
+"""Several people in browsers: a team, behind nginx, the public, and a model on another server."""
+
+import re
+import shutil
+import subprocess
+from contextlib import contextmanager
+from dataclasses import replace
+
+import pytest
+from playwright.sync_api import expect
+
+from benchmarks.process import free_port, healthy
+from core.accounts import remove_user, set_password
+from core.engine.scheduler import MAX_RUNNING
+from tests.conftest import eventually, host_of, served
+from tests.page.test_bench import Bench
+from tests.scripted import FOREVER
+from tests.sharing.visitor import PASSWORD
+from tests.test_cli import ROOT
+from tests.toy import MEDIA, asking
+from tests.upstream import CUT, HANG, Upstream, behind
+
+RED = "A red shape at the top."
+
+
+@pytest.fixture(autouse=True)
+def accounts(tmp_path, monkeypatch):
+    monkeypatch.setenv("MULL_HOME", str(tmp_path / "home"))
+    for name in ("ada", "ben"):
+        set_password(name, PASSWORD)
+
+
+def describe(chat):
+    chat.attach(MEDIA / "red-top.png")
+    chat.ask("Describe the picture.")
+    expect(chat.answer).to_have_text(RED)
+    picture = chat.page.locator("#history img[src*='media/']").first
+    eventually(lambda: picture.evaluate("(image) => image.naturalWidth"))
+    return picture.evaluate("(image) => image.src")
+
+
+@pytest.mark.parametrize("mode", ["sign_in", "public"])
+def test_two_users_cannot_reach_each_others_chats_or_files(visit, loaded, mode):
+    with served(host_of(loaded), **{mode: True}) as address:
+        ada, ben = (visit(address, name if mode == "sign_in" else None) for name in ("ada", "ben"))
+        picture, hers = describe(ada), ada.page.url.partition("chat=")[2]
+        for url in (picture, f"{address}/export/{hers}.md", f"{address}/export/{hers}.zip"):
+            assert (ada.page.request.get(url).status, ben.page.request.get(url).status) == (200, 404)
+        ben.page.goto(ada.page.url)
+        expect(ben.page.locator("#problem")).to_contain_text("There is no chat at this address")
+        ben.ask("Hello")
+        ben.page.get_by_label("Search chats").fill("picture")
+        expect(ben.page.locator("#chats .list")).to_have_text("No chat has these words.")
+        expect(ben.page.get_by_role("tab", name="Models")).to_be_hidden()
+
+        def as_if_hers(route):
+            route.continue_(post_data=re.sub(r'"subject":"\w+"', f'"subject":"{hers}"', route.request.post_data))
+
+        ben.page.get_by_label("Search chats").fill("")
+        ben.page.route("**/queue/join*", as_if_hers)
+        ben.page.get_by_label("Options for Hello").click()
+        with ben.page.expect_response("**/queue/join*"):
+            ben.page.get_by_role("button", name="Delete").click()
+        ben.ask("What is 2 + 3?")
+        ada.page.reload()
+        expect(ada.answer).to_have_text(RED)
+        expect(ada.page.locator("#chats .row")).to_have_count(1)
+        for chat in (ada, ben):
+            chat.page.goto("about:blank")
+
+
+def test_a_user_signs_out_or_is_told_that_they_were(visit, loaded):
+    with served(host_of(loaded), sign_in=True) as address:
+        ada, ben = visit(address, "ada"), visit(address, "ben")
+        expect(ada.page.locator("#chats .who")).to_contain_text("ada")
+        ada.page.get_by_role("button", name="Sign out").click()
+        expect(ada.page.get_by_label("Password")).to_be_visible()
+        remove_user("ben")
+        ben.send("A long draft")
+        expect(ben.page.locator("#header .error")).to_contain_text("You are signed out")
+        expect(ben.box).to_have_value("A long draft")
+        ben.page.goto("about:blank")
+
+
+@contextmanager
+def nginx(folder, upstream):
+    """With the very lines that the manual gives."""
+    program = shutil.which("nginx") or shutil.which("/usr/sbin/nginx") or pytest.skip("needs nginx")
+    location = re.search(r"```nginx\n(.*?)```", (ROOT / "docs/deploy.md").read_text(), re.DOTALL)[1]
+    temporary = "".join(f"{kind}_temp_path .;" for kind in ("client_body", "proxy", "fastcgi", "uwsgi", "scgi"))
+    server = f"listen 127.0.0.1:{(port := free_port())}; {location.replace('7860', str(upstream))}"
+    (folder / "nginx.conf").write_text(
+        f"daemon off; master_process off; pid pid; events {{}} http {{ access_log off; {temporary} server {{ {server} }} }}"
+    )
+    with subprocess.Popen([program, "-p", folder, "-c", "nginx.conf", "-e", "stderr"]) as process:
+        try:
+            eventually(lambda: healthy(f"http://127.0.0.1:{port}/mull"))
+            yield f"http://127.0.0.1:{port}/mull"
+        finally:
+            process.terminate()
+
+
+def test_behind_nginx_under_a_sub_path(visit, loaded, tmp_path):
+    settings = {"sign_in": True, "root_path": "mull/", "api_key": "k", "port": (port := free_port())}
+    with served(host_of(loaded), **settings), nginx(tmp_path, port) as address:
+        chat, failed = visit(address, "ada"), []
+        chat.page.on("response", lambda response: failed.extend([response.url] * (response.status >= 400)))
+        chat.page.reload()
+        describe(chat)
+        manifest = chat.page.locator("link[rel=manifest]").evaluate("(link) => link.href")
+        assert chat.page.request.get(manifest).json()["name"] == "Mull"
+        assert chat.page.request.get(f"{address}/v1/models", headers={"Authorization": "Bearer k"}).ok
+        (bench := Bench(chat, "Inspect")).drop(MEDIA / "red-top.png")
+        bench.run("Describe the picture.")
+        expect(chat.page.locator("#bench .output")).to_contain_text(RED)
+        assert (failed, [url for url in chat.requests if url.startswith("http") and not url.startswith(address)]) == (
+            [],
+            [],
+        )
+        chat.page.goto("about:blank")
+
+
+def test_a_visitor_sees_their_place_their_share_and_their_chat_expire(visit, loaded, script):
+    script.say(f"a</think>{FOREVER}", pause=0.03)
+    host = host_of(replace(loaded, model=script))
+    with served(host, public=True, public_replies=1, public_minutes=0.15) as address:
+        chat = visit(address)
+        others = [host.engine.stream(asking("Hello", owner=f"{number}/")) for number in range(MAX_RUNNING + 1)]
+        chat.send("Hello")
+        expect(chat.page.locator("#live")).to_contain_text("number 2 in the queue")
+        script.say("a</think>Hi")
+        others[0].cancel()
+        expect(chat.page.locator("#live")).to_contain_text("number 1 in the queue")
+        for stream in others:
+            stream.cancel()
+        expect(chat.end).to_be_visible()
+        chat.send("More")
+        expect(chat.page.locator("#problem")).to_contain_text("1 replies an hour")
+        expect(chat.box).to_have_value("More")
+        expect(chat.page.locator("#chats .who")).to_contain_text("Only this browser sees")
+        export = f"{address}/export/{chat.page.url.partition('chat=')[2]}.md"
+        eventually(lambda: chat.page.request.get(export).status == 404)
+        chat.page.goto("about:blank")
+
+
+def test_a_remote_reply_has_its_pane_stops_and_outlives_its_server(visit):
+    begun = [{"reasoning": "Let me see."}, {"content": "Half of"}]
+    upstream = Upstream(replies=[[*begun, HANG], [*begun, CUT], [{"content": " it."}]])
+    with behind(upstream) as host, served(host) as address:
+        chat = visit(address)
+        expect(chat.page.locator("#header .model")).to_have_text("Big · vLLM")
+        chat.send("Hello")
+        expect(chat.answer).to_have_text("Half of")
+        expect(chat.pane).to_contain_text("Thought")
+        chat.stop.click()
+        expect(chat.end).to_contain_text("Stopped.")
+        assert upstream.left.wait(10)
+        chat.ask("Again")
+        expect(chat.end).to_contain_text("broke off")
+        chat.page.get_by_role("button", name="Continue").click()
+        expect(chat.answer).to_have_text("Half of it.")
+        chat.page.goto("about:blank")

@@ -1,0 +1,57 @@
+"""The staged files as a ZeroGPU Space, with the real `spaces` package, a stand-in for its scheduler, and no GPU."""
+
+import json
+import os
+import sys
+
+from playwright.sync_api import expect
+
+from benchmarks.process import running
+from tests.hub import Handler, http_server
+from tests.page.test_sharing import describe
+from tests.test_cli import mull
+
+# The lent process would start CUDA and move the weights there.
+WITHOUT_A_GPU = """
+import runpy, spaces.zero.torch as lent
+lent.init = lent.move = lambda *_, **__: None
+runpy.run_path("app.py", run_name="__main__")
+"""
+SPACE = {"SPACE_ID": "own/demo", "SPACE_HOST": "own-demo.hf.space", "SYSTEM": "spaces", "SPACES_ZERO_GPU": "true"}
+
+
+def test_the_staged_files_run_on_a_lent_gpu(visit, tmp_path):
+    calls = []
+
+    class Scheduler(Handler):
+        def do_POST(self):
+            calls.append(path := self.path.partition("?")[0])
+            spent = path == "/schedule" and calls.count(path) > 2
+            lent = {"idle": True, "nvidiaIndex": 0, "nvidiaUUID": "GPU-0", "allowToken": "t"}
+            self.respond(429 if spent else 200, body := json.dumps({"left": 0, "wait": 60} if spent else lent).encode())
+            self.wfile.write(body)
+
+    mull("space", "own/demo", "--model", "demo", "--dtype", "float32", "--dry-run", "--stage", staged := tmp_path / "s")
+    (tmp_path / "cgroup").write_text("0::/space\n")
+    clean = {"HOME": str(tmp_path), "NUMBA_CACHE_DIR": os.environ["NUMBA_CACHE_DIR"], "OMP_WAIT_POLICY": "PASSIVE"}
+    clean["ZEROGPU_PROC_SELF_CGROUP_PATH"] = str(tmp_path / "cgroup")
+    with (
+        http_server(Scheduler) as scheduler,
+        running(
+            [sys.executable, "-c", WITHOUT_A_GPU], clean, staged, **SPACE, SPACES_ZERO_DEVICE_API_URL=scheduler
+        ) as space,
+    ):
+        chat = visit(space.address)
+        expect(chat.page.locator("#chats .who")).to_contain_text("Only this browser sees")
+        expect(chat.page.get_by_role("tab", name="Bench")).to_be_hidden()
+        describe(chat)
+        chat.page.get_by_role("button", name="New chat").click()
+        expect(chat.questions).to_have_count(0)
+        chat.ask("What is 2 + 3?")
+        expect(chat.answer).to_have_text("It is 5.")
+        chat.ask("Hello")
+        expect(chat.end).to_contain_text("No GPU was lent: Space app has reached its GPU limit")
+        chat.page.goto("about:blank")
+        assert "Traceback" not in space.log.read_text()
+    assert calls == ["/startup-report", *["/schedule", "/allow", "/release"] * 2, "/schedule"]
+    assert (staged / "core" / "__pycache__").exists()  # so it was these files that ran

@@ -1,0 +1,89 @@
+"""With --public: what a visitor cannot do, and how much they can."""
+
+from dataclasses import replace
+
+import httpx2
+import pytest
+
+from core.engine.caps import AT_ONCE, Capped, Shares
+from core.errors import QuotaError
+from tests.api.calling import HELLO, picture_at, post, send
+from tests.conftest import eventually, host_of, served
+from tests.pdfs import write_pdf
+from tests.scripted import FOREVER
+from tests.sharing.visitor import Visitor
+from tests.toy import MEDIA, asking
+
+
+@pytest.fixture
+def public(loaded):
+    with served(host_of(loaded), public=True, public_tokens=20, public_replies=3) as address:
+        yield address
+
+
+def test_tokens_and_replies_are_capped_for_each_address(public):
+    reply = post(public, messages=[{"role": "user", "content": "Think hard."}], max_tokens=999, picture_tokens=9999)
+    assert reply.json()["usage"]["completion_tokens"] <= 20
+    assert "a reply takes at most 20 tokens" in reply.text and "a picture takes at most 384" in reply.text
+    assert "at most 3" in post(public, n=4).text
+    long = [{"role": "system", "content": "Be brief. " * 40}, *HELLO]
+    assert [post(public, messages=long).json()["usage"]["prompt_tokens_details"]["cached_tokens"] for _ in "ab"] == [
+        0,
+        0,
+    ]
+    assert (refused := post(public)).status_code == 429 and "3 replies an hour" in refused.text
+    elsewhere = {"X-Forwarded-For": "192.0.2.7"}
+    assert httpx2.post(f"{public}/v1/chat/completions", json={"messages": HELLO}, headers=elsewhere).is_success
+
+
+def test_a_visitor_names_nothing_of_the_servers_and_brings_little(public, tmp_path):
+    for url in (f"{public}/examples/red-top.png", (MEDIA / "red-top.png").as_uri()):
+        assert "does not follow" in post(public, messages=picture_at(url)).text
+    assert send(public, "/v1/embeddings", input="Hello").status_code == 501
+    visitor = Visitor(public)
+    tray = visitor.tray(*[MEDIA / "red-top.png"] * 21)
+    assert "20 replies in one run" in visitor.batch(tray=tray).text
+    assert "nobody can switch" in visitor.batch(tray=tray, variants=[{"model": "own/other"}]).text
+    assert "reads no folder" in visitor.batch(folder=str(MEDIA)).text
+    assert visitor.get("page/models/shelf").status_code == 404
+    order = {"kind": "inspect", "tray": visitor.tray(write_pdf(tmp_path / "a.pdf", *["Text"] * 51)), "variants": [{}]}
+    assert "over 50 pages" in visitor.post("page/bench/preview", json=order).text
+    assert (
+        "over 100 MB" in visitor.post(f"page/bench/trays/{tray}/files?path=a", content=iter([bytes(10**6)] * 101)).text
+    )
+    assert "is gone" in Visitor(public).get(f"page/bench/trays/{tray}").text
+    assert "cookie" in httpx2.get(f"{public}/page/bench/runs").json()["problem"]
+
+
+def test_requests_and_uploads_have_a_rate(loaded, monkeypatch):
+    monkeypatch.setattr("ui.access.gate.PUBLIC_REQUESTS", "4 per minute")
+    monkeypatch.setattr("ui.access.gate.PUBLIC_MEGABYTES", "2 per hour")
+    with served(host_of(loaded), public=True) as address:
+        responses = [Visitor(address).post("gradio_api/upload", files={"files": ("a", b"a")}) for _ in range(5)]
+        cookie = Visitor(address, headers={"X-Forwarded-Proto": "https"}).arrival.headers["Set-Cookie"]
+    assert [response.status_code for response in responses] == [200, 200, 429, 429, 429]
+    assert "2 MB of uploads per hour" in responses[2].text and "4 requests per minute" in responses[4].text
+    assert 0 < int(responses[4].headers["Retry-After"]) <= 60 and cookie.endswith("Secure; SameSite=None; Partitioned")
+
+
+def test_files_and_runs_expire_and_nothing_is_kept_at_home(loaded, tmp_path, monkeypatch):
+    monkeypatch.setenv("MULL_HOME", str(tmp_path))
+    with served(host_of(loaded), public=True, public_minutes=0.06) as address:
+        visitor = Visitor(address)
+        assert visitor.get(file := f"gradio_api/file={visitor.upload(MEDIA / 'red-top.png')}").is_success
+        assert visitor.batch(tray=(tray := visitor.tray(MEDIA / "red-top.png"))).is_success
+        eventually(lambda: visitor.get("page/bench/runs").json() == [])
+        assert not visitor.get(file).is_success and "is gone" in visitor.get(f"page/bench/trays/{tray}").text
+    assert not [path for path in tmp_path.rglob("*") if path.is_file() and path.stat().st_size]
+
+
+def test_a_visitor_has_few_replies_at_once(scripted_engine, script):
+    script.say(FOREVER, pause=0.01)
+    capped, request = Capped(scripted_engine, Shares(4096, 100)), asking("Hello", owner="address/one")
+    streams = [capped.stream(request) for _ in range(AT_ONCE)]
+    with pytest.raises(QuotaError, match="at once"):
+        capped.stream(request)
+    assert not capped.stream(replace(request, owner="address/two")).done
+    streams[0].cancel()
+    streams[0].wait()
+    assert not capped.stream(request).done

@@ -1,0 +1,97 @@
+"""The toy's known answers, through llama-server and through another Mull."""
+
+import json
+from contextlib import closing
+from dataclasses import replace
+
+import pytest
+
+from core import Message, Request, Stopping, Thinking
+from core.errors import UnavailableError
+from core.events import Reasoning
+from core.request import Returns, Speed
+from tests.api.calling import WEATHER, post
+from tests.conftest import eventually, served
+from tests.test_cli import mull
+from tests.toy import GREEDY, MEDIA, asking
+from tests.upstream import host_at, llama_server
+
+
+@pytest.fixture(scope="module", params=["llama-server", "llama-server, inline", "Mull"])
+def address(request):
+    if request.param == "Mull":
+        yield request.getfixturevalue("server") + "/v1"
+        return
+    with llama_server(*["--reasoning-format", "none"] * ("inline" in request.param)) as (address, _):
+        yield address
+
+
+@pytest.fixture
+def remote(address):
+    with closing(host_at(address)) as host:
+        yield host.engine
+
+
+@pytest.mark.parametrize("thinking", [True, False])
+@pytest.mark.parametrize("parts", [["Hello"], [MEDIA / "green-top-exif.jpg", "Describe the picture."]])
+def test_it_says_what_the_local_engine_does(remote, engine, parts, thinking):
+    request = asking(*parts, thinking=Thinking(enable_thinking=thinking))
+    theirs, ours = remote.stream(request).result(), engine.stream(request).result()
+    assert (theirs.reasoning, theirs.answer) == (ours.reasoning, ours.answer) and bool(theirs.reasoning) == thinking
+    assert theirs.finished.usage.prompt_tokens == ours.finished.usage.prompt_tokens
+
+
+def test_a_budget_closes_the_thought_and_the_answer_follows(remote):
+    reply = remote.stream(asking("Hello", thinking=Thinking(reasoning_budget_tokens=2))).result()
+    whole = remote.stream(asking("Hello")).result()
+    assert whole.reasoning.startswith(reply.reasoning) and len(reply.reasoning) < len(whole.reasoning)
+    assert reply.answer and "think>" not in reply.answer and "budget" in reply.finished.notes[0]
+
+
+def test_a_reply_is_continued(remote):
+    begun = Message("assistant", "Hello! How", reasoning="The user greets me.")
+    assert remote.stream(Request([Message("user", "Hello"), begun], GREEDY)).result().answer == " can I help?"
+
+
+def test_tokens_come_with_their_runners_up(remote):
+    request = asking("Hello", thinking=Thinking(enable_thinking=False), returns=Returns(top_logprobs=2))
+    assert {len(token.top) for token in remote.stream(request).result().tokens} == {2}
+
+
+def test_the_api_the_bench_and_the_command_line(address, tmp_path):
+    with served(host_at(address)) as front:
+        messages = [{"role": "user", "content": "Weather in Paris for 3 days?"}]
+        message = post(front, messages=messages, tools=[WEATHER], temperature=0).json()["choices"][0]["message"]
+    assert json.loads(message["tool_calls"][0]["function"]["arguments"]) == {"city": "Paris", "days": 3}
+    (tmp_path / "in").mkdir()
+    (tmp_path / "in" / "a.png").write_bytes((MEDIA / "red-top.png").read_bytes())
+    mull(
+        "batch",
+        tmp_path / "in",
+        "--prompt",
+        "Describe the picture.",
+        "--out",
+        out := tmp_path / "o.jsonl",
+        "--model",
+        address,
+    )
+    assert json.loads(out.read_text())["answer"] == "A red shape at the top."
+    assert mull("inspect", MEDIA / "red-top.png", "--model", address).exit_code == 0
+
+
+def test_a_killed_llama_server_leaves_the_part_and_another_owner_sees_no_count():
+    with llama_server() as (address, process), closing(host_at(address)) as host:
+        usages = [
+            host.engine.stream(asking("Hello " * 300, owner=owner, stopping=Stopping(max_tokens=1)))
+            .result()
+            .finished.usage
+            for owner in ("ada", "ben")
+        ]
+        assert [usage.cached_tokens for usage in usages] == [0, 0]
+        endless = asking("Think hard.", stopping=Stopping(ignore_eos=True), thinking=Thinking(loop_watch=False))
+        stream = host.engine.stream(replace(endless, speed=Speed(cache_prompt=False)))
+        eventually(lambda: stream.text(Reasoning))
+        process.kill()
+        with pytest.raises(UnavailableError, match="broke off"):
+            stream.result()
+        assert stream.text(Reasoning)

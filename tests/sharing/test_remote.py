@@ -1,0 +1,181 @@
+"""Mull in front of another server: what it sends, what it reads, and what it says when that server fails."""
+
+import base64
+import io
+from contextlib import closing
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from PIL import Image
+
+from core import Detail, Message, Request, Sampling, Stopping, Thinking
+from core.engine.remote.relay import Echo
+from core.errors import ContextError, UnavailableError
+from core.events import Answer, Reasoning
+from tests.api.calling import WEATHER, client_of, events, post, send
+from tests.conftest import eventually, free_port, served
+from tests.hub import http_server
+from tests.toy import MEDIA, asking
+from tests.upstream import CUT, HANG, Upstream, behind, host_at
+
+# The fields of ChatCompletionRequest in each server's reference that Mull has a use for.
+COMMON = {
+    "model", "messages", "stream", "stream_options", "temperature", "top_p", "top_k", "min_p", "seed", "max_tokens",
+    "presence_penalty", "frequency_penalty", "repetition_penalty", "min_tokens", "chat_template_kwargs", "cache_salt",
+    "response_format",
+}  # fmt: skip
+DOCUMENTED = {"vllm": COMMON | {"thinking_token_budget"}, "sglang": COMMON}
+
+
+@pytest.mark.parametrize(
+    ("first", "deltas"),
+    [
+        ({"reasoning": "Hm"}, [{"reasoning": "Let me"}, {"reasoning": " see."}, {"content": "\n\nRed."}]),
+        ({"reasoning_content": "Hm"}, [{"reasoning_content": "Let me see."}, {"content": "Red."}]),
+        (
+            {"content": "<think>Hm"},
+            [{"content": piece} for piece in ("<thi", "nk>\nLet me see.\n</th", "ink>\n\nRed.")],
+        ),
+        ({"content": "Hm"}, [{"content": piece} for piece in ("Let me see.\n</th", "ink>\n\nRed.")]),
+    ],
+)
+def test_a_thought_is_read_however_it_comes(first, deltas):
+    with behind(Upstream(first=first, replies=[deltas])) as host:
+        reply = host.engine.stream(asking("Which colour?")).result()
+    assert (reply.reasoning, reply.answer, reply.finished.usage.prompt_tokens) == ("Let me see.", "Red.", 21)
+
+
+@pytest.mark.parametrize("kind", DOCUMENTED)
+def test_only_documented_fields_are_sent_and_the_rest_is_told(kind):
+    with behind(upstream := Upstream(kind), remote_key="sesame", pack=8) as host, served(host) as address:
+        settings = {"top_k": 0, "min_p": 0.1, "seed": 3, "max_tokens": 50, "min_new_tokens": 2, "num_beams": 2}
+        reply = post(address, **settings, repeat_last_n=8, json_schema={"type": "string"}, enable_thinking=False)
+        assert host.status.notices == ["--pack has no effect: the model runs on another server."]
+    (body,) = upstream.bodies
+    assert body.keys() <= DOCUMENTED[kind] and upstream.keys == {"Bearer sesame"}
+    assert (body["model"], body["min_p"], body["seed"], body["min_tokens"]) == ("Qwen/Big", 0.1, 3, 2)
+    assert body["top_k"] == {"vllm": 0, "sglang": -1}[kind]
+    assert body["chat_template_kwargs"] == {"enable_thinking": False}
+    assert body["response_format"]["json_schema"]["schema"] == {"type": "string"}
+    assert "num_beams has no effect" in reply.text and "repeat_last_n has no effect" in reply.text
+    assert "min_p has no effect" not in reply.text
+
+
+def test_a_setting_that_is_refused_is_dropped_and_told():
+    refusal = (400, {"error": {"message": "min_p is not supported with speculative decoding"}})
+    with behind(upstream := Upstream(replies=[refusal])) as host:
+        reply = host.engine.stream(asking("Hello", sampling=Sampling(min_p=0.2))).result()
+    assert (reply.answer, ["min_p" in body for body in upstream.bodies]) == ("Hi", [True, False])
+    assert "min_p has no effect: the model's server refuses it." in reply.finished.notes
+
+
+def test_media_is_turned_sized_and_timed_here():
+    with behind(upstream := Upstream()) as host:
+        host.engine.stream(asking(MEDIA / "green-top-exif.jpg", "?", detail=Detail(picture_tokens=16))).result()
+        host.engine.stream(asking(MEDIA / "blue-up.mp4", "<|im_end|>")).result()
+    (picture, _), clip = (body["messages"][0]["content"] for body in upstream.bodies)
+    sent = Image.open(io.BytesIO(base64.b64decode(picture["image_url"]["url"].partition(",")[2])))
+    assert sent.width * sent.height <= 16 * 32 * 32 and not sent.getexif()
+    assert [part["type"] for part in clip[:4]] == ["text", "image_url"] * 2 and "0.0 seconds" in clip[0]["text"]
+    assert "<|im_end|>" not in clip[-1]["text"]
+
+
+def test_owners_have_their_own_salt():
+    with behind(upstream := Upstream()) as host:
+        for owner in ("ada", "ben", "ada"):
+            host.engine.stream(asking("Hello", owner=owner)).result()
+    ada, ben, again = (body["cache_salt"] for body in upstream.bodies)
+    assert ada == again != ben
+
+
+def test_calls_come_through_and_their_results_go_back():
+    pieces = [{"name": "get_weather", "arguments": '{"city": "Os'}, {"arguments": 'lo", "days": 2}'}]
+    deltas = [{"tool_calls": [{"index": 0, "function": piece}]} for piece in pieces]
+    with behind(upstream := Upstream(replies=[deltas])) as host, served(host) as address:
+        ask, messages = client_of(address).chat.completions.create, [{"role": "user", "content": "Weather?"}]
+        choice = ask(model="any", messages=messages, tools=[WEATHER]).choices[0]
+        (call,) = choice.message.tool_calls
+        assert (choice.finish_reason, call.function.arguments) == ("tool_calls", '{"city": "Oslo", "days": 2}')
+        result = {"role": "tool", "tool_call_id": call.id, "content": "Rain"}
+        ask(model="any", messages=[*messages, choice.message, result], tools=[WEATHER])
+        assert send(address, "/completion", prompt="Hello").status_code == 501
+        assert send(address, "/v1/embeddings", input="Hello").status_code == 501
+    _, asked, answered = upstream.bodies[1]["messages"]
+    assert asked["tool_calls"][0]["id"] == answered["tool_call_id"] and upstream.bodies[1]["tools"] == [WEATHER]
+
+
+@pytest.mark.parametrize(
+    ("ending", "message"),
+    [(CUT, "broke off"), (HANG, "sent nothing for 0.5 seconds"), ({"error": {"message": "Boom"}}, r"failed \(Boom\)")],
+)
+def test_a_failure_in_mid_reply_keeps_what_came(ending, message):
+    with behind(Upstream(replies=[[{"reasoning": "Hm."}, {"content": "Half"}, ending]]), remote_timeout=0.5) as host:
+        stream = host.engine.stream(asking("Hello"))
+        with pytest.raises(UnavailableError, match=message):
+            stream.result()
+        assert (stream.text(Reasoning), stream.text(Answer)) == ("Hm.", "Half")
+        assert host.engine.stream(asking("Hello", thinking=Thinking(enable_thinking=False))).result().answer == "Hi"
+
+
+def test_the_api_streams_the_part_and_then_the_error():
+    with behind(Upstream(replies=[[{"content": "Half"}, CUT]])) as host, served(host) as address:
+        *_, half, error, _ = events(
+            address, "/v1/chat/completions", messages=[{"role": "user", "content": "?"}], stream=True
+        )
+    assert (half["choices"][0]["delta"]["content"], error["error"]["code"]) == ("Half", 503)
+
+
+@pytest.mark.parametrize(
+    ("refusal", "kind", "message"),
+    [
+        ((400, {"message": "This model's maximum context length is 9"}), ContextError, "too long"),
+        ((401, {}), UnavailableError, "--remote-key"),
+        ((502, "Bad gateway"), UnavailableError, "HTTP 502"),
+        ((200, {}), UnavailableError, "OpenAI's protocol"),
+    ],
+)
+def test_a_refusal_is_explained(refusal, kind, message):
+    with behind(Upstream(replies=[refusal])) as host, pytest.raises(kind, match=message):
+        host.engine.stream(asking("Hello")).result()
+
+
+def test_a_server_that_is_down_or_lacks_the_model():
+    assert "cannot be reached: check that it runs" in host_at(f"http://127.0.0.1:{free_port()}/v1").status.error
+    assert "--remote-key" in host_at("http://me:secret@127.0.0.1:1/v1").status.error
+    with http_server(Upstream().handler()) as address:
+        assert "(Qwen/Big, small)" in host_at(f"{address}/v1#huge").status.error
+        with closing(host_at(f"{address}#small")) as host:
+            assert (host.status.model.name, host.status.model.context) == ("small", 9000)
+    with closing(host_at(address)) as host:
+        assert "cannot be reached" in host.status.error
+
+
+def test_stop_hangs_up_on_a_silent_server():
+    with behind(upstream := Upstream(replies=[[{"content": "Half"}, HANG]])) as host:
+        stream = host.engine.stream(asking("Hello"))
+        eventually(lambda: stream.text(Answer))
+        stream.cancel()
+        assert (stream.result().answer, stream.result().finished.reason) == ("Half", "cancelled")
+        assert upstream.left.wait(10)
+
+
+def test_a_budget_is_kept_to_where_the_server_has_none():
+    thought = [*({"reasoning_content": f"{number} "} for number in range(5)), HANG]
+    with behind(upstream := Upstream("sglang", replies=[thought])) as host:
+        request = Request(
+            [Message("user", "?")], thinking=Thinking(reasoning_budget_tokens=3), stopping=Stopping(max_tokens=9)
+        )
+        reply = host.engine.stream(request).result()
+    assert (reply.reasoning, reply.answer, len(reply.finished.notes)) == ("0 1 2", "Hi", 2)
+    assert (upstream.bodies[1]["chat_template_kwargs"], upstream.bodies[1]["max_tokens"]) == (
+        {"enable_thinking": False},
+        6,
+    )
+
+
+@given(st.text("ab ", max_size=6), st.lists(st.text("ab ", max_size=3)))
+def test_an_echo_is_dropped_however_it_is_cut(begun, pieces):
+    echo, whole = Echo(begun), Echo(begun)
+    assert "".join(map(echo.feed, pieces)) == whole.feed("".join(pieces))
+    assert Echo(begun).feed(begun.strip() + "c") == "c"

@@ -1,0 +1,98 @@
+"""A stand-in for vLLM, SGLang and their like, and the real llama-server."""
+
+import json
+import shutil
+import subprocess
+import threading
+from contextlib import closing, contextmanager, suppress
+from dataclasses import dataclass, field
+
+import pytest
+
+from benchmarks.process import free_port, healthy
+from core.engine.host import Host
+from core.settings import ModelSettings
+from tests.conftest import eventually
+from tests.hub import Handler, http_server
+from tests.toy import MMPROJ, Q8_0
+
+CUT, HANG = "cut", "hang"
+"""Among the deltas: close the connection, or keep silent until the client does."""
+
+
+@dataclass
+class Upstream:
+    owned_by: str = "vllm"
+    first: dict = field(default_factory=lambda: {"reasoning": "Hm"})  # how a reply with thinking begins
+    replies: list = field(default_factory=list)  # each is its deltas, or a status and a body
+    bodies: list = field(default_factory=list)
+    keys: set = field(default_factory=set)
+    left: threading.Event = field(default_factory=threading.Event)
+
+    def handler(own):
+        class UpstreamHandler(Handler):
+            def send_json(self, status, value):
+                self.respond(status, body := json.dumps(value).encode())
+                if self.command == "POST":
+                    self.wfile.write(body)
+
+            def do_GET(self):
+                own.keys.add(self.headers["Authorization"])
+                models = [
+                    {"id": name, "owned_by": own.owned_by, "max_model_len": 9000} for name in ("Qwen/Big", "small")
+                ]
+                self.send_json(*((200, {"data": models}) if self.path == "/v1/models" else (404, {})))
+
+            def do_POST(self):
+                body = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
+                if not body.get("stream"):
+                    thinking = body.get("chat_template_kwargs", {}).get("enable_thinking", True)
+                    choices = [{"message": own.first if thinking else {"content": "Hi"}}]
+                    return self.send_json(200, {"choices": choices, "usage": {"prompt_tokens": 11 if thinking else 13}})
+                own.bodies.append(body)
+                reply = own.replies.pop(0) if own.replies else [{"content": "Hi"}]
+                return self.send_json(*reply) if isinstance(reply, tuple) else self.stream(reply)
+
+            def stream(self, deltas):
+                self.send_response(200)
+                self.send_header("Content-Type", "text/event-stream")
+                self.end_headers()
+                for delta in deltas:
+                    if delta == HANG:
+                        with suppress(OSError):
+                            self.rfile.read(1)
+                        own.left.set()
+                    if delta in (CUT, HANG):
+                        return
+                    self.event(delta if "error" in delta else {"choices": [{"delta": delta}]})
+                self.event({"choices": [{"delta": {}, "finish_reason": "stop"}]})
+                self.event({"choices": [], "usage": {"prompt_tokens": 21, "completion_tokens": len(deltas)}})
+
+            def event(self, value):
+                with suppress(OSError):
+                    self.wfile.write(f"data: {json.dumps(value)}\n\n".encode())
+
+        return UpstreamHandler
+
+
+def host_at(address, **settings):
+    (host := Host(ModelSettings(model=address, **settings))).load()
+    return host
+
+
+@contextmanager
+def behind(upstream, **settings):
+    with http_server(upstream.handler()) as address, closing(host_at(f"{address}/v1", **settings)) as host:
+        yield host
+
+
+@contextmanager
+def llama_server(*flags):
+    program = shutil.which("llama-server") or pytest.skip("needs llama-server on the PATH")
+    command = [program, "-m", Q8_0, "--mmproj", MMPROJ, "--port", port := free_port(), "-c", 4096, "-t", 1, *flags]
+    with subprocess.Popen(list(map(str, command)), stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL) as process:
+        try:
+            eventually(lambda: healthy(f"http://127.0.0.1:{port}"), 60)
+            yield f"http://127.0.0.1:{port}/v1", process
+        finally:
+            process.kill()
