@@ -4,11 +4,12 @@ import argparse
 import json
 import os
 import subprocess
-import sys
 import tempfile
 from pathlib import Path
 
 from PIL import Image, ImageDraw
+
+from benchmarks.process import APP
 
 
 def measure(count: int, model: str) -> tuple[float, float]:
@@ -19,9 +20,9 @@ def measure(count: int, model: str) -> tuple[float, float]:
             picture = Image.new("RGB", (640, 480), (240, 240, 240))
             ImageDraw.Draw(picture).circle((270 + number % 100, 70 + number // 100), 60, "red")
             picture.save(folder / f"{number}.png")
-        out, app = Path(scratch) / "results.jsonl", Path(__file__).parent.parent / "app.py"
+        out = Path(scratch) / "results.jsonl"
         asking = ["--prompt", "Describe the picture.", "--model", model, "--out", str(out)]
-        _, status, usage = os.wait4(subprocess.Popen([sys.executable, app, "batch", folder, *asking]).pid, 0)
+        _, status, usage = os.wait4(subprocess.Popen([*APP, "batch", folder, *asking]).pid, 0)
         rows = [json.loads(line) for line in out.read_bytes().splitlines()]
     assert status == 0 and len(rows) == count and not any(row["error"] for row in rows)
     return usage.ru_maxrss / 1024, 1000 * sum(row.get("seconds", 0) for row in rows) / count

@@ -94,6 +94,7 @@ def _bodies() -> Iterator[tuple[str, dict[str, Any] | str, str]]:
     yield "a prompt's length", {"messages": [{"role": "user", "content": "word " * 20_000_000}]}, "context"
     yield "many messages", {"messages": HELLO * 150_000}, "messages"
     yield "a schema's size", {"messages": HELLO, "json_schema": {"const": "a" * 1_000_001}}, "1,000,000"
+    yield "texts to bias", {"messages": HELLO, "logit_bias": {"word " * 20_000_000: 1}}, "100,000 characters"
     yield "n", {"messages": HELLO, "n": 65}, "64"
     yield "beams", {"messages": HELLO, "num_beams": 17}, "16"
 
@@ -108,6 +109,7 @@ def refusals(address: str) -> Iterator[Refusal]:
 
         for what, body, wanted in _bodies():
             yield timed(what, CHAT, body if isinstance(body, str) else json.dumps(body), wanted)
+        yield timed("text to tokenize", "/tokenize", json.dumps({"content": "a " * 50_000_000}), "2,000,000 characters")
         tray = http.post("/page/bench/trays").json()
         http.post(f"/page/bench/trays/{tray}/files?path=long.pdf", content=_pdf(1001))
         order = {"kind": "inspect", "tray": tray, "variants": [{}]}

@@ -114,7 +114,7 @@ def soak(
     address: str, requests: int, clients: int, each: Callable[[int], object] = int
 ) -> tuple[Counter[str], list[str]]:
     """How many of each kind were sent, and what went wrong."""
-    kinds, faults = Counter[str](), []
+    kinds, faults = Counter[str](), list[str]()
 
     def one(number: int) -> None:
         client = Client(address, http, number)

@@ -15,7 +15,7 @@ Span = tuple[float, float]
 
 @dataclass(frozen=True)
 class Attachment:
-    """A picture or a video. Its bytes say which; the name is only for messages."""
+    """A picture, a video or a document. Its bytes say which; the name is only for messages."""
 
     source: Path | bytes = field(repr=False)
     name: str

@@ -9,7 +9,7 @@ from filelock import FileLock
 from pydantic import BaseModel, ValidationError
 
 from core.errors import MullError
-from core.paths import home
+from core.paths import home, replacing
 
 T = TypeVar("T", bound=BaseModel)
 
@@ -30,14 +30,13 @@ class JsonFile(Generic[T]):
 
     @contextmanager
     def changing(self) -> Iterator[T]:
-        """The file is whole whenever the process dies, and two processes lose none of each other's changes."""
+        """Two processes lose none of each other's changes."""
         path = home() / self.name
         try:
             path.parent.mkdir(parents=True, exist_ok=True)
-            with FileLock(path.with_suffix(".lock")):
+            with FileLock(path.with_suffix(".lock")), replacing(path) as partial:
                 yield (contents := self.read())
-                (partial := path.with_suffix(".part")).touch(mode=0o600)
+                partial.touch(mode=0o600)
                 partial.write_text(contents.model_dump_json(indent=1), encoding="utf-8")
-                partial.replace(path)
         except OSError as error:
             raise MullError(f"{path} cannot be saved ({error.strerror}): check the disk's free space.") from error

@@ -1,10 +1,13 @@
 """Where Mull reads its own files, and where it may write."""
 
 import atexit
+import hashlib
 import os
 import shutil
 import tempfile
-from contextlib import suppress
+import uuid
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from functools import cache
 from pathlib import Path
 
@@ -17,6 +20,11 @@ ASSETS = Path(__file__).resolve().parent.parent / "assets"
 def home() -> Path:
     """The folder for everything that Mull keeps: `MULL_HOME`, or the system's place for application data."""
     return Path(os.environ.get("MULL_HOME") or platformdirs.user_data_path("mull", appauthor=False)).expanduser()
+
+
+def tag_of(owner: str) -> str:
+    """Stands for an owner in a folder's name or an address."""
+    return hashlib.sha256(owner.encode()).hexdigest()[:32]
 
 
 @cache
@@ -33,6 +41,17 @@ def scratch() -> Path:
     atexit.register(shutil.rmtree, folder, ignore_errors=True)
     atexit.register(lock.release)
     return folder
+
+
+@contextmanager
+def replacing(target: Path) -> Iterator[Path]:
+    """Gives a hidden file to write in the target's place, so that the target is whole whenever the process dies."""
+    partial = target.with_name(f".{uuid.uuid4().hex}{target.suffix[:10]}")
+    try:
+        yield partial
+        partial.replace(target)
+    finally:
+        partial.unlink(missing_ok=True)
 
 
 def erase_idle(folder: Path, pattern: str, before: float) -> None:

@@ -166,6 +166,10 @@ class Structure(Group):
         description="A call that does not parse stays in the content, or with `skip_on_failure` is dropped.",
     )
 
+    @property
+    def skips_bad_calls(self) -> bool:
+        return self.tool_call_message_extract_strategy == "skip_on_failure"
+
 
 class Choices(Group):
     n: int | None = Field(
@@ -271,6 +275,11 @@ class Message:
         return [part for part in self.parts if isinstance(part, Attachment)]
 
 
+def with_system(prompt: str, messages: Sequence[Message]) -> list[Message]:
+    """A blank system prompt is none."""
+    return [*([Message("system", prompt)] if prompt.strip() else []), *messages]
+
+
 @dataclass(frozen=True)
 class Request:
     messages: Sequence[Message] = ()
@@ -302,6 +311,11 @@ class Request:
     """Each `Token` carries the vectors that `returns` asks for, and not only the last."""
     notes: tuple[str, ...] = ()
     """For the reply to pass on."""
+
+    @property
+    def attachments(self) -> list[Attachment]:
+        parts = (part for message in self.messages for part in message.parts) if self.raw is None else self.raw
+        return [part for part in parts if isinstance(part, Attachment)]
 
     @property
     def offered_tools(self) -> Sequence[Mapping[str, Any]]:

@@ -1,6 +1,4 @@
-"""Text on its way in from a file, and on its way out to a page."""
-
-import re
+"""Text on its way in from a file."""
 
 import chardet
 
@@ -19,8 +17,3 @@ def decoded(data: bytes) -> str | None:
     except UnicodeDecodeError:
         return None
     return None if "\0" in text else text.replace("\r\n", "\n").replace("\r", "\n")
-
-
-def literal(text: str) -> str:
-    """Text for the inside of an HTML element, with nothing left that Markdown or maths would act on."""
-    return re.sub(r"[^\w ,.]|_", lambda match: f"&#{ord(match[0])};" if match[0].isascii() else match[0], text)

@@ -14,7 +14,7 @@ from core.engine.host import Host
 from core.settings import ModelSettings
 from tests.conftest import eventually
 from tests.hub import Handler, http_server
-from tests.toy import MMPROJ, Q8_0
+from tests.toy import DATA, MMPROJ, Q8_0
 
 CUT, HANG = "cut", "hang"
 """Among the deltas: close the connection, or keep silent until the client does."""
@@ -90,9 +90,12 @@ def behind(upstream, **settings):
 def llama_server(*flags):
     program = shutil.which("llama-server") or pytest.skip("needs llama-server on the PATH")
     command = [program, "-m", Q8_0, "--mmproj", MMPROJ, "--port", port := free_port(), "-c", 4096, "-t", 1, *flags]
-    with subprocess.Popen(list(map(str, command)), stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL) as process:
+    template = (DATA / "model" / "chat_template.jinja").read_text()
+    command += ["--jinja", "--chat-template", template.replace("is not sameas", "!=")]  # which it cannot parse
+    with subprocess.Popen(list(map(str, command))) as process:
         try:
-            eventually(lambda: healthy(f"http://127.0.0.1:{port}"), 60)
+            eventually(lambda: process.poll() is not None or healthy(f"http://127.0.0.1:{port}"), 60)
+            assert process.returncode is None
             yield f"http://127.0.0.1:{port}/v1", process
         finally:
             process.kill()

@@ -1,5 +1,4 @@
 // Take a picture or record a clip, and attach it. The camera is on only while the dialog is open.
-const part = (name) => element.querySelector(name);
 const [dialog, video, record, snap] = ["dialog", "video", ".record", ".snap"].map(part);
 let recorder;
 

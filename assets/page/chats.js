@@ -1,5 +1,4 @@
 // The list of chats, and the page's address. It also carries the transcript's buttons to Python.
-const part = (name) => element.querySelector(name);
 const { make } = mull;
 const act = (action, subject = null, text = null) => trigger("select", { action, subject, text });
 const mark = (name, on) => document.querySelector("#page").toggleAttribute(`data-${name}`, on);

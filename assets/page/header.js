@@ -1,5 +1,4 @@
 // The header and the banner. Its event `apply` asks for the model to be loaded again, and `input` how it stands.
-const part = (name) => element.querySelector(name);
 
 let dismissed;
 let refused; // why the server no longer knows this browser
@@ -39,6 +38,7 @@ async function identify() {
   show();
   return !refused;
 }
+mull.hear("sent", identify); // Gradio does not say why an event was refused
 // Another window may have switched the model, or signed out.
 addEventListener("focus", async () => (await identify()) && trigger("input"));
 identify();

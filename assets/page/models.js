@@ -1,6 +1,5 @@
 // The Models tab. It asks the server how things stand while it is shown.
 const { make, call, bytes } = mull;
-const part = (name) => element.querySelector(name);
 const FITS = { GPU: "Fits the GPU", CPU: "Fits in memory", no: "Too large" };
 let shelf;
 let activity;

@@ -1,5 +1,4 @@
 // Choose a stretch of a clip. The value has the start and the end for each trimmed upload, and only this script sets it.
-const part = (name) => element.querySelector(name);
 const [sliders, numbers] = ["range", "number"].map((type) => [...element.querySelectorAll(`[type=${type}]`)]);
 let spans = {};
 let duration;

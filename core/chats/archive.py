@@ -1,6 +1,5 @@
 """A chat as a file: Markdown to read, or a zip with every branch and all media, which imports again whole."""
 
-import math
 import shutil
 import tempfile
 import zipfile
@@ -51,13 +50,13 @@ def write_archive(store: ChatStore, chat: Chat, target: Path) -> None:
             archive.write(store.files.path(digest), f"media/{digest}")
 
 
-def read_archive(store: ChatStore, owner: str, source: Path, most_bytes: float = math.inf) -> str:
-    """Add the chat as a new one, or change nothing. Gives its id."""
+def read_archive(store: ChatStore, owner: str, source: Path, *, packed: bool = True) -> str:
+    """Add the chat as a new one, or change nothing. Gives its id. Without `packed`, it may not grow as it is read."""
     digests: set[str] = set()
     try:
         with zipfile.ZipFile(source) as archive:
-            if sum(member.file_size for member in archive.infolist()) > most_bytes:
-                raise ValueError(f"it unpacks to over {most_bytes // 10**6:,} MB, which is this server's limit")
+            if not packed and sum(member.file_size for member in archive.infolist()) > source.stat().st_size:
+                raise ValueError("it has been compressed, which this server does not allow")
             if archive.getinfo(INDEX).file_size > MOST_INDEX_BYTES:
                 raise ValueError(f"its text is over {MOST_INDEX_BYTES // 10**6} MB")
             chat = _Archive.model_validate_json(archive.read(INDEX)).chat

@@ -14,7 +14,7 @@ from limits.strategies import MovingWindowRateLimiter
 from core.attachment import Attachment
 from core.engine.base import Engine, ModelInfo, Wrapped
 from core.engine.stream import Stream
-from core.errors import QuotaError, SettingError
+from core.errors import ContextError, QuotaError, SettingError
 from core.prompt.segments import Preview, Sight
 from core.request import Detail, Request, Speed, Stopping, Thinking
 
@@ -37,7 +37,7 @@ class Shares:
             if not self._limiter.hit(self._rate, address, cost=replies):
                 minutes = math.ceil((self._limiter.get_window_stats(self._rate, address).reset_time - time.time()) / 60)
                 raise QuotaError(
-                    f"This public server writes {self._rate.amount} replies an hour for each address: "
+                    f"This public server limits the replies for each address to {self._rate.amount} an hour: "
                     f"try again in {max(minutes, 1)} min, or run Mull on your own machine."
                 )
             self._running[owner] += replies
@@ -79,6 +79,9 @@ class Capped(Wrapped):
     def count(self, request: Request) -> int:
         return self._engine.count(self._capped(request))
 
+    def prompt_text(self, request: Request, marker: str) -> str:
+        return self._engine.prompt_text(self._capped(request), marker)
+
     def preview(self, request: Request) -> Preview:
         return self._engine.preview(self._capped(request))
 
@@ -87,10 +90,8 @@ class Capped(Wrapped):
 
     def _capped(self, request: Request) -> Request:
         """Nothing of it goes to disk. Callers who share an address and have no cookie would share a cache too."""
-        if len(request.messages[-1].attachments if request.messages else ()) > MOST_ATTACHMENTS:
-            raise SettingError(
-                "messages", f"a public server takes {MOST_ATTACHMENTS} pictures, clips or scans at once."
-            )
+        if len(request.attachments) > MOST_ATTACHMENTS:  # as with any full context, the page leaves out old turns
+            raise ContextError(f"A public server takes {MOST_ATTACHMENTS} pictures, clips or scans: send fewer.")
         most, lowered = self._shares.tokens, self._lowered(request.detail)
         length, budget = request.stopping.max_tokens, request.thinking.reasoning_budget_tokens
         notes = [

@@ -19,7 +19,7 @@ from core.progress import Progress, Report, silent
 from core.settings import ModelSettings
 
 CPU_MODEL, GPU_MODEL = "unsloth/Qwen3.5-2B-GGUF:Q4_K_M", "Qwen/Qwen3.5-4B"
-GPU_MODEL_BYTES = 11_500_000_000
+GPU_MODEL_BYTES = 10_000_000_000
 FALLBACKS = ("HuggingFaceTB/SmolVLM2-256M-Video-Instruct", "demo")
 DEMO_NOTE = "The demo model is a toy that knows only its examples."
 _FOR_ONE_MODEL: dict[str, object] = {"mmproj": None, "template": None, "lora": [], "remote_key": None}
@@ -118,8 +118,14 @@ class Host:
 
     def settings_for(self, name: str) -> ModelSettings:
         """Some flags were meant for the model that Mull was started with, and no other."""
-        own = name == (self.settings.model or self._default())
+        own = name == (self.settings.model or self.default_model())
         return self.settings if own else self.settings.model_copy(update=_FOR_ONE_MODEL)
+
+    def default_model(self) -> str:
+        from core.models.placement import gpu, room
+
+        device = None if self.settings.device == "cpu" else gpu()
+        return GPU_MODEL if device and room(device) >= GPU_MODEL_BYTES else CPU_MODEL
 
     def forget(self, chat: str) -> None:
         erase_files(chat)
@@ -161,7 +167,7 @@ class Host:
     def _candidates(self) -> list[str]:
         if self.settings.model:
             return [self.settings.model]
-        return [*filter(None, [read_preferences().model]), self._default(), *FALLBACKS]
+        return [*filter(None, [read_preferences().model]), self.default_model(), *FALLBACKS]
 
     def _start_first_available(self, names: Sequence[str], report: Report) -> None:
         reason = None
@@ -210,9 +216,3 @@ class Host:
 
         self.close()
         release_memory()
-
-    def _default(self) -> str:
-        from core.models.placement import free_bytes, gpu
-
-        device = None if self.settings.device == "cpu" else gpu()
-        return GPU_MODEL if device and free_bytes(device) >= GPU_MODEL_BYTES else CPU_MODEL

@@ -65,7 +65,7 @@ class Writer:
         self.budget = ThinkingBudget(request.thinking.reasoning_budget_tokens, brief.room, ending)
         keep, closing = bool(stopping.print_stop_words), b"".join(map(tokenizer.piece, ending)).decode(errors="replace")
         self._stop_ids = StopStrings([as_characters(run) for run in stopping.stop_words_list or ()], keep=keep)
-        skip = request.structure.tool_call_message_extract_strategy == "skip_on_failure"
+        skip = request.structure.skips_bad_calls
         self.reader = ReplyReader(
             ReasoningParser(
                 thinking=brief.thinking,

@@ -11,7 +11,7 @@ from cachetools import LRUCache, cachedmethod
 
 from core.attachment import Attachment
 from core.errors import ContextError, MediaError, RequestError, SettingError
-from core.prompt.chat import Chat, ChatTemplate, Parts, is_question
+from core.prompt.chat import Chat, ChatTemplate, Parts, check_answerable, is_question
 from core.prompt.segments import (
     MAX_CHARACTERS_PER_TOKEN,
     Eyes,
@@ -127,10 +127,7 @@ class PromptBuilder:
         task, thinking = self._task(request), request.thinking.enable_thinking
         messages = [*([Message("system", task)] if task else []), *request.messages]
         begun = messages.pop() if _is_begun(messages) else None
-        if all(message.role == "system" for message in messages):
-            raise RequestError("There is nothing to answer: send at least one user message.")
-        if any(message.attachments for message in messages if message.role == "system"):
-            raise RequestError("A system message cannot hold pictures or video: move them to a user message.")
+        check_answerable(messages)
         variables = {**request.template_variables, **({} if thinking is None else {"enable_thinking": thinking})}
         tools, choice = request.offered_tools, request.structure.tool_choice
         text = self.template.write(

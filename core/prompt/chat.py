@@ -7,6 +7,7 @@ from itertools import groupby
 from typing import Any, Protocol
 
 from core.attachment import Attachment
+from core.errors import RequestError
 from core.reply.reasoning import split_reasoning
 from core.request import Message
 
@@ -51,11 +52,8 @@ class Chat:
         return self.shield(text)
 
     def mappings(self, *, strings: bool) -> list[dict[str, Any]]:
-        """For Jinja: one system message, at the start; and no thought left inline in an answer."""
-        systems = [message.text for message in self.messages if message.role == "system"]
-        merged = [Message("system", "\n\n".join(filter(None, systems)))] if systems else []
-        rest = [_thought_split_off(message) for message in self.messages if message.role != "system"]
-        return [self._mapping(message, strings) for message in merged + rest]
+        """For Jinja."""
+        return [self._mapping(message, strings) for message in tidied(self.messages)]
 
     def _mapping(self, message: Message, strings: bool) -> dict[str, Any]:
         parts: list[Mapping[str, str]] = []
@@ -94,6 +92,20 @@ class ChatTemplate(Protocol):
 def is_question(message: Message) -> bool:
     """A user message that is wholly a tool's result is none."""
     return message.role == "user" and not _TOOL_RESULT.fullmatch(message.text)
+
+
+def check_answerable(messages: Sequence[Message]) -> None:
+    if all(message.role == "system" for message in messages):
+        raise RequestError("There is nothing to answer: send at least one user message.")
+    if any(message.attachments for message in messages if message.role == "system"):
+        raise RequestError("A system message cannot hold pictures or video: move them to a user message.")
+
+
+def tidied(messages: Sequence[Message]) -> list[Message]:
+    """As Qwen3.5's template takes them: one system message, at the start; and no thought left inline in an answer."""
+    systems = [message.text for message in messages if message.role == "system"]
+    merged = [Message("system", "\n\n".join(filter(None, systems)))] if systems else []
+    return merged + [_thought_split_off(message) for message in messages if message.role != "system"]
 
 
 def _thought_split_off(message: Message) -> Message:

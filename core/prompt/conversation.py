@@ -46,7 +46,7 @@ class Fields(BaseModel):
     stop_str: list[str] = []
     stop_token_ids: _Ids = []
     strip_reasoning_in_history: StrictBool = False
-    function_string: str = ""
+    function_string: str = ""  # MLC saves these two, and sets them anew for each request
     use_function_calling: StrictBool = False
 
 

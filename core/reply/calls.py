@@ -6,8 +6,9 @@ from typing import Any
 
 from core.events import Answer, ToolCall
 from core.reply.holdback import partial_match
+from core.reply.json_values import read_json
 from core.reply.reasoning import CALL, CALL_END
-from core.reply.tools import Function, read_json
+from core.reply.tools import Function
 
 _FUNCTION = re.compile(r"<function=([^<>\s]+)>(.*)</function>", re.DOTALL)
 _PARAMETER = re.compile(r"\s*<parameter=([^>\n]+)>\n?(.*?)\n?</parameter>(?=\s*(?:<parameter=|\Z))", re.DOTALL)

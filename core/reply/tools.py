@@ -10,8 +10,9 @@ from typing import Any
 from urllib.parse import unquote
 
 from core.errors import SettingError
+from core.reply.json_values import read_json
 
-MOST_TOOLS, MOST_DEPTH = 512, 64
+MOST_TOOLS = 512
 _TYPES = {"null": type(None), "boolean": bool, "integer": int, "number": float, "array": list, "object": dict}
 
 
@@ -89,27 +90,6 @@ def check_choice(choice: str | None, offered: Collection[str]) -> None:
 def allowed(schema: Mapping[str, Any]) -> list[Any]:
     """The only values that a schema allows, if it lists them."""
     return [schema["const"]] if "const" in schema else _listed(schema.get("enum"))
-
-
-def read_json(text: str) -> Any:
-    """Raises ValueError for whatever could not be sent on as JSON."""
-    try:
-        value = json.loads(text, strict=False)
-        json.dumps(value, allow_nan=False)
-    except RecursionError as error:
-        raise ValueError("too deep") from error
-    if too_deep(value):
-        raise ValueError("too deep")
-    return value
-
-
-def too_deep(value: Any) -> bool:
-    """Templates and grammars walk JSON by recursion."""
-    level = [value]
-    for _ in range(MOST_DEPTH):
-        inner = (own.values() if isinstance(own, dict) else own for own in level if isinstance(own, dict | list))
-        level = [item for items in inner for item in items if isinstance(item, dict | list)]
-    return bool(level)
 
 
 def _literal(text: str) -> Any:

@@ -9,8 +9,8 @@ from typing import Any, Literal
 
 import regex
 
+from core.reply.json_values import too_deep
 from core.reply.marks import Mark, find_marks
-from core.reply.tools import too_deep
 
 Check = Literal["exact", "contains", "pattern", "number", "json", "box"]
 USUAL_OVERLAP, PATTERN_SECONDS = 0.5, 1

@@ -92,6 +92,8 @@ class Inputs:
         return attachments
 
     def _as_written(self, name: str) -> Path | None:
+        if "\0" in name:
+            return None
         path = self.folder / os.path.expanduser(name)  # noqa: PTH111 (Path raises on an unknown user)
         if not os.path.isfile(path):  # noqa: PTH113 (Path raises on long text)
             return None

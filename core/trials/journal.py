@@ -11,6 +11,7 @@ from typing import NamedTuple
 from pydantic import ValidationError
 
 from core.errors import RequestError
+from core.paths import replacing
 from core.trials.records import Row
 
 Slot = tuple[int, str]  # the variant, and the case
@@ -89,11 +90,10 @@ class Journal:
     def rewrite(self, slots: Iterable[Slot]) -> None:
         """With only these rows, in this order."""
         with self._lock:
-            with (partial := self.path.with_name(f".{self.path.name}.part")).open("wb") as file:
+            with replacing(self.path) as partial, partial.open("wb") as file:
                 file.writelines(self._line(slot) for slot in slots if slot in self.entries)
                 file.flush()
                 os.fsync(file.fileno())
-            partial.replace(self.path)
             self._read()
 
     def _line(self, slot: Slot) -> bytes:

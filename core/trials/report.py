@@ -19,7 +19,7 @@ from core.media.thumbnails import data_url, thumbnail
 from core.paths import ASSETS
 from core.prompt.segments import Preview
 from core.reply.marks import Mark
-from core.reply.overlay import marked_picture
+from core.reply.markup import marked_picture
 from core.trials.inputs import Task
 from core.trials.journal import Journal
 from core.trials.records import Row

@@ -18,7 +18,7 @@ from core.engine.host import Host
 from core.engine.stream import Stream
 from core.errors import LoadError, MullError, RequestError, SettingError, UnavailableError
 from core.logs import log
-from core.paths import home
+from core.paths import home, replacing
 from core.progress import Progress
 from core.prompt.segments import Preview
 from core.request import Returns
@@ -244,9 +244,8 @@ class Run:
         self.record.done, self._latest = self.record.done + 1, now
 
     def _save(self) -> None:
-        path = record_path(self.journal.path)
-        (partial := path.with_name(f".{path.name}.part")).write_text(self.record.model_dump_json(indent=1), "utf-8")
-        partial.replace(path)
+        with replacing(record_path(self.journal.path)) as partial:
+            partial.write_text(self.record.model_dump_json(indent=1), "utf-8")
 
 
 @contextmanager

@@ -15,13 +15,13 @@ from core.request import (
     DETAIL_LEVELS,
     THINKING_LEVELS,
     Detail,
-    Message,
     Request,
     Sampling,
     Speed,
     Stopping,
     Structure,
     Thinking,
+    with_system,
 )
 
 MOST_VARIANTS = 4
@@ -99,7 +99,7 @@ class Variant(BaseModel, frozen=True, extra="forbid"):
         """It uses no cache, so that its times are those of a first sight and a long run keeps nothing."""
         thinks = False if self.think == "Off" else model.switches_thinking or None
         return Request(
-            [*([Message("system", self.system)] if self.system.strip() else []), question(self.asking(text), files)],
+            with_system(self.system, [question(self.asking(text), files)]),
             sampling=self.sampling,
             thinking=Thinking(enable_thinking=thinks, reasoning_budget_tokens=self.thinking_budget),
             stopping=Stopping(max_tokens=self.max_tokens),

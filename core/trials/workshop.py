@@ -1,7 +1,6 @@
 """One person's runs, dropped files and suites, in a folder of their own."""
 
 import contextlib
-import hashlib
 import re
 import shutil
 import time
@@ -14,13 +13,14 @@ from pydantic import BaseModel
 
 from core.attachment import Attachment
 from core.errors import RequestError
-from core.paths import ASSETS, home
+from core.paths import ASSETS, erase_idle, home, replacing, tag_of
 from core.trials.inputs import files_in
 from core.trials.records import Case, Record
 from core.trials.run import record_path
 from core.trials.suites import SUFFIXES, read_suite
 
 EXAMPLE = ASSETS / "suite" / "shapes.csv"
+MOST_LEVELS = 32
 UNUSED_SECONDS = 24 * 3600  # files that were dropped and never run are then erased
 
 
@@ -79,7 +79,7 @@ class Workshop:
         parts = PurePosixPath(path.replace("\\", "/").lstrip("/")).parts
         target = self.tray(tray).joinpath(*parts)
         if (
-            not parts
+            not 0 < len(parts) <= MOST_LEVELS
             or any(part.startswith(".") or "\0" in part for part in parts)
             or not target.is_relative_to(self.tray(tray))
         ):
@@ -106,8 +106,8 @@ class Workshop:
             raise RequestError(f"The suite in {self.tray(tray)} cannot be read: mend or delete that folder.") from error
 
     def save_suite(self, tray: str, suite: Suite) -> None:
-        (partial := self.tray(tray) / f".{uuid.uuid4().hex}").write_text(suite.model_dump_json(indent=1), "utf-8")
-        partial.replace(self.tray(tray) / ".suite.json")
+        with replacing(self.tray(tray) / ".suite.json") as partial:
+            partial.write_text(suite.model_dump_json(indent=1), "utf-8")
 
     def delete_suite(self, tray: str) -> None:
         """With its runs."""
@@ -148,8 +148,8 @@ class Workshop:
         self.import_suite(tray)
         return tray
 
-    def add_case(self, name: str, case: Case, attachments: Sequence[Attachment]) -> str:
-        """To the suite of this name, which is made if need be. Gives its tray."""
+    def add_case(self, name: str, case: Case, attachments: Sequence[Attachment]) -> None:
+        """To the suite of this name, which is made if need be."""
         suites = self.suites()
         tray = next((tray for tray, suite in suites.items() if suite.name == name), None) or self.new_tray()
         names = []
@@ -160,13 +160,15 @@ class Workshop:
             names.append(path + ("#t={:.3f},{:.3f}".format(*own.span) if own.span else ""))
         cases = [*(suites[tray].cases if tray in suites else []), case.model_copy(update={"file": " | ".join(names)})]
         self.save_suite(tray, Suite(name=name, cases=cases))
-        return tray
 
 
 def workshop_of(owner: str, root: Path | None = None) -> Workshop:
-    return Workshop(
-        (root or home()) / "bench" / (hashlib.sha256(owner.encode()).hexdigest()[:32] if owner else "local")
-    )
+    return Workshop((root or home()) / "bench" / (tag_of(owner) if owner else "local"))
+
+
+def expire_workshops(root: Path, before: float) -> None:
+    """Erase everyone's idle runs and trays."""
+    erase_idle(root / "bench", "*/*/*", before)
 
 
 def _inside(folder: Path, name: str, what: str) -> Path:

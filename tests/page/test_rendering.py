@@ -5,7 +5,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from playwright.sync_api import expect
 
-from core.text import literal
+from core.reply.markup import literal
 from ui.common.markdown import LATEX_DELIMITERS, for_display
 
 AS_TYPED = [

@@ -89,9 +89,8 @@ def nginx(folder, upstream):
     location = re.search(r"```nginx\n(.*?)```", (ROOT / "docs/deploy.md").read_text(), re.DOTALL)[1]
     temporary = "".join(f"{kind}_temp_path .;" for kind in ("client_body", "proxy", "fastcgi", "uwsgi", "scgi"))
     server = f"listen 127.0.0.1:{(port := free_port())}; {location.replace('7860', str(upstream))}"
-    (folder / "nginx.conf").write_text(
-        f"daemon off; master_process off; pid pid; events {{}} http {{ access_log off; {temporary} server {{ {server} }} }}"
-    )
+    http = f"access_log off; {temporary} server {{ {server} }}"
+    (folder / "nginx.conf").write_text(f"daemon off; master_process off; pid pid; events {{}} http {{ {http} }}")
     with subprocess.Popen([program, "-p", folder, "-c", "nginx.conf", "-e", "stderr"]) as process:
         try:
             eventually(lambda: healthy(f"http://127.0.0.1:{port}/mull"))
@@ -135,7 +134,7 @@ def test_a_visitor_sees_their_place_their_share_and_their_chat_expire(visit, loa
             stream.cancel()
         expect(chat.end).to_be_visible()
         chat.send("More")
-        expect(chat.page.locator("#problem")).to_contain_text("1 replies an hour")
+        expect(chat.page.locator("#problem")).to_contain_text("to 1 an hour")
         expect(chat.box).to_have_value("More")
         expect(chat.page.locator("#chats .who")).to_contain_text("Only this browser sees")
         export = f"{address}/export/{chat.page.url.partition('chat=')[2]}.md"

@@ -31,7 +31,7 @@ def test_tokens_and_replies_are_capped_for_each_address(public):
         0,
         0,
     ]
-    assert (refused := post(public)).status_code == 429 and "3 replies an hour" in refused.text
+    assert (refused := post(public)).status_code == 429 and "to 3 an hour" in refused.text
     elsewhere = {"X-Forwarded-For": "192.0.2.7"}
     assert httpx2.post(f"{public}/v1/chat/completions", json={"messages": HELLO}, headers=elsewhere).is_success
 

@@ -51,7 +51,7 @@ def test_only_documented_fields_are_sent_and_the_rest_is_told(kind):
     with behind(upstream := Upstream(kind), remote_key="sesame", pack=8) as host, served(host) as address:
         settings = {"top_k": 0, "min_p": 0.1, "seed": 3, "max_tokens": 50, "min_new_tokens": 2, "num_beams": 2}
         reply = post(address, **settings, repeat_last_n=8, json_schema={"type": "string"}, enable_thinking=False)
-        assert host.status.notices == ["--pack has no effect: the model runs on another server."]
+        assert "--pack has no effect: the model runs on another server." in host.status.notices
     (body,) = upstream.bodies
     assert body.keys() <= DOCUMENTED[kind] and upstream.keys == {"Bearer sesame"}
     assert (body["model"], body["min_p"], body["seed"], body["min_tokens"]) == ("Qwen/Big", 0.1, 3, 2)

@@ -13,8 +13,13 @@ def upload_bytes(settings: ServerSettings) -> int:
     return 100_000_000 if settings.public else 8_000_000_000
 
 
-def json_bytes(settings: ServerSettings) -> int:
+def api_bytes(settings: ServerSettings) -> int:
     return 50_000_000 if settings.public else 200_000_000
+
+
+def event_bytes(settings: ServerSettings) -> int:
+    """Of what a page sends besides files. Gradio holds on to it while the page is open."""
+    return 500_000 if settings.public else 200_000_000
 
 
 def limited(request: Request, most: int) -> Receive:

@@ -5,7 +5,6 @@ import time
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 
-from core.errors import MullError
 from core.logs import log
 
 
@@ -19,7 +18,7 @@ def expiring(seconds: float, erasers: Iterable[Callable[[float], object]]) -> It
             for erase in erasers:
                 try:
                     erase(time.time() - seconds)
-                except (MullError, OSError) as error:
+                except Exception as error:
                     log.warning("What has expired could not be erased", exc_info=error)
 
     (thread := threading.Thread(target=work, name="expiry", daemon=True)).start()

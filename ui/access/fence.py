@@ -9,7 +9,8 @@ from urllib.parse import urlencode
 from starlette.exceptions import HTTPException
 from starlette.requests import Request
 
-from ui.common.uploads import is_upload_of, tag_of
+from core.paths import tag_of
+from ui.common.uploads import is_upload_of
 
 _API = "/gradio_api/"
 OPEN = re.compile(
@@ -38,6 +39,8 @@ def fence_event(request: Request, owner: str, body: bytes) -> bytes:
         return body
     try:
         event = json.loads(body)
+        if event["fn_index"] not in request.app.get_blocks().fns:
+            raise KeyError("fn_index")
         if not all(is_upload_of(owner, path) for path in _paths(event)):
             raise HTTPException(403, "An attached file is not one of your uploads: remove it, and attach it again.")
         return json.dumps(event | {"session_hash": tag_of(owner) + event["session_hash"]}).encode()

@@ -1,6 +1,5 @@
 """The middleware in front of the page and the API."""
 
-import math
 from collections.abc import Callable
 from dataclasses import dataclass
 
@@ -13,7 +12,7 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 from core.engine.metrics import Metrics
 from core.errors import MullError
 from core.settings import ServerSettings
-from ui.access.bodies import json_bytes, limited, read_body, replaying, upload_bytes
+from ui.access.bodies import api_bytes, event_bytes, limited, read_body, replaying, upload_bytes
 from ui.access.callers import Callers, address_of
 from ui.access.fence import OPEN, UPLOAD, fence_address, fence_event
 from ui.access.rates import Rate
@@ -22,7 +21,7 @@ from ui.access.sites import check_host, check_origin
 
 # Whatever slips into a reply, the browser fetches nothing from elsewhere.
 POLICY = "img-src 'self' data: blob:; media-src 'self' data: blob:; font-src 'self' data:; object-src 'none'"
-PUBLIC_REQUESTS, PUBLIC_MEGABYTES = "600 per minute", "1000 per hour"
+PUBLIC_REQUESTS, PUBLIC_MEGABYTES, PUBLIC_EXPORTS = "600 per minute", "1000 per hour", "60 per hour"
 _SIGNED_OUT = "You are signed out: copy what you were writing, and reload the page to sign in."
 _NO_COOKIE = "This visit has ended, or the browser blocks Mull's cookie: reload, or open the page in a tab of its own."
 
@@ -41,7 +40,8 @@ class Gate:
     def __init__(self, app: ASGIApp, api: Api, callers: Callers, settings: ServerSettings, metrics: Metrics) -> None:
         self._page, self._api, self._callers, self._settings, self._metrics = app, api, callers, settings, metrics
         self._sign_in = SignIn(callers)
-        self._requests, self._megabytes = Rate(PUBLIC_REQUESTS, "requests"), Rate(PUBLIC_MEGABYTES, "MB of uploads")
+        self._requests, self._exports = Rate(PUBLIC_REQUESTS, "requests"), Rate(PUBLIC_EXPORTS, "exports")
+        self._bytes = Rate(PUBLIC_MEGABYTES, "MB of uploads", 10**6)
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] == "lifespan":
@@ -78,17 +78,21 @@ class Gate:
                 check_host(request, settings)
         if settings.public and request.method not in ("GET", "HEAD"):
             self._requests.take(address_of(request))
+        if settings.public and "export" in path.split("/"):
+            self._exports.take(address_of(request))
         if to_api and path in self._api.keyless:
             return self._api.app, replaying(request, b"")
         if to_api:
             request.state.owner = self._callers.of_api(request)
-            return self._api.app, replaying(request, await read_body(request, json_bytes(settings)))
+            return self._api.app, replaying(request, await self._body(request, api_bytes(settings)))
         if path == settings.root_path:
             return RedirectResponse(f"{path}/"), request.receive
         if OPEN.fullmatch(path):
             return self._page, replaying(request, b"")
         if settings.sign_in and path == "/" and (request.method == "POST" or not self._callers.of_page(request)):
             return await self._sign_in.answer(request), request.receive
+        if path.rstrip("/") in ("", "/config"):
+            request.scope["query_string"] = b""  # it is for the page's scripts; Gradio would look up pages and links
         if (owner := self._callers.of_page(request)) is not None:
             return self._page, await self._as_owner(request, owner)
         if settings.public and path in ("/", "/config"):
@@ -100,12 +104,18 @@ class Gate:
         settings, request.state.owner = self._settings, owner
         fence_address(request, owner)
         if not UPLOAD.fullmatch(request.scope["path"]):
-            return replaying(request, fence_event(request, owner, await read_body(request, json_bytes(settings))))
+            return replaying(request, fence_event(request, owner, await self._body(request, event_bytes(settings))))
         receive = limited(request, most := upload_bytes(settings))
         if settings.public:
             size = most if "transfer-encoding" in request.headers else int(request.headers.get("content-length", 0))
-            self._megabytes.take(address_of(request), math.ceil(size / 10**6))
+            self._bytes.take(address_of(request), size)
         return receive
+
+    async def _body(self, request: Request, most: int) -> bytes:
+        body = await read_body(request, most)
+        if self._settings.public and body:
+            self._bytes.take(address_of(request), len(body))
+        return body
 
     def _refusal(self, error: HTTPException | MullError, path: str) -> Response:
         """In the shape that whoever asks at this path shows."""

@@ -10,9 +10,10 @@ from starlette.exceptions import HTTPException
 
 
 class Rate:
-    def __init__(self, rate: str, what: str) -> None:
-        """As in `Rate("10 per minute", "tries")`."""
+    def __init__(self, rate: str, what: str, unit: int = 1) -> None:
+        """As in `Rate("10 per minute", "tries")`. Costs are counted in parts of which `unit` make one."""
         self._rate, self._limiter = parse(rate), FixedWindowRateLimiter(MemoryStorage())
+        self._rate.amount *= unit
         self._limit = rate.replace(" per ", f" {what} per ")
 
     def take(self, who: str, cost: int = 1) -> None:

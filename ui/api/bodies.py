@@ -29,6 +29,7 @@ from core.request import (
 from ui.api.errors import body_error, is_wrong_type
 from ui.api.spelling import ALIASES, Respelled
 
+MOST_BIAS_CHARACTERS = 100_000
 EFFORTS = {"none": None, "minimal": 64, "low": 256, "medium": DEFAULT_THINKING_BUDGET, "high": None, "xhigh": None}
 BAN = -1e9
 _CLUSTER = "it is for a cluster of machines"
@@ -180,6 +181,8 @@ class Generation(Body, Sampling, Thinking, Stopping, Structure, Choices, Returns
         given = self.logit_bias or []
         if isinstance(given, dict):
             given = [(int(key) if re.fullmatch(r"-?[0-9]{1,18}", key) else key, bias) for key, bias in given.items()]
+        if sum(len(key) for key, _ in given if isinstance(key, str)) > MOST_BIAS_CHARACTERS:
+            raise SettingError("logit_bias", f"its texts have over {MOST_BIAS_CHARACTERS:,} characters: send ids.")
         for key, bias in given:
             for token in [key] if isinstance(key, int) else engine.tokenizer.encode(key):
                 yield token, BAN if bias is False else float(bias)

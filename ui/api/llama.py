@@ -12,6 +12,7 @@ import core
 from core.engine.base import Engine
 from core.engine.host import Host
 from core.engine.stream import Reply
+from core.errors import SettingError
 from core.events import Token
 from core.media.urls import UrlReader
 from core.prompt.infill import Infill, infill_stops
@@ -23,6 +24,7 @@ from ui.api.prompts import MARKER, Mixed, Prompts, read_prompts
 from ui.api.replies import Replies
 from ui.api.wire import Json, respond
 
+MOST_CHARACTERS = 2_000_000  # to tokenize, which takes some hundred bytes for each
 _ALWAYS = {"return_input_ids": True, "return_output_ids": True}  # every reply tells of them
 
 
@@ -113,6 +115,8 @@ class LlamaApi:
     def tokenize(self, body: Tokenize) -> Response:
         tokenizer = self.host.engine.tokenizer
         parts: Mixed = body.content if isinstance(body.content, list) else [body.content or ""]
+        if sum(len(part) for part in parts if isinstance(part, str)) > MOST_CHARACTERS:
+            raise SettingError("content", f"it has over {MOST_CHARACTERS:,} characters: send it in parts.")
         tokenizer.check("content", (part for part in parts if isinstance(part, int)))
         tokens = list(tokenizer.opening) if body.add_special and parts and isinstance(parts[0], str) else []
         for part in parts:

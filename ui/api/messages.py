@@ -7,7 +7,7 @@ from pydantic import BaseModel, BeforeValidator, model_validator
 from core.attachment import Attachment
 from core.errors import RequestError
 from core.media.urls import UrlReader
-from core.reply.tools import read_json
+from core.reply.json_values import read_json
 from core.request import Message, ToolUse
 
 

@@ -11,7 +11,7 @@ from core.engine.host import Host
 from core.engine.metrics import Metrics
 from core.errors import RequestError, UnsupportedError
 from core.media.urls import UrlReader
-from core.reply.tools import MOST_DEPTH, too_deep
+from core.reply.json_values import MOST_DEPTH, too_deep
 from core.settings import ServerSettings
 from ui.api.errors import handle_errors
 from ui.api.llama import LlamaApi

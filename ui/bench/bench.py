@@ -1,6 +1,7 @@
 """The runs that the page starts. They belong to the server, and go on whether or not a page shows them."""
 
 import json
+import os
 import threading
 from pathlib import Path
 from typing import Any
@@ -10,15 +11,14 @@ from pydantic import BaseModel
 
 from core.engine.host import Host
 from core.errors import RequestError
-from core.paths import erase_idle
 from core.settings import ServerSettings
 from core.shelf.disk import resolved, typed_path
 from core.trials.inputs import Inputs, files_in, printable
 from core.trials.plans import plan_for
-from core.trials.records import Case, Kind, Plan
-from core.trials.run import Run
+from core.trials.records import Case, Kind, Plan, Record
+from core.trials.run import Run, record_path
 from core.trials.variant import Variant
-from core.trials.workshop import Workshop, workshop_of
+from core.trials.workshop import Workshop, expire_workshops, workshop_of
 
 PUBLIC_REPLIES = 20  # in one run
 
@@ -52,7 +52,7 @@ class Bench:
     def expire(self, before: float) -> None:
         with self._lock:
             self._active = {owner: own for owner, own in self._active.items() if own[1].running}
-            erase_idle(self._folder / "bench", "*/*/*", before)
+            expire_workshops(self._folder, before)
 
     def running(self, owner: str) -> str | None:
         name, run, _ = self._active.get(owner, (None, None, None))
@@ -64,6 +64,8 @@ class Bench:
             if owner in self._active and self._active[owner][0] == name:
                 return self._active[owner][1]
             if (key := (rows, rows.parent.stat().st_mtime_ns)) not in self._read:
+                if not self.own_machine and not self.shop(owner).tray_at(Record.read(record_path(rows)).plan.folder):
+                    raise RequestError("This run read a folder of the server's: it opens only without --no-sign-in.")
                 self._read[key] = Run.read(rows, confined=not self.own_machine)
             return self._read[key]
 
@@ -120,6 +122,8 @@ class Bench:
             same = old and (old.plan.kind, old.plan.folder) == (plan.kind, plan.folder)
             goes_on = old and same and (plan.kind == "batch" or (plan.kind == "suite" and old.done < old.total))
             name = again if again and goes_on else shop.new_run()
+            if tray := shop.tray_at(plan.folder):
+                os.utime(shop.tray(tray))  # or it might expire in mid-run
             run = Run(plan, shop.rows(name), confined=not self.own_machine)
             self._active[owner] = name, run, run.start(self.host, owner, restore=True)
         return name

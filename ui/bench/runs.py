@@ -2,7 +2,6 @@
 
 import base64
 import math
-import uuid
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
@@ -10,8 +9,10 @@ from typing import Annotated, Any
 
 import anyio
 from fastapi import APIRouter, Query, Request, Response
+from starlette.requests import ClientDisconnect
 
 from core.errors import MullError, RequestError
+from core.paths import replacing
 from core.shelf.disk import on_disk
 from core.trials import exports
 from core.trials.inputs import files_in, printable
@@ -60,18 +61,14 @@ class RunRoutes:
         return [printable(path) for path in files_in(self.bench.shop(owner).tray(tray))]
 
     async def upload(self, owner: Owner, tray: str, path: str, connection: Request) -> None:
-        """A file is whole or absent."""
-        partial = self.bench.shop(owner).tray(tray) / f".{uuid.uuid4().hex}"
         try:
-            target = self.bench.shop(owner).place_for(tray, path)
-            async with await anyio.open_file(partial, "wb") as file:
-                async for piece in connection.stream():
-                    await file.write(piece)
-            partial.replace(target)
-        except OSError as error:
-            raise MullError(f"It cannot be saved ({error.strerror}): check its name, and the disk.") from error
-        finally:
-            partial.unlink(missing_ok=True)
+            with replacing(self.bench.shop(owner).place_for(tray, path)) as partial:
+                async with await anyio.open_file(partial, "wb") as file:
+                    async for piece in connection.stream():
+                        await file.write(piece)
+        except (OSError, ClientDisconnect) as error:
+            reason = error.strerror if isinstance(error, OSError) else "it did not arrive whole"
+            raise MullError(f"It cannot be saved ({reason}): check its name, and the disk.") from error
 
     def preview(self, owner: Owner, order: Order) -> str:
         host = self.bench.host

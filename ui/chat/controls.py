@@ -9,6 +9,7 @@ from pydantic import ValidationError
 
 from core.engine.base import ModelInfo
 from core.errors import RequestError
+from core.media.sizing import CPU_DETAIL
 from core.request import (
     DEFAULT_THINKING_BUDGET,
     DETAIL_LEVELS,
@@ -18,6 +19,7 @@ from core.request import (
     Request,
     Sampling,
     Thinking,
+    with_system,
 )
 from core.sampling.defaults import QWEN
 from ui.common.widgets import widget
@@ -50,14 +52,14 @@ class Controls:
     def __init__(self) -> None:
         self.think = _switch("Think", THINKING_LEVELS, "Auto")
         self.detail = _switch("Detail", DETAIL_LEVELS, "Normal")
-        first = dict(QWEN.thinking) | {"picture_tokens": 384, "video_tokens": 1024}
+        first = dict(QWEN.thinking) | dict(CPU_DETAIL)
         self.defaults = gr.State({name: first[name] for name in _SAMPLING | _DETAIL})
         with gr.Sidebar(position="right", open=False, width=340, elem_id="settings"):
             self.system = gr.Textbox(
                 "", label="System prompt", lines=3, placeholder="How should the model behave?", elem_id="system"
             )
             self.prompts = widget("prompts", {"names": [], "problem": ""})
-            budget = "Auto closes the thought after this many tokens. Brief allows 256, and Long has no limit."
+            budget = f"The most tokens of thought on Auto. Brief allows {THINKING_LEVELS['Brief']}, and Long any."
             self.budget = gr.Number(
                 DEFAULT_THINKING_BUDGET, label="Thinking budget", info=budget, precision=0, step=128
             )
@@ -133,7 +135,7 @@ class Controls:
         moved, system, level = self._moved(values), values[self.system], values[self.think]
         try:
             return Request(
-                [*([Message("system", system)] if system.strip() else []), *messages],
+                with_system(system, messages),
                 sampling=Sampling(seed=values[self.seed], **{k: v for k, v in moved.items() if k in _SAMPLING}),
                 thinking=Thinking(
                     enable_thinking=level != "Off" if model.switches_thinking else None,

@@ -54,7 +54,7 @@ class Desk:
         self._host, self._folder, self.public, self.replies = host, folder, public, Replies(host)
         self._scratch, self._closing = TemporaryDirectory(dir=scratch()), threading.Event()
         self._temporary = ChatStore(Path(self._scratch.name), in_memory=True)
-        self.kept = ChatStore(folder / "chats", in_memory=public)
+        self.kept = ChatStore(folder / "chats")
         self._keeper = threading.Thread(target=self._keep_up, name="chats", daemon=True)
         self._keeper.start()
 
@@ -70,6 +70,10 @@ class Desk:
         for store in self.stores:
             store.close()
         self._scratch.cleanup()
+
+    def expire(self, before: float) -> None:
+        for store in self.stores:
+            store.expire(before)
 
     def store(self, visit: Visit) -> ChatStore:
         return self._temporary if visit.temporary else self.kept

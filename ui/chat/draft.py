@@ -5,7 +5,6 @@ from pathlib import Path
 from typing import Any
 
 import gradio as gr
-from cachetools import LRUCache
 from gradio.events import Dependency
 
 from core.attachment import Attachment
@@ -15,14 +14,12 @@ from core.errors import MullError
 from core.media.documents import contents_of
 from core.media.thumbnails import filmstrip, thumbnail
 from ui.chat.controls import Controls, Values
-from ui.common.uploads import discard_upload
 from ui.common.widgets import QUIET, widget
 
 
 class Draft:
     def __init__(self, host: Host, controls: Controls) -> None:
         self._host, self._controls = host, controls
-        self._moved = LRUCache[str, Path](4096)
         self._tray, self._trimmer = widget("tray", {}), widget("trimmer", {})  # each by the upload's path
         with gr.Row(elem_id="box"):
             widget("camera")
@@ -41,6 +38,7 @@ class Draft:
     def connect(self, model_changes: Sequence[Dependency]) -> None:
         controls = self._controls
         self.message.change(None, self.message, js="(draft) => void mull.tell('draft', draft?.files ?? [])", **QUIET)
+        self.message.submit(None, js="() => void mull.tell('sent')", **QUIET)
         budgets: Any = [controls.detail, controls.sliders["picture_tokens"], controls.sliders["video_tokens"]]
         values: Any = self.inputs | controls.inputs
         triggers = [self._tray.input, self._trimmer.input, *(own.change for own in budgets)]
@@ -50,19 +48,7 @@ class Draft:
 
     def attachments(self, values: Values) -> list[Attachment]:
         spans = {file: (float(start), float(end)) for file, (start, end) in values[self._trimmer].items()}
-        return [
-            Attachment(
-                Path(file) if Path(file).exists() else self._moved.get(file, Path(file)),
-                Path(file).name,
-                spans.get(file),
-            )
-            for file in values[self.message]["files"]
-        ]
-
-    def moved(self, upload: str, kept: Path) -> None:
-        """An upload is now in a store. Another page of the owner's that attached it too finds it there."""
-        self._moved[upload] = kept
-        discard_upload(Path(upload))
+        return [Attachment(Path(file), Path(file).name, spans.get(file)) for file in values[self.message]["files"]]
 
     def cards(self, values: Values) -> dict[str, Any]:
         files = values[self.message]["files"] if values[self.message] else []

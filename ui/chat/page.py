@@ -5,7 +5,6 @@ the next question, which also keeps a thinking pane as the user left it.
 """
 
 import asyncio
-import math
 import os
 from collections.abc import AsyncIterator, Iterator, Sequence
 from contextlib import contextmanager, suppress
@@ -34,7 +33,6 @@ from ui.common.widgets import QUIET, widget
 Updates = dict[Any, Any]
 # An update costs the server and the browser some 20 ms each, which a model on few processors would feel.
 REFRESH_SECONDS = 0.08 if (os.cpu_count() or 1) > 8 else 0.25
-PUBLIC_IMPORT_BYTES = 100_000_000
 _EACH: dict[str, Any] = {**QUIET, "trigger_mode": "multiple"}
 
 
@@ -74,7 +72,7 @@ class ChatTab:
         chat: Any = [self.history, self.live, self.message, self.answer_now, self.problem, self.chats, self.meter]
         values: Any = {self.visit, self.chats, *self.controls.inputs}
         changes = [
-            blocks.load(self.arrive, self.visit, chat, **QUIET),
+            blocks.load(self.arrive, self.visit, [*chat, self.visit], **QUIET),
             self.message.submit(self.send, values | self.draft.inputs, chat, **QUIET),
             self.welcome.select(self.send_example, values, chat, **QUIET),
             self.chats.select(self.act, values, chat, **_EACH),
@@ -139,7 +137,7 @@ class ChatTab:
             if not self.desk.chat(visit):  # a quick first question may have come before this
                 address = dict(request.query_params)
                 self.desk.open(visit, address.get("chat", ""), temporary=address.get("temporary") == "1")
-        return updates
+        return updates | {self.visit: visit}  # Gradio tells of a closed page's state only if it was an output
 
     def send(self, values: Values) -> Updates:
         visit, draft = values[self.visit], values[self.message]
@@ -151,8 +149,8 @@ class ChatTab:
             for attachment in attachments:
                 contents_of(attachment)  # a wrong file is refused even while there is no model
             self.desk.ask(visit, partial(self.controls.request, values), draft["text"], attachments)
-            for file, attachment in zip(draft["files"], attachments, strict=True):
-                self.draft.moved(file, self.desk.store(visit).files.path(attachment.digest))
+            for file in draft["files"]:
+                discard_upload(Path(file))
             updates[self.message] = {"value": None}
         return updates
 
@@ -197,8 +195,7 @@ class ChatTab:
 
     def import_chat(self, visit: Visit, file: str) -> Updates:
         with self._changing(visit) as updates:
-            most = PUBLIC_IMPORT_BYTES if self.desk.public else math.inf
-            self.desk.open(visit, read_archive(self.desk.kept, visit.owner, Path(file), most))
+            self.desk.open(visit, read_archive(self.desk.kept, visit.owner, Path(file), packed=not self.desk.public))
         discard_upload(Path(file))
         return updates
 

@@ -1,6 +1,5 @@
 """What the page shows of an attachment: something that every browser can display, the way up that the model sees it."""
 
-import uuid
 from dataclasses import replace
 from fractions import Fraction
 from functools import lru_cache
@@ -14,6 +13,7 @@ from core.media.loader import open_media
 from core.media.picture import Animation, Picture
 from core.media.pixels import at_most
 from core.media.video import Video
+from core.paths import replacing
 
 PICTURE_SIDE, VIDEO_SIDE, VIDEO_FRAMES = 1280, 480, 32
 _PLAYABLE = {".mp4": ("h264", "av1", "vp9"), ".m4v": ("h264",), ".mov": ("h264",), ".webm": ("vp8", "vp9", "av1")}
@@ -32,12 +32,12 @@ def preview(attachment: Attachment) -> Path:
         return path.with_suffix(Path(attachment.name).suffix.lower())
     media = open_media(replace(attachment, span=None))
     target = path.with_name("preview.jpg" if isinstance(media, Picture) else "preview.webm")
-    partial = target.with_stem(uuid.uuid4().hex)
-    if isinstance(media, Picture):
-        Image.fromarray(media.pixels(at_most(media.size, PICTURE_SIDE))).save(partial, quality=88)
-    else:
-        _slideshow(media, partial)
-    return partial.replace(target)
+    with replacing(target) as partial:
+        if isinstance(media, Picture):
+            Image.fromarray(media.pixels(at_most(media.size, PICTURE_SIDE))).save(partial, quality=88)
+        else:
+            _slideshow(media, partial)
+    return target
 
 
 def plays(shown: Path) -> bool:

@@ -13,8 +13,7 @@ from core.errors import MediaError
 from core.media.documents import Contents, contents_of
 from core.progress import Progress
 from core.reply.marks import find_marks
-from core.reply.overlay import marked_picture
-from core.text import literal
+from core.reply.markup import literal, marked_picture
 from ui.chat.previews import plays, preview
 from ui.chat.replies import LiveReply
 from ui.common.markdown import for_display

@@ -29,9 +29,9 @@ from core.trials.suites import read_suite
 from core.trials.variant import Variant
 from core.trials.workshop import EXAMPLE, workshop_of
 from ui.cli import printing
-from ui.cli.asking import AskingSettings
 from ui.cli.flags import with_flags
 from ui.cli.terminal import console, fail, load, progress_bar
+from ui.cli.variants import AskingSettings
 
 LOG_SECONDS = 30  # between lines of progress, where there is no terminal for a bar
 bench = typer.Typer()

@@ -1,25 +1,13 @@
-"""The command line, and `mull ask`."""
-
-import contextlib
-import os
-from pathlib import Path
-from typing import Annotated
+"""The command line."""
 
 import typer
 
-from core.attachment import Attachment
-from core.engine.host import Host
-from core.engine.stream import Stream
-from core.errors import RequestError
-from core.events import Answer, Finished, Reasoning
-from core.request import DEFAULT_THINKING_BUDGET, Message, Request, Stopping, Thinking
-from core.settings import ModelSettings
+from ui.cli.ask import ask
 from ui.cli.bench import bench
 from ui.cli.flags import with_flags
 from ui.cli.models import models
 from ui.cli.serving import serve
 from ui.cli.sharing import sharing
-from ui.cli.terminal import console, load
 
 commands = typer.Typer(
     add_completion=False,
@@ -27,70 +15,8 @@ commands = typer.Typer(
     rich_markup_mode=None,
     context_settings={"help_option_names": ["-h", "--help"]},
 )
-
-
 commands.add_typer(bench)
 commands.add_typer(models, name="models")
-
 commands.add_typer(sharing)
 commands.callback(invoke_without_command=True)(with_flags(serve))
-
-
-@commands.command()
-@with_flags
-def ask(
-    model: ModelSettings,
-    question: Annotated[str, typer.Argument(help="What to ask.")],
-    files: Annotated[
-        list[Path] | None, typer.Argument(help="Pictures, videos, PDFs and text files.", show_default=False)
-    ] = None,
-    system: Annotated[str, typer.Option(help="A system prompt.", show_default=False)] = "",
-    think: Annotated[bool, typer.Option(help="Think before answering, if the model can.")] = True,
-    thinking_budget: Annotated[
-        int, typer.Option(min=-1, help="The most tokens of thought; -1 is no limit.")
-    ] = DEFAULT_THINKING_BUDGET,
-    max_tokens: Annotated[int | None, typer.Option(min=1, help="The most tokens to write.")] = None,
-) -> None:
-    """Ask one question. The answer goes to standard output, and the thinking to standard error."""
-    from core.media import documents
-
-    attachments = [Attachment.from_path(file) for file in files or []]
-    if not question.strip() and not attachments:
-        raise RequestError("The question is empty: write one in quotes after `mull ask`.")
-    if files and os.path.isfile(question) and not all(map(os.path.exists, files)):  # noqa: PTH113 (Path raises on long text)
-        raise RequestError(f'The question goes first: mull ask "QUESTION" {question}')
-    for attachment in attachments:
-        if (contents := documents.contents_of(attachment)).kind in (
-            "pdf",
-            "text",
-        ):  # a wrong file shows before the wait
-            for note in contents.notes:
-                console.print(note, style="yellow")
-    host = Host(model)
-    load(host)
-    with contextlib.closing(host):
-        switch = think if host.engine.info.switches_thinking else None
-        request = Request(
-            [*([Message("system", system)] if system else []), documents.question(question, attachments)],
-            thinking=Thinking(enable_thinking=switch, reasoning_budget_tokens=thinking_budget),
-            stopping=Stopping(max_tokens=max_tokens),
-        )
-        with host.engine.stream(request) as stream:
-            _print(stream)
-
-
-def _print(stream: Stream) -> None:
-    thinking = False
-    for event in stream:
-        if thinking and not isinstance(event, Reasoning):
-            console.print("\n")
-        thinking = isinstance(event, Reasoning)
-        match event:
-            case Reasoning(text):
-                console.print(text, end="", style="dim")
-            case Answer(text):
-                print(text, end="", flush=True)
-            case Finished(reason=reason, notes=notes):
-                print(flush=True)
-                for note in (*notes, *(["The reply reached the token limit."] if reason == "length" else [])):
-                    console.print(note, style="yellow")
+commands.command()(with_flags(ask))

@@ -4,21 +4,21 @@ import contextlib
 import os
 import signal
 import time
-from collections.abc import Callable, Iterator
-from typing import Annotated, Any
+from collections.abc import Iterator
+from typing import Annotated
 
 import typer
 from filelock import FileLock, Timeout
 
 from core import VERSION
-from core.engine.base import Lender
 from core.engine.host import Host
-from core.errors import LoadError, UnavailableError
+from core.errors import LoadError
 from core.paths import home, scratch
 from core.settings import ModelSettings, ServerSettings
 from ui.cli.terminal import console, load
+from ui.cli.zero_gpu import zero_gpu
 
-PUBLIC_CONTEXT, LOAN_SECONDS = 8192, 60
+PUBLIC_CONTEXT = 8192
 
 
 def serve(
@@ -33,7 +33,7 @@ def serve(
     if version:
         return print(f"Mull {VERSION}")
     os.environ.setdefault("GRADIO_TEMP_DIR", str(scratch() / "uploads"))  # so that what is never sent is erased too
-    lender = _zero_gpu() if os.environ.get("SPACES_ZERO_GPU", "").lower() in ("1", "t", "true") else None
+    lender = zero_gpu()
     from ui.server import check_server, serving
 
     check_server(server)
@@ -78,22 +78,3 @@ def _telling_of_another() -> Iterator[None]:
         except OSError:
             pass  # the store of chats says what is wrong with the folder
         yield
-
-
-def _zero_gpu() -> Lender:
-    os.environ["TOKENIZERS_PARALLELISM"] = "false"  # its threads would not survive the fork
-    import spaces  # before anything starts CUDA
-    from gradio import Error
-
-    def lend(steps: Callable[..., Iterator[Any]]) -> Callable[..., Iterator[Any]]:
-        on_gpu = spaces.GPU(duration=LOAN_SECONDS)(steps)
-
-        def explained(*arguments: Any) -> Iterator[Any]:
-            try:
-                yield from on_gpu(*arguments)
-            except Error as error:
-                raise UnavailableError(f"No GPU was lent: {error.message}") from error
-
-        return explained
-
-    return Lender(lend, LOAN_SECONDS)

@@ -26,7 +26,11 @@ Owner = Annotated[str, Depends(_owner)]
 def download(name: str, write: Callable[[Path], object]) -> Response:
     """A file that is written for one response."""
     folder = TemporaryDirectory(dir=scratch())
-    write(target := Path(folder.name) / "download")
+    try:
+        write(target := Path(folder.name) / "download")
+    except OSError as error:
+        folder.cleanup()
+        raise HTTPException(507, f"The export cannot be made ({error.strerror}): check the server's disk.") from error
     name = re.sub(r"[^\w.]+", " ", name).strip(" .")
     return FileResponse(target, filename=name, background=BackgroundTask(folder.cleanup))
 

@@ -1,6 +1,7 @@
 """The files that pages have uploaded. Gradio would keep everyone's together, so this takes over its route."""
 
-import hashlib
+import shutil
+import uuid
 from pathlib import Path
 
 from gradio.route_utils import upload_fn
@@ -12,11 +13,7 @@ from starlette.requests import ClientDisconnect, Request
 from starlette.responses import JSONResponse, PlainTextResponse, Response
 from starlette.routing import Route
 
-from core.paths import erase_idle
-
-
-def tag_of(owner: str) -> str:
-    return hashlib.sha256(owner.encode()).hexdigest()[:32]
+from core.paths import erase_idle, tag_of
 
 
 def _folder() -> Path:
@@ -38,15 +35,19 @@ def expire_uploads(before: float) -> None:
 
 
 async def _upload(request: Request) -> Response:
+    """Each has a folder of its own, so one file attached twice is two, and a failure leaves nothing."""
+    folder = _folder() / tag_of(request.state.owner) / uuid.uuid4().hex
     try:
-        paths, _, _ = await upload_fn(request, str(_folder() / tag_of(request.state.owner)), float("inf"), None)
+        paths, _, _ = await upload_fn(request, str(folder), float("inf"), None)
+        return JSONResponse(paths)
     except HTTPException as error:
-        return PlainTextResponse(error.detail, error.status_code)
+        reason, status = error.detail, error.status_code
     except (MultiPartException, FormParserError, ClientDisconnect, TypeError):
-        return PlainTextResponse("The upload did not arrive whole: attach the file again.", 400)
+        reason, status = "The upload did not arrive whole: attach the file again.", 400
     except OSError as error:
-        return PlainTextResponse(f"The file cannot be saved ({error.strerror}): check its name, and the disk.", 507)
-    return JSONResponse(paths)
+        reason, status = f"The file cannot be saved ({error.strerror}): check its name, and the disk.", 507
+    shutil.rmtree(folder, ignore_errors=True)
+    return PlainTextResponse(reason, status)
 
 
 UPLOAD_ROUTE = Route("/gradio_api/upload", _upload, methods=["POST"])

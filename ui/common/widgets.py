@@ -9,10 +9,11 @@ from core.paths import ASSETS
 PAGE = ASSETS / "page"
 QUIET: dict[str, Any] = {"api_visibility": "private", "show_progress": "hidden", "concurrency_limit": None}
 """Options for every event."""
+_PART = "const part = (name) => element.querySelector(name);\n"  # for every widget's script
 
 
 def widget(name: str, value: Any = None) -> gr.HTML:
     """The component made of `NAME.html` and `NAME.js`, which may have parts named `NAME-….js` before it."""
     template = (PAGE / f"{name}.html").read_text("utf-8")
     script = "\n".join(path.read_text("utf-8") for path in (*sorted(PAGE.glob(f"{name}-*.js")), PAGE / f"{name}.js"))
-    return gr.HTML(value, html_template=template, js_on_load=script, elem_id=name, apply_default_css=False)
+    return gr.HTML(value, html_template=template, js_on_load=_PART + script, elem_id=name, apply_default_css=False)

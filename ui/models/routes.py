@@ -6,7 +6,7 @@ from typing import Annotated, Any
 from fastapi import Body
 from starlette.routing import BaseRoute, Mount
 
-from core.engine.host import CPU_MODEL, GPU_MODEL, Host
+from core.engine.host import Host
 from core.preferences import read_preferences
 from core.shelf.disk import add_folder, on_disk, remove_folder, resolved
 from core.shelf.downloads import Downloads
@@ -22,8 +22,7 @@ def model_routes(host: Host) -> list[BaseRoute]:
     def shelf() -> dict[str, Any]:
         from core.shelf.catalogue import OFFERS, fits  # it imports PyTorch
 
-        fit = fits(host.settings.device)
-        usual = GPU_MODEL if fit[GPU_MODEL] == "GPU" else CPU_MODEL
+        fit, usual = fits(host.settings.device), host.default_model()
         return {
             "offers": [asdict(offer) | {"fit": fit[offer.source], "usual": offer.source == usual} for offer in OFFERS],
             "found": on_disk(),

@@ -14,9 +14,10 @@ from core.engine.remote.messages import Messages, estimated_tokens, shielded
 from core.engine.remote.relay import Relay
 from core.engine.remote.server import Server
 from core.engine.stream import Stream, the_only
-from core.errors import ContextError, RequestError, SettingError, UnavailableError, UnsupportedError
+from core.errors import ContextError, SettingError, UnavailableError, UnsupportedError
 from core.media.sizing import CPU_DETAIL, GPU_DETAIL
 from core.media.timeline import time_label
+from core.prompt.chat import check_answerable
 from core.prompt.segments import Preview, Shot, Sight
 from core.reply.tools import check_choice, functions_of
 from core.request import Detail, Request
@@ -63,10 +64,10 @@ class RemoteEngine:
     def streams(self, request: Request) -> list[Stream]:
         """Each of several replies is a request of its own, which every server takes."""
         arrived, served = time.perf_counter(), self._served
+        tokens = self.count(request)
         if request.stopping.max_tokens == 0:
             raise SettingError("max_tokens", "the model's server only writes replies: ask for at least 1.")
         check_choice(request.structure.tool_choice, functions_of(request.offered_tools))
-        tokens = self.count(request)
         messages = self._messages.written(request.messages, request.detail.over(self.info.detail))
         latest = (self.sight(own, request.detail) for own in request.messages[-1].attachments)
         notes = [*request.notes, *dict.fromkeys(note for sight in latest for note in sight.notes)]
@@ -101,13 +102,10 @@ class RemoteEngine:
         """An estimate, so only what is far too long is refused here."""
         if request.raw is not None:
             raise _only_chats()
-        if all(message.role == "system" for message in request.messages):
-            raise RequestError("There is nothing to answer: send at least one user message.")
-        if any(message.attachments for message in request.messages if message.role == "system"):
-            raise RequestError("A system message cannot hold pictures or video: move them to a user message.")
+        check_answerable(request.messages)
         texts = [*(message.text for message in request.messages), *map(json.dumps, request.offered_tools)]
         context, seen = self.info.context, 0
-        for attachment in (own for message in request.messages for own in message.attachments):
+        for attachment in request.attachments:
             if (seen := seen + self.sight(attachment, request.detail).tokens) >= context:
                 break
         tokens = seen + sum(estimated_tokens(text) + TURN_TOKENS for text in texts)

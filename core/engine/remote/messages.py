@@ -1,7 +1,5 @@
 """A chat in OpenAI's form. Media is decoded and sized here, so the server only ever gets small PNGs."""
 
-import base64
-import io
 import json
 import math
 import re
@@ -13,17 +11,17 @@ from itertools import count
 from typing import Any
 
 from cachetools import LRUCache, cachedmethod
-from PIL import Image
 
 from core.attachment import Attachment
 from core.errors import MediaError
 from core.media.loader import open_media
 from core.media.picture import Picture
 from core.media.sizing import Sizing
+from core.media.thumbnails import data_url
 from core.media.timeline import time_label
+from core.prompt.chat import tidied
 from core.prompt.segments import Shot, Sight
 from core.prompt.tokenizer import cleaned
-from core.reply.reasoning import split_reasoning
 from core.request import Detail, Message
 
 DECODED_BYTES, LABEL_TOKENS, BYTES_PER_TOKEN = 128_000_000, 10, 3.5
@@ -82,7 +80,7 @@ class Messages:
     def written(self, messages: Sequence[Message], detail: Detail) -> list[dict[str, Any]]:
         """Each result of a tool answers the oldest call that has none yet."""
         written, numbers, unanswered = [], count(), deque[str]()
-        for message in _with_one_system(messages):
+        for message in tidied(messages):
             own: dict[str, Any] = {"role": message.role, "content": shielded(message.text)}
             if message.attachments:
                 own["content"] = [
@@ -90,10 +88,8 @@ class Messages:
                     for part in message.parts
                     for piece in ([_text(part)] if isinstance(part, str) else self.seen(part, detail).parts)
                 ]
-            elif message.role == "assistant":
-                known = message.reasoning is not None
-                thought, answer = (message.reasoning, message.text) if known else split_reasoning(message.text)
-                own |= {"content": shielded(answer)} | ({"reasoning_content": shielded(thought)} if thought else {})
+            if message.role == "assistant" and message.reasoning:
+                own["reasoning_content"] = shielded(message.reasoning)
             if message.tool_calls:
                 unanswered = deque(f"call{next(numbers):05}" for _ in message.tool_calls)
                 own["tool_calls"] = [
@@ -110,12 +106,6 @@ class Messages:
         return written
 
 
-def _with_one_system(messages: Sequence[Message]) -> list[Message]:
-    """Qwen3.5's template takes only one, at the start."""
-    system = "\n\n".join(message.text for message in messages if message.role == "system")
-    return [*[Message("system", system)] * bool(system), *(own for own in messages if own.role != "system")]
-
-
 def _json(value: Any) -> str:
     return shielded(json.dumps(value, ensure_ascii=False))
 
@@ -125,8 +115,4 @@ def _text(text: str) -> dict[str, Any]:
 
 
 def _picture(shot: Shot) -> dict[str, Any]:
-    Image.fromarray(shot.frames[0]).save(file := io.BytesIO(), "PNG", compress_level=1)
-    return {
-        "type": "image_url",
-        "image_url": {"url": f"data:image/png;base64,{base64.b64encode(file.getvalue()).decode()}"},
-    }
+    return {"type": "image_url", "image_url": {"url": data_url(shot.frames[0], exact=True)}}

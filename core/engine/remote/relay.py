@@ -17,10 +17,11 @@ from core.errors import MullError, RequestError, timed_out
 from core.events import Event, Finished, Reason, Reasoning, Timings, Token, ToolCall, Usage
 from core.progress import Progress
 from core.reply.calls import CallParser
+from core.reply.json_values import read_json
 from core.reply.reader import ReplyReader, style_for
 from core.reply.reasoning import CLOSE, OPEN, ReasoningParser
 from core.reply.stops import StopStrings
-from core.reply.tools import functions_of, read_json
+from core.reply.tools import functions_of
 from core.request import Request
 from core.sampling.budget import CIRCLING, SPENT
 
@@ -57,7 +58,7 @@ class Relay:
             *self._messages, self._begun = self._messages
         wanted, functions = request.thinking.enable_thinking, functions_of(request.offered_tools)
         inline = served.hides_opening and (served.thinks_unasked if wanted is None else wanted)
-        skip = request.structure.tool_call_message_extract_strategy == "skip_on_failure"
+        skip = request.structure.skips_bad_calls
         self._reader = ReplyReader(
             ReasoningParser(thinking=inline and not self._begun.get("content"), begun=bool(self._begun)),
             StopStrings(request.stopping.stop or (), keep=bool(request.stopping.print_stop_words)),

@@ -1,11 +1,16 @@
-"""A picture with an answer's boxes and points drawn on it, as HTML that needs no script."""
+"""An answer as HTML that needs no script: text that stays text, and its boxes and points drawn on the picture."""
 
+import re
 from collections.abc import Sequence
 
 from core.reply.marks import Mark
-from core.text import literal
 
 COLOURS = 6
+
+
+def literal(text: str) -> str:
+    """Text for the inside of an HTML element, with nothing left that Markdown or maths would act on."""
+    return re.sub(r"[^\w ,.]|_", lambda match: f"&#{ord(match[0])};" if match[0].isascii() else match[0], text)
 
 
 def marked_picture(address: str, name: str, size: tuple[int, int], marks: Sequence[Mark], seen_at: str = "") -> str:

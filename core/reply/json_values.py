@@ -1,0 +1,27 @@
+"""JSON from a model or a caller, held to what can be walked and sent on."""
+
+import json
+from typing import Any
+
+MOST_DEPTH = 64
+
+
+def read_json(text: str) -> Any:
+    """Raises ValueError for whatever could not be sent on as JSON."""
+    try:
+        value = json.loads(text, strict=False)
+        json.dumps(value, allow_nan=False)
+    except RecursionError as error:
+        raise ValueError("too deep") from error
+    if too_deep(value):
+        raise ValueError("too deep")
+    return value
+
+
+def too_deep(value: Any) -> bool:
+    """Templates and grammars walk JSON by recursion."""
+    level = [value]
+    for _ in range(MOST_DEPTH):
+        inner = (own.values() if isinstance(own, dict) else own for own in level if isinstance(own, dict | list))
+        level = [item for items in inner for item in items if isinstance(item, dict | list)]
+    return bool(level)
