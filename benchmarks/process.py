@@ -61,8 +61,11 @@ def running(
             try:
                 deadline = time.monotonic() + 300
                 while not healthy(address := f"http://127.0.0.1:{port}"):
-                    assert process.poll() is None and time.monotonic() < deadline, log.read_text()
+                    assert process.poll() is None and time.monotonic() < deadline
                     time.sleep(0.2)
                 yield Running(address, process, log)
+            except Exception:
+                print(log.read_text(), file=sys.stderr)
+                raise
             finally:
                 process.kill()

@@ -25,8 +25,11 @@ class Handler(BaseHTTPRequestHandler):
         for name, value in ({"Content-Length": len(body)} | (headers or {})).items():
             self.send_header(name, str(value))
         self.end_headers()
-        if self.command == "GET":
+        if self.command != "HEAD":
             self.wfile.write(body)
+
+    def send_json(self, status, value):
+        self.respond(status, json.dumps(value).encode(), {"Content-Type": "application/json"})
 
 
 @dataclass

@@ -14,7 +14,7 @@ from core.engine.host import Host
 from core.settings import ModelSettings
 from tests.conftest import eventually
 from tests.hub import Handler, http_server
-from tests.toy import DATA, MMPROJ, Q8_0
+from tests.toy import MMPROJ, Q8_0, TOY
 
 CUT, HANG = "cut", "hang"
 """Among the deltas: close the connection, or keep silent until the client does."""
@@ -31,11 +31,6 @@ class Upstream:
 
     def handler(own):
         class UpstreamHandler(Handler):
-            def send_json(self, status, value):
-                self.respond(status, body := json.dumps(value).encode())
-                if self.command == "POST":
-                    self.wfile.write(body)
-
             def do_GET(self):
                 own.keys.add(self.headers["Authorization"])
                 models = [
@@ -90,7 +85,7 @@ def behind(upstream, **settings):
 def llama_server(*flags):
     program = shutil.which("llama-server") or pytest.skip("needs llama-server on the PATH")
     command = [program, "-m", Q8_0, "--mmproj", MMPROJ, "--port", port := free_port(), "-c", 4096, "-t", 1, *flags]
-    template = (DATA / "model" / "chat_template.jinja").read_text()
+    template = (TOY / "model" / "chat_template.jinja").read_text()
     command += ["--jinja", "--chat-template", template.replace("is not sameas", "!=")]  # which it cannot parse
     with subprocess.Popen(list(map(str, command))) as process:
         try:

@@ -28,4 +28,5 @@ def build_page(host: Host, desk: Desk, tabs: Sequence[str]) -> gr.Blocks:
         model_changes = [event.then(status.follow, None, header, **QUIET) for event in starts]
         panel.connect(model_changes)
         chat.connect(blocks, model_changes)
+    blocks.space_id = None  # or the page would fetch the hub's bar, and its fonts
     return blocks

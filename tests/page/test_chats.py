@@ -10,6 +10,8 @@ import httpx2
 import pytest
 from playwright.sync_api import expect
 
+from core import Attachment
+from core.paths import scratch
 from tests.conftest import eventually, free_port, host_of, served
 from tests.scripted import FOREVER
 from tests.toy import MEDIA
@@ -122,6 +124,16 @@ def test_a_temporary_reply_does_not_outlive_its_page(visit, loaded, script):
         expect(chat.answer).to_contain_text("hmm")
         chat.page.goto("about:blank")
         eventually(lambda: not host.engine._scheduler.jobs)
+
+
+def test_a_closed_pages_temporary_chat_is_erased(visit, server, monkeypatch):
+    monkeypatch.setenv("GRADIO_IS_E2E_TEST", "1")  # Gradio then waits a second in place of an hour
+    chat = visit(f"{server}?temporary=1")
+    chat.attach(MEDIA / "black-bottom.webp")
+    chat.ask("Describe the picture.")
+    (kept,) = scratch().glob(f"*/media/{Attachment.from_path(MEDIA / 'black-bottom.webp').digest}")
+    chat.page.goto("about:blank")
+    eventually(lambda: not kept.exists())
 
 
 def test_an_edit_or_a_retry_makes_a_branch(chat):

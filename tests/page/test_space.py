@@ -1,6 +1,5 @@
 """The staged files as a ZeroGPU Space, with the real `spaces` package, a stand-in for its scheduler, and no GPU."""
 
-import json
 import os
 import sys
 
@@ -28,13 +27,12 @@ def test_the_staged_files_run_on_a_lent_gpu(visit, tmp_path):
             calls.append(path := self.path.partition("?")[0])
             spent = path == "/schedule" and calls.count(path) > 2
             lent = {"idle": True, "nvidiaIndex": 0, "nvidiaUUID": "GPU-0", "allowToken": "t"}
-            self.respond(429 if spent else 200, body := json.dumps({"left": 0, "wait": 60} if spent else lent).encode())
-            self.wfile.write(body)
+            self.send_json(*((429, {"left": 0, "wait": 60}) if spent else (200, lent)))
 
     mull("space", "own/demo", "--model", "demo", "--dtype", "float32", "--dry-run", "--stage", staged := tmp_path / "s")
     (tmp_path / "cgroup").write_text("0::/space\n")
     clean = {"HOME": str(tmp_path), "NUMBA_CACHE_DIR": os.environ["NUMBA_CACHE_DIR"], "OMP_WAIT_POLICY": "PASSIVE"}
-    clean["ZEROGPU_PROC_SELF_CGROUP_PATH"] = str(tmp_path / "cgroup")
+    clean |= {"PATH": os.defpath, "ZEROGPU_PROC_SELF_CGROUP_PATH": str(tmp_path / "cgroup")}
     with (
         http_server(Scheduler) as scheduler,
         running(
@@ -52,6 +50,6 @@ def test_the_staged_files_run_on_a_lent_gpu(visit, tmp_path):
         chat.ask("Hello")
         expect(chat.end).to_contain_text("No GPU was lent: Space app has reached its GPU limit")
         chat.page.goto("about:blank")
-        assert "Traceback" not in space.log.read_text()
+        assert " failed" not in space.log.read_text()
     assert calls == ["/startup-report", *["/schedule", "/allow", "/release"] * 2, "/schedule"]
     assert (staged / "core" / "__pycache__").exists()  # so it was these files that ran

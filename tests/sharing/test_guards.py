@@ -1,9 +1,11 @@
 """Other sites' pages, other hosts' names, private addresses, and code that comes with a model."""
 
 import json
+import os
 import shutil
 import threading
 from http.server import ThreadingHTTPServer
+from pathlib import Path
 
 import httpx2
 import pytest
@@ -16,8 +18,9 @@ from core.settings import ModelSettings
 from tests.api.calling import HELLO
 from tests.conftest import host_of, served
 from tests.hub import Handler, http_server
+from tests.sharing.visitor import Visitor
 from tests.test_cli import mull
-from tests.toy import TOY
+from tests.toy import MEDIA, TOY
 
 POSTED = ("/v1/chat/completions", "/gradio_api/queue/join", "/gradio_api/upload", "/page/models/use")
 
@@ -74,6 +77,38 @@ def test_sharing_takes_an_explicit_flag(flags, message, tmp_path):
 def test_gradios_other_routes_are_closed(server, path):
     url = f"{server}/gradio_api/{path}"
     assert httpx2.get(url).text == httpx2.post(url, json={}).text == "There is nothing at this address."
+
+
+def test_odd_requests_to_the_page_get_no_500(server):
+    visitor = Visitor(server)
+    assert visitor.get("/?page=2&deep_link=x").is_success
+    assert (
+        visitor.post("gradio_api/queue/join", json={"fn_index": 999, "data": [], "session_hash": "s"}).status_code
+        == 400
+    )
+    deep = visitor.post(f"page/bench/trays/{visitor.tray()}/files", params={"path": "a/" * 2000 + "b"}, content=b"b")
+    assert "not a name that Mull can keep" in deep.text
+    cut = b'--b\r\nContent-Disposition: form-data; name="files"; filename="a"\r\n\r\ncut short\r\n--b\r\n\0'
+    before = set((uploads := Path(os.environ["GRADIO_TEMP_DIR"])).glob("owners/*/*"))
+    assert (
+        visitor.post(
+            "gradio_api/upload", content=cut, headers={"Content-Type": "multipart/form-data; boundary=b"}
+        ).status_code
+        == 400
+    )
+    assert set(uploads.glob("owners/*/*")) == before
+
+
+def test_a_shared_server_does_not_reopen_a_run_of_its_own_folders(loaded, tmp_path, monkeypatch):
+    monkeypatch.setenv("MULL_HOME", str(tmp_path / "home"))
+    (folder := tmp_path / "private").mkdir()
+    shutil.copy(MEDIA / "red-top.png", folder)
+    with served(host_of(loaded)) as address:
+        run = Visitor(address).batch(folder=str(folder)).json()
+    with served(host_of(loaded), no_sign_in=True) as address:
+        for action in ("repeat", "captions"):
+            assert "opens only without" in Visitor(address).post(f"page/bench/runs/{run}/{action}").text
+    assert [path.name for path in folder.iterdir()] == ["red-top.png"]
 
 
 def test_which_addresses_are_private():

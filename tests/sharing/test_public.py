@@ -1,5 +1,6 @@
 """With --public: what a visitor cannot do, and how much they can."""
 
+import base64
 from dataclasses import replace
 
 import httpx2
@@ -21,16 +22,15 @@ def public(loaded):
         yield address
 
 
-def test_tokens_and_replies_are_capped_for_each_address(public):
+def test_tokens_and_replies_are_capped_for_each_address(public, loaded):
     reply = post(public, messages=[{"role": "user", "content": "Think hard."}], max_tokens=999, picture_tokens=9999)
     assert reply.json()["usage"]["completion_tokens"] <= 20
-    assert "a reply takes at most 20 tokens" in reply.text and "a picture takes at most 384" in reply.text
+    assert "a reply takes at most 20 tokens" in reply.text
+    assert f"a picture takes at most {loaded.detail.picture_tokens} tokens" in reply.text
     assert "at most 3" in post(public, n=4).text
     long = [{"role": "system", "content": "Be brief. " * 40}, *HELLO]
-    assert [post(public, messages=long).json()["usage"]["prompt_tokens_details"]["cached_tokens"] for _ in "ab"] == [
-        0,
-        0,
-    ]
+    usages = [post(public, messages=long).json()["usage"] for _ in range(2)]
+    assert [usage["prompt_tokens_details"]["cached_tokens"] for usage in usages] == [0, 0]
     assert (refused := post(public)).status_code == 429 and "to 3 an hour" in refused.text
     elsewhere = {"X-Forwarded-For": "192.0.2.7"}
     assert httpx2.post(f"{public}/v1/chat/completions", json={"messages": HELLO}, headers=elsewhere).is_success
@@ -39,8 +39,12 @@ def test_tokens_and_replies_are_capped_for_each_address(public):
 def test_a_visitor_names_nothing_of_the_servers_and_brings_little(public, tmp_path):
     for url in (f"{public}/examples/red-top.png", (MEDIA / "red-top.png").as_uri()):
         assert "does not follow" in post(public, messages=picture_at(url)).text
+    many = picture_at("data:;base64," + base64.b64encode((MEDIA / "red-top.png").read_bytes()).decode()) * 21
+    for path in ("/v1/chat/completions", "/apply-template"):
+        assert "takes 20 pictures" in send(public, path, messages=many).text
     assert send(public, "/v1/embeddings", input="Hello").status_code == 501
     visitor = Visitor(public)
+    assert "over 0.5 MB" in visitor.post("gradio_api/queue/join", json={"data": ["a" * 500_000]}).text
     tray = visitor.tray(*[MEDIA / "red-top.png"] * 21)
     assert "20 replies in one run" in visitor.batch(tray=tray).text
     assert "nobody can switch" in visitor.batch(tray=tray, variants=[{"model": "own/other"}]).text
@@ -58,8 +62,12 @@ def test_a_visitor_names_nothing_of_the_servers_and_brings_little(public, tmp_pa
 def test_requests_and_uploads_have_a_rate(loaded, monkeypatch):
     monkeypatch.setattr("ui.access.gate.PUBLIC_REQUESTS", "4 per minute")
     monkeypatch.setattr("ui.access.gate.PUBLIC_MEGABYTES", "2 per hour")
+    monkeypatch.setattr("ui.access.gate.PUBLIC_EXPORTS", "1 per hour")
     with served(host_of(loaded), public=True) as address:
-        responses = [Visitor(address).post("gradio_api/upload", files={"files": ("a", b"a")}) for _ in range(5)]
+        visitor, file = Visitor(address), bytes(900_000)
+        responses = [visitor.post("gradio_api/upload", files={"files": ("a", file)}) for _ in range(3)]
+        responses += [visitor.post("tokenize", json={"content": "a" * 900_000}) for _ in range(2)]
+        assert [visitor.get("export/none.md").status_code for _ in range(2)] == [404, 429]
         cookie = Visitor(address, headers={"X-Forwarded-Proto": "https"}).arrival.headers["Set-Cookie"]
     assert [response.status_code for response in responses] == [200, 200, 429, 429, 429]
     assert "2 MB of uploads per hour" in responses[2].text and "4 requests per minute" in responses[4].text

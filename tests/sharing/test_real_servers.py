@@ -65,28 +65,16 @@ def test_the_api_the_bench_and_the_command_line(address, tmp_path):
     assert json.loads(message["tool_calls"][0]["function"]["arguments"]) == {"city": "Paris", "days": 3}
     (tmp_path / "in").mkdir()
     (tmp_path / "in" / "a.png").write_bytes((MEDIA / "red-top.png").read_bytes())
-    mull(
-        "batch",
-        tmp_path / "in",
-        "--prompt",
-        "Describe the picture.",
-        "--out",
-        out := tmp_path / "o.jsonl",
-        "--model",
-        address,
-    )
+    out = tmp_path / "out.jsonl"
+    mull("batch", tmp_path / "in", "--prompt", "Describe the picture.", "--out", out, "--model", address)
     assert json.loads(out.read_text())["answer"] == "A red shape at the top."
     assert mull("inspect", MEDIA / "red-top.png", "--model", address).exit_code == 0
 
 
 def test_a_killed_llama_server_leaves_the_part_and_another_owner_sees_no_count():
     with llama_server() as (address, process), closing(host_at(address)) as host:
-        usages = [
-            host.engine.stream(asking("Hello " * 300, owner=owner, stopping=Stopping(max_tokens=1)))
-            .result()
-            .finished.usage
-            for owner in ("ada", "ben")
-        ]
+        long = asking("Hello " * 300, stopping=Stopping(max_tokens=4))
+        usages = [host.engine.stream(replace(long, owner=owner)).result().finished.usage for owner in ("ada", "ben")]
         assert [usage.cached_tokens for usage in usages] == [0, 0]
         endless = asking("Think hard.", stopping=Stopping(ignore_eos=True), thinking=Thinking(loop_watch=False))
         stream = host.engine.stream(replace(endless, speed=Speed(cache_prompt=False)))

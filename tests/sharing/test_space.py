@@ -26,7 +26,6 @@ class SpacesHub(Handler):
         replies = {"preupload": {"files": files}, "commit": {"commitUrl": f"{address}/commit/0", "commitOid": "0"}}
         body = json.dumps(replies.get(verb, {"url": address, "stage": "BUILDING"})).encode()
         self.respond(self.status, body)
-        self.wfile.write(body)
 
 
 def test_a_dry_run_lists_the_files_and_sends_nothing(point_hub_at, tmp_path):

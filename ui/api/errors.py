@@ -18,9 +18,11 @@ from core.errors import (
     UnavailableError,
     UnsupportedError,
 )
+from core.reply.json_values import MOST_DEPTH
 from ui.api.wire import Json, respond
 
 RTP_PATH = "/generate"
+TOO_DEEP = f"The body is nested more than {MOST_DEPTH} deep: flatten it."
 
 
 class WrongTypeError(SettingError):
@@ -47,6 +49,8 @@ def failure(error: Exception, path: str) -> tuple[Json, int]:
     """The body and the status."""
     if isinstance(error, RequestValidationError):
         error = body_error([{**problem, "loc": problem["loc"][1:]} for problem in error.errors()])
+    if isinstance(error, HTTPException) and isinstance(error.__cause__, RecursionError):  # as FastAPI parsed it
+        error = RequestError(TOO_DEEP)
     if isinstance(error, MemoryError):
         error = MemoryRanOutError()
     status, kind, code = next(row[1:] for row in _KINDS if isinstance(error, row[0]))

@@ -11,9 +11,9 @@ from core.engine.host import Host
 from core.engine.metrics import Metrics
 from core.errors import RequestError, UnsupportedError
 from core.media.urls import UrlReader
-from core.reply.json_values import MOST_DEPTH, too_deep
+from core.reply.json_values import too_deep
 from core.settings import ServerSettings
-from ui.api.errors import handle_errors
+from ui.api.errors import TOO_DEEP, handle_errors
 from ui.api.llama import LlamaApi
 from ui.api.openai import OpenAiApi
 from ui.api.relevance import RelevanceApi
@@ -25,7 +25,7 @@ KEYLESS = ("/health", "/v1/health", "/v1/openapi.json")
 async def _check_depth(connection: Request) -> None:
     with contextlib.suppress(ValueError, RecursionError):  # a body that is no JSON is reported as such
         if too_deep(await connection.json()):
-            raise RequestError(f"The body is nested more than {MOST_DEPTH} deep: flatten it.")
+            raise RequestError(TOO_DEEP)
 
 
 async def _closed_to_the_public() -> None:

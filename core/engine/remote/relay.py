@@ -57,7 +57,7 @@ class Relay:
         if self._messages[-1]["role"] == "assistant" and "tool_calls" not in self._messages[-1]:
             *self._messages, self._begun = self._messages
         wanted, functions = request.thinking.enable_thinking, functions_of(request.offered_tools)
-        inline = served.hides_opening and (served.thinks_unasked if wanted is None else wanted)
+        inline = served.thinks_inline and (served.thinks_unasked if wanted is None else wanted)
         skip = request.structure.skips_bad_calls
         self._reader = ReplyReader(
             ReasoningParser(thinking=inline and not self._begun.get("content"), begun=bool(self._begun)),

@@ -11,7 +11,6 @@ import httpx2
 
 from core.engine.remote.dialects import DIALECTS, UNKNOWN, Dialect
 from core.errors import ContextError, LoadError, MullError, RequestError, UnavailableError
-from core.reply.reasoning import OPEN
 
 Json = dict[str, Any]
 CONNECT_SECONDS = 10
@@ -27,7 +26,7 @@ class Served:
     sees: bool
     switches_thinking: bool
     thinks_unasked: bool
-    hides_opening: bool  # its thought comes inline, and the opening tag stayed in the prompt
+    thinks_inline: bool  # its thought comes in the content, where a stream may lack the opening tag
 
 
 def reasoning_in(message: Json) -> str:
@@ -69,7 +68,7 @@ class Server:
                 return Served(
                     model["id"], dialect, context, props.get("modalities", {}).get("vision", True), switches,
                     thinks_unasked=switches and lengths[2] == lengths[0],
-                    hides_opening=switches and bool(inline) and not inline.startswith(OPEN) and not reasoning_in(said),
+                    thinks_inline=switches and bool(inline) and not reasoning_in(said),
                 )  # fmt: skip
         except MullError as error:
             raise LoadError(f"{self.url} cannot be used. {error}") from error
