@@ -5,7 +5,7 @@ A setting left at None takes the server's value, then the model's own.
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Any, Literal, Self, TypeVar
 
 from pydantic import BaseModel, ConfigDict, Field
 
@@ -17,7 +17,9 @@ DETAIL_LEVELS = {"Low": 0.25, "Normal": 1, "High": 4}  # times the usual budgets
 MOST_SEQUENCES, MOST_BEAMS, MOST_RUNNERS_UP = 64, 16, 100
 
 TokenId = Annotated[int, Field(ge=0)]
-TokenRun = Annotated[tuple[TokenId, ...], Field(min_length=1, max_length=256)]
+T = TypeVar("T")
+Several = Annotated[tuple[T, ...], Field(fail_fast=True)]  # or each wrong item would be reported
+TokenRun = Annotated[Several[TokenId], Field(min_length=1, max_length=256)]
 Pooling = Literal["mean", "last", "cls", "none"]
 
 
@@ -60,7 +62,7 @@ class Sampling(Group):
     no_repeat_ngram_size: int | None = Field(
         default=None, ge=0, le=256, description="Repeat no run of this many tokens of the prompt and reply; 0 is off."
     )
-    bad_words_list: tuple[TokenRun, ...] | None = Field(
+    bad_words_list: Several[TokenRun] | None = Field(
         default=None, max_length=4096, description="Runs of token ids that are never completed."
     )
     min_new_tokens: int | None = Field(
@@ -68,7 +70,7 @@ class Sampling(Group):
     )
     top_p_decay: float | None = Field(default=None, gt=0, le=1, description="Multiplies `top_p` after each token.")
     top_p_min: float | None = Field(default=None, gt=0, le=1, description="The floor of that decay.")
-    top_p_reset_ids: tuple[TokenId, ...] | None = Field(
+    top_p_reset_ids: Several[TokenId] | None = Field(
         default=None, max_length=4096, description="Any of these tokens restores the first `top_p`."
     )
     logit_bias: dict[TokenId, Annotated[float, Field(ge=-1e9, le=1e9)]] | None = Field(
@@ -86,7 +88,7 @@ class Thinking(Group):
         ge=-1,
         description="Close the thought after this many tokens, and go on to the answer; -1 is no limit.",
     )
-    end_think_token_ids: tuple[TokenId, ...] | None = Field(
+    end_think_token_ids: Several[TokenId] | None = Field(
         default=None,
         max_length=256,
         description="The tokens that close a thought: `</think>` and a blank line by default.",
@@ -102,15 +104,15 @@ class Stopping(Group):
     max_tokens: int | None = Field(
         default=None, ge=0, description="The most tokens to write, thinking included; 0 only reads the prompt."
     )
-    stop: tuple[Annotated[str, Field(min_length=1, max_length=1000)], ...] | None = Field(
+    stop: Several[Annotated[str, Field(min_length=1, max_length=1000)]] | None = Field(
         default=None, max_length=256, description="End the answer before any of these texts."
     )
     ignore_eos: bool | None = Field(default=None, description="Never choose an end token.")
-    stop_words_list: tuple[TokenRun, ...] | None = Field(
+    stop_words_list: Several[TokenRun] | None = Field(
         default=None, max_length=256, description="End the answer before any of these runs of token ids."
     )
     print_stop_words: bool | None = Field(default=None, description="Keep the stop that matched in the text.")
-    eos_token_id: tuple[TokenId, ...] | None = Field(
+    eos_token_id: Several[TokenId] | None = Field(
         default=None, max_length=256, description="End tokens, in place of the model's own."
     )
     timeout_ms: int | None = Field(
@@ -146,7 +148,7 @@ class Speed(Group):
     cache_prompt: bool | None = Field(default=None, description="Use the prompt cache; true by default.")
     force_disable_sp_run: bool | None = Field(default=None, description="No speculative decoding.")
     sp_advice_prompt: str | None = Field(default=None, description="A text that the reply is expected to resemble.")
-    sp_advice_prompt_token_ids: tuple[TokenId, ...] | None = Field(
+    sp_advice_prompt_token_ids: Several[TokenId] | None = Field(
         default=None, max_length=262144, description="The same as token ids. Text comes first if both are given."
     )
     sp_edit: bool | None = Field(default=None, description="The reply is an edited copy of the advice, in its order.")
@@ -178,7 +180,7 @@ class Choices(Group):
     num_beams: int | None = Field(
         default=None, ge=0, le=MOST_BEAMS, description="Search with this many beams, in place of sampling."
     )
-    per_sequence: tuple[Sampling, ...] | None = Field(
+    per_sequence: Several[Sampling] | None = Field(
         default=None, max_length=MOST_SEQUENCES, description="Sampling settings for each of the `n` replies."
     )
 
@@ -204,10 +206,10 @@ class Returns(Group):
     return_logits: bool | None = Field(default=None, description="The latest step's logits.")
     return_all_probs: bool | None = Field(default=None, description="The latest step's probabilities of all tokens.")
     return_hidden_states: bool | None = Field(default=None, description="The latest step's hidden vector.")
-    select_tokens_id: tuple[TokenId, ...] | None = Field(
+    select_tokens_id: Several[TokenId] | None = Field(
         default=None, max_length=65536, description="Keep only these tokens' logits, in this order."
     )
-    select_tokens_str: tuple[Annotated[str, Field(max_length=1000)], ...] | None = Field(
+    select_tokens_str: Several[Annotated[str, Field(max_length=1000)]] | None = Field(
         default=None, max_length=4096, description="Texts whose tokens are added to those."
     )
     calculate_loss: int | None = Field(
@@ -237,7 +239,7 @@ class Setup(Group):
         default=None, description="Drop the oldest turns until the prompt has at most this many tokens."
     )
     adapter_name: str | None = Field(default=None, description="Apply this adapter, one of those given as `--lora`.")
-    lora: tuple[AdapterShare, ...] | None = Field(
+    lora: Several[AdapterShare] | None = Field(
         default=None, max_length=64, description="Adapters by number, each with a scale."
     )
 

@@ -22,6 +22,7 @@ from core.media.timeline import Timeline
 # Self-contained formats only: a playlist or a concat script could make the decoder open other files.
 _OPTIONS = {"format_whitelist": "mov,matroska,avi,mpegts,mpeg,flv,asf,ogg,ivf,mxf,h264,hevc,m4v,yuv4mpegpipe"}
 UNKNOWN_RATE = 24
+UNDECLARED_FRAMES = 250_000  # a file that does not say how long it is must be counted, which takes about a second
 
 
 @contextlib.contextmanager
@@ -109,7 +110,7 @@ def open_video(attachment: Attachment) -> Video | None:
     """None if the bytes are in no video format."""
     try:
         with _opened(attachment) as (container, stream):
-            _check_length(attachment, stream.frames or (container.duration or 0) / av.time_base * _rate(stream))
+            _check_length(attachment, _declared_frames(container, stream), limits().frames)
             if (first := next(_decoded(container, stream), None)) is None:
                 raise MediaError(
                     f"{attachment.name} has no frame that can be decoded, or its frames are over "
@@ -126,14 +127,19 @@ def _rate(stream: VideoStream) -> float:
     return float(stream.average_rate or UNKNOWN_RATE)
 
 
-def _check_length(attachment: Attachment, frames: float) -> None:
-    if frames > limits().frames:
-        raise MediaError(f"{attachment.name} has over {limits().frames:,} frames: cut out the part that matters.")
+def _declared_frames(container: InputContainer, stream: VideoStream) -> float:
+    return stream.frames or (container.duration or 0) / av.time_base * _rate(stream)
+
+
+def _check_length(attachment: Attachment, frames: float, most: int) -> None:
+    if frames > most:
+        raise MediaError(f"{attachment.name} has over {most:,} frames: cut out the part that matters.")
 
 
 def _indexed(attachment: Attachment, size: Size, container: InputContainer, stream: VideoStream) -> Video:
-    found = islice(_packets(container, stream), limits().frames + 1)
-    _check_length(attachment, len(packets := [(packet.pts, packet.is_keyframe, packet.is_discard) for packet in found]))
+    most = min(limits().frames, max(UNDECLARED_FRAMES, round(2 * _declared_frames(container, stream))))
+    packets = [(own.pts, own.is_keyframe, own.is_discard) for own in islice(_packets(container, stream), most + 1)]
+    _check_length(attachment, len(packets), most)
     rate, unit = _rate(stream), stream.time_base or Fraction(1)
     stamps = sorted({stamp for stamp, _, hidden in packets if stamp is not None and not hidden})
     if any(stamp is None for stamp, _, _ in packets):

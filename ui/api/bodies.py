@@ -8,7 +8,16 @@ from difflib import get_close_matches
 from functools import cached_property
 from typing import Annotated, Any, ClassVar, Literal, Self
 
-from pydantic import BaseModel, ConfigDict, Field, PrivateAttr, StrictBool, StrictInt, ValidationError, model_validator
+from pydantic import (
+    BaseModel,
+    ConfigDict,
+    Field,
+    PrivateAttr,
+    StrictBool,
+    StrictInt,
+    ValidationError,
+    model_validator,
+)
 
 from core.engine.base import Engine
 from core.errors import SettingError
@@ -28,6 +37,7 @@ from core.request import (
 )
 from ui.api.errors import body_error, is_wrong_type
 from ui.api.spelling import ALIASES, Respelled
+from ui.api.wire import Many
 
 MOST_BIAS_CHARACTERS = 100_000
 EFFORTS = {"none": None, "minimal": 64, "low": 256, "medium": DEFAULT_THINKING_BUDGET, "high": None, "xhigh": None}
@@ -48,7 +58,7 @@ _INSTEAD = {
     "image_data": "multimodal_data",
 }
 _Bias = StrictBool | Annotated[float, Field(ge=BAN, le=-BAN)]  # not Literal[False], which would take 0 too
-_Ids = Annotated[int, Field(ge=0)] | list[Annotated[int, Field(ge=0)]]
+_Ids = Annotated[int, Field(ge=0)] | Many[Annotated[int, Field(ge=0)]]
 
 
 class Body(BaseModel):
@@ -111,7 +121,7 @@ class Generation(Body, Sampling, Thinking, Stopping, Structure, Choices, Returns
         default=None, description="`none` is no thinking; then budgets of 64, 256 and 2,048 tokens; `high` sets none."
     )
     response_format: ResponseFormat | None = Field(default=None, description="OpenAI's way to give `json_schema`.")
-    logit_bias: dict[str, _Bias] | list[tuple[StrictInt | str, _Bias]] | None = Field(  # type: ignore[assignment]
+    logit_bias: Annotated[dict[str, _Bias], Field(fail_fast=True)] | Many[tuple[StrictInt | str, _Bias]] | None = Field(  # type: ignore[assignment]
         default=None, description="Added to the scores of these token ids or texts, as a map or pairs; false bans."
     )
     tool_choice: str | ChosenTool | None = Structure.model_fields["tool_choice"]  # type: ignore[assignment]

@@ -9,6 +9,7 @@ from core.media.urls import UrlReader
 from core.request import Request
 from ui.api.bodies import Generation
 from ui.api.messages import ChatMessage, read_messages
+from ui.api.wire import Many
 
 MOST_MESSAGES = 10_000
 
@@ -22,8 +23,8 @@ class TemplateVariables(BaseModel, extra="allow"):
 
 
 class ChatRequest(Generation):
-    messages: list[ChatMessage] = Field(min_length=1, max_length=MOST_MESSAGES, fail_fast=True)
-    tools: list[dict[str, Any]] | None = None
+    messages: Many[ChatMessage] = Field(min_length=1, max_length=MOST_MESSAGES)
+    tools: Many[dict[str, Any]] | None = None
     chat_template_kwargs: TemplateVariables | None = None
     logprobs: bool | None = None
     stream_options: StreamOptions | None = None

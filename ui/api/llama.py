@@ -22,7 +22,7 @@ from ui.api.bodies import Body, Generation
 from ui.api.chat_request import ChatRequest
 from ui.api.prompts import MARKER, Mixed, Prompts, read_prompts
 from ui.api.replies import Replies
-from ui.api.wire import Json, respond
+from ui.api.wire import Json, Many, respond
 
 MOST_CHARACTERS = 2_000_000  # to tokenize, which takes some hundred bytes for each
 _ALWAYS = {"return_input_ids": True, "return_output_ids": True}  # every reply tells of them
@@ -30,7 +30,7 @@ _ALWAYS = {"return_input_ids": True, "return_output_ids": True}  # every reply t
 
 class _Completing(Generation):
     return_tokens: bool | None = None
-    response_fields: list[str] | None = Field(default=None, description="Keep only these keys; a/b is a nested one.")
+    response_fields: Many[str] | None = Field(default=None, description="Keep only these keys; a/b is a nested one.")
 
 
 class Completion(_Completing):
@@ -45,7 +45,7 @@ class ExtraFile(BaseModel):
 class InfillRequest(_Completing):
     input_prefix: str
     input_suffix: str
-    input_extra: list[ExtraFile] | None = None
+    input_extra: Many[ExtraFile] | None = None
     prompt: str | None = Field(default=None, description="Follows the prefix.")
 
 
@@ -57,7 +57,7 @@ class Tokenize(Body):
 
 
 class Detokenize(Body):
-    tokens: list[StrictInt] | None = None
+    tokens: Many[StrictInt] | None = None
 
 
 def infill_request(

@@ -9,6 +9,7 @@ from core.errors import RequestError
 from core.media.urls import UrlReader
 from core.reply.json_values import read_json
 from core.request import Message, ToolUse
+from ui.api.wire import Many
 
 
 class Source(BaseModel):
@@ -62,9 +63,9 @@ class ToolCall(BaseModel):
 
 class ChatMessage(BaseModel):
     role: Literal["system", "developer", "user", "assistant", "tool"]
-    content: str | list[Part] | None = None
+    content: str | Many[Part] | None = None
     reasoning_content: str | None = None
-    tool_calls: list[ToolCall] | None = None
+    tool_calls: Many[ToolCall] | None = None
 
     def read(self, urls: UrlReader, name: str) -> Message:
         """`name` says where the message stands in the request, for errors."""

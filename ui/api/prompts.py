@@ -7,6 +7,7 @@ from pydantic import AliasChoices, BaseModel, Field, StrictInt
 from core.errors import SettingError
 from core.media.urls import UrlReader
 from core.request import RawPrompt
+from ui.api.wire import Many
 
 MARKER = "<__media__>"
 MOST_PROMPTS = 128
@@ -14,11 +15,11 @@ MOST_PROMPTS = 128
 
 class WithMedia(BaseModel):
     prompt_string: str = Field(validation_alias=AliasChoices("prompt_string", "prompt"))
-    multimodal_data: list[str] | None = None
+    multimodal_data: Many[str] | None = None
 
 
-Mixed = list[StrictInt | str]
-Prompts = str | WithMedia | Annotated[list[StrictInt | str | Mixed | WithMedia], Field(min_length=1)]
+Mixed = Many[StrictInt | str]
+Prompts = str | WithMedia | Annotated[Many[StrictInt | str | Mixed | WithMedia], Field(min_length=1)]
 
 
 def read_prompts(given: Prompts, urls: UrlReader, name: str, most: int = MOST_PROMPTS) -> list[RawPrompt]:

@@ -18,7 +18,7 @@ from core.request import Pooling
 from ui.api import reports
 from ui.api.bodies import Body
 from ui.api.prompts import Prompts, read_prompts
-from ui.api.wire import Json, respond
+from ui.api.wire import Json, Many, respond
 
 T = TypeVar("T")
 MOST_INPUTS, MOST_UNPOOLED = 2048, 16
@@ -46,8 +46,8 @@ class Embed(Body):
 
 class Rerank(Body):
     query: str
-    documents: list[str] | None = Field(default=None, min_length=1, max_length=MOST_INPUTS)
-    texts: list[str] | None = Field(
+    documents: Many[str] | None = Field(default=None, min_length=1, max_length=MOST_INPUTS)
+    texts: Many[str] | None = Field(
         default=None, min_length=1, max_length=MOST_INPUTS, description="In place of `documents`, for a bare list."
     )
     top_n: int | None = Field(default=None, ge=1)

@@ -23,12 +23,12 @@ from ui.api.errors import RTP_PATH
 from ui.api.messages import ChatMessage, read_messages
 from ui.api.prompts import MARKER, MOST_PROMPTS, with_media
 from ui.api.replies import Replies
-from ui.api.wire import Json, respond
+from ui.api.wire import Json, Many, respond
 
 DEFAULT_NEW_TOKENS, SECONDS_BETWEEN_CHUNKS = 1000, 0.1
 _PLACEHOLDER = re.compile(r"<\|vision_start\|><\|(?:image|video)_pad\|><\|vision_end\|>")
-_CHAT = TypeAdapter(Annotated[list[ChatMessage], Field(min_length=1)])
-Prompt = str | list[ChatMessage]
+_CHAT = TypeAdapter(Annotated[Many[ChatMessage], Field(min_length=1)])
+Prompt = str | Many[ChatMessage]
 
 
 class Generate(Generation):
@@ -36,19 +36,19 @@ class Generate(Generation):
     speaks_rtp = True
 
     prompt: Prompt | None = None
-    messages: list[ChatMessage] | None = None
-    prompt_batch: list[Prompt] | None = Field(default=None, min_length=1, max_length=MOST_PROMPTS)
-    images: list[str] | list[list[str]] | None = Field(
+    messages: Many[ChatMessage] | None = None
+    prompt_batch: Many[Prompt] | None = Field(default=None, min_length=1, max_length=MOST_PROMPTS)
+    images: Many[str] | Many[Many[str]] | None = Field(
         default=None, description="With a batch, a list for each prompt."
     )
-    tools: list[dict[str, Any]] | None = None
+    tools: Many[dict[str, Any]] | None = None
     generate_config: dict[str, Any] | None = Field(default=None, description="Settings. Loose ones override these.")
     generation_config: dict[str, Any] | None = Field(default=None, description="Another name for `generate_config`.")
     request_format: Literal["raw", "chatapi"] | None = Field(
         default=None, description="With `chatapi`, a prompt is a list of messages, or the JSON text of one."
     )
     return_incremental: bool | None = Field(default=None, description="A chunk has only what is new, not all so far.")
-    adapter_name: str | list[str] | None = Field(default=None, description="One, or one for each prompt.")  # type: ignore[assignment]
+    adapter_name: str | Many[str] | None = Field(default=None, description="One, or one for each prompt.")  # type: ignore[assignment]
 
     @property
     def notes(self) -> list[str]:

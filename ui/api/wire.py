@@ -1,10 +1,13 @@
 """JSON as it is sent."""
 
 import json
-from typing import Any
+from typing import Annotated, Any, TypeVar
 
 from fastapi import Response
+from pydantic import Field
 
+T = TypeVar("T")
+Many = Annotated[list[T], Field(fail_fast=True)]  # or each wrong item would be reported
 Json = dict[str, Any]
 
 

@@ -19,6 +19,7 @@ class DiskCache:
     def __init__(self, folder: Path, budget: int) -> None:
         self._folder, self._budget = folder, budget
         self.keys: set[str] = set()
+        self._room = 0  # bytes that may be written before the folder is read again
         self._trim()
 
     def get(self, key: str) -> dict[str, Tensor] | None:
@@ -39,8 +40,11 @@ class DiskCache:
             data = save({name: tensor.cpu().contiguous() for name, tensor in tensors.items()})
             self._folder.mkdir(mode=0o700, parents=True, exist_ok=True)
             with self._path(key).open("wb") as file:
+                self._room -= len(data) + 4
+                self.keys.add(key)
                 file.writelines([_checksum(data), data])
-        self._trim()
+        if self._room < 0:
+            self._trim()
 
     def touch(self, key: str) -> None:
         if key in self.keys:
@@ -56,12 +60,13 @@ class DiskCache:
             path.unlink()
 
     def _trim(self) -> None:
-        """Read the folder afresh, since another Mull may share it, and keep the latest files that fit."""
+        """Read the folder afresh, since another Mull may share it, and keep the latest files that leave some room."""
         files = []
         for path in self._folder.glob("*.state") if self._budget else ():
             with contextlib.suppress(OSError):
                 files.append((path.stat(), path))
-        self.keys, used = {path.stem for _, path in files}, 0
+        self.keys, self._room = {path.stem for _, path in files}, self._budget // 20
+        used = self._room
         for status, path in sorted(files, key=lambda file: -file[0].st_mtime_ns):
             if (used := used + status.st_size) > self._budget:
                 self._remove(path)

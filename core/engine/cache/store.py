@@ -1,6 +1,6 @@
 """Named sets of tensors under a memory budget, with a disk behind it. The least recently used go first."""
 
-from collections import OrderedDict
+from collections import Counter, OrderedDict
 from collections.abc import Mapping
 
 from torch import Tensor
@@ -17,16 +17,13 @@ class Store:
         self._budget, self._disk = budget, disk
         self._entries = OrderedDict[str, Tensors]()
         self._buffers: dict[str, dict[int, int]] = {}  # for each entry, the size of the memory at each address
+        self._sharers = Counter[int]()  # of each address
         self._unwritten: dict[str, None] = {}
+        self.nbytes = 0  # memory that several entries share counts once
 
     @property
     def keys(self) -> set[str]:
         return self._entries.keys() | self._disk.keys
-
-    @property
-    def nbytes(self) -> int:
-        """Memory that several entries share counts once."""
-        return sum({address: size for own in self._buffers.values() for address, size in own.items()}.values())
 
     @property
     def unwritten(self) -> bool:
@@ -45,7 +42,10 @@ class Store:
     def put(self, key: str, tensors: Tensors, *, lasting: bool) -> None:
         """A `lasting` entry goes to disk too: when `write_one` comes to it, or when it leaves memory."""
         storages = (tensor.untyped_storage() for tensor in tensors.values())
+        self._release(key)
         self._entries[key], self._buffers[key] = tensors, {own.data_ptr(): own.nbytes() for own in storages}
+        self.nbytes += sum(size for address, size in self._buffers[key].items() if address not in self._sharers)
+        self._sharers.update(self._buffers[key].keys())
         self.touch(key)
         if lasting:
             self._unwritten[key] = None
@@ -70,4 +70,12 @@ class Store:
     def _evict(self, key: str) -> None:
         if key in self._unwritten:
             self._write(key)
-        del self._entries[key], self._buffers[key]
+        self._release(key)
+        del self._entries[key]
+
+    def _release(self, key: str) -> None:
+        for address, size in self._buffers.pop(key, {}).items():
+            self._sharers[address] -= 1
+            if not self._sharers[address]:
+                del self._sharers[address]
+                self.nbytes -= size
