@@ -38,7 +38,6 @@ async function identify() {
   show();
   return !refused;
 }
-mull.hear("sent", identify); // Gradio does not say why an event was refused
 // Another window may have switched the model, or signed out.
 addEventListener("focus", async () => (await identify()) && trigger("input"));
 identify();

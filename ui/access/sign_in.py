@@ -48,9 +48,7 @@ class SignIn:
 
 def account_routes(callers: Callers, settings: ServerSettings) -> list[Route]:
     async def who(request: Request) -> Response:
-        note = (
-            f"Only this browser sees your chats and files. They are erased after {settings.public_minutes:g} idle min."
-        )
+        note = f"Only this browser sees your chats. They are erased after {settings.public_minutes:g} idle minutes."
         name = request.state.owner.removeprefix(USER) if settings.sign_in else ""
         return JSONResponse({"name": name, "note": note if settings.public else ""})
 
