@@ -38,6 +38,7 @@ async function identify() {
   show();
   return !refused;
 }
+mull.hear("sent", identify); // to whoever is signed out, Gradio says only that the connection was lost
 // Another window may have switched the model, or signed out.
 addEventListener("focus", async () => (await identify()) && trigger("input"));
 identify();

@@ -77,7 +77,7 @@ def test_a_user_signs_out_or_is_told_that_they_were(visit, loaded):
         expect(ada.page.get_by_label("Password")).to_be_visible()
         remove_user("ben")
         ben.send("A long draft")
-        expect(ben.page.get_by_text("You are signed out").first).to_be_visible()
+        expect(ben.page.locator("#header .error")).to_contain_text("You are signed out")
         expect(ben.page.locator("#live").get_by_text("Error")).to_be_hidden()
         expect(ben.box).to_have_value("A long draft")
         ben.page.goto("about:blank")
