@@ -38,7 +38,9 @@ async function identify() {
   show();
   return !refused;
 }
-mull.hear("sent", identify); // to whoever is signed out, Gradio says only that the connection was lost
+// To whoever is signed out, Gradio says only that the connection was lost.
+const unknown = ({ name, responseStatus }) => responseStatus === 401 && name.includes("/gradio_api/");
+new PerformanceObserver((list) => list.getEntries().some(unknown) && identify()).observe({ type: "resource" });
 // Another window may have switched the model, or signed out.
 addEventListener("focus", async () => (await identify()) && trigger("input"));
 identify();

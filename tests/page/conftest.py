@@ -9,6 +9,7 @@ from core.paths import home
 from tests.sharing.visitor import PASSWORD
 
 expect.set_options(timeout=20000)
+FAKE_CAMERA = ["--use-fake-device-for-media-stream", "--use-fake-ui-for-media-stream"]
 
 _TRANSFER = """([kind, files]) => {
     const data = new DataTransfer();
@@ -81,7 +82,7 @@ def chromium():
 def browser():
     path = chromium()
     with sync_playwright() as playwright:
-        yield playwright.chromium.launch(executable_path=path, args=["--use-fake-device-for-media-stream"])
+        yield playwright.chromium.launch(executable_path=path, args=FAKE_CAMERA)
 
 
 @pytest.fixture

@@ -77,8 +77,8 @@ def test_a_user_signs_out_or_is_told_that_they_were(visit, loaded):
         expect(ada.page.get_by_label("Password")).to_be_visible()
         remove_user("ben")
         ben.send("A long draft")
-        expect(ben.page.locator("#header .error")).to_contain_text("You are signed out")
-        expect(ben.page.locator("#live").get_by_text("Error")).to_be_hidden()
+        expect(ben.page.locator("#header p.error")).to_contain_text("You are signed out")
+        expect(ben.page.locator("#page").get_by_text("Error", exact=True).filter(visible=True)).to_have_count(0)
         expect(ben.box).to_have_value("A long draft")
         ben.page.goto("about:blank")
 
