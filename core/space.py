@@ -1,9 +1,12 @@
 """Stage Mull as a Gradio Space, and publish it."""
 
+import ipaddress
 import json
 import shutil
+from contextlib import suppress
 from importlib import metadata
 from pathlib import Path
+from urllib.parse import urlsplit
 
 import httpx2
 from huggingface_hub import HfApi, SpaceHardware
@@ -41,12 +44,21 @@ def variables(model: ModelSettings, caps: PublicSettings) -> dict[str, str]:
         if (value := given.get(name)) and (name in ("mmproj", "tasks", "lora") or _is_path(value)):
             flag = name.replace("_", "-")
             raise RequestError(f"--{flag} names a file of this machine, which a Space cannot read: use the hub's name.")
+    if _is_private(given.get("model") or ""):
+        raise RequestError("--model names a private address, which a Space cannot reach: give the server's public one.")
     given |= caps.model_dump(exclude_unset=True)
     return {f"MULL_{name.upper()}": own if isinstance(own, str) else json.dumps(own) for name, own in given.items()}
 
 
 def _is_path(name: str) -> bool:
     return name != "demo" and "://" not in name and (Path(name).exists() or name.startswith(("/", ".", "~")))
+
+
+def _is_private(name: str) -> bool:
+    with suppress(ValueError):  # a host's name may lead anywhere
+        host = urlsplit(name).hostname or ""
+        return host == "localhost" or not ipaddress.ip_address(host).is_global
+    return False
 
 
 def stage(folder: Path, settings: dict[str, str]) -> list[Path]:

@@ -53,7 +53,6 @@ def serving(host: Host, settings: ServerSettings) -> Iterator[str]:
     _keep_prompts_out_of_logs()
     os.environ["GRADIO_ANALYTICS_CACHE_FREQUENCY"] = str(sys.maxsize)  # or it sums up all events after each one
     metrics, callers = Metrics(), Callers(settings)
-    metrics.ready.set_function(lambda: bool(host.status.model))
     shares = Shares(settings.public_tokens, settings.public_replies)
     host.wrap = lambda engine: Counted(Capped(engine, shares) if settings.public else engine, metrics)
     with ExitStack() as last, ExitStack() as parts:

@@ -73,7 +73,7 @@ class SuitePane extends Pane {
       const named = (path) => this.cases.some(({ file }) => file.toLowerCase().includes(path.split("/").pop().toLowerCase()));
       const added = files.map(([path]) => path).filter((path) => this.files.includes(path) && !named(path));
       this.cases.push(...added.map((file) => ({ file, question: this.cases.at(-1)?.question ?? "" })));
-      this.showCases(added.length > 0);
+      this.showCases(added.length > 0 || undefined);
       if (!added.length) await this.save();
     });
   }

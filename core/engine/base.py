@@ -60,6 +60,9 @@ class Engine(Protocol):
     def sight(self, attachment: Attachment, detail: Detail) -> Sight:
         """What a picture or a clip becomes in a prompt."""
 
+    def check(self) -> None:
+        """Raises `UnavailableError` if no reply could be had now."""
+
     def forget(self, chat: str) -> None:
         """Erase what is cached for a chat, as soon as the step at hand is done."""
 

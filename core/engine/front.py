@@ -35,6 +35,9 @@ class Front(ABC):
     def stream(self, request: Request) -> Stream:
         return the_only(self.streams, request)
 
+    def check(self) -> None:  # noqa: B027
+        """A loaded model is always at hand."""
+
     def prompt_text(self, request: Request, marker: str) -> str:
         return self._intake.text(request, marker)
 

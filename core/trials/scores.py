@@ -6,7 +6,9 @@ import re
 from collections.abc import Iterator
 from dataclasses import dataclass
 
+from core.trials.checks import judge
 from core.trials.journal import Journal
+from core.trials.records import Case, Row
 from core.trials.run import Run
 
 Z = 1.959964  # for 95%
@@ -42,16 +44,29 @@ def scores(run: Run, earlier: Journal | None = None) -> list[Score]:
         own = {task.id: entry for task in run.tasks if (entry := run.journal.entries.get((number, task.id)))}
         twin = number if any(variant == number for variant, _ in before) else 0
         was = {case: entry.passed for (variant, case), entry in before.items() if variant == twin}
+        flipped = {
+            task.id
+            for task in run.tasks
+            if earlier and task.id in own and was.get(task.id) not in (None, own[task.id].passed)
+            if _passes(earlier.row((twin, task.id)), task.case) != own[task.id].passed
+        }
         found.append(
             Score(
                 sum(bool(entry.passed) for entry in own.values()),
                 len(own),
                 sum(entry.seconds for entry in own.values()) / max(len(own), 1),
-                frozenset(case for case, entry in own.items() if was.get(case) and not entry.passed),
-                frozenset(case for case, entry in own.items() if was.get(case) is False and entry.passed),
+                frozenset(case for case in flipped if not own[case].passed),
+                frozenset(case for case in flipped if own[case].passed),
             )
         )
     return found
+
+
+def _passes(earlier: Row | None, case: Case) -> bool:
+    """By what is expected today, so that an edit of the case does not look like a change in the model."""
+    if not earlier or earlier.error or not case.check:
+        return False
+    return judge(case.check, case.expected, case.tolerance, earlier.answer) is None
 
 
 def departures(run: Run, original: Run) -> list[str]:

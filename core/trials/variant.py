@@ -2,6 +2,7 @@
 
 import secrets
 from collections.abc import Mapping, Sequence
+from difflib import get_close_matches
 from typing import Any, Literal, Self
 
 from pydantic import BaseModel, Field, ValidationError, field_validator
@@ -61,9 +62,8 @@ class Variant(BaseModel, frozen=True, extra="forbid"):
         fields: dict[str, Any] = {"media": {}, "sampling": {}}
         for name, value in (self.flat | dict(flat)).items():
             if name not in NAMES:
-                raise RequestError(
-                    f"There is no setting {name}: use one of {', '.join(_USUAL)}, or a sampling setting."
-                )
+                close = get_close_matches(name[:50], NAMES, 1, 0.5) or [*_USUAL, "seed", "a sampling setting"]
+                raise RequestError(f"There is no setting {name}: try {', '.join(close)}.")
             group = "media" if name in Detail.model_fields else "sampling" if name in Sampling.model_fields else None
             (fields[group] if group else fields)[name] = value
         if str(fields["sampling"].get("seed")) == "-1":

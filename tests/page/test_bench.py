@@ -162,8 +162,7 @@ def test_a_suite_is_dropped_edited_run_and_reported(chat, tmp_path):
     bench.run()
     expect(bench.output.locator(".verdict")).to_have_text(["Fail", "Pass"])
     expect(bench.output.locator(".scores")).to_contain_text(re.compile(r"50% 1 of 2 pass\s+95% interval 9% to 91%"))
-    page.get_by_text("2 cases").click()
-    page.get_by_label("Expected of case 1").fill("blue")
+    bench.drop(shutil.copy(MEDIA / "black-bottom.webp", tmp_path / "red-top.png"))
     page.get_by_label("Expected of case 2").fill("bottom")
     bench.drop(MEDIA / "red-left.mp4")
     page.get_by_label("Question of case 3").fill("Which way does it move?")
@@ -173,7 +172,7 @@ def test_a_suite_is_dropped_edited_run_and_reported(chat, tmp_path):
     bench.press("Add a variant")
     bench.setting(1, "Thinking").select_option("Off")
     bench.run()
-    expect(bench.output.locator(".verdict")).to_have_text(["Broke"] * 2 + ["Mended"] * 2 + ["Pass"] * 2)
+    expect(bench.output.locator(".verdict")).to_have_text(["Broke"] * 2 + ["Pass"] * 4)  # an edit mends nothing
     expect(bench.output.locator(".plot circle")).to_have_count(2)
     assert "cases.csv" in zipfile.ZipFile(bench.export("Export")).namelist()
     page.set_content(bench.export("Report").read_text())

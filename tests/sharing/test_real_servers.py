@@ -4,6 +4,7 @@ import json
 from contextlib import closing
 from dataclasses import replace
 
+import httpx2
 import pytest
 
 from core import Message, Request, Stopping, Thinking
@@ -60,6 +61,7 @@ def test_tokens_come_with_their_runners_up(remote):
 
 def test_the_api_the_bench_and_the_command_line(address, tmp_path):
     with served(host_at(address)) as front:
+        assert httpx2.get(f"{front}/health").is_success
         messages = [{"role": "user", "content": "Weather in Paris for 3 days?"}]
         message = post(front, messages=messages, tools=[WEATHER], temperature=0).json()["choices"][0]["message"]
     assert json.loads(message["tool_calls"][0]["function"]["arguments"]) == {"city": "Paris", "days": 3}
@@ -83,3 +85,6 @@ def test_a_killed_llama_server_leaves_the_part_and_another_owner_sees_no_count()
         with pytest.raises(UnavailableError, match="broke off"):
             stream.result()
         assert stream.text(Reasoning)
+        with served(host) as front:
+            assert "cannot be reached" in httpx2.get(f"{front}/health").text
+            assert "mull_model_ready 0" in httpx2.get(f"{front}/metrics").text

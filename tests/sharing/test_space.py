@@ -31,12 +31,12 @@ class SpacesHub(Handler):
 def test_a_dry_run_lists_the_files_and_sends_nothing(point_hub_at, tmp_path):
     with http_server(type("Hub", (SpacesHub,), {"sent": (sent := {}), "status": 200})) as address:
         point_hub_at(address)
-        flags = ["--model", "http://127.0.0.1:1/v1", "--remote-key", "sesame", "--public-tokens", 99]
+        flags = ["--model", "https://gpus.example/v1", "--remote-key", "sesame", "--public-tokens", 99]
         result = mull("space", "own/demo", *flags, "--dry-run", "--stage", tmp_path / "s", MULL_DEVICE="")
     assert {"app.py", "README.md", "core/space.py", "assets/page/header.js"} < set(result.stdout.split()) and not sent
     assert "__pycache__" not in result.stdout and "the secret MULL_REMOTE_KEY" in result.stderr
     settings = json.loads((tmp_path / "s/space.json").read_text())
-    assert settings == {"MULL_MODEL": "http://127.0.0.1:1/v1", "MULL_PUBLIC_TOKENS": "99"}
+    assert settings == {"MULL_MODEL": "https://gpus.example/v1", "MULL_PUBLIC_TOKENS": "99"}
     assert (ROOT / "README.md").read_text().startswith((tmp_path / "s/README.md").read_text().partition("\n\n")[0])
     staged, kept = ((folder / "requirements.txt").read_text().splitlines() for folder in (tmp_path / "s", ROOT))
     assert set(map(Requirement, staged)) == set(map(Requirement, kept[1:]))
@@ -62,6 +62,7 @@ def test_it_is_published_through_the_hub(point_hub_at, monkeypatch):
     [
         (["demo"], "OWNER/NAME"),
         (["a/b", "--model", Q8_0], "--model names a file of this machine"),
+        (["a/b", "--model", "http://127.0.0.1:8000/v1"], "a private address"),
         (["a/b", "--hardware", "fast"], "use one of cpu-basic"),
         (["a/b", "--stage", ROOT], "is not empty"),
     ],

@@ -72,7 +72,7 @@ def test_a_batch_has_a_row_for_each_file_and_redoes_only_what_changed(folder):
 def test_another_prompt_model_or_setting_is_run_again(folder, change):
     mull("batch", folder, *DESCRIBE)
     before = rows()
-    assert "0 were done already" in mull("batch", folder, *DESCRIBE, *change).stderr
+    assert "done already" not in mull("batch", folder, *DESCRIBE, *change).stderr
     assert len(rows()) == 4 and rows("results.jsonl.old") == before
 
 
@@ -194,3 +194,13 @@ def test_a_run_is_repeated_from_its_record_alone(folder, tmp_path, monkeypatch):
         "differs from the record in its files"
         in mull("repeat", "results.jsonl", "--folder", moved, "--model", TOY / "model").stderr
     )
+
+
+def test_an_output_overwrites_nothing_but_an_earlier_run_of_its_kind(folder, tmp_path):
+    suite = shutil.copytree(EXAMPLE.parent, tmp_path / "suite") / EXAMPLE.name
+    mull("batch", folder, "--prompt", "Describe the picture.", "--out", rows := tmp_path / "rows.jsonl")
+    before = suite.read_bytes(), rows.read_bytes()
+    assert "named twice" in mull("test", suite, "--report", suite).stderr
+    assert "named twice" in mull("test", suite, "--csv", "a", "--report", "a").stderr
+    assert "holds something else" in mull("test", suite, "--out", rows).stderr
+    assert (suite.read_bytes(), rows.read_bytes()) == before

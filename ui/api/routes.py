@@ -1,5 +1,6 @@
 """The API as one application. Keys and sizes are checked before it, by `ui/access`."""
 
+import asyncio
 import contextlib
 from collections.abc import Callable
 from functools import partial
@@ -9,7 +10,7 @@ from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 
 from core.engine.host import Host
 from core.engine.metrics import Metrics
-from core.errors import RequestError, UnsupportedError
+from core.errors import RequestError, UnavailableError, UnsupportedError
 from core.media.urls import UrlReader
 from core.reply.json_values import too_deep
 from core.settings import ServerSettings
@@ -40,11 +41,15 @@ def api_app(host: Host, settings: ServerSettings, metrics: Metrics) -> FastAPI:
     @api.get("/health")
     @api.get("/v1/health")
     async def health() -> dict[str, str]:
-        _ = host.engine  # raises until there is one
+        await asyncio.to_thread(host.engine.check)  # not on the threads that requests may all have taken
         return {"status": "ok"}
 
     @api.get("/metrics", include_in_schema=False)
-    def numbers() -> Response:
+    async def numbers() -> Response:
+        try:
+            metrics.ready.set(bool(await health()))
+        except UnavailableError:
+            metrics.ready.set(0)
         return Response(generate_latest(metrics.registry), media_type=CONTENT_TYPE_LATEST)
 
     urls = partial(UrlReader, settings.media_folder, settings.allow_private_urls, settings.public)

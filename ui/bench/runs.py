@@ -128,6 +128,7 @@ class RunRoutes:
         shop, run = self.bench.shop(owner), self.bench.run(owner, name)
         running, earlier = run.running, shop.earlier(run.record)  # read first: it may yet end
         remarks = [f"{run.kept:,} rows were done already, and were kept."] * bool(run.kept)
+        remarks += [f"{run.set_aside:,} rows for other files or settings were set aside."] * bool(run.set_aside)
         if not running and run.plan.repeats in shop.records():
             remarks += departures(run, self.bench.run(owner, run.plan.repeats))
 

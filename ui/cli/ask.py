@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Annotated
 
@@ -36,8 +37,7 @@ def ask(
     attachments = [Attachment.from_path(file) for file in files or []]
     if not question.strip() and not attachments:
         raise RequestError("The question is empty: write one in quotes after `mull ask`.")
-    if files and os.path.isfile(question) and not all(map(os.path.exists, files)):  # noqa: PTH113 (Path raises on long text)
-        raise RequestError(f'The question goes first: mull ask "QUESTION" {question}')
+    check_order(question, files or [])
     for contents in map(documents.contents_of, attachments):  # a wrong file shows before the wait
         if contents.kind in ("pdf", "text"):
             for note in contents.notes:
@@ -53,6 +53,11 @@ def ask(
         )
         with host.engine.stream(request) as stream:
             _print(stream)
+
+
+def check_order(question: str, files: Sequence[Path]) -> None:
+    if os.path.isfile(question) and not all(map(os.path.exists, files)):  # noqa: PTH113 (Path raises on long text)
+        raise RequestError(f'The question goes first: write "QUESTION" {question}')
 
 
 def _print(stream: Stream) -> None:

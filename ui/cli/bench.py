@@ -29,6 +29,7 @@ from core.trials.suites import read_suite
 from core.trials.variant import Variant
 from core.trials.workshop import EXAMPLE, workshop_of
 from ui.cli import printing
+from ui.cli.ask import check_order
 from ui.cli.flags import with_flags
 from ui.cli.terminal import console, fail, load, progress_bar
 from ui.cli.variants import AskingSettings
@@ -57,7 +58,7 @@ def inspect(
     plan = _one_case("inspect", question, files or [], asking.variants())
     if not run and (report or out):
         raise RequestError("--report and --out need a reply: leave out --no-run.")
-    with _working(model, report, out) as host:
+    with _working(model, report, out, read=files or []) as host:
         load(host)
         printing.preview(preview := previewed(plan, host), save)
         if run:
@@ -75,7 +76,7 @@ def compare(
     """Ask one question under up to four variants: by default, with thinking and without."""
     differences = variant or ["think=auto", "think=off"]
     plan = _one_case("compare", question, files or [], asking.variants([""] * (len(differences) == 1) + differences))
-    with _working(model, report, out) as host:
+    with _working(model, report, out, read=files or []) as host:
         printing.compared(done := _run(plan, host, out))
         _export(done, report)
 
@@ -128,7 +129,7 @@ def run_suite(
     plan = plan_for("suite", printable(suite.stem), suite.parent, cases, asking.variants(variant or []), place)
     if against and not against.is_file():
         raise RequestError(f"There is no file {against}: name the --out of an earlier run.")
-    with _working(model, report, csv, out) as host:
+    with _working(model, report, csv, out, read=[suite]) as host:
         shop = workshop_of("")
         copy = against and shutil.copyfile(against, scratch() / "earlier.jsonl")  # --out may be the same file
         earlier = Journal(copy) if copy else None
@@ -159,7 +160,7 @@ def repeat(
         given = {name: getattr(model, name) for name in model.model_fields_set}
         recorded: dict[str, Any] = used.loading | {"model": used.settings.model}
         model = ModelSettings(**recorded | given)
-    with _working(model, report, out) as host:
+    with _working(model, report, out, read=[record]) as host:
         original = Run(
             old.plan, shutil.copyfile(rows, scratch() / "old.jsonl") if rows.is_file() else scratch() / "none"
         )
@@ -172,6 +173,7 @@ def repeat(
 
 
 def _one_case(kind: Kind, question: str, files: Sequence[Path], variants: Sequence[Variant]) -> Plan:
+    check_order(question, files)
     for file in files:
         contents_of(Attachment.from_path(file))  # a wrong file is reported before the wait for a model
     case = Case(file=" | ".join(printable(str(file.resolve())) for file in files), question=question)
@@ -186,12 +188,16 @@ def _share(text: str) -> float:
 
 
 @contextlib.contextmanager
-def _working(model: ModelSettings, *outputs: Path | None) -> Iterator[Host]:
+def _working(model: ModelSettings, *outputs: Path | None, read: Sequence[Path] = ()) -> Iterator[Host]:
+    taken = [path.resolve() for path in read]
     try:
         for path in filter(None, outputs):  # so that a slip shows before the work
             path.parent.mkdir(parents=True, exist_ok=True)
             if path.is_dir():
                 raise RequestError(f"{path} is a folder: name a file.")
+            if path.resolve() in taken:
+                raise RequestError(f"{path} is named twice, and would be overwritten: give each output its own name.")
+            taken.append(path.resolve())
         with contextlib.closing(Host(model)) as host:
             yield host
     except OSError as error:
@@ -200,6 +206,9 @@ def _working(model: ModelSettings, *outputs: Path | None) -> Iterator[Host]:
 
 def _run(plan: Plan, host: Host, out: Path | None) -> Run:
     """It is kept with the page's runs."""
+    held = out and out.is_file() and out.stat().st_size
+    if out and held and not (record_path(out).is_file() and Record.read(record_path(out)).plan.kind == plan.kind):
+        raise RequestError(f"{out} holds something else than an earlier run of this kind: name another, or delete it.")
     shop = workshop_of("")
     done = _carried_out(Run(plan, shop.rows(shop.new_run())), host)
     if out:

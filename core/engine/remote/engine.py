@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+import math
 import threading
 import time
 from collections.abc import Coroutine
@@ -15,6 +16,7 @@ from core.engine.remote.relay import Relay
 from core.engine.remote.server import Server
 from core.engine.stream import Stream, the_only
 from core.errors import ContextError, SettingError, UnavailableError, UnsupportedError
+from core.logs import log
 from core.media.sizing import CPU_DETAIL, GPU_DETAIL
 from core.media.timeline import time_label
 from core.prompt.chat import check_answerable
@@ -34,6 +36,7 @@ class RemoteEngine:
         """Returns once the server has answered."""
         self._server = Server(address, settings.remote_key, settings.remote_timeout)
         self._loop, self._lock, self._closed = asyncio.new_event_loop(), threading.Lock(), False
+        self._checking, self._checked, self._trouble = threading.Lock(), -math.inf, ""
         self._open: set[Stream] = set()
         self._thread = threading.Thread(target=self._loop.run_forever, name="remote", daemon=True)
         self._thread.start()
@@ -131,6 +134,17 @@ class RemoteEngine:
 
     def sight(self, attachment: Attachment, detail: Detail) -> Sight:
         return self._messages.seen(attachment, detail.over(self.info.detail)).sight
+
+    def check(self) -> None:
+        """Anyone may ask, so the server is asked at most once a second."""
+        with self._checking:
+            if time.monotonic() > self._checked + 1:
+                before, self._trouble = self._trouble, self._wait(self._server.trouble())
+                self._checked = time.monotonic()
+                if self._trouble != before:
+                    log.warning(self._trouble or "The model's server answers again.")
+        if self._trouble:
+            raise UnavailableError(self._trouble)
 
     def forget(self, chat: str) -> None:
         """The server's cache is its own."""

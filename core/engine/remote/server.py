@@ -73,6 +73,15 @@ class Server:
         except MullError as error:
             raise LoadError(f"{self.url} cannot be used. {error}") from error
 
+    async def trouble(self) -> str:
+        """Why it does not answer, if it does not."""
+        try:
+            with self._explained():
+                await asyncio.wait_for(self._json("GET", "models"), CONNECT_SECONDS)
+        except (MullError, TimeoutError) as error:
+            return str(error) or "The model's server does not answer: check that it runs."
+        return ""
+
     def _chosen(self, models: list[Json]) -> Json:
         for model in models:
             if self._wanted in ("", model["id"]):
