@@ -47,6 +47,7 @@ def on_x86():
         pytest.skip("needs an x86 processor with AVX2")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", OTHERS)
 def test_each_set_compiles_to_its_own_instructions(name):
     assembly = python("-c", ASSEMBLY, **target(name))

@@ -126,6 +126,14 @@ def test_a_temporary_reply_does_not_outlive_its_page(visit, loaded, script):
         eventually(lambda: not host.engine._scheduler.jobs)
 
 
+def test_an_export_has_what_is_not_saved_yet(visit, loaded, monkeypatch):
+    monkeypatch.setattr("ui.chat.desk.SAVE_SECONDS", 1000)
+    with served(host_of(loaded)) as address:
+        (chat := visit(address)).ask("What is 2 + 3?")
+        assert httpx2.get(f"{address}/export/{chat.page.url.partition('chat=')[2]}.md").text.endswith("It is 5.\n")
+        chat.page.goto("about:blank")
+
+
 def test_a_closed_pages_temporary_chat_is_erased(visit, server, monkeypatch):
     monkeypatch.setenv("GRADIO_IS_E2E_TEST", "1")  # Gradio then waits a second in place of an hour
     chat = visit(f"{server}?temporary=1")

@@ -123,6 +123,7 @@ def test_the_switch_and_the_panel_have_their_effect(scripted, script):
 
 def test_sampling_reaches_the_model(chat):
     chat.page.get_by_role("button", name="Settings").click()
+    expect(chat.page.get_by_label("number input for Temperature")).to_have_value("0")  # the toy's defaults have come
     for name, value in {"Presence penalty": "2", "Frequency penalty": "2", "Repeat penalty": "2"}.items():
         chat.page.get_by_label(f"number input for {name}").fill(value)
     chat.send("Count to 40.")

@@ -81,6 +81,14 @@ class Desk:
     def chat(self, visit: Visit) -> Chat | None:
         return self.store(visit).chat(visit.owner, visit.chat)
 
+    def latest(self, owner: str, chat: str) -> Chat | None:
+        """A kept chat, with what its reply has gained since it was last saved."""
+        live = self.replies.of(chat)  # before the store is read: an ended reply is saved, and then let go
+        if not (found := self.kept.chat(owner, chat)) or not live:
+            return found
+        turns = tuple(live.turn if turn.id == live.before.id else turn for turn in found.turns)
+        return found.model_copy(update={"turns": turns})
+
     def attachments(self, visit: Visit, turn: Turn) -> list[Attachment]:
         return [_attachment(self.store(visit).files.path(own.digest), own.name, own.span) for own in turn.files]
 

@@ -29,7 +29,7 @@ def download_routes(desk: Desk) -> list[Route]:
 
     def export(request: Request) -> Response:
         kind = request.path_params["kind"]
-        if kind not in ("md", "zip") or not (chat := desk.kept.chat(request.state.owner, request.path_params["chat"])):
+        if kind not in ("md", "zip") or not (chat := desk.latest(request.state.owner, request.path_params["chat"])):
             raise HTTPException(404)
         name = f"{chat.title.strip('. ') or 'chat'}.{kind}"
         if kind == "md":
