@@ -15,8 +15,7 @@ from ui.common.widgets import QUIET, widget
 
 def build_page(host: Host, desk: Desk, tabs: Sequence[str]) -> gr.Blocks:
     with gr.Blocks(title="Mull", fill_height=True, fill_width=True, analytics_enabled=False) as blocks:
-        # Each page load copies these arguments deeply, and a bound method would take the model with it.
-        visit = gr.State(Visit(), delete_callback=lambda gone: desk.leave(gone))
+        visit = gr.State(Visit())
         controls, status = Controls(), StatusView(host, may_load="models" in tabs)
         with gr.Column(elem_id="page"):
             header = widget("header", status.value(host.status))

@@ -134,5 +134,6 @@ mull.hear("who", ({ name, note }) => {
   [part(".who").hidden, part(".who span").textContent, part(".sign-out").hidden] = [!name && !note, name || note, !name];
   mark("public", Boolean(note));
 });
+setInterval(() => props.value?.temporary && look(most), 5 * 60_000); // or the server would take this page for closed
 watch("value", show);
 show();

@@ -42,6 +42,7 @@ class Chat:
         self.end, self.questions = page.locator("#live .reply-end"), page.locator("#history .typed")
         self.stop, self.answer_now = page.locator("#message .stop-button"), page.locator("#answer-now")
         expect(page.locator("#welcome button").first).to_be_visible()
+        expect(self.box).to_be_visible()
 
     def attach(self, *paths, by="picker"):
         before = self.thumbnails.count()

@@ -10,8 +10,6 @@ import httpx2
 import pytest
 from playwright.sync_api import expect
 
-from core import Attachment
-from core.paths import scratch
 from tests.conftest import eventually, free_port, host_of, served
 from tests.scripted import FOREVER
 from tests.toy import MEDIA
@@ -134,14 +132,21 @@ def test_an_export_has_what_is_not_saved_yet(visit, loaded, monkeypatch):
         chat.page.goto("about:blank")
 
 
-def test_a_closed_pages_temporary_chat_is_erased(visit, server, monkeypatch):
-    monkeypatch.setenv("GRADIO_IS_E2E_TEST", "1")  # Gradio then waits a second in place of an hour
-    chat = visit(f"{server}?temporary=1")
-    chat.attach(MEDIA / "black-bottom.webp")
-    chat.ask("Describe the picture.")
-    (kept,) = scratch().glob(f"*/media/{Attachment.from_path(MEDIA / 'black-bottom.webp').digest}")
-    chat.page.goto("about:blank")
-    eventually(lambda: not kept.exists())
+def test_a_temporary_chat_lasts_while_its_page_calls(visit, loaded, monkeypatch):
+    with served(host_of(loaded)) as address:
+        chat = visit(address)
+        chat.page.clock.install()
+        chat.page.goto(f"{address}?temporary=1")
+        expect(chat.page.locator(".temporary-mark")).to_be_visible()
+        chat.attach(MEDIA / "black-bottom.webp")
+        chat.ask("Describe the picture.")
+        source = f"{address}/{chat.page.locator('#history img').get_attribute('src')}"
+        with chat.page.expect_request(lambda request: '"event_data":{"search"' in (request.post_data or "")):
+            chat.page.clock.fast_forward("05:01")
+        assert httpx2.get(source).is_success
+        chat.page.goto("about:blank")
+        monkeypatch.setattr("ui.chat.desk.SILENT_SECONDS", 0)
+        eventually(lambda: httpx2.get(source).status_code == 404)
 
 
 def test_an_edit_or_a_retry_makes_a_branch(chat):

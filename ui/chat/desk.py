@@ -24,7 +24,7 @@ from core.trials.workshop import workshop_of
 from ui.chat.asking import Exchange, Settings, asked
 from ui.chat.replies import Ask, LiveReply, Replies
 
-SAVE_SECONDS, UNDO_SECONDS = 0.5, 15
+SAVE_SECONDS, UNDO_SECONDS, SILENT_SECONDS = 0.5, 15, 3600
 CASES = "From chats"
 _attachment = lru_cache(256)(Attachment)  # which remembers its file's hash
 
@@ -54,6 +54,7 @@ class Desk:
         self._host, self._folder, self.public, self.replies = host, folder, public, Replies(host)
         self._scratch, self._closing = TemporaryDirectory(dir=scratch()), threading.Event()
         self._temporary = ChatStore(Path(self._scratch.name), in_memory=True)
+        self._heard: dict[tuple[str, str], float] = {}  # when each temporary chat's page last called
         self.kept = ChatStore(folder / "chats")
         self._keeper = threading.Thread(target=self._keep_up, name="chats", daemon=True)
         self._keeper.start()
@@ -94,7 +95,8 @@ class Desk:
 
     def open(self, visit: Visit, chat: str = "", *, temporary: bool = False) -> None:
         """A kept chat, or else a new one."""
-        self.leave(visit)
+        if visit.temporary:
+            self._drop_temporary(visit.owner, visit.chat)
         found = self.kept.chat(visit.owner, chat)
         visit.chat, visit.temporary = chat if found else new_id(), temporary and not found
         visit.last = found.leaf if found else None
@@ -103,10 +105,15 @@ class Desk:
                 "There is no chat at this address; it may have been deleted, or be another's. This is a new one."
             )
 
-    def leave(self, visit: Visit) -> None:
-        if visit.temporary and not self._closing.is_set():
-            self.replies.end(visit.chat)
-            self._temporary.set_deleted(visit.owner, visit.chat, deleted=True)
+    def hear_from(self, visit: Visit) -> None:
+        """Gradio cannot tell a closed page from a lost connection, so one with a temporary chat keeps calling."""
+        if visit.temporary:
+            self._heard[visit.owner, visit.chat] = time.monotonic()
+
+    def _drop_temporary(self, owner: str, chat: str) -> None:
+        self.replies.end(chat)
+        self._temporary.set_deleted(owner, chat, deleted=True)
+        self._heard.pop((owner, chat), None)
 
     def delete(self, visit: Visit, chat: str) -> None:
         if self.kept.chat(visit.owner, chat):
@@ -184,6 +191,9 @@ class Desk:
 
     def _purge(self, undo_seconds: float) -> None:
         try:
+            for (owner, chat), heard in list(self._heard.items()):
+                if time.monotonic() - heard > SILENT_SECONDS:
+                    self._drop_temporary(owner, chat)
             for store in self.stores:
                 for chat in store.purge(time.time() - undo_seconds * (store is not self._temporary)):
                     self._host.forget(chat)

@@ -72,7 +72,7 @@ class ChatTab:
         chat: Any = [self.history, self.live, self.message, self.answer_now, self.problem, self.chats, self.meter]
         values: Any = {self.visit, self.chats, *self.controls.inputs}
         changes = [
-            blocks.load(self.arrive, self.visit, [*chat, self.visit], **QUIET),
+            blocks.load(self.arrive, self.visit, chat, **QUIET),
             self.message.submit(self.send, values | self.draft.inputs, chat, **QUIET),
             self.welcome.select(self.send_example, values, chat, **QUIET),
             self.chats.select(self.act, values, chat, **_EACH),
@@ -122,6 +122,7 @@ class ChatTab:
             self.desk.open(visit, str(shown["open"] or ""), temporary=bool(shown["temporary"]))
 
     def _list(self, visit: Visit) -> dict[str, Any]:
+        self.desk.hear_from(visit)
         found = self.desk.kept.listed(visit.owner, visit.search, visit.most + 1)
         return {
             "chats": [chat.model_dump() for chat in found[: visit.most]],
@@ -137,7 +138,7 @@ class ChatTab:
             if not self.desk.chat(visit):  # a quick first question may have come before this
                 address = dict(request.query_params)
                 self.desk.open(visit, address.get("chat", ""), temporary=address.get("temporary") == "1")
-        return updates | {self.visit: visit}  # Gradio tells of a closed page's state only if it was an output
+        return updates
 
     def send(self, values: Values) -> Updates:
         visit, draft = values[self.visit], values[self.message]
