@@ -10,6 +10,7 @@ from tests.sharing.visitor import PASSWORD
 
 expect.set_options(timeout=20000)
 FAKE_CAMERA = ["--use-fake-device-for-media-stream", "--use-fake-ui-for-media-stream"]
+NO_GPU = ["--disable-gpu", "--disable-software-rasterizer"]  # emulating one takes a fifth of a test's time
 
 _TRANSFER = """([kind, files]) => {
     const data = new DataTransfer();
@@ -83,7 +84,7 @@ def chromium():
 def browser():
     path = chromium()
     with sync_playwright() as playwright:
-        yield playwright.chromium.launch(executable_path=path, args=FAKE_CAMERA)
+        yield playwright.chromium.launch(executable_path=path, args=[*FAKE_CAMERA, *NO_GPU])
 
 
 @pytest.fixture
