@@ -1,6 +1,5 @@
 """Stage Mull as a Gradio Space, and publish it."""
 
-import ipaddress
 import json
 import shutil
 from contextlib import suppress
@@ -14,6 +13,7 @@ from huggingface_hub.errors import HfHubHTTPError, HFValidationError, OfflineMod
 from huggingface_hub.utils import validate_repo_id
 
 from core.errors import HubError, RequestError
+from core.media.urls import is_public
 from core.paths import ASSETS
 from core.settings import ModelSettings, PublicSettings
 
@@ -57,7 +57,7 @@ def _is_path(name: str) -> bool:
 def _is_private(name: str) -> bool:
     with suppress(ValueError):  # a host's name may lead anywhere
         host = urlsplit(name).hostname or ""
-        return host == "localhost" or not ipaddress.ip_address(host).is_global
+        return host == "localhost" or not is_public(host)
     return False
 
 

@@ -47,7 +47,8 @@ def api_app(host: Host, settings: ServerSettings, metrics: Metrics) -> FastAPI:
     @api.get("/metrics", include_in_schema=False)
     async def numbers() -> Response:
         try:
-            metrics.ready.set(bool(await health()))
+            await health()
+            metrics.ready.set(1)
         except UnavailableError:
             metrics.ready.set(0)
         return Response(generate_latest(metrics.registry), media_type=CONTENT_TYPE_LATEST)
