@@ -57,6 +57,8 @@ def opened(model: str, port: int) -> Iterator[tuple[Host, Page, str]]:
     (host := Host(ModelSettings(model=model))).load()
     with serving(host, ServerSettings(no_browser=True, port=port)) as address, sync_playwright() as playwright:
         browser = playwright.chromium.launch(executable_path=os.environ.get("CHROMIUM") or shutil.which("chromium"))
+        engine = host.engine
+        host.wrap = lambda _: engine  # one wrapper for every request, so that its `stream` can be replaced
         yield host, browser.new_page(), address
 
 
