@@ -1,4 +1,4 @@
-"""Time a Qwen3.5 inside the engine, on the CPU: python -m benchmarks.engine MODEL
+"""Time a model inside the engine, on the CPU: python -m benchmarks.engine MODEL
 
 Each ratio is the median over rounds in which its two sides take turns, since a shared machine's speed drifts.
 """
@@ -19,10 +19,11 @@ from core import Message, Request, Returns, Sampling, Speed, Stopping, Structure
 from core.engine.local import LocalEngine
 from core.kernels.cpu.backend import CpuBackend
 from core.kernels.cpu.vectors import INSTRUCTION_SET
+from core.models.families import family_of
 from core.models.loading import load_model
-from core.models.qwen35.loading import read_checkpoint
+from core.models.locate import locate
+from core.models.native.loading import read_checkpoint
 from core.settings import ModelSettings
-from core.weights.locate import locate
 
 TOKENS = 64
 PLAIN = Request(
@@ -64,7 +65,10 @@ def read_bandwidth(memory: torch.Tensor) -> float:
 
 def bytes_per_token(name: str) -> int:
     """The packed weights that one token reads."""
-    checkpoint = read_checkpoint(locate(name))
+    files = locate(name)
+    if (family := family_of(files.weights)) is None:
+        raise SystemExit(f"{name} runs through transformers, and so has no packed weights to time.")
+    checkpoint = read_checkpoint(family, files)
     config, tensors = checkpoint.text, checkpoint.needed(name)
     unread = ("visual.", "mtp.", *(["embed_tokens"] if "lm_head.weight" in tensors else []))
     sizes = {key: CpuBackend().bytes_for(tensor) for key, tensor in tensors.items() if not key.startswith(unread)}

@@ -64,6 +64,10 @@ class LoadError(MullError):
     """A model cannot be loaded."""
 
 
+class NotNativeError(LoadError):
+    """Mull's own code cannot run a model, though transformers may. The message is only the cause."""
+
+
 class HubError(LoadError):
     """The hub cannot supply a model."""
 

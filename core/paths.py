@@ -15,6 +15,7 @@ import platformdirs
 from filelock import FileLock
 
 ASSETS = Path(__file__).resolve().parent.parent / "assets"
+DEMO = ASSETS / "demo"
 
 
 def home() -> Path:

@@ -91,7 +91,7 @@ class Thinking(Group):
     end_think_token_ids: Several[TokenId] | None = Field(
         default=None,
         max_length=256,
-        description="The tokens that close a thought: `</think>` and a blank line by default.",
+        description="The tokens that close a thought: by default `</think>`, in a line of its own.",
     )
     loop_watch: bool | None = Field(default=None, description="Close a thought that goes in circles; true by default.")
     reasoning_format: Literal["auto", "deepseek", "deepseek-legacy", "none"] | None = Field(

@@ -11,7 +11,7 @@ from core import Message, MullError, Progress, Request, RequestError, Sampling, 
 from core.engine.local import LocalEngine
 from core.engine.scheduler import MAX_RUNNING
 from core.errors import ContextError, UnavailableError
-from core.models.qwen35.batch import State
+from core.models.layers.batch import State
 from core.settings import ModelSettings
 from tests.conftest import eventually
 from tests.scripted import FOREVER

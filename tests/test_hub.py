@@ -8,8 +8,8 @@ import pytest
 from core import LoadError
 from core.engine.host import CPU_MODEL, FALLBACKS, Host
 from core.errors import HubError, UnavailableError
+from core.models.locate import locate
 from core.settings import ModelSettings
-from core.weights.locate import locate
 from tests.conftest import free_port
 from tests.hub import Handler, http_server
 from tests.test_loading import ODD_MMPROJ, shard

@@ -16,9 +16,9 @@ from safetensors.torch import load_file, save_file
 from core import LoadError, Request, RequestError
 from core.models import placement
 from core.models.loading import load_model
+from core.models.locate import locate
 from core.settings import ModelSettings
 from core.weights.gguf_file import read_gguf
-from core.weights.locate import locate
 from tests.ggufs import rewrite
 from tests.reference import our_logits
 from tests.toy import MEDIA, MMPROJ, Q8_0, TOY, asking, user

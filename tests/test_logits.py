@@ -12,12 +12,13 @@ from PIL import Image
 from core import Detail
 from core.kernels.twins import TorchBackend
 from core.models.base import Chunk, Run
+from core.models.families import family_of
 from core.models.loading import load_model
-from core.models.qwen35.loading import build, read_checkpoint, weights_of
+from core.models.locate import locate
+from core.models.native.loading import read_checkpoint, weights_of
 from core.prompt.segments import Media
 from core.settings import ModelSettings
 from core.weights.forms import FLOAT_KINDS
-from core.weights.locate import locate
 from core.weights.stored import Stored
 from tests import reference
 from tests.reference import our_logits
@@ -52,8 +53,11 @@ def load(path, **settings):
 
 
 def built(backend, path, mmproj=None):
-    checkpoint = read_checkpoint(locate(str(path), mmproj))
-    return build(path.stem, checkpoint, weights_of(path.stem, checkpoint, backend))
+    files = locate(str(path), mmproj)
+    family = family_of(files.weights)
+    checkpoint = read_checkpoint(family, files)
+    weights = weights_of(path.stem, checkpoint.needed(path.stem), backend)
+    return family.build(checkpoint, weights, load(path, mmproj=mmproj).prompts.tokenizer)
 
 
 def prompt_of(folder, parts, detail=None):

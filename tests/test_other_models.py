@@ -11,9 +11,9 @@ import transformers
 from core import Detail, Message, Request, Speed, Stopping, Thinking
 from core.engine.local import LocalEngine
 from core.models.base import Run
+from core.models.locate import locate
 from core.models.others.loading import load_other
 from core.settings import ModelSettings
-from core.weights.locate import locate
 from tests import reference
 from tests.clips import write_clip
 from tests.conftest import downloaded

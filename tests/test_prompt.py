@@ -10,6 +10,7 @@ from hypothesis import strategies as st
 
 from core import LoadError, Message, Request, RequestError, Thinking
 from core.prompt.builder import PromptBuilder
+from core.prompt.gguf_tokenizer import read_tokenizer
 from core.prompt.segments import Media
 from core.prompt.template import Template
 from core.prompt.tokenizer import Tokenizer
@@ -99,12 +100,14 @@ def test_the_published_template_with_media_and_inline_thoughts(loaded, theirs, l
     assert replace(loaded.prompts, template=Template(source)).build(request, 10000).text == expected
 
 
-def test_ids_equal_llama_cpps(llama_cpp):
-    vocabulary = llama_cpp / "models/ggml-vocab-qwen35.gguf"
-    metadata = read_gguf(vocabulary).metadata
-    tokenizer = Tokenizer.from_gguf(
-        *(metadata[f"tokenizer.ggml.{key}"] for key in ("tokens", "merges", "token_type")), nfc=False
-    )
+@pytest.mark.parametrize("name", ["qwen35", "qwen2", "llama-bpe"])
+def test_ids_equal_llama_cpps(llama_cpp, name):
+    vocabulary = llama_cpp / f"models/ggml-vocab-{name}.gguf"
+    backend = read_tokenizer(read_gguf(vocabulary))
+    if name == "qwen35":
+        backend.normalizer = None  # these ids were made without NFC
+    tokenizer = Tokenizer(backend)
+    assert tokenizer.opening == ([128000] if name == "llama-bpe" else [])
     texts = vocabulary.with_suffix(".gguf.inp").read_bytes().decode().split("\n__ggml_vocab_test__\n")[:-1]
     expected = [list(map(int, line.split())) for line in vocabulary.with_suffix(".gguf.out").read_text().splitlines()]
     assert len(texts) > 40

@@ -42,6 +42,7 @@ from ui.common.uploads import UPLOAD_ROUTE, expire_uploads
 from ui.models.routes import model_routes
 from ui.shell import build_page
 
+QUEUE_POLL_SECONDS = 0.025
 MOST_EVENTS = 1000  # of all pages, waiting at once; on ZeroGPU, Gradio's own default is 1
 PUBLIC_PAGES = 1000  # whose state is held; an older one rejoins its chat with its next event
 
@@ -77,6 +78,7 @@ def serving(host: Host, settings: ServerSettings) -> Iterator[str]:
         api = api_app(host, settings, metrics)
         gate = Middleware(Gate, Api(api, paths_of(api), KEYLESS, refusal), callers, settings, metrics)
         blocks = build_page(host, desk, tabs).queue(max_size=MOST_EVENTS)
+        _poll_less_often(blocks)
         blocks.launch(
             server_name=(name := f"[{settings.host}]" if ":" in settings.host else settings.host),
             server_port=settings.port,
@@ -110,6 +112,11 @@ def check_server(settings: ServerSettings) -> None:
         raise MullError(
             f"Mull cannot listen on {settings.host}:{settings.port} ({reason}): choose another --port or --host."
         ) from error
+
+
+def _poll_less_often(blocks: gradio.Blocks) -> None:
+    """Gradio's queue looks for events a thousand times a second, and each look stalls the model's threads."""
+    blocks._queue.sleep_when_free = blocks._queue.progress_update_sleep_when_free = QUEUE_POLL_SECONDS
 
 
 def _keep_prompts_out_of_logs() -> None:

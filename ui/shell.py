@@ -23,7 +23,12 @@ def build_page(host: Host, desk: Desk, tabs: Sequence[str]) -> gr.Blocks:
             for tab in tabs:
                 widget(tab)
         panel = Panel(host, desk, visit, controls)
-        starts = [panel.on_load(blocks), header.apply(status.try_again, **QUIET), header.input(lambda: None, **QUIET)]
+        starts = [
+            panel.on_load(blocks),
+            header.apply(status.try_again, **QUIET),
+            header.select(status.use_thinker, **QUIET),
+            header.input(lambda: None, **QUIET),
+        ]
         model_changes = [event.then(status.follow, None, header, **QUIET) for event in starts]
         panel.connect(model_changes)
         chat.connect(blocks, model_changes)

@@ -1,4 +1,5 @@
-// The header and the banner. Its event `apply` asks for the model to be loaded again, and `input` how it stands.
+// The header and the banner. Its event `apply` asks for the model to be loaded again, `select` for the one on
+// offer, and `input` how it stands.
 
 let dismissed;
 let refused; // why the server no longer knows this browser
@@ -7,7 +8,7 @@ const said = () => part(".notices").textContent + part(".error").textContent;
 function show() {
   const status = props.value;
   const texts = { ...status, notices: status.notices.join(" "), error: refused || status.error };
-  for (const name of ["model", "notices", "error", "stage", "again"]) {
+  for (const name of ["model", "runtime", "notices", "error", "stage", "again", "thinker"]) {
     part(`.${name}`).textContent = texts[name] || "";
     part(`.${name}`).hidden = !texts[name];
   }
@@ -21,6 +22,7 @@ function show() {
 document.addEventListener("click", ({ target }) => {
   if (target.matches("#header [role=tab]")) mull.showTab(target.dataset.tab);
   if (target.closest("#header .again")) trigger("apply");
+  if (target.closest("#header .thinker")) trigger("select");
   if (target.closest("#header .dismiss")) {
     dismissed = said();
     show();

@@ -25,12 +25,12 @@ function choice(offer) {
 function showDownloads() {
   const list = part(".downloads ul");
   for (const row of [...list.children]) if (!(row.title in activity.downloads)) row.remove();
-  for (const [source, { progress, error }] of Object.entries(activity.downloads)) {
+  for (const [source, { progress, error, warning }] of Object.entries(activity.downloads)) {
     const row = [...list.children].find((own) => own.title === source) ?? list.appendChild(
       make("li", { title: source }, words(source, "", make("progress", { ariaLabel: `Downloading ${source}` })), button("Cancel", source, "cancel", source)),
     );
     row.className = error ? "failed" : "";
-    row.querySelector("span").textContent = error || progress.stage;
+    row.querySelector("span").textContent = error || [progress.stage, warning].filter(Boolean).join(". ");
     row.querySelector("button").textContent = error ? "Dismiss" : "Cancel";
     Object.assign(row.querySelector("progress"), { hidden: Boolean(error), value: progress.fraction ?? 0 });
   }

@@ -35,6 +35,7 @@ class SavedReply(Record, frozen=True):
     used: int = 0  # of that context, by the prompt and the reply
     left_out: int = Field(default=0, ge=0)  # so many of the branch's first turns were not in the prompt
     seen_at: str = ""  # the size at which the model got the branch's latest picture
+    box_scale: int = Field(default=1000, gt=0)  # what the model's boxes count up to
 
 
 class Turn(Record, frozen=True):

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any, Protocol
 from core.attachment import Attachment
 from core.engine.stream import Stream, the_only
 from core.prompt.segments import Preview, Sight
+from core.reply.format import COMMON_FORMAT, ReplyFormat
 from core.request import Detail, Request
 from core.sampling.defaults import Defaults
 
@@ -30,6 +31,8 @@ class ModelInfo:
     places: int = 1  # sequences that are written at once
     end_token: str = ""
     files: tuple[tuple[str, int, int], ...] = ()  # path, bytes, and nanoseconds of the last change
+    reply_format: ReplyFormat = COMMON_FORMAT
+    runtime: str = ""  # what does the arithmetic, if that is on this machine
 
 
 class Engine(Protocol):

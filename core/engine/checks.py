@@ -60,7 +60,8 @@ def without_effect(sent: Request, brief: Brief, template: ChatTemplate, *, specu
     """Each rule is a group, some of its settings, and a reason why they have no effect if that is so."""
     speed, returns, raw = sent.speed, sent.returns, sent.raw is not None
     advised = speed.sp_advice_prompt or speed.sp_advice_prompt_token_ids
-    unswitched = sent.thinking.enable_thinking != brief.thinking and (raw or not template.switches_thinking)
+    thinks = brief.prompt.thought != "closed"
+    unswitched = sent.thinking.enable_thinking != thinks and (raw or not template.switches_thinking)
     rules: list[tuple[Group, Collection[str], object, str]] = [
         (sent.thinking, ["enable_thinking"], unswitched, "the prompt or its template has no switch for thinking"),
         (sent.thinking, ["reasoning_format"], raw, "a raw prompt's reply is sent as it is"),

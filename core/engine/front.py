@@ -22,11 +22,23 @@ class Front(ABC):
         self._pace = Pace(template.extras.chunk or usual.chunk, usual.drafts, template.extras.batch or usual.running)
         ends = map(self.tokenizer.text_of, sorted(loaded.end_ids))
         self.info = ModelInfo(
-            loaded.name, loaded.device, loaded.context, prompts.eyes is not None, template.switches_thinking,
-            loaded.sampling, loaded.detail, loaded.notes, template.source, template.shows_tools,
-            loaded.adapters.names if loaded.adapters else (), self._pace.running,
-            max(ends, key=lambda end: end in template.source, default=""), tuple(loaded.files),
-        )  # fmt: skip
+            name=loaded.name,
+            device=loaded.device,
+            context=loaded.context,
+            sees=prompts.eyes is not None,
+            switches_thinking=template.switches_thinking,
+            sampling=loaded.sampling,
+            detail=loaded.detail,
+            notes=loaded.notes,
+            template=template.source,
+            shows_tools=template.shows_tools,
+            adapters=loaded.adapters.names if loaded.adapters else (),
+            places=self._pace.running,
+            end_token=max(ends, key=lambda end: end in template.source, default=""),
+            files=tuple(loaded.files),
+            reply_format=prompts.reply_format,
+            runtime=loaded.runtime,
+        )
         self._intake = Intake(loaded, store, self._pace)
 
     @abstractmethod

@@ -17,10 +17,14 @@ from core.logs import log
 from core.preferences import changing_preferences, read_preferences
 from core.progress import Progress, Report, silent
 from core.settings import ModelSettings
+from core.weights.names import without_link
 
 CPU_MODEL, GPU_MODEL = "unsloth/Qwen3.5-2B-GGUF:Q4_K_M", "Qwen/Qwen3.5-4B"
 GPU_MODEL_BYTES = 10_000_000_000
-FALLBACKS = ("HuggingFaceTB/SmolVLM2-256M-Video-Instruct", "demo")
+STAND_IN = "HuggingFaceTB/SmolVLM2-500M-Video-Instruct"
+FALLBACKS = (STAND_IN, "demo")
+THINKER, THINKER_DOWNLOAD_BYTES = "HuggingFaceTB/SmolLM3-3B", 6_170_000_000  # on offer, as the stand-in does not think
+PACKED_BITS = {STAND_IN: 8, THINKER: 4}  # on a CPU, unless --model names them
 DEMO_NOTE = "The demo model is a toy that knows only its examples."
 _FOR_ONE_MODEL: dict[str, object] = {"mmproj": None, "template": None, "lora": [], "remote_key": None}
 
@@ -32,6 +36,11 @@ class Status:
     error: str | None = None
     fallback: str | None = None  # which model was wanted, and why it does not run
     source: str = ""  # of the model, as `--model` takes it
+
+    @property
+    def offers_thinker(self) -> bool:
+        """Whether the model that runs is only a stand-in, and another could be had from where that came."""
+        return self.model is not None and bool(self.fallback) and self.source == STAND_IN
 
     @property
     def notices(self) -> list[str]:
@@ -118,8 +127,17 @@ class Host:
 
     def settings_for(self, name: str) -> ModelSettings:
         """Some flags were meant for the model that Mull was started with, and no other."""
-        own = name == (self.settings.model or self.default_model())
-        return self.settings if own else self.settings.model_copy(update=_FOR_ONE_MODEL)
+        settings = self.settings
+        if name == (settings.model or self.default_model()):
+            return settings
+        if name in PACKED_BITS and not settings.pack and settings.dtype == "auto" and not self._has_gpu():
+            settings = settings.model_copy(update={"pack": PACKED_BITS[name]})
+        return settings.model_copy(update=_FOR_ONE_MODEL)
+
+    def _has_gpu(self) -> bool:
+        from core.models.placement import likely_on_cpu
+
+        return not likely_on_cpu(self.settings.device)
 
     def default_model(self) -> str:
         from core.models.placement import gpu, room
@@ -184,17 +202,17 @@ class Host:
                 reason = reason or f"{'Qwen3.5' if default else 'the model chosen last'}. {error}"
 
     def _start(self, name: str, report: Report, fallback: str | None) -> None:
-        """The model that runs goes on answering until the new one's files are here, and is then freed to make room."""
+        """The model that runs goes on answering until the new one has passed its checks and needs the memory."""
         settings = self.settings_for(name)
-        if name.lower().startswith(("http://", "https://")):
+        if name.lower().startswith(("http://", "https://")) and without_link(name) == name:
             from core.engine.remote.engine import RemoteEngine
 
             report(Progress("Asking the model's server what it runs"))
             engine: Engine = RemoteEngine(name, settings)
-            if self._engine:
-                self._put_away()
         else:
             engine = self._local(name, settings, report)
+        if self._engine:
+            self._put_away()
         self._engine = engine
         self.status = Status(engine.info, self.status.progress, fallback=fallback, source=name)
 
@@ -208,7 +226,7 @@ class Host:
             self._put_away()
 
         loaded = load_model(name, settings, report, make_room if self._engine else None)
-        report(Progress("Warming up; the first start also compiles kernels for this processor"))
+        report(Progress("Warming up"))
         return BorrowedEngine(loaded, self.lender) if self.lender else LocalEngine(loaded, settings)
 
     def _put_away(self) -> None:

@@ -18,7 +18,6 @@ from core.errors import SettingError, memory_explained
 from core.models.base import LoadedModel, Model
 from core.prompt.segments import Prompt
 from core.prompt.tokenizer import cleaned
-from core.reply.reasoning import OPEN
 from core.reply.tools import functions_of
 from core.request import Request, Setup, Stopping
 from core.sampling.defaults import NEUTRAL, for_each_reply
@@ -28,7 +27,7 @@ from core.sampling.guide import Guides
 class Intake:
     def __init__(self, loaded: LoadedModel, store: Store, pace: Pace) -> None:
         self._loaded, self._store, self._pace, self._tokenizer = loaded, store, pace, loaded.prompts.tokenizer
-        self._guides = Guides(self._tokenizer, loaded.end_ids)
+        self._guides = Guides(self._tokenizer, loaded.end_ids, loaded.prompts.reply_format)
 
     def job(self, request: Request, prompt: Prompt | None = None) -> Job:
         """The prompt may have been built already, in another process."""
@@ -65,10 +64,8 @@ class Intake:
     def _brief(self, request: Request, prompt: Prompt) -> Brief:
         """With every default filled in, and every text that stands for tokens made into them."""
         loaded, tokenizer, returns = self._loaded, self._tokenizer, request.returns
-        thinking = prompt.opens_thinking or (request.raw is not None and bool(request.thinking.enable_thinking))
-        sampling = request.sampling.over(
-            NEUTRAL if request.choices.beams else loaded.sampling.of_mode(thinking=thinking)
-        )
+        usual = loaded.sampling.of_mode(thinking=prompt.thought != "closed", media=bool(request.attachments))
+        sampling = request.sampling.over(NEUTRAL if request.choices.beams else usual)
         tokenizer.check("--sampling", sampling.logit_bias or ())
         selected = [token for text in returns.select_tokens_str or () for token in tokenizer.encode(cleaned(text))]
         complete = replace(
@@ -81,7 +78,13 @@ class Intake:
         own = {*loaded.end_ids, *(token for token in added if token < tokenizer.size)}
         ends = own if request.stopping.eos_token_id is None else set(request.stopping.eos_token_id)
         return Brief(
-            complete, prompt, tokenizer, ends, loaded.context - len(prompt), thinking, for_each_reply(request, sampling)
+            request=complete,
+            prompt=prompt,
+            tokenizer=tokenizer,
+            end_ids=ends,
+            room=loaded.context - len(prompt),
+            reply_format=loaded.prompts.reply_format,
+            samplings=for_each_reply(request, sampling),
         )
 
     def _stopping(self, request: Request) -> Stopping:
@@ -116,8 +119,8 @@ class Intake:
         scope = repr((loaded.identity, request.owner, *adapters))
         cached = request.speed.cache_prompt is not False and not measures.need_every_token
         cache = Prefixes(self._store, prompt, scope, not request.temporary, request.chat) if cached else None
-        system = bool(request.tools) or any(message.role == "system" for message in request.messages)
-        marks = partial(snapshot_marks, prompt, loaded.end_ids, self._tokenizer.id_of(OPEN), system)
+        think_id = self._tokenizer.id_of(loaded.prompts.reply_format.thought_start)
+        marks = partial(snapshot_marks, prompt, loaded.end_ids, think_id)
         size = min(self._pace.chunk, SCORED_CHUNK) if measures.scores else self._pace.chunk
         return Reading(model, prompt, size, cache, marks, measures)
 

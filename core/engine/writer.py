@@ -10,15 +10,16 @@ import numpy as np
 from torch import Tensor
 
 from core.events import Event, Reason, Token
-from core.prompt.segments import Prompt, opens_thinking
+from core.prompt.segments import Prompt
 from core.prompt.tokenizer import Tokenizer
 from core.reply.calls import CallParser
+from core.reply.format import ReplyFormat
 from core.reply.reader import ReplyReader, style_for
-from core.reply.reasoning import CALL, CLOSE, ReasoningParser
+from core.reply.reasoning import ReasoningParser
 from core.reply.stops import StopStrings, as_characters
 from core.reply.tools import Function
 from core.request import Request, Sampling
-from core.sampling.budget import END_OF_THOUGHT, ThinkingBudget
+from core.sampling.budget import ThinkingBudget
 from core.sampling.guide import Guide
 from core.sampling.sampler import BANNED, Sampler
 from core.sampling.scores import log_probabilities, scored
@@ -33,7 +34,7 @@ class Brief:
     tokenizer: Tokenizer
     end_ids: Collection[int]
     room: int  # in the context
-    thinking: bool  # whether the reply starts inside a thought
+    reply_format: ReplyFormat
     samplings: Sequence[Sampling]  # one for each sequence
     functions: Mapping[str, Function] = field(default_factory=dict)
     guide: Guide | None = None
@@ -61,20 +62,21 @@ class Writer:
             Sampler(sampling, brief.prompt.tokens),
             copy.deepcopy(brief.guide),
         )
-        ending = request.thinking.end_think_token_ids or tokenizer.encode(END_OF_THOUGHT)
-        self.budget = ThinkingBudget(request.thinking.reasoning_budget_tokens, brief.room, ending)
-        keep, closing = bool(stopping.print_stop_words), b"".join(map(tokenizer.piece, ending)).decode(errors="replace")
+        self.budget = ThinkingBudget(request.thinking.reasoning_budget_tokens, brief.room)
+        closing = b"".join(map(tokenizer.piece, request.thinking.end_think_token_ids or ())).decode(errors="replace")
+        keep = bool(stopping.print_stop_words)
         self._stop_ids = StopStrings([as_characters(run) for run in stopping.stop_words_list or ()], keep=keep)
         skip = request.structure.skips_bad_calls
         self.reader = ReplyReader(
             ReasoningParser(
-                thinking=brief.thinking,
-                closing=CLOSE if CLOSE in closing else closing.strip(),
-                begun=brief.thinking and not opens_thinking(brief.prompt.text),
+                brief.reply_format,
+                thinking=brief.prompt.opens_thinking,
+                closing=None if brief.reply_format.thought_end in closing else closing.strip(),
+                begun=brief.prompt.thought == "begun",
                 calls_close=not self._guide,
             ),
             StopStrings(stopping.stop or (), keep=keep),
-            CallParser(brief.functions, skip_failures=skip) if brief.functions else None,
+            CallParser(brief.functions, brief.reply_format, skip_failures=skip) if brief.functions else None,
             style="verbatim" if request.raw is not None else style_for(request.thinking.reasoning_format),
             after_space=brief.prompt.continued or brief.prompt.text[-1:].isspace(),
         )
@@ -110,17 +112,35 @@ class Writer:
         self._sampler.adjust(scores, ends if early or brief.request.stopping.ignore_eos else ())
         if self.reader.thinking:
             if self._guide:  # a thought that ended in another way than by its tag would slip past the grammar
-                exits = [*ends, *filter(None, [brief.tokenizer.id_of(CALL)])]
+                exits = [*ends, *filter(None, [brief.tokenizer.id_of(brief.reply_format.call_start)])]
                 hurry |= int(scores.argmax()) in exits
                 scores[exits] = BANNED
             circling = self.reader.watch.circling and brief.request.thinking.loop_watch is not False
-            if not self._forced:
-                self._forced.extend(self.budget.closing(len(self.tokens), circling=circling, hurry=hurry))
+            if not self._forced and self.budget.must_close(len(self.tokens), circling=circling, hurry=hurry):
+                self._forced.extend(self._closing())
         if self._forced:
             scores.fill(-np.inf)
             scores[self._forced[0]] = 0
         elif self._guide and not self.reader.thinking:
+            exempt = self._thought_openers()
+            kept = scores[exempt]
             self._guide.restrict(scores, ends)
+            scores[exempt] = kept
+
+    def _thought_openers(self) -> list[int]:
+        """The token with which the model may now open its thought. A grammar binds only what comes after that."""
+        brief = self._brief
+        token = brief.tokenizer.id_of(brief.reply_format.thought_start)
+        return [token] if token is not None and brief.prompt.thought == "expected" and not self.tokens else []
+
+    def _closing(self) -> Sequence[int]:
+        """The tokens that close a thought by force: the caller's own, or the tag in a line of its own."""
+        brief = self._brief
+        if own := brief.request.thinking.end_think_token_ids:
+            return own
+        line_ended = self.tokens and brief.tokenizer.piece(self.tokens[-1]).endswith(b"\n")
+        closing = brief.reply_format.closing
+        return brief.tokenizer.encode(closing.removeprefix("\n") if line_ended else closing)
 
     def accept(self, token: int, step: Step) -> list[Event]:
         forced, thinking, ended = bool(self._forced), self.reader.thinking, token in self._brief.end_ids
@@ -131,8 +151,8 @@ class Writer:
         self.tokens.append(token)
         events = self._read(self._stop_ids.finish()) + self.reader.feed(b"") if ended else self._before_stop(token)
         if self._guide and not forced and not ended and not self.reader.thinking:
-            if thinking:  # this token closed the thought, and the grammar starts after a blank line
-                self._forced.extend(self._brief.tokenizer.encode("\n\n"))
+            if thinking:  # this token closed the thought, and the grammar starts after the gap
+                self._forced.extend(self._brief.tokenizer.encode(self._brief.reply_format.after_thought))
             else:
                 self._guide.follow(token)
         if ended or self._has_ended():

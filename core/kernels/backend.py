@@ -30,6 +30,19 @@ class Matrix(Protocol):
 
 
 @dataclass(frozen=True)
+class AttentionWeights:
+    """What an attention layer holds besides its projections, whose rows are queries, then keys, then values."""
+
+    heads: int
+    key_heads: int
+    head_size: int
+    gated: bool  # each head's query is followed by a gate for its output
+    rotates: bool
+    norms: Tensor  # float32 [2, head size] for queries and keys; [0, head size] if they are not normed
+    eps: float
+
+
+@dataclass(frozen=True)
 class DeltaWeights:
     """What a gated delta layer holds besides its projections. All are float32 but `key_head_of`."""
 
@@ -76,11 +89,18 @@ class Backend(Protocol):
 
     def attention_state(self, heads: int, size: int) -> AttentionState: ...
 
-    def append(self, k: Tensor, v: Tensor, state: AttentionState) -> None:
-        """Add keys and values, [tokens, heads, size]."""
-
     def attend(self, q: Tensor, k: Tensor, v: Tensor, state: AttentionState | None) -> Tensor:
         """Attention over [tokens, heads, size]: causal and appended to `state`, or all to all without one."""
+
+    def self_attention(
+        self, projected: Tensor, cos: Tensor, sin: Tensor, state: AttentionState, weights: AttentionWeights
+    ) -> Tensor:
+        """Norms, rotary positions, causal attention and gates in one call, giving [tokens, heads * head size]."""
+
+    def remember(
+        self, projected: Tensor, cos: Tensor, sin: Tensor, state: AttentionState, weights: AttentionWeights
+    ) -> None:
+        """Only add to `state` the keys and values that `self_attention` would."""
 
     def gated_delta(self, projected: Tensor, weights: DeltaWeights, state: DeltaState) -> Tensor:
         """Convolution, delta rule and gated norm over rows of (q, k, v, z, b, a). Advances `state`."""

@@ -67,7 +67,7 @@ class AttentionState:
         start = self.length
         self.length += tokens
         used, needed = self._pages(start), self._pages(self.length)
-        if self.borrowed or needed > len(self.keys):
+        if self.borrowed or needed > self.keys.shape[0]:
             self.keys, self.values = (_moved(old, used, needed + used // 2) for old in (self.keys, self.values))
             self.borrowed = False
         return start

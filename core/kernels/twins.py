@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from core.kernels.backend import DeltaWeights
+from core.kernels.backend import AttentionWeights, DeltaWeights
 from core.kernels.state import AttentionState, DeltaState
 from core.weights.stored import Stored
 
@@ -78,7 +78,7 @@ class TorchBackend:
         empty = torch.empty(0, heads, size, device=self.device, dtype=self.dtype)
         return AttentionState(empty, empty, page=1)
 
-    def append(self, k: Tensor, v: Tensor, state: AttentionState) -> None:
+    def _append(self, k: Tensor, v: Tensor, state: AttentionState) -> None:
         start = state.extend(len(k))
         state.keys[start : state.length], state.values[start : state.length] = k, v
 
@@ -86,7 +86,7 @@ class TorchBackend:
         mask = None
         if state is not None:
             start = state.length
-            self.append(k, v, state)
+            self._append(k, v, state)
             k, v = state.keys[: state.length], state.values[: state.length]
             if len(q) > 1:
                 mask = torch.ones(len(q), state.length, dtype=torch.bool, device=self.device).tril(start)
@@ -94,6 +94,33 @@ class TorchBackend:
                 k, v = (x.repeat_interleave(q.shape[1] // x.shape[1], 1) for x in (k, v))
         q, k, v = (x.transpose(0, 1)[None] for x in (q, k, v))  # [1, heads, tokens, size]
         return F.scaled_dot_product_attention(q, k, v, mask, enable_gqa=q.shape[1] != k.shape[1])[0].transpose(0, 1)
+
+    def self_attention(
+        self, projected: Tensor, cos: Tensor, sin: Tensor, state: AttentionState, weights: AttentionWeights
+    ) -> Tensor:
+        q, k, v, gate = self._split_heads(projected, cos, sin, weights)
+        out = self.attend(q, k, v, state)
+        return (out if gate is None else out * gate.sigmoid()).flatten(1)
+
+    def remember(
+        self, projected: Tensor, cos: Tensor, sin: Tensor, state: AttentionState, weights: AttentionWeights
+    ) -> None:
+        _, k, v, _ = self._split_heads(projected, cos, sin, weights)
+        self._append(k, v, state)
+
+    def _split_heads(
+        self, projected: Tensor, cos: Tensor, sin: Tensor, weights: AttentionWeights
+    ) -> tuple[Tensor, Tensor, Tensor, Tensor | None]:
+        """Queries, keys, values and gates, each [tokens, heads, head size]."""
+        heads, gate = projected.unflatten(1, (-1, weights.head_size)), None
+        q, k, v = heads.tensor_split([-2 * weights.key_heads, -weights.key_heads], 1)
+        if weights.gated:
+            q, gate = q[:, 0::2], q[:, 1::2]
+        if len(weights.norms):
+            q, k = self.rms_norm(q, weights.norms[0], weights.eps), self.rms_norm(k, weights.norms[1], weights.eps)
+        if weights.rotates:
+            q, k = self.rotary(q, cos, sin), self.rotary(k, cos, sin)
+        return q, k, v, gate
 
     def gated_delta(self, projected: Tensor, weights: DeltaWeights, state: DeltaState) -> Tensor:
         tokens, (heads, _, value_size) = len(projected), state.matrix.shape

@@ -101,6 +101,7 @@ class LoadedModel:
     detail: Detail
     context: int
     device: str
+    runtime: str  # Mull's kernels, PyTorch or transformers
     notes: tuple[str, ...] = ()
     identity: str = ""
     """Differs whenever the same prompt could give another state."""

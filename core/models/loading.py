@@ -5,15 +5,19 @@ from dataclasses import replace
 
 import torch
 
-from core.errors import LoadError
+from core.errors import LoadError, NotNativeError
+from core.kernels.cpu.precompile import start_compiling
 from core.models.base import LoadedModel
+from core.models.families import family_of
+from core.models.locate import Expected, ModelFiles, locate
+from core.models.memory import shortage
+from core.models.native.loading import load_native
+from core.models.placement import likely_on_cpu
 from core.progress import Progress, Report, silent
 from core.prompt.chat import Extras
 from core.prompt.files import read_tasks, read_template
 from core.request import Detail, Sampling
 from core.settings import ModelSettings
-from core.weights.folder import QWEN_TYPES
-from core.weights.locate import QWEN_ARCHITECTURES, ModelFiles, locate
 from core.weights.lora import Adapter, read_adapters
 
 # The toy behind `demo` gives its known answers only so.
@@ -23,16 +27,21 @@ DEMO_SAMPLING, DEMO_DETAIL = Sampling(temperature=0, presence_penalty=0), Detail
 def load_model(
     name: str, settings: ModelSettings, report: Report = silent, make_room: Callable[[], None] | None = None
 ) -> LoadedModel:
-    """`make_room` is called once the files are at hand."""
+    """`make_room` puts the model in use away. It is called as late as can be, and not if the new one is refused."""
+
+    def refuse_oversized(expected: Expected) -> None:
+        if reason := shortage(expected, settings):
+            raise LoadError(f"{reason} It was not downloaded.")
+
+    if likely_on_cpu(settings.device) and settings.dtype != "float32":
+        start_compiling()
     try:
         tasks = read_tasks(settings.tasks) if settings.tasks else {}  # small files first: a slip shows before the wait
         extras = read_template(settings.template).extras if settings.template else Extras()
         adapters = read_adapters(settings.lora)
-        files = locate(name, settings.mmproj, report)
-        if make_room:
-            make_room()
+        files = locate(name, settings.mmproj, report, refuse_oversized)
         report(Progress(f"Loading {files.name}"))
-        loaded = _load(files, settings, adapters, report)
+        loaded = _load(files, settings, adapters, report, make_room)
     except (MemoryError, torch.OutOfMemoryError) as error:
         raise LoadError(
             f"Memory ran out while loading {name}: close other programs, or choose a smaller model."
@@ -59,12 +68,19 @@ def load_model(
     )
 
 
-def _load(files: ModelFiles, settings: ModelSettings, adapters: Sequence[Adapter], report: Report) -> LoadedModel:
-    """Each branch imports its own libraries: transformers alone costs seconds."""
-    if files.weights.architecture in (*QWEN_TYPES, *QWEN_ARCHITECTURES):
-        from core.models.qwen35.loading import load_qwen
+def _load(
+    files: ModelFiles,
+    settings: ModelSettings,
+    adapters: Sequence[Adapter],
+    report: Report,
+    make_room: Callable[[], None] | None,
+) -> LoadedModel:
+    because = ""
+    if family := family_of(files.weights):
+        try:
+            return load_native(family, files, settings, adapters, report, make_room)
+        except NotNativeError as error:
+            because = str(error)
+    from core.models.others.loading import load_other  # transformers takes seconds to import
 
-        return load_qwen(files, settings, adapters, report)
-    from core.models.others.loading import load_other
-
-    return load_other(files, settings, adapters)
+    return load_other(files, settings, adapters, make_room, because=because)

@@ -66,8 +66,18 @@ def release_memory() -> None:
 
 def room(device: torch.device) -> int:
     """Bytes for a model's weights, once the one that runs is gone."""
-    held = torch.cuda.memory_reserved(device) if device.type == "cuda" else psutil.Process().memory_info().rss
-    return free_bytes(device) + held - (0 if device.type == "cuda" else OWN_BYTES) - WORKING_BYTES[_kind(device)]
+    return _free_after_release(device) - WORKING_BYTES[_kind(device)]
+
+
+def _free_after_release(device: torch.device) -> int:
+    if device.type == "cuda":
+        return free_bytes(device) + torch.cuda.memory_reserved(device)
+    return free_bytes(device) + max(psutil.Process().memory_info().rss - OWN_BYTES, 0)
+
+
+def fits_now(device: torch.device, weight_bytes: int) -> bool:
+    """Beside the model that runs."""
+    return weight_bytes + WORKING_BYTES[_kind(device)] <= free_bytes(device)
 
 
 def gpu_dtype(device: torch.device, stored: str | None) -> torch.dtype:
@@ -77,17 +87,35 @@ def gpu_dtype(device: torch.device, stored: str | None) -> torch.dtype:
     return torch.float16 if dtype == torch.bfloat16 and lacking else dtype
 
 
-def place(name: str, wanted: str, weight_bytes: Callable[[torch.device], int]) -> Placement:
-    """`auto` takes the GPU if the model fits there, and otherwise says why not."""
+def transformers_dtype(device: torch.device, wanted: str) -> torch.dtype:
+    """Few processors have 16-bit arithmetic, so PyTorch is fastest there in float32."""
+    if wanted == "auto":
+        return torch.float32 if device == CPU else gpu_dtype(device, None)
+    return gpu_dtype(device, wanted)
+
+
+def likely_on_cpu(wanted: str) -> bool:
+    """Before the model's size is known. `wanted` is the setting."""
+    return wanted == "cpu" or (wanted == "auto" and gpu() is None)
+
+
+def place(name: str, wanted: str, weight_bytes: Callable[[torch.device], int], *, replacing: bool = False) -> Placement:
+    """`auto` takes the GPU if the model fits there, and otherwise says why not.
+
+    When `replacing` a model, the memory that it holds counts as free.
+    """
 
     def shortfall(device: torch.device) -> str | None:
-        needed, free = weight_bytes(device) + WORKING_BYTES[_kind(device)], free_bytes(device)
+        needed = weight_bytes(device) + WORKING_BYTES[_kind(device)]
+        free = _free_after_release(device) if replacing else free_bytes(device)
         memory = "memory" if device == CPU else "GPU memory"
         return f"{name} needs {gigabytes(needed)} of {memory} and {gigabytes(free)} is free" if needed > free else None
 
     device = (gpu() or CPU) if wanted == "auto" else _named(wanted)
     if wanted == "auto" and device != CPU and (reason := shortfall(device)):
-        return Placement(place(name, "cpu", weight_bytes).device, (f"{reason}, so it runs on the CPU.",))
+        return Placement(
+            place(name, "cpu", weight_bytes, replacing=replacing).device, (f"{reason}, so it runs on the CPU.",)
+        )
     if reason := shortfall(device):
         raise LoadError(f"{reason}: close other programs, or choose a smaller model or quantisation.")
     return Placement(device)

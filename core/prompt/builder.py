@@ -1,9 +1,12 @@
 """Turn a request's messages, or its raw prompt, into a prompt."""
 
+import contextlib
+import os
 import threading
 from bisect import bisect_left
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 from itertools import groupby
 from typing import Any
 
@@ -21,14 +24,16 @@ from core.prompt.segments import (
     Segment,
     Sight,
     Text,
+    ThoughtState,
     View,
-    opens_thinking,
 )
 from core.prompt.tokenizer import MARK, Tokenizer, cleaned
-from core.reply.reasoning import CLOSE, OPEN, split_reasoning
-from core.request import Detail, Message, RawPrompt, Request
+from core.reply.format import COMMON_FORMAT, ReplyFormat
+from core.reply.reasoning import split_reasoning
+from core.request import Detail, Message, RawPrompt, Request, Thinking
 
 DECODED_BYTES = 128_000_000
+_ANY_QUESTION = Message("user", "\ufffd")
 
 
 @dataclass
@@ -37,6 +42,9 @@ class PromptBuilder:
     template: ChatTemplate
     eyes: Eyes[Any] | None
     tasks: Mapping[str, str] = field(default_factory=dict)
+    reply_format: ReplyFormat = COMMON_FORMAT
+    template_defaults: Callable[[Thinking], Mapping[str, Any]] | None = None
+    """Gives values for the template variables that a request does not set."""
 
     def __post_init__(self) -> None:
         self._decoded: LRUCache[Any, View] = LRUCache(DECODED_BYTES, lambda view: sum(p.nbytes for p in view.pieces))
@@ -77,6 +85,22 @@ class PromptBuilder:
             for segment in prompt.segments
         ]
         return Preview(parts, len(prompt), prompt.notes)
+
+    @cached_property
+    def thinks_unasked(self) -> bool:
+        """Whether a reply has a thought when the request leaves `enable_thinking` open."""
+        with contextlib.suppress(RequestError):
+            return self._thought_state(self._rendered(Request([_ANY_QUESTION]), lambda _: [])) != "closed"
+        return False
+
+    def _thought_state(self, text: str) -> ThoughtState:
+        """At the end of a chat as its template wrote it."""
+        if self.reply_format.opens_thought(text):
+            return "opened"
+        switched_off = text.rstrip().endswith(self.reply_format.thought_end)
+        if self.reply_format.model_opens_thought and self.template.switches_thinking and not switched_off:
+            return "expected"
+        return "closed"
 
     def _task(self, request: Request) -> str:
         name = request.setup.task_id
@@ -120,29 +144,61 @@ class PromptBuilder:
         task = self.tokenizer.shield(self._task(request)).strip()
         shared = len(self.tokenizer.encode(text[: text.index(task)] + task)) if task and task in text else 0
         begun = _is_begun(messages)
-        thinking = text.rfind(OPEN) > text.rfind(CLOSE) if begun else None  # tags in messages are still shielded
-        return Prompt(text.replace(MARK, ""), _joined(segments), tuple(notes), shared, begun, thinking)
+        thought = self._thought_state(text)
+        if begun and thought != "opened" and (messages[-1].text or messages[-1].reasoning):
+            # Tags in messages are still shielded, so these are the real ones.
+            inside = text.rfind(self.reply_format.thought_start) > text.rfind(self.reply_format.thought_end)
+            thought = "begun" if inside else "closed"
+        systems = [message for message in messages if message.role == "system"]
+        instructed = replace(request, messages=systems)
+        return Prompt(
+            text=text.replace(MARK, ""),
+            segments=_joined(segments),
+            notes=tuple(notes),
+            shared=shared,
+            continued=begun,
+            thought=thought,
+            preamble=self._tokens_before_question(text, Request(thinking=request.thinking)),
+            instructions=self._tokens_before_question(text, instructed) if systems or request.tools else 0,
+        )
+
+    def _tokens_before_question(self, text: str, opening: Request) -> int:
+        """How many tokens of the text stand in any chat that opens so, whatever is then asked."""
+        extras = self.template.extras
+        if extras.attachments:  # whose tokens are not in the text
+            return 0
+        try:
+            other = self._rendered(replace(opening, messages=[*opening.messages, _ANY_QUESTION]), lambda _: [])
+        except RequestError:
+            return 0
+        common = len(self.tokenizer.encode(os.path.commonprefix([text, other])))
+        return len(extras.opening_ids) + max(common - 1, 0)  # the last may merge with what follows
 
     def _rendered(self, request: Request, parts_of: Callable[[Attachment], Parts]) -> str:
         task, thinking = self._task(request), request.thinking.enable_thinking
         messages = [*([Message("system", task)] if task else []), *request.messages]
         begun = messages.pop() if _is_begun(messages) else None
         check_answerable(messages)
-        variables = {**request.template_variables, **({} if thinking is None else {"enable_thinking": thinking})}
+        variables = dict(self.template_defaults(request.thinking)) if self.template_defaults else {}
+        variables |= request.template_variables
+        if thinking is not None:
+            variables["enable_thinking"] = thinking
         tools, choice = request.offered_tools, request.structure.tool_choice
         text = self.template.write(
-            Chat(messages, tools, choice, variables, self.tokenizer.shield, parts_of, self._written)
+            Chat(messages, tools, choice, variables, self.tokenizer.shield, parts_of, self._written, self.reply_format)
         )
-        return text + self._beginning(begun, thinking=opens_thinking(text)) if begun else text
+        return text + self._beginning(begun, self._thought_state(text)) if begun else text
 
-    def _beginning(self, begun: Message, *, thinking: bool) -> str:
+    def _beginning(self, begun: Message, state: ThoughtState) -> str:
         """The start of the reply, as the caller wrote it. Without an answer, its thought is left open."""
-        shield, thought, answer = self.tokenizer.shield, begun.reasoning or "", begun.text
-        if begun.reasoning is None and answer.lstrip().startswith(OPEN):
-            thought, answer = split_reasoning(answer)
-        if not thinking or not answer:
-            return shield(thought if thinking else answer)
-        return f"{shield(thought)}\n{CLOSE}\n\n{shield(answer)}"
+        shield, reply_format = self.tokenizer.shield, self.reply_format
+        thought, answer = begun.reasoning or "", begun.text
+        if begun.reasoning is None and answer.lstrip().startswith(reply_format.thought_start):
+            thought, answer = split_reasoning(answer, reply_format)
+        if state == "closed" or (state == "expected" and not thought):
+            return shield(answer)
+        opening = reply_format.opening if state == "expected" else ""
+        return opening + shield(thought) + (reply_format.closing + shield(answer) if answer else "")
 
     def _written(self, parts: Parts) -> str:
         return "".join(
@@ -169,7 +225,12 @@ class PromptBuilder:
         segments = _joined([Text(opening), *segments])
         text = "".join(self.tokenizer.decode(segment.tokens) for segment in segments if isinstance(segment, Text))
         notes = dict.fromkeys(note for view in views.values() for note in view.notes)
-        return Prompt(text, segments, tuple(notes), len(opening) if task else 0, continued=True)
+        thought: ThoughtState = "closed"
+        if self.reply_format.opens_thought(text):
+            thought = "opened"
+        elif request.thinking.enable_thinking:
+            thought = "begun"
+        return Prompt(text, segments, tuple(notes), len(opening) if task else 0, continued=True, thought=thought)
 
     def _segments(self, text: str, views: Sequence[View]) -> list[Segment]:
         return self.eyes.segments(text, views) if self.eyes and views else [Text(self.tokenizer.encode(text))]

@@ -8,6 +8,8 @@ from typing import Any, Protocol
 
 from core.attachment import Attachment
 from core.errors import RequestError
+from core.prompt.tokenizer import MARK
+from core.reply.format import COMMON_FORMAT, ReplyFormat
 from core.reply.reasoning import split_reasoning
 from core.request import Message
 
@@ -29,6 +31,17 @@ class Extras:
     notes: Sequence[str] = ()
 
 
+class _Shielded(str):
+    """Some templates print a tool as Python does, which would spell out the marks in its texts."""
+
+    def __repr__(self) -> str:
+        return re.sub(r"\\(u[0-9a-f]{4}|.)", _mark_restored, super().__repr__())
+
+
+def _mark_restored(escape: re.Match[str]) -> str:
+    return MARK if escape[1] == f"u{ord(MARK):04x}" else escape[0]
+
+
 @dataclass(frozen=True)
 class Chat:
     messages: Sequence[Message]
@@ -38,10 +51,11 @@ class Chat:
     shield: Callable[[str], str]
     parts_of: Callable[[Attachment], Parts]
     written: Callable[[Parts], str]  # an attachment's parts as the model's own template would write them
+    reply_format: ReplyFormat
 
     def shielded(self, value: Any) -> Any:
         if isinstance(value, str):
-            return self.shield(value)
+            return _Shielded(self.shield(value))
         if isinstance(value, Mapping):
             return {self.shielded(key): self.shielded(item) for key, item in value.items()}
         return [self.shielded(item) for item in value] if isinstance(value, list | tuple) else value
@@ -51,22 +65,29 @@ class Chat:
             return f"<tool_response>{self.shield(result[1])}</tool_response>"
         return self.shield(text)
 
-    def mappings(self, *, strings: bool) -> list[dict[str, Any]]:
-        """For Jinja."""
-        return [self._mapping(message, strings) for message in tidied(self.messages)]
+    def calls_after_text(self, message: Message) -> str:
+        """A message's calls as the model wrote them, for a template that cannot write them itself."""
+        calls = "\n".join(self.reply_format.written(call, self.shield) for call in message.tool_calls)
+        return "\n\n" + calls if calls and message.text else calls
 
-    def _mapping(self, message: Message, strings: bool) -> dict[str, Any]:
+    def mappings(self, *, strings: bool, shows_calls: bool) -> list[dict[str, Any]]:
+        """For a Jinja template, which may not take `strings` as content, and may not show earlier calls."""
+        return [self._mapping(message, strings, shows_calls) for message in tidied(self.messages, self.reply_format)]
+
+    def _mapping(self, message: Message, strings: bool, shows_calls: bool) -> dict[str, Any]:
         parts: list[Mapping[str, str]] = []
         for is_text, run in groupby(message.parts, lambda part: isinstance(part, str)):
             if is_text:
                 parts.append({"type": "text", "text": self.text("".join(map(str, run)), message.role)})
             else:
                 parts += [part for item in run if isinstance(item, Attachment) for part in self.parts_of(item)]
+        if message.tool_calls and not shows_calls:
+            parts.append({"type": "text", "text": self.calls_after_text(message)})
         plain = strings and not message.attachments
         mapping: dict[str, Any] = {"role": message.role, "content": self.written(parts) if plain else parts}
         if message.role == "assistant":
             mapping["reasoning_content"] = self.shield(message.reasoning or "")
-        if message.tool_calls:
+        if message.tool_calls and shows_calls:
             calls = [{"name": call.name, "arguments": call.arguments} for call in message.tool_calls]
             mapping["tool_calls"] = [{"type": "function", "function": self.shielded(call)} for call in calls]
         return mapping
@@ -101,15 +122,15 @@ def check_answerable(messages: Sequence[Message]) -> None:
         raise RequestError("A system message cannot hold pictures or video: move them to a user message.")
 
 
-def tidied(messages: Sequence[Message]) -> list[Message]:
+def tidied(messages: Sequence[Message], reply_format: ReplyFormat = COMMON_FORMAT) -> list[Message]:
     """As Qwen3.5's template takes them: one system message, at the start; and no thought left inline in an answer."""
     systems = [message.text for message in messages if message.role == "system"]
     merged = [Message("system", "\n\n".join(filter(None, systems)))] if systems else []
-    return merged + [_thought_split_off(message) for message in messages if message.role != "system"]
+    return merged + [_thought_split_off(message, reply_format) for message in messages if message.role != "system"]
 
 
-def _thought_split_off(message: Message) -> Message:
+def _thought_split_off(message: Message, reply_format: ReplyFormat) -> Message:
     if message.role != "assistant" or message.reasoning is not None or message.attachments:
         return message
-    reasoning, answer = split_reasoning(message.text)
+    reasoning, answer = split_reasoning(message.text, reply_format)
     return replace(message, content=answer, reasoning=reasoning)

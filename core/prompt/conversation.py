@@ -11,8 +11,7 @@ from core.attachment import Attachment
 from core.errors import RequestError, SettingError
 from core.media.urls import UrlReader
 from core.prompt.chat import Chat, Extras
-from core.reply.reasoning import CALL, CALL_END, CLOSE, OPEN
-from core.request import Message, ToolUse
+from core.request import Message
 
 FUNCTIONS = "{function_string}"
 Pieces = Iterator[str | None]  # None is a place for the tools
@@ -121,7 +120,7 @@ class Conversation:
         stripping = self._fields.strip_reasoning_in_history
         stripped = [stripping and role == "assistant" and at < last_user for at, role in enumerate(roles)]
         fixed = [
-            _Turn(role, [_answer(content) if strip else content] if isinstance(content, str) else content)
+            _Turn(role, [_answer(chat, content) if strip else content] if isinstance(content, str) else content)
             for (role, content), strip in zip(self._fixed, stripped, strict=False)
         ]
         return fixed + [_turn(chat, *pair) for pair in zip(chat.messages, stripped[len(fixed) :], strict=True)]
@@ -131,25 +130,24 @@ def _turn(chat: Chat, message: Message, strip: bool) -> _Turn:
     parts = [chat.text(part, message.role) if isinstance(part, str) else part for part in message.parts]
     if message.role != "assistant":
         return _Turn(message.role, parts)
+    reply_format = chat.reply_format
     if isinstance(message.content, str) and message.reasoning is None:  # its tags are real ones
-        text = chat.shield(_answer(message.content) if strip else message.content)
-        parts = [text.replace(chat.shield(OPEN), OPEN, 1).replace(chat.shield(CLOSE), CLOSE, 1)]
-    before = f"{OPEN}\n{chat.shield(message.reasoning)}\n{CLOSE}\n\n" if message.reasoning and not strip else ""
-    calls = "\n".join(_written_call(chat, call) for call in message.tool_calls)
-    after = "\n\n" + calls if calls and message.text else calls
+        text = chat.shield(_answer(chat, message.content) if strip else message.content)
+        for tag in (reply_format.thought_start, reply_format.thought_end):
+            text = text.replace(chat.shield(tag), tag, 1)
+        parts = [text]
+    before = ""
+    if message.reasoning and not strip:
+        before = reply_format.opening + chat.shield(message.reasoning) + reply_format.closing
+    after = chat.calls_after_text(message)
     if len(parts) == 1 and isinstance(parts[0], str):
         return _Turn(message.role, [before + parts[0] + after])
     return _Turn(message.role, [*filter(None, [before]), *parts, *filter(None, [after])])
 
 
-def _answer(text: str) -> str:
-    return text.rpartition(CLOSE)[2].lstrip("\n") if CLOSE in text else text
-
-
-def _written_call(chat: Chat, call: ToolUse) -> str:
-    values = {k: v if isinstance(v, str) else json.dumps(v, ensure_ascii=False) for k, v in call.arguments.items()}
-    body = "".join(f"<parameter={key}>\n{value}\n</parameter>\n" for key, value in values.items())
-    return f"{CALL}\n" + chat.shield(f"<function={call.name}>\n{body}</function>") + f"\n{CALL_END}"
+def _answer(chat: Chat, text: str) -> str:
+    _, tag, answer = text.rpartition(chat.reply_format.thought_end)
+    return answer.lstrip("\n") if tag else text
 
 
 def _filled(template: str, slot: str = "", filling: Sequence[str | None] = ()) -> Pieces:

@@ -40,6 +40,15 @@ def read_template(name: str, variables: Mapping[str, Any] | None = None) -> Chat
     return Template(text, variables, f"The template {path.name}")
 
 
+def chosen_template(model: str, given: str | None, own: str | None, variables: Mapping[str, Any]) -> ChatTemplate:
+    """The template that was `given` by name or path, or else the model's `own` source."""
+    if given:
+        return read_template(given, variables)
+    if not own:
+        raise LoadError(f"{model} has no chat template: choose its Instruct version, or give one as --template.")
+    return Template(own, variables)
+
+
 def read_tasks(path: Path) -> dict[str, str]:
     """An object of prompts by name, or RTP-LLM's list of objects with `task_id` and `prompt`."""
     tasks = _json(path, _text(path))

@@ -2,12 +2,11 @@
 
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any, Protocol, TypeVar
+from typing import Any, Literal, Protocol, TypeVar
 
 import numpy as np
 
 from core.attachment import Attachment
-from core.reply.reasoning import OPEN
 from core.request import Detail
 
 MAX_CHARACTERS_PER_TOKEN = 32  # no real text comes near, so what is longer need not be tokenised
@@ -49,6 +48,10 @@ def with_media(tokens: Sequence[int], placeholders: Collection[int], views: Sequ
     return [segment for segment in (*segments, Text(tokens[start:])) if segment.tokens]
 
 
+ThoughtState = Literal["closed", "expected", "opened", "begun"]
+"""At a prompt's end: no thought is due, the model will open one, its tag has just been written, or it has text."""
+
+
 @dataclass(frozen=True)
 class Prompt:
     text: str
@@ -56,7 +59,9 @@ class Prompt:
     notes: tuple[str, ...] = ()
     shared: int = 0  # so many tokens open other requests' prompts too
     continued: bool = False  # whether the reply goes on from the caller's own text
-    thinking: bool | None = None  # whether it does so inside a thought, if the end of the text cannot tell
+    thought: ThoughtState = "closed"
+    preamble: int = 0  # so many tokens are the template's own words, such as a default system prompt
+    instructions: int = 0  # so many come before the first question, if the request has a system prompt or tools
 
     @property
     def tokens(self) -> list[int]:
@@ -67,11 +72,7 @@ class Prompt:
 
     @property
     def opens_thinking(self) -> bool:
-        return opens_thinking(self.text) if self.thinking is None else self.thinking
-
-
-def opens_thinking(text: str) -> bool:
-    return text.rstrip().endswith(OPEN)
+        return self.thought in ("opened", "begun")
 
 
 @dataclass(frozen=True)

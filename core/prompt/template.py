@@ -15,7 +15,7 @@ from core.errors import LoadError, RequestError
 from core.prompt.chat import Chat, Extras
 
 _TRAINING_TAGS = re.compile(r"(\{%-?\s*)(end)?generation(\s*-?%})")  # they only mark what a trainer scores
-_PROBE = "a question"
+_PROBE, _ARGUMENT = "a question", "an argument"
 _TOOL = {"type": "function", "function": {"name": "f", "description": "", "parameters": {"properties": {}}}}
 
 
@@ -51,7 +51,7 @@ class Template:
 
     def write(self, chat: Chat) -> str:
         variables = chat.shielded({**chat.variables, "tools": chat.tools or None})
-        return self.render(chat.mappings(strings=self.takes_strings), variables)
+        return self.render(chat.mappings(strings=self.takes_strings, shows_calls=self.shows_calls), variables)
 
     def render(self, messages: Sequence[Mapping[str, Any]], variables: Mapping[str, Any]) -> str:
         try:
@@ -59,9 +59,9 @@ class Template:
         except (jinja2.TemplateError, TypeError, ValueError, LookupError, ArithmeticError) as error:
             raise RequestError(f"The model's chat template refuses these messages: {error}") from error
 
-    def _probe(self, content: Any, **variables: Any) -> str:
+    def _probe(self, content: Any, *later: Mapping[str, Any], **variables: Any) -> str:
         with contextlib.suppress(RequestError):
-            return self.render([{"role": "user", "content": content}], variables)
+            return self.render([{"role": "user", "content": content}, *later], variables)
         return ""
 
     @cached_property
@@ -69,8 +69,11 @@ class Template:
         """Some vision models' templates read only lists of parts, and would drop a plain string without a word."""
         return _PROBE in self._probe(_PROBE)
 
+    def _content(self, text: str) -> Any:
+        return text if self.takes_strings else [{"type": "text", "text": text}]
+
     def _heeds(self, name: str, one: Any, other: Any) -> bool:
-        content = _PROBE if self.takes_strings else [{"type": "text", "text": _PROBE}]
+        content = self._content(_PROBE)
         return self._probe(content, **{name: one}) != self._probe(content, **{name: other})
 
     @cached_property
@@ -80,3 +83,10 @@ class Template:
     @cached_property
     def shows_tools(self) -> bool:
         return self._heeds("tools", [_TOOL], None)
+
+    @cached_property
+    def shows_calls(self) -> bool:
+        """Some templates, as SmolLM3's, list the tools and yet leave out the calls that the model has made."""
+        call = {"type": "function", "function": {"name": "f", "arguments": {"key": _ARGUMENT}}}
+        turn = {"role": "assistant", "content": self._content(""), "tool_calls": [call]}
+        return _ARGUMENT in self._probe(self._content(_PROBE), turn, tools=[_TOOL])

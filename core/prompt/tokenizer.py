@@ -7,21 +7,15 @@ and so misses these; its normaliser then removes the marks, and the rest is spli
 import re
 from collections.abc import Iterable, Sequence
 from functools import cache, cached_property
-from typing import Any
 
 import tokenizers
-from gguf import TokenType
 from gguf.vocab import bytes_to_unicode
-from tokenizers import AddedToken, Regex, decoders, normalizers, pre_tokenizers
+from tokenizers import AddedToken, normalizers
 
 from core.errors import SettingError
+from core.reply.format import COMMON_FORMAT, ReplyFormat
 
 MARK = "\ufdd0"  # a noncharacter, which Unicode sets aside for a program's own use
-QWEN_SPLIT = (
-    r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?[\p{L}\p{M}]+|\p{N}"
-    r"| ?[^\s\p{L}\p{M}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
-)
-_PARSED_TAGS = ("<think>", "</think>", "<tool_call>", "</tool_call>")
 _NOT_TEXT = re.compile(f"[{MARK}\ud800-\udfff]")
 _SURROGATE = re.compile("[\ud800-\udfff]")
 _BYTE_OF = {character: byte for byte, character in bytes_to_unicode().items()}
@@ -33,9 +27,10 @@ def cleaned(text: str) -> str:
 
 
 class Tokenizer:
-    def __init__(self, backend: tokenizers.Tokenizer) -> None:
+    def __init__(self, backend: tokenizers.Tokenizer, reply_format: ReplyFormat = COMMON_FORMAT) -> None:
         """Takes over `backend`, and changes it in place so that whoever else holds it honours the marks too."""
         self._backend = backend
+        self._parsed_tags = reply_format.tags
         self._added = backend.get_added_tokens_decoder()
         controls = [
             token for token in self._added.values() if token.special or re.fullmatch(r"<.+>|\[.+]", token.content)
@@ -49,30 +44,6 @@ class Tokenizer:
         self._byte_level = "ByteLevel" in repr(backend.decoder)
         self.size: int = max(backend.get_vocab_size(with_added_tokens=False), max(self._added, default=0) + 1)
         self.piece = cache(self._piece)
-
-    @classmethod
-    def from_gguf(
-        cls, tokens: Sequence[str], merges: Sequence[str], kinds: Sequence[int], *, nfc: bool = True
-    ) -> "Tokenizer":
-        """Qwen3.5's byte-level BPE, without the unused rows that pad the vocabulary."""
-        size = max(number for number, kind in enumerate(kinds) if kind != TokenType.UNUSED) + 1
-        vocabulary = dict(zip(tokens, range(size), strict=False))
-        pairs: Any = [tuple(merge.split(" ", 1)) for merge in merges]
-        backend = tokenizers.Tokenizer(tokenizers.models.BPE(vocabulary, pairs))
-        if nfc:
-            backend.normalizer = normalizers.NFC()
-        backend.pre_tokenizer = pre_tokenizers.Sequence(
-            [pre_tokenizers.Split(Regex(QWEN_SPLIT), "isolated"), pre_tokenizers.ByteLevel(False, use_regex=False)]
-        )
-        backend.decoder = decoders.ByteLevel()
-        backend.add_tokens(
-            [
-                AddedToken(token, special=kind == TokenType.CONTROL, normalized=False)
-                for token, kind in zip(tokens, kinds, strict=True)
-                if kind in (TokenType.CONTROL, TokenType.USER_DEFINED)
-            ]
-        )
-        return cls(backend)
 
     def shield(self, text: str) -> str:
         """The text, made to stay text wherever a template puts it."""
@@ -112,7 +83,7 @@ class Tokenizer:
         """The bytes that a token adds to a reply, which may end inside a character. Special tokens add none."""
         text = self.text_of(token)
         if added := self._added.get(token):
-            return b"" if added.special and text not in _PARSED_TAGS else text.replace("▁", " ").encode()
+            return b"" if added.special and text not in self._parsed_tags else text.replace("▁", " ").encode()
         if self._byte_level:
             return bytes(_BYTE_OF[character] for character in text) if _BYTE_OF.keys() >= set(text) else text.encode()
         if byte := re.fullmatch(r"<0x([0-9A-F]{2})>", text):

@@ -5,47 +5,66 @@ from collections.abc import Mapping
 from typing import Any
 
 from core.events import Answer, ToolCall
+from core.reply.format import COMMON_FORMAT, ReplyFormat
 from core.reply.holdback import partial_match
 from core.reply.json_values import read_json
-from core.reply.reasoning import CALL, CALL_END
 from core.reply.tools import Function
 
 _FUNCTION = re.compile(r"<function=([^<>\s]+)>(.*)</function>", re.DOTALL)
 _PARAMETER = re.compile(r"\s*<parameter=([^>\n]+)>\n?(.*?)\n?</parameter>(?=\s*(?:<parameter=|\Z))", re.DOTALL)
+_BARE_OPENINGS = ('{"name":', '{"type":"function"')
 
 
 class CallParser:
     """A block is held until it closes. The space around a call belongs to the call."""
 
-    def __init__(self, functions: Mapping[str, Function], *, skip_failures: bool = False) -> None:
+    def __init__(
+        self,
+        functions: Mapping[str, Function],
+        reply_format: ReplyFormat = COMMON_FORMAT,
+        *,
+        skip_failures: bool = False,
+    ) -> None:
         self._functions, self._skip_failures = functions, skip_failures
+        self._start, self._end = reply_format.call_start, reply_format.call_end
+        self._may_be_bare = reply_format.call_syntax == "bare_json"
         self._pending, self._searched = "", 0
         self._spoken = self._after_call = False
         self.calls = 0
 
     def feed(self, text: str) -> list[Answer | ToolCall]:
         self._pending += text
+        if self._may_be_bare and _begins_bare_call(self._pending):
+            return []
+        self._may_be_bare = False
         events: list[Answer | ToolCall] = []
-        while (start := self._pending.find(CALL)) >= 0:
-            end = self._pending.find(CALL_END, max(start, self._searched))
+        while (start := self._pending.find(self._start)) >= 0:
+            end = self._pending.find(self._end, max(start, self._searched))
             if end < 0:
                 events += self._say(start, trim=True)
-                self._searched = len(self._pending) - len(CALL_END)
+                self._searched = len(self._pending) - len(self._end)
                 return events
             events += self._block(start, end)
             self._searched = 0
-        return events + self._say(partial_match(self._pending, CALL), trim=True)
+        return events + self._say(partial_match(self._pending, self._start), trim=True)
 
     def finish(self) -> list[Answer | ToolCall]:
-        if self._skip_failures and CALL in self._pending:
+        if self._may_be_bare:
+            self._may_be_bare = False
+            call = self._call(self._pending.strip())
+            if call and call.name in self._functions:  # without tags, only the name tells a call from other JSON
+                self._pending, self.calls = "", self.calls + 1
+                return [call]
+            return self.feed("") + self.finish()
+        if self._skip_failures and self._start in self._pending:
             return []
         return self._say(len(self._pending), trim=self._after_call)
 
     def _block(self, start: int, end: int) -> list[Answer | ToolCall]:
         """A tag that the text only mentioned may stand before the real one, so the last is tried too."""
-        text, after = self._pending, end + len(CALL_END)
-        for opening in (start, text.rfind(CALL, start, end)):
-            if call := self._call(text[opening + len(CALL) : end].strip()):
+        text, after = self._pending, end + len(self._end)
+        for opening in (start, text.rfind(self._start, start, end)):
+            if call := self._call(text[opening + len(self._start) : end].strip()):
                 events = self._say(start if self._skip_failures else opening, trim=True)
                 self._pending, self._after_call, self.calls = text[after:], True, self.calls + 1
                 return [*events, call]
@@ -75,6 +94,12 @@ class CallParser:
         return ToolCall(name, arguments | typed)
 
 
+def _begins_bare_call(text: str) -> bool:
+    """Whether an answer may yet turn out to be a JSON object that opens with a call's first key."""
+    start = "".join(text.lstrip()[:100].split())
+    return any(start.startswith(opening) or opening.startswith(start) for opening in _BARE_OPENINGS)
+
+
 def _from_xml(body: str) -> tuple[str, dict[str, Any]]:
     if not (function := _FUNCTION.fullmatch(body)):
         raise ValueError("no function")
@@ -88,7 +113,7 @@ def _from_xml(body: str) -> tuple[str, dict[str, Any]]:
 
 def _from_json(body: str) -> tuple[str, dict[str, Any]]:
     call = read_json(body)
-    name, arguments = call.get("name"), call.get("arguments") or {}
+    name, arguments = call.get("name"), call.get("arguments") or call.get("parameters") or {}
     if isinstance(arguments, str):
         arguments = read_json(arguments)
     if not name or not isinstance(name, str) or not isinstance(arguments, dict):

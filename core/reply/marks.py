@@ -5,7 +5,9 @@ import re
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-SCALE, MOST_MARKS = 1000, 300  # Qwen3.5 counts from 0 to 1000 along each side, whatever the picture's size
+from core.reply.format import COMMON_FORMAT
+
+MOST_MARKS = 300
 _N = r"-?\d{1,5}(?:\.\d{1,8})?"
 _GAP = r"\s{0,40}"
 _PAIR = rf"{_GAP}{_N}{_GAP},{_GAP}{_N}{_GAP}"
@@ -66,21 +68,21 @@ class Mark:
         return shared and shared / (self.area + other.area - shared)
 
 
-def find_marks(answer: str) -> list[Mark]:
+def find_marks(answer: str, scale: int = COMMON_FORMAT.box_scale) -> list[Mark]:
     """Those under a key of Qwen's; or if there is none, whatever four numbers look like a box. JSON may be cut off."""
-    found = list(_marks(answer))
+    found = list(_marks(answer, scale))
     return ([mark for keyed, mark in found if keyed] or [mark for _, mark in found])[:MOST_MARKS]
 
 
-def _marks(answer: str) -> Iterator[tuple[bool, Mark]]:
+def _marks(answer: str, scale: int) -> Iterator[tuple[bool, Mark]]:
     for match in _MARK.finditer(answer):
         numbers = [float(n) for n in re.findall(_N, match["list"] or match["corners"] or match["bare"])]
         left, top, right, bottom = (numbers * 2)[:4]
         if match["keyed"]:
             (left, right), (top, bottom) = sorted((left, right)), sorted((top, bottom))
-        elif min(right - left, bottom - top) < _SMALLEST_BARE or min(numbers) < 0 or max(numbers) > SCALE:
+        elif min(right - left, bottom - top) < _SMALLEST_BARE or min(numbers) < 0 or max(numbers) > scale:
             continue
-        shares = (min(max(value / SCALE, 0), 1) for value in (left, top, right, bottom))
+        shares = (min(max(value / scale, 0), 1) for value in (left, top, right, bottom))
         yield bool(match["keyed"]), Mark(_label(answer, match) if match["keyed"] else "", *shares)
 
 

@@ -9,7 +9,7 @@ from typing import Literal
 from core.events import Answer, Reasoning, Said
 from core.reply.calls import CallParser
 from core.reply.loops import LoopWatch
-from core.reply.reasoning import CLOSE, OPEN, ReasoningParser
+from core.reply.reasoning import ReasoningParser
 from core.reply.stops import StopStrings
 
 Style = Literal["apart", "inline", "both", "verbatim"]
@@ -83,7 +83,7 @@ class ReplyReader:
     def _tag(self, *, opened: bool) -> Iterator[Answer]:
         if opened != self._tag_open:
             self._tag_open = opened
-            yield Answer(f"{OPEN}\n" if opened else f"\n{CLOSE}\n\n")
+            yield Answer(self.parser.format.opening if opened else self.parser.format.closing)
 
     def _before_stop(self, events: Iterable[Said]) -> Iterator[Said]:
         for event in events:

@@ -4,23 +4,35 @@ import re
 from collections.abc import Callable
 
 from core.events import Answer, Reasoning
+from core.reply.format import COMMON_FORMAT, ReplyFormat
 from core.reply.holdback import partial_match
 
-OPEN, CLOSE, CALL, CALL_END = "<think>", "</think>", "<tool_call>", "</tool_call>"
 _FUNCTION = "<function="
-_REAL_CALL = rf"{CALL}(?=\s*(?:{_FUNCTION}|\{{))"
 
 
 class ReasoningParser:
     """Each state is a method that takes what it can from the pending text, and says whether to go on."""
 
-    def __init__(self, *, thinking: bool, closing: str = CLOSE, calls_close: bool = True, begun: bool = False) -> None:
+    def __init__(
+        self,
+        reply_format: ReplyFormat = COMMON_FORMAT,
+        *,
+        thinking: bool,
+        closing: str | None = None,
+        calls_close: bool = True,
+        begun: bool = False,
+    ) -> None:
         """`thinking` says whether the prompt has already opened the thought; `closing` ends it as the tag does.
 
         A thought that has `begun` there keeps the space that its continuation starts with.
         """
-        self.thinking, self._closings = thinking, {CLOSE, closing}
-        self._ending = re.compile("|".join([*[_REAL_CALL] * calls_close, *map(re.escape, sorted(self._closings))]))
+        self.format = reply_format
+        self.thinking = thinking
+        self._closings = {reply_format.thought_end, closing or reply_format.thought_end}
+        endings = [re.escape(text) for text in sorted(self._closings)]
+        if calls_close:
+            endings.insert(0, rf"{re.escape(reply_format.call_start)}(?=\s*(?:{_FUNCTION}|\{{))")
+        self._ending = re.compile("|".join(endings))
         self.thought_end: int | None = None
         """How many characters of the input belonged to the thought, once it has ended."""
         self._state: Callable[[], bool] = self._start
@@ -48,9 +60,9 @@ class ReasoningParser:
 
     def _start(self) -> bool:
         text = self._pending.lstrip()
-        if text.startswith(OPEN):
-            self.thinking, self._pending = True, text[len(OPEN) :]
-        elif OPEN.startswith(text):
+        if text.startswith(self.format.thought_start):
+            self.thinking, self._pending = True, text[len(self.format.thought_start) :]
+        elif self.format.thought_start.startswith(text):
             return False
         self._state = self._thought if self.thinking else self._plain
         return True
@@ -70,10 +82,10 @@ class ReasoningParser:
     def _undecided(self) -> int:
         """Where the text begins that may yet end the thought."""
         text = self._pending
-        call = text.rfind(CALL)
-        if call >= 0 and _FUNCTION.startswith(text[call + len(CALL) :].lstrip()):
+        call = text.rfind(self.format.call_start)
+        if call >= 0 and _FUNCTION.startswith(text[call + len(self.format.call_start) :].lstrip()):
             return call
-        return min(partial_match(text, marker) for marker in (CALL, *self._closings))
+        return min(partial_match(text, marker) for marker in (self.format.call_start, *self._closings))
 
     def _gap(self) -> bool:
         self._pending = self._pending.lstrip("\n")
@@ -83,21 +95,21 @@ class ReasoningParser:
 
     def _call(self) -> bool:
         """Inside a call that ended the thought."""
-        end = self._pending.find(CALL_END)
+        end = self._pending.find(self.format.call_end)
         if end < 0:
-            self._answer(partial_match(self._pending, CALL_END))
+            self._answer(partial_match(self._pending, self.format.call_end))
             return False
-        self._answer(end + len(CALL_END))
+        self._answer(end + len(self.format.call_end))
         self._state = self._after_call
         return True
 
     def _after_call(self) -> bool:
         text = self._pending.lstrip()
-        if text.startswith(CLOSE):
-            self._pending = text[len(CLOSE) :]
-        elif CLOSE.startswith(text) or CALL.startswith(text):
+        if text.startswith(self.format.thought_end):
+            self._pending = text[len(self.format.thought_end) :]
+        elif self.format.thought_end.startswith(text) or self.format.call_start.startswith(text):
             return False
-        self._state = self._call if text.startswith(CALL) else self._plain
+        self._state = self._call if text.startswith(self.format.call_start) else self._plain
         return True
 
     def _plain(self) -> bool:
@@ -118,9 +130,9 @@ class ReasoningParser:
             self._events.append(Answer(text))
 
 
-def split_reasoning(text: str) -> tuple[str, str]:
+def split_reasoning(text: str, reply_format: ReplyFormat = COMMON_FORMAT) -> tuple[str, str]:
     """The thought and the answer of a whole text whose prompt is unknown."""
-    parser = ReasoningParser(thinking=CLOSE in text)
+    parser = ReasoningParser(reply_format, thinking=reply_format.thought_end in text)
     events = parser.feed(text) + parser.finish()
     reasoning, answer = (
         "".join(event.text for event in events if isinstance(event, kind)) for kind in (Reasoning, Answer)

@@ -1,6 +1,6 @@
 """The sampling that a model gets when nobody says otherwise."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -23,22 +23,39 @@ NEUTRAL = Sampling(
 
 @dataclass(frozen=True)
 class Defaults:
+    """The rows of a model's card. Few cards have rows of their own for prompts with pictures or video."""
+
     thinking: Sampling
     plain: Sampling
+    thinking_with_media: Sampling | None = None
+    plain_with_media: Sampling | None = None
 
-    def under(self, settings: Sampling) -> "Defaults":
-        return Defaults(settings.over(self.thinking), settings.over(self.plain))
+    def of_mode(self, *, thinking: bool, media: bool = False) -> Sampling:
+        if thinking:
+            return self.thinking_with_media if media and self.thinking_with_media else self.thinking
+        return self.plain_with_media if media and self.plain_with_media else self.plain
 
-    def of_mode(self, *, thinking: bool) -> Sampling:
-        return self.thinking if thinking else self.plain
+    def under(self, settings: Sampling, modes: Collection[bool] = (True, False)) -> "Defaults":
+        """With the settings laid over the rows for these values of `thinking`."""
+
+        def row(*, thinking: bool, media: bool) -> Sampling:
+            usual = self.of_mode(thinking=thinking, media=media)
+            return settings.over(usual) if thinking in modes else usual
+
+        return Defaults(
+            thinking=row(thinking=True, media=False),
+            plain=row(thinking=False, media=False),
+            thinking_with_media=row(thinking=True, media=True),
+            plain_with_media=row(thinking=False, media=True),
+        )
 
 
-# The "general" rows of Qwen's model cards.
-QWEN = Defaults(
-    thinking=Sampling(temperature=1.0, top_k=20, top_p=0.95, presence_penalty=1.5).over(NEUTRAL),
-    plain=Sampling(temperature=0.7, top_k=20, top_p=0.8, presence_penalty=1.5).over(NEUTRAL),
-)
-OTHER = QWEN.under(Sampling(temperature=0.7, presence_penalty=0))
+def card_row(temperature: float, top_p: float, presence_penalty: float = 0) -> Sampling:
+    return Sampling(temperature=temperature, top_k=20, top_p=top_p, presence_penalty=presence_penalty).over(NEUTRAL)
+
+
+QWEN = Defaults(thinking=card_row(1.0, 0.95, 1.5), plain=card_row(0.7, 0.8, 1.5))  # Qwen3.5's "general" rows
+OTHER = Defaults(thinking=card_row(0.7, 0.95), plain=card_row(0.7, 0.8))
 
 _HINTS = {
     "temp": "temperature",

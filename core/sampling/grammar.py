@@ -5,7 +5,7 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 from core.errors import SettingError
-from core.reply.reasoning import CALL, CALL_END
+from core.reply.format import ReplyFormat
 from core.reply.tools import Function, allowed
 from core.request import Structure
 from core.sampling.gbnf import as_lark
@@ -13,11 +13,6 @@ from core.sampling.gbnf import as_lark
 Part = dict[str, Any]  # one grammar of several; the others refer to it as @name
 _JSON_STYLE = {"whitespace_pattern": r"\x20|\x0A[\x20\x09]{0,24}", "coerce_one_of": True, "lenient": True}
 _VALUE_END = json.dumps("\n</parameter>\n")
-_COMMON = f"""
-TEXT: /(?s:.*)/
-text_value[lazy]: (TEXT & ~/(?s:.*)<(parameter=|\\/tool_call>)(?s:.*)/) {_VALUE_END}
-text_then_tag[lazy]: TEXT "{CALL}"
-"""
 _COMBINED, _TEXT_BOUNDS = {"allOf", "anyOf", "oneOf", "$ref"}, {"pattern", "format", "minLength", "maxLength"}
 _OPEN_OBJECT = {"additionalProperties", "patternProperties", "minProperties", *_COMBINED}
 
@@ -36,32 +31,56 @@ def answer_part(structure: Structure) -> tuple[str, Part] | None:
         raise SettingError("grammar", f"this is neither GBNF nor Lark ({str(error)[:300]}): mend it.") from error
 
 
-def with_calls(answer: Part | None, functions: Mapping[str, Function], choice: str) -> list[Part]:
+def with_calls(
+    answer: Part | None, functions: Mapping[str, Function], choice: str, reply_format: ReplyFormat
+) -> list[Part]:
     """The whole grammar, or none if the model may write as it likes."""
     if not functions or (choice == "auto" and not answer and not any(f.strict for f in functions.values())):
         return [answer] if answer else []
-    calls = f'"{CALL}" call ("\\n{CALL}" call)*'
+    rules = _bare_rules() if reply_format.call_syntax == "bare_json" else _tagged_rules(reply_format)
     if choice == "auto":
-        start = f"@answer | {calls}" if answer else "(text_then_tag call)* TEXT"
+        start = "@answer | calls" if answer else "text_or_calls"
     else:
-        start, answer = calls if choice == "required" else f'"{CALL}" call', None
+        start, answer = "calls" if choice == "required" else "call", None
     usable = [f for f in functions.values() if choice in ("auto", "required", f.name)]
     parts = [answer] if answer else []
-    bodies = " | ".join(body for function in usable for body in _bodies(function, parts))
-    return [{"lark_grammar": f'start: {start}\ncall: "\\n" ({bodies}) "\\n{CALL_END}"{_COMMON}'}, *parts]
+    bodies = " | ".join(body for function in usable for body in _bodies(function, parts, reply_format))
+    return [{"lark_grammar": f"start: {start}\nbody: {bodies}{rules}"}, *parts]
 
 
-def _bodies(function: Function, parts: list[Part]) -> Iterator[str]:
-    """A call in JSON, and in XML if that can say the same. The schemas that they refer to are added to `parts`."""
+def _tagged_rules(reply_format: ReplyFormat) -> str:
+    start, end = _quoted(reply_format.call_start), _quoted(reply_format.call_end)
+    return f"""
+call: {start} after_tag
+calls: call ("\\n" call)*
+text_or_calls: (text_then_tag after_tag)* TEXT
+after_tag: "\\n" body "\\n" {end}
+text_then_tag[lazy]: TEXT {start}
+text_value[lazy]: (TEXT & ~(TEXT ("<parameter=" | {end}) TEXT)) {_VALUE_END}
+TEXT: /(?s:.*)/
+"""
+
+
+def _bare_rules() -> str:
+    """A call without tags is the whole answer, so there is only one."""
+    return r"""
+call: body
+calls: call
+text_or_calls: call | /\s*([^{\s](?s:.*))?/
+"""
+
+
+def _bodies(function: Function, parts: list[Part], reply_format: ReplyFormat) -> Iterator[str]:
+    """A call in JSON, and in XML if the model writes that. The schemas that they refer to are added to `parts`."""
 
     def reference(schema: Any) -> str:
         own = _standalone(schema if isinstance(schema, Mapping) else {}, function)
         parts.append(_json_part(name := f"part{len(parts)}", own))
         return f"@{name}"
 
-    opening = f'{{"name": {json.dumps(function.name, ensure_ascii=False)}, "arguments": '
+    opening = f'{{"name": {json.dumps(function.name, ensure_ascii=False)}, "{reply_format.arguments_key}": '
     yield f'{_quoted(opening)} {reference({"properties": {}, **function.parameters, "type": "object"})} "}}"'
-    if not _fits_xml(function):
+    if reply_format.call_syntax != "xml" or not _fits_xml(function):
         return
     required, lines = function.parameters.get("required"), []
     for key, schema in function.properties.items():

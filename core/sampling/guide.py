@@ -10,6 +10,7 @@ import numpy as np
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer, TokenizerWrapper
 
 from core.errors import RequestError, SettingError
+from core.reply.format import ReplyFormat
 from core.reply.tools import Function
 from core.request import Structure
 from core.sampling.grammar import Part, answer_part, with_calls
@@ -81,8 +82,9 @@ class _Vocabulary:
 class Guides:
     """Makes guides for one model. Its vocabulary is indexed on first use, which takes a second or two."""
 
-    def __init__(self, tokenizer: Any, end_ids: Collection[int]) -> None:
+    def __init__(self, tokenizer: Any, end_ids: Collection[int], reply_format: ReplyFormat) -> None:
         self._tokenizer, self._end = tokenizer, min(end_ids, default=0)
+        self._format = reply_format
         self._indexed: LLTokenizer | None = None
         self._lock = threading.Lock()
 
@@ -90,7 +92,7 @@ class Guides:
         """None if the answer is free."""
         name, answer = answer_part(structure) or ("", None)
         matcher = self._matcher(name, [answer]) if answer else None  # alone first, so that an error names its source
-        if functions and (parts := with_calls(answer, functions, structure.tool_choice or "auto")):
+        if functions and (parts := with_calls(answer, functions, structure.tool_choice or "auto", self._format)):
             matcher = self._matcher("tools", parts)
         return Guide(matcher, self._end, SPARE_SECONDS) if matcher else None
 

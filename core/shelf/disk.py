@@ -2,7 +2,6 @@
 
 import contextlib
 import os
-import re
 from collections.abc import Iterator
 from dataclasses import dataclass
 from itertools import islice
@@ -11,13 +10,14 @@ from pathlib import Path
 import huggingface_hub as hub
 
 from core.errors import LoadError, RequestError
+from core.paths import DEMO
 from core.preferences import changing_preferences, read_preferences
 from core.progress import silent
-from core.weights.folder import QWEN_TYPES, Folder
-from core.weights.gguf_file import SPLIT_SUFFIX
+from core.weights.folder import Folder
+from core.weights.gguf_file import BLOB_PREFIX, SPLIT_SUFFIX, role_of
 from core.weights.hub import QUANTISATION, Repository
-from core.weights.locate import locate, role_of
 from core.weights.mmproj import ggufs_in
+from core.weights.names import without_link
 
 DEPTH, MOST_FOLDERS = 4, 5000
 _CHAT = ("ForCausalLM", "ForConditionalGeneration", "ForImageTextToText")
@@ -33,8 +33,10 @@ class Found:
 
 def on_disk() -> list[Found]:
     own = (found for folder in read_preferences().folders for found in in_folder(Path(folder)))
-    found = {model.source: model for model in (*_in_hub_cache(), *own)}
-    demo = Found("demo", "demo", "Comes with Mull: a toy", sum(size for _, size, _ in locate("demo").identity))
+    found: dict[str, Found] = {}
+    for model in (*_in_hub_cache(), *own):
+        found.setdefault(model.source, model)
+    demo = Found("demo", "demo", "Comes with Mull: a toy", sum(file.stat().st_size for file in DEMO.iterdir()))
     return [*sorted(found.values(), key=lambda model: model.name.lower()), demo]
 
 
@@ -60,8 +62,8 @@ def resolved(typed: str) -> str:
     """A model as someone typed or pasted it, in the form that means the same from any working folder."""
     if not (text := typed.strip()):
         raise RequestError("No model was named: give a path, owner/name or owner/name:Q4_K_M.")
-    if page := re.match(r"(?:https?://)?(?:huggingface|hf)\.co/([^/?#]+/[^/?#]+)", text):
-        return page[1]
+    if (name := without_link(text)) != text:
+        return name
     return str(path) if text != "demo" and os.path.exists(path := typed_path(text)) else text  # noqa: PTH110
 
 
@@ -84,38 +86,43 @@ def _folders(root: Path) -> Iterator[Path]:
     for count, (name, below, files) in enumerate(os.walk(root, followlinks=True)):
         deepest = len(Path(name).relative_to(root).parts) >= DEPTH or count > MOST_FOLDERS
         below[:] = [] if deepest else sorted(own for own in below if not own.startswith("."))
-        if any(file.lower().endswith((".gguf", ".safetensors")) for file in files):
+        if any(file.lower().endswith((".gguf", ".safetensors")) or file.startswith(BLOB_PREFIX) for file in files):
             yield Path(name)
 
 
 def _models_in(folder: Path) -> Iterator[Found]:
+    from core.models.families import family_of  # it imports PyTorch
+
     for file in ggufs_in(folder):
         if role_of(file) == "model":
             whole = SPLIT_SUFFIX.sub("", file.path.name)
             size = sum(part.stat().st_size for part in folder.iterdir() if SPLIT_SUFFIX.sub("", part.name) == whole)
-            yield Found(str(file.path), whole.removesuffix(".gguf"), str(folder), size)
+            yield Found(str(file.path), file.blob_name or whole.removesuffix(".gguf"), str(folder), size)
     own = Folder(folder)
     shards = [folder / name for name in own.shard_names()] or list(folder.glob("*.safetensors"))
-    chats = own.architecture in QWEN_TYPES or any(str(a).endswith(_CHAT) for a in own.config.get("architectures") or ())
+    chats = family_of(own) or any(str(a).endswith(_CHAT) for a in own.config.get("architectures") or ())
     if shards and chats:
         yield Found(str(folder), folder.name, str(folder.parent), sum(shard.stat().st_size for shard in shards))
 
 
 def _in_hub_cache() -> Iterator[Found]:
-    """Under their names on the hub, where those lead to the same files."""
     for cache in sorted(Path(hub.constants.HF_HUB_CACHE).glob("models--*")):
         name = cache.name.removeprefix("models--").replace("--", "/", 1)
-        repository = Repository.on_disk(name, silent)
-        for found in in_folder(repository.snapshot):
-            source, path = name, Path(found.source)
-            if path.is_file():
-                source = found.source
-                with contextlib.suppress(LoadError):
-                    tag = QUANTISATION.search(path.name)
-                    if tag and repository.snapshot / repository.gguf_parts(tag[0])[0] == path:
-                        source = f"{name}:{tag[0]}"
-            elif path != repository.snapshot:
-                continue
-            yield Found(
-                source, found.name if path.is_file() else name.partition("/")[2], f"The hub's cache: {name}", found.size
-            )
+        for repository in Repository.on_disk(name, silent):
+            yield from _in_snapshot(repository)
+
+
+def _in_snapshot(repository: Repository) -> Iterator[Found]:
+    """Under their names on the hub, where those lead to the same files."""
+    name, place = repository.name, f"The hub's cache: {repository.name}"
+    for found in in_folder(repository.snapshot):
+        path = Path(found.source)
+        if path == repository.snapshot:
+            yield Found(name, name.partition("/")[2], place, found.size)
+        elif path.is_file():
+            source = found.source
+            with contextlib.suppress(LoadError):
+                tag = QUANTISATION.search(path.name)
+                if tag and repository.snapshot / repository.gguf_parts(tag[0])[0] == path:
+                    source = f"{name}:{tag[0]}"
+            yield Found(source, found.name, place, found.size)

@@ -1,11 +1,13 @@
 """Downloads that go on in the background. One that is cancelled keeps what it has, and resumes from there."""
 
 import threading
+from collections.abc import Callable
 from dataclasses import dataclass, field
 
 from core.errors import MullError, RequestError
-from core.progress import Progress
-from core.weights.locate import HUB_NAME, locate
+from core.progress import Progress, Report
+from core.settings import ModelSettings
+from core.weights.names import HUB_NAME
 
 
 class _Cancelled(BaseException):
@@ -16,10 +18,24 @@ class _Cancelled(BaseException):
 class Download:
     progress: Progress = field(default_factory=lambda: Progress("Starting"))
     error: str = ""
+    warning: str = ""
+
+
+def fetch(source: str, settings: ModelSettings, report: Report, warn: Callable[[str], object]) -> str:
+    """Download a model, and give its name. One that is too large to run here is warned of first, and still fetched."""
+    from core.models.locate import Expected, locate  # these import PyTorch
+    from core.models.memory import shortage
+
+    def warn_if_oversized(expected: Expected) -> None:
+        if reason := shortage(expected, settings):
+            warn(reason)
+
+    return locate(source, report=report, before_download=warn_if_oversized).name
 
 
 class Downloads:
-    def __init__(self) -> None:
+    def __init__(self, settings: ModelSettings) -> None:
+        self._settings = settings
         self.open: dict[str, Download] = {}
         """By source: those under way, and those that failed."""
 
@@ -39,8 +55,11 @@ class Downloads:
                 raise _Cancelled
             download.progress = progress
 
+        def warn(reason: str) -> None:
+            download.warning = reason
+
         try:
-            locate(source, report=report)
+            fetch(source, self._settings, report, warn)
             report(Progress("Done"))
             self.cancel(source)
         except (MullError, OSError) as error:

@@ -45,6 +45,10 @@ class Plan(BaseModel, frozen=True):
     repeats: str = ""
     """The run whose record this came from, if that is in the same workshop."""
 
+    @property
+    def has_files(self) -> bool:
+        return self.kind == "batch" or any(case.file for case in self.cases)
+
 
 class Used(BaseModel, frozen=True):
     """All that a variant came to when it ran."""

@@ -30,7 +30,7 @@ def about_reply(reply: Reply, case: Case, files: dict[str, Any], engine: Engine,
     timings, usage = finished.timings, finished.usage
     cut = ["The reply reached the token limit, and was cut off."] * (finished.reason == "length")
     why = judge(case.check, case.expected, case.tolerance, reply.answer) if case.check else None
-    marks = find_marks(reply.answer) if size else []
+    marks = find_marks(reply.answer, engine.info.reply_format.box_scale) if size else []
     return {
         "answer": reply.answer,
         "reasoning": reply.reasoning,

@@ -46,7 +46,7 @@ def record_path(rows: Path) -> Path:
 def previewed(plan: Plan, host: Host, *, confined: bool = False) -> Preview:
     """Of the first case under the first variant, made by the steps that a run takes."""
     engine, case = host.engine, plan.cases[0]
-    variant = plan.variants[0].complete(engine.info, host.status.source)
+    variant = plan.variants[0].complete(engine.info, host.status.source, media=plan.has_files)
     attachments = Inputs(Path(plan.folder), confined=confined).named(case.file)
     return engine.preview(variant.request(case.question, attachments, engine.info))
 
@@ -152,7 +152,7 @@ class Run:
                 for task in self.tasks:  # the other models' columns are still worth having
                     self._add(self._row(number, task, "", ""), error=str(error))
                 continue
-            variant = self.plan.variants[number].complete(engine.info, host.status.source)
+            variant = self.plan.variants[number].complete(engine.info, host.status.source, media=self.plan.has_files)
             self.record.used[number] = Used(
                 name=engine.info.name,
                 files=list(engine.info.files),

@@ -75,19 +75,22 @@ class Variant(BaseModel, frozen=True, extra="forbid"):
             name = next(step for step in problem["loc"] if step in NAMES)
             raise RequestError(f"{name} cannot be {problem['input']}: {problem['msg']}.") from error
 
-    def complete(self, model: ModelInfo, source: str) -> Self:
-        """With nothing left to a default, so that it means the same whatever the defaults become."""
+    def complete(self, model: ModelInfo, source: str, *, media: bool) -> Self:
+        """With nothing left to a default, so that it means the same whatever the defaults become.
+
+        `media` says whether the run shows the model files, for which some models' cards have their own sampling.
+        """
         budget = THINKING_LEVELS[self.think] if self.thinking_budget is None else self.thinking_budget
         most = model.context if budget == -1 else (budget or DEFAULT_THINKING_BUDGET) + ANSWER_TOKENS
-        own = model.sampling.of_mode(thinking=self.think != "Off" and model.switches_thinking)
-        media = self.media.over(model.detail).scaled(DETAIL_LEVELS[self.detail])
+        own = model.sampling.of_mode(thinking=self.think != "Off" and model.switches_thinking, media=media)
+        budgets = self.media.over(model.detail).scaled(DETAIL_LEVELS[self.detail])
         return self.model_copy(
             update={
                 "model": source,
                 "thinking_budget": budget,
                 "max_tokens": self.max_tokens or most,
                 "detail": "Normal",
-                "media": media,
+                "media": budgets,
                 "sampling": self.sampling.over(own),
             }
         )

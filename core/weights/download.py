@@ -1,13 +1,17 @@
 """Download into the hub's shared cache, with progress, resuming where an earlier run stopped.
 
-`hf_hub_download` starts each file afresh in each process, so the bytes are fetched here and it only links them in.
+`hf_hub_download` starts each file afresh in each process, and copies it where there are no links. So the bytes are
+fetched and linked in here.
 """
 
 import errno
 import hashlib
+import os
+import re
 import shutil
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Self
 
@@ -18,7 +22,10 @@ from huggingface_hub.file_download import http_get, repo_folder_name
 from huggingface_hub.utils import WeakFileLock, build_hf_headers
 
 from core.errors import HubError, LoadError
+from core.paths import replacing
 from core.progress import Progress, Report, gigabytes
+
+_SAFE_NAME = re.compile(r"(?!.*\.\.[/\\])\w[^:]*")
 
 
 @contextmanager
@@ -73,24 +80,101 @@ class _Meter:
         self._report(Progress(stage, self._done / max(self._total, 1)))
 
 
-def download(repository: str, commit: str, names: Sequence[str], report: Report) -> list[Path]:
+@dataclass(frozen=True)
+class RemoteFile:
+    """A file that is about to be downloaded."""
+
+    name: str
+    url: str
+    size: int
+    blob: Path  # where it will lie, under its hash
+
+    def start(self, count: int) -> bytes:
+        """Its first bytes, where a header is."""
+        headers, data = build_hf_headers() | {"Range": f"bytes=0-{count - 1}"}, bytearray()
+        with hub.get_session().stream("GET", self.url, headers=headers, follow_redirects=True, timeout=60) as response:
+            for chunk in response.raise_for_status().iter_bytes():
+                data += chunk
+                if len(data) >= count:  # a mirror may send the whole file
+                    break
+        return bytes(data)
+
+
+Preview = Callable[[Sequence[RemoteFile]], None]
+"""Is shown what is missing before any of it is downloaded, and may raise to stop that."""
+
+
+def download(
+    repository: str, commit: str, names: Sequence[str], report: Report, preview: Preview | None = None
+) -> list[Path]:
     """The files' paths in the cache. Those already there cost no request."""
     cache = repository_cache(repository)
     snapshot = cache / "snapshots" / commit
-    urls = {
-        name: hub.hf_hub_url(repository, name, revision=commit) for name in names if not (snapshot / name).is_file()
-    }
-    wanted = {name: hub.get_hf_file_metadata(url) for name, url in urls.items()}
-    sizes = {cache / "blobs" / str(file.etag): file.size or 0 for file in wanted.values()}
-    _check_room(repository, cache, sum(size - _have(blob) for blob, size in sizes.items() if not blob.exists()))
-    meter = _Meter(repository, sum(size for blob, size in sizes.items() if not blob.exists()), report)
-    for name, file in wanted.items():
-        blob = cache / "blobs" / str(file.etag)
-        if (file.size or 0) <= hub.constants.MAX_HTTP_DOWNLOAD_SIZE:  # larger ones come only by the hub's own protocol
-            _fetch_blob(urls[name], blob, file.size, meter)
-        if not Path(hub.hf_hub_download(repository, name, revision=commit)).is_symlink():
-            blob.unlink(missing_ok=True)  # where there are no links it was copied
+    missing = []
+    for name in names:
+        if not (snapshot / name).is_file():
+            file = _remote_file(repository, commit, name)
+            if not _take_from_cache(file, snapshot):
+                missing.append(file)
+    if missing:
+        if preview:
+            preview(missing)
+        _check_room(repository, cache, sum(file.size - _have(file.blob) for file in missing))
+    meter = _Meter(repository, sum(file.size for file in missing), report)
+    for file in missing:
+        if file.size > hub.constants.MAX_HTTP_DOWNLOAD_SIZE:  # these come only by the hub's own protocol
+            hub.hf_hub_download(repository, file.name, revision=commit)
+        else:
+            _fetch(file, snapshot / file.name, meter)
     return [snapshot / name for name in names]
+
+
+def _remote_file(repository: str, commit: str, name: str) -> RemoteFile:
+    url = hub.hf_hub_url(repository, name, revision=commit)
+    metadata = hub.get_hf_file_metadata(url)
+    if not re.fullmatch(r"[\w-]+", metadata.etag or "") or not _SAFE_NAME.fullmatch(f"{commit}/{name}"):
+        raise ValueError("no name for a file")  # each becomes part of a path
+    return RemoteFile(name, url, metadata.size or 0, repository_cache(repository) / "blobs" / str(metadata.etag))
+
+
+def _take_from_cache(file: RemoteFile, snapshot: Path) -> bool:
+    """Put a file that an earlier commit had too into this snapshot, and say whether there was one.
+
+    Where there are no symbolic links, as is usual on Windows, it lies in the earlier snapshot and not among the blobs.
+    """
+    target = snapshot / file.name
+    if file.blob.exists():
+        _link(file.blob, target)
+        return True
+    for earlier in snapshot.parent.glob("*"):
+        old = earlier / file.name
+        if (
+            old.is_file()
+            and not old.is_symlink()
+            and old.stat().st_size == file.size
+            and _sha256(old) == file.blob.name
+        ):
+            target.parent.mkdir(parents=True, exist_ok=True)
+            try:
+                target.hardlink_to(old)
+            except OSError:  # nor has this file system hard links
+                old.replace(target)
+            return True
+    return False
+
+
+def _link(blob: Path, target: Path) -> None:
+    target.parent.mkdir(parents=True, exist_ok=True)
+    try:
+        with replacing(target) as link:
+            link.symlink_to(os.path.relpath(blob, target.parent))
+    except OSError:
+        blob.replace(target)
+
+
+def _sha256(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
 
 
 def _partial(blob: Path) -> Path:
@@ -109,19 +193,25 @@ def _check_room(repository: str, cache: Path, needed: int) -> None:
         )
 
 
-def _fetch_blob(url: str, blob: Path, size: int | None, meter: Any) -> None:
+def _fetch(file: RemoteFile, target: Path, meter: Any) -> None:
+    blob, partial = file.blob, _partial(file.blob)
     lock = blob.parents[2] / ".locks" / blob.parents[1].name / f"{blob.name}.lock"  # the one the hub's client takes
     lock.parent.mkdir(parents=True, exist_ok=True)
     with WeakFileLock(lock):
-        if blob.exists():
+        if target.is_file():  # another process was quicker
             return
-        with _partial(blob).open("ab") as file:
-            have = file.tell()
-            http_get(url, file, resume_size=have, headers=build_hf_headers(), expected_size=size, tqdm_class=meter)
-        if len(blob.name) == 64:  # a large file is named by its SHA-256
-            with _partial(blob).open("rb") as file:
-                whole = hashlib.file_digest(file, "sha256").hexdigest() == blob.name
-            if not whole:
-                _partial(blob).unlink()
-                raise HubError(f"{url.rsplit('/', 1)[1]} was damaged on its way here: try again.")
-        _partial(blob).replace(blob)
+        if not blob.exists():
+            with partial.open("ab") as out:
+                http_get(
+                    file.url,
+                    out,
+                    resume_size=out.tell(),
+                    headers=build_hf_headers(),
+                    expected_size=file.size or None,
+                    tqdm_class=meter,
+                )
+            if len(blob.name) == 64 and _sha256(partial) != blob.name:  # a large file is named by its SHA-256
+                partial.unlink()
+                raise HubError(f"{file.name} was damaged on its way here: try again.")
+            partial.replace(blob)
+        _link(blob, target)

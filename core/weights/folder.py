@@ -3,11 +3,10 @@
 import json
 import math
 from dataclasses import dataclass
-from functools import cached_property, partial
+from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
-import numpy as np
 from gguf import GGMLQuantizationType as Kind
 from safetensors import SafetensorError, safe_open
 
@@ -15,7 +14,6 @@ from core.errors import LoadError
 from core.weights.stored import Stored
 
 INDEX = "model.safetensors.index.json"
-QWEN_TYPES = ("qwen3_5", "qwen3_5_text", "qwen3_5_moe", "qwen3_5_moe_text")
 
 
 @dataclass(frozen=True)
@@ -43,9 +41,21 @@ class Folder:
     def files(self) -> list[Path]:
         return sorted(path for pattern in ("*.safetensors", "*.json") for path in self.path.glob(pattern))
 
+    @property
+    def dtype(self) -> str | None:
+        """The number type that the checkpoint was saved in, if it says."""
+        sources = (self.config.get("text_config") or {}, self.config)
+        named = (source.get(key) for source in sources for key in ("dtype", "torch_dtype"))
+        return next((name for name in named if name in ("float32", "float16", "bfloat16")), None)
+
+    @property
+    def is_mlx(self) -> bool:
+        header, _ = _header(self._shards()[0])
+        return header.get("__metadata__", {}).get("format") == "mlx"
+
     def refuse_quantised(self) -> None:
-        if quantised := self.config.get("quantization_config"):
-            method = str(quantised.get("quant_method", "a quantisation")).upper()
+        if quantised := self.config.get("quantization_config") or self.config.get("quantization"):
+            method = str(quantised.get("quant_method", "")).upper() or "MLX's quantisation"  # which names no method
             raise LoadError(
                 f"This checkpoint is stored in {method}, which Mull cannot read: use a GGUF or the 16-bit one."
             )
@@ -56,32 +66,42 @@ class Folder:
 
     def tensors(self) -> dict[str, Stored]:
         """Every float tensor, seen as a matrix whose columns are its last axis."""
+        return {name: tensor for file in self._shards() for name, tensor in read_safetensors(file).items()}
+
+    def _shards(self) -> list[Path]:
         files = [self.path / name for name in self.shard_names()] or sorted(self.path.glob("*.safetensors"))
         if not files:
             raise LoadError(f"{self.path} holds no .safetensors file: download the model's weights into it.")
-        return {name: tensor for file in files for name, tensor in read_safetensors(file).items()}
+        return files
 
 
 def read_safetensors(path: Path) -> dict[str, Stored]:
+    return tensors_in(path, *_header(path))
+
+
+def tensors_in(path: Path, header: dict[str, Any], start: int) -> dict[str, Stored]:
+    """The float tensors that a file's header lists."""
+    tensors = {}
+    for name, entry in header.items():
+        if entry.get("dtype") in ("F32", "F16", "BF16"):
+            *others, columns = entry["shape"] or [1]
+            offset = start + entry["data_offsets"][0]
+            tensors[name] = Stored.in_file(path, offset, math.prod(others), columns, Kind[entry["dtype"]])
+    return tensors
+
+
+def _header(path: Path) -> tuple[dict[str, Any], int]:
+    """The library checks a file, but does not give its tensors' offsets."""
     if not path.is_file():
         raise LoadError(f"{path.name} is missing from {path.parent}: download it there.")
     try:
-        with safe_open(path, "pt") as file:
-            slices = {name: file.get_slice(name) for name in file.keys()}  # noqa: SIM118 (not a mapping)
-            found = {name: (tensor.get_shape() or [1], tensor.get_dtype()) for name, tensor in slices.items()}
+        with safe_open(path, "np"), path.open("rb") as file:
+            return parse_header(file)
     except SafetensorError as error:
         raise LoadError(f"{path.name} is cut off or damaged: download it again.") from error
-    return {
-        name: Stored(math.prod(shape[:-1]), shape[-1], Kind[kind], partial(_read_rows, path, name))
-        for name, (shape, kind) in found.items()
-        if kind in ("F32", "F16", "BF16")
-    }
 
 
-def _read_rows(path: Path, name: str, start: int, stop: int) -> np.ndarray:
-    """The file is mapped anew for each slice, so that the pages already packed do not stay in this process."""
-    import torch  # NumPy has no bfloat16
-
-    with safe_open(path, "pt") as file:
-        tensor = file.get_tensor(name)
-    return np.array(tensor.reshape(-1, tensor.shape[-1])[start:stop].view(torch.uint8).numpy())
+def parse_header(file: BinaryIO) -> tuple[dict[str, Any], int]:
+    """The JSON at a safetensors file's start, and where its data begins."""
+    header = json.loads(file.read(int.from_bytes(file.read(8), "little")))
+    return {name: entry or {} for name, entry in header.items()}, file.tell()

@@ -18,6 +18,9 @@ from core.errors import LoadError
 from core.weights.stored import Stored
 
 SPLIT_SUFFIX = re.compile(r"-\d{5}-of-\d{5}(?=\.gguf$|$)", re.IGNORECASE)
+BLOB_PREFIX = "sha256-"
+LEAST_TENSORS_PER_BLOCK = 5
+_DRAFT_ARCHITECTURES = ("dflash", "eagle3")
 _LENGTH = struct.Struct("<Q")
 
 
@@ -29,6 +32,7 @@ class GgufFile:
     metadata: dict[str, Any]
     tensors: dict[str, Stored]
     later_parts: tuple[Path, ...] = ()
+    tensor_count: int = 0  # as the header declares it, so a glance has it too
 
     @property
     def files(self) -> list[Path]:
@@ -38,6 +42,22 @@ class GgufFile:
     def architecture(self) -> str:
         return str(self.metadata.get("general.architecture", ""))
 
+    @property
+    def has_vision_tower(self) -> bool:
+        """Ollama keeps it in the model's own file, where llama.cpp has an mmproj."""
+        return any(name.startswith("v.blk.") for name in self.tensors)
+
+    @property
+    def blob_name(self) -> str | None:
+        """A name from the metadata, for a file that Ollama has named by its hash."""
+        if not self.path.name.startswith(BLOB_PREFIX):
+            return None
+        return f"{self.metadata.get('general.name') or self.architecture} ({self.path.name[len(BLOB_PREFIX) :][:8]})"
+
+    def under(self, prefix: str) -> dict[str, Any]:
+        """The settings whose keys begin so, without that beginning."""
+        return {key.removeprefix(prefix): value for key, value in self.metadata.items() if key.startswith(prefix)}
+
     def need(self, key: str) -> Any:
         if key not in self.metadata:
             raise LoadError(f"{self.path.name} lacks the setting {key}: convert or download the model again.")
@@ -45,7 +65,7 @@ class GgufFile:
 
 
 class _Cursor:
-    def __init__(self, data: mmap.mmap) -> None:
+    def __init__(self, data: mmap.mmap | bytes) -> None:
         self.data, self.at = data, 0
 
     def numbers(self, kind: Any, count: int) -> list[Any]:
@@ -89,13 +109,18 @@ def read_gguf(path: Path, *, glance: bool = False) -> GgufFile:
     if not is_gguf(path):
         raise LoadError(f"{path.name} is not a GGUF file: download it again, or name another file.")
     with path.open("rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as data:
-        try:
-            return _parse(path, _Cursor(data), glance)
-        except (EOFError, struct.error, OverflowError, ValueError, KeyError, TypeError, ZeroDivisionError) as error:
-            raise LoadError(f"{path.name} is cut off or damaged: download it again.") from error
+        return read_header(path, data, len(data), glance=glance)
 
 
-def _parse(path: Path, cursor: _Cursor, glance: bool) -> GgufFile:
+def read_header(path: Path, start: mmap.mmap | bytes, file_size: int, *, glance: bool = False) -> GgufFile:
+    """From the first bytes of a file, which need not be here yet."""
+    try:
+        return _parse(path, _Cursor(start), file_size, glance)
+    except (EOFError, struct.error, OverflowError, ValueError, KeyError, TypeError, ZeroDivisionError) as error:
+        raise LoadError(f"{path.name} is cut off or damaged: download it again.") from error
+
+
+def _parse(path: Path, cursor: _Cursor, file_size: int, glance: bool) -> GgufFile:
     _, version = cursor.numbers(np.uint32, 2)
     if version not in (2, 3):
         raise LoadError(f"{path.name} is in GGUF version {version}, which Mull cannot read: use a file in version 3.")
@@ -104,7 +129,7 @@ def _parse(path: Path, cursor: _Cursor, glance: bool) -> GgufFile:
     for _ in range(key_count):
         (key,) = cursor.strings(1)
         if glance and key.startswith("tokenizer.") and "general.architecture" in metadata:
-            return GgufFile(path, metadata, {})
+            return GgufFile(path, metadata, {}, tensor_count=tensor_count)
         metadata[key] = cursor.value()
     entries: list[Any] = [
         (
@@ -120,18 +145,10 @@ def _parse(path: Path, cursor: _Cursor, glance: bool) -> GgufFile:
     for name, (columns, *others), kind, offset in entries:
         if kind not in gguf.GGML_QUANT_SIZES:
             raise LoadError(f"{path.name} uses tensor type {kind}, which Mull cannot read: use another quantisation.")
-        weights, size = gguf.GGML_QUANT_SIZES[kind]
-        rows, row_bytes = math.prod(others), columns // weights * size
-        if columns % weights or start + offset + rows * row_bytes > len(cursor.data):
+        tensor = tensors[name] = Stored.in_file(path, start + offset, math.prod(others), columns, Kind(kind))
+        if columns % gguf.GGML_QUANT_SIZES[kind][0] or start + offset + tensor.nbytes > file_size:
             raise EOFError
-        tensors[name] = Stored(rows, columns, Kind(kind), partial(_read_rows, path, start + offset, row_bytes))
-    return GgufFile(path, metadata, tensors)
-
-
-def _read_rows(path: Path, offset: int, row_bytes: int, start: int, stop: int) -> np.ndarray:
-    return np.fromfile(path, np.uint8, (stop - start) * row_bytes, offset=offset + start * row_bytes).reshape(
-        -1, row_bytes
-    )
+    return GgufFile(path, metadata, tensors, tensor_count=tensor_count)
 
 
 def read_model(path: Path) -> GgufFile:
@@ -149,4 +166,15 @@ def read_model(path: Path) -> GgufFile:
             raise LoadError(f"{part.name} is missing: put all {count} parts of the model in {path.parent}.")
         parts.append(named if part == path else read_gguf(part))
     tensors = {name: tensor for part in parts for name, tensor in part.tensors.items()}
-    return GgufFile(parts[0].path, parts[0].metadata, tensors, tuple(part.path for part in parts[1:]))
+    return GgufFile(parts[0].path, parts[0].metadata, tensors, tuple(part.path for part in parts[1:]), len(tensors))
+
+
+def role_of(file: GgufFile) -> str:
+    """`model`, `mmproj`, `imatrix`, `adapter` or `draft`; or `part` for the later files of a split."""
+    if file.architecture == "clip":
+        return "mmproj"
+    role = str(file.metadata.get("general.type", "model" if file.architecture else "part"))
+    # A draft head's side file has a whole model's settings, and the tensors of one block.
+    blocks, split = file.metadata.get(f"{file.architecture}.block_count"), file.metadata.get("split.count", 1) > 1
+    hollow = isinstance(blocks, int) and not split and file.tensor_count < LEAST_TENSORS_PER_BLOCK * blocks
+    return "draft" if role == "model" and (hollow or file.architecture in _DRAFT_ARCHITECTURES) else role

@@ -3,19 +3,20 @@
 import contextlib
 import re
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path, PurePosixPath
 
 import huggingface_hub as hub
 
 from core.errors import HubError, LoadError
 from core.progress import Progress, Report
-from core.weights.download import download, explained, repository_cache
+from core.weights.download import Preview, download, explained, repository_cache
 from core.weights.folder import INDEX, Folder
 from core.weights.gguf_file import SPLIT_SUFFIX
 
 DEFAULT_TAG = "Q4_K_M"
 _SETTINGS = re.compile(r"[^/]+\.(json|jinja)|\d_Pooling/config\.json|merges\.txt|vocab\.txt|(tokenizer|spiece)\.model")
+_DRAFT_FILE = re.compile(r"(mtp|dflash|eagle3)-", re.IGNORECASE)
 QUANTISATION = re.compile(r"(?<![a-z0-9])(UD-)?([IT]?Q\d\w*|B?F16|F32|MXFP4\w*)", re.IGNORECASE)
 
 
@@ -37,14 +38,17 @@ class Repository:
             return cls(name, str(info.sha), [file.rfilename for file in info.siblings or []], report)
 
     @classmethod
-    def on_disk(cls, name: str, report: Report) -> "Repository":
-        """What was last downloaded whole; it may be nothing."""
+    def on_disk(cls, name: str, report: Report) -> Iterator["Repository"]:
+        """Each commit that something was downloaded from: the one last used first, and then the newest.
+
+        A commit's snapshot holds only what was asked for while it was the hub's latest.
+        """
         main = repository_cache(name) / "refs" / "main"
-        commit = main.read_text().strip() if main.is_file() else "none"
-        snapshot = repository_cache(name) / "snapshots" / commit
-        return cls(
-            name, commit, [p.relative_to(snapshot).as_posix() for p in snapshot.rglob("*") if p.is_file()], report
-        )
+        last_used = main.read_text().strip() if main.is_file() else None
+        snapshots = (repository_cache(name) / "snapshots").glob("*")
+        for snapshot in sorted(snapshots, key=lambda path: (path.name != last_used, -path.stat().st_mtime)):
+            files = [path.relative_to(snapshot).as_posix() for path in snapshot.rglob("*") if path.is_file()]
+            yield cls(name, snapshot.name, files, report)
 
     @property
     def snapshot(self) -> Path:
@@ -56,22 +60,24 @@ class Repository:
             (repository_cache(self.name) / "refs").mkdir(exist_ok=True)
             (repository_cache(self.name) / "refs" / "main").write_text(self._commit)
 
-    def fetch(self, names: Sequence[str]) -> list[Path]:
+    def fetch(self, names: Sequence[str], preview: Preview | None = None) -> list[Path]:
         if missing := [name for name in names if name not in self._files]:
             raise HubError(f"{self.name} lacks {missing[0]}: choose another repository.")
         with explained(self.name):
-            return download(self.name, self._commit, names, self._report)
+            return download(self.name, self._commit, names, self._report, preview)
 
     def has_safetensors(self) -> bool:
         return "config.json" in self._files and any(name.endswith(".safetensors") for name in self._files)
 
-    def fetch_folder(self) -> Folder:
-        """The settings first, since they say which weights are needed and whether Mull can read them."""
+    def fetch_settings(self) -> Folder:
+        """These come first, since they say which weights are needed and whether Mull can read them."""
         folder = Folder(self.fetch(["config.json"])[0].parent)
         self.fetch([name for name in self._files if _SETTINGS.fullmatch(name)])
         folder.refuse_quantised()
-        self.fetch(folder.shard_names() if INDEX in self._files else ["model.safetensors"])
         return folder
+
+    def fetch_weights(self, folder: Folder, preview: Preview) -> None:
+        self.fetch(folder.shard_names() if INDEX in self._files else ["model.safetensors"], preview)
 
     def _ggufs(self, *, mmproj: bool) -> list[str]:
         names = (name for name in sorted(self._files) if name.lower().endswith(".gguf"))
@@ -81,9 +87,10 @@ class Repository:
         """The file or files of one quantisation. Of `Q4_K_M` and `UD-Q4_K_M`, the plainer name wins."""
         models = defaultdict(list)
         for name in self._ggufs(mmproj=False):
-            if "imatrix" not in name.lower() or QUANTISATION.search(name):
+            imatrix = "imatrix" in name.lower() and not QUANTISATION.search(name)
+            if not imatrix and not _DRAFT_FILE.match(PurePosixPath(name).name):
                 models[SPLIT_SUFFIX.sub("", name)].append(name)
-        matching = [model for model in models if _has_tag(model, tag or DEFAULT_TAG)]
+        matching = [model for model in models if _has_tag(model, SPLIT_SUFFIX.sub("", tag or DEFAULT_TAG))]
         if not matching and tag is None and len(models) == 1:
             matching = list(models)
         plainest = [model for model in matching if len(model) == min(map(len, matching))]

@@ -4,14 +4,21 @@ import contextlib
 import re
 from collections.abc import Iterator
 from pathlib import Path
+from typing import NamedTuple
 
 from gguf import LlamaFileType
 
 from core.errors import LoadError
 from core.weights.gguf_file import GgufFile, is_gguf, read_gguf
 
-PROJECTOR = "qwen3vl_merger"
 _PREFERRED = (LlamaFileType.MOSTLY_F16, LlamaFileType.MOSTLY_BF16, LlamaFileType.ALL_F32)
+
+
+class Projector(NamedTuple):
+    """The kind of mmproj that a model takes."""
+
+    type: str  # its `clip.projector_type`
+    family: str  # for messages
 
 
 def ggufs_in(folder: Path) -> Iterator[GgufFile]:
@@ -22,32 +29,32 @@ def ggufs_in(folder: Path) -> Iterator[GgufFile]:
                 yield read_gguf(path, glance=True)
 
 
-def mismatch(model: GgufFile, mmproj: GgufFile) -> str | None:
+def mismatch(model: GgufFile, mmproj: GgufFile, projector: Projector) -> str | None:
     """Why the two do not belong together, if they do not."""
-    if mmproj.architecture != "clip" or mmproj.metadata.get("clip.projector_type") != PROJECTOR:
-        return f"{mmproj.path.name} is not a Qwen3.5 mmproj"
+    if mmproj.architecture != "clip" or mmproj.metadata.get("clip.projector_type") != projector.type:
+        return f"{mmproj.path.name} is not a {projector.family} mmproj"
     gives, takes = mmproj.need("clip.vision.projection_dim"), model.need(f"{model.architecture}.embedding_length")
     if gives != takes:
         return f"{mmproj.path.name} has an output width of {gives}, but {model.path.name} has a width of {takes}"
     return None
 
 
-def checked_mmproj(model: GgufFile, path: Path) -> GgufFile:
+def checked_mmproj(model: GgufFile, path: Path, projector: Projector) -> GgufFile:
     """The mmproj that the user named."""
     if not path.is_file():
         raise LoadError(f"There is no file {path}: check the path given as --mmproj.")
     mmproj = read_gguf(path)
-    if reason := mismatch(model, mmproj):
+    if reason := mismatch(model, mmproj, projector):
         raise LoadError(f"{reason}: use the mmproj that was published with this model.")
     return mmproj
 
 
-def find_mmproj(model: GgufFile) -> GgufFile | None:
+def find_mmproj(model: GgufFile, projector: Projector) -> GgufFile | None:
     """The mmproj beside the model, or above it if the model sits in a folder named after its quantisation."""
     folder = model.path.absolute().parent
     folders = [folder, folder.parent] if folder.name and folder.name.lower() in model.path.name.lower() else [folder]
     for place in folders:
-        if fitting := [file for file in ggufs_in(place) if not mismatch(model, file)]:
+        if fitting := [file for file in ggufs_in(place) if not mismatch(model, file, projector)]:
             return read_gguf(_best(model, fitting).path)
         for path in place.glob("*mmproj*.gguf"):
             read_gguf(path)  # a damaged one is reported, rather than leaving the model blind without a word

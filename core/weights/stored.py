@@ -1,8 +1,10 @@
 """A tensor that is still on disk, seen the same way in safetensors and in GGUF."""
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
+from functools import cache
+from pathlib import Path
 
 import gguf
 import numpy as np
@@ -27,9 +29,65 @@ class Stored:
         data = np.ascontiguousarray(values, np.float32).view(np.uint8)
         return cls(len(values), values.shape[1], Kind.F32, lambda start, stop: data[start:stop])
 
+    @classmethod
+    def in_file(cls, path: Path, offset: int, rows: int, columns: int, kind: Kind) -> "Stored":
+        """The file is read and never mapped, so its pages count against neither this process nor a paging file."""
+        row_bytes = bytes_of(columns, kind)
+
+        def read(start: int, stop: int) -> np.ndarray:
+            data = np.fromfile(path, np.uint8, (stop - start) * row_bytes, offset=offset + start * row_bytes)
+            return data.reshape(stop - start, row_bytes)
+
+        return cls(rows, columns, kind, read)
+
+    @classmethod
+    def stacked(cls, parts: Sequence["Stored"]) -> "Stored":
+        """The parts' rows, one after the other. Parts of different types all become float16."""
+        kind = parts[0].kind if len({part.kind for part in parts}) == 1 else Kind.F16
+
+        def read(start: int, stop: int) -> np.ndarray:
+            pieces = []
+            for part in parts:
+                if max(start, 0) < min(stop, part.rows):
+                    pieces.append(part.converted(kind).read(max(start, 0), min(stop, part.rows)))
+                start, stop = start - part.rows, stop - part.rows
+            return np.concatenate(pieces)
+
+        return cls(sum(part.rows for part in parts), parts[0].columns, kind, read)
+
     @property
     def size(self) -> int:
         return self.rows * self.columns
+
+    @property
+    def nbytes(self) -> int:
+        return bytes_of(self.size, self.kind)
+
+    @property
+    def readable(self) -> bool:
+        return _can_dequantise(self.kind)
+
+    def reshaped(self, columns: int) -> "Stored":
+        """With neighbouring rows joined into longer ones. It stays as it is if they do not come out even."""
+        joined, rest = divmod(columns, max(self.columns, 1))
+        if rest or not joined or self.rows % joined:
+            return self
+
+        def read(start: int, stop: int) -> np.ndarray:
+            return self.read(start * joined, stop * joined).reshape(stop - start, -1)
+
+        return Stored(self.rows // joined, columns, self.kind, read)
+
+    def reordered(self, order: np.ndarray) -> "Stored":
+        """With the rows of each run of `len(order)` in that order."""
+        run = len(order)
+
+        def read(start: int, stop: int) -> np.ndarray:
+            first, last = start // run * run, math.ceil(stop / run) * run
+            runs = self.read(first, last).reshape((last - first) // run, run, -1)
+            return runs[:, order].reshape(last - first, -1)[start - first : stop - first]
+
+        return replace(self, read=read)
 
     def part(self, index: int, count: int) -> "Stored":
         """One of `count` equal runs of rows: an expert, or a half of a fused projection."""
@@ -51,3 +109,17 @@ class Stored:
     def floats(self, start: int = 0, stop: int | None = None) -> np.ndarray:
         """The rows as float32, in an array that the caller owns."""
         return np.array(gguf.dequantize(self.read(start, self.rows if stop is None else stop), self.kind))
+
+
+def bytes_of(weights: int, kind: Kind) -> int:
+    block, size = gguf.GGML_QUANT_SIZES[kind]
+    return weights // block * size
+
+
+@cache
+def _can_dequantise(kind: Kind) -> bool:
+    try:
+        gguf.dequantize(np.zeros((1, gguf.GGML_QUANT_SIZES[kind][1]), np.uint8), kind)
+    except NotImplementedError:
+        return False
+    return True

@@ -9,8 +9,8 @@ from core import Message, Request, Returns, Stopping, Thinking
 from core.engine.host import Host
 from core.engine.relevance import JUDGING
 from core.errors import HubError
+from core.models.locate import locate
 from core.settings import ModelSettings
-from core.weights.locate import locate
 from tests.api.calling import answer, client_of, encoded, send
 from tests.conftest import served
 

@@ -16,7 +16,6 @@ from core.errors import SettingError
 from core.events import Token
 from core.media.urls import UrlReader
 from core.prompt.infill import Infill, infill_stops
-from core.prompt.segments import opens_thinking
 from ui.api import reports
 from ui.api.bodies import Body, Generation
 from ui.api.chat_request import ChatRequest
@@ -182,7 +181,7 @@ async def _chunks(engine: Engine, body: _Completing, replies: Replies) -> AsyncI
 def _result(engine: Engine, body: _Completing, index: int, reply: Reply) -> Json:
     finished, counts, info = reply.finished, reply.finished.usage, engine.info
     prompt = finished.prompt.text
-    thinking = bool(body.enable_thinking) or opens_thinking(prompt)
+    thinking = bool(body.enable_thinking) or info.reply_format.opens_thought(prompt)
     result = {
         "index": index,
         "content": "" if body.stream else reply.answer,

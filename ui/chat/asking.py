@@ -46,5 +46,12 @@ def asked(settings: Settings, history: Sequence[Exchange], last: Exchange, engin
             seen_at = engine.sight(picture, request.detail).shots[0].size
     blind = not model.sees and any(own.messages()[0].attachments for own in history[left_out:] if own.reply.context)
     notes = (f"{model.name} reads only text, so it was not shown this chat's earlier pictures and clips.",) * blind
-    facts = {"model": model.name, "context": model.context, "left_out": left_out, "seen_at": seen_at, "notes": notes}
+    facts = {
+        "model": model.name,
+        "context": model.context,
+        "left_out": left_out,
+        "seen_at": seen_at,
+        "box_scale": model.reply_format.box_scale,
+        "notes": notes,
+    }
     return Asked(request, facts)

@@ -161,7 +161,7 @@ def _footer(turn: Turn, picture: Shown | None, unsaved: str, *, last: bool) -> s
     silent = "The model ended without an answer." if reply.state == "stop" and not reply.answer.strip() else None
     lines = [_block("note", literal(note)) for note in (*reply.notes, _ENDINGS.get(reply.state), silent) if note]
     lines += [_block("failure", literal(problem)) for problem in (reply.error, unsaved) if problem]
-    if picture and picture.contents and picture.contents.size and (marks := find_marks(reply.answer)):
+    if picture and picture.contents and picture.contents.size and (marks := find_marks(reply.answer, reply.box_scale)):
         lines.insert(0, marked_picture(picture.address, picture.name, picture.contents.size, marks, reply.seen_at))
     items = []
     if reply.answer:

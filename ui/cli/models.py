@@ -41,14 +41,14 @@ def show(model: ModelSettings) -> None:
 
 @models.command()
 @with_flags
-def download(name: Name) -> None:
+def download(model: ModelSettings, name: Name) -> None:
     """Fetch a model from the hub. Ctrl-C cancels, and the same command resumes."""
     from core.shelf.disk import resolved
-    from core.weights.locate import locate
+    from core.shelf.downloads import fetch
 
     with progress_bar() as report:
-        files = locate(resolved(name), report=report)
-    console.print(f"{files.name} is on this machine.")
+        fetched = fetch(resolved(name), model, report, lambda reason: console.print(reason, style="yellow"))
+    console.print(f"{fetched} is on this machine.")
 
 
 @models.command()

@@ -5,19 +5,23 @@ from collections.abc import AsyncIterator
 from dataclasses import dataclass
 from typing import Any
 
-from core.engine.host import Host, Status
+from core.engine.host import THINKER, THINKER_DOWNLOAD_BYTES, Host, Status
+from core.progress import gigabytes
 
 REFRESH_SECONDS = 0.25
+THINKER_OFFER = f"Watch {THINKER.partition('/')[2]} think ({gigabytes(THINKER_DOWNLOAD_BYTES)} download, text only)"
 
 
 def _shown(status: Status) -> dict[str, Any]:
     return {
         "model": f"{status.model.name} · {_device(status.model.device)}" if status.model else "",
+        "runtime": status.model and status.model.runtime,
         "notices": status.notices,
         "error": status.error,
         "stage": status.progress and status.progress.stage,
         "fraction": status.progress and status.progress.fraction,
         "again": None if status.progress else _again(status),
+        "thinker": THINKER_OFFER if status.offers_thinker and not status.progress else None,
     }
 
 
@@ -38,7 +42,7 @@ class StatusView:
     may_load: bool
 
     def value(self, status: Status) -> dict[str, Any]:
-        return _shown(status) | ({} if self.may_load else {"again": None})
+        return _shown(status) | ({} if self.may_load else {"again": None, "thinker": None})
 
     async def follow(self) -> AsyncIterator[dict[str, Any]]:
         """Until loading has ended."""
@@ -52,3 +56,7 @@ class StatusView:
     def try_again(self) -> None:
         if self.may_load and (self.host.status.fallback or self.host.status.error):
             self.host.try_again()
+
+    def use_thinker(self) -> None:
+        if self.may_load and self.host.status.offers_thinker:
+            self.host.load_in_background(name=THINKER, remember=True)

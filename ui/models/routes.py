@@ -16,7 +16,7 @@ Typed = Annotated[str, Body(embed=True, max_length=4096)]
 
 
 def model_routes(host: Host) -> list[BaseRoute]:
-    app, downloads = service(), Downloads()
+    app, downloads = service(), Downloads(host.settings)
 
     @app.get("/shelf")
     def shelf() -> dict[str, Any]:

@@ -6,13 +6,12 @@ from itertools import accumulate
 from core.prompt.segments import Media, Prompt
 
 WORTH_A_SNAPSHOT = 64  # tokens
-GENERATION_PROMPT = 8  # at least as many tokens as follow a last `<think>`
+LONG_PREAMBLE = 16  # tokens; every new chat gains them
+GENERATION_PROMPT = 8  # at least as many tokens as follow the tag that opens the last thought
 
 
-def snapshot_marks(
-    prompt: Prompt, end_ids: Collection[int], think_id: int | None, system: bool, start: int
-) -> list[int]:
-    """Lengths past `start`: after the system prompt, after each attachment, and before the last `<think>`.
+def snapshot_marks(prompt: Prompt, end_ids: Collection[int], think_id: int | None, start: int) -> list[int]:
+    """Lengths past `start`: after the system prompt, after each attachment, and before the last thought.
 
     The template drops old thinking, so the next turn's prompt departs from this one just there. A long history that
     was not read here also gets a snapshot before its last question, for an edit of that.
@@ -24,8 +23,9 @@ def snapshot_marks(
     tail = range(max(len(tokens) - GENERATION_PROMPT, 0), len(tokens))
     marks.add(next((place for place in tail if tokens[place] == think_id), len(tokens) - 1))
     marks.add(prompt.shared - 1)  # its last token may merge with what follows
-    if system:
-        marks.update(turn_ends[:1])
+    marks.add(prompt.instructions)
+    if prompt.preamble >= LONG_PREAMBLE:
+        marks.add(prompt.preamble)
     for before_question in turn_ends[-2:-1]:
         if before_question - max([start, *(mark for mark in marks if mark <= before_question)]) >= WORTH_A_SNAPSHOT:
             marks.add(before_question)

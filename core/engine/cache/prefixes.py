@@ -11,7 +11,7 @@ from core.engine.cache.chats import ending
 from core.engine.cache.store import Store, Tensors
 from core.prompt.segments import Media, Prompt
 
-FORMAT = 2  # raise it when a model's saved state, or the kernels' layout of it, changes
+FORMAT = 3  # raise it when a model's saved state, or the kernels' layout of it, changes
 
 
 @dataclass(frozen=True)
@@ -63,7 +63,8 @@ class Prefixes:
                 digest.update(array("i", segment.tokens[done - start : length - start]))
                 done = length
                 if length == stop or not isinstance(segment, Media):
-                    keys[length] = f"{length}-{digest.hexdigest()}{ending(self.chat)}"
+                    chat = self.chat if length > self.prompt.preamble else ""  # the preamble holds nothing of a chat
+                    keys[length] = f"{length}-{digest.hexdigest()}{ending(chat)}"
             digest.update(array("i", segment.tokens[done - start :]))
             start = stop
         return keys

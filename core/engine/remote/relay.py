@@ -17,9 +17,10 @@ from core.errors import MullError, RequestError, timed_out
 from core.events import Event, Finished, Reason, Reasoning, Timings, Token, ToolCall, Usage
 from core.progress import Progress
 from core.reply.calls import CallParser
+from core.reply.format import COMMON_FORMAT
 from core.reply.json_values import read_json
 from core.reply.reader import ReplyReader, style_for
-from core.reply.reasoning import CLOSE, OPEN, ReasoningParser
+from core.reply.reasoning import ReasoningParser
 from core.reply.stops import StopStrings
 from core.reply.tools import functions_of
 from core.request import Request
@@ -120,9 +121,9 @@ class Relay:
         thought, answer = thought_echo.feed(reasoning_in(delta)), answer_echo.feed(delta.get("content") or "")
         text = ""
         if thought and not self._reader.answering:
-            text, self._apart = OPEN * (not thinking) + thought, True
+            text, self._apart = COMMON_FORMAT.thought_start * (not thinking) + thought, True
         if self._apart and (answer or delta.get("tool_calls")):
-            text, self._apart = text + CLOSE, False
+            text, self._apart = text + COMMON_FORMAT.thought_end, False
         for call in delta.get("tool_calls") or ():
             for key, piece in (call.get("function") or {}).items():
                 self._calls[call.get("index", 0)][key] += piece or ""
@@ -171,7 +172,7 @@ class Relay:
 
     def _closing(self) -> Json:
         """Close the thought, and give the request for the answer."""
-        self._say(self._reader.feed(CLOSE.encode()))
+        self._say(self._reader.feed(COMMON_FORMAT.thought_end.encode()))
         self._earlier, self._apart = self._written, False
         if "max_tokens" in self._body:
             self._body["max_tokens"] = max(self._body["max_tokens"] - self._written, 1)

@@ -4,6 +4,8 @@ A page is laid out as two tiled matrices (see `packing.py`), so that both produc
 keys are [pages, heads, PAGE / 16, size, 16] and values [pages, heads, size / 16, PAGE, 16].
 """
 
+import math
+
 import numpy as np
 from numba import float32, prange
 
@@ -14,6 +16,7 @@ from core.kernels.cpu.vectors import LANES
 
 PAGE = 128
 QUERY_ROWS = 48
+TASKS_PER_THREAD = 4  # with fewer, one task more or less leaves a thread idle for long
 LOWEST = -1e30
 
 
@@ -118,12 +121,13 @@ def _merge(softmax: np.ndarray, sums: np.ndarray, head: int, row: int, out: np.n
 def attend(
     q: np.ndarray, keys: np.ndarray, values: np.ndarray, length: int, causal: bool, threads: int, out: np.ndarray
 ) -> None:
-    """`q` belongs to the last of `length` positions. If there are too few queries to go round, threads share pages."""
+    """`q` belongs to the last of `length` positions. If the queries do not go round evenly, threads share pages."""
     tokens, heads = len(q), keys.shape[1]
     group = q.shape[1] // heads
     span = max(1, QUERY_ROWS // group)
     spans = (tokens + span - 1) // span
-    shares = max(1, min(threads // (heads * spans), length // PAGE))
+    even_shares = threads // math.gcd(threads, heads * spans) if heads * spans < TASKS_PER_THREAD * threads else 1
+    shares = max(1, min(even_shares, length // PAGE))
     softmax = np.empty((shares, heads, tokens * group, 2), np.float32)
     sums = np.empty((shares, heads, tokens * group, values.shape[2] * LANES), np.float32)
     for index in prange(shares * heads * spans):

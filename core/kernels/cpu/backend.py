@@ -8,7 +8,7 @@ import torch
 from gguf import GGMLQuantizationType as Kind
 from torch import Tensor
 
-from core.kernels.backend import DeltaWeights, Linear
+from core.kernels.backend import AttentionWeights, DeltaWeights, Linear
 from core.kernels.cpu import attention, delta, pointwise
 from core.kernels.cpu.packing import layout_of, tile_bytes
 from core.kernels.cpu.products import PackedMatrix
@@ -20,6 +20,32 @@ from core.weights.stored import Stored
 
 def _array(x: Tensor) -> np.ndarray:
     return np.ascontiguousarray(x.numpy())
+
+
+def _split_heads(
+    projected: np.ndarray, cos: Tensor, sin: Tensor, weights: AttentionWeights
+) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    heads = projected.reshape(len(projected), -1, weights.head_size)
+    assert heads.shape[1] == weights.heads * (1 + weights.gated) + 2 * weights.key_heads  # the kernels check no bounds
+    norms = weights.norms.numpy()
+    return pointwise.split_heads(
+        heads, weights.heads, weights.key_heads, norms, weights.eps, weights.rotates, _array(cos), _array(sin)
+    )
+
+
+def _append(k: np.ndarray, v: np.ndarray, state: AttentionState) -> tuple[np.ndarray, np.ndarray]:
+    """Gives all the keys and values."""
+    start = state.extend(len(k))
+    keys, values = state.keys.numpy(), state.values.numpy()
+    attention.append(k, v, start, keys, values)
+    return keys, values
+
+
+def _attend(q: np.ndarray, k: np.ndarray, v: np.ndarray, state: AttentionState, *, causal: bool) -> np.ndarray:
+    keys, values = _append(k, v, state)
+    out = np.empty(q.shape, np.float32)
+    attention.attend(q, keys, values, state.length, causal, numba.get_num_threads(), out)
+    return out
 
 
 class CpuBackend:
@@ -69,16 +95,24 @@ class CpuBackend:
         values = torch.empty(0, heads, math.ceil(size / LANES), attention.PAGE, LANES, dtype=torch.uint16)
         return AttentionState(keys, values, attention.PAGE)
 
-    def append(self, k: Tensor, v: Tensor, state: AttentionState) -> None:
-        start = state.extend(len(k))
-        attention.append(_array(k), _array(v), start, state.keys.numpy(), state.values.numpy())
-
     def attend(self, q: Tensor, k: Tensor, v: Tensor, state: AttentionState | None) -> Tensor:
-        causal, state = state is not None, state or self.attention_state(*k.shape[1:])
-        self.append(k, v, state)
-        keys, values, out = state.keys.numpy(), state.values.numpy(), np.empty(q.shape, np.float32)
-        attention.attend(_array(q), keys, values, state.length, causal, numba.get_num_threads(), out)
-        return torch.from_numpy(out)
+        memory = state or self.attention_state(*k.shape[1:])
+        return torch.from_numpy(_attend(_array(q), _array(k), _array(v), memory, causal=state is not None))
+
+    def self_attention(
+        self, projected: Tensor, cos: Tensor, sin: Tensor, state: AttentionState, weights: AttentionWeights
+    ) -> Tensor:
+        rows = _array(projected)
+        out = _attend(*_split_heads(rows, cos, sin, weights), state, causal=True)
+        if weights.gated:
+            pointwise.gate_heads(out, rows)
+        return torch.from_numpy(out.reshape(len(out), -1))
+
+    def remember(
+        self, projected: Tensor, cos: Tensor, sin: Tensor, state: AttentionState, weights: AttentionWeights
+    ) -> None:
+        _, k, v = _split_heads(_array(projected), cos, sin, weights)
+        _append(k, v, state)
 
     def gated_delta(self, projected: Tensor, weights: DeltaWeights, state: DeltaState) -> Tensor:
         x, matrix = _array(projected), state.matrix.numpy()

@@ -1,28 +1,38 @@
 """How every kernel is compiled: once for each processor and version of the source, then read from disk."""
 
 import contextlib
+import functools
 import hashlib
 import os
+import sys
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 import numba
 from numba.core.caching import FunctionCache
+from numba.core.registry import cpu_target
 
 from core.logs import log
 from core.paths import home
-from core.weights import forms
+from core.weights import codes, forms, grids
 
 
-def _cache_folder() -> Path:
+@functools.cache
+def cache_folder() -> Path:
     """Numba notices a change in a kernel's own file only, so the folder is named after all the files that shape one."""
-    sources = [*sorted(Path(__file__).parent.glob("*.py")), Path(forms.__file__)]
+    sources = [
+        *sorted(Path(__file__).parent.glob("*.py")),
+        *(Path(str(module.__file__)) for module in (codes, forms, grids)),
+    ]
     digest = hashlib.sha256(b"".join(source.read_bytes() for source in sources)).hexdigest()[:16]
     return Path(os.environ.get("NUMBA_CACHE_DIR") or home() / "kernels") / digest
 
 
-_CACHE = str(_cache_folder())
+def machine_tag() -> str:
+    """Differs wherever the same cache would not serve: in another processor, Python or Numba."""
+    described = (sys.version, numba.__version__, cpu_target.target_context.codegen().magic_tuple())
+    return hashlib.sha256(repr(described).encode()).hexdigest()[:16]
 
 
 class _Disposable(FunctionCache):  # type: ignore[misc]
@@ -45,7 +55,10 @@ class _Disposable(FunctionCache):  # type: ignore[misc]
 def _compiler(*, cache: bool = False, **options: bool) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
     def decorate(function: Callable[..., Any]) -> Callable[..., Any]:
         config: Any = numba.config
-        others, config.CACHE_DIR = config.CACHE_DIR, _CACHE  # read here and now; other libraries keep their own
+        others, config.CACHE_DIR = (
+            config.CACHE_DIR,
+            str(cache_folder()),
+        )  # read here and now; other libraries keep their own
         try:
             kernel = numba.njit(nogil=True, fastmath=True, error_model="numpy", **options)(function)
             if cache:

@@ -18,7 +18,8 @@ from gguf import GGMLQuantizationType as Kind
 
 from core.kernels.cpu.vectors import LANES
 from core.kernels.threads import available_cores
-from core.weights.forms import FLOAT_KINDS, TABLE, Codes, Form, form_of, read_codes
+from core.weights.codes import Codes, Form
+from core.weights.forms import FLOAT_KINDS, form_of, read_codes
 from core.weights.stored import Stored
 
 BLOCK, MOST_PACKERS = 32, 4
@@ -78,7 +79,7 @@ class Packed:
         form, blocks = self.layout, self.tiles.view(block_type(self.layout))
         codes = _split_words(blocks["words"][tile, :, :, lane], form.bits).view(np.uint8)
         scales = blocks["scales"][tile, :, :, lane][..., None].astype(np.float32)
-        levels = TABLE[codes].astype(np.float32) if form.table else codes.astype(np.float32) - form.zero
+        levels = np.array(form.table, np.float32)[codes] if form.table else codes.astype(np.float32) - form.zero
         values = scales * levels.reshape(*scales.shape[:-1], -1)
         if form.offsets:
             values += blocks["offsets"][tile, :, :, lane][..., None]

@@ -3,7 +3,7 @@
 import numpy as np
 from numba import float32, prange
 
-from core.kernels.cpu.jit import parallel, serial
+from core.kernels.cpu.jit import helper, parallel, serial
 from core.kernels.cpu.scalars import inverse_root, sigmoid
 
 
@@ -46,12 +46,68 @@ def gelu_tanh(x: np.ndarray) -> None:
             x[t, i] = value * sigmoid(float32(1.5957691) * (value + float32(0.044715) * value * value * value))
 
 
+@helper
+def _rotate_head(head: np.ndarray, cos: np.ndarray, sin: np.ndarray) -> None:
+    a, b = head[: len(cos)], head[len(cos) :]
+    for i in range(len(cos)):
+        a[i], b[i] = a[i] * cos[i] - b[i] * sin[i], b[i] * cos[i] + a[i] * sin[i]
+
+
 @serial
 def rotate(x: np.ndarray, cos: np.ndarray, sin: np.ndarray) -> None:
     """Turns `x` in place."""
-    half = cos.shape[1]
     for t in range(len(x)):
         for head in range(x.shape[1]):
-            a, b = x[t, head, :half], x[t, head, half:]
-            for i in range(half):
-                a[i], b[i] = a[i] * cos[t, i] - b[i] * sin[t, i], b[i] * cos[t, i] + a[i] * sin[t, i]
+            _rotate_head(x[t, head], cos[t], sin[t])
+
+
+@helper
+def _copy_head(source: np.ndarray, norms: np.ndarray, which: int, eps: float, out: np.ndarray) -> None:
+    """Through the norm `norms[which]`, if there is one."""
+    if which < len(norms):
+        factor = inverse_root(source, len(source), eps)
+        for i in range(len(source)):
+            out[i] = source[i] * factor * norms[which, i]
+    else:
+        for i in range(len(source)):
+            out[i] = source[i]
+
+
+@serial
+def split_heads(
+    x: np.ndarray,
+    heads: int,
+    key_heads: int,
+    norms: np.ndarray,
+    eps: float,
+    rotates: bool,
+    cos: np.ndarray,
+    sin: np.ndarray,
+) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """An attention layer's projections, [tokens, all heads, size], as queries, keys and values."""
+    tokens, rows, size = x.shape
+    first_key = rows - 2 * key_heads
+    q = np.empty((tokens, heads, size), np.float32)
+    k, v = np.empty((tokens, key_heads, size), np.float32), np.empty((tokens, key_heads, size), np.float32)
+    for t in range(tokens):
+        for head in range(heads):
+            _copy_head(x[t, head * (first_key // heads)], norms, 0, eps, q[t, head])  # passing over any gates
+            if rotates:
+                _rotate_head(q[t, head], cos[t], sin[t])
+        for head in range(key_heads):
+            _copy_head(x[t, first_key + head], norms, 1, eps, k[t, head])
+            _copy_head(x[t, first_key + key_heads + head], norms, 2, eps, v[t, head])
+            if rotates:
+                _rotate_head(k[t, head], cos[t], sin[t])
+    return q, k, v
+
+
+@serial
+def gate_heads(out: np.ndarray, projected: np.ndarray) -> None:
+    """Multiplies each head of `out` by the sigmoid of the gate that follows its query in `projected`."""
+    tokens, heads, size = out.shape
+    for t in range(tokens):
+        for head in range(heads):
+            gate = projected[t, (2 * head + 1) * size :]
+            for i in range(size):
+                out[t, head, i] *= sigmoid(gate[i])

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cache
 
 import numpy as np
 import torch
@@ -12,7 +13,8 @@ from core.kernels.cpu.jit import parallel
 from core.kernels.cpu.packing import BLOCK, Packed, layout_of
 from core.kernels.cpu.tiles import STEP_WORDS, quantise, times_codes, times_floats
 from core.kernels.cpu.vectors import LANES
-from core.weights.forms import FLOAT_KINDS, FORMS, Form
+from core.weights.codes import Form
+from core.weights.forms import FLOAT_KINDS, FORMS
 from core.weights.stored import Stored
 
 TOKEN_GROUP = 96
@@ -24,6 +26,7 @@ _ONLY, _ALL = np.array([0]), np.array([2**62])  # a plain matrix is one expert, 
 @parallel
 def _multiply_codes(
     form: int,
+    table: np.ndarray,
     tiles: np.ndarray,
     used: np.ndarray,
     ends: np.ndarray,
@@ -47,7 +50,7 @@ def _multiply_codes(
                     quantise(x[start + t], blocks, codes[t], steps[t])
             for tile in prange(len(own)):
                 row = at + LANES * np.int64(tile)
-                times_codes(form, own[tile], blocks, codes, steps, count, bias[row:], out[start, row:], stride)
+                times_codes(form, table, own[tile], blocks, codes, steps, count, bias[row:], out[start, row:], stride)
         first = end
 
 
@@ -73,6 +76,12 @@ def _multiply_floats(
                     kind, own[tile], columns, x[start], 4 * columns, count, bias[row:], 0, out[start, row:], stride
                 )
         first = end
+
+
+@cache
+def _kernel_form(form: Form) -> tuple[int, np.ndarray]:
+    """The number of its machine code, and its table."""
+    return FORMS.index(form.compiled), (np.array(form.table or [0] * 16) + 128).astype(np.uint8)
 
 
 @dataclass(frozen=True)
@@ -115,7 +124,7 @@ class PackedMatrix:
         for run in self.runs:  # in order, so that each overwrites the padding of the one before
             tiles = run.tiles.reshape(experts, -1, run.tiles.shape[1])
             if isinstance(run.layout, Form):
-                _multiply_codes(FORMS.index(run.layout), tiles, used, ends, self.bias, values, out, at)
+                _multiply_codes(*_kernel_form(run.layout), tiles, used, ends, self.bias, values, out, at)
             else:
                 _multiply_floats(FLOAT_KINDS.index(run.layout), tiles, used, ends, self.bias, values, out, at)
             at += run.rows

@@ -26,11 +26,12 @@ from core.kernels.cpu.vectors import (
     filled,
     routine,
 )
-from core.weights.forms import FLOAT_KINDS, FORMS, TABLE, Form
+from core.weights.codes import Form
+from core.weights.forms import FLOAT_KINDS, FORMS
 
 # Tokens at a time: as many as the registers hold, then smaller batches for what is left.
 CODE_BATCHES = (8, 4, 2, 1) if WIDE else (4, 2, 1)
-FLOAT_BATCHES = (12, 4, 2, 1) if WIDE else (6, 4, 2, 1)
+FLOAT_BATCHES = (12, 4, 3, 2, 1) if WIDE else (6, 4, 3, 2, 1)
 SHORT_BATCH = 12 if WIDE else 5
 PREFETCH_BYTES = 1024
 STEP_WORDS = 6
@@ -62,12 +63,12 @@ def quantise(e: Emitter, x: Value, blocks: Value, codes: Value, steps: Value) ->
             e.store(number, e.at(row, 8 + place, 2))
 
 
-def _quad(e: Emitter, form: Form, block: Value, first: int, index: int) -> Value:
+def _quad(e: Emitter, form: Form, table: Value, block: Value, first: int, index: int) -> Value:
     """Four codes of each row, one to a byte."""
     index += first
     if form.bits == 4:
         codes = e.field(e.load(INTS, block, 64 * (index // 2)), 4 * (index % 2), 15)
-        return e.lookup([int(level) + 128 for level in TABLE], codes) if form.table else codes
+        return e.lookup(table, codes) if form.table else codes
     if form.bits == 8:
         return e.load(INTS, block, 64 * index)
     three, place = 192 * (index // 4), index % 4
@@ -76,11 +77,13 @@ def _quad(e: Emitter, form: Form, block: Value, first: int, index: int) -> Value
     return reduce(e.ir.or_, (e.field(e.load(INTS, block, three + 64 * i), 6 - 2 * i, 3 << 2 * i) for i in range(3)))
 
 
-def _add_block(e: Emitter, form: Form, block: Value, codes: list[Value], steps: list[Value], sums: list[Value]) -> None:
+def _add_block(
+    e: Emitter, form: Form, table: Value, block: Value, codes: list[Value], steps: list[Value], sums: list[Value]
+) -> None:
     """Add one block's products to each token's sum."""
     groups, quads = BLOCK // form.group, form.group // 4
     for group in range(groups):
-        quad = partial(_quad, e, form, block, group * quads)
+        quad = partial(_quad, e, form, table, block, group * quads)
         inputs, starts = [e.at(x, group, form.group) for x in codes], [e.at(x, 4 + group, 4) for x in steps]
         dots = e.dot(quad, quads, form.value_bits, inputs, starts)
         scale = e.halves(block, 64 * form.bits + 32 * group)
@@ -95,10 +98,11 @@ def _add_block(e: Emitter, form: Form, block: Value, codes: list[Value], steps: 
 
 @routine
 def times_codes(
-    e: Emitter, form_index: Value, tile: Value, blocks: Value, codes: Value, steps: Value, tokens: Value,
+    e: Emitter, form_index: Value, table: Value, tile: Value, blocks: Value, codes: Value, steps: Value, tokens: Value,
     start: Value, out: Value, out_stride: Value,
 ) -> None:  # fmt: skip
     """out = start + tile x, for activations as `quantise` writes them."""
+    entries = e.load(ir.VectorType(I8, 16), table)
     for form in e.cases(form_index, FORMS):
         size = block_type(form).itemsize
         for batch in e.batches(tokens, CODE_BATCHES):
@@ -111,7 +115,7 @@ def times_codes(
                 own_codes, own_steps = (
                     [e.at(x, i, stride) for i in places] for x, stride in ((codes, BLOCK), (steps, 4 * STEP_WORDS))
                 )
-                _add_block(e, form, block, own_codes, own_steps, sums)
+                _add_block(e, form, entries, block, own_codes, own_steps, sums)
             for t, total in zip(batch, sums, strict=True):
                 e.store(e.ir.fadd(e.ir.load(total), e.load(FLOATS, start)), e.at(out, t, out_stride))
 

@@ -116,14 +116,16 @@ class Emitter:
         """Each byte shifted right, then masked."""
         return self.ir.and_(self.ir.lshr(words, filled(INTS, shift)), filled(INTS, mask * 0x01010101))
 
-    def lookup(self, table: Sequence[int], codes: Value) -> Value:
-        """Each byte, which is below 16, replaced by its entry in the table."""
-        entries, codes = BYTES(list(table) * 4), self.ir.bitcast(codes, BYTES)
+    def lookup(self, table: Value, codes: Value) -> Value:
+        """Each byte, which is below 16, replaced by its entry in a table of 16 bytes."""
+        codes = self.ir.bitcast(codes, BYTES)
         if INSTRUCTION_SET != "portable":
+            entries = self._pick(table, table, [*range(16)] * 4)
             return self.ir.bitcast(self._x86("pshuf.b", "pshuf.b", BYTES, entries, codes), INTS)
         found = BYTES(None)
-        for code, entry in enumerate(table):
-            found = self.ir.select(self.ir.icmp_unsigned("==", codes, filled(BYTES, code)), filled(BYTES, entry), found)
+        for code in range(16):
+            entry = self._pick(table, table, [code] * BYTES.count)
+            found = self.ir.select(self.ir.icmp_unsigned("==", codes, filled(BYTES, code)), entry, found)
         return self.ir.bitcast(found, INTS)
 
     def dot(
@@ -207,7 +209,7 @@ class Emitter:
         low, high = (operation(half, *(self._pick(x, x, range(at, at + count)) for x in operands)) for at in (0, count))
         return self._pick(low, high, range(result.count))
 
-    def _pick(self, a: Value, b: Value, lanes: range) -> Value:
+    def _pick(self, a: Value, b: Value, lanes: Sequence[int]) -> Value:
         return self.ir.shuffle_vector(a, b, ir.VectorType(I32, len(lanes))(list(lanes)))
 
     def _call(self, name: str, result: Value, *arguments: Value) -> Value:

@@ -11,6 +11,7 @@ import transformers
 from core.attachment import Attachment
 from core.errors import ContextError, LoadError, MediaError, SettingError
 from core.kernels.threads import use_threads
+from core.models.locate import locate
 from core.models.others.loading import read_module
 from core.models.placement import place
 from core.models.pooling import pooled
@@ -19,7 +20,6 @@ from core.prompt.tokenizer import cleaned
 from core.request import Pooling, RawPrompt
 from core.settings import ModelSettings
 from core.weights.folder import Folder
-from core.weights.locate import locate
 
 BATCH = 16
 MOST_CHARACTERS_PER_TOKEN = 100

@@ -4,7 +4,7 @@ Few models take video, and no two alike, so a video is shown as pictures with th
 """
 
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -13,26 +13,18 @@ import torch
 from PIL import Image
 
 from core.attachment import Attachment
-from core.errors import MediaError
 from core.media.loader import Clip, open_media
 from core.media.picture import Picture
 from core.media.pixels import Size
 from core.media.sizing import PAIR_FLOOR
-from core.prompt.segments import Media, Segment, Shot, with_media
+from core.models.frames import FrameEyes, FrameView, frame_label, frames_view, picture_view
+from core.prompt.segments import Media, Shot
 from core.prompt.tokenizer import Tokenizer
 from core.request import Detail
 
 TOKEN_AREA = 64 * 64  # no model spends fewer tokens on a picture, so more pixels than this for each are never seen
 LEAST_SIDE = 56
 _NO_TILES = {"do_image_splitting": False, "crop_to_patches": False, "do_pan_and_scan": False}
-
-
-@dataclass(frozen=True)
-class OtherView:
-    parts: Sequence[Mapping[str, str]]
-    pieces: Sequence[Media]
-    tokens: int
-    notes: Sequence[str]
 
 
 @dataclass(frozen=True)
@@ -43,47 +35,34 @@ class _Setting:
     options: Mapping[str, Any]
 
 
-class OtherEyes:
+class OtherEyes(FrameEyes):
     def __init__(self, processor: Any, tokenizer: Tokenizer) -> None:
-        self._processor, self._tokenizer = processor, tokenizer
-        self._placeholder = str(processor.image_token)
+        super().__init__(tokenizer, str(processor.image_token))
+        self._processor = processor
 
-    def placeholder(self, kind: str) -> str:
-        return self._placeholder
-
-    def view(self, attachment: Attachment, detail: Detail) -> OtherView:
+    def view(self, attachment: Attachment, detail: Detail) -> FrameView:
         media = open_media(attachment)
-        assert detail.video_tokens
-        if isinstance(media, Picture):
-            budget, parts = media.budget(detail), [{"type": "image"}]
-            pixels = media.pixels(_within(media.size, budget * TOKEN_AREA))
-            pieces = [self._fit(pixels, budget, attachment.identity)[1]]
-        else:
-            budget = detail.video_tokens
-            parts, pieces = self._frames(media, media.timeline.count(detail), budget)
-        tokens = sum(len(piece.tokens) for piece in pieces) + sum(
-            len(self._tokenizer.encode(p.get("text", ""))) for p in parts
-        )
-        over = (
-            [f"This model cannot see {attachment.name} in {budget} tokens; it took {tokens}."]
-            if tokens > budget
-            else []
-        )
-        return OtherView(parts, pieces, tokens, [*media.notes, *over])
+        if not isinstance(media, Picture):
+            return self._view_clip(media, detail)
+        budget = media.budget(detail)
+        pixels = media.pixels(_within(media.size, budget * TOKEN_AREA))
+        return picture_view(media, self._fit(pixels, budget, attachment.identity)[1], budget)
 
-    def _frames(self, clip: Clip, count: int, budget: int) -> tuple[list[dict[str, str]], list[Media]]:
-        opening = f"Here are frames from a video of {clip.timeline.duration:.0f} seconds."
-        budget -= len(self._tokenizer.encode(opening)) + 2
-        label = len(self._tokenizer.encode(_label(clip.timeline.duration)))
-        allowance = max(budget // count - label, PAIR_FLOOR)
+    def _view_clip(self, clip: Clip, detail: Detail) -> FrameView:
+        assert detail.video_tokens
+        introduction = f"Here are frames from a video of {clip.timeline.duration:.0f} seconds."
+        room = detail.video_tokens - len(self.tokenizer.encode(introduction)) - 2
+        label = len(self.tokenizer.encode(frame_label(clip.timeline.duration)))
+        count = clip.timeline.count(detail)
+        allowance = max(room // count - label, PAIR_FLOOR)
         size = _within(clip.size, allowance * TOKEN_AREA)
         setting, trial = self._fit(next(clip.frames([0], size))[1], allowance, "")
-        count = max(min(count, budget // (len(trial.tokens) + label)), 1)
-        parts, pieces = [{"type": "text", "text": opening}], []
-        for time, pixels in clip.frames(clip.timeline.spread(count), size):
-            parts += [{"type": "text", "text": _label(time)}, {"type": "image"}]
-            pieces.append(replace(self._process(pixels, setting, f"{clip.attachment.digest} {time}"), times=(time,)))
-        return [*parts, {"type": "text", "text": "\n\n"}], pieces
+        count = max(min(count, room // (len(trial.tokens) + label)), 1)
+        pieces = [
+            replace(self._process(pixels, setting, f"{clip.attachment.digest} {time}"), times=(time,))
+            for time, pixels in clip.frames(clip.timeline.spread(count), size)
+        ]
+        return frames_view(clip, introduction, pieces, detail.video_tokens, self.tokenizer)
 
     def _fit(self, pixels: np.ndarray, budget: int, source: str) -> tuple[_Setting, Media]:
         """The richest setting that fits the budget or, if none does, the richest of the cheapest."""
@@ -131,16 +110,6 @@ class OtherEyes:
         if getattr(pictures, "do_normalize", False):
             pixels = pixels * np.float32(pictures.image_std) + np.float32(pictures.image_mean)
         return Shot(list((pixels * 255).round().clip(0, 255).astype(np.uint8)), piece.times, len(piece.tokens))
-
-    def segments(self, text: str, views: Sequence[OtherView]) -> list[Segment]:
-        pieces = sum(len(view.pieces) for view in views)
-        if (shown := text.count(self._placeholder)) != pieces:
-            raise MediaError(f"The chat template shows {shown} of {pieces} pictures: put them in user messages.")
-        return with_media(self._tokenizer.encode(text), self._tokenizer.encode(self._placeholder), views)
-
-
-def _label(seconds: float) -> str:
-    return f"\nFrame from {int(seconds // 60):02}:{int(seconds % 60):02}:"
 
 
 def _within(size: Size, area: float) -> Size:

@@ -4,10 +4,11 @@ import torch
 from torch import Tensor
 
 from core.kernels.state import AttentionState
-from core.models.qwen35.batch import Batch, State
-from core.models.qwen35.config import TextConfig
-from core.models.qwen35.text import Layer, TextModel
-from core.models.qwen35.weights import Weights
+from core.models.layers.attention import Attention
+from core.models.layers.batch import Batch, State
+from core.models.layers.config import TextConfig
+from core.models.layers.text import Layer, TextModel
+from core.models.layers.weights import Weights
 
 # The whole output head would cost a third of a step for each draft. Low ids are the common tokens.
 COMMON_TOKENS = 32768
@@ -21,8 +22,12 @@ class DraftHead:
         self.pre_fc_norm_embedding = weights.vector("pre_fc_norm_embedding.weight")
         self.pre_fc_norm_hidden = weights.vector("pre_fc_norm_hidden.weight")
         self.fc, self.norm = weights.matrix("fc"), weights.vector("norm.weight")
-        self.layer = Layer(config, weights / "layers" / 0, "full_attention")
+        self.attention = Attention(config, weights / "layers" / 0 / "self_attn")
+        self.layer = Layer(config, weights / "layers" / 0, self.attention)
         self.lm_head = text.lm_head.first_rows(min(COMMON_TOKENS, vocabulary))
+
+    def new_state(self) -> AttentionState:
+        return self.attention.new_state()
 
     def _joined(self, embeddings: Tensor, hidden: Tensor) -> Tensor:
         normed = (
@@ -33,9 +38,8 @@ class DraftHead:
 
     def remember(self, embeddings: Tensor, hidden: Tensor, batch: Batch, states: list[AttentionState]) -> None:
         """Keep up with the model. `hidden` holds the state before each token; only keys and values are needed."""
-        _, k, v, _ = self.layer.project(self._joined(embeddings, hidden), batch)
-        for share in batch.shares(states, k, v):
-            self.ops.append(*share)
+        x = self.ops.rms_norm(self._joined(embeddings, hidden), self.layer.input_layernorm, self.eps)
+        self.attention.remember(x, batch, states)
 
     def draft(self, state: State, token: int, count: int) -> list[int]:
         """Tokens to follow `token`, for as long as the head is sure of them. The state is left as it was."""

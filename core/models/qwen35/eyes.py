@@ -12,6 +12,7 @@ from core.media.loader import Clip, open_media
 from core.media.picture import Picture
 from core.media.sizing import Sizing
 from core.media.timeline import time_label
+from core.models.qwen35.config import VisionConfig
 from core.prompt.segments import Media, Segment, Shot, with_media
 from core.prompt.tokenizer import Tokenizer
 from core.request import Detail
@@ -34,8 +35,9 @@ class QwenView:
 
 
 class QwenEyes:
-    def __init__(self, tokenizer: Tokenizer, sizing: Sizing) -> None:
-        self._tokenizer, self._sizing = tokenizer, sizing
+    def __init__(self, tokenizer: Tokenizer, config: VisionConfig) -> None:
+        self._tokenizer = tokenizer
+        self._sizing = Sizing(config.unit, config.picture_area, config.clip_area)
         if any(tokenizer.id_of(token) is None for token in (START, END, *PADS.values())):
             raise LoadError("The tokenizer has no tokens for pictures: use files that belong to one model.")
         self._pads = {kind: tokenizer.encode(pad)[0] for kind, pad in PADS.items()}

@@ -8,32 +8,12 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from core.models.qwen35.config import VisionConfig
-from core.models.qwen35.weights import Weights
-
-ROPE_THETA = 10000.0
-
-
-class LayerNorm:
-    def __init__(self, weights: Weights) -> None:
-        self.ops, self.weight, self.bias = weights.backend, weights.vector("weight"), weights.vector("bias")
-
-    def __call__(self, x: Tensor) -> Tensor:
-        return self.ops.layer_norm(x, self.weight, self.bias, 1e-6)
-
-
-class Block:
-    def __init__(self, config: VisionConfig, weights: Weights) -> None:
-        self.ops, self.heads = weights.backend, config.num_heads
-        self.norm1, self.norm2 = LayerNorm(weights / "norm1"), LayerNorm(weights / "norm2")
-        self.qkv, self.proj = weights.bulk_matrix("attn.qkv"), weights.bulk_matrix("attn.proj")
-        self.linear_fc1, self.linear_fc2 = weights.bulk_matrix("mlp.linear_fc1"), weights.bulk_matrix("mlp.linear_fc2")
-
-    def __call__(self, x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:  # x: [patches, width]
-        ops = self.ops
-        q, k, v = self.qkv(self.norm1(x)).view(len(x), 3, self.heads, -1).unbind(1)
-        x = x + self.proj(ops.attend(ops.rotary(q, cos, sin), ops.rotary(k, cos, sin), v, None).flatten(1))
-        return x + self.linear_fc2(ops.gelu_tanh(self.linear_fc1(self.norm2(x))))
+from core.kernels.backend import Matrix
+from core.models.layers.vision import LayerNorm, VisionBlock, normalised
+from core.models.layers.weights import Weights
+from core.models.native.model import Embedded
+from core.models.qwen35.config import BLOCK, VisionConfig
+from core.prompt.segments import Media
 
 
 class VisionTower:
@@ -42,39 +22,46 @@ class VisionTower:
         self.patch_embed = weights.bulk_matrix("patch_embed.proj")
         side = math.isqrt(config.num_position_embeddings)
         self.pos_embed = weights.table("pos_embed.weight").view(1, side, side, -1).permute(0, 3, 1, 2)
-        self.blocks = [Block(config, weights / "blocks" / number) for number in range(config.depth)]
-        self.norm = LayerNorm(weights / "merger.norm")
+        self.blocks = [
+            VisionBlock(weights / "blocks" / number, BLOCK, config.num_heads, config.layer_norm_eps)
+            for number in range(config.depth)
+        ]
+        self.norm = LayerNorm(weights / "merger.norm", config.layer_norm_eps)
         self.linear_fc1, self.linear_fc2 = (
             weights.bulk_matrix("merger.linear_fc1"),
             weights.bulk_matrix("merger.linear_fc2"),
         )
 
     def __call__(self, frames: np.ndarray) -> Generator[float, None, Tensor]:
-        """Pauses after each block, with the share done, so that a large picture can be stopped and holds nobody up."""
         rows, columns = (side // self.config.patch_size for side in frames.shape[1:3])
         places = F.interpolate(self.pos_embed, (rows, columns), mode="bilinear", align_corners=True)[0].permute(1, 2, 0)
         x = self.patch_embed(self.patches(frames).to(self.ops.device, self.ops.dtype))
         x = x + self._in_blocks(places).to(x.dtype)
         angles = self._angles(rows, columns).to(self.ops.device)
-        cos, sin = angles.cos(), angles.sin()
+        rotation = angles.cos(), angles.sin()
         for done, block in enumerate(self.blocks, 1):
-            x = block(x, cos, sin)
+            x = block(x, rotation)
             yield done / len(self.blocks)
         merged = self.norm(x).view(len(x) // self.config.spatial_merge_size**2, -1)
         return self.linear_fc2(F.gelu(self.linear_fc1(merged)))
 
+    def embed(self, media: Media, seen: Tensor, embed_tokens: Matrix) -> Embedded:
+        """Row y, column x of a picture lies at (p, p + y, p + x), and the text goes on past its longer side."""
+        rows, columns = (side // self.config.unit for side in media.inputs.shape[1:3])
+        offsets = torch.cartesian_prod(torch.arange(1), torch.arange(rows), torch.arange(columns))
+        return Embedded(seen, offsets, advance=max(rows, columns))
+
     def patches(self, frames: np.ndarray) -> Tensor:
         """Bytes [1 or 2, height, width, 3] as normalised rows of (channel, time, y, x). A still fills both times."""
         config, size = self.config, self.config.patch_size
-        mean, deviation = (255 * torch.tensor(values) for values in (config.image_mean, config.image_std))
-        pixels = ((torch.from_numpy(frames) - mean) / deviation).expand(2, -1, -1, -1)
+        pixels = normalised(frames, config.image_mean, config.image_std).expand(2, -1, -1, -1)
         grid = pixels.unflatten(2, (-1, size)).unflatten(1, (-1, size))  # [time, row, y, column, x, channel]
         return self._in_blocks(grid.permute(1, 3, 5, 0, 2, 4).flatten(2))
 
     def _angles(self, rows: int, columns: int) -> Tensor:
         """Half of a head's rotary pairs follow the patch's row, and half its column."""
         half = self.config.hidden_size // self.config.num_heads // 2
-        frequencies = 1.0 / ROPE_THETA ** (torch.arange(0, half, 2) / half)
+        frequencies = 1.0 / self.config.rope_theta ** (torch.arange(0, half, 2) / half)
         places = torch.stack(torch.meshgrid(torch.arange(rows), torch.arange(columns), indexing="ij"), -1)
         return (self._in_blocks(places)[..., None] * frequencies).flatten(1)
 

@@ -3,8 +3,8 @@
 import torch
 from torch import Tensor
 
-from core.models.qwen35.config import TextConfig
-from core.models.qwen35.weights import Weights
+from core.models.layers.config import TextConfig
+from core.models.layers.weights import Weights
 
 
 class Mlp:
@@ -17,24 +17,27 @@ class Mlp:
 
 
 class Experts:
-    """Each token goes to the experts that the router likes best, and to a shared one behind a gate."""
+    """Each token goes to the experts that the router likes best, and to a shared one behind a gate if there is one."""
 
     def __init__(self, config: TextConfig, weights: Weights) -> None:
         self.ops, self.count, self.active = weights.backend, config.num_experts, config.num_experts_per_tok
-        self.router = weights.matrix("gate", "shared_expert_gate")
+        self.shares_add_up = config.norm_topk_prob
+        self.shared_expert = Mlp(weights / "shared_expert") if config.shared_expert_intermediate_size else None
+        self.router = weights.matrix("gate", "shared_expert_gate") if self.shared_expert else weights.matrix("gate")
         self.gate_proj, self.up_proj, self.down_proj = (
             weights.matrix(*(f"experts.{number}.{name}_proj" for number in range(self.count)))
             for name in ("gate", "up", "down")
         )
-        self.shared_expert = Mlp(weights / "shared_expert")
 
     def __call__(self, x: Tensor) -> Tensor:
-        scores, shared_gate = self.router(x).tensor_split([-1], 1)
-        best, chosen = scores.float().topk(self.active)  # [tokens, active]
+        scores, shared_gate = self.router(x).tensor_split([self.count], 1)
+        shares, chosen = scores.float().softmax(-1).topk(self.active)  # [tokens, active]
+        if self.shares_add_up:
+            shares = shares / shares.sum(-1, keepdim=True)
         chosen, order = chosen.flatten().sort(stable=True)  # so that each expert runs once, on all of its tokens
         inputs, routes = x[order // self.active], (self.count, chosen)
         gate_up = torch.cat([matrix.by_experts(inputs, *routes) for matrix in (self.gate_proj, self.up_proj)], 1)
         results = torch.empty_like(inputs)
         results[order] = self.down_proj.by_experts(self.ops.swiglu(gate_up), *routes)
-        mixed = (results.view(len(x), self.active, -1) * best.softmax(-1).to(x.dtype)[..., None]).sum(1)
-        return mixed + shared_gate.sigmoid() * self.shared_expert(x)
+        mixed = (results.view(len(x), self.active, -1) * shares.to(x.dtype)[..., None]).sum(1)
+        return mixed + shared_gate.sigmoid() * self.shared_expert(x) if self.shared_expert else mixed

@@ -51,14 +51,16 @@ class Weights:
         return replace(self, changes=changes)
 
     def matrix(self, *modules: str) -> Matrix:
-        """The modules' weights as one matrix. A lone module brings its bias."""
+        """The modules' weights and biases as one matrix."""
         own = ("embed_tokens",) if modules == ("lm_head",) and "lm_head.weight" not in self else modules  # a tied head
-        base = self._once(own, lambda: self.backend.matrix(*map(self._taken, own), bias=self._bias(own[0])))
+        base = self._once(own, lambda: self.backend.matrix(*map(self._taken, own), bias=self._bias(own)))
         return self._with_changes(base, modules, [self._stored(module) for module in own])
 
-    def bulk_matrix(self, module: str) -> Linear:
-        base = self._once((module,), lambda: self.backend.bulk_matrix(self._taken(module), self._bias(module)))
-        return self._with_changes(base, [module], [self._stored(module)])
+    def bulk_matrix(self, *modules: str) -> Linear:
+        def make() -> Linear:
+            return self.backend.bulk_matrix(Stored.stacked(list(map(self._taken, modules))), self._bias(modules))
+
+        return self._with_changes(self._once(modules, make), modules, list(map(self._stored, modules)))
 
     def table(self, name: str) -> Tensor:
         """A small tensor, as float32."""
@@ -80,8 +82,17 @@ class Weights:
         self.loaded(self._stored(module).size)
         return self._stored(module)
 
-    def _bias(self, module: str) -> Tensor | None:
-        return self.vector(f"{module}.bias") if f"{module}.bias" in self else None
+    def _bias(self, modules: Sequence[str]) -> Tensor | None:
+        """With zeros for a module that has none beside one that has."""
+        if not any(f"{module}.bias" in self for module in modules):
+            return None
+        biases = [
+            self.vector(f"{module}.bias")
+            if f"{module}.bias" in self
+            else torch.zeros(self._stored(module).rows, device=self.backend.device)
+            for module in modules
+        ]
+        return torch.cat(biases)
 
     def _with_changes(self, base: Any, modules: Sequence[str], parts: Sequence[Stored]) -> Any:
         changes = [self.changes.get(self.prefix + module) for module in modules]

@@ -1,0 +1,74 @@
+"""Compile the kernels in a process of their own, which can run while a model downloads.
+
+It leaves the machine code in the cache on disk. If it fails, each kernel is compiled at its first use instead.
+"""
+
+import contextlib
+import os
+import subprocess
+import sys
+import threading
+import time
+from functools import cache
+from pathlib import Path
+
+from core.kernels.cpu.jit import cache_folder, machine_tag
+from core.paths import ASSETS
+from core.progress import Progress, Report
+
+STAGE = "Compiling kernels for this processor, once"
+
+
+def _finished_mark() -> Path:
+    return cache_folder() / f"compiled-{machine_tag()}"
+
+
+class _Compilation:
+    """The process prints the share that is done, a line at a time."""
+
+    def __init__(self) -> None:
+        self.fraction = 0.0
+        self.follower = threading.Thread(target=self._run, name="compiler", daemon=True)
+        self.follower.start()
+
+    def _run(self) -> None:
+        search_path = os.pathsep.join(filter(None, [str(ASSETS.parent), os.environ.get("PYTHONPATH")]))
+        with contextlib.suppress(OSError, ValueError):
+            cache_folder().mkdir(parents=True, exist_ok=True)
+            with subprocess.Popen(
+                [sys.executable, "-P", "-m", __name__],
+                env=os.environ | {"PYTHONPATH": search_path},
+                stdin=subprocess.DEVNULL,
+                stdout=subprocess.PIPE,
+                stderr=subprocess.DEVNULL,
+            ) as process:
+                for line in process.stdout or ():
+                    self.fraction = float(line)
+
+
+@cache
+def start_compiling() -> _Compilation | None:
+    """Returns at once; None if there is nothing to do."""
+    return None if _finished_mark().exists() else _Compilation()
+
+
+def wait_for_kernels(report: Report) -> None:
+    compilation = start_compiling()
+    while compilation and compilation.follower.is_alive():
+        report(Progress(STAGE, compilation.fraction))
+        time.sleep(0.2)
+
+
+def _compile_all() -> None:
+    from core.kernels.cpu.exercises import EXERCISES
+
+    done, total = 0, sum(seconds for _, seconds in EXERCISES)
+    for exercise, seconds in EXERCISES:
+        exercise()
+        done += seconds
+        print(done / total, flush=True)  # which also ends this process if Mull has gone
+    _finished_mark().touch()
+
+
+if __name__ == "__main__":
+    _compile_all()

@@ -1,0 +1,123 @@
+"""The families that run on Mull's own code. Any other model goes through transformers."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from core.models.base import Model
+from core.models.layers.weights import Weights
+from core.models.llama import files as llama_files
+from core.models.llama import model as llama
+from core.models.native.checkpoint import Checkpoint
+from core.models.qwen35 import card as qwen35_card
+from core.models.qwen35 import from_folder as qwen35_folder
+from core.models.qwen35 import from_gguf as qwen35_gguf
+from core.models.qwen35 import model as qwen35
+from core.models.qwen35.eyes import QwenEyes
+from core.models.smolvlm import files as smolvlm_files
+from core.models.smolvlm import model as smolvlm
+from core.models.smolvlm.eyes import AROUND, SmolVlmEyes
+from core.paths import ASSETS
+from core.prompt.segments import Eyes
+from core.prompt.tokenizer import Tokenizer
+from core.reply.format import ReplyFormat
+from core.request import Thinking
+from core.sampling.defaults import OTHER, Defaults, card_row
+from core.weights.folder import Folder
+from core.weights.gguf_file import GgufFile
+
+CHATML_ENDS = ("<|im_end|>", "<|endoftext|>")
+
+
+@dataclass(frozen=True)
+class Sight:
+    """How a family takes in pictures and video."""
+
+    projector: str  # the `clip.projector_type` of its mmproj files
+    eyes: Callable[[Tokenizer, Any], Eyes[Any]]  # from the tokenizer and the vision config
+
+
+@dataclass(frozen=True)
+class Family:
+    """The defaults are those of a model with Llama's layers."""
+
+    name: str
+    model_types: tuple[str, ...]  # in a config.json
+    architectures: tuple[str, ...]  # in a GGUF
+    reply_format: ReplyFormat
+    sampling: Callable[[Any], Defaults] = lambda config: OTHER  # from the text config
+    read_folder: Callable[[Folder], Checkpoint[Any, Any]] = llama_files.read_folder
+    read_gguf: Callable[[GgufFile, GgufFile | None], Checkpoint[Any, Any]] = llama_files.read_gguf
+    build: Callable[[Checkpoint[Any, Any], Weights, Tokenizer], Model] = llama.build
+    sight: Sight | None = None
+    telling_token: str | None = None  # tells its GGUFs from those of a later row with the same architecture
+    spare_template: str | None = None  # for files that have none
+    template_defaults: Callable[[Thinking], Mapping[str, Any]] | None = None
+
+
+FAMILIES = (
+    Family(
+        name="Qwen3.5",
+        model_types=("qwen3_5", "qwen3_5_text", "qwen3_5_moe", "qwen3_5_moe_text"),
+        architectures=("qwen35", "qwen35moe"),
+        reply_format=ReplyFormat(call_syntax="xml", end_tokens=CHATML_ENDS),
+        sampling=qwen35_card.sampling,
+        read_folder=qwen35_folder.read_folder,
+        read_gguf=qwen35_gguf.read_gguf,
+        build=qwen35.build,
+        sight=Sight("qwen3vl_merger", QwenEyes),
+        spare_template=str(ASSETS / "templates" / "qwen3_5.jinja"),
+        template_defaults=qwen35_card.template_defaults,
+    ),
+    Family(
+        name="SmolVLM2",
+        model_types=("smolvlm",),
+        architectures=("llama",),
+        reply_format=ReplyFormat(call_syntax="json", end_tokens=("<end_of_utterance>",)),
+        read_folder=smolvlm_files.read_folder,
+        read_gguf=smolvlm_files.read_gguf,
+        build=smolvlm.build,
+        sight=Sight("idefics3", SmolVlmEyes),
+        telling_token=AROUND,
+    ),
+    Family(
+        name="Llama",
+        model_types=("llama",),
+        architectures=("llama",),
+        reply_format=ReplyFormat(call_syntax="bare_json", end_tokens=("<|eot_id|>", "<|eom_id|>", "<|im_end|>")),
+    ),
+    Family(
+        name="SmolLM3",
+        model_types=("smollm3",),
+        architectures=("smollm3",),
+        reply_format=ReplyFormat(
+            after_thought="\n", model_opens_thought=True, call_syntax="json", end_tokens=("<|im_end|>",)
+        ),
+        sampling=lambda config: Defaults(thinking=card_row(0.6, 0.95), plain=card_row(0.6, 0.95)),
+    ),
+    Family(
+        name="Qwen2.5",
+        model_types=("qwen2",),
+        architectures=("qwen2",),
+        reply_format=ReplyFormat(call_syntax="json", end_tokens=CHATML_ENDS),
+    ),
+    Family(
+        name="Qwen3",
+        model_types=("qwen3", "qwen3_moe"),
+        architectures=("qwen3", "qwen3moe"),
+        reply_format=ReplyFormat(model_opens_thought=True, call_syntax="json", end_tokens=CHATML_ENDS),
+        sampling=lambda config: Defaults(thinking=card_row(0.6, 0.95), plain=card_row(0.7, 0.8)),
+    ),
+)
+
+
+def family_of(weights: Folder | GgufFile) -> Family | None:
+    for family in FAMILIES:
+        if isinstance(weights, Folder):
+            if weights.architecture in family.model_types:
+                return family
+        elif weights.architecture in family.architectures:
+            token = family.telling_token
+            if token is None or token in weights.metadata.get("tokenizer.ggml.tokens", ()):
+                return family
+    return None

@@ -1,0 +1,59 @@
+"""For models that know only pictures: each has one placeholder, and a video is its frames with their times."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+from core.errors import MediaError
+from core.media.loader import Clip
+from core.media.picture import Picture
+from core.prompt.segments import Media, Segment, with_media
+from core.prompt.tokenizer import Tokenizer
+
+
+@dataclass(frozen=True)
+class FrameView:
+    parts: Sequence[Mapping[str, str]]
+    pieces: Sequence[Media]
+    tokens: int
+    notes: Sequence[str]
+
+
+class FrameEyes:
+    """The part of `Eyes` that such models share."""
+
+    def __init__(self, tokenizer: Tokenizer, placeholder: str) -> None:
+        self.tokenizer, self._placeholder = tokenizer, placeholder
+
+    def placeholder(self, kind: str) -> str:
+        return self._placeholder
+
+    def segments(self, text: str, views: Sequence[FrameView]) -> list[Segment]:
+        pieces = sum(len(view.pieces) for view in views)
+        if (shown := text.count(self._placeholder)) != pieces:
+            raise MediaError(f"The chat template shows {shown} of {pieces} pictures: put them in user messages.")
+        return with_media(self.tokenizer.encode(text), self.tokenizer.encode(self._placeholder), views)
+
+
+def frame_label(seconds: float) -> str:
+    return f"\nFrame from {int(seconds // 60):02}:{int(seconds % 60):02}:"
+
+
+def picture_view(picture: Picture, piece: Media, budget: int) -> FrameView:
+    tokens = len(piece.tokens)
+    return FrameView([{"type": "image"}], [piece], tokens, _notes(picture, tokens, budget))
+
+
+def frames_view(clip: Clip, introduction: str, pieces: Sequence[Media], budget: int, tokenizer: Tokenizer) -> FrameView:
+    parts = [{"type": "text", "text": introduction}]
+    for piece in pieces:
+        parts += [{"type": "text", "text": frame_label(piece.times[0])}, {"type": "image"}]
+    parts.append({"type": "text", "text": "\n\n"})
+    tokens = sum(len(piece.tokens) for piece in pieces)
+    tokens += sum(len(tokenizer.encode(part.get("text", ""))) for part in parts)
+    return FrameView(parts, pieces, tokens, _notes(clip, tokens, budget))
+
+
+def _notes(media: Picture | Clip, tokens: int, budget: int) -> list[str]:
+    if tokens <= budget:
+        return list(media.notes)
+    return [*media.notes, f"This model cannot see {media.attachment.name} in {budget} tokens; it took {tokens}."]

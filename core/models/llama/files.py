@@ -1,0 +1,96 @@
+"""Read a model with Llama's layers, from safetensors or a GGUF."""
+
+import math
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from core.errors import NotNativeError
+from core.models.layers.config import TextConfig
+from core.models.native import from_folder, from_gguf
+from core.models.native.checkpoint import Checkpoint, split_experts
+from core.weights.folder import Folder
+from core.weights.gguf_file import GgufFile
+from core.weights.stored import Stored
+
+_IMPLEMENTED: from_folder.Implemented = {
+    "rope_type": ["default", "llama3"],
+    "rope_interleaved": [False],
+    "partial_rotary_factor": [1],
+    "use_sliding_window": [False],
+}
+# What transformers takes for a key that a config leaves out.
+_DEFAULTS: dict[str, dict[str, Any]] = {
+    "llama": {"num_attention_heads": 32, "rms_norm_eps": 1e-6, "rope_theta": 10000},
+    "qwen3": {"head_dim": 128},
+    "qwen3_moe": {"norm_topk_prob": False},
+}
+_ATTENTION, _MLP = ("q_proj", "k_proj", "v_proj", "o_proj"), ("gate_proj", "up_proj", "down_proj")
+_PERMUTED = ("llama", "smollm3")  # architectures whose converter interleaves the halves of each query and key
+
+
+def read_folder(folder: Folder) -> Checkpoint[TextConfig, Any]:
+    config = folder_config(folder, folder.architecture)
+    return Checkpoint(config, None, from_folder.read_tensors(folder, config.num_experts))
+
+
+def folder_config(folder: Folder, model_type: str) -> TextConfig:
+    settings = _DEFAULTS.get(model_type, {}) | from_folder.text_settings(folder.config, _IMPLEMENTED)
+    if other := set(settings.get("layer_types", ())) - {"full_attention"}:
+        raise NotNativeError(f"layer_types has {min(other)}")
+    if "num_local_experts" in settings:
+        settings["num_experts"] = settings["num_local_experts"]
+    biased = list(_ATTENTION[:3]) if model_type == "qwen2" else []
+    biased += _ATTENTION if settings.get("attention_bias") else ()
+    biased += _MLP if settings.get("mlp_bias") else ()
+    config = _config(settings | {"biased": biased}, model_type)
+    if settings["rope_type"] == "llama3":
+        return config.model_copy(update={"rope_factors": _llama3_factors(config, settings)})
+    return config
+
+
+def read_gguf(file: GgufFile, mmproj: GgufFile | None = None) -> Checkpoint[TextConfig, Any]:
+    tensors = from_gguf.renamed(file.tensors, from_gguf.TEXT_NAMES)
+    settings = {"rope_theta": 10000} | from_gguf.text_settings(file)
+    settings["biased"] = {name.split(".")[-2] for name in tensors if name.endswith("_proj.bias")}
+    if "expert_feed_forward_length" not in file.under(f"{file.architecture}.") and settings.get("num_experts"):
+        settings["moe_intermediate_size"] = settings.get("intermediate_size")
+    if factors := tensors.pop("rope_freqs.weight", None):
+        settings["rope_factors"] = factors.floats().ravel().tolist()
+    config = _config(settings, file.architecture)
+    if file.architecture in _PERMUTED:
+        tensors = {name: _unpermuted(name, tensor, config.head_dim) for name, tensor in tensors.items()}
+    return Checkpoint(config, None, split_experts(tensors, config.num_experts))
+
+
+def _config(settings: dict[str, Any], kind: str) -> TextConfig:
+    """`kind` is a config's `model_type` or a GGUF's architecture."""
+    heads = settings.get("num_attention_heads") or 1
+    settings.setdefault("num_key_value_heads", heads)
+    settings.setdefault("head_dim", settings.get("hidden_size", 0) // heads)
+    settings.setdefault("rotary_dim", settings["head_dim"])
+    config = TextConfig.model_validate(settings | {"norms_queries_and_keys": kind.startswith("qwen3")})
+    if kind != "smollm3":
+        return config
+    interval, layers = settings.get("no_rope_layer_interval", 4), range(config.num_hidden_layers)
+    rotates = settings.get("no_rope_layers") or [(number + 1) % interval for number in layers]  # 0 where there is none
+    return config.model_copy(update={"layers_without_rotary": {n for n, flag in enumerate(rotates) if not flag}})
+
+
+def _llama3_factors(config: TextConfig, rope: Mapping[str, Any]) -> tuple[float, ...]:
+    """Slow frequencies are slowed by the whole factor, fast ones not at all, and those between in proportion."""
+    frequencies = config.rope_theta ** -(np.arange(0, config.rotary_dim, 2) / config.rotary_dim)
+    turns = rope["original_max_position_embeddings"] * frequencies / (2 * math.pi)  # within the original context
+    kept = np.interp(turns, [rope["low_freq_factor"], rope["high_freq_factor"]], [0, 1])
+    return tuple((1 / (kept + (1 - kept) / rope["factor"])).tolist())
+
+
+def _unpermuted(name: str, tensor: Stored, head_dim: int) -> Stored:
+    """A GGUF has each rotary pair in neighbouring rows. We have all first halves and then all second halves."""
+    order = np.arange(head_dim).reshape(-1, 2).T.ravel()
+    if name.endswith(("q_proj.weight", "k_proj.weight")) and tensor.rows % head_dim == 0:
+        return tensor.reordered(order)
+    if name.endswith(("q_proj.bias", "k_proj.bias")) and tensor.columns % head_dim == 0:
+        return Stored.of(tensor.floats().reshape(-1, head_dim)[:, order].reshape(1, -1))
+    return tensor

@@ -1,0 +1,167 @@
+"""From what the user gave as `--model` to files on this machine."""
+
+import contextlib
+import io
+import re
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from core.errors import HubError, LoadError
+from core.models.families import family_of
+from core.paths import DEMO
+from core.progress import Report, silent
+from core.weights.download import RemoteFile
+from core.weights.folder import Folder, parse_header, tensors_in
+from core.weights.gguf_file import SPLIT_SUFFIX, GgufFile, is_gguf, read_gguf, read_header, read_model, role_of
+from core.weights.hub import Repository
+from core.weights.mmproj import Projector, checked_mmproj, doubts, find_mmproj, ggufs_in, mismatch
+from core.weights.names import HUB_NAME, without_link
+from core.weights.stored import Stored
+
+WORTH_A_LOOK = 500_000_000  # bytes of a download, from which its headers are read ahead
+GGUF_HEADER_BYTES, SAFETENSORS_HEADER_BYTES = 24_000_000, 1_000_000  # a GGUF's holds the vocabulary
+
+
+@dataclass(frozen=True)
+class Expected:
+    """A model that is about to be downloaded. Its tensors have their shapes and types, and cannot be read yet."""
+
+    name: str
+    tensors: Mapping[str, Stored]
+    native: bool
+
+
+BeforeDownload = Callable[[Expected], None]
+
+
+@dataclass(frozen=True)
+class ModelFiles:
+    name: str
+    weights: Folder | GgufFile
+    mmproj: GgufFile | None = None
+    notes: tuple[str, ...] = ()
+
+    @property
+    def identity(self) -> list[tuple[str, int, int]]:
+        """Changes if a file does. Hashing gigabytes at each start would be surer, and too slow."""
+        paths = [path for source in (self.weights, self.mmproj) if source for path in source.files]
+        return [(str(path.resolve()), path.stat().st_size, path.stat().st_mtime_ns) for path in paths]
+
+
+def locate(
+    model: str, mmproj: Path | None = None, report: Report = silent, before_download: BeforeDownload | None = None
+) -> ModelFiles:
+    """Find a folder, a file, a repository on the hub (which is downloaded) or `demo`."""
+    if model == "demo":
+        files = _from_path(DEMO, mmproj)
+        return ModelFiles("demo", files.weights, files.mmproj)
+    path = Path(model).expanduser()
+    if path.exists():
+        return _from_path(path, mmproj)
+    named = HUB_NAME.fullmatch(without_link(model))
+    if not named or named["repository"].lower().endswith((".gguf", ".safetensors")):
+        raise LoadError(f"There is no file or folder {model}: give a path, owner/name, owner/name:Q4_K_M or demo.")
+    try:
+        return _from_hub(Repository.on_hub(named["repository"], report), named["tag"], mmproj, before_download)
+    except HubError:
+        for earlier in Repository.on_disk(named["repository"], report):
+            with contextlib.suppress(LoadError):
+                return _from_hub(earlier, named["tag"], mmproj, None)
+        raise
+
+
+def _from_path(path: Path, mmproj: Path | None) -> ModelFiles:
+    if path.is_file() and (path.suffix.lower() == ".gguf" or is_gguf(path)):
+        return _from_gguf(_as_model(path), mmproj)
+    folder = path if path.is_dir() else path.parent
+    if (folder / "config.json").is_file() and (any(folder.glob("*.safetensors")) or not any(ggufs_in(folder))):
+        return _from_folder(folder.resolve().name, Folder(folder), mmproj)
+    if path.is_file():
+        raise LoadError(f"{path.name} is not a model: name a .gguf file, or a folder with config.json and safetensors.")
+    models = [file.path for file in ggufs_in(folder) if role_of(file) == "model"]
+    if len(models) > 1:
+        raise LoadError(f"{path} holds several models ({', '.join(file.name for file in models)}): name one file.")
+    if not models:
+        for damaged in folder.glob("*.gguf"):
+            read_gguf(damaged)
+        raise LoadError(f"{path} holds no model: name a .gguf file, or a folder with config.json and safetensors.")
+    return _from_gguf(_as_model(models[0]), mmproj)
+
+
+def _as_model(path: Path) -> GgufFile:
+    file = read_model(path)
+    if (role := role_of(file)) != "model":
+        raise LoadError(f"{path.name} is not a model ({role} file): name the model's own .gguf file.")
+    return file
+
+
+def _from_folder(name: str, folder: Folder, mmproj: Path | None) -> ModelFiles:
+    if mmproj:
+        raise LoadError(f"{name} is a safetensors model, which takes no mmproj: leave out --mmproj.")
+    folder.refuse_quantised()
+    return ModelFiles(name, folder)
+
+
+def _projector(model: GgufFile) -> Projector | None:
+    family = family_of(model)
+    return Projector(family.sight.projector, family.name) if family and family.sight else None
+
+
+def _from_gguf(model: GgufFile, mmproj: Path | None) -> ModelFiles:
+    name = re.sub(r"(?i)\.gguf$", "", SPLIT_SUFFIX.sub("", model.path.name))
+    name, projector = model.blob_name or name, _projector(model)
+    if mmproj:
+        if not projector:
+            raise LoadError(f"Mull reads no mmproj for {name} ({model.architecture}): use the safetensors model.")
+        return ModelFiles(name, model, checked_mmproj(model, mmproj, projector))
+    if not projector or model.has_vision_tower:
+        return ModelFiles(name, model)
+    found = find_mmproj(model, projector)
+    return ModelFiles(name, model, found, doubts(model, found))
+
+
+def _from_hub(
+    repository: Repository, tag: str | None, mmproj: Path | None, before_download: BeforeDownload | None
+) -> ModelFiles:
+    name, folder = repository.name.split("/")[1], None
+
+    def preview(missing: Sequence[RemoteFile]) -> None:
+        if before_download and sum(file.size for file in missing) >= WORTH_A_LOOK:
+            expected = _expected_folder(name, folder, missing) if folder else _expected_gguf(name, missing)
+            if expected:
+                before_download(expected)
+
+    if tag is None and repository.has_safetensors():
+        folder = repository.fetch_settings()
+        repository.fetch_weights(folder, preview)
+        files = _from_folder(name, folder, mmproj)
+    else:
+        model = _as_model(repository.fetch(repository.gguf_parts(tag), preview)[0])
+        if mmproj is None and (projector := _projector(model)):
+            fetched = (read_gguf(repository.fetch([name])[0]) for name in repository.mmproj_names())
+            mmproj = next((file.path for file in fetched if not mismatch(model, file, projector)), None)
+        files = _from_gguf(model, mmproj)
+    repository.remember()
+    return files
+
+
+def _expected_folder(name: str, folder: Folder, shards: Sequence[RemoteFile]) -> Expected | None:
+    """None if a header cannot be read ahead. What is wrong with it then shows after the download."""
+    tensors: dict[str, Stored] = {}
+    try:
+        for shard in shards:
+            tensors |= tensors_in(shard.blob, *parse_header(io.BytesIO(shard.start(SAFETENSORS_HEADER_BYTES))))
+    except (ValueError, OverflowError):
+        return None
+    return Expected(name, tensors, native=family_of(folder) is not None)
+
+
+def _expected_gguf(name: str, parts: Sequence[RemoteFile]) -> Expected | None:
+    try:
+        headers = [read_header(Path(part.name), part.start(GGUF_HEADER_BYTES), part.size) for part in parts]
+    except LoadError:
+        return None
+    tensors = {key: tensor for header in headers for key, tensor in header.tensors.items()}
+    # Only a split's first part names the architecture.
+    return Expected(name, tensors, native=not headers[0].architecture or family_of(headers[0]) is not None)

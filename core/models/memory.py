@@ -1,0 +1,34 @@
+"""Tell, before a download, whether the model could run here."""
+
+import torch
+
+from core.errors import LoadError
+from core.models.locate import Expected
+from core.models.native.loading import backend_for
+from core.models.native.packing import packed
+from core.models.placement import place, transformers_dtype
+from core.progress import gigabytes
+from core.settings import ModelSettings
+
+MUCH_WIDER = 1.25  # times the file's size
+
+
+def shortage(expected: Expected, settings: ModelSettings) -> str | None:
+    """Why the model would not fit in memory, even in place of the one that runs. None if it would."""
+
+    def bytes_on(device: torch.device) -> int:
+        if not expected.native:
+            itemsize = transformers_dtype(device, settings.dtype).itemsize
+            return itemsize * sum(tensor.size for tensor in expected.tensors.values())
+        backend = backend_for(device, settings.dtype)
+        return sum(map(backend.bytes_for, packed(expected.tensors, settings.pack).values()))
+
+    try:
+        place(expected.name, settings.device, bytes_on, replacing=True)
+    except LoadError as error:
+        on_disk = sum(tensor.nbytes for tensor in expected.tensors.values())
+        if bytes_on(torch.device("cpu")) < MUCH_WIDER * on_disk:
+            return str(error)
+        width = "at least 4.5 bits in memory" if expected.native else "16 or 32 bits in transformers"
+        return f"{error} Its files have only {gigabytes(on_disk)}, but each weight takes {width}."
+    return None

@@ -1,0 +1,1 @@
+"""Read, check and run a model of a known family on Mull's own code."""

@@ -1,0 +1,65 @@
+"""What all families read in the same way from a safetensors folder."""
+
+import re
+from collections.abc import Collection, Mapping
+from typing import Any
+
+import numpy as np
+
+from core.errors import LoadError, NotNativeError
+from core.models.native.checkpoint import split_experts
+from core.weights.folder import Folder
+from core.weights.stored import Stored
+
+Settings = Mapping[str, Any]
+Implemented = Mapping[str, Collection[object]]
+"""Keys of a config that change the arithmetic, each with the values that our layers compute."""
+
+_IN_EVERY_FAMILY: Implemented = {
+    "hidden_act": ["silu", "swish"],
+    "is_causal": [True],
+    "mlp_only_layers": [[]],
+    "decoder_sparse_step": [1],
+}
+_TEXT_PREFIX = re.compile(r"^(model\.)?(language_model\.|text_model\.)*")
+
+
+def own_name(name: str) -> str:
+    """A checkpoint's or an adapter's name for a tensor, as `Checkpoint` has it."""
+    name = _TEXT_PREFIX.sub("", name)
+    return re.sub(r"^(vision_model\.|(?=connector\.))", "visual.", name)
+
+
+def check_implemented(settings: Settings, implemented: Implemented) -> None:
+    for key, values in implemented.items():
+        if settings.get(key) is not None and settings[key] not in values:
+            raise NotNativeError(f"{key} is {settings[key]!r}")
+
+
+def text_settings(config: Settings, implemented: Implemented) -> dict[str, Any]:
+    """The language model's settings that have a value, with the rotary ones among them wherever they stood."""
+    text = config.get("text_config") or config
+    rope = text.get("rope_scaling") or text.get("rope_parameters") or {}
+    settings = {key: value for key, value in {**text, **rope}.items() if value is not None}
+    settings["rope_type"] = rope.get("rope_type") or rope.get("type") or "default"
+    check_implemented(settings, {**_IN_EVERY_FAMILY, **implemented})
+    return settings
+
+
+def read_tensors(folder: Folder, experts: int) -> dict[str, Stored]:
+    tensors = split_experts({own_name(name): tensor for name, tensor in folder.tensors().items()}, experts)
+    tied = folder.config.get("tie_word_embeddings", folder.config.get("text_config", {}).get("tie_word_embeddings"))
+    head, embedding = tensors.get("lm_head.weight"), tensors.get("embed_tokens.weight")
+    if head is None and tied is False:
+        raise LoadError(f"{folder.path} lacks the tensor lm_head.weight: download all of the model's files again.")
+    if tied and head and embedding and np.array_equal(head.floats(0, 1), embedding.floats(0, 1)):
+        del tensors["lm_head.weight"]  # it is only a copy
+    return tensors
+
+
+def processor_settings(folder: Folder) -> tuple[Settings, Settings]:
+    """Those for pictures, and those for video."""
+    processor = folder.settings("processor_config.json")
+    pictures = processor.get("image_processor") or folder.settings("preprocessor_config.json")
+    clips = processor.get("video_processor") or folder.settings("video_preprocessor_config.json")
+    return pictures, clips

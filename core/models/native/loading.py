@@ -1,0 +1,139 @@
+"""Put a model of a known family together from its files."""
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import torch
+from gguf import GGMLQuantizationType as Kind
+from pydantic import ValidationError
+
+from core.errors import LoadError, NotNativeError
+from core.kernels.backend import Backend
+from core.kernels.cpu.precompile import wait_for_kernels
+from core.kernels.twins import TorchBackend
+from core.models.base import Adapters, LoadedModel
+from core.models.families import Family
+from core.models.layers.weights import Weights
+from core.models.locate import ModelFiles
+from core.models.native.adapters import fitted
+from core.models.native.chat_files import ChatFiles, read_chat_files
+from core.models.native.checkpoint import Checkpoint
+from core.models.native.packing import kept_on_disk, packed
+from core.models.placement import gpu_dtype, place
+from core.progress import Progress, Report, silent
+from core.prompt.builder import PromptBuilder
+from core.prompt.files import chosen_template
+from core.settings import ModelSettings
+from core.weights.folder import Folder
+from core.weights.lora import Adapter
+from core.weights.stored import Stored
+
+PACK_NOTE = "A GPU holds weights in 16 bits, so --pack saves no memory there: add --device cpu, or leave it out."
+
+
+def load_native(
+    family: Family,
+    files: ModelFiles,
+    settings: ModelSettings,
+    adapters: Sequence[Adapter],
+    report: Report,
+    make_room: Callable[[], None] | None,
+) -> LoadedModel:
+    """All that can be checked without the weights is checked before `make_room` puts the model in use away."""
+    name = files.name
+    checkpoint = read_checkpoint(family, files)
+    stored = checkpoint.needed(name)
+    chat = read_chat_files(files.weights, family.reply_format)
+    if chat.tokenizer.size > checkpoint.text.vocab_size:
+        raise LoadError(f"{name} has a tokenizer larger than its embedding: use files that belong to one model.")
+    prompts = _prompt_builder(family, name, checkpoint, chat, settings)
+    adapters = [fitted(adapter, name, checkpoint) for adapter in adapters]
+    tensors = packed(stored, settings.pack)
+
+    def backend_on(device: torch.device) -> Backend:
+        return backend_for(device, settings.dtype, files.weights.dtype if isinstance(files.weights, Folder) else None)
+
+    def bytes_on(device: torch.device) -> int:
+        return sum(map(backend_on(device).bytes_for, tensors.values()))
+
+    placement = place(name, settings.device, bytes_on, replacing=make_room is not None)
+    backend = backend_on(placement.device)
+    if changed := {key: tensor for key, tensor in tensors.items() if tensor is not stored[key]}:
+        tensors |= kept_on_disk(changed, files.identity, f"Packing {name} to {settings.pack} bits, once", report)
+    plain_torch = isinstance(backend, TorchBackend)
+    if not plain_torch:
+        wait_for_kernels(report)
+    if make_room:
+        make_room()
+    weights = weights_of(name, tensors, backend, report)
+
+    # A file's hints were written for the mode that its template takes unasked.
+    hinted_modes = [prompts.thinks_unasked] if prompts.template.switches_thinking else [True, False]
+    return LoadedModel(
+        name=name,
+        model=family.build(checkpoint, weights, chat.tokenizer),
+        adapters=Adapters(adapters, lambda changes: family.build(checkpoint, weights.adapted(changes), chat.tokenizer))
+        if adapters
+        else None,
+        prompts=prompts,
+        end_ids=chat.end_ids(family.reply_format),
+        sampling=family.sampling(checkpoint.text).under(chat.hints, hinted_modes),
+        detail=placement.detail,
+        context=checkpoint.text.max_position_embeddings,
+        device=placement.device.type,
+        runtime="PyTorch" if plain_torch else "Mull's kernels",
+        notes=(*placement.notes, *([PACK_NOTE] if settings.pack and placement.device.type != "cpu" else [])),
+    )
+
+
+def read_checkpoint(family: Family, files: ModelFiles) -> Checkpoint[Any, Any]:
+    try:
+        if isinstance(files.weights, Folder):
+            return family.read_folder(files.weights)
+        return family.read_gguf(files.weights, files.mmproj)
+    except ValidationError as error:
+        problem = error.errors()[0]
+        cause = ": ".join([*map(str, problem["loc"][:1]), problem["msg"].removeprefix("Value error, ")])
+        if isinstance(files.weights, Folder):
+            raise NotNativeError(cause) from error
+        raise LoadError(
+            f"{files.name} has a setting that Mull cannot use ({cause}): use the files as they were published."
+        ) from error
+    except (TypeError, KeyError, AttributeError, ZeroDivisionError) as error:  # met while deriving one from others
+        raise LoadError(
+            f"{files.name} has a setting that is missing or of the wrong kind ({error}): "
+            "use the files as they were published."
+        ) from error
+
+
+def _prompt_builder(
+    family: Family, name: str, checkpoint: Checkpoint[Any, Any], chat: ChatFiles, settings: ModelSettings
+) -> PromptBuilder:
+    given = settings.template or (None if chat.template else family.spare_template)
+    return PromptBuilder(
+        tokenizer=chat.tokenizer,
+        template=chosen_template(name, given, chat.template, chat.special_tokens),
+        eyes=family.sight.eyes(chat.tokenizer, checkpoint.vision) if family.sight and checkpoint.vision else None,
+        reply_format=family.reply_format,
+        template_defaults=family.template_defaults,
+    )
+
+
+def weights_of(name: str, tensors: Mapping[str, Stored], backend: Backend, report: Report = silent) -> Weights:
+    total, done = sum(tensor.size for tensor in tensors.values()), 0
+
+    def loaded(count: int) -> None:
+        nonlocal done
+        done += count
+        report(Progress(f"Loading {name}", done / total))
+
+    return Weights(tensors, backend, loaded)
+
+
+def backend_for(device: torch.device, wanted: str, stored: str | None = None) -> Backend:
+    """On a CPU, float32 means plain PyTorch; a 16-bit type is how the kernels then keep every weight."""
+    if device.type != "cpu" or wanted == "float32":
+        return TorchBackend(device, gpu_dtype(device, stored) if wanted == "auto" else getattr(torch, wanted))
+    from core.kernels.cpu.backend import CpuBackend
+
+    return CpuBackend({"bfloat16": Kind.BF16, "float16": Kind.F16}.get(wanted))

@@ -1,0 +1,49 @@
+"""Qwen3.5's linear attention."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from core.kernels.backend import DeltaWeights
+from core.kernels.state import DeltaState
+from core.models.layers.batch import Batch
+from core.models.layers.weights import Weights
+from core.models.qwen35.config import Qwen35Config
+
+
+class GatedDeltaNet:
+    """Each head keeps a matrix that maps keys to values, and corrects it at every token."""
+
+    def __init__(self, config: Qwen35Config, weights: Weights) -> None:
+        self.config, self.ops = config, weights.backend
+        self.in_proj = weights.matrix("in_proj_qkv", "in_proj_z", "in_proj_b", "in_proj_a")
+        self.out_proj = weights.matrix("out_proj")
+        keys, values = config.linear_num_key_heads, config.linear_num_value_heads
+        heads = torch.arange(values, device=self.ops.device)
+        self.weights = DeltaWeights(
+            conv=weights.table("conv1d.weight").T.contiguous(),
+            decay_rate=weights.vector("decay_rate"),
+            dt_bias=weights.vector("dt_bias"),
+            norm=weights.vector("norm.weight"),
+            key_head_of=heads % keys if config.tiled_value_heads else heads * keys // values,
+            key_heads=keys,
+            key_size=config.linear_key_head_dim,
+            eps=config.rms_norm_eps,
+        )
+
+    def new_state(self) -> DeltaState:
+        config, zeros = self.config, self.weights.conv.new_zeros
+        return DeltaState(
+            window=zeros(config.linear_conv_kernel_dim - 1, config.linear_channels),
+            matrix=zeros(config.linear_num_value_heads, config.linear_key_head_dim, config.linear_value_head_dim),
+        )
+
+    def __call__(self, x: Tensor, batch: Batch, states: Sequence[DeltaState]) -> Tensor:
+        return self.out_proj(batch.each(self._advance, states, self.in_proj(x)))
+
+    def _advance(self, projected: Tensor, state: DeltaState) -> Tensor:
+        return state.advance(projected, self._rule)
+
+    def _rule(self, projected: Tensor, state: DeltaState) -> Tensor:
+        return self.ops.gated_delta(projected, self.weights, state)

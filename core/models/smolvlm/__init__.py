@@ -1,0 +1,1 @@
+"""SmolVLM2: Llama's layers, a SigLIP vision tower and a pixel shuffle."""
