@@ -151,7 +151,7 @@ def test_small_steps_match(name, arguments):
 
 @pytest.mark.parametrize("threads", [1, 16])
 def test_causal_attention_matches_across_pages(threads, monkeypatch):
-    monkeypatch.setattr("numba.get_num_threads", lambda: threads)  # many threads share out the pages
+    monkeypatch.setattr("torch.get_num_threads", lambda: threads)  # many threads share out the pages
     ours, theirs = KERNELS.attention_state(2, 64), TWINS.attention_state(2, 64)
     for tokens in (1, 130, 125, 1, 200, 3, 1):
         q, k, v = torch.randn(tokens, 6, 64) * 3, torch.randn(tokens, 2, 64), torch.randn(tokens, 2, 64)

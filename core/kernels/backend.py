@@ -2,11 +2,12 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 import torch
 from torch import Tensor
 
+from core.kernels.batch import Batch
 from core.kernels.state import AttentionState, DeltaState
 from core.weights.stored import Stored
 
@@ -29,17 +30,47 @@ class Matrix(Protocol):
         """A smaller matrix in the same memory."""
 
 
+class Norm(NamedTuple):
+    """An RMS norm."""
+
+    weight: Tensor
+    eps: float
+
+
+@dataclass(frozen=True)
+class MlpWeights:
+    norm: Norm
+    gate_up_proj: Linear
+    down_proj: Linear
+
+
 @dataclass(frozen=True)
 class AttentionWeights:
-    """What an attention layer holds besides its projections, whose rows are queries, then keys, then values."""
-
+    norm: Norm
+    qkv_proj: Linear  # its rows are queries, then keys, then values
+    o_proj: Linear
+    head_norms: Tensor  # float32 [2, head size] for queries and keys; [0, head size] if they are not normed
     heads: int
     key_heads: int
     head_size: int
     gated: bool  # each head's query is followed by a gate for its output
     rotates: bool
-    norms: Tensor  # float32 [2, head size] for queries and keys; [0, head size] if they are not normed
-    eps: float
+
+    @property
+    def projected_heads(self) -> int:
+        return (2 * self.heads if self.gated else self.heads) + 2 * self.key_heads
+
+
+class AttentionBlock(Protocol):
+    """It takes a whole batch, with one state for each request."""
+
+    def new_state(self) -> AttentionState: ...
+
+    def __call__(self, x: Tensor, batch: Batch, states: Sequence[AttentionState]) -> Tensor:
+        """x + attention(norm(x))."""
+
+    def remember(self, x: Tensor, batch: Batch, states: Sequence[AttentionState]) -> None:
+        """Only add these tokens' keys and values to the states."""
 
 
 @dataclass(frozen=True)
@@ -92,15 +123,10 @@ class Backend(Protocol):
     def attend(self, q: Tensor, k: Tensor, v: Tensor, state: AttentionState | None) -> Tensor:
         """Attention over [tokens, heads, size]: causal and appended to `state`, or all to all without one."""
 
-    def self_attention(
-        self, projected: Tensor, cos: Tensor, sin: Tensor, state: AttentionState, weights: AttentionWeights
-    ) -> Tensor:
-        """Norms, rotary positions, causal attention and gates in one call, giving [tokens, heads * head size]."""
+    def attention_block(self, weights: AttentionWeights) -> AttentionBlock: ...
 
-    def remember(
-        self, projected: Tensor, cos: Tensor, sin: Tensor, state: AttentionState, weights: AttentionWeights
-    ) -> None:
-        """Only add to `state` the keys and values that `self_attention` would."""
+    def mlp_block(self, weights: MlpWeights) -> Linear:
+        """Computes x + down(swiglu(gate_up(norm(x))))."""
 
     def gated_delta(self, projected: Tensor, weights: DeltaWeights, state: DeltaState) -> Tensor:
         """Convolution, delta rule and gated norm over rows of (q, k, v, z, b, a). Advances `state`."""

@@ -7,7 +7,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from core.kernels.backend import AttentionWeights, DeltaWeights
+from core.kernels.backend import AttentionWeights, DeltaWeights, Linear, MlpWeights
+from core.kernels.batch import Batch
 from core.kernels.state import AttentionState, DeltaState
 from core.weights.stored import Stored
 
@@ -78,15 +79,11 @@ class TorchBackend:
         empty = torch.empty(0, heads, size, device=self.device, dtype=self.dtype)
         return AttentionState(empty, empty, page=1)
 
-    def _append(self, k: Tensor, v: Tensor, state: AttentionState) -> None:
-        start = state.extend(len(k))
-        state.keys[start : state.length], state.values[start : state.length] = k, v
-
     def attend(self, q: Tensor, k: Tensor, v: Tensor, state: AttentionState | None) -> Tensor:
         mask = None
         if state is not None:
             start = state.length
-            self._append(k, v, state)
+            _append(k, v, state)
             k, v = state.keys[: state.length], state.values[: state.length]
             if len(q) > 1:
                 mask = torch.ones(len(q), state.length, dtype=torch.bool, device=self.device).tril(start)
@@ -95,32 +92,11 @@ class TorchBackend:
         q, k, v = (x.transpose(0, 1)[None] for x in (q, k, v))  # [1, heads, tokens, size]
         return F.scaled_dot_product_attention(q, k, v, mask, enable_gqa=q.shape[1] != k.shape[1])[0].transpose(0, 1)
 
-    def self_attention(
-        self, projected: Tensor, cos: Tensor, sin: Tensor, state: AttentionState, weights: AttentionWeights
-    ) -> Tensor:
-        q, k, v, gate = self._split_heads(projected, cos, sin, weights)
-        out = self.attend(q, k, v, state)
-        return (out if gate is None else out * gate.sigmoid()).flatten(1)
+    def attention_block(self, weights: AttentionWeights) -> "TorchAttentionBlock":
+        return TorchAttentionBlock(self, weights)
 
-    def remember(
-        self, projected: Tensor, cos: Tensor, sin: Tensor, state: AttentionState, weights: AttentionWeights
-    ) -> None:
-        _, k, v, _ = self._split_heads(projected, cos, sin, weights)
-        self._append(k, v, state)
-
-    def _split_heads(
-        self, projected: Tensor, cos: Tensor, sin: Tensor, weights: AttentionWeights
-    ) -> tuple[Tensor, Tensor, Tensor, Tensor | None]:
-        """Queries, keys, values and gates, each [tokens, heads, head size]."""
-        heads, gate = projected.unflatten(1, (-1, weights.head_size)), None
-        q, k, v = heads.tensor_split([-2 * weights.key_heads, -weights.key_heads], 1)
-        if weights.gated:
-            q, gate = q[:, 0::2], q[:, 1::2]
-        if len(weights.norms):
-            q, k = self.rms_norm(q, weights.norms[0], weights.eps), self.rms_norm(k, weights.norms[1], weights.eps)
-        if weights.rotates:
-            q, k = self.rotary(q, cos, sin), self.rotary(k, cos, sin)
-        return q, k, v, gate
+    def mlp_block(self, weights: MlpWeights) -> Linear:
+        return lambda x: x + weights.down_proj(self.swiglu(weights.gate_up_proj(self.rms_norm(x, *weights.norm))))
 
     def gated_delta(self, projected: Tensor, weights: DeltaWeights, state: DeltaState) -> Tensor:
         tokens, (heads, _, value_size) = len(projected), state.matrix.shape
@@ -144,6 +120,46 @@ class TorchBackend:
         """For each token of [tokens, heads, size]: S = decay S, then S += k (beta (v - k S)), and out = q S."""
         chunks = zip(*(x.transpose(0, 1).split(DELTA_CHUNK, 1) for x in (q, k, v, log_decay, beta)), strict=True)
         return torch.cat([_delta_chunk(state, *chunk) for chunk in chunks], 1).transpose(0, 1)
+
+
+@dataclass(frozen=True)
+class TorchAttentionBlock:
+    ops: TorchBackend
+    weights: AttentionWeights
+
+    def new_state(self) -> AttentionState:
+        return self.ops.attention_state(self.weights.key_heads, self.weights.head_size)
+
+    def __call__(self, x: Tensor, batch: Batch, states: Sequence[AttentionState]) -> Tensor:
+        q, k, v, gate = self._project(x, batch)
+        out = batch.each(self.ops.attend, states, q, k, v)
+        if gate is not None:
+            out = out * gate.sigmoid()
+        return x + self.weights.o_proj(out.flatten(1))
+
+    def remember(self, x: Tensor, batch: Batch, states: Sequence[AttentionState]) -> None:
+        _, k, v, _ = self._project(x, batch)
+        for span, state in zip(batch.spans, states, strict=True):
+            _append(k[span], v[span], state)
+
+    def _project(self, x: Tensor, batch: Batch) -> tuple[Tensor, Tensor, Tensor, Tensor | None]:
+        """Queries, keys, values and gates, each [tokens, heads, head size]."""
+        ops, weights, gate = self.ops, self.weights, None
+        heads = weights.qkv_proj(ops.rms_norm(x, *weights.norm)).unflatten(1, (-1, weights.head_size))
+        q, k, v = heads.tensor_split([-2 * weights.key_heads, -weights.key_heads], 1)
+        if weights.gated:
+            q, gate = q[:, 0::2], q[:, 1::2]
+        if len(weights.head_norms):
+            q = ops.rms_norm(q, weights.head_norms[0], weights.norm.eps)
+            k = ops.rms_norm(k, weights.head_norms[1], weights.norm.eps)
+        if weights.rotates:
+            q, k = ops.rotary(q, batch.cos, batch.sin), ops.rotary(k, batch.cos, batch.sin)
+        return q, k, v, gate
+
+
+def _append(k: Tensor, v: Tensor, state: AttentionState) -> None:
+    start = state.extend(len(k))
+    state.keys[start : state.length], state.values[start : state.length] = k, v
 
 
 def _delta_chunk(state: DeltaState, q: Tensor, k: Tensor, v: Tensor, log_decay: Tensor, beta: Tensor) -> Tensor:

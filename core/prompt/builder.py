@@ -171,7 +171,7 @@ class PromptBuilder:
             other = self._rendered(replace(opening, messages=[*opening.messages, _ANY_QUESTION]), lambda _: [])
         except RequestError:
             return 0
-        common = len(self.tokenizer.encode(os.path.commonprefix([text, other])))
+        common = len(self.tokenizer.encode(os.path.commonprefix([text, other])))  # noqa: RUF071 (not paths)
         return len(extras.opening_ids) + max(common - 1, 0)  # the last may merge with what follows
 
     def _rendered(self, request: Request, parts_of: Callable[[Attachment], Parts]) -> str:

@@ -9,7 +9,7 @@ import math
 import numpy as np
 from numba import float32, prange
 
-from core.kernels.cpu.jit import helper, parallel
+from core.kernels.cpu.jit import WORTH_THREADS, helper, parallel
 from core.kernels.cpu.scalars import exp, half_bits, highest
 from core.kernels.cpu.tiles import times_halves
 from core.kernels.cpu.vectors import LANES
@@ -20,23 +20,32 @@ TASKS_PER_THREAD = 4  # with fewer, one task more or less leaves a thread idle f
 LOWEST = -1e30
 
 
+@helper
+def _append_head(k: np.ndarray, v: np.ndarray, head: int, start: int, keys: np.ndarray, values: np.ndarray) -> None:
+    size, padded = k.shape[2], values.shape[2] * LANES
+    bits = np.zeros((2, padded), np.uint16)
+    for t in range(len(k)):
+        for i in range(size):  # converted apart from being scattered, so that this loop can use vectors
+            bits[0, i] = half_bits(k[t, head, i])
+        for i in range(size):
+            bits[1, i] = half_bits(v[t, head, i])
+        page, slot = divmod(start + t, PAGE)
+        key, value = keys[page, head, slot // LANES], values[page, head]
+        for i in range(size):
+            key[i, slot % LANES] = bits[0, i]
+        for tile in range(padded // LANES):
+            for i in range(LANES):
+                value[tile, slot, i] = bits[1, tile * LANES + i]
+
+
 @parallel
 def append(k: np.ndarray, v: np.ndarray, start: int, keys: np.ndarray, values: np.ndarray) -> None:
-    size, padded = k.shape[2], values.shape[2] * LANES
-    for head in prange(k.shape[1]):
-        bits = np.zeros((2, padded), np.uint16)
-        for t in range(len(k)):
-            for i in range(size):  # converted apart from being scattered, so that this loop can use vectors
-                bits[0, i] = half_bits(k[t, head, i])
-            for i in range(size):
-                bits[1, i] = half_bits(v[t, head, i])
-            page, slot = divmod(start + t, PAGE)
-            key, value = keys[page, head, slot // LANES], values[page, head]
-            for i in range(size):
-                key[i, slot % LANES] = bits[0, i]
-            for tile in range(padded // LANES):
-                for i in range(LANES):
-                    value[tile, slot, i] = bits[1, tile * LANES + i]
+    if len(k) < WORTH_THREADS:
+        for head in range(k.shape[1]):
+            _append_head(k, v, head, start, keys, values)
+    else:
+        for head in prange(k.shape[1]):
+            _append_head(k, v, np.int64(head), start, keys, values)
 
 
 @helper
@@ -117,6 +126,13 @@ def _merge(softmax: np.ndarray, sums: np.ndarray, head: int, row: int, out: np.n
             out[i] += sums[share, head, row, i] * factor
 
 
+@helper
+def _merge_token(softmax: np.ndarray, sums: np.ndarray, t: int, out: np.ndarray) -> None:
+    group = out.shape[1] // sums.shape[1]
+    for query_head in range(out.shape[1]):
+        _merge(softmax, sums, query_head // group, t * group + query_head % group, out[t, query_head])
+
+
 @parallel
 def attend(
     q: np.ndarray, keys: np.ndarray, values: np.ndarray, length: int, causal: bool, threads: int, out: np.ndarray
@@ -148,7 +164,9 @@ def attend(
             own_softmax,
             own_sums,
         )
-    for t in prange(tokens):
-        for query_head in range(q.shape[1]):
-            row = np.int64(t) * group + query_head % group
-            _merge(softmax, sums, query_head // group, row, out[t, query_head])
+    if tokens < WORTH_THREADS:
+        for t in range(tokens):
+            _merge_token(softmax, sums, t, out)
+    else:
+        for t in prange(tokens):
+            _merge_token(softmax, sums, np.int64(t), out)

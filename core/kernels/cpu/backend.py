@@ -1,15 +1,12 @@
 """The Numba kernels behind the `Backend` protocol."""
 
-import math
-
-import numba
 import numpy as np
 import torch
 from gguf import GGMLQuantizationType as Kind
 from torch import Tensor
 
-from core.kernels.backend import AttentionWeights, DeltaWeights, Linear
-from core.kernels.cpu import attention, delta, pointwise
+from core.kernels.backend import AttentionWeights, DeltaWeights, Linear, MlpWeights
+from core.kernels.cpu import attention, blocks, delta, pointwise
 from core.kernels.cpu.packing import layout_of, tile_bytes
 from core.kernels.cpu.products import PackedMatrix
 from core.kernels.cpu.shorts import ShortMatrix
@@ -20,32 +17,6 @@ from core.weights.stored import Stored
 
 def _array(x: Tensor) -> np.ndarray:
     return np.ascontiguousarray(x.numpy())
-
-
-def _split_heads(
-    projected: np.ndarray, cos: Tensor, sin: Tensor, weights: AttentionWeights
-) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    heads = projected.reshape(len(projected), -1, weights.head_size)
-    assert heads.shape[1] == weights.heads * (1 + weights.gated) + 2 * weights.key_heads  # the kernels check no bounds
-    norms = weights.norms.numpy()
-    return pointwise.split_heads(
-        heads, weights.heads, weights.key_heads, norms, weights.eps, weights.rotates, _array(cos), _array(sin)
-    )
-
-
-def _append(k: np.ndarray, v: np.ndarray, state: AttentionState) -> tuple[np.ndarray, np.ndarray]:
-    """Gives all the keys and values."""
-    start = state.extend(len(k))
-    keys, values = state.keys.numpy(), state.values.numpy()
-    attention.append(k, v, start, keys, values)
-    return keys, values
-
-
-def _attend(q: np.ndarray, k: np.ndarray, v: np.ndarray, state: AttentionState, *, causal: bool) -> np.ndarray:
-    keys, values = _append(k, v, state)
-    out = np.empty(q.shape, np.float32)
-    attention.attend(q, keys, values, state.length, causal, numba.get_num_threads(), out)
-    return out
 
 
 class CpuBackend:
@@ -65,10 +36,8 @@ class CpuBackend:
         return stored.rows * tile_bytes(layout_of(self.weight_kind or stored.kind), stored.columns) // LANES
 
     def rms_norm(self, x: Tensor, weight: Tensor, eps: float) -> Tensor:
-        out = np.empty(x.shape, np.float32)
-        size = out.shape[-1]
-        pointwise.rms_norm(_array(x).reshape(-1, size), weight.numpy(), eps, out.reshape(-1, size))
-        return torch.from_numpy(out)
+        rows = _array(x).reshape(-1, x.shape[-1])
+        return torch.from_numpy(pointwise.rms_norm(rows, weight.numpy(), eps).reshape(x.shape))
 
     def layer_norm(self, x: Tensor, weight: Tensor, bias: Tensor, eps: float) -> Tensor:
         out = np.empty(x.shape, np.float32)
@@ -76,10 +45,7 @@ class CpuBackend:
         return torch.from_numpy(out)
 
     def swiglu(self, gate_up: Tensor) -> Tensor:
-        values = _array(gate_up)
-        out = np.empty((len(values), values.shape[1] // 2), np.float32)
-        pointwise.swiglu(values, out)
-        return torch.from_numpy(out)
+        return torch.from_numpy(pointwise.swiglu(_array(gate_up)))
 
     def gelu_tanh(self, x: Tensor) -> Tensor:
         pointwise.gelu_tanh(out := _array(x))
@@ -91,28 +57,20 @@ class CpuBackend:
         return torch.from_numpy(out)
 
     def attention_state(self, heads: int, size: int) -> AttentionState:
-        keys = torch.empty(0, heads, attention.PAGE // LANES, size, LANES, dtype=torch.uint16)
-        values = torch.empty(0, heads, math.ceil(size / LANES), attention.PAGE, LANES, dtype=torch.uint16)
-        return AttentionState(keys, values, attention.PAGE)
+        return blocks.empty_state(heads, size)
 
     def attend(self, q: Tensor, k: Tensor, v: Tensor, state: AttentionState | None) -> Tensor:
-        memory = state or self.attention_state(*k.shape[1:])
-        return torch.from_numpy(_attend(_array(q), _array(k), _array(v), memory, causal=state is not None))
+        causal, state = state is not None, state or self.attention_state(*k.shape[1:])
+        keys, values = blocks.append(_array(k), _array(v), state)
+        out = np.empty(q.shape, np.float32)
+        attention.attend(_array(q), keys, values, state.length, causal, torch.get_num_threads(), out)
+        return torch.from_numpy(out)
 
-    def self_attention(
-        self, projected: Tensor, cos: Tensor, sin: Tensor, state: AttentionState, weights: AttentionWeights
-    ) -> Tensor:
-        rows = _array(projected)
-        out = _attend(*_split_heads(rows, cos, sin, weights), state, causal=True)
-        if weights.gated:
-            pointwise.gate_heads(out, rows)
-        return torch.from_numpy(out.reshape(len(out), -1))
+    def attention_block(self, weights: AttentionWeights) -> blocks.CpuAttentionBlock:
+        return blocks.CpuAttentionBlock(weights)
 
-    def remember(
-        self, projected: Tensor, cos: Tensor, sin: Tensor, state: AttentionState, weights: AttentionWeights
-    ) -> None:
-        _, k, v = _split_heads(_array(projected), cos, sin, weights)
-        _append(k, v, state)
+    def mlp_block(self, weights: MlpWeights) -> Linear:
+        return blocks.CpuMlpBlock(weights)
 
     def gated_delta(self, projected: Tensor, weights: DeltaWeights, state: DeltaState) -> Tensor:
         x, matrix = _array(projected), state.matrix.numpy()

@@ -6,7 +6,8 @@ import numpy as np
 import torch
 from gguf import GGMLQuantizationType as Kind
 
-from core.kernels.backend import AttentionWeights, DeltaWeights
+from core.kernels.backend import AttentionWeights, DeltaWeights, Norm
+from core.kernels.batch import Batch
 from core.kernels.cpu.backend import CpuBackend
 from core.kernels.state import DeltaState
 from core.weights.stored import Stored
@@ -28,8 +29,11 @@ def _small_steps() -> None:
 
 
 def _attention() -> None:
-    weights = AttentionWeights(1, 1, 16, gated=True, rotates=True, norms=torch.ones(2, 16), eps=1e-6)
-    _OPS.self_attention(torch.ones(2, 64), _ANGLES, _ANGLES, _OPS.attention_state(1, 16), weights)
+    """Its projections are left out, and its input stands for a query, a gate, a key and a value."""
+    norm = Norm(torch.ones(64), 1e-6)
+    weights = AttentionWeights(norm, torch.clone, lambda x: x.tile(4), torch.ones(2, 16), 1, 1, 16, True, True)
+    block = _OPS.attention_block(weights)
+    block(torch.ones(2, 64), Batch([2], _ANGLES, _ANGLES), [block.new_state()])
 
 
 def _delta_rule() -> None:
@@ -40,10 +44,10 @@ def _delta_rule() -> None:
 
 EXERCISES: list[tuple[Callable[[], object], int]] = [
     (_small_steps, 5),
-    (lambda: _OPS.matrix(_weights(Kind.F16))(_ROWS), 5),
-    (lambda: _OPS.matrix(_weights(Kind.Q8_0))(_ROWS), 15),
+    (lambda: _OPS.matrix(_weights(Kind.F16))(_ROWS), 7),
+    (lambda: _OPS.matrix(_weights(Kind.Q8_0))(_ROWS), 18),
     (lambda: _OPS.bulk_matrix(_weights(Kind.F16), None)(_ROWS), 5),
-    (_attention, 10),
-    (_delta_rule, 10),
+    (_attention, 18),
+    (_delta_rule, 6),
 ]
 """Each with the seconds that its compiling roughly takes."""

@@ -71,6 +71,9 @@ def _compiler(*, cache: bool = False, **options: bool) -> Callable[[Callable[...
     return decorate
 
 
+WORTH_THREADS = 4
+"""Tokens. For fewer, a small step is done before the other threads would have started on it."""
+
 helper = _compiler()
 serial = _compiler(cache=True)
 parallel = _compiler(cache=True, parallel=True)

@@ -3,16 +3,18 @@
 import numpy as np
 from numba import float32, prange
 
-from core.kernels.cpu.jit import helper, parallel, serial
+from core.kernels.cpu.jit import WORTH_THREADS, helper, parallel, serial
 from core.kernels.cpu.scalars import inverse_root, sigmoid
 
 
 @serial
-def rms_norm(x: np.ndarray, weight: np.ndarray, eps: float, out: np.ndarray) -> None:
+def rms_norm(x: np.ndarray, weight: np.ndarray, eps: float) -> np.ndarray:
+    out = np.empty_like(x)
     for t in range(len(x)):
         factor = inverse_root(x[t], len(weight), eps)
         for i in range(len(weight)):
             out[t, i] = x[t, i] * factor * weight[i]
+    return out
 
 
 @parallel
@@ -29,13 +31,23 @@ def layer_norm(x: np.ndarray, weight: np.ndarray, bias: np.ndarray, eps: float, 
             out[t, i] = out[t, i] * factor * weight[i] + bias[i]
 
 
+@helper
+def _swiglu_row(gate_up: np.ndarray, out: np.ndarray) -> None:
+    gate, up = gate_up[: len(out)], gate_up[len(out) :]
+    for i in range(len(out)):
+        out[i] = gate[i] * sigmoid(gate[i]) * up[i]
+
+
 @parallel
-def swiglu(gate_up: np.ndarray, out: np.ndarray) -> None:
-    size = out.shape[1]
-    for t in prange(len(out)):
-        gate, up = gate_up[t, :size], gate_up[t, size:]
-        for i in range(size):
-            out[t, i] = gate[i] * sigmoid(gate[i]) * up[i]
+def swiglu(gate_up: np.ndarray) -> np.ndarray:
+    out = np.empty((len(gate_up), gate_up.shape[1] // 2), np.float32)
+    if len(out) < WORTH_THREADS:
+        for t in range(len(out)):
+            _swiglu_row(gate_up[t], out[t])
+    else:
+        for t in prange(len(out)):
+            _swiglu_row(gate_up[t], out[t])
+    return out
 
 
 @parallel

@@ -1,8 +1,9 @@
 """Matrix products over packed weights. Threads share the tiles; tokens pass in groups that fit the cache."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from functools import cache
+from functools import cached_property, partial
+from itertools import accumulate
 
 import numpy as np
 import torch
@@ -10,7 +11,7 @@ from numba import prange
 from torch import Tensor
 
 from core.kernels.cpu.jit import parallel
-from core.kernels.cpu.packing import BLOCK, Packed, layout_of
+from core.kernels.cpu.packing import BLOCK, Layout, Packed, layout_of
 from core.kernels.cpu.tiles import STEP_WORDS, quantise, times_codes, times_floats
 from core.kernels.cpu.vectors import LANES
 from core.weights.codes import Form
@@ -78,10 +79,11 @@ def _multiply_floats(
         first = end
 
 
-@cache
-def _kernel_form(form: Form) -> tuple[int, np.ndarray]:
-    """The number of its machine code, and its table."""
-    return FORMS.index(form.compiled), (np.array(form.table or [0] * 16) + 128).astype(np.uint8)
+def _kernel(layout: Layout) -> Callable[..., None]:
+    if not isinstance(layout, Form):
+        return partial(_multiply_floats, FLOAT_KINDS.index(layout))
+    table = (np.array(layout.table or [0] * 16) + 128).astype(np.uint8)
+    return partial(_multiply_codes, FORMS.index(layout.compiled), table)
 
 
 @dataclass(frozen=True)
@@ -108,27 +110,32 @@ class PackedMatrix:
             padded[:rows] = bias.numpy()
         return cls(runs, rows, parts[0].columns, padded)
 
+    @cached_property
+    def _steps(self) -> list[tuple[Callable[..., None], np.ndarray, int]]:
+        """For each run: its kernel, its tiles as one expert's, and its first row."""
+        firsts = accumulate((run.rows for run in self.runs), initial=0)
+        return [(_kernel(run.layout), run.tiles[None], first) for run, first in zip(self.runs, firsts, strict=False)]
+
     def __call__(self, x: Tensor) -> Tensor:
-        out = self._product(x, 1, _ONLY, _ALL)
-        return torch.from_numpy(out if self.rows == len(self.bias) else out[:, : self.rows])
+        return torch.from_numpy(self.times(np.ascontiguousarray(x.numpy())))
+
+    def times(self, x: np.ndarray) -> np.ndarray:
+        """The product for C-ordered rows, as C-ordered rows."""
+        assert x.shape[1] == self.columns and x.dtype == np.float32  # the kernels check no bounds
+        out = np.empty((len(x), len(self.bias)), np.float32)
+        for kernel, tiles, first in self._steps:  # in order, so that each overwrites the padding of the one before
+            kernel(tiles, _ONLY, _ALL, self.bias, x, out, first)
+        return out if self.rows == len(self.bias) else np.ascontiguousarray(out[:, : self.rows])
 
     def by_experts(self, x: Tensor, experts: int, chosen: Tensor) -> Tensor:
-        assert len(self.runs) == 1 and self.rows % (experts * LANES) == 0 and len(chosen) == len(x)
+        ((kernel, tiles, _),) = self._steps
+        assert (
+            self.rows % (experts * LANES) == 0 and x.shape == (len(chosen), self.columns) and x.dtype == torch.float32
+        )
         used, counts = np.unique(chosen.numpy(), return_counts=True)
-        return torch.from_numpy(self._product(x, experts, used, counts.cumsum()))
-
-    def _product(self, x: Tensor, experts: int, used: np.ndarray, ends: np.ndarray) -> np.ndarray:
-        values = np.ascontiguousarray(x.numpy())
-        assert values.shape[1] == self.columns and values.dtype == np.float32  # the kernels check no bounds
-        out, at = np.empty((len(values), len(self.bias) // experts), np.float32), 0
-        for run in self.runs:  # in order, so that each overwrites the padding of the one before
-            tiles = run.tiles.reshape(experts, -1, run.tiles.shape[1])
-            if isinstance(run.layout, Form):
-                _multiply_codes(*_kernel_form(run.layout), tiles, used, ends, self.bias, values, out, at)
-            else:
-                _multiply_floats(FLOAT_KINDS.index(run.layout), tiles, used, ends, self.bias, values, out, at)
-            at += run.rows
-        return out
+        values, out = np.ascontiguousarray(x.numpy()), np.empty((len(x), self.rows // experts), np.float32)
+        kernel(tiles.reshape(experts, -1, tiles.shape[2]), used, counts.cumsum(), self.bias, values, out, 0)
+        return torch.from_numpy(out)
 
     def lookup(self, rows: Sequence[int]) -> Tensor:
         (run,) = self.runs

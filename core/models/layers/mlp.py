@@ -3,11 +3,22 @@
 import torch
 from torch import Tensor
 
+from core.kernels.backend import Linear, MlpWeights
 from core.models.layers.config import TextConfig
 from core.models.layers.weights import Weights
 
 
-class Mlp:
+def mlp_block(config: TextConfig, layer: Weights) -> Linear:
+    """The second half of a layer: x + mlp(norm(x))."""
+    ops, own = layer.backend, layer / "mlp"
+    norm = layer.norm("post_attention_layernorm", config.rms_norm_eps)
+    if not config.num_experts:
+        return ops.mlp_block(MlpWeights(norm, own.matrix("gate_proj", "up_proj"), own.matrix("down_proj")))
+    experts = Experts(config, own)
+    return lambda x: x + experts(ops.rms_norm(x, *norm))
+
+
+class SharedExpert:
     def __init__(self, weights: Weights) -> None:
         self.ops = weights.backend
         self.gate_up_proj, self.down_proj = weights.matrix("gate_proj", "up_proj"), weights.matrix("down_proj")
@@ -22,7 +33,7 @@ class Experts:
     def __init__(self, config: TextConfig, weights: Weights) -> None:
         self.ops, self.count, self.active = weights.backend, config.num_experts, config.num_experts_per_tok
         self.shares_add_up = config.norm_topk_prob
-        self.shared_expert = Mlp(weights / "shared_expert") if config.shared_expert_intermediate_size else None
+        self.shared_expert = SharedExpert(weights / "shared_expert") if config.shared_expert_intermediate_size else None
         self.router = weights.matrix("gate", "shared_expert_gate") if self.shared_expert else weights.matrix("gate")
         self.gate_proj, self.up_proj, self.down_proj = (
             weights.matrix(*(f"experts.{number}.{name}_proj" for number in range(self.count)))

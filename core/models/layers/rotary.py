@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from core.models.layers.batch import Batch
+from core.kernels.batch import Batch
 from core.models.layers.config import TextConfig
 
 

@@ -5,16 +5,17 @@ from typing import Any, Protocol
 
 from torch import Tensor
 
+from core.kernels.batch import Batch
 from core.kernels.state import AttentionState, DeltaState
-from core.models.layers.batch import Batch, State
 from core.models.layers.config import TextConfig
-from core.models.layers.mlp import Experts, Mlp
+from core.models.layers.mlp import mlp_block
 from core.models.layers.rotary import Rotary
+from core.models.layers.state import State
 from core.models.layers.weights import Weights
 
 
 class Mixer(Protocol):
-    """The part of a layer that lets tokens see each other. It has one state for each request in a batch."""
+    """The half of a layer that lets tokens see each other. It has one state for each request in a batch."""
 
     def new_state(self) -> AttentionState | DeltaState: ...
 
@@ -22,16 +23,13 @@ class Mixer(Protocol):
 
 
 class Layer:
+    """Each half norms its input and adds its result to it, so that a backend can do all of a half in one go."""
+
     def __init__(self, config: TextConfig, weights: Weights, mixer: Mixer) -> None:
-        self.ops, self.eps = weights.backend, config.rms_norm_eps
-        self.input_layernorm = weights.vector("input_layernorm.weight")
-        self.mixer = mixer
-        self.post_attention_layernorm = weights.vector("post_attention_layernorm.weight")
-        self.mlp = Experts(config, weights / "mlp") if config.num_experts else Mlp(weights / "mlp")
+        self.mixer, self.mlp = mixer, mlp_block(config, weights)
 
     def __call__(self, x: Tensor, batch: Batch, states: Sequence[object]) -> Tensor:  # x: [tokens, hidden]
-        x = x + self.mixer(self.ops.rms_norm(x, self.input_layernorm, self.eps), batch, states)
-        return x + self.mlp(self.ops.rms_norm(x, self.post_attention_layernorm, self.eps))
+        return self.mlp(self.mixer(x, batch, states))
 
 
 class TextModel:

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from core.kernels.backend import Backend, Linear, Matrix
+from core.kernels.backend import Backend, Linear, Matrix, Norm
 from core.weights.lora import LowRank
 from core.weights.stored import Stored
 
@@ -69,6 +69,9 @@ class Weights:
 
     def vector(self, name: str) -> Tensor:
         return self.table(name).flatten()
+
+    def norm(self, module: str, eps: float) -> Norm:
+        return Norm(self.vector(f"{module}.weight"), eps)
 
     def _once(self, key: object, make: Callable[[], T]) -> T:
         if (self.prefix, key) not in self._made:

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from core.models.layers.attention import Attention
+from core.models.layers.attention import attention_block
 from core.models.layers.config import TextConfig
 from core.models.layers.text import TextModel
 from core.models.layers.weights import Weights
@@ -13,7 +13,7 @@ from core.prompt.tokenizer import Tokenizer
 
 def text_model(config: TextConfig, weights: Weights) -> TextModel:
     mixers = [
-        Attention(config, weights / "layers" / number / "self_attn", rotates=number not in config.layers_without_rotary)
+        attention_block(config, weights / "layers" / number, rotates=number not in config.layers_without_rotary)
         for number in range(config.num_hidden_layers)
     ]
     return TextModel(config, weights, mixers)

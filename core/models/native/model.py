@@ -9,9 +9,10 @@ from torch import Tensor
 
 from core.errors import LoadError
 from core.kernels.backend import Matrix
+from core.kernels.batch import Batch
 from core.kernels.state import AttentionState, DeltaState
 from core.models.base import Chunk, Output, Run
-from core.models.layers.batch import Batch, State
+from core.models.layers.state import State
 from core.models.layers.text import TextModel
 from core.prompt.segments import Media
 

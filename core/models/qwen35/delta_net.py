@@ -6,8 +6,8 @@ import torch
 from torch import Tensor
 
 from core.kernels.backend import DeltaWeights
+from core.kernels.batch import Batch
 from core.kernels.state import DeltaState
-from core.models.layers.batch import Batch
 from core.models.layers.weights import Weights
 from core.models.qwen35.config import Qwen35Config
 
@@ -15,8 +15,9 @@ from core.models.qwen35.config import Qwen35Config
 class GatedDeltaNet:
     """Each head keeps a matrix that maps keys to values, and corrects it at every token."""
 
-    def __init__(self, config: Qwen35Config, weights: Weights) -> None:
-        self.config, self.ops = config, weights.backend
+    def __init__(self, config: Qwen35Config, layer: Weights) -> None:
+        self.config, self.ops, weights = config, layer.backend, layer / "linear_attn"
+        self.input_layernorm = layer.norm("input_layernorm", config.rms_norm_eps)
         self.in_proj = weights.matrix("in_proj_qkv", "in_proj_z", "in_proj_b", "in_proj_a")
         self.out_proj = weights.matrix("out_proj")
         keys, values = config.linear_num_key_heads, config.linear_num_value_heads
@@ -40,7 +41,8 @@ class GatedDeltaNet:
         )
 
     def __call__(self, x: Tensor, batch: Batch, states: Sequence[DeltaState]) -> Tensor:
-        return self.out_proj(batch.each(self._advance, states, self.in_proj(x)))
+        projected = self.in_proj(self.ops.rms_norm(x, *self.input_layernorm))
+        return x + self.out_proj(batch.each(self._advance, states, projected))
 
     def _advance(self, projected: Tensor, state: DeltaState) -> Tensor:
         return state.advance(projected, self._rule)

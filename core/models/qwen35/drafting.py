@@ -3,10 +3,11 @@
 import torch
 from torch import Tensor
 
+from core.kernels.batch import Batch
 from core.kernels.state import AttentionState
-from core.models.layers.attention import Attention
-from core.models.layers.batch import Batch, State
+from core.models.layers.attention import attention_block
 from core.models.layers.config import TextConfig
+from core.models.layers.state import State
 from core.models.layers.text import Layer, TextModel
 from core.models.layers.weights import Weights
 
@@ -22,7 +23,7 @@ class DraftHead:
         self.pre_fc_norm_embedding = weights.vector("pre_fc_norm_embedding.weight")
         self.pre_fc_norm_hidden = weights.vector("pre_fc_norm_hidden.weight")
         self.fc, self.norm = weights.matrix("fc"), weights.vector("norm.weight")
-        self.attention = Attention(config, weights / "layers" / 0 / "self_attn")
+        self.attention = attention_block(config, weights / "layers" / 0)
         self.layer = Layer(config, weights / "layers" / 0, self.attention)
         self.lm_head = text.lm_head.first_rows(min(COMMON_TOKENS, vocabulary))
 
@@ -38,8 +39,7 @@ class DraftHead:
 
     def remember(self, embeddings: Tensor, hidden: Tensor, batch: Batch, states: list[AttentionState]) -> None:
         """Keep up with the model. `hidden` holds the state before each token; only keys and values are needed."""
-        x = self.ops.rms_norm(self._joined(embeddings, hidden), self.layer.input_layernorm, self.eps)
-        self.attention.remember(x, batch, states)
+        self.attention.remember(self._joined(embeddings, hidden), batch, states)
 
     def draft(self, state: State, token: int, count: int) -> list[int]:
         """Tokens to follow `token`, for as long as the head is sure of them. The state is left as it was."""

@@ -4,7 +4,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from core.models.layers.attention import Attention
+from core.models.layers.attention import attention_block
 from core.models.layers.text import Mixer, TextModel
 from core.models.layers.weights import Weights
 from core.models.native.checkpoint import Checkpoint
@@ -30,9 +30,7 @@ def build(checkpoint: Checkpoint[Qwen35Config, VisionConfig], weights: Weights, 
 
 
 def _mixer(config: Qwen35Config, layer: Weights, kind: str) -> Mixer:
-    if kind == "linear_attention":
-        return GatedDeltaNet(config, layer / "linear_attn")
-    return Attention(config, layer / "self_attn")
+    return GatedDeltaNet(config, layer) if kind == "linear_attention" else attention_block(config, layer)
 
 
 def _tiled(module: str, change: LowRank, config: Qwen35Config) -> LowRank:

@@ -1,8 +1,7 @@
-"""What a request remembers, and several requests' tokens laid end to end for one pass through the layers."""
+"""What a request remembers, over all layers."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -12,8 +11,6 @@ from core.kernels.state import AttentionState, DeltaState
 
 @dataclass
 class State:
-    """All that one request remembers."""
-
     layers: list[AttentionState | DeltaState]  # with the draft head's last, if there is one
     hidden: Tensor  # of the latest step's tokens
     position: int = 0  # the rotary counter, which a picture advances by less than its tokens
@@ -32,21 +29,3 @@ class State:
         for layer in self.layers:
             layer.rewind(back)
         self.hidden, self.position = self.hidden[:-back], self.position - back
-
-
-@dataclass(frozen=True)
-class Batch:
-    lengths: Sequence[int]
-    cos: Tensor  # [tokens, rotary pairs]
-    sin: Tensor
-
-    def shares(self, states: Sequence[Any], *inputs: Tensor) -> list[tuple[Any, ...]]:
-        """Each request's own rows of the inputs, then its state."""
-        if len(states) == 1:
-            return [(*inputs, states[0])]
-        return list(zip(*(x.split_with_sizes(self.lengths) for x in inputs), states, strict=True))
-
-    def each(self, operation: Callable[..., Tensor], states: Sequence[Any], *inputs: Tensor) -> Tensor:
-        """Apply `operation(*inputs, state)` to each request's own rows."""
-        results = [operation(*share) for share in self.shares(states, *inputs)]
-        return results[0] if len(results) == 1 else torch.cat(results)
