@@ -43,7 +43,7 @@ class RoundingBackend(TorchBackend):
         def rounding(x):
             return dense(torch.from_numpy(Stored.of(x.numpy()).converted(Kind.Q8_0).floats()))
 
-        rounding.lookup, rounding.first_rows = dense.lookup, lambda count: lambda x: rounding(x)[:, :count]
+        rounding.lookup, rounding.first_rows = dense.lookup, lambda count, **_: lambda x: rounding(x)[:, :count]
         return rounding
 
 

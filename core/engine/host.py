@@ -220,6 +220,7 @@ class Host:
         from core.engine.borrowed import BorrowedEngine
         from core.engine.local import LocalEngine
         from core.models.loading import load_model
+        from core.models.placement import release_memory
 
         def make_room() -> None:
             report(Progress("Putting the last model away"))
@@ -227,7 +228,10 @@ class Host:
 
         loaded = load_model(name, settings, report, make_room if self._engine else None)
         report(Progress("Warming up"))
-        return BorrowedEngine(loaded, self.lender) if self.lender else LocalEngine(loaded, settings)
+        if self.lender:
+            return BorrowedEngine(loaded, self.lender)
+        release_memory()  # what loading needed only for a while
+        return LocalEngine(loaded, settings)
 
     def _put_away(self) -> None:
         from core.models.placement import release_memory

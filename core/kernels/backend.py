@@ -26,8 +26,8 @@ class Matrix(Protocol):
     def lookup(self, rows: Sequence[int]) -> Tensor:
         """The given rows themselves: an embedding."""
 
-    def first_rows(self, count: int) -> "Matrix":
-        """A smaller matrix in the same memory."""
+    def first_rows(self, count: int, *, fine: bool = False) -> Linear:
+        """A smaller matrix in the same memory. One that is `fine` may take longer, to round its input less."""
 
 
 class Norm(NamedTuple):

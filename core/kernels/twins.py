@@ -31,7 +31,7 @@ class DenseMatrix:
     def lookup(self, rows: Sequence[int]) -> Tensor:
         return self.weight[list(rows)]
 
-    def first_rows(self, count: int) -> "DenseMatrix":
+    def first_rows(self, count: int, *, fine: bool = False) -> "DenseMatrix":
         return DenseMatrix(self.weight[:count], None if self.bias is None else self.bias[:count])
 
 

@@ -38,8 +38,11 @@ class Codes(NamedTuple):
 
 def fields(data: np.ndarray, bits: int, run: int) -> np.ndarray:
     """Split bytes into fields: each `run` bytes give all their lowest fields first, then the next higher."""
-    shifts = np.arange(0, 8, bits, dtype=np.uint8)[:, None]
-    return ((data.reshape(len(data), -1, 1, run) >> shifts) & ((1 << bits) - 1)).reshape(len(data), -1)
+    whole, mask = np.ascontiguousarray(data), (1 << bits) - 1
+    runs = np.empty((whole.size // run, 8 // bits), f"V{run}")  # NumPy is slow over many short rows, but not over these
+    for place in range(8 // bits):
+        runs[:, place] = (whole >> (place * bits) & mask).view(runs.dtype).ravel()
+    return runs.view(np.uint8).reshape(len(data), -1)
 
 
 def half(blocks: np.ndarray, at: int) -> np.ndarray:

@@ -10,7 +10,7 @@ import gguf
 import numpy as np
 from gguf import GGMLQuantizationType as Kind
 
-SLICE_WEIGHTS = 1 << 19  # a slice and its temporaries stay in the processor's cache
+SLICE_WEIGHTS = 1 << 20  # a slice and its temporaries stay in the processor's cache
 
 
 @dataclass(frozen=True)

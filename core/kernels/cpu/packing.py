@@ -107,20 +107,21 @@ def _fill_blocks(blocks: np.ndarray, form: Form, codes: Codes, rows: int) -> Non
     def by_lane(values: np.ndarray) -> np.ndarray:
         return _tiled(values.reshape(rows, blocks.shape[1], -1)).transpose(0, 2, 3, 1)
 
-    blocks["words"] = _join_quads(np.ascontiguousarray(by_lane(codes.codes.view(np.uint32))), form.bits)
+    blocks["words"] = by_lane(_join_quads(codes.codes.view(np.uint32).ravel(), form.bits))
     blocks["scales"] = by_lane(codes.scales)
     if codes.offsets is not None:
         blocks["offsets"] = by_lane(codes.offsets)
 
 
 def _join_quads(quads: np.ndarray, bits: int) -> np.ndarray:
-    """[tiles, blocks, 8, 16] to [tiles, blocks, bits, 16]."""
+    """A flat row of quads as a flat row of words."""
     if bits == 4:
-        return np.asarray(quads[:, :, 0::2] | quads[:, :, 1::2] << 4)
+        return np.asarray(quads[0::2] | quads[1::2] << 4)
     if bits == 6:
-        fours = quads.reshape(-1, 4, LANES)
-        tops = fours[:, 3:] << np.array([[6], [4], [2]], np.uint32) & 0xC0C0C0C0
-        return np.asarray(fours[:, :3] | tops).reshape(*quads.shape[:2], 6, LANES)
+        words, fourth = np.empty(len(quads) // 4 * 3, np.uint32), quads[3::4].copy()
+        for place in range(3):
+            words[place::3] = quads[place::4] | fourth << (6 - 2 * place) & 0xC0C0C0C0
+        return words
     return quads
 
 

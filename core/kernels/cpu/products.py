@@ -10,12 +10,13 @@ import torch
 from numba import prange
 from torch import Tensor
 
+from core.kernels.backend import Linear
 from core.kernels.cpu.jit import parallel
 from core.kernels.cpu.packing import BLOCK, Layout, Packed, layout_of
 from core.kernels.cpu.tiles import STEP_WORDS, quantise, times_codes, times_floats
 from core.kernels.cpu.vectors import LANES
 from core.weights.codes import Form
-from core.weights.forms import FLOAT_KINDS, FORMS
+from core.weights.forms import EIGHT_BITS, FLOAT_KINDS, FORMS
 from core.weights.stored import Stored
 
 TOKEN_GROUP = 96
@@ -141,7 +142,21 @@ class PackedMatrix:
         (run,) = self.runs
         return torch.from_numpy(run.floats(rows))
 
-    def first_rows(self, count: int) -> "PackedMatrix":
+    def first_rows(self, count: int, *, fine: bool = False) -> Linear:
+        """Only beside 8-bit weights does rounding the input matter: coarser ones lose far more by themselves."""
         (run,) = self.runs
         tiles = run.tiles[: -(-count // LANES)]
-        return PackedMatrix([Packed(run.layout, count, tiles)], count, self.columns, self.bias[: len(tiles) * LANES])
+        part = PackedMatrix([Packed(run.layout, count, tiles)], count, self.columns, self.bias[: len(tiles) * LANES])
+        return part.in_two_terms if fine and run.layout == EIGHT_BITS and not self.bias.any() else part
+
+    def in_two_terms(self, x: Tensor) -> Tensor:
+        """The product with the input as rounded to bytes, plus that with what the rounding left over.
+
+        On real models, two fifths of all that rounding costs arise in the output head. Its weights are read only once.
+        """
+        rows = x.numpy()
+        blocks = rows.reshape(-1, BLOCK)
+        steps = np.abs(blocks).max(1, keepdims=True, initial=1e-20) / 127
+        rounded = (np.rint(blocks / steps) * steps).reshape(rows.shape)
+        both = self.times(np.concatenate([rounded, rows - rounded]))
+        return torch.from_numpy(both[: len(rows)] + both[len(rows) :])

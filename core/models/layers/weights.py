@@ -26,8 +26,9 @@ class Adapted:
     def __call__(self, x: Tensor) -> Tensor:
         return self.base(x) + self.up(self.down(x))
 
-    def first_rows(self, count: int) -> "Adapted":
-        return Adapted(self.base.first_rows(count), self.down, self.up.first_rows(count))
+    def first_rows(self, count: int, *, fine: bool = False) -> Linear:
+        base, up = self.base.first_rows(count, fine=fine), self.up.first_rows(count)
+        return lambda x: base(x) + up(self.down(x))
 
 
 @dataclass(frozen=True)

@@ -56,7 +56,7 @@ class NativeModel:
     ) -> None:
         """The embedding has spare rows past `vocabulary` that are no token, and get no logits."""
         self.text, self.visual, self.mtp = text, visual, mtp
-        self._lm_head = text.lm_head.first_rows(vocabulary)
+        self._lm_head = text.lm_head.first_rows(vocabulary, fine=True)
 
     def warm_up(self) -> None:
         (output,) = self.step([Run(Chunk([0]), self.new_state())])
