@@ -87,7 +87,9 @@ def main() -> None:
             exact = distributions(load_model(name, ModelSettings(device="cpu", dtype="float32")).model, tokens, places)
             for number, context in enumerate(options.contexts):
                 rows = slice(number * options.tokens, (number + 1) * options.tokens)
-                print(f"From {label}, at {context} tokens: {compared(exact[rows], ours[rows], theirs[rows])}", flush=True)
+                print(
+                    f"From {label}, at {context} tokens: {compared(exact[rows], ours[rows], theirs[rows])}", flush=True
+                )
 
 
 if __name__ == "__main__":

@@ -26,6 +26,7 @@ from core.engine.host import Host
 from core.engine.local import LocalEngine
 from core.errors import HubError
 from core.models.loading import load_model
+from core.models.locate import locate
 from core.settings import ModelSettings, ServerSettings
 from tests.hub import Hub, http_server
 from tests.scripted import ScriptedModel
@@ -58,11 +59,16 @@ def host_of(loaded):
     return host
 
 
-def downloaded(name):
+def fetched(name):
     try:
-        return load_model(name, ModelSettings())
+        return locate(name)
     except HubError as error:
         pytest.skip(f"needs a download: {error}")
+
+
+def downloaded(name, **settings):
+    fetched(name)
+    return load_model(name, ModelSettings(**settings))
 
 
 @pytest.fixture(scope="session")

@@ -56,7 +56,10 @@ class Hub:
                     return self.respond(200, json.dumps({"id": name, "sha": COMMIT, "siblings": siblings}).encode())
                 data = hub.repositories[name][file]
                 headers = {"X-Repo-Commit": COMMIT, "ETag": f'"{hashlib.sha256(data).hexdigest()}"'}
-                start = int(self.headers.get("Range", "bytes=0-")[6:].partition("-")[0])
+                first, _, last = self.headers.get("Range", "bytes=0-")[6:].partition("-")
+                start = int(first)
+                if last:  # a look at the header
+                    return self.respond(206, data[: int(last) + 1])
                 if self.command == "GET":
                     hub.downloads.append((file, start))
                     hub.open.wait(60)

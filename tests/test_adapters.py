@@ -92,15 +92,16 @@ def test_a_tied_head_is_adapted_and_scales_add_up(adapters):
 
 @torch.inference_mode()
 def test_another_architecture_takes_adapters_beams_and_hidden_states_too(tmp_path):
-    config = transformers.LlamaConfig(
+    config = transformers.MistralConfig(
         vocab_size=808,
         hidden_size=32,
         intermediate_size=32,
         num_hidden_layers=1,
         num_attention_heads=2,
+        num_key_value_heads=2,
         initializer_range=0.3,
     )
-    base = transformers.LlamaForCausalLM(config)
+    base = transformers.MistralForCausalLM(config)
     base.save_pretrained(tmp_path / "base")
     for name in ("tokenizer.json", "tokenizer_config.json", "chat_template.jinja"):
         shutil.copy(TOY / "model" / name, tmp_path / "base")

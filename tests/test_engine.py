@@ -5,13 +5,13 @@ from contextlib import closing
 from dataclasses import replace
 
 import pytest
+from core.models.layers.batch import State
 
 import core
 from core import Message, MullError, Progress, Request, RequestError, Sampling, Stopping, Thinking
 from core.engine.local import LocalEngine
 from core.engine.scheduler import MAX_RUNNING
 from core.errors import ContextError, UnavailableError
-from core.models.layers.batch import State
 from core.settings import ModelSettings
 from tests.conftest import eventually
 from tests.scripted import FOREVER
@@ -29,7 +29,7 @@ def test_a_limit_in_mid_thought_leaves_only_reasoning(engine):
 def test_a_budget_closes_the_thought_and_the_answer_follows(engine, budget):
     reply = engine.stream(asking("Think hard.", thinking=Thinking(reasoning_budget_tokens=budget))).result()
     assert (reply.answer, reply.finished.reason) == ("I have finished thinking.", "stop")
-    assert reply.finished.usage.reasoning_tokens == budget + 1
+    assert reply.finished.usage.reasoning_tokens == budget + 2  # a newline and the tag
     assert reply.finished.notes == ("The thought reached its budget, and was closed.",)
 
 

@@ -2,17 +2,27 @@
 
 import shutil
 from contextlib import closing
+from dataclasses import replace
 
+import numpy as np
 import pytest
+from gguf import GGMLQuantizationType as Kind
 
+import core
 from core import LoadError
-from core.engine.host import CPU_MODEL, FALLBACKS, Host
+from core.engine.host import CPU_MODEL, FALLBACKS, STAND_IN, THINKER, Host
 from core.errors import HubError, UnavailableError
+from core.models.loading import load_model
 from core.models.locate import locate
+from core.progress import silent
 from core.settings import ModelSettings
-from tests.conftest import free_port
+from core.shelf.disk import in_folder, on_disk, resolved
+from core.shelf.downloads import fetch
+from tests.conftest import free_port, host_of
+from tests.ggufs import rewrite
 from tests.hub import Handler, http_server
-from tests.test_loading import ODD_MMPROJ, shard
+from tests.scripted import FOREVER
+from tests.test_loading import ODD_MMPROJ, cut, shard
 from tests.toy import MMPROJ, Q8_0, TOY, asking
 
 Q4_K_M = TOY / "gguf/toy-Q4_K_M.gguf"
@@ -147,7 +157,7 @@ def test_a_fallback_gives_way_once_qwen_can_be_had(host, hub):
     hub.add(FALLBACKS[0], folder_files(TOY / "model"))
     host.load()
     stand_in = host.engine
-    assert stand_in.info.name == "SmolVLM2-256M-Video-Instruct"
+    assert stand_in.info.name == "SmolVLM2-500M-Video-Instruct"
     host.load()
     assert host.engine is stand_in
     assert "no model unsloth/Qwen3.5-2B-GGUF" in host.status.fallback
@@ -189,3 +199,120 @@ def test_a_file_can_be_named_when_a_tag_fits_several(hub):
     with pytest.raises(LoadError, match="Several files fit"):
         locate("a/toy:Q8_0")
     assert "reads only text" in locate("a/toy:a-Q8_0.gguf").notes[0]
+
+
+@pytest.fixture(params=["links", "no links"])
+def links(request, monkeypatch):
+    def refuse(*_):
+        raise OSError("a privilege is not held")
+
+    if request.param == "no links":
+        monkeypatch.setattr("pathlib.Path.symlink_to", refuse)
+
+
+def test_a_new_commit_hides_no_download_and_repeats_none(hub, links, point_hub_at, monkeypatch, tmp_path):
+    hub.add("a/toy", GGUFS)
+    locate("a/toy:Q8_0")
+    locate("a/toy:Q4_K_M")
+    monkeypatch.setattr("tests.hub.COMMIT", "1" * 40)
+    assert "1" * 40 in str(locate("a/toy:Q4_K_M").weights.path)
+    assert len(hub.downloads) == 3
+    files = {path.stat().st_ino: path.stat().st_size for path in (tmp_path / "hub").rglob("*") if path.is_file()}
+    assert sum(files.values()) < 1000 + sum(path.stat().st_size for path in (Q8_0, Q4_K_M, MMPROJ))
+    assert [found.source for found in on_disk()] == ["a/toy:Q4_K_M", "a/toy:Q8_0", "demo"]
+    point_hub_at(f"http://127.0.0.1:{free_port()}")
+    assert locate("a/toy:Q8_0").mmproj.path.read_bytes() == MMPROJ.read_bytes()
+
+
+def test_a_draft_heads_side_file_is_no_model(hub, tmp_path):
+    side = rewrite(Q8_0, tmp_path / "side.gguf", keep=lambda name: not name.startswith("blk.") or "blk.4." in name)
+    other = rewrite(Q8_0, tmp_path / "other.gguf", {"general.architecture": "dflash"})
+    hub.add("a/toy", {"Toy-27B-long-name-Q8_0.gguf": Q8_0, "mtp-Toy-Q8_0.gguf": side, "dflash-Toy-Q4_0.gguf": other})
+    assert locate("a/toy:Q8_0").name == locate("a/toy").name == "Toy-27B-long-name-Q8_0"
+    shutil.copy(Q8_0, tmp_path)
+    assert locate(str(tmp_path)).name == "toy-Q8_0"
+    assert [found.name for found in in_folder(tmp_path) if found.place == str(tmp_path)] == ["toy-Q8_0"]
+    with pytest.raises(LoadError, match=r"not a model \(draft file"):
+        locate(str(side))
+
+
+@pytest.mark.parametrize(
+    ("link", "first_file"),
+    [
+        ("https://huggingface.co/a/toy", "Toy-Q4_K_M.gguf"),
+        ("hf.co/a/toy:Q8_0", "Toy-Q8_0.gguf"),
+        ("https://huggingface.co/a/toy/tree/main", "Toy-Q4_K_M.gguf"),
+        ("https://huggingface.co/a/toy/blob/main/Toy-UD-Q4_K_XL.gguf", "Toy-UD-Q4_K_XL.gguf"),
+        ("https://huggingface.co/a/toy/resolve/main/Toy-Q8_0.gguf?download=true", "Toy-Q8_0.gguf"),
+        ("https://huggingface.co/a/toy?show_file_info=BF16%2FToy-BF16-00002-of-00002.gguf", PARTS[0]),
+    ],
+)
+def test_a_pasted_link_leads_to_its_file(hub, link, first_file):
+    hub.add("a/toy", GGUFS)
+    with closing(core.load(link)) as engine:
+        assert (engine.info.device, hub.downloads[0][0]) == ("cpu", first_file)
+    assert locate(resolved(f" {link}\n")).weights.path.name == first_file.rpartition("/")[2]
+
+
+def test_a_link_to_another_revision_is_refused():
+    with pytest.raises(LoadError, match="names the revision v2"):
+        locate("https://huggingface.co/a/toy/blob/v2/Toy-Q8_0.gguf")
+
+
+@pytest.mark.parametrize(("name", "widened"), [("a/low", True), ("a/split:BF16", False), ("a/folder", False)])
+def test_a_model_that_cannot_fit_is_told_of_before_its_download(hub, tmp_path, monkeypatch, name, widened):
+    low = rewrite(Q8_0, tmp_path / "a.gguf", convert=lambda name: Kind.TQ2_0 if "ffn_" in name else None)
+    hub.add("a/low", {"toy.gguf": low})
+    hub.add("a/split", GGUFS)
+    hub.add("a/folder", folder_files(TOY / "model"))
+    monkeypatch.setattr("core.models.locate.WORTH_A_LOOK", 0)
+    monkeypatch.setattr("core.models.placement._free_after_release", lambda _: 502 * 10**6)
+
+    def weights():
+        return [file for file, _ in hub.downloads if file.endswith((".gguf", ".safetensors"))]
+
+    with pytest.raises(LoadError, match=r"needs 50\d MB of memory and 502 MB is free.*not downloaded") as refusal:
+        load_model(name, ModelSettings())
+    assert not weights() and ("Its files have only" in str(refusal.value)) == widened
+    when_warned = []
+    fetch(name, ModelSettings(), silent, lambda reason: when_warned.append(weights()))
+    assert when_warned == [[]] and weights()
+
+
+def test_the_stand_in_and_the_thinker_are_packed_unless_the_user_says_how(host):
+    assert (host.settings_for(STAND_IN).pack, host.settings_for(THINKER).pack) == (8, 4)
+    for own in ({"model": THINKER}, {"dtype": "bfloat16"}):
+        assert Host(ModelSettings(**own)).settings_for(THINKER).pack is None
+    assert Host(ModelSettings(pack=8)).settings_for(THINKER).pack == 8
+
+
+@pytest.fixture
+def scripted_host(loaded, script):
+    with closing(host_of(replace(loaded, model=script, identity="scripted"))) as host:
+        yield host
+
+
+def test_a_model_that_is_refused_does_not_stop_the_reply_under_way(scripted_host, script, tmp_path, monkeypatch):
+    cut(shutil.copy(Q8_0, tmp_path / "cut.gguf"))
+    unknown = rewrite(Q8_0, tmp_path / "unknown.gguf", extra=[("blk.0.ffn_up.scale", np.ones(1, np.float32))])
+    wombat = rewrite(Q8_0, tmp_path / "wombat.gguf", {"general.architecture": "wombat"})
+    script.say(f"{FOREVER}Done.", pause=0.01)
+    engine = scripted_host.engine
+    stream = engine.stream(asking("Hello"))
+    for path, cause in ((tmp_path / "cut.gguf", "cut off"), (unknown, "holds the tensor"), (wombat, "wombat")):
+        scripted_host.load(name=str(path))
+        assert cause in scripted_host.status.error
+    monkeypatch.setattr("core.models.placement._free_after_release", lambda _: 10**8)
+    scripted_host.load(name=str(Q8_0))
+    assert "100 MB is free" in scripted_host.status.error and scripted_host.engine is engine
+    stream.answer_now()
+    assert stream.result().answer == "Done."
+
+
+def test_weights_that_are_not_numbers_are_found_at_once_and_the_last_model_returns(host, tmp_path):
+    noise = [("output_norm.weight", np.full(256, np.nan, np.float32))]
+    path = rewrite(Q4_K_M, tmp_path / "a.gguf", keep=lambda name: name != "output_norm.weight", extra=noise)
+    host.load(name="demo")
+    host.load(name=str(path))
+    assert "its weights are damaged" in host.status.error
+    assert host.engine.stream(asking("Hello")).result().answer == "Hello! How can I help?"

@@ -17,10 +17,10 @@ REPLY = "tests/test_answers.py::test_every_row_comes_out_right[mixed-True]"
 ASSEMBLY = """
 import numba
 from core.kernels.cpu import tiles, vectors
-tiles.FORMS = tiles.FORMS[4::3]  # a table, and six bits
+tiles.FORMS = [form for form in tiles.FORMS if form.group == 16 and (form.table or form.bits == 6)]
 @numba.njit
 def product(a, n):
-    tiles.times_codes(n, a, n, a, a, n, a, a, n)
+    tiles.times_codes(n, a, a, n, a, a, n, a, a, n)
     tiles.times_shorts(a, n, a, a, a, a, a, n)
 product.compile((numba.uint8[::1], numba.int64))
 print(vectors.INSTRUCTION_SET, *product.inspect_asm().values())

@@ -6,7 +6,8 @@ import pytest
 import torch
 from gguf import GGMLQuantizationType as Kind
 
-from core.kernels.backend import DeltaWeights
+from core.kernels.backend import AttentionWeights, DeltaWeights, MlpWeights, Norm
+from core.kernels.batch import Batch
 from core.kernels.cpu.backend import CpuBackend
 from core.kernels.state import DeltaState
 from core.kernels.twins import TorchBackend
@@ -47,7 +48,9 @@ def test_packing_keeps_the_weights(kind):
     assert error(KERNELS.matrix(stored).lookup(range(21)), torch.from_numpy(stored.floats())) < 0.008
 
 
-@pytest.mark.parametrize("kind", [Kind.Q4_0, Kind.Q4_1, Kind.Q5_0, Kind.Q5_1, Kind.Q8_0, Kind.IQ4_NL, *FLOAT_KINDS])
+@pytest.mark.parametrize(
+    "kind", [Kind.Q4_0, Kind.Q4_1, Kind.Q5_0, Kind.Q5_1, Kind.Q8_0, Kind.IQ4_NL, Kind.MXFP4, *FLOAT_KINDS]
+)
 def test_types_with_plain_scales_are_packed_exactly(kind):
     stored = random_matrix(kind, 16, 64)
     assert np.array_equal(KERNELS.matrix(stored).lookup(range(16)), stored.floats())
@@ -55,7 +58,18 @@ def test_types_with_plain_scales_are_packed_exactly(kind):
 
 @pytest.mark.parametrize(
     ("kind", "bits"),
-    [(Kind.Q4_K, 5), (Kind.IQ4_XS, 4.5), (Kind.Q6_K, 7), (Kind.Q8_0, 8.5), (Kind.BF16, 16), (Kind.F16, 16)],
+    [
+        (Kind.IQ1_S, 4.5),
+        (Kind.IQ2_XS, 5),
+        (Kind.IQ3_XXS, 4.5),
+        (Kind.MXFP4, 4.5),
+        (Kind.Q4_K, 5),
+        (Kind.IQ4_XS, 4.5),
+        (Kind.Q6_K, 7),
+        (Kind.Q8_0, 8.5),
+        (Kind.BF16, 16),
+        (Kind.F16, 16),
+    ],
 )
 def test_weights_are_not_widened(kind, bits):
     stored = random_matrix(kind, 16, 256)
@@ -156,6 +170,29 @@ def test_causal_attention_matches_across_pages(threads, monkeypatch):
     for tokens in (1, 130, 125, 1, 200, 3, 1):
         q, k, v = torch.randn(tokens, 6, 64) * 3, torch.randn(tokens, 2, 64), torch.randn(tokens, 2, 64)
         assert error(KERNELS.attend(q, k, v, ours), TWINS.attend(q, k, v, theirs)) < 2e-3
+
+
+@pytest.mark.parametrize(("gated", "norms", "rotates"), [(False, 0, True), (False, 0, False), (True, 2, True)])
+def test_a_layers_halves_match_over_a_ragged_batch(gated, norms, rotates):
+    norm, head_norms = Norm(torch.rand(80) / 8, 1e-6), torch.randn(norms, 24)
+    shapes = [(24 * (12 if gated else 6) + 2 * 48, 80), (80, 144), (2 * 50, 80), (80, 50)]
+    stored = [random_matrix(Kind.F16, *shape) for shape in shapes]
+    x, cos, sin = torch.randn(8, 80), torch.rand(8, 8), torch.rand(8, 8)
+    results = []
+    for ops in (KERNELS, TWINS):
+        qkv, out, gate_up, down = map(ops.matrix, stored)
+        attention = ops.attention_block(AttentionWeights(norm, qkv, out, head_norms, 6, 2, 24, gated, rotates))
+        states = [attention.new_state(), attention.new_state()]
+        attention.remember(x.flip(0), Batch([3, 5], cos, sin), states)
+        results.append(ops.mlp_block(MlpWeights(norm, gate_up, down))(attention(x, Batch([7, 1], cos, sin), states)))
+    assert error(*results) < 2e-3
+
+
+def test_a_fine_head_loses_next_to_nothing_to_an_outlier():
+    stored, x = random_matrix(Kind.Q8_0, 40, 256), torch.randn(3, 256)
+    x[:, ::32] = 100
+    exact, head = TWINS.matrix(stored)(x)[:, :35], KERNELS.matrix(stored)
+    assert error(head.first_rows(35, fine=True)(x), exact) < error(head.first_rows(35)(x), exact) / 50
 
 
 def test_full_attention_matches_with_heads_of_72():

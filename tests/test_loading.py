@@ -89,7 +89,7 @@ def test_a_draft_block_may_be_declared_and_absent(tmp_path):
 
 
 def test_a_type_without_a_form_of_its_own_loads(tmp_path):
-    path = rewrite(Q8_0, tmp_path / "a.gguf", convert=lambda name: Kind.MXFP4 if "ffn_" in name else None)
+    path = rewrite(Q8_0, tmp_path / "a.gguf", convert=lambda name: Kind.TQ2_0 if "ffn_" in name else None)
     assert np.array_equal(logits(path)[-1].argmax(), logits(path, dtype="float32")[-1].argmax())
 
 
@@ -136,7 +136,10 @@ def test_without_an_mmproj_text_works_and_media_is_an_error():
 
 
 def test_sampling_hints_come_from_the_files(tmp_path, folder):
-    assert load(rewrite(Q8_0, tmp_path / "a.gguf", {"general.sampling.temp": 0.25})).sampling.plain.temperature == 0.25
+    hinted = rewrite(Q8_0, tmp_path / "a.gguf", {"general.sampling.temp": 0.25})
+    sampling = load(hinted).sampling  # they are for the mode that the template takes unasked
+    assert (sampling.thinking.temperature, sampling.plain.temperature) == (0.25, 0.7)
+    assert load(hinted, template="qwen3_5_nothink").sampling.plain.temperature == 0.25
     (folder / "generation_config.json").write_text('{"top_k": 3, "eos_token_id": [5, 6]}')
     loaded = load(folder)
     assert loaded.sampling.thinking.top_k == 3

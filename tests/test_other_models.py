@@ -1,4 +1,4 @@
-"""Models that run through transformers. The toy is one too, if it is sent that way."""
+"""Models that run through transformers. The toy and two real models are such too, if they are sent that way."""
 
 from contextlib import closing
 from dataclasses import replace
@@ -16,7 +16,7 @@ from core.models.others.loading import load_other
 from core.settings import ModelSettings
 from tests import reference
 from tests.clips import write_clip
-from tests.conftest import downloaded
+from tests.conftest import downloaded, fetched
 from tests.toy import ANSWERS, GREEDY, MEDIA, TOY, asking, request_for, user
 from ui.chat.examples import FOLDER
 
@@ -28,9 +28,16 @@ def toy():
     return load_other(locate(str(TOY / "model")), ModelSettings(), ())
 
 
-@pytest.fixture(scope="module")
-def smolvlm():
-    return downloaded(SMOLVLM)
+def through_transformers(name):
+    return load_other(fetched(name), ModelSettings(), ())
+
+
+@pytest.fixture(scope="module", params=["through transformers", "native"])
+def smolvlm(request):
+    """The same must hold either way."""
+    if request.param == "native":
+        return downloaded(SMOLVLM)
+    return replace(through_transformers(SMOLVLM), identity="through transformers")
 
 
 def test_requests_at_once_keep_their_own_state(toy):
@@ -85,8 +92,9 @@ def test_smolvlm_sees_a_photograph_and_a_typed_placeholder_stays_text(smolvlm):
     assert not reply.answer.startswith(" ")
 
 
-def test_smollm_writes_what_transformers_writes():
-    loaded, question = downloaded(SMOLLM), "What is the capital of France?"
+@pytest.mark.parametrize("load", [through_transformers, downloaded])
+def test_smollm_writes_what_transformers_writes(load):
+    loaded, question = load(SMOLLM), "What is the capital of France?"
     request = Request([Message("user", question)], GREEDY, Thinking(enable_thinking=True), Stopping(max_tokens=16))
     with closing(LocalEngine(loaded, ModelSettings())) as engine:
         reply = engine.stream(request).result()

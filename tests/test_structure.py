@@ -79,7 +79,7 @@ def test_a_model_cannot_stall_in_space(scripted_engine, script):
 
 @pytest.mark.parametrize("way_out", ["<|im_end|>", "<tool_call>"])
 def test_a_thought_cannot_slip_past_the_schema(scripted_engine, script, way_out):
-    script.say(f'a{way_out}\n\n{{"n": 4}}')
+    script.say(f'a{way_out}z\n\n{{"n": 4}}')  # the forced newline and tag overrule two tokens
     reply = reply_to(scripted_engine, json_schema=DIGIT)
     assert (reply.reasoning, reply.answer) == ("a", '{"n": 4}')
 

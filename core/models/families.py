@@ -90,9 +90,7 @@ FAMILIES = (
         name="SmolLM3",
         model_types=("smollm3",),
         architectures=("smollm3",),
-        reply_format=ReplyFormat(
-            after_thought="\n", model_opens_thought=True, call_syntax="json", end_tokens=("<|im_end|>",)
-        ),
+        reply_format=ReplyFormat(model_opens_thought=True, call_syntax="json", end_tokens=("<|im_end|>",)),
         sampling=lambda config: Defaults(thinking=card_row(0.6, 0.95), plain=card_row(0.6, 0.95)),
     ),
     Family(

@@ -106,9 +106,9 @@ def test_a_budget_of_zero_is_none_under_this_name_only(server):
     prompt = raw("Hello", thinking=True)
     assert generate(server, prompt, in_think_mode=True, max_thinking_tokens=0)["response"] == THOUGHT
     assert generate(server, prompt, in_think_mode=True, max_thinking_tokens=2)["response"].startswith(
-        "The user</think>\n\n"
+        "The user\n</think>\n\n"
     )
-    assert generate(server, prompt, reasoning_budget_tokens=0)["response"].startswith("</think>\n\n")
+    assert generate(server, prompt, reasoning_budget_tokens=0)["response"].startswith("\n</think>\n\n")
 
 
 def test_messages_in_each_form_with_balanced_tags(server):

@@ -21,6 +21,7 @@ _IN_EVERY_FAMILY: Implemented = {
     "mlp_only_layers": [[]],
     "decoder_sparse_step": [1],
 }
+_IGNORED_BY_TRANSFORMERS = ("rope_interleaved", "mrope_interleaved", "attn_output_gate", "output_gate_type")
 _TEXT_PREFIX = re.compile(r"^(model\.)?(language_model\.|text_model\.)*")
 
 
@@ -32,8 +33,14 @@ def own_name(name: str) -> str:
 
 def check_implemented(settings: Settings, implemented: Implemented) -> None:
     for key, values in implemented.items():
-        if settings.get(key) is not None and settings[key] not in values:
-            raise NotNativeError(f"{key} is {settings[key]!r}")
+        if settings.get(key) is None or settings[key] in values:
+            continue
+        if key in _IGNORED_BY_TRANSFORMERS:
+            raise LoadError(
+                f"The model's config.json sets {key} to {settings[key]!r}, which neither Mull nor transformers "
+                "implements: choose another model."
+            )
+        raise NotNativeError(f"{key} is {settings[key]!r}")
 
 
 def text_settings(config: Settings, implemented: Implemented) -> dict[str, Any]:

@@ -7,19 +7,18 @@ from gguf import GGMLQuantizationType as Kind
 
 from core import Detail
 from core.weights.stored import Stored
-from tests.conftest import downloaded
 from tests.reference import our_logits
 from tests.test_kernels import KERNELS, TWINS, error
-from tests.test_other_models import SMOLLM, SMOLVLM
+from tests.test_other_models import SMOLLM, SMOLVLM, through_transformers
 from tests.toy import asking
 from ui.chat.examples import FOLDER
 
-pytestmark = pytest.mark.slow
+pytestmark = pytest.mark.real
 
 
 def traffic(name, wanted, *parts):
     """The weight and the input of some linear layers, as the model reads a prompt."""
-    loaded, seen = downloaded(name), []
+    loaded, seen = through_transformers(name), []
     for key, module in loaded.model._module.named_modules():
         if isinstance(module, torch.nn.Linear) and any(piece in key for piece in wanted):
             module.register_forward_pre_hook(lambda own, x: seen.append((own.weight, x[0].flatten(0, -2)[:64])))
