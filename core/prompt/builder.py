@@ -184,9 +184,13 @@ class PromptBuilder:
         if thinking is not None:
             variables["enable_thinking"] = thinking
         tools, choice = request.offered_tools, request.structure.tool_choice
-        text = self.template.write(
-            Chat(messages, tools, choice, variables, self.tokenizer.shield, parts_of, self._written, self.reply_format)
+        chat = Chat(
+            messages, tools, choice, variables, self.tokenizer.shield, parts_of, self._written, self.reply_format
         )
+        text = self.template.write(chat)
+        if self._thought_state(text) == "expected" and any(message.tool_calls for message in messages):
+            # Shown its call with no thought, or with a whole one, SmolLM3 often calls again or never answers.
+            text = self.template.write(replace(chat, before_calls=self.reply_format.empty_thought))
         return text + self._beginning(begun, self._thought_state(text)) if begun else text
 
     def _beginning(self, begun: Message, state: ThoughtState) -> str:

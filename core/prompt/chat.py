@@ -52,6 +52,7 @@ class Chat:
     parts_of: Callable[[Attachment], Parts]
     written: Callable[[Parts], str]  # an attachment's parts as the model's own template would write them
     reply_format: ReplyFormat
+    before_calls: str = ""  # opens each turn whose calls the template cannot write itself
 
     def shielded(self, value: Any) -> Any:
         if isinstance(value, str):
@@ -82,6 +83,7 @@ class Chat:
             else:
                 parts += [part for item in run if isinstance(item, Attachment) for part in self.parts_of(item)]
         if message.tool_calls and not shows_calls:
+            parts.insert(0, {"type": "text", "text": self.before_calls})
             parts.append({"type": "text", "text": self.calls_after_text(message)})
         plain = strings and not message.attachments
         mapping: dict[str, Any] = {"role": message.role, "content": self.written(parts) if plain else parts}

@@ -37,6 +37,10 @@ class ReplyFormat:
         return f"\n{self.thought_end}{self.after_thought}"
 
     @property
+    def empty_thought(self) -> str:
+        return f"{self.opening}\n{self.thought_end}\n"
+
+    @property
     def arguments_key(self) -> str:
         return "parameters" if self.call_syntax == "bare_json" else "arguments"
 

@@ -2,11 +2,13 @@ import re
 
 from playwright.sync_api import expect
 
-from core.engine.host import CPU_MODEL, Host
+from core.engine.host import CPU_MODEL, STAND_IN, THINKER, Host
+from core.preferences import read_preferences
 from core.settings import ModelSettings
+from tests import random_models
 from tests.conftest import served
 from tests.scripted import FOREVER
-from tests.toy import MMPROJ, Q8_0
+from tests.toy import MMPROJ, Q8_0, TOY
 
 
 def test_two_visitors_keep_their_own_chats(visit, server):
@@ -159,3 +161,19 @@ def test_the_banner_tells_of_a_fallback_and_tries_again(visit, hub):
         hub.open.set()
         expect(chat.page.locator("#header .model")).to_have_text("Qwen-Q4_K_M · CPU")
         expect(chat.page.locator("#header .banner")).to_be_hidden()
+
+
+def test_the_stand_ins_banner_offers_a_thinker_and_the_header_says_what_runs_each(visit, hub, tmp_path, monkeypatch):
+    monkeypatch.setenv("MULL_HOME", str(tmp_path / "home"))
+    random_models.text_model(tmp_path / "other", "mistral")
+    for name, folder in ((STAND_IN, TOY / "model"), (THINKER, tmp_path / "other")):
+        hub.add(name, {path.name: path for path in folder.iterdir()})
+    (host := Host(ModelSettings(device="cpu"))).load()
+    with served(host) as address:
+        page = visit(address).page
+        expect(page.locator("#header .runtime")).to_have_text("Mull's kernels")
+        page.get_by_role("button", name="Watch SmolLM3-3B think (6.2 GB download, text only)").click()
+        expect(page.locator("#header .model")).to_have_text("SmolLM3-3B · CPU")
+        expect(page.locator("#header .runtime")).to_have_text("transformers")
+        expect(page.locator("#header .thinker")).to_be_hidden()
+        assert read_preferences().model == THINKER
