@@ -7,7 +7,7 @@ from typing import Literal
 import numpy as np
 
 from core.progress import Progress
-from core.request import ToolUse
+from core.request import Sampling, ToolUse
 
 Reason = Literal["stop", "length", "tool_calls", "cancelled"]
 
@@ -86,6 +86,8 @@ class Finished:
     stop: str | None = None
     """The text of the stop that ended the reply, if one did."""
     prompt: Measured = field(default_factory=Measured)
+    sampling: Sampling = field(default_factory=Sampling)
+    """What the reply was sampled with, where the engine knows."""
 
     @property
     def tokens_per_second(self) -> float:

@@ -110,3 +110,12 @@ def test_a_spaces_files_are_in_step():
     front = dict(line.split(": ", 1) for line in (ROOT / "README.md").read_text().split("---\n")[1].splitlines())
     assert (front["sdk"], front["app_file"]) == ("gradio", "app.py")
     assert f"gradio=={front['sdk_version']}\n" in (ROOT / "constraints.txt").read_text()
+
+
+def test_gradios_queue_still_has_the_waits_that_the_server_lengthens():
+    from ui.server import QUEUE_POLL_SECONDS, _poll_less_often, gradio
+
+    blocks = gradio.Blocks().queue()
+    before = dict(vars(blocks._queue))
+    _poll_less_often(blocks)
+    assert vars(blocks._queue).keys() == before.keys() and blocks._queue.sleep_when_free == QUEUE_POLL_SECONDS

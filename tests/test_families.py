@@ -26,7 +26,7 @@ from tests.random_models import EXPERTS, LLAMA3_ROPE, VARIANTS
 from tests.reference import our_logits
 from tests.test_adapters import trained
 from tests.test_loading import edit, load
-from tests.toy import GREEDY, MEDIA, TOY, asking, user
+from tests.toy import GREEDY, MEDIA, Q8_0, TOY, asking, user
 from ui.chat.examples import FOLDER
 
 TOKENS = np.random.default_rng(0).integers(0, 780, 150).tolist()
@@ -175,9 +175,34 @@ def test_a_checkpoints_unknown_tensor_refuses_it_and_a_harmless_one_does_not(mad
     save_file(tensors, folder / "model.safetensors")
     text = load(folder).model.text
     assert text.lm_head is text.embed_tokens
+    tensors["lm_head.weight"][800] += 1
+    save_file(tensors, folder / "model.safetensors")
+    text = load(folder).model.text
+    assert text.lm_head is not text.embed_tokens
     save_file(tensors | {"model.layers.0.self_attn.sinks": torch.ones(4)}, folder / "model.safetensors")
     with pytest.raises(LoadError, match=r"holds the tensor layers\.0\.self_attn\.sinks"):
         load(folder)
+
+
+def test_a_tokenizer_that_outgrew_its_embedding_goes_to_transformers(tmp_path):
+    random_models.text_model(tmp_path, "llama", vocab_size=807)
+    assert "its tokenizer is larger than its embedding" in load(tmp_path).notes[0]
+
+
+@pytest.mark.parametrize(
+    ("variant", "taught", "syntax"),
+    [("Llama 3", "", "bare_json"), ("Llama 3", "<tool_call>{}", "json"), ("Qwen3", "<tool_call><function=f>", "xml")],
+)
+def test_a_fine_tunes_template_says_how_it_writes_calls(made, tmp_path, variant, taught, syntax):
+    (tmp_path / "own.jinja").write_text(taught + random_models.TEMPLATE)
+    assert load(made(variant)[1], template=str(tmp_path / "own.jinja")).prompts.reply_format.call_syntax == syntax
+
+
+def test_the_first_part_of_a_split_is_a_model_however_few_tensors_it_has(tmp_path):
+    for number, keep in ((1, lambda name: "blk." not in name), (2, lambda name: "blk." in name)):
+        settings = {"split.count": 2} | ({"general.type": "part"} if number == 2 else {})
+        rewrite(Q8_0, tmp_path / f"toy-0000{number}-of-00002.gguf", settings, keep)
+    assert load(tmp_path).name == "toy"
 
 
 def completing(tokens, most=12, **settings):

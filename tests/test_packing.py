@@ -46,7 +46,8 @@ def test_a_changed_model_or_a_cut_off_file_is_packed_again_and_old_files_go(kept
     folder = shutil.copytree(TOY / "model", tmp_path / "toy")
     assert packs(folder) and not packs(folder)
     kept()[0].write_bytes(b"cut")
-    assert packs(folder)
+    kept()[0].with_name(".left by a killed start").write_bytes(b"x")
+    assert packs(folder) and len(kept()) == 1
     for _ in range(packing.KEPT_FILES):
         (folder / "model.safetensors").touch()
         assert packs(folder)

@@ -1,6 +1,7 @@
 """Qwen3.5's files as they are published: by Qwen, by llama.cpp's converter, by Ollama and for MLX."""
 
 import shutil
+from contextlib import closing
 from dataclasses import replace
 
 import gguf
@@ -10,12 +11,11 @@ from gguf import GGMLQuantizationType as Kind
 from safetensors.torch import load_file, save_file
 
 from core import LoadError, Message, Request, Sampling, Stopping, Thinking
-from core.engine.cache.store import Store
-from core.engine.intake import Intake
-from core.engine.scheduler import CPU_PACE
+from core.engine.local import LocalEngine
 from core.models.qwen35 import card
 from core.prompt.template import Template
 from core.sampling.defaults import QWEN
+from core.settings import ModelSettings
 from core.shelf.disk import in_folder
 from core.weights.gguf_file import read_gguf
 from tests import random_models
@@ -128,7 +128,8 @@ def test_a_setting_that_transformers_would_ignore_too_refuses_the_model(folder, 
 
 
 def test_an_mlx_folder_is_called_one(folder):
-    tensors = {name: x.clone() for name, x in load_file(folder / "model.safetensors").items()}
+    tensors = load_file(folder / "model.safetensors")
+    tensors = {name: (x.mT if "conv1d" in name else x).contiguous().clone() for name, x in tensors.items()}
     save_file(tensors, folder / "model.safetensors", {"format": "mlx"})
     with pytest.raises(LoadError, match="is an MLX conversion"):
         load(folder)
@@ -151,9 +152,12 @@ def test_the_small_sizes_are_sampled_as_their_card_says(loaded, thinking, parts,
     config = loaded.model.text.layers[0].mixer.config
     assert card.sampling(config.model_copy(update={"num_hidden_layers": 40, "hidden_size": 2048})) == QWEN
     small = card.sampling(config.model_copy(update={"num_hidden_layers": 24, "hidden_size": 2048}))
-    intake = Intake(replace(loaded, sampling=small.under(Sampling(min_p=0.1))), Store(0, None), CPU_PACE)
-    request = asking(*parts, sampling=Sampling(), thinking=Thinking(enable_thinking=thinking), stopping=Stopping())
-    (used,) = intake.job(request)._brief.samplings
+    own = replace(loaded, sampling=small.under(Sampling(min_p=0.1)))
+    request = asking(
+        *parts, sampling=Sampling(), thinking=Thinking(enable_thinking=thinking), stopping=Stopping(max_tokens=1)
+    )
+    with closing(LocalEngine(own, ModelSettings())) as engine:
+        used = engine.stream(request).result().finished.sampling
     assert (used.temperature, used.top_p, used.presence_penalty, used.top_k, used.min_p) == (*row, 20, 0.1)
 
 

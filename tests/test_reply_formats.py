@@ -68,11 +68,12 @@ def test_a_schema_lets_the_model_open_its_thought_unless_thinking_is_off(engine_
     assert (reply.reasoning, reply.finished.notes) == (thought, ())
 
 
-def test_a_thought_that_the_model_will_open_gets_the_sampling_for_thinking(engine_for):
+def test_a_thought_that_the_model_will_open_gets_the_sampling_for_thinking(engine_for, script):
+    script.say("a")
     engine = engine_for("Qwen3", sampling=Defaults(thinking=card_row(0.6, 0.95), plain=card_row(0.7, 0.8)))
     for thinking, temperature in ((None, 0.6), (True, 0.6), (False, 0.7)):
         request = asking("Hello", sampling=Sampling(), thinking=Thinking(enable_thinking=thinking))
-        assert engine._intake.job(request)._brief.samplings[0].temperature == temperature
+        assert engine.stream(request).result().finished.sampling.temperature == temperature
 
 
 @pytest.mark.parametrize(

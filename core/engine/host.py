@@ -22,9 +22,10 @@ from core.weights.names import without_link
 CPU_MODEL, GPU_MODEL = "unsloth/Qwen3.5-2B-GGUF:Q4_K_M", "Qwen/Qwen3.5-4B"
 GPU_MODEL_BYTES = 10_000_000_000
 STAND_IN = "HuggingFaceTB/SmolVLM2-500M-Video-Instruct"
-FALLBACKS = (STAND_IN, "demo")
+SMALLER_STAND_IN = "HuggingFaceTB/SmolVLM2-256M-Video-Instruct"  # which may be on disk when the hub cannot be reached
+FALLBACKS = (STAND_IN, SMALLER_STAND_IN, "demo")
 THINKER, THINKER_DOWNLOAD_BYTES = "HuggingFaceTB/SmolLM3-3B", 6_170_000_000  # on offer, as the stand-in does not think
-PACKED_BITS = {STAND_IN: 8, THINKER: 4}  # on a CPU, unless --model names them
+PACKED_BITS = {STAND_IN: 8, SMALLER_STAND_IN: 8, THINKER: 4}  # on a CPU, unless --model names them
 DEMO_NOTE = "The demo model is a toy that knows only its examples."
 _FOR_ONE_MODEL: dict[str, object] = {"mmproj": None, "template": None, "lora": [], "remote_key": None}
 

@@ -124,4 +124,6 @@ class Job:
             looking = None if self.reading else self._reading.looking_seconds
             timings = Timings(first - self._arrived, first - self._started, now - first, self._making, looking)
             notes = (*self._notes, *writer.budget.notes)
-            stream.put(Finished(writer.reason, usage, timings, notes, writer.stop, self._measures.result))
+            stream.put(
+                Finished(writer.reason, usage, timings, notes, writer.stop, self._measures.result, writer.sampling)
+            )

@@ -89,6 +89,10 @@ class Writer:
         return copy.deepcopy(self, {id(self.tokens): self.tokens.copy()} | {id(part): part for part in shared})
 
     @property
+    def sampling(self) -> Sampling:
+        return self._sampler.settings
+
+    @property
     def room(self) -> int:
         return self._brief.limit - len(self.tokens)
 

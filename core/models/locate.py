@@ -7,10 +7,13 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
+import httpx2
+
 from core.errors import HubError, LoadError
 from core.models.families import family_of
 from core.paths import DEMO
 from core.progress import Report, silent
+from core.prompt.gguf_tokenizer import SCHEMES, scheme_name
 from core.weights.download import RemoteFile
 from core.weights.folder import Folder, parse_header, tensors_in
 from core.weights.gguf_file import SPLIT_SUFFIX, GgufFile, is_gguf, read_gguf, read_header, read_model, role_of
@@ -21,6 +24,7 @@ from core.weights.stored import Stored
 
 WORTH_A_LOOK = 500_000_000  # bytes of a download, from which its headers are read ahead
 GGUF_HEADER_BYTES, SAFETENSORS_HEADER_BYTES = 24_000_000, 1_000_000  # a GGUF's holds the vocabulary
+_UNREADABLE = (httpx2.HTTPError, LoadError, ValueError, OverflowError, KeyError, TypeError, AttributeError)
 
 
 @dataclass(frozen=True)
@@ -152,7 +156,7 @@ def _expected_folder(name: str, folder: Folder, shards: Sequence[RemoteFile]) ->
     try:
         for shard in shards:
             tensors |= tensors_in(shard.blob, *parse_header(io.BytesIO(shard.start(SAFETENSORS_HEADER_BYTES))))
-    except (ValueError, OverflowError):
+    except _UNREADABLE:
         return None
     return Expected(name, tensors, native=family_of(folder) is not None)
 
@@ -160,8 +164,9 @@ def _expected_folder(name: str, folder: Folder, shards: Sequence[RemoteFile]) ->
 def _expected_gguf(name: str, parts: Sequence[RemoteFile]) -> Expected | None:
     try:
         headers = [read_header(Path(part.name), part.start(GGUF_HEADER_BYTES), part.size) for part in parts]
-    except LoadError:
+    except _UNREADABLE:
         return None
     tensors = {key: tensor for header in headers for key, tensor in header.tensors.items()}
-    # Only a split's first part names the architecture.
-    return Expected(name, tensors, native=not headers[0].architecture or family_of(headers[0]) is not None)
+    first = headers[0]  # only a split's first part has the settings, and that may be here already
+    native = not first.architecture or (family_of(first) is not None and scheme_name(first) in SCHEMES)
+    return Expected(name, tensors, native)

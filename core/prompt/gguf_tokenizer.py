@@ -42,11 +42,15 @@ SCHEMES = {
 _PADDING = re.compile(r"\[PAD\d+]")
 
 
+def scheme_name(file: GgufFile) -> str:
+    """How a byte-level BPE splits text; or the kind of tokenizer, if it is another."""
+    model = file.metadata.get("tokenizer.ggml.model", "unknown")
+    return str(file.metadata.get("tokenizer.ggml.pre", "default") if model == "gpt2" else model)
+
+
 def read_tokenizer(file: GgufFile) -> tokenizers.Tokenizer:
-    model, name = (file.metadata.get(f"tokenizer.ggml.{key}", "default") for key in ("model", "pre"))
-    if model != "gpt2" or name not in SCHEMES:
-        raise NotNativeError(f"its tokenizer is of the kind {name if model == 'gpt2' else model}")
-    scheme = SCHEMES[name]
+    if (scheme := SCHEMES.get(scheme_name(file))) is None:
+        raise NotNativeError(f"its tokenizer is of the kind {scheme_name(file)}")
     tokens, merges, kinds = (file.need(f"tokenizer.ggml.{key}") for key in ("tokens", "merges", "token_type"))
     try:
         tokenizer = _built(tokens, merges, kinds, scheme)

@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Literal
 
 from core.request import ToolUse
@@ -43,6 +43,12 @@ class ReplyFormat:
     @property
     def arguments_key(self) -> str:
         return "parameters" if self.call_syntax == "bare_json" else "arguments"
+
+    def as_taught_by(self, template: str) -> "ReplyFormat":
+        """A fine-tune may write calls in another way than its family. Its template's source then shows how."""
+        if self.call_start not in template:
+            return self
+        return replace(self, call_syntax="xml" if "<function=" in template else "json")
 
     def opens_thought(self, prompt: str) -> bool:
         return prompt.rstrip().endswith(self.thought_start)

@@ -175,6 +175,7 @@ def role_of(file: GgufFile) -> str:
         return "mmproj"
     role = str(file.metadata.get("general.type", "model" if file.architecture else "part"))
     # A draft head's side file has a whole model's settings, and the tensors of one block.
-    blocks, split = file.metadata.get(f"{file.architecture}.block_count"), file.metadata.get("split.count", 1) > 1
+    blocks = file.metadata.get(f"{file.architecture}.block_count")
+    split = SPLIT_SUFFIX.search(file.path.name)  # a glance may end before `split.count`
     hollow = isinstance(blocks, int) and not split and file.tensor_count < LEAST_TENSORS_PER_BLOCK * blocks
     return "draft" if role == "model" and (hollow or file.architecture in _DRAFT_ARCHITECTURES) else role

@@ -181,7 +181,6 @@ async def _chunks(engine: Engine, body: _Completing, replies: Replies) -> AsyncI
 def _result(engine: Engine, body: _Completing, index: int, reply: Reply) -> Json:
     finished, counts, info = reply.finished, reply.finished.usage, engine.info
     prompt = finished.prompt.text
-    thinking = bool(body.enable_thinking) or info.reply_format.opens_thought(prompt)
     result = {
         "index": index,
         "content": "" if body.stream else reply.answer,
@@ -192,7 +191,7 @@ def _result(engine: Engine, body: _Completing, index: int, reply: Reply) -> Json
         "tokens_predicted": counts.completion_tokens,
         "tokens_evaluated": counts.prompt_tokens,
         "tokens_cached": counts.cached_tokens,
-        "generation_settings": _settings(body, info.sampling.of_mode(thinking=thinking)),
+        "generation_settings": _settings(body, finished.sampling),
         "prompt": prompt,
         "has_new_line": "\n" in reply.answer,
         "truncated": finished.reason == "length" and counts.prompt_tokens + counts.completion_tokens >= info.context,

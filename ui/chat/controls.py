@@ -121,12 +121,19 @@ class Controls:
             return {self.defaults: values[self.defaults]}
         thinking = values[self.think] != "Off" and model.switches_thinking
         own = dict(model.sampling.of_mode(thinking=thinking)) | dict(model.detail)
+        with_media = dict(model.sampling.of_mode(thinking=thinking, media=model.sees))
         moved = self._moved(values) if keep_moved else {}
         updates: dict[Any, Any] = {self.defaults: {name: None if name in moved else own[name] for name in self.sliders}}
         for name, slider in self.sliders.items():
             if name not in moved:  # the server's settings may lie outside the usual range
+                info = slider.info
+                if with_media.get(name, own[name]) != own[name]:
+                    info = f"{info} Unless you move this, a chat with pictures or video gets {with_media[name]:g}."
                 updates[slider] = gr.update(
-                    value=own[name], minimum=min(own[name], slider.minimum), maximum=max(own[name], slider.maximum)
+                    info=info,
+                    value=own[name],
+                    minimum=min(own[name], slider.minimum),
+                    maximum=max(own[name], slider.maximum),
                 )
         shown = {self.think: model.switches_thinking, self.detail: model.sees}
         return updates | {switch: gr.update(visible=visible) for switch, visible in shown.items()}

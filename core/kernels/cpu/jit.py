@@ -30,8 +30,8 @@ def cache_folder() -> Path:
 
 
 def machine_tag() -> str:
-    """Differs wherever the same cache would not serve: in another processor, Python or Numba."""
-    described = (sys.version, numba.__version__, cpu_target.target_context.codegen().magic_tuple())
+    """Differs wherever the same cache would not serve: for another processor, Python, Numba or place of Mull."""
+    described = (__file__, sys.version, numba.__version__, cpu_target.target_context.codegen().magic_tuple())
     return hashlib.sha256(repr(described).encode()).hexdigest()[:16]
 
 

@@ -3,8 +3,8 @@
 It leaves the machine code in the cache on disk. If it fails, each kernel is compiled at its first use instead.
 """
 
-import contextlib
 import os
+import shutil
 import subprocess
 import sys
 import threading
@@ -13,10 +13,12 @@ from functools import cache
 from pathlib import Path
 
 from core.kernels.cpu.jit import cache_folder, machine_tag
+from core.logs import log
 from core.paths import ASSETS
 from core.progress import Progress, Report
 
 STAGE = "Compiling kernels for this processor, once"
+CACHE_BYTES = 20_000_000  # more than the kernels take
 
 
 def _finished_mark() -> Path:
@@ -33,8 +35,7 @@ class _Compilation:
 
     def _run(self) -> None:
         search_path = os.pathsep.join(filter(None, [str(ASSETS.parent), os.environ.get("PYTHONPATH")]))
-        with contextlib.suppress(OSError, ValueError):
-            cache_folder().mkdir(parents=True, exist_ok=True)
+        try:
             with subprocess.Popen(
                 [sys.executable, "-P", "-m", __name__],
                 env=os.environ | {"PYTHONPATH": search_path},
@@ -44,12 +45,25 @@ class _Compilation:
             ) as process:
                 for line in process.stdout or ():
                     self.fraction = float(line)
+        except (OSError, ValueError) as error:
+            log.warning("The kernels could not be compiled ahead (%s).", error)
+        else:
+            if process.returncode > 0:  # rather than ended by a signal, as at Ctrl-C
+                log.warning("Compiling the kernels ahead failed. `python -m %s` shows why.", __name__)
+
+
+def _cache_has_room() -> bool:
+    try:
+        cache_folder().mkdir(parents=True, exist_ok=True)
+    except OSError:
+        return False
+    return os.access(cache_folder(), os.W_OK) and shutil.disk_usage(cache_folder()).free > CACHE_BYTES
 
 
 @cache
 def start_compiling() -> _Compilation | None:
     """Returns at once; None if there is nothing to do."""
-    return None if _finished_mark().exists() else _Compilation()
+    return _Compilation() if not _finished_mark().exists() and _cache_has_room() else None
 
 
 def wait_for_kernels(report: Report) -> None:

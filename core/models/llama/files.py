@@ -32,7 +32,8 @@ _PERMUTED = ("llama", "smollm3")  # architectures whose converter interleaves th
 
 def read_folder(folder: Folder) -> Checkpoint[TextConfig, Any]:
     config = folder_config(folder, folder.architecture)
-    return Checkpoint(config, None, from_folder.read_tensors(folder, config.num_experts))
+    tensors = from_folder.read_tensors(folder, config.num_experts, tied_by_default=folder.architecture == "smollm3")
+    return Checkpoint(config, None, tensors)
 
 
 def folder_config(folder: Folder, model_type: str) -> TextConfig:

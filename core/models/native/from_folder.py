@@ -21,6 +21,12 @@ _IN_EVERY_FAMILY: Implemented = {
     "mlp_only_layers": [[]],
     "decoder_sparse_step": [1],
 }
+_IN_EVERY_PROCESSOR: Implemented = {
+    "do_resize": [True],
+    "do_rescale": [True],
+    "do_normalize": [True],
+    "rescale_factor": [1 / 255],
+}
 _IGNORED_BY_TRANSFORMERS = ("rope_interleaved", "mrope_interleaved", "attn_output_gate", "output_gate_type")
 _TEXT_PREFIX = re.compile(r"^(model\.)?(language_model\.|text_model\.)*")
 
@@ -53,15 +59,20 @@ def text_settings(config: Settings, implemented: Implemented) -> dict[str, Any]:
     return settings
 
 
-def read_tensors(folder: Folder, experts: int) -> dict[str, Stored]:
+def read_tensors(folder: Folder, experts: int, *, tied_by_default: bool = False) -> dict[str, Stored]:
     tensors = split_experts({own_name(name): tensor for name, tensor in folder.tensors().items()}, experts)
-    tied = folder.config.get("tie_word_embeddings", folder.config.get("text_config", {}).get("tie_word_embeddings"))
+    text = folder.config.get("text_config") or {}
+    tied = folder.config.get("tie_word_embeddings", text.get("tie_word_embeddings", tied_by_default))
     head, embedding = tensors.get("lm_head.weight"), tensors.get("embed_tokens.weight")
-    if head is None and tied is False:
+    if embedding and not head and not tied:
         raise LoadError(f"{folder.path} lacks the tensor lm_head.weight: download all of the model's files again.")
-    if tied and head and embedding and np.array_equal(head.floats(0, 1), embedding.floats(0, 1)):
-        del tensors["lm_head.weight"]  # it is only a copy
+    if tied and head and embedding and _is_copy(head, embedding):  # one that differs counts, as in transformers
+        del tensors["lm_head.weight"]
     return tensors
+
+
+def _is_copy(one: Stored, other: Stored) -> bool:
+    return one.rows == other.rows and all(np.array_equal(one.read(*span), other.read(*span)) for span in one.spans())
 
 
 def processor_settings(folder: Folder) -> tuple[Settings, Settings]:
@@ -69,4 +80,6 @@ def processor_settings(folder: Folder) -> tuple[Settings, Settings]:
     processor = folder.settings("processor_config.json")
     pictures = processor.get("image_processor") or folder.settings("preprocessor_config.json")
     clips = processor.get("video_processor") or folder.settings("video_preprocessor_config.json")
+    for settings in (pictures, clips):
+        check_implemented(settings, _IN_EVERY_PROCESSOR)
     return pictures, clips

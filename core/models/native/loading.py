@@ -41,11 +41,10 @@ def load_native(
 ) -> LoadedModel:
     """All that can be checked without the weights is checked before `make_room` puts the model in use away."""
     name = files.name
-    checkpoint = read_checkpoint(family, files)
-    stored = checkpoint.needed(name)
+    checkpoint, stored = _checked(family, files)
     chat = read_chat_files(files.weights, family.reply_format)
     if chat.tokenizer.size > checkpoint.text.vocab_size:
-        raise LoadError(f"{name} has a tokenizer larger than its embedding: use files that belong to one model.")
+        raise NotNativeError("its tokenizer is larger than its embedding")
     prompts = _prompt_builder(family, name, checkpoint, chat, settings)
     adapters = [fitted(adapter, name, checkpoint) for adapter in adapters]
     tensors = packed(stored, settings.pack)
@@ -86,6 +85,19 @@ def load_native(
     )
 
 
+def _checked(family: Family, files: ModelFiles) -> tuple[Checkpoint[Any, Any], dict[str, Stored]]:
+    """The checkpoint, and the tensors that it needs."""
+    checkpoint = read_checkpoint(family, files)
+    try:
+        return checkpoint, checkpoint.needed(files.name)
+    except LoadError as error:
+        if isinstance(files.weights, Folder) and files.weights.is_mlx:
+            raise LoadError(
+                f"{files.name} is an MLX conversion, whose tensors are laid out otherwise: use a GGUF or the original."
+            ) from error
+        raise
+
+
 def read_checkpoint(family: Family, files: ModelFiles) -> Checkpoint[Any, Any]:
     try:
         if isinstance(files.weights, Folder):
@@ -110,11 +122,12 @@ def _prompt_builder(
     family: Family, name: str, checkpoint: Checkpoint[Any, Any], chat: ChatFiles, settings: ModelSettings
 ) -> PromptBuilder:
     given = settings.template or (None if chat.template else family.spare_template)
+    template = chosen_template(name, given, chat.template, chat.special_tokens)
     return PromptBuilder(
         tokenizer=chat.tokenizer,
-        template=chosen_template(name, given, chat.template, chat.special_tokens),
+        template=template,
         eyes=family.sight.eyes(chat.tokenizer, checkpoint.vision) if family.sight and checkpoint.vision else None,
-        reply_format=family.reply_format,
+        reply_format=family.reply_format.as_taught_by(template.source),
         template_defaults=family.template_defaults,
     )
 

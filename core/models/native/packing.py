@@ -4,10 +4,11 @@ import contextlib
 import hashlib
 import os
 import shutil
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
+from filelock import FileLock, Timeout
 from gguf import GGMLQuantizationType as Kind
 
 from core.kernels.threads import available_cores
@@ -47,9 +48,11 @@ def kept_on_disk(tensors: Mapping[str, Stored], identity: object, stage: str, re
     path = home() / "packed" / hashlib.sha256(repr((VERSION, identity, layout)).encode()).hexdigest()[:32]
     size = sum(tensor.nbytes for tensor in tensors.values())
     try:
-        if not path.is_file() or path.stat().st_size != size:
-            _make_room(path.parent, size)
-            _write(tensors, path, stage, report)
+        if not _is_whole(path, size):
+            with _packing_alone(report):
+                if not _is_whole(path, size):  # unless another Mull has written it meanwhile
+                    _make_room(path.parent, size)
+                    _write(tensors, path, stage, report)
     except OSError as error:
         log.warning("The packed weights cannot be kept (%s), so they are packed anew at each start.", error)
         return dict(tensors)
@@ -62,9 +65,29 @@ def kept_on_disk(tensors: Mapping[str, Stored], identity: object, stage: str, re
     return kept
 
 
+def _is_whole(path: Path, size: int) -> bool:
+    return path.is_file() and path.stat().st_size == size
+
+
+@contextlib.contextmanager
+def _packing_alone(report: Report) -> Iterator[None]:
+    lock = FileLock(home() / "locks" / "packing")
+    while not lock.is_locked:
+        try:
+            lock.acquire(timeout=0.5)
+        except Timeout:
+            report(Progress("Waiting for another Mull that is packing a model"))
+    try:
+        yield
+    finally:
+        lock.release()
+
+
 def _make_room(folder: Path, size: int) -> None:
-    """The files that were used longest ago go."""
+    """What an interrupted start left goes, and so do the files that were used longest ago."""
     folder.mkdir(parents=True, exist_ok=True)
+    for unfinished in folder.glob(".*"):
+        unfinished.unlink()
     newest_first = sorted(folder.iterdir(), key=lambda path: -path.stat().st_mtime)
     for path in newest_first[KEPT_FILES - 1 :]:
         path.unlink()

@@ -2,7 +2,6 @@
 
 import numpy as np
 
-from core.errors import LoadError
 from core.media.sizing import Sizing
 from core.models.native.checkpoint import Checkpoint
 from core.models.native.from_folder import Implemented, Settings, processor_settings, read_tensors, text_settings
@@ -21,8 +20,6 @@ _PATCHES = "visual.patch_embed.proj.weight"
 
 
 def read_folder(folder: Folder) -> Checkpoint[Qwen35Config, VisionConfig]:
-    if folder.is_mlx:  # its tensors have other names, layouts and norms
-        raise LoadError(f"{folder.path.name} is an MLX conversion, which Mull cannot read: use a GGUF or the original.")
     text = _text_config(text_settings(folder.config, _IMPLEMENTED))
     tensors = dict(_settled(name, tensor) for name, tensor in read_tensors(folder, text.num_experts).items())
     if "vision_config" not in folder.config or _PATCHES not in tensors:

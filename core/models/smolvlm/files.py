@@ -37,7 +37,6 @@ def read_folder(folder: Folder) -> Checkpoint[TextConfig, SiglipConfig]:
     from_folder.check_implemented(text_config, {"model_type": ["llama"]})
     text = llama.folder_config(folder, "llama")
     pictures, _ = from_folder.processor_settings(folder)
-    from_folder.check_implemented(pictures, {"do_normalize": [True], "do_rescale": [True], "do_resize": [True]})
     vision = SiglipConfig.model_validate(
         (folder.config.get("vision_config") or {})
         | {key: pictures[key] for key in ("image_mean", "image_std") if key in pictures}
