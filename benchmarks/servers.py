@@ -17,6 +17,7 @@ import httpx2
 from PIL import Image
 
 WORDS = ["a", "about", "bread", "cat", "dog", "how", "me", "moon", "my", "of", "river", "sea", "story", "tell", "the"]
+LONG_WORDS = 4000  # each is one token
 # Byte-level vocabularies keep the capital letters at these ids. Without the bias, random weights write broken UTF-8.
 SETTINGS = {
     "model": "default",
@@ -65,6 +66,12 @@ def edit(url: str) -> float:
     return timed(url, 1, question())
 
 
+def long_decode(url: str) -> float:
+    """The prompt is read beforehand, so that only the writing is timed."""
+    timed(url, 1, question := text(LONG_WORDS))
+    return timed(url, 128, question)
+
+
 def four(url: str) -> float:
     start = time.perf_counter()
     with ThreadPoolExecutor(4) as users:
@@ -75,6 +82,8 @@ def four(url: str) -> float:
 ROWS: dict[str, Callable[[str], float]] = {
     "decode": lambda url: timed(url, 128, text()),
     "prefill": lambda url: timed(url, 1, text(1000)),
+    "long_prefill": lambda url: timed(url, 1, text(LONG_WORDS)),
+    "long_decode": long_decode,
     "image": lambda url: timed(url, 1, new_picture()()),
     "follow_up": follow_up,
     "edit": edit,
@@ -93,7 +102,7 @@ def main() -> None:
     for row in options.rows:
         rounds = [[ROWS[row](url) for url in options.urls] for _ in range(options.rounds)]
         seconds = [statistics.median(own) for own in zip(*rounds, strict=True)]
-        print(f"{row:10}", *(f"{own:7.2f} s" for own in seconds), f"  ratio {seconds[-1] / seconds[0]:.2f}", flush=True)
+        print(f"{row:12}", *(f"{own:7.2f} s" for own in seconds), f"  ratio {seconds[-1] / seconds[0]:.2f}", flush=True)
 
 
 if __name__ == "__main__":
