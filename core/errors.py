@@ -5,7 +5,21 @@ from contextlib import contextmanager
 
 
 class MullError(Exception):
-    """A failure with a message that is fit to show as it is."""
+    """A failure with a message that is fit to show to anyone.
+
+    What only the server's operator can act on, such as a flag or a path, is its `advice`.
+    """
+
+    def __init__(self, *arguments: object, advice: str = "") -> None:
+        super().__init__(*arguments)
+        self.advice = advice
+        if advice:
+            self.add_note(advice)  # for a program's traceback
+
+    @property
+    def with_advice(self) -> str:
+        """The message for whoever started Mull."""
+        return f"{self} {self.advice}" if self.advice else str(self)
 
 
 class RequestError(MullError):
@@ -15,8 +29,8 @@ class RequestError(MullError):
 class SettingError(RequestError):
     """One setting is wrong. A protocol that has another name for it can put that in its place."""
 
-    def __init__(self, name: str, problem: str) -> None:
-        super().__init__(name, problem)
+    def __init__(self, name: str, problem: str, *, advice: str = "") -> None:
+        super().__init__(name, problem, advice=advice)
         self.name, self.problem = name, problem
 
     def __str__(self) -> str:
@@ -30,8 +44,10 @@ class MediaError(RequestError):
 class ContextError(RequestError):
     """The prompt does not fit the context."""
 
-    def __init__(self, message: str, tokens: int | None = None, context: int | None = None) -> None:
-        super().__init__(message)
+    def __init__(
+        self, message: str, tokens: int | None = None, context: int | None = None, *, advice: str = ""
+    ) -> None:
+        super().__init__(message, advice=advice)
         self.tokens, self.context = tokens, context
 
 

@@ -258,6 +258,8 @@ class ToolUse:
 
 @dataclass(frozen=True)
 class Message:
+    """The messages of role `tool` after an assistant's calls are their results, in the order of the calls."""
+
     role: Literal["system", "user", "assistant", "tool"]
     content: str | Sequence[str | Attachment]
     reasoning: str | None = None
@@ -313,6 +315,10 @@ class Request:
     """Each `Token` carries the vectors that `returns` asks for, and not only the last."""
     notes: tuple[str, ...] = ()
     """For the reply to pass on."""
+    budget_note: str = ""
+    """Said in place of the usual note, if the thought reaches its budget."""
+    implied: frozenset[str] = frozenset()
+    """The settings that Mull filled in, and not the caller. No note says that one of them has no effect."""
 
     @property
     def attachments(self) -> list[Attachment]:

@@ -18,6 +18,7 @@ from core.paths import ASSETS
 from core.settings import ModelSettings, PublicSettings
 
 PACKAGES, PYTHON = ("core", "ui", "assets"), "3.12"  # a version that ZeroGPU takes
+ZERO_GPU = SpaceHardware.ZERO_A10G.value
 _PATHS = ("model", "mmproj", "template", "tasks", "lora", "embedding_model", "rerank_model")
 _CARD = """\
 ---
@@ -99,10 +100,17 @@ def check_space(name: str, hardware: str | None) -> None:
 def publish(name: str, folder: Path, *, hardware: str | None, private: bool) -> str:
     """Gives the Space's address. Files that an earlier Mull left in its packages are deleted."""
     hub = HfApi()
+    wanted = SpaceHardware(hardware) if hardware else None
     try:
-        address = hub.create_repo(name, repo_type="space", space_sdk="gradio", private=private or None, exist_ok=True)
-        if private:  # it may have been there already
+        # A free account may create a Space only on ZeroGPU, so the hardware cannot wait.
+        address = hub.create_repo(
+            name, repo_type="space", space_sdk="gradio", space_hardware=wanted, private=private or None, exist_ok=True
+        )
+        # It may have been there already, with other settings.
+        if private:
             hub.update_repo_settings(name, repo_type="space", private=True)
+        if wanted and hub.get_space_runtime(name).requested_hardware != wanted:
+            hub.request_space_hardware(name, wanted)
         hub.upload_folder(
             repo_id=name,
             repo_type="space",
@@ -110,12 +118,20 @@ def publish(name: str, folder: Path, *, hardware: str | None, private: bool) -> 
             commit_message="Publish Mull",
             delete_patterns=[f"{package}/*" for package in PACKAGES],
         )
-        if hardware:
-            hub.request_space_hardware(name, SpaceHardware(hardware))
     except HfHubHTTPError as error:
         status = error.response.status_code
-        cure = "run `hf auth login` with a token that may write there" if status in (401, 403) else "try again"
-        raise HubError(f"The hub refused {name} ({error.server_message or f'HTTP {status}'}): {cure}.") from error
+        said = error.server_message or f"HTTP {status}"
+        raise HubError(f"The hub refused {name} ({said}): {_cure(status, hardware)}.") from error
     except (httpx2.HTTPError, OfflineModeIsEnabled) as error:
         raise HubError("The hub cannot be reached: check the connection, and run this again.") from error
     return str(address)
+
+
+def _cure(status: int, hardware: str | None) -> str:
+    if status in (401, 403):
+        return "run `hf auth login` with a token that may write there"
+    if status == 402 and hardware == ZERO_GPU:
+        return "this account cannot have another ZeroGPU Space for free, so subscribe to PRO"
+    if status == 402:
+        return f"this hardware needs a paid plan, so subscribe, or ask for ZeroGPU with --hardware {ZERO_GPU}"
+    return "try again"

@@ -11,6 +11,7 @@ import torch
 from PIL import Image
 
 from core import Message, Request, Speed, Stopping, Thinking
+from core.disk_space import CACHE_RESERVE
 from core.engine.cache.disk import DiskCache
 from core.engine.cache.store import Store
 from core.engine.local import LocalEngine
@@ -203,3 +204,40 @@ def test_what_leaves_memory_spills_to_a_bounded_disk(home):
     assert store.get("a") is not None
     store.put("c", entry(), lasting=True)
     assert store.keys == {path.stem for path in home.iterdir()} == {"a", "c"}
+
+
+class SmallDisk:
+    """A disk with `spare` bytes beyond the reserve, less what lies in the folder."""
+
+    def __init__(self, folder, spare):
+        self.folder, self.spare = folder, spare
+
+    @property
+    def free(self):
+        return CACHE_RESERVE + self.spare - sum(path.stat().st_size for path in self.folder.glob("*"))
+
+
+def test_the_disk_cache_leaves_a_reserve(home, monkeypatch):
+    disk = SmallDisk(home, 2500)
+    monkeypatch.setattr(shutil, "disk_usage", lambda _: disk)
+    cache = DiskCache(home, 10**9)
+    for time, key in enumerate("abcde"):
+        cache.put(key, entry())
+        os.utime(home / f"{key}.state", (time, time))
+        assert disk.free >= CACHE_RESERVE
+    assert cache.keys == {path.stem for path in home.iterdir()} == {"d", "e"}
+    disk.spare = 0
+    cache.put("f", entry())
+    assert not list(home.iterdir())
+
+
+def test_an_idle_cache_gives_way_as_something_else_fills_the_disk(toy, home, monkeypatch):
+    disk = SmallDisk(home, 10**9)
+    monkeypatch.setattr(shutil, "disk_usage", lambda _: disk)
+    monkeypatch.setattr("core.engine.local.DISK_WATCH_SECONDS", 0.01)
+    with closing(Chat(toy, cache_memory=0)) as chat:
+        chat.read(user(RED))
+        assert list(home.iterdir())
+        disk.spare = -1
+        eventually(lambda: not list(home.iterdir()))
+        assert chat.read(user(RED))[1] == 1

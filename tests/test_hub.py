@@ -1,8 +1,10 @@
 """The hub's real layouts, and the first run's fallbacks."""
 
+import json
 import shutil
 from contextlib import closing
 from dataclasses import replace
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -18,7 +20,7 @@ from core.progress import silent
 from core.settings import ModelSettings
 from core.shelf.disk import in_folder, on_disk, resolved
 from core.shelf.downloads import fetch
-from tests.conftest import free_port, host_of
+from tests.conftest import eventually, free_port, host_of
 from tests.ggufs import rewrite
 from tests.hub import Handler, http_server
 from tests.scripted import FOREVER
@@ -309,10 +311,59 @@ def test_a_model_that_is_refused_does_not_stop_the_reply_under_way(scripted_host
     assert stream.result().answer == "Done."
 
 
-def test_weights_that_are_not_numbers_are_found_at_once_and_the_last_model_returns(host, tmp_path):
-    noise = [("output_norm.weight", np.full(256, np.nan, np.float32))]
-    path = rewrite(Q4_K_M, tmp_path / "a.gguf", keep=lambda name: name != "output_norm.weight", extra=noise)
-    host.load(name="demo")
-    host.load(name=str(path))
-    assert "its weights are damaged" in host.status.error
-    assert host.engine.stream(asking("Hello")).result().answer == "Hello! How can I help?"
+@pytest.fixture
+def noise(tmp_path):
+    """A model that passes every check, and fails only once it computes."""
+    norm = [("output_norm.weight", np.full(256, np.nan, np.float32))]
+    return str(rewrite(Q4_K_M, tmp_path / "a.gguf", keep=lambda name: name != "output_norm.weight", extra=norm))
+
+
+def test_a_model_that_fails_only_once_loaded_does_not_stop_the_reply_under_way(scripted_host, script, noise):
+    script.say(f"{FOREVER}Done.", pause=0.01)
+    stream = scripted_host.engine.stream(asking("Hello"))
+    scripted_host.load(name=noise)
+    assert "its weights are damaged" in scripted_host.status.error and not stream.done
+    stream.answer_now()
+    assert stream.result().answer == "Done."
+
+
+def test_without_room_for_both_a_switch_waits_for_the_reply_and_the_last_model_returns(
+    scripted_host, script, noise, monkeypatch
+):
+    monkeypatch.setattr("core.models.native.loading.fits_now", lambda *_: False)
+    script.say(f"{FOREVER}Done.", pause=0.01)
+    stream = scripted_host.engine.stream(asking("Hello"))
+    loader = scripted_host.load_in_background(name=noise)
+    eventually(lambda: "Waiting for the replies" in scripted_host.status.progress.stage)
+    stream.answer_now()
+    assert stream.result().answer == "Done."
+    loader.join()
+    assert "its weights are damaged" in scripted_host.status.error
+    assert scripted_host.engine.stream(asking("Hello")).result().answer == "Hello! How can I help?"
+
+
+@pytest.mark.parametrize(
+    ("name", "reason"),
+    [("a/embedder", "it is a BertModel"), ("a/listener", "no chat template"), ("a/gguf", "no chat template")],
+)
+def test_a_model_that_cannot_chat_is_refused_before_its_download(hub, tmp_path, name, reason):
+    for repository, architecture in (("a/embedder", "BertModel"), ("a/listener", "WhisperForConditionalGeneration")):
+        config = json.dumps({"architectures": [architecture]}).encode()
+        hub.add(repository, {"config.json": config, "model.safetensors": b"x"})
+    bert = rewrite(Q8_0, tmp_path / "a.gguf", {"general.architecture": "bert", "tokenizer.chat_template": ""})
+    hub.add("a/gguf", {"a.gguf": bert})
+    with pytest.raises(LoadError, match=f"cannot chat, since .*{reason}"):
+        fetch(name, ModelSettings(), silent, print)
+    with pytest.raises(LoadError, match=reason):
+        load_model(name, ModelSettings())
+    assert {file for file, _ in hub.downloads} <= {"config.json"}
+    fetch(name, ModelSettings(embedding_model=name), silent, print)
+    assert {file for file, _ in hub.downloads} - {"config.json"}
+
+
+def test_a_download_leaves_room_for_chats(hub, monkeypatch):
+    hub.add("a/toy", {"toy.gguf": Q8_0})
+    monkeypatch.setattr(shutil, "disk_usage", lambda _: SimpleNamespace(free=Q8_0.stat().st_size + 1))
+    with pytest.raises(LoadError, match="kept for chats"):
+        locate("a/toy")
+    assert not hub.downloads

@@ -56,10 +56,17 @@ def test_a_changed_model_or_a_cut_off_file_is_packed_again_and_old_files_go(kept
 
 def test_a_nearly_full_disk_keeps_nothing_and_gives_the_same_model(kept, monkeypatch, caplog):
     with monkeypatch.context() as patch:
-        patch.setattr(shutil, "disk_usage", lambda _: SimpleNamespace(free=packing.DISK_RESERVE))
+        patch.setattr(shutil, "disk_usage", lambda _: SimpleNamespace(free=packing.CACHE_RESERVE))
         unkept = logits(TOY / "model", pack=8)
     assert not kept() and "the disk is nearly full" in caplog.text
     assert np.array_equal(logits(TOY / "model", pack=8), unkept)
+
+
+def test_on_a_nearly_full_disk_other_models_packed_weights_give_way(kept, monkeypatch):
+    assert packs(TOY / "model", 4) and packs(TOY / "model", 8)
+    in_use = min(kept(), key=lambda path: path.stat().st_size)
+    monkeypatch.setattr(shutil, "disk_usage", lambda _: SimpleNamespace(free=packing.CACHE_RESERVE - 1))
+    assert not packs(TOY / "model", 4) and kept() == [in_use]
 
 
 @given(start=st.integers(0, 11), count=st.integers(1, 12), order=st.permutations(range(4)))

@@ -9,11 +9,14 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from core import LoadError, Message, Request, RequestError, Thinking
+from core.errors import ContextError
 from core.prompt.builder import PromptBuilder
+from core.prompt.chat import tidied
+from core.prompt.files import read_template
 from core.prompt.gguf_tokenizer import read_tokenizer
 from core.prompt.segments import Media
 from core.prompt.template import Template
-from core.prompt.tokenizer import Tokenizer
+from core.prompt.tokenizer import SLICE_CHARACTERS, Tokenizer
 from core.request import ToolUse
 from core.weights.gguf_file import read_gguf
 from tests.toy import MEDIA, TOY, user
@@ -200,3 +203,49 @@ def test_the_thinking_default_is_learnt_by_rendering(loaded):
     assert shy.template.switches_thinking
     assert not shy.build(Request([user("q")]), 100).opens_thinking
     assert shy.build(Request([user("q")], thinking=Thinking(enable_thinking=True)), 100).opens_thinking
+
+
+@pytest.mark.parametrize(
+    "said",
+    [
+        "Wrap it in <think> and </think> please.",
+        "End it with </think> and go on.",
+        "<think> and </think> are its tags.",
+        "Like this:\n<think>\nHm.\n</think>\nSee?",
+        "It ends so:\n```\n</think>\n```",
+    ],
+)
+def test_an_earlier_answer_that_quotes_think_tags_stays_whole(loaded, said):
+    request = Request([user("q"), Message("assistant", said), user("q")])
+    for template in (loaded.prompts.template, read_template("qwen3_5")):
+        prompt = replace(loaded.prompts, template=template).build(request, 4096)
+        assert f"assistant\n{said}<|im_end|>" in prompt.text
+        assert loaded.prompts.tokenizer.id_of("</think>") not in prompt.tokens
+
+
+@given(st.lists(st.sampled_from(["<think>", "</think>", "word", "\n", "```"]), max_size=8))
+def test_tags_between_spaces_never_cost_an_answer_its_words(words):
+    said = " ".join(words)
+    assert tidied([Message("assistant", said)])[0].text == said or said.strip() in ("<think>", "</think>")
+
+
+@pytest.mark.parametrize("opening", ["<think>\n", ""])
+def test_a_thought_that_comes_back_inline_is_split_off(opening):
+    (message,) = tidied([Message("assistant", f"{opening}Hm.\n</think>\n\nUse </think> here.")])
+    assert (message.reasoning, message.text) == ("Hm.", "Use </think> here.")
+
+
+@pytest.mark.parametrize("raw", [False, True])
+def test_a_megabyte_that_cannot_fit_is_refused_without_tokenising_it(loaded, monkeypatch, raw):
+    tokenizer, text, sizes = loaded.prompts.tokenizer, "Is a < b, or not? " * 55_000, []
+    encode = tokenizer.encode
+    monkeypatch.setattr(tokenizer, "encode", lambda text: sizes.append(len(text)) or encode(text))
+    with pytest.raises(ContextError, match="the context holds 32,768") as raised:
+        loaded.prompts.build(Request(raw=[text]) if raw else Request([user(text)]), 32_768)
+    assert max(sizes) <= SLICE_CHARACTERS and sum(sizes) < len(text) / 5 and raised.value.tokens > 32_768
+
+
+def test_a_long_text_that_just_fits_is_taken(loaded):
+    request = Request([user("Describe the picture. " * 5000)])
+    tokens = len(loaded.prompts.build(request, 10**6))
+    assert len(loaded.prompts.build(request, tokens + 1)) == tokens

@@ -1,4 +1,4 @@
-"""A stand-in for vLLM, SGLang and their like, and the real llama-server."""
+"""A stand-in for vLLM, SGLang, Ollama and their like, and the real llama-server."""
 
 import json
 import shutil
@@ -27,21 +27,33 @@ class Upstream:
     replies: list = field(default_factory=list)  # each is its deltas, or a status and a body
     bodies: list = field(default_factory=list)
     keys: set = field(default_factory=set)
+    models: list = field(default_factory=lambda: ["Qwen/Big", "small"])
+    routes: dict = field(default_factory=dict)  # beside /v1, with what each answers
+    switch: str | None = "chat_template_kwargs"  # the field that turns thinking off
     left: threading.Event = field(default_factory=threading.Event)
+
+    def thinks(own, body):
+        if own.switch == "reasoning_effort":
+            return body.get("reasoning_effort") != "none"
+        return body.get(own.switch, {}).get("enable_thinking", True)
 
     def handler(own):
         class UpstreamHandler(Handler):
             def do_GET(self):
                 own.keys.add(self.headers["Authorization"])
-                models = [
-                    {"id": name, "owned_by": own.owned_by, "max_model_len": 9000} for name in ("Qwen/Big", "small")
-                ]
-                self.send_json(*((200, {"data": models}) if self.path == "/v1/models" else (404, {})))
+                context = {} if own.routes else {"max_model_len": 9000}
+                models = [{"id": name, "owned_by": own.owned_by, **context} for name in own.models]
+                found = (own.routes | {"/v1/models": {"data": models}}).get(self.path)
+                self.send_json(200 if found else 404, found or {})
 
             def do_POST(self):
                 body = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
+                if self.path in own.routes:
+                    return self.send_json(200, own.routes[self.path])
+                if body["model"] not in own.models:
+                    return self.send_json(404, {"error": {"message": f"The model `{body['model']}` does not exist."}})
                 if not body.get("stream"):
-                    thinking = body.get("chat_template_kwargs", {}).get("enable_thinking", True)
+                    thinking = own.thinks(body)
                     choices = [{"message": own.first if thinking else {"content": "Hi"}}]
                     return self.send_json(200, {"choices": choices, "usage": {"prompt_tokens": 11 if thinking else 13}})
                 own.bodies.append(body)
@@ -68,6 +80,21 @@ class Upstream:
                     self.wfile.write(f"data: {json.dumps(value)}\n\n".encode())
 
         return UpstreamHandler
+
+
+def ollama(**more):
+    routes = {
+        "/api/ps": {"models": [{"name": "qwen3.5:4b", "context_length": 4096}]},
+        "/api/show": {"capabilities": ["completion", "thinking"]},
+    }
+    models = ["nomic-embed-text:latest", "qwen3.5:4b"]
+    return Upstream("library", models=models, routes=routes, switch="reasoning_effort", **more)
+
+
+def lm_studio(**more):
+    routes = {"/api/v0/models": {"data": [{"id": "qwen/qwen3.5-9b", "type": "vlm", "loaded_context_length": 8192}]}}
+    models, first = ["qwen/qwen3.5-9b"], {"reasoning_content": "Hm"}
+    return Upstream("organization_owner", first, models=models, routes=routes, switch="reasoning_effort", **more)
 
 
 def host_at(address, **settings):

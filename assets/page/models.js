@@ -10,7 +10,7 @@ const button = (text, name, action, subject, more) =>
   make("button", { className: "plain", textContent: text, ariaLabel: `${text} ${name}`, onclick: () => act(action, subject), ...more });
 const words = (title, ...lines) => make("div", {}, make("b", { textContent: title }), ...lines.map((line) => make("span", {}, line)));
 const use = (source, name) =>
-  activity.running === source ? make("span", { className: "running", textContent: "In use" }) : button("Use", name, "use", source);
+  shelf.running === source ? make("span", { className: "running", textContent: "In use" }) : button("Use", name, "use", source);
 
 function choice(offer) {
   const name = `${offer.name} ${offer.form}`;
@@ -38,7 +38,7 @@ function showDownloads() {
 }
 
 function showShelf() {
-  const found = ({ source, name, place, size }) => make("li", {}, words(name, `${bytes(size)} · ${place}`), use(source, name));
+  const found = ({ source, name, place, size }) => make("li", {}, words(name, size === null ? place : `${bytes(size)} · ${place}`), use(source, name));
   const folder = (path) => make("li", {}, make("span", { textContent: path }), button("Remove", path, "remove-folder", path, { className: "link" }));
   const sizes = Object.values(Object.groupBy(shelf.offers, (offer) => offer.name));
   part(".found").replaceChildren(...shelf.found.map(found));

@@ -14,6 +14,9 @@ from core.sampling.defaults import Defaults
 if TYPE_CHECKING:
     from core.prompt.tokenizer import Tokenizer
 
+STOPPING = "The server is stopping: send this again once it is back."
+SWITCHING = "The server is switching to another model: send this again in a moment."
+
 
 @dataclass(frozen=True)
 class ModelInfo:
@@ -55,7 +58,7 @@ class Engine(Protocol):
         """The tokens in its prompt. Past the context, it raises `ContextError`."""
 
     def text_tokens(self, text: str) -> int:
-        """What a text in a message takes."""
+        """What a text in a message takes. Counting may end once that is more than the context."""
 
     def preview(self, request: Request) -> Preview:
         """Its prompt, read back from the tokens and pixels that the model is fed."""
@@ -69,8 +72,8 @@ class Engine(Protocol):
     def forget(self, chat: str) -> None:
         """Erase what is cached for a chat, as soon as the step at hand is done."""
 
-    def close(self) -> None:
-        """Cancel every reply, and let go of the model."""
+    def close(self, reason: str = STOPPING) -> None:
+        """Interrupt every reply, and let go of the model."""
 
 
 class Wrapped:

@@ -11,7 +11,7 @@ import time
 from collections.abc import Iterator
 from dataclasses import replace
 
-from core.engine.base import Lender
+from core.engine.base import STOPPING, Lender
 from core.engine.cache.chats import cache_folder
 from core.engine.cache.disk import DiskCache
 from core.engine.cache.store import Store
@@ -56,9 +56,9 @@ class BorrowedEngine(Front):
     def forget(self, chat: str) -> None:
         """Nothing is cached."""
 
-    def close(self) -> None:
+    def close(self, reason: str = STOPPING) -> None:
         for stream in [stream for streams in list(self._calls.values()) for stream in streams]:
-            stream.cancel()
+            stream.interrupt(reason)
 
     def _follow(self, request: Request, prompt: Prompt, slot: int) -> None:
         streams = self._calls[slot]

@@ -92,23 +92,29 @@ class Capped(Wrapped):
         """Nothing of it goes to disk. Callers who share an address and have no cookie would share a cache too."""
         if len(request.attachments) > MOST_ATTACHMENTS:  # as with any full context, the page leaves out old turns
             raise ContextError(f"A public server takes {MOST_ATTACHMENTS} pictures, clips or scans: send fewer.")
-        most, lowered = self._shares.tokens, self._lowered(request.detail)
-        length, budget = request.stopping.max_tokens, request.thinking.reasoning_budget_tokens
-        notes = [
-            f"On this public server, a {name.partition('_')[0]} takes at most {own:,} tokens."
-            for name, own in lowered.items()
-        ]
+        most = self._shares.tokens
+        lowered = self._lowered(request.detail)
+        notes = []
+        if request.attachments:
+            for name, tokens in lowered.items():
+                notes.append(f"On this public server, a {name.partition('_')[0]} takes at most {tokens:,} tokens.")
+        length = request.stopping.max_tokens
         if length is not None and length > most:
             notes.append(f"On this public server, a reply takes at most {most:,} tokens.")
-        if budget is not None and not 0 <= budget <= most // 2:
-            notes.append(f"On this public server, a thought takes at most {most // 2:,} tokens.")
-        budget = budget if budget is not None and 0 <= budget <= most // 2 else most // 2
+        budget = request.thinking.reasoning_budget_tokens
+        if budget is None or not 0 <= budget <= most // 2:
+            request = replace(
+                request,
+                thinking=Thinking(reasoning_budget_tokens=most // 2).over(request.thinking),
+                budget_note=f"On this public server, a thought takes at most {most // 2:,} tokens, so it was closed.",
+            )
+        if "/" not in request.owner:
+            speed = Speed(cache_prompt=False).over(request.speed)
+            request = replace(request, speed=speed, implied=request.implied | {"cache_prompt"})
         return replace(
             request,
             stopping=Stopping(max_tokens=most if length is None else min(length, most)).over(request.stopping),
-            thinking=Thinking(reasoning_budget_tokens=budget).over(request.thinking),
             detail=request.detail.model_copy(update=lowered),
-            speed=request.speed if "/" in request.owner else Speed(cache_prompt=False).over(request.speed),
             temporary=True,
             notes=(*request.notes, *notes),
         )

@@ -7,7 +7,6 @@ from core.engine.base import Engine
 from core.engine.fitting import room_in
 from core.errors import ContextError
 from core.media.documents import parts_of
-from core.prompt.segments import MAX_CHARACTERS_PER_TOKEN
 from core.request import Detail
 
 
@@ -23,7 +22,7 @@ def cost_of(engine: Engine, attachment: Attachment, detail: Detail) -> Cost:
     tokens, seen, context = 0, "", engine.info.context
     for part in parts_of(attachment):
         if isinstance(part, str):
-            tokens += engine.text_tokens(part[: context * MAX_CHARACTERS_PER_TOKEN])
+            tokens += engine.text_tokens(part)
         else:
             sight = engine.sight(part, detail)
             frames = len({time for shot in sight.shots for time in shot.times})

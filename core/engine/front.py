@@ -57,7 +57,7 @@ class Front(ABC):
         return len(self._intake.prompt(request))
 
     def text_tokens(self, text: str) -> int:
-        return len(self.tokenizer.encode(self.tokenizer.shield(text)))
+        return self.tokenizer.count(self.tokenizer.shield(text), most=self.info.context)
 
     def preview(self, request: Request) -> Preview:
         return self._loaded.prompts.preview(self._intake.prompt(request))

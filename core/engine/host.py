@@ -5,11 +5,12 @@ PyTorch is imported only once loading begins, so that the page need not wait for
 
 import contextlib
 import threading
+import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 
-from core.engine.base import Engine, Lender, ModelInfo
+from core.engine.base import STOPPING, SWITCHING, Engine, Lender, ModelInfo
 from core.engine.cache.chats import erase_files
 from core.engine.relevance import ChatEmbedder, ChatRanker, Embedder, Ranker
 from core.errors import HubError, LoadError, MullError, UnavailableError
@@ -27,6 +28,8 @@ FALLBACKS = (STAND_IN, SMALLER_STAND_IN, "demo")
 THINKER, THINKER_DOWNLOAD_BYTES = "HuggingFaceTB/SmolLM3-3B", 6_170_000_000  # on offer, as the stand-in does not think
 PACKED_BITS = {STAND_IN: 8, SMALLER_STAND_IN: 8, THINKER: 4}  # on a CPU, unless --model names them
 DEMO_NOTE = "The demo model is a toy that knows only its examples."
+NO_MODEL = "The server could not load its model."
+WAIT_SECONDS = 0.1  # between looks at the replies that a switch waits for
 _FOR_ONE_MODEL: dict[str, object] = {"mmproj": None, "template": None, "lora": [], "remote_key": None}
 
 
@@ -51,6 +54,15 @@ class Status:
         stand_in = [f"Running {self.model.name} in place of {self.fallback}"] if self.fallback else []
         return [*stand_in, *([DEMO_NOTE] if self.model.name == "demo" else []), *self.model.notes]
 
+    def for_visitors(self) -> "Status":
+        """Without the paths, addresses and flags, which only whoever started Mull should see or can use."""
+        return Status(
+            model=replace(self.model, notes=(), files=()) if self.model else None,
+            progress=Progress("Loading the model", self.progress.fraction) if self.progress else None,
+            error=NO_MODEL if self.error and not self.model else None,
+            fallback="the model that was wanted." if self.fallback else None,
+        )
+
 
 class _Superseded(BaseException):
     """Ends a load that is no longer wanted, through whatever handles failures on its way."""
@@ -63,6 +75,7 @@ class Host:
         """What a server puts around whichever engine runs."""
         self.status = Status(progress=Progress("Starting"))
         self._engine: Engine | None = None
+        self._stopping = False
         self._embedder: Embedder | None = None
         self._ranker: Ranker | None = None
         self._loading, self._latest = threading.Lock(), object()
@@ -71,9 +84,13 @@ class Host:
 
     @property
     def engine(self) -> Engine:
-        if self._engine is None:
-            raise UnavailableError(self.status.error or "Loading model")
-        return self.wrap(self._engine)
+        if engine := self._engine:
+            return self.wrap(engine)
+        if self._stopping:
+            raise UnavailableError(STOPPING)
+        if error := self.status.error:
+            raise UnavailableError(NO_MODEL, advice=error)
+        raise UnavailableError("Loading model")
 
     def embedder(self, owner: str) -> Embedder:
         """The model named for it, or else the chat model."""
@@ -105,6 +122,7 @@ class Host:
 
     def _load_to_be(self, report: Report, name: str | None, remember: bool) -> Callable[[], None]:
         self._latest = ticket = object()
+        self._stopping = False
         self.try_again = partial(self.load_in_background, silent, name, remember=remember)
         stage = "Waiting for the step that the last load is at" if self._loading.locked() else "Starting"
         self.status = replace(self.status, progress=Progress(stage), error=None)
@@ -152,10 +170,14 @@ class Host:
             engine.forget(chat)
 
     def close(self) -> None:
+        self._stopping = True
+        self._close_engine(STOPPING)
+
+    def _close_engine(self, reason: str) -> None:
         engine, self._engine = self._engine, None
         self.status = replace(self.status, model=None)
         if engine:
-            engine.close()
+            engine.close(reason)
 
     def _switch(self, name: str | None, report: Report) -> str | None:
         """Why it failed, if it did."""
@@ -167,7 +189,7 @@ class Host:
             if not isinstance(error, MullError):
                 log.debug("Loading failed", exc_info=error)
                 error = LoadError(f"The model could not be loaded ({error!r}): check its files.")
-            reason = str(error)
+            reason = error.with_advice
         else:
             return None
         if before.source and not self._engine:
@@ -203,39 +225,51 @@ class Host:
                 reason = reason or f"{'Qwen3.5' if default else 'the model chosen last'}. {error}"
 
     def _start(self, name: str, report: Report, fallback: str | None) -> None:
-        """The model that runs goes on answering until the new one has passed its checks and needs the memory."""
+        """The model that runs goes on answering until the new one has answered too, unless both do not fit."""
         settings = self.settings_for(name)
         if name.lower().startswith(("http://", "https://")) and without_link(name) == name:
             from core.engine.remote.engine import RemoteEngine
 
             report(Progress("Asking the model's server what it runs"))
-            engine: Engine = RemoteEngine(name, settings)
+            engine: Engine = RemoteEngine(name, settings, self._show_model)
         else:
             engine = self._local(name, settings, report)
-        if self._engine:
-            self._put_away()
-        self._engine = engine
+        last, self._engine = self._engine, engine
         self.status = Status(engine.info, self.status.progress, fallback=fallback, source=name)
+        if last:
+            last.close(SWITCHING)
+            del last
+            _release_memory()
+
+    def _show_model(self) -> None:
+        """A server behind Mull has changed its model."""
+        if engine := self._engine:
+            self.status = replace(self.status, model=engine.info)
 
     def _local(self, name: str, settings: ModelSettings, report: Report) -> Engine:
         from core.engine.borrowed import BorrowedEngine
         from core.engine.local import LocalEngine
         from core.models.loading import load_model
-        from core.models.placement import release_memory
 
         def make_room() -> None:
+            """The new model may yet fail, so the replies under way are not given up for it."""
+            under_way = self._engine.under_way if isinstance(self._engine, LocalEngine) else []
+            while not all(stream.done for stream in under_way):
+                report(Progress("Waiting for the replies under way, since both models do not fit in memory"))
+                time.sleep(WAIT_SECONDS)
             report(Progress("Putting the last model away"))
-            self._put_away()
+            self._close_engine(SWITCHING)
+            _release_memory()
 
         loaded = load_model(name, settings, report, make_room if self._engine else None)
         report(Progress("Warming up"))
         if self.lender:
             return BorrowedEngine(loaded, self.lender)
-        release_memory()  # what loading needed only for a while
+        _release_memory()  # what loading needed only for a while
         return LocalEngine(loaded, settings)
 
-    def _put_away(self) -> None:
-        from core.models.placement import release_memory
 
-        self.close()
-        release_memory()
+def _release_memory() -> None:
+    from core.models.placement import release_memory
+
+    release_memory()

@@ -100,16 +100,17 @@ class Intake:
         """One for each adapter."""
         names = self._loaded.adapters.names if self._loaded.adapters else ()
         scales = dict.fromkeys(names, 0.0)
+        cure = f"use one of {', '.join(names)}" if names else "leave it out"
+        advice = "Adapters are added with --lora."
         if setup.adapter_name:
             if setup.adapter_name not in names:
-                cure = f"use one of {', '.join(names)}" if names else "start Mull with --lora"
-                raise SettingError("adapter_name", f"there is no adapter {setup.adapter_name!r}: {cure}.")
+                problem = f"there is no adapter {setup.adapter_name!r}: {cure}."
+                raise SettingError("adapter_name", problem, advice=advice)
             scales[setup.adapter_name] = 1.0
         for share in setup.lora or ():
             if share.id >= len(names):
-                raise SettingError(
-                    "lora", f"there is no adapter {share.id}: Mull was started with {len(names)} as --lora."
-                )
+                problem = f"there is no adapter {share.id}: this server has {len(names)}, numbered from 0."
+                raise SettingError("lora", problem, advice=advice)
             scales[names[share.id]] = share.scale
         return tuple(scales.values())
 

@@ -14,6 +14,7 @@ from core.errors import MullError, timed_out
 from core.events import Event, Finished, Timings, Usage
 from core.models.base import Model, Output, Run
 from core.progress import Progress
+from core.sampling.budget import SPENT
 
 
 class Job:
@@ -123,7 +124,8 @@ class Job:
             )
             looking = None if self.reading else self._reading.looking_seconds
             timings = Timings(first - self._arrived, first - self._started, now - first, self._making, looking)
-            notes = (*self._notes, *writer.budget.notes)
+            spent = self._brief.request.budget_note or SPENT
+            notes = (*self._notes, *(spent if note == SPENT else note for note in writer.budget.notes))
             stream.put(
                 Finished(writer.reason, usage, timings, notes, writer.stop, self._measures.result, writer.sampling)
             )

@@ -2,9 +2,12 @@
 
 import threading
 from concurrent.futures import Future
+from contextlib import AbstractContextManager, nullcontext
 
+import numba
 import torch
 
+from core.engine.base import STOPPING
 from core.engine.cache.chats import cache_folder, ending, erase_files
 from core.engine.cache.disk import DiskCache
 from core.engine.cache.store import Store
@@ -18,26 +21,35 @@ from core.request import Request
 from core.settings import ModelSettings
 
 QUIET_SECONDS = 1.0  # with no request for this long, snapshots go to disk
+DISK_WATCH_SECONDS = 5.0  # between looks at how full the disk is
+_KERNELS = threading.Lock()
 
 
 class LocalEngine(Front):
     def __init__(self, loaded: LoadedModel, settings: ModelSettings) -> None:
         """Returns once the model is warm."""
-        self._store = Store(settings.cache_memory * 10**6, DiskCache(cache_folder(), settings.cache_disk * 10**6))
+        self._disk = DiskCache(cache_folder(), settings.cache_disk * 10**6)
+        self._store = Store(settings.cache_memory * 10**6, self._disk)
         super().__init__(loaded, self._store)
         self._scheduler = Scheduler(self._pace)
-        self._changed, self._closed = threading.Condition(), False
+        self._changed = threading.Condition()
+        self._closed = ""  # why
         self._forgotten: list[str] = []
         warm: Future[None] = Future()
         self._thread = threading.Thread(target=self._drive, args=(settings.threads, warm), name="engine", daemon=True)
         self._thread.start()
         warm.result()
 
+    @property
+    def under_way(self) -> list[Stream]:
+        """The replies that wait or are being written."""
+        return [stream for job in self._scheduler.jobs for stream in job.streams]
+
     def streams(self, request: Request) -> list[Stream]:
         job = self._intake.job(request)
         with self._changed:
             if self._closed:
-                raise UnavailableError("The model is being put away: send the message again in a moment.")
+                raise UnavailableError(self._closed)
             self._scheduler.add(job)
             self._changed.notify()
         return job.streams
@@ -47,18 +59,18 @@ class LocalEngine(Front):
             self._forgotten += [chat] if chat else []
             self._changed.notify()
 
-    def close(self) -> None:
+    def close(self, reason: str = STOPPING) -> None:
         with self._changed:
-            self._closed = True
-            for stream in (stream for job in self._scheduler.jobs for stream in job.streams):
-                stream.cancel()
+            self._closed = reason
+            for stream in self.under_way:
+                stream.interrupt(reason)
             self._changed.notify()
         self._thread.join()
 
     def _drive(self, threads: int | None, warm: Future[None]) -> None:
         try:
             use_threads(threads)
-            with torch.inference_mode():
+            with _turn_at_kernels(), torch.inference_mode():
                 self._loaded.model.warm_up()
         except Exception as error:
             warm.set_exception(error)
@@ -69,14 +81,21 @@ class LocalEngine(Front):
             with self._changed:
                 self._changed.wait_for(
                     lambda: self._closed or self._scheduler.busy or self._forgotten,
-                    patience if self._store.unwritten else None,
+                    patience if self._store.unwritten else DISK_WATCH_SECONDS,
                 )
+            self._disk.give_way(every=DISK_WATCH_SECONDS)
             if self._forgotten:
                 self._store.forget(ending(chat := self._forgotten.pop()))
                 erase_files(chat)
             elif self._scheduler.busy:
-                self._scheduler.step()
+                with _turn_at_kernels():
+                    self._scheduler.step()
                 patience = QUIET_SECONDS
             elif self._store.unwritten:
                 self._store.write_one()
                 patience = 0
+
+
+def _turn_at_kernels() -> AbstractContextManager[object]:
+    """A new model warms up while the last one answers. Numba's own threads, used without OpenMP, cannot serve both."""
+    return _KERNELS if numba.threading_layer() == "workqueue" else nullcontext()

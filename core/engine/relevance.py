@@ -10,7 +10,6 @@ import numpy as np
 
 from core.engine.base import Engine
 from core.engine.stream import Reply, Stream
-from core.errors import UnavailableError
 from core.request import Message, Pooling, RawPrompt, Request, Returns, Speed, Stopping, Thinking
 
 JUDGING = "Say whether the document helps to answer the query. Answer only yes or no."
@@ -53,8 +52,8 @@ class _ChatModel:
 
 
 def _whole(stream: Stream) -> Reply:
-    if (reply := stream.result()).finished.reason == "cancelled":
-        raise UnavailableError("The model is being put away: send the request again in a moment.")
+    reply = stream.result()
+    stream.check_whole()
     return reply
 
 

@@ -8,7 +8,7 @@ from collections.abc import AsyncIterator, Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Self
 
-from core.errors import MullError, SettingError
+from core.errors import MullError, SettingError, UnavailableError
 from core.events import Answer, Event, Finished, Reasoning, Token, ToolCall
 from core.request import Request
 
@@ -33,8 +33,10 @@ class Stream:
         self.events: list[Event] = []
         self.error: MullError | None = None
         self.done = self.cancelled = self.hurried = False
+        self.interruption = ""  # why the server cancelled it, if it did
         self._lock = threading.Lock()
-        self._thought: list[float] = []  # when it began, and when it ended
+        self._thought_began: float | None = None
+        self._thought_ended: float | None = None
         self._waiting: dict[Callable[[], object], float] = {}
         self._at_end: list[Callable[[Stream], object]] = []
 
@@ -42,31 +44,45 @@ class Stream:
         """End the work at its next step. What was written stays, and `Finished` follows."""
         self.cancelled = True
 
+    def interrupt(self, reason: str) -> None:
+        """Cancel it for a reason of the server's, which its caller did not ask for."""
+        self.interruption = reason
+        self.cancel()
+
+    def check_whole(self) -> None:
+        """For a caller that has no use for part of a reply: raise if the server cut this one off."""
+        last = self.events[-1] if self.events else None
+        if self.interruption and isinstance(last, Finished) and last.reason == "cancelled":
+            raise UnavailableError(self.interruption)
+
     def answer_now(self) -> None:
         """Close the thought, and go on to the answer."""
         self.hurried = True
 
     @property
     def thinking(self) -> bool:
-        return len(self._thought) == 1
+        return self._thought_began is not None and self._thought_ended is None
 
     @property
     def thought_seconds(self) -> float:
-        began, ended, *_ = *self._thought, *[time.monotonic()] * 2
-        return ended - began
+        if self._thought_began is None:
+            return 0.0
+        return (self._thought_ended or time.monotonic()) - self._thought_began
 
     def put(self, event: Event) -> None:
         with self._lock:
-            turns = not isinstance(event, Token) and isinstance(event, Reasoning) != self.thinking
-            if turns and len(self._thought) < 2:
-                self._thought.append(time.monotonic())
+            if isinstance(event, Reasoning):
+                self._thought_began = self._thought_began or time.monotonic()
+            elif self.thinking and not isinstance(event, Token):
+                self._thought_ended = time.monotonic()
             self.events.append(event)
             self.done = isinstance(event, Finished)
             self._wake()
 
     def fail(self, error: MullError) -> None:
         with self._lock:
-            self._thought += [time.monotonic()] * self.thinking
+            if self.thinking:
+                self._thought_ended = time.monotonic()
             self.error, self.done = error, True
             self._wake()
 

@@ -48,7 +48,9 @@ class TorchBackend:
         for part, target in zip(parts, weight.split(rows), strict=True):
             for start, stop in part.spans():
                 target[start:stop] = torch.from_numpy(part.floats(start, stop))
-        return DenseMatrix(weight, None if bias is None else bias.to(weight))
+        if bias is not None:  # `bias.to(weight)` would move it to the CPU under ZeroGPU's emulation of a GPU
+            bias = bias.to(self.device, self.dtype)
+        return DenseMatrix(weight, bias)
 
     def bulk_matrix(self, stored: Stored, bias: Tensor | None) -> DenseMatrix:
         return self.matrix(stored, bias=bias)

@@ -8,6 +8,7 @@ import torch
 from core.errors import LoadError, NotNativeError
 from core.kernels.cpu.precompile import start_compiling
 from core.models.base import LoadedModel
+from core.models.chatting import check_chats
 from core.models.families import family_of
 from core.models.locate import Expected, ModelFiles, locate
 from core.models.memory import shortage
@@ -27,7 +28,7 @@ DEMO_SAMPLING, DEMO_DETAIL = Sampling(temperature=0, presence_penalty=0), Detail
 def load_model(
     name: str, settings: ModelSettings, report: Report = silent, make_room: Callable[[], None] | None = None
 ) -> LoadedModel:
-    """`make_room` puts the model in use away. It is called as late as can be, and not if the new one is refused."""
+    """`make_room` puts the model in use away. It is called after every check, and only if both do not fit."""
 
     def refuse_oversized(expected: Expected) -> None:
         if reason := shortage(expected, settings):
@@ -39,7 +40,7 @@ def load_model(
         tasks = read_tasks(settings.tasks) if settings.tasks else {}  # small files first: a slip shows before the wait
         extras = read_template(settings.template).extras if settings.template else Extras()
         adapters = read_adapters(settings.lora)
-        files = locate(name, settings.mmproj, report, refuse_oversized)
+        files = locate(name, settings.mmproj, report, refuse_oversized, vet=None if settings.template else check_chats)
         report(Progress(f"Loading {files.name}"))
         loaded = _load(files, settings, adapters, report, make_room)
     except (MemoryError, torch.OutOfMemoryError) as error:

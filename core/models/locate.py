@@ -22,7 +22,7 @@ from core.weights.mmproj import Projector, checked_mmproj, doubts, find_mmproj, 
 from core.weights.names import HUB_NAME, without_link
 from core.weights.stored import Stored
 
-WORTH_A_LOOK = 500_000_000  # bytes of a download, from which its headers are read ahead
+WORTH_A_LOOK = 500_000_000  # bytes of a download, from which its memory is worked out ahead
 GGUF_HEADER_BYTES, SAFETENSORS_HEADER_BYTES = 24_000_000, 1_000_000  # a GGUF's holds the vocabulary
 _UNREADABLE = (httpx2.HTTPError, LoadError, ValueError, OverflowError, KeyError, TypeError, AttributeError)
 
@@ -37,6 +37,8 @@ class Expected:
 
 
 BeforeDownload = Callable[[Expected], None]
+Vet = Callable[[str, Folder | GgufFile], None]
+"""Is shown a hub model's name and settings before its weights are fetched, and may raise to stop that."""
 
 
 @dataclass(frozen=True)
@@ -54,7 +56,11 @@ class ModelFiles:
 
 
 def locate(
-    model: str, mmproj: Path | None = None, report: Report = silent, before_download: BeforeDownload | None = None
+    model: str,
+    mmproj: Path | None = None,
+    report: Report = silent,
+    before_download: BeforeDownload | None = None,
+    vet: Vet | None = None,
 ) -> ModelFiles:
     """Find a folder, a file, a repository on the hub (which is downloaded) or `demo`."""
     if model == "demo":
@@ -67,11 +73,11 @@ def locate(
     if not named or named["repository"].lower().endswith((".gguf", ".safetensors")):
         raise LoadError(f"There is no file or folder {model}: give a path, owner/name, owner/name:Q4_K_M or demo.")
     try:
-        return _from_hub(Repository.on_hub(named["repository"], report), named["tag"], mmproj, before_download)
+        return _from_hub(Repository.on_hub(named["repository"], report), named["tag"], mmproj, before_download, vet)
     except HubError:
         for earlier in Repository.on_disk(named["repository"], report):
             with contextlib.suppress(LoadError):
-                return _from_hub(earlier, named["tag"], mmproj, None)
+                return _from_hub(earlier, named["tag"], mmproj, None, vet)
         raise
 
 
@@ -126,28 +132,44 @@ def _from_gguf(model: GgufFile, mmproj: Path | None) -> ModelFiles:
 
 
 def _from_hub(
-    repository: Repository, tag: str | None, mmproj: Path | None, before_download: BeforeDownload | None
+    repository: Repository,
+    tag: str | None,
+    mmproj: Path | None,
+    before_download: BeforeDownload | None,
+    vet: Vet | None,
 ) -> ModelFiles:
-    name, folder = repository.name.split("/")[1], None
+    name = repository.name.split("/")[1]
 
-    def preview(missing: Sequence[RemoteFile]) -> None:
-        if before_download and sum(file.size for file in missing) >= WORTH_A_LOOK:
-            expected = _expected_folder(name, folder, missing) if folder else _expected_gguf(name, missing)
-            if expected:
-                before_download(expected)
+    def preview_shards(missing: Sequence[RemoteFile]) -> None:
+        if before_download and _worth_a_look(missing) and (expected := _expected_folder(name, folder, missing)):
+            before_download(expected)
+
+    def preview_parts(missing: Sequence[RemoteFile]) -> None:
+        headers = _headers(missing) if vet or before_download else []
+        # Only a split's first part has the settings, and that may be here already.
+        if vet and headers and role_of(headers[0]) == "model":
+            vet(name, headers[0])
+        if before_download and headers and _worth_a_look(missing):
+            before_download(_expected_gguf(name, headers))
 
     if tag is None and repository.has_safetensors():
         folder = repository.fetch_settings()
-        repository.fetch_weights(folder, preview)
+        if vet:
+            vet(name, folder)
+        repository.fetch_weights(folder, preview_shards)
         files = _from_folder(name, folder, mmproj)
     else:
-        model = _as_model(repository.fetch(repository.gguf_parts(tag), preview)[0])
+        model = _as_model(repository.fetch(repository.gguf_parts(tag), preview_parts)[0])
         if mmproj is None and (projector := _projector(model)):
             fetched = (read_gguf(repository.fetch([name])[0]) for name in repository.mmproj_names())
             mmproj = next((file.path for file in fetched if not mismatch(model, file, projector)), None)
         files = _from_gguf(model, mmproj)
     repository.remember()
     return files
+
+
+def _worth_a_look(missing: Sequence[RemoteFile]) -> bool:
+    return sum(file.size for file in missing) >= WORTH_A_LOOK
 
 
 def _expected_folder(name: str, folder: Folder, shards: Sequence[RemoteFile]) -> Expected | None:
@@ -161,12 +183,16 @@ def _expected_folder(name: str, folder: Folder, shards: Sequence[RemoteFile]) ->
     return Expected(name, tensors, native=family_of(folder) is not None)
 
 
-def _expected_gguf(name: str, parts: Sequence[RemoteFile]) -> Expected | None:
+def _headers(parts: Sequence[RemoteFile]) -> list[GgufFile]:
+    """None of them if one cannot be read ahead."""
     try:
-        headers = [read_header(Path(part.name), part.start(GGUF_HEADER_BYTES), part.size) for part in parts]
+        return [read_header(Path(part.name), part.start(GGUF_HEADER_BYTES), part.size) for part in parts]
     except _UNREADABLE:
-        return None
+        return []
+
+
+def _expected_gguf(name: str, headers: Sequence[GgufFile]) -> Expected:
     tensors = {key: tensor for header in headers for key, tensor in header.tensors.items()}
-    first = headers[0]  # only a split's first part has the settings, and that may be here already
+    first = headers[0]
     native = not first.architecture or (family_of(first) is not None and scheme_name(first) in SCHEMES)
     return Expected(name, tensors, native)

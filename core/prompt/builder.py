@@ -14,7 +14,7 @@ from cachetools import LRUCache, cachedmethod
 
 from core.attachment import Attachment
 from core.errors import ContextError, MediaError, RequestError, SettingError
-from core.prompt.chat import Chat, ChatTemplate, Parts, check_answerable, is_question
+from core.prompt.chat import Chat, ChatTemplate, Parts, check_answerable, holds_thought, is_question
 from core.prompt.segments import (
     MAX_CHARACTERS_PER_TOKEN,
     Eyes,
@@ -27,7 +27,7 @@ from core.prompt.segments import (
     ThoughtState,
     View,
 )
-from core.prompt.tokenizer import MARK, Tokenizer, cleaned
+from core.prompt.tokenizer import MARK, SLICE_CHARACTERS, Tokenizer, cleaned
 from core.reply.format import COMMON_FORMAT, ReplyFormat
 from core.reply.reasoning import split_reasoning
 from core.request import Detail, Message, RawPrompt, Request, Thinking
@@ -105,8 +105,8 @@ class PromptBuilder:
     def _task(self, request: Request) -> str:
         name = request.setup.task_id
         if name is not None and str(name) not in self.tasks:
-            cure = f"use one of {', '.join(self.tasks)}" if self.tasks else "start Mull with --tasks"
-            raise SettingError("task_id", f"there is no task {name!r}: {cure}.")
+            cure = f"use one of {', '.join(self.tasks)}" if self.tasks else "leave it out"
+            raise SettingError("task_id", f"there is no task {name!r}: {cure}.", advice="Tasks are added with --tasks.")
         return "" if name is None else self.tasks[str(name)]
 
     def _trimmed(self, request: Request, context: int) -> tuple[Request, list[str]]:
@@ -137,7 +137,7 @@ class PromptBuilder:
         attachments = [*extras.attachments, *(attachment for message in messages for attachment in message.attachments)]
         views = self._views(attachments, request, context)
         text = self._rendered(request, lambda attachment: views[attachment].parts)
-        _check_length(len(text), context)  # now with the tools
+        self._check_may_fit(text, context)  # now with the tools
         segments = [Text(extras.opening_ids), *self._segments(text, [views[item] for item in attachments])]
         latest = [message.attachments for message in messages if message.role != "system"][-1]
         notes = dict.fromkeys(note for attachment in latest for note in views[attachment].notes)
@@ -161,6 +161,14 @@ class PromptBuilder:
             preamble=self._tokens_before_question(text, Request(thinking=request.thinking)),
             instructions=self._tokens_before_question(text, instructed) if systems or request.tools else 0,
         )
+
+    def _check_may_fit(self, text: str, context: int) -> None:
+        """Refuse a long text that cannot fit, before the memory is spent to tokenise it whole."""
+        _check_length(len(text), context)
+        if len(text) > max(SLICE_CHARACTERS, context):
+            tokens = self.tokenizer.count(text, most=(too_many := context + context // 8))
+            if tokens > too_many:  # by more than a count in slices can be off
+                raise _too_long(f"{len(text):,} characters", context, tokens)
 
     def _tokens_before_question(self, text: str, opening: Request) -> int:
         """How many tokens of the text stand in any chat that opens so, whatever is then asked."""
@@ -197,7 +205,7 @@ class PromptBuilder:
         """The start of the reply, as the caller wrote it. Without an answer, its thought is left open."""
         shield, reply_format = self.tokenizer.shield, self.reply_format
         thought, answer = begun.reasoning or "", begun.text
-        if begun.reasoning is None and answer.lstrip().startswith(reply_format.thought_start):
+        if begun.reasoning is None and holds_thought(answer, reply_format):
             thought, answer = split_reasoning(answer, reply_format)
         if state == "closed" or (state == "expected" and not thought):
             return shield(answer)
@@ -212,6 +220,7 @@ class PromptBuilder:
     def _from_raw(self, raw: RawPrompt, request: Request, context: int) -> Prompt:
         task = self._task(request)
         _check_length(sum(len(part) if isinstance(part, str) else 1 for part in raw), context)
+        self._check_may_fit("".join(part for part in raw if isinstance(part, str)), context)
         self.tokenizer.check("prompt", (part for part in raw if isinstance(part, int)))
         views = self._views([part for part in raw if isinstance(part, Attachment)], request, context)
         segments: list[Segment] = []
@@ -253,8 +262,8 @@ class PromptBuilder:
     def _eyes_for(self, attachment: Attachment) -> Eyes[Any]:
         if self.eyes is None:
             raise MediaError(
-                f"This model has no vision weights, so it cannot see {attachment.name}: "
-                "leave it out, or choose a vision model (a GGUF needs its mmproj)."
+                f"This model has no vision weights, so it cannot see {attachment.name}: leave it out.",
+                advice="Or choose a vision model (a GGUF needs its mmproj).",
             )
         return self.eyes
 
@@ -290,7 +299,8 @@ def _check_length(characters: int, context: int) -> None:
 def _too_long(size: str, context: int, tokens: int | None = None) -> ContextError:
     return ContextError(
         f"The prompt has {size}, and the context holds {context:,} tokens with the reply: "
-        "shorten it, start a new chat, or raise --context.",
+        "shorten it, or start a new chat.",
         tokens,
         context,
+        advice="Or raise --context.",
     )

@@ -10,7 +10,7 @@ from pydantic import BaseModel, Field, StrictBool, StrictInt
 from core.attachment import Attachment
 from core.errors import RequestError, SettingError
 from core.media.urls import UrlReader
-from core.prompt.chat import Chat, Extras
+from core.prompt.chat import Chat, Extras, holds_thought
 from core.request import Message
 
 FUNCTIONS = "{function_string}"
@@ -131,7 +131,7 @@ def _turn(chat: Chat, message: Message, strip: bool) -> _Turn:
     if message.role != "assistant":
         return _Turn(message.role, parts)
     reply_format = chat.reply_format
-    if isinstance(message.content, str) and message.reasoning is None:  # its tags are real ones
+    if isinstance(message.content, str) and message.reasoning is None and holds_thought(message.content, reply_format):
         text = chat.shield(_answer(chat, message.content) if strip else message.content)
         for tag in (reply_format.thought_start, reply_format.thought_end):
             text = text.replace(chat.shield(tag), tag, 1)

@@ -5,11 +5,11 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 from core.errors import UnsupportedError
-from core.prompt.segments import MAX_CHARACTERS_PER_TOKEN
 
 if TYPE_CHECKING:
     from core.prompt.tokenizer import Tokenizer
 
+REACH = 8  # characters that are read for each token of room: twice what code takes
 _NEEDED = ("<|fim_prefix|>", "<|fim_suffix|>", "<|fim_middle|>")
 _PAD, _PROJECT, _FILE = "<|fim_pad|>", "<|repo_name|>", "<|file_sep|>"
 
@@ -25,7 +25,7 @@ class Infill:
         before, after, middle = (tokenizer.id_of(token) for token in _NEEDED)
         if before is None or after is None or middle is None:
             raise UnsupportedError(f"This model has no {_NEEDED[0]} tokens, so it cannot fill in: choose another.")
-        reach, plain = room * MAX_CHARACTERS_PER_TOKEN, tokenizer.shield
+        reach, plain = room * REACH, tokenizer.shield
         project = tokenizer.encode(f"{_PROJECT}myproject\n") if tokenizer.id_of(_PROJECT) is not None else []
         separator = _FILE if tokenizer.id_of(_FILE) is not None else "\n\n"
         this_file = tokenizer.encode(f"{_FILE}filename\n") if separator == _FILE else []

@@ -16,6 +16,7 @@ from core.errors import SettingError
 from core.reply.format import COMMON_FORMAT, ReplyFormat
 
 MARK = "\ufdd0"  # a noncharacter, which Unicode sets aside for a program's own use
+SLICE_CHARACTERS = 32_768  # of a long text that is counted; tokenising takes some 200 bytes for each
 _NOT_TEXT = re.compile(f"[{MARK}\ud800-\udfff]")
 _SURROGATE = re.compile("[\ud800-\udfff]")
 _BYTE_OF = {character: byte for byte, character in bytes_to_unicode().items()}
@@ -52,6 +53,18 @@ class Tokenizer:
     def encode(self, text: str) -> list[int]:
         """Control tokens count as such unless they were shielded. Nothing is added at either end."""
         return list(self._backend.encode_batch_fast([_SURROGATE.sub("\ufffd", text)], add_special_tokens=False)[0].ids)
+
+    def count(self, text: str, *, most: int) -> int:
+        """The tokens in a text, counted only until there are more than `most`.
+
+        A long text is taken a slice at a time, and each cut may add a token or two.
+        """
+        tokens = 0
+        for start in range(0, len(text), SLICE_CHARACTERS):
+            tokens += len(self.encode(text[start : start + SLICE_CHARACTERS]))
+            if tokens > most:
+                break
+        return tokens
 
     def decode(self, tokens: Sequence[int]) -> str:
         """Control tokens are spelt out."""

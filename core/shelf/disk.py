@@ -20,7 +20,6 @@ from core.weights.mmproj import ggufs_in
 from core.weights.names import without_link
 
 DEPTH, MOST_FOLDERS = 4, 5000
-_CHAT = ("ForCausalLM", "ForConditionalGeneration", "ForImageTextToText")
 
 
 @dataclass(frozen=True)
@@ -28,7 +27,7 @@ class Found:
     source: str  # as `--model` takes it
     name: str
     place: str
-    size: int  # bytes
+    size: int | None  # in bytes, if it is known
 
 
 def on_disk() -> list[Found]:
@@ -38,6 +37,13 @@ def on_disk() -> list[Found]:
         found.setdefault(model.source, model)
     demo = Found("demo", "demo", "Comes with Mull: a toy", sum(file.stat().st_size for file in DEMO.iterdir()))
     return [*sorted(found.values(), key=lambda model: model.name.lower()), demo]
+
+
+def elsewhere(source: str, name: str) -> Found:
+    """A row for a model that was named and that no list has, such as one on a server."""
+    if source.lower().startswith(("http://", "https://")):
+        return Found(source, name, f"On the server at {source}", None)
+    return Found(source, name, source, None)
 
 
 def add_folder(typed: str) -> None:
@@ -91,17 +97,18 @@ def _folders(root: Path) -> Iterator[Path]:
 
 
 def _models_in(folder: Path) -> Iterator[Found]:
-    from core.models.families import family_of  # it imports PyTorch
+    """Its GGUFs, and then its safetensors model. If that one cannot chat, this ends in a `LoadError`."""
+    from core.models.chatting import check_chats  # it imports PyTorch
 
     for file in ggufs_in(folder):
         if role_of(file) == "model":
             whole = SPLIT_SUFFIX.sub("", file.path.name)
             size = sum(part.stat().st_size for part in folder.iterdir() if SPLIT_SUFFIX.sub("", part.name) == whole)
             yield Found(str(file.path), file.blob_name or whole.removesuffix(".gguf"), str(folder), size)
-    own = Folder(folder)
-    shards = [folder / name for name in own.shard_names()] or list(folder.glob("*.safetensors"))
-    chats = family_of(own) or any(str(a).endswith(_CHAT) for a in own.config.get("architectures") or ())
-    if shards and chats:
+    model = Folder(folder)
+    shards = [folder / name for name in model.shard_names()] or list(folder.glob("*.safetensors"))
+    if shards and model.config:
+        check_chats(folder.name, model)
         yield Found(str(folder), folder.name, str(folder.parent), sum(shard.stat().st_size for shard in shards))
 
 

@@ -22,20 +22,26 @@ class Download:
 
 
 def fetch(source: str, settings: ModelSettings, report: Report, warn: Callable[[str], object]) -> str:
-    """Download a model, and give its name. One that is too large to run here is warned of first, and still fetched."""
-    from core.models.locate import Expected, locate  # these import PyTorch
+    """Download a model, and give its name.
+
+    One that cannot chat is refused, unless the settings have a use for it. One that is too large to run here is warned
+    of first, and still fetched.
+    """
+    from core.models.chatting import check_chats  # these import PyTorch
+    from core.models.locate import Expected, locate
     from core.models.memory import shortage
 
     def warn_if_oversized(expected: Expected) -> None:
         if reason := shortage(expected, settings):
             warn(reason)
 
-    return locate(source, report=report, before_download=warn_if_oversized).name
+    wanted = source in (settings.embedding_model, settings.rerank_model) or settings.template is not None
+    return locate(source, report=report, before_download=warn_if_oversized, vet=None if wanted else check_chats).name
 
 
 class Downloads:
-    def __init__(self, settings: ModelSettings) -> None:
-        self._settings = settings
+    def __init__(self, settings_for: Callable[[str], ModelSettings]) -> None:
+        self._settings_for = settings_for
         self.open: dict[str, Download] = {}
         """By source: those under way, and those that failed."""
 
@@ -59,7 +65,7 @@ class Downloads:
             download.warning = reason
 
         try:
-            fetch(source, self._settings, report, warn)
+            fetch(source, self._settings_for(source), report, warn)
             report(Progress("Done"))
             self.cancel(source)
         except (MullError, OSError) as error:

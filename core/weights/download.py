@@ -8,7 +8,6 @@ import errno
 import hashlib
 import os
 import re
-import shutil
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -21,6 +20,7 @@ from huggingface_hub.errors import GatedRepoError, HfHubHTTPError, RepositoryNot
 from huggingface_hub.file_download import http_get, repo_folder_name
 from huggingface_hub.utils import WeakFileLock, build_hf_headers
 
+from core.disk_space import DOWNLOAD_RESERVE, spare_bytes
 from core.errors import HubError, LoadError
 from core.paths import replacing
 from core.progress import Progress, Report, gigabytes
@@ -187,9 +187,11 @@ def _have(blob: Path) -> int:
 
 def _check_room(repository: str, cache: Path, needed: int) -> None:
     (cache / "blobs").mkdir(parents=True, exist_ok=True)
-    if needed > (free := shutil.disk_usage(cache).free):
+    spare = max(spare_bytes(cache, DOWNLOAD_RESERVE), 0)
+    if needed > spare:
         raise LoadError(
-            f"{repository} needs {gigabytes(needed)} on disk and {gigabytes(free)} is free: make room, or set HF_HOME."
+            f"{repository} needs {gigabytes(needed)} on disk, and {gigabytes(spare)} is free beside the "
+            f"{gigabytes(DOWNLOAD_RESERVE)} that are kept for chats: make room, or set HF_HOME."
         )
 
 

@@ -1,13 +1,18 @@
 """The staged files as a ZeroGPU Space, with the real `spaces` package, a stand-in for its scheduler, and no GPU."""
 
 import os
+import shutil
+import subprocess
 import sys
+from tempfile import TemporaryDirectory
 
+import pytest
 from playwright.sync_api import expect
 
 from benchmarks.process import running
 from tests.hub import Handler, http_server
 from tests.page.test_sharing import describe
+from tests.space import SPACE, added_by_the_builder, card
 from tests.test_cli import mull
 
 # The lent process would start CUDA and move the weights there.
@@ -16,10 +21,30 @@ import runpy, spaces.zero.torch as lent
 lent.init = lent.move = lambda *_, **__: None
 runpy.run_path("app.py", run_name="__main__")
 """
-SPACE = {"SPACE_ID": "own/demo", "SPACE_HOST": "own-demo.hf.space", "SYSTEM": "spaces", "SPACES_ZERO_GPU": "true"}
 
 
-def test_the_staged_files_run_on_a_lent_gpu(visit, tmp_path):
+@pytest.fixture
+def staged(tmp_path):
+    mull("space", "own/demo", "--model", "demo", "--dtype", "float32", "--dry-run", "--stage", tmp_path / "staged")
+    return tmp_path / "staged"
+
+
+@pytest.fixture(params=["these packages", pytest.param("the builder's", marks=pytest.mark.space)])
+def python(request, staged):
+    if request.param == "these packages":
+        yield sys.executable
+        return
+    name = f"python{card(staged, 'python_version')}"
+    base = shutil.which(name) or pytest.skip(f"needs {name} on the PATH")
+    environment = os.environ | {"PYTHONPATH": ""}
+    with TemporaryDirectory() as folder:  # pytest would keep its gigabytes
+        subprocess.run([base, "-m", "venv", folder], env=environment, check=True)
+        install = [f"{folder}/bin/pip", "install", "--no-compile", "-r", "requirements.txt"]
+        subprocess.run([*install, *added_by_the_builder(staged)], cwd=staged, env=environment, check=True)
+        yield f"{folder}/bin/python"
+
+
+def test_the_staged_files_run_on_a_lent_gpu(visit, staged, python, tmp_path):
     calls = []
 
     class Scheduler(Handler):
@@ -29,14 +54,13 @@ def test_the_staged_files_run_on_a_lent_gpu(visit, tmp_path):
             lent = {"idle": True, "nvidiaIndex": 0, "nvidiaUUID": "GPU-0", "allowToken": "t"}
             self.send_json(*((429, {"left": 0, "wait": 60}) if spent else (200, lent)))
 
-    mull("space", "own/demo", "--model", "demo", "--dtype", "float32", "--dry-run", "--stage", staged := tmp_path / "s")
     (tmp_path / "cgroup").write_text("0::/space\n")
     clean = {"HOME": str(tmp_path), "NUMBA_CACHE_DIR": os.environ["NUMBA_CACHE_DIR"], "OMP_WAIT_POLICY": "PASSIVE"}
     clean |= {"PATH": os.defpath, "ZEROGPU_PROC_SELF_CGROUP_PATH": str(tmp_path / "cgroup")}
     with (
         http_server(Scheduler) as scheduler,
         running(
-            [sys.executable, "-c", WITHOUT_A_GPU], clean, staged, **SPACE, SPACES_ZERO_DEVICE_API_URL=scheduler
+            [python, "-c", WITHOUT_A_GPU], clean, staged, **SPACE, SPACES_ZERO_DEVICE_API_URL=scheduler
         ) as space,
     ):
         chat = visit(space.address)

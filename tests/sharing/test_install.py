@@ -1,4 +1,4 @@
-"""The wheel, installed outside the checkout beside the dependencies that are here already."""
+"""The install script; and the wheel, installed outside the checkout beside the dependencies that are here already."""
 
 import os
 import shutil
@@ -8,6 +8,7 @@ import sysconfig
 import venv
 
 import httpx2
+import pytest
 
 from benchmarks.process import running
 from tests.api.calling import GREETING
@@ -34,3 +35,39 @@ def test_the_wheel_serves_and_answers_and_writes_nothing_beside_itself(tmp_path)
     asked = subprocess.run([mull, "ask", "Hello", "--model", "demo"], cwd=empty, env=environment, capture_output=True)
     assert asked.stdout.decode() == GREETING + "\n"
     assert set(own.rglob("*")) == before and not list(empty.iterdir())
+
+
+def pretend_python(path, version):
+    """It answers the script's question as that version would, and makes an environment whose pip does nothing."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    path.write_text(f"""#!/bin/sh
+case $1 in
+    -c) exec {sys.executable} -c "import sys; sys.version_info = {version}; $2" ;;
+    -m) mkdir -p .venv/bin && cp "$0" .venv/bin/python && cp "$0" .venv/bin/pip ;;
+esac
+""")
+    path.chmod(0o700)
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="needs bash")
+@pytest.mark.parametrize("left_over", [False, True])
+def test_the_script_picks_a_python_that_has_wheels(tmp_path, left_over):
+    shutil.copytree(ROOT / "scripts", tmp_path / "scripts")
+    for name in ("pyproject.toml", "constraints.txt"):
+        shutil.copy(ROOT / name, tmp_path)
+    programs = tmp_path / "bin"
+    pretend_python(programs / "python3", (3, 15, 0))
+    for name in ("bash", "dirname", "cat", "cksum", "tee", "mkdir", "cp"):
+        (programs / name).symlink_to(shutil.which(name))
+    if left_over:  # by an install that failed
+        for name in ("python", "pip"):
+            pretend_python(tmp_path / ".venv/bin" / name, (3, 15, 0))
+
+    def install():
+        return subprocess.run([tmp_path / "scripts/install"], env={"PATH": programs}, capture_output=True, text=True)
+
+    refused = install()
+    assert refused.returncode == 1 and "Python 3.11 to 3.14" in refused.stderr
+    pretend_python(programs / "python3.14", (3, 14, 2))
+    assert install().returncode == 0
+    assert "(3, 14, 2)" in (tmp_path / ".venv/bin/python").read_text()

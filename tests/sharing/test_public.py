@@ -8,7 +8,7 @@ import pytest
 
 from core.engine.caps import AT_ONCE, Capped, Shares
 from core.errors import QuotaError
-from tests.api.calling import HELLO, picture_at, post, send
+from tests.api.calling import HELLO, encoded, picture_at, post, send
 from tests.conftest import eventually, host_of, served
 from tests.pdfs import write_pdf
 from tests.scripted import FOREVER
@@ -23,7 +23,7 @@ def public(loaded):
 
 
 def test_tokens_and_replies_are_capped_for_each_address(public, loaded):
-    reply = post(public, messages=[{"role": "user", "content": "Think hard."}], max_tokens=999, picture_tokens=9999)
+    reply = post(public, messages=picture_at(encoded("red-top.png")), max_tokens=999, picture_tokens=9999)
     assert reply.json()["usage"]["completion_tokens"] <= 20
     assert "a reply takes at most 20 tokens" in reply.text
     assert f"a picture takes at most {loaded.detail.picture_tokens} tokens" in reply.text

@@ -3,21 +3,25 @@
 import base64
 import io
 from contextlib import closing
+from dataclasses import replace
 
+import gradio as gr
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 from PIL import Image
 
 from core import Detail, Message, Request, Sampling, Stopping, Thinking
-from core.engine.remote.relay import Echo
+from core.engine.caps import Capped, Shares
+from core.engine.remote.relay import UNCLOSABLE, Echo
 from core.errors import ContextError, UnavailableError
 from core.events import Answer, Reasoning
-from tests.api.calling import WEATHER, client_of, events, post, send
+from tests.api.calling import CLIENT, HELLO, WEATHER, answer, client_of, events, post, send
 from tests.conftest import eventually, free_port, served
 from tests.hub import http_server
 from tests.toy import MEDIA, asking
-from tests.upstream import CUT, HANG, Upstream, behind, host_at
+from tests.upstream import CUT, HANG, Upstream, behind, host_at, lm_studio, ollama
+from ui.chat.controls import Controls
 
 # The fields of ChatCompletionRequest in each server's reference that Mull has a use for.
 COMMON = {
@@ -141,7 +145,7 @@ def test_a_refusal_is_explained(refusal, kind, message):
 
 
 def test_a_server_that_is_down_or_lacks_the_model():
-    assert "cannot be reached: check that it runs" in host_at(f"http://127.0.0.1:{free_port()}/v1").status.error
+    assert "Or check that it runs" in host_at(f"http://127.0.0.1:{free_port()}/v1").status.error
     assert "--remote-key" in host_at("http://me:secret@127.0.0.1:1/v1").status.error
     with http_server(Upstream().handler()) as address:
         assert "(Qwen/Big, small)" in host_at(f"{address}/v1#huge").status.error
@@ -172,6 +176,112 @@ def test_a_budget_is_kept_to_where_the_server_has_none():
         {"enable_thinking": False},
         6,
     )
+
+
+THOUGHT = [{"reasoning": f"{number} "} for number in range(5)]
+
+
+@pytest.mark.parametrize(
+    ("server", "facts"),
+    [
+        (ollama, ("Ollama", "qwen3.5:4b", 4096, False)),
+        (lm_studio, ("LM Studio", "qwen3.5-9b", 8192, True)),
+        (lambda **more: Upstream("a proxy", switch="reasoning_effort", **more), ("server", "Big", 9000, True)),
+    ],
+)
+def test_ollama_and_lm_studio_switch_thinking_by_its_effort(server, facts):
+    with behind(upstream := server(replies=[[*THOUGHT, HANG]])) as host:
+        info = host.engine.info
+        assert (info.device, info.name, info.context, info.sees) == facts and info.switches_thinking
+        budget = Thinking(enable_thinking=True, reasoning_budget_tokens=3)
+        reply = host.engine.stream(asking("Hello", thinking=budget)).result()
+        host.engine.stream(asking("Hello", thinking=Thinking(enable_thinking=False))).result()
+    assert (reply.reasoning, reply.answer) == ("0 1 2", "Hi")
+    assert [upstream.thinks(body) for body in upstream.bodies] == [True, False, False]
+    assert not any("chat_template_kwargs" in body for body in upstream.bodies)
+
+
+def test_ollamas_small_context_is_told_of():
+    with behind(ollama()) as host:
+        assert "OLLAMA_CONTEXT_LENGTH" in host.status.notices[0]
+        assert "drops its start" in host.engine.stream(asking("Hello " * 3000)).result().finished.notes[0]
+
+
+def test_a_thought_that_cannot_be_ended_is_not_begun_again():
+    with behind(upstream := Upstream("any", switch=None, replies=[[*THOUGHT, {"content": "Red."}]])) as host:
+        reply = host.engine.stream(asking("Hello", thinking=Thinking(reasoning_budget_tokens=3))).result()
+    assert (reply.reasoning, reply.answer, reply.finished.notes) == ("0 1 2 3 4", "Red.", (UNCLOSABLE,))
+    assert len(upstream.bodies) == 1
+
+
+@pytest.mark.parametrize("thought", ["", "Let me"])
+def test_a_reply_that_was_stopped_before_its_first_word_is_not_sent(thought):
+    messages = [Message("user", "One"), Message("assistant", "", thought), Message("user", "Two")]
+    with behind(upstream := Upstream()) as host:
+        host.engine.stream(Request(messages)).result()
+    assert upstream.bodies[0]["messages"] == [{"role": "user", "content": "One\n\nTwo"}]
+
+
+@pytest.mark.parametrize("found_by", ["health", "a request"])
+def test_a_change_of_the_servers_model_is_followed(found_by):
+    with behind(upstream := Upstream(models=["old"])) as host:
+        upstream.models = [r"C:\models\new.gguf"]
+        if found_by == "health":
+            host.engine.check()
+        else:
+            with pytest.raises(UnavailableError, match="has changed to new: send this again"):
+                host.engine.stream(asking("Hello")).result()
+        assert host.status.model.name == "new" and host.engine.stream(asking("Hello")).result().answer == "Hi"
+
+
+def test_a_model_that_is_gone_with_no_clear_successor_is_told_of():
+    with behind(upstream := Upstream(models=["/srv/models/old/"])) as host, served(host, public=True) as address:
+        upstream.models = ["one", "another"]
+        for response in (CLIENT.get(f"{address}/health"), post(address)):
+            assert response.status_code == 503
+            assert response.json()["error"]["message"] == "The model's server no longer has old."
+
+
+@pytest.mark.parametrize(
+    ("reply", "advice"),
+    [([HANG], "--remote-timeout"), ((401, {}), "--remote-key"), ((200, {}), "/v1"), ([CUT], "check that it runs")],
+)
+def test_advice_on_the_server_goes_to_the_log_and_not_to_a_visitor(reply, advice, caplog):
+    with behind(Upstream(replies=[reply]), remote_timeout=0.5) as host, pytest.raises(UnavailableError) as raised:
+        host.engine.stream(asking("Hello")).result()
+    assert advice not in str(raised.value) and advice in raised.value.with_advice and advice in caplog.text
+
+
+def test_the_servers_own_words_lose_its_paths_and_addresses():
+    said = r"No /srv/ada/a.gguf or C:\ada\b.gguf at http://10.0.0.7:81/v1, 3/4 done"
+    with behind(Upstream(replies=[(500, {"error": said})])) as host, pytest.raises(UnavailableError) as raised:
+        host.engine.stream(asking("Hello")).result()
+    assert "(No a.gguf or b.gguf at /v1, 3/4 done)" in str(raised.value)
+
+
+def untouched_page(model):
+    with gr.Blocks():
+        controls = Controls()
+    return controls.request({control: control.value for control in controls.inputs}, model, [Message("user", "Hello")])
+
+
+@pytest.mark.parametrize("server", [Upstream, lambda **more: Upstream("any", **more), ollama, lm_studio])
+def test_settings_that_nobody_set_get_no_note(server):
+    refusal = (400, {"error": "top_p is not supported"})
+    with behind(server(replies=[refusal])) as host:
+        public = Capped(host.engine, Shares(tokens=100, replies_an_hour=9))
+        assert public.stream(untouched_page(public.info)).result().finished.notes == ()
+
+
+def test_a_route_adds_no_note_for_what_it_sets_itself():
+    with behind(Upstream()) as host, served(host) as address:
+        assert "notes" not in answer(address, "/generate", messages=HELLO)
+
+
+def test_a_public_cap_on_thought_is_told_only_when_it_is_reached(engine):
+    request = replace(untouched_page(engine.info), owner="address/visitor")
+    notes = [Capped(engine, Shares(tokens, 9)).stream(request).result().finished.notes for tokens in (100, 4)]
+    assert notes == [(), ("On this public server, a thought takes at most 2 tokens, so it was closed.",)]
 
 
 @given(st.text("ab ", max_size=6), st.lists(st.text("ab ", max_size=3)))

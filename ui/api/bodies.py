@@ -10,11 +10,13 @@ from typing import Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import (
     BaseModel,
+    BeforeValidator,
     ConfigDict,
     Field,
     PrivateAttr,
     StrictBool,
     StrictInt,
+    TypeAdapter,
     ValidationError,
     model_validator,
 )
@@ -58,7 +60,22 @@ _INSTEAD = {
     "image_data": "multimodal_data",
 }
 _Bias = StrictBool | Annotated[float, Field(ge=BAN, le=-BAN)]  # not Literal[False], which would take 0 too
+_BIASES = TypeAdapter(Many[_Bias])
 _Ids = Annotated[int, Field(ge=0)] | Many[Annotated[int, Field(ge=0)]]
+
+
+def _cut_to_first_fault(biases: Any) -> Any:
+    """Pydantic 2.12, the latest that a Space can have, would report each wrong entry of a map."""
+    if isinstance(biases, dict):
+        try:
+            _BIASES.validate_python(list(biases.values()))
+        except ValidationError as error:
+            key = list(biases)[int(error.errors()[0]["loc"][0])]
+            return {key: biases[key]}
+    return biases
+
+
+_BiasMap = Annotated[dict[str, _Bias], BeforeValidator(_cut_to_first_fault)]
 
 
 class Body(BaseModel):
@@ -121,7 +138,7 @@ class Generation(Body, Sampling, Thinking, Stopping, Structure, Choices, Returns
         default=None, description="`none` is no thinking; then budgets of 64, 256 and 2,048 tokens; `high` sets none."
     )
     response_format: ResponseFormat | None = Field(default=None, description="OpenAI's way to give `json_schema`.")
-    logit_bias: Annotated[dict[str, _Bias], Field(fail_fast=True)] | Many[tuple[StrictInt | str, _Bias]] | None = Field(  # type: ignore[assignment]
+    logit_bias: _BiasMap | Many[tuple[StrictInt | str, _Bias]] | None = Field(  # type: ignore[assignment]
         default=None, description="Added to the scores of these token ids or texts, as a map or pairs; false bans."
     )
     tool_choice: str | ChosenTool | None = Structure.model_fields["tool_choice"]  # type: ignore[assignment]

@@ -8,7 +8,7 @@ from core.engine.base import Engine
 from core.media.urls import UrlReader
 from core.request import Request
 from ui.api.bodies import Generation
-from ui.api.messages import ChatMessage, read_messages
+from ui.api.messages import ChatMessage, message_notes, read_messages
 from ui.api.wire import Many
 
 MOST_MESSAGES = 10_000
@@ -28,6 +28,10 @@ class ChatRequest(Generation):
     chat_template_kwargs: TemplateVariables | None = None
     logprobs: bool | None = None
     stream_options: StreamOptions | None = None
+
+    @property
+    def notes(self) -> list[str]:
+        return [*super().notes, *message_notes(self.messages)]
 
     def read(self, engine: Engine, urls: UrlReader) -> Request:
         variables, given = self.chat_template_kwargs or TemplateVariables(), dict[str, Any]()

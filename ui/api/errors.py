@@ -45,7 +45,12 @@ _KINDS: list[tuple[type[Exception], int, str, str]] = [
 _HTTP_TYPES = {401: "authentication_error", 404: "not_found_error", 403: "permission_error", 429: "rate_limit_error"}
 
 
-def failure(error: Exception, path: str) -> tuple[Json, int]:
+def is_advised(connection: Request) -> bool:
+    """Whether the caller is whoever started Mull, and so can follow advice about its flags and files."""
+    return connection.app.state.own_machine
+
+
+def failure(error: Exception, path: str, *, advised: bool = False) -> tuple[Json, int]:
     """The body and the status."""
     if isinstance(error, RequestValidationError):
         error = body_error([{**problem, "loc": problem["loc"][1:]} for problem in error.errors()])
@@ -54,11 +59,9 @@ def failure(error: Exception, path: str) -> tuple[Json, int]:
     if isinstance(error, MemoryError):
         error = MemoryRanOutError()
     status, kind, code = next(row[1:] for row in _KINDS if isinstance(error, row[0]))
-    message = (
-        str(error)
-        if isinstance(error, MullError)
-        else f"Mull failed ({type(error).__name__}): its log has the details."
-    )
+    message = f"Mull failed ({type(error).__name__}): its log has the details."
+    if isinstance(error, MullError):
+        message = error.with_advice if advised else str(error)
     if isinstance(error, HTTPException):
         status, kind, message = error.status_code, _HTTP_TYPES.get(error.status_code, kind), error.detail
     if path.endswith(RTP_PATH):
@@ -97,9 +100,11 @@ def refusal(error: Exception, path: str) -> Response:
     return respond(*failure(error, path))
 
 
-def handle_errors(api: FastAPI) -> None:
+def handle_errors(api: FastAPI, *, own_machine: bool) -> None:
+    api.state.own_machine = own_machine
+
     async def handle(connection: Request, error: Exception) -> Response:
-        return refusal(error, connection.url.path)
+        return respond(*failure(error, connection.url.path, advised=is_advised(connection)))
 
     for kind in (MullError, HTTPException, RequestValidationError, MemoryError, Exception):
         api.add_exception_handler(kind, handle)

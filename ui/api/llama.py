@@ -145,7 +145,7 @@ class LlamaApi:
             },
             "total_slots": info.places,
             "model_alias": info.name,
-            "model_path": self.host.settings.model or info.name,
+            "model_path": info.name,  # the path is no business of a caller's
             "modalities": {"vision": info.sees, "video": info.sees, "audio": False},
             "media_marker": MARKER,
             "chat_template": info.template,

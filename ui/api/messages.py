@@ -1,15 +1,31 @@
 """OpenAI's chat messages, and their translation to ours."""
 
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
+from itertools import chain, pairwise
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import BaseModel, BeforeValidator, model_validator
+from pydantic import BaseModel, BeforeValidator, PrivateAttr, model_validator
 
 from core.attachment import Attachment
-from core.errors import RequestError
+from core.errors import RequestError, SettingError
 from core.media.urls import UrlReader
 from core.reply.json_values import read_json
 from core.request import Message, ToolUse
 from ui.api.wire import Many
+
+MOST_NOTES = 20
+_ONLY_FOR = {  # the role in which a field has an effect
+    "refusal": "assistant",
+    "reasoning_content": "assistant",
+    "reasoning": "assistant",
+    "reasoning_text": "assistant",
+    "thinking": "assistant",
+    "tool_calls": "assistant",
+    "tool_call_id": "tool",
+    "name": "tool",
+    "tool_name": "tool",
+}
 
 
 class Source(BaseModel):
@@ -55,17 +71,39 @@ def _decoded(arguments: Any) -> Any:
 class Function(BaseModel):
     name: str
     arguments: Annotated[dict[str, Any], BeforeValidator(_decoded)] = {}
+    parsed_arguments: Any = None  # the same again, which the `openai` client adds
 
 
 class ToolCall(BaseModel):
     function: Function
+    id: str | int | None = None
+    type: str | None = None
+    index: int | None = None
 
 
 class ChatMessage(BaseModel):
+    """Clients send a thought back under several names, of which the first that is filled counts."""
+
     role: Literal["system", "developer", "user", "assistant", "tool"]
     content: str | Many[Part] | None = None
+    refusal: str | None = None
     reasoning_content: str | None = None
+    reasoning: str | None = None
+    reasoning_text: str | None = None
+    thinking: str | None = None
     tool_calls: Many[ToolCall] | None = None
+    tool_call_id: str | int | None = None
+    name: str | None = None
+    tool_name: str | None = None
+    _unread: Sequence[str] = PrivateAttr(())
+
+    @model_validator(mode="wrap")
+    @classmethod
+    def _with_unread_fields(cls, sent: Any, validate: Any) -> Self:
+        message: Self = validate(sent)
+        misplaced = [name for name, role in _ONLY_FOR.items() if getattr(message, name) and message.role != role]
+        message._unread = [*misplaced, *_unknown_fields(sent, message)]
+        return message
 
     def read(self, urls: UrlReader, name: str) -> Message:
         """`name` says where the message stands in the request, for errors."""
@@ -74,9 +112,76 @@ class ChatMessage(BaseModel):
         content: Any = self.content or ""
         if isinstance(content, list):
             content = [part.read(urls, f"{name}.content.{number}") for number, part in enumerate(content)]
+        if self.role != "assistant":
+            return Message("system" if self.role == "developer" else self.role, content)
+        if self.refusal:
+            content = [*Message(self.role, content).parts, "\n\n", self.refusal] if content else self.refusal
+        thought = self.reasoning_content or self.reasoning or self.reasoning_text or self.thinking
         calls = [ToolUse(call.function.name, call.function.arguments) for call in self.tool_calls or []]
-        return Message("system" if self.role == "developer" else self.role, content, self.reasoning_content, calls)
+        return Message(self.role, content, thought or self.reasoning_content, calls)
 
 
-def read_messages(messages: list[ChatMessage], urls: UrlReader) -> list[Message]:
-    return [message.read(urls, f"messages.{number}") for number, message in enumerate(messages)]
+def _unknown_fields(sent: Any, read: Any, path: str = "") -> Iterator[str]:
+    """The paths of the keys that were sent with something in them, and that no model here has a field for."""
+    if isinstance(sent, list) and isinstance(read, list):
+        for sent_item, read_item in zip(sent, read, strict=False):
+            yield from _unknown_fields(sent_item, read_item, path)
+    elif isinstance(sent, dict) and isinstance(read, BaseModel):
+        for key, value in sent.items():
+            if key in type(read).model_fields:
+                yield from _unknown_fields(value, getattr(read, key), f"{path}{key}.")
+            elif value:
+                yield path + key[:50]
+
+
+def message_notes(messages: Sequence[ChatMessage]) -> list[str]:
+    """A note for each field that the model is not shown."""
+    unread = dict.fromkeys((message.role, field) for message in messages for field in message._unread)
+    return [f"{field!a} in a message of role {role} has no effect in Mull." for role, field in unread][:MOST_NOTES]
+
+
+def read_messages(messages: Sequence[ChatMessage], urls: UrlReader) -> list[Message]:
+    """Templates show no ids, so each assistant's results are put in the order of its calls."""
+    read = [message.read(urls, f"messages.{number}") for number, message in enumerate(messages)]
+    turns = [number for number, message in enumerate(messages) if message.role == "assistant"]
+    for turn, end in pairwise([*turns, len(messages)]):
+        if calls := read[turn].tool_calls:
+            places = [number for number in range(turn, end) if messages[number].role == "tool"]
+            answered = _calls_answered(messages[turn].tool_calls or [], {place: messages[place] for place in places})
+            results = [read[place] for place in sorted(places, key=lambda place: answered.get(place, len(calls)))]
+            for place, result in zip(places, results, strict=True):
+                read[place] = result
+            done = set(answered.values())
+            open_last = sorted(range(len(calls)), key=lambda call: call not in done)
+            read[turn] = replace(read[turn], tool_calls=[calls[call] for call in open_last])
+    return read
+
+
+def _calls_answered(calls: Sequence[ToolCall], results: Mapping[int, ChatMessage]) -> dict[int, int]:
+    """For each result's place among the messages, the number of its call. It goes by id, then name, then order."""
+    answered: dict[int, int] = {}
+    open_calls = dict(enumerate(calls))
+    by_id = any(call.id for call in calls)
+    for place, result in sorted(results.items(), key=lambda item: _vagueness(item[1])):
+        if by_id and result.tool_call_id:
+            number = next((n for n, call in open_calls.items() if str(call.id) == str(result.tool_call_id)), None)
+            if number is None:
+                raise SettingError(
+                    f"messages.{place}.tool_call_id",
+                    "no call of the assistant message before it has this id and awaits a result: "
+                    "send one result for each call, with that call's id.",
+                )
+        else:
+            named = (n for n, call in open_calls.items() if call.function.name in (result.name, result.tool_name))
+            number = next(chain(named, open_calls), None)
+        if number is not None:
+            answered[place] = number
+            del open_calls[number]
+    return answered
+
+
+def _vagueness(result: ChatMessage) -> int:
+    """The results that say most about their call get to choose first."""
+    if result.tool_call_id:
+        return 0
+    return 1 if result.name or result.tool_name else 2

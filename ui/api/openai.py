@@ -15,7 +15,7 @@ from core.engine.base import Engine
 from core.engine.host import Host
 from core.engine.stream import Reply
 from core.errors import SettingError
-from core.events import Answer, Finished, Reasoning, Token, ToolCall
+from core.events import Answer, Reasoning, Token, ToolCall
 from core.media.urls import UrlReader
 from core.request import MOST_RUNNERS_UP
 from ui.api import reports
@@ -158,7 +158,7 @@ class _TextChoices:
 
 async def _whole(replies: Replies, body: Generation, head: Json, choice: Callable[[Reply], Json]) -> Response:
     every = await replies.whole()
-    choices = [{"index": n, **choice(reply), "finish_reason": _reason(reply.finished)} for n, reply in enumerate(every)]
+    choices = [{"index": n, **choice(reply), "finish_reason": reply.finished.reason} for n, reply in enumerate(every)]
     usage = reports.usage([reply.finished for reply in every], replies.per_prompt)
     return respond({**head, "choices": choices, "usage": usage, **reports.report(body, every)})
 
@@ -178,7 +178,7 @@ def _streamed(
                 for change in changes(step)
             ]
             if step.finished:
-                own[-1]["choices"][0]["finish_reason"] = _reason(step.finished)
+                own[-1]["choices"][0]["finish_reason"] = step.finished.reason
                 own[-1] |= reports.report(body, [replies.streams[step.index].result()])
                 if isinstance(body, CompletionRequest) and not body.stream_options:  # as llama.cpp does
                     own[-1]["usage"] = reports.usage([step.finished], 1)
@@ -189,8 +189,3 @@ def _streamed(
             yield {**head, "choices": [], "usage": reports.usage(finished, replies.per_prompt)}
 
     return replies.streamed(chunks(), end=b"[DONE]")
-
-
-def _reason(finished: Finished) -> str:
-    """The protocol has no word for a reply that the server cut off as it shut down."""
-    return "length" if finished.reason == "cancelled" else finished.reason

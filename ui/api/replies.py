@@ -18,7 +18,7 @@ from core.errors import MullError, SettingError
 from core.events import Answer, Finished, Reasoning, Said, Token, ToolCall
 from core.request import Request
 from ui.api.bodies import Generation
-from ui.api.errors import failure
+from ui.api.errors import failure, is_advised
 from ui.api.wire import encoded
 
 MOST_REPLIES, MOST_WITH_VECTORS = 256, 16
@@ -63,7 +63,7 @@ class Replies:
         try:
             return await run_in_threadpool(start_all)
         except SettingError as error:
-            raise type(error)(body.sent_as(error.name), error.problem) from error
+            raise type(error)(body.sent_as(error.name), error.problem, advice=error.advice) from error
 
     def cancel(self) -> None:
         for stream in self.streams:
@@ -79,6 +79,7 @@ class Replies:
         try:
             for stream in self.streams:
                 await stream.waited()
+                stream.check_whole()
                 replies.append(stream.result())
         finally:
             watcher.cancel()
@@ -109,6 +110,7 @@ class Replies:
                 elif isinstance(event, Token):
                     step.token = event
                 elif isinstance(event, Finished):
+                    self.streams[index].check_whole()
                     step.finished = event
                 if step.token or step.finished or (step.said and not self.by_token):
                     await queue.put(step)
@@ -123,7 +125,7 @@ class Replies:
                     yield frame % encoded(chunk)
                     await asyncio.sleep(0)  # a backlog must not keep the server from other requests
             except MullError as error:
-                yield frame % encoded(failure(error, self.connection.url.path)[0])
+                yield frame % encoded(failure(error, self.connection.url.path, advised=is_advised(self.connection))[0])
             finally:
                 self.cancel()
             if end:

@@ -36,7 +36,7 @@ async def _closed_to_the_public() -> None:
 def api_app(host: Host, settings: ServerSettings, metrics: Metrics) -> FastAPI:
     # The pages at /docs and /redoc load outside scripts.
     api = FastAPI(title="Mull", openapi_url="/v1/openapi.json", docs_url=None, redoc_url=None, redirect_slashes=False)
-    handle_errors(api)
+    handle_errors(api, own_machine=settings.own_machine)
 
     @api.get("/health")
     @api.get("/v1/health")
@@ -55,7 +55,7 @@ def api_app(host: Host, settings: ServerSettings, metrics: Metrics) -> FastAPI:
 
     urls = partial(UrlReader, settings.media_folder, settings.allow_private_urls, settings.public)
     for kind in (OpenAiApi, LlamaApi, RtpApi, RelevanceApi):
-        closed = [Depends(_closed_to_the_public)] * (settings.public and kind is RelevanceApi)
+        closed = [Depends(_closed_to_the_public)] if settings.public and kind is RelevanceApi else []
         api.include_router(
             kind(host, urls).router(),
             dependencies=[*closed, Depends(_check_depth)],

@@ -20,7 +20,7 @@ from core.request import Message
 from ui.api import reports
 from ui.api.bodies import Generation
 from ui.api.errors import RTP_PATH
-from ui.api.messages import ChatMessage, read_messages
+from ui.api.messages import ChatMessage, message_notes, read_messages
 from ui.api.prompts import MARKER, MOST_PROMPTS, with_media
 from ui.api.replies import Replies
 from ui.api.wire import Json, Many, respond
@@ -77,6 +77,7 @@ class Generate(Generation):
                 max_tokens=DEFAULT_NEW_TOKENS if self.max_tokens is None else self.max_tokens,
                 n=self.n if self.per_sequence else max(self.count, self.beams),  # every beam goes into aux_info
                 return_output_ids=True,
+                implied=frozenset() if self.return_output_ids else frozenset({"return_output_ids"}),
                 top_logprobs=None,
                 every_step=bool(self.stream) and not self.beams,
             )
@@ -89,11 +90,12 @@ class Generate(Generation):
             text = _PLACEHOLDER.sub(MARKER, prompt) if images else prompt
             marked = text if MARKER in text else MARKER * len(images) + text
             return {"raw": with_media(marked, images, urls, "images"), "reasoning_format": None}
-        messages = read_messages(_parsed(prompt) if isinstance(prompt, str) else prompt, urls)
+        sent = _parsed(prompt) if isinstance(prompt, str) else prompt
+        messages = read_messages(sent, urls)
         for at in [at for at, message in enumerate(messages) if message.role == "user"][-1:] if images else ():
             pictures = [urls.read(image, f"images.{number}") for number, image in enumerate(images)]
             messages[at] = Message("user", [*pictures, *messages[at].parts])
-        return {"messages": messages, "reasoning_format": "none"}
+        return {"messages": messages, "reasoning_format": "none", "notes": tuple(message_notes(sent))}
 
 
 def _parsed(text: str) -> list[ChatMessage]:

@@ -140,10 +140,11 @@ class Controls:
 
     def request(self, values: Values, model: ModelInfo, messages: Sequence[Message]) -> Request:
         moved, system, level = self._moved(values), values[self.system], values[self.think]
+        seed = None if values[self.seed] == self.seed.value else values[self.seed]  # untouched, it is not sent
         try:
             return Request(
                 with_system(system, messages),
-                sampling=Sampling(seed=values[self.seed], **{k: v for k, v in moved.items() if k in _SAMPLING}),
+                sampling=Sampling(seed=seed, **{k: v for k, v in moved.items() if k in _SAMPLING}),
                 thinking=Thinking(
                     enable_thinking=level != "Off" if model.switches_thinking else None,
                     reasoning_budget_tokens=values[self.budget] if level == "Auto" else THINKING_LEVELS[level],

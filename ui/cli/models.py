@@ -29,12 +29,14 @@ def show(model: ModelSettings) -> None:
 
     preferences, found, fit = read_preferences(), on_disk(), fits(model.device)
     here = Table("On this machine", "Size", "", box=None, pad_edge=False)
-    for own in found:
-        here.add_row(own.source, gigabytes(own.size), "chosen" * (own.source == preferences.model))
+    for row in found:
+        here.add_row(row.source, gigabytes(row.size or 0), "chosen" if row.source == preferences.model else "")
+    if preferences.model and all(row.source != preferences.model for row in found):
+        here.add_row(preferences.model, "", "chosen")
     offers = Table("Recommended", "Download", "Free memory now", "", box=None, pad_edge=False)
     for offer in OFFERS:
-        size = "done" if any(own.source == offer.source for own in found) else f"about {gigabytes(offer.download)}"
-        offers.add_row(offer.source, size, _FITS[fit[offer.source]], offer.about * (offer.form == "Q4_K_M"))
+        size = "done" if any(row.source == offer.source for row in found) else f"about {gigabytes(offer.download)}"
+        offers.add_row(offer.source, size, _FITS[fit[offer.source]], offer.about if offer.form == "Q4_K_M" else "")
     out = Console(markup=False, emoji=False, highlight=False, width=1000)  # so that no name is cut short
     out.print(here, "", offers, *(f"Folder: {folder}" for folder in preferences.folders), sep="\n")
 

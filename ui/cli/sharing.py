@@ -25,7 +25,7 @@ def space(
     name: Annotated[str, typer.Argument(metavar="OWNER/NAME", help="The Space, which is made if need be.")],
     dry_run: Annotated[bool, typer.Option("--dry-run", help="List what would be sent, and send nothing.")] = False,
     stage: Annotated[Path | None, typer.Option(help="Keep the Space's files in this new folder.")] = None,
-    hardware: Annotated[str | None, typer.Option(help="Such as zero-a10g, for ZeroGPU. Some are paid for.")] = None,
+    hardware: Annotated[str | None, typer.Option(help="zero-a10g is ZeroGPU. The others need a paid plan.")] = None,
     private: Annotated[bool, typer.Option("--private", help="Only you and your organisation see it.")] = False,
 ) -> None:
     """Publish Mull as a Hugging Face Space, with the settings given here."""

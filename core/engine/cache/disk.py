@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import time
 import zlib
 from collections.abc import Mapping
 from pathlib import Path
@@ -10,16 +11,21 @@ from safetensors import SafetensorError
 from safetensors.torch import load, save
 from torch import Tensor
 
+from core.disk_space import CACHE_RESERVE, spare_bytes
 from core.logs import log
 
 
 class DiskCache:
-    """A file is a CRC-32, then safetensors. Its time of change is when it was last used."""
+    """A file is a CRC-32, then safetensors. Its time of change is when it was last used.
+
+    The files stay within a budget, and out of the disk's reserve.
+    """
 
     def __init__(self, folder: Path, budget: int) -> None:
         self._folder, self._budget = folder, budget
         self.keys: set[str] = set()
         self._room = 0  # bytes that may be written before the folder is read again
+        self._looked = time.monotonic()  # at the disk
         self._trim()
 
     def get(self, key: str) -> dict[str, Tensor] | None:
@@ -34,17 +40,32 @@ class DiskCache:
         return None
 
     def put(self, key: str, tensors: Mapping[str, Tensor]) -> None:
-        if key in self.keys or sum(tensor.nbytes for tensor in tensors.values()) > self._budget:
+        size = sum(tensor.nbytes for tensor in tensors.values())
+        if key in self.keys or size > self._budget:
             return
-        with contextlib.suppress(OSError, MemoryError, RuntimeError):  # what a full disk cuts short fails its checksum
+        if self._spare() < size:
+            self._trim(wanted=size)
+        if self._spare() < size:
+            return
+        try:
             data = save({name: tensor.cpu().contiguous() for name, tensor in tensors.items()})
             self._folder.mkdir(mode=0o700, parents=True, exist_ok=True)
             with self._path(key).open("wb") as file:
-                self._room -= len(data) + 4
-                self.keys.add(key)
                 file.writelines([_checksum(data), data])
+        except (OSError, MemoryError, RuntimeError):
+            self._remove(self._path(key))
+            return
+        self.keys.add(key)
+        self._room -= len(data) + 4
         if self._room < 0:
             self._trim()
+
+    def give_way(self, *, every: float) -> None:
+        """Erase files if something else has taken from the reserve. It looks only every so many seconds."""
+        if self.keys and time.monotonic() >= self._looked + every:
+            self._looked = time.monotonic()
+            if self._spare() < 0:
+                self._trim()
 
     def touch(self, key: str) -> None:
         if key in self.keys:
@@ -59,17 +80,29 @@ class DiskCache:
         with contextlib.suppress(OSError):
             path.unlink()
 
-    def _trim(self) -> None:
-        """Read the folder afresh, since another Mull may share it, and keep the latest files that leave some room."""
+    def _spare(self) -> int:
+        try:
+            return spare_bytes(self._folder, CACHE_RESERVE)
+        except OSError:
+            return 0
+
+    def _trim(self, wanted: int = 0) -> None:
+        """Read the folder afresh, since another Mull may share it, and keep the latest files that leave some room.
+
+        `wanted` bytes are about to be written.
+        """
         files = []
         for path in self._folder.glob("*.state") if self._budget else ():
             with contextlib.suppress(OSError):
                 files.append((path.stat(), path))
-        self.keys, self._room = {path.stem for _, path in files}, self._budget // 20
-        used = self._room
-        for status, path in sorted(files, key=lambda file: -file[0].st_mtime_ns):
-            if (used := used + status.st_size) > self._budget:
+        self.keys = {path.stem for _, path in files}
+        self._room = self._budget // 20
+        held = sum(status.st_size for status, _ in files)
+        most = min(self._budget - self._room, held + self._spare() - wanted)
+        for status, path in sorted(files, key=lambda file: file[0].st_mtime_ns):
+            if held > most:
                 self._remove(path)
+                held -= status.st_size
 
 
 def _checksum(data: bytes) -> bytes:

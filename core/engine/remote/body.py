@@ -6,8 +6,10 @@ import secrets
 from collections.abc import Iterator
 from typing import Any
 
+from core.engine.remote.dialects import BY_TEMPLATE
+from core.engine.remote.discovery import Served
 from core.engine.remote.messages import shielded
-from core.engine.remote.server import Json, Served
+from core.engine.remote.server import Json
 from core.request import GROUPS, Detail, Request, Sampling
 
 _OURS = {  # Mull sees to these itself, whatever the server
@@ -23,18 +25,26 @@ def settings_of(request: Request) -> dict[str, Any]:
     return {name: value for group in GROUPS for name, value in getattr(request, group) if value not in (None, ())}
 
 
+def set_by_caller(request: Request) -> set[str]:
+    """The names of the settings that a note may speak of."""
+    rows = request.choices.per_sequence or ()
+    for_each_reply = {name for row in rows for name, value in row if value is not None}
+    return (settings_of(request).keys() | for_each_reply) - request.implied
+
+
 def unhonoured(request: Request, served: Served) -> Iterator[str]:
-    given = settings_of(request) | {k: v for own in request.choices.per_sequence or () for k, v in own if v is not None}
-    for name in given.keys() - _OURS - served.dialect.fields.keys():
+    for name in set_by_caller(request) - _OURS - served.dialect.fields.keys():
         yield f"{name} has no effect: the model's server has no such setting."
-    if request.thinking.enable_thinking is not None and not served.switches_thinking:
+    if request.thinking.enable_thinking is not None and not served.switch:
         yield "enable_thinking has no effect: the server's template has no switch for thinking."
+    if request.template_variables and BY_TEMPLATE not in served.dialect.switches:
+        yield "chat_template_kwargs has no effect: the model's server has no such setting."
 
 
 def body_for(request: Request, sampling: Sampling, served: Served, messages: list[Json]) -> Json:
     """`sampling` is that of one reply, with the model's defaults filled in."""
     dialect, given = served.dialect, settings_of(request) | {k: v for k, v in sampling if v is not None}
-    body: Json = {"model": served.name, "messages": messages, "stream": True, "stream_options": {"include_usage": True}}
+    body: Json = {"model": served.id, "messages": messages, "stream": True, "stream_options": {"include_usage": True}}
     given["top_k"] = given.get("top_k") or dialect.top_k_off
     for name in ("seed", "reasoning_budget_tokens"):
         if given.get(name) == -1:
@@ -54,9 +64,10 @@ def body_for(request: Request, sampling: Sampling, served: Served, messages: lis
         body["response_format"] = {"type": "json_schema", "json_schema": {"name": "answer", "schema": schema}}
     if (runners_up := request.returns.top_logprobs) is not None:
         body |= {"logprobs": True, "top_logprobs": max(runners_up, 1)}
-    thinking = request.thinking.enable_thinking if served.switches_thinking else None
-    if variables := {**request.template_variables, **({} if thinking is None else {"enable_thinking": thinking})}:
-        body["chat_template_kwargs"] = variables
+    if request.template_variables and BY_TEMPLATE in dialect.switches:
+        body["chat_template_kwargs"] = dict(request.template_variables)
+    if served.switch and request.thinking.enable_thinking is not None:
+        body = served.switch.applied(body, thinking=request.thinking.enable_thinking)
     if dialect.salts:
         whose = request.owner.encode() if request.speed.cache_prompt is not False else secrets.token_bytes(32)
         body["cache_salt"] = hmac.new(_SALT, whose, "sha256").hexdigest()

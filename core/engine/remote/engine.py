@@ -5,17 +5,20 @@ import json
 import math
 import threading
 import time
-from collections.abc import Coroutine
+from collections.abc import Callable, Coroutine
+from functools import partial
 from typing import Any, NoReturn, TypeVar
 
 from core.attachment import Attachment
-from core.engine.base import ModelInfo
+from core.engine.base import STOPPING, ModelInfo
 from core.engine.remote.body import body_for, unhonoured
+from core.engine.remote.dialects import OLLAMA
+from core.engine.remote.discovery import OLLAMA_CONTEXT, Served, chat_models, chosen, discover
 from core.engine.remote.messages import Messages, estimated_tokens, shielded
 from core.engine.remote.relay import Relay
-from core.engine.remote.server import Server
+from core.engine.remote.server import CHECK_IT_RUNS, CONNECT_SECONDS, Server
 from core.engine.stream import Stream, the_only
-from core.errors import ContextError, SettingError, UnavailableError, UnsupportedError
+from core.errors import ContextError, LoadError, MullError, SettingError, UnavailableError, UnsupportedError
 from core.logs import log
 from core.media.sizing import CPU_DETAIL, GPU_DETAIL
 from core.media.timeline import time_label
@@ -29,33 +32,42 @@ from core.settings import ModelSettings
 T = TypeVar("T")
 PLACES, MOST_REPLIES, TURN_TOKENS = 8, 512, 5
 PREVIEW_NOTE = "This is what the model's server is sent. It applies its own template, so the count is an estimate."
+TRUNCATED = "The prompt may be longer than the context, and the model's server then drops its start without a word."
+SMALL_CONTEXT = (
+    "Ollama gives this model a context of {:,} tokens: raise it with OLLAMA_CONTEXT_LENGTH, and restart both."
+)
+
+
+class _ModelGoneError(UnavailableError):
+    """The server answers, and has neither our model nor just one other."""
 
 
 class RemoteEngine:
-    def __init__(self, address: str, settings: ModelSettings) -> None:
-        """Returns once the server has answered."""
+    info: ModelInfo
+
+    def __init__(self, address: str, settings: ModelSettings, changed: Callable[[], object] = lambda: None) -> None:
+        """Returns once the server has answered. `changed` is called whenever `info` has become another model's."""
+        self._settings = settings
+        self._changed = changed
         self._server = Server(address, settings.remote_key, settings.remote_timeout)
-        self._loop, self._lock, self._closed = asyncio.new_event_loop(), threading.Lock(), False
-        self._checking, self._checked, self._trouble = threading.Lock(), -math.inf, ""
+        self._lock = threading.Lock()
+        self._closed = ""  # why
         self._open: set[Stream] = set()
+        self._checking = threading.Lock()
+        self._checked = -math.inf
+        self._trouble: MullError | None = None
+        self._following = asyncio.Lock()
+        self._loop = asyncio.new_event_loop()
         self._thread = threading.Thread(target=self._loop.run_forever, name="remote", daemon=True)
         self._thread.start()
         try:
-            self._served = served = self._wait(self._server.served())
-        except BaseException:
+            model = chosen(self._wait(self._server.models()), self._server.wanted)
+            self._adopt(self._wait(discover(self._server, model)))
+        except BaseException as error:
             self.close()
+            if isinstance(error, MullError):
+                raise LoadError(f"{self._server.url} cannot be used. {error.with_advice}") from error
             raise
-        chosen = "context" in settings.model_fields_set or not served.context
-        qwen = served.switches_thinking or "qwen3" in served.name.lower()
-        self.info = ModelInfo(
-            served.name.rpartition("/")[2].removesuffix(".gguf"), served.dialect.name,
-            min(filter(None, [served.context, settings.context * chosen])), served.sees, served.switches_thinking,
-            (QWEN if qwen else OTHER).under(settings.sampling),
-            settings.detail.over(GPU_DETAIL if served.dialect.on_gpu else CPU_DETAIL),
-            notes=tuple(f"--{name} has no effect: the model runs on another server." for name in settings.local_only),
-            shows_tools=True, places=PLACES,
-        )  # fmt: skip
-        self._messages = Messages(sees=served.sees)
 
     @property
     def tokenizer(self) -> NoReturn:
@@ -75,6 +87,8 @@ class RemoteEngine:
         latest = (self.sight(own, request.detail) for own in request.messages[-1].attachments)
         notes = [*request.notes, *dict.fromkeys(note for sight in latest for note in sight.notes)]
         notes += sorted(unhonoured(request, served))
+        if served.dialect.truncates and served.context and tokens > served.context:
+            notes.append(TRUNCATED)
         wanted = request.thinking.enable_thinking
         defaults = self.info.sampling.of_mode(thinking=served.thinks_unasked if wanted is None else wanted)
         relays = [
@@ -90,12 +104,14 @@ class RemoteEngine:
             for own in for_each_reply(request, request.sampling.over(defaults))
         ]
         with self._lock:
-            if self._closed or len(self._open) >= MOST_REPLIES:
+            if self._closed:
+                raise UnavailableError(self._closed)
+            if len(self._open) >= MOST_REPLIES:
                 raise UnavailableError("The model cannot take another request just now: try again shortly.")
             for relay in relays:
                 self._open.add(relay.stream)
                 relay.stream.when_done(self._open.discard)
-                asyncio.run_coroutine_threadsafe(relay.run(), self._loop)
+                asyncio.run_coroutine_threadsafe(relay.run(partial(self._explain, served)), self._loop)
         return [relay.stream for relay in relays]
 
     def prompt_text(self, request: Request, marker: str) -> str:
@@ -139,23 +155,23 @@ class RemoteEngine:
         """Anyone may ask, so the server is asked at most once a second."""
         with self._checking:
             if time.monotonic() > self._checked + 1:
-                before, self._trouble = self._trouble, self._wait(self._server.trouble())
+                before, self._trouble = self._trouble, self._wait(self._current_trouble())
                 self._checked = time.monotonic()
-                if self._trouble != before:
-                    log.warning(self._trouble or "The model's server answers again.")
-        if self._trouble:
-            raise UnavailableError(self._trouble)
+                if str(self._trouble) != str(before):
+                    log.warning(self._trouble.with_advice if self._trouble else "The model's server answers again.")
+        if trouble := self._trouble:
+            raise UnavailableError(str(trouble), advice=trouble.advice)
 
     def forget(self, chat: str) -> None:
         """The server's cache is its own."""
 
-    def close(self) -> None:
+    def close(self, reason: str = STOPPING) -> None:
         with self._lock:
             if self._closed:
                 return
-            self._closed, streams = True, list(self._open)
+            self._closed, streams = reason, list(self._open)
         for stream in streams:
-            stream.cancel()
+            stream.interrupt(reason)
         for stream in streams:
             stream.wait()
         self._wait(self._server.close())
@@ -163,6 +179,64 @@ class RemoteEngine:
         self._loop.call_soon_threadsafe(self._loop.stop)
         self._thread.join()
         self._loop.close()
+
+    def _adopt(self, served: Served) -> None:
+        settings = self._settings
+        context = served.context or settings.context
+        if "context" in settings.model_fields_set:
+            context = min(context, settings.context)
+        notes = [f"--{name} has no effect: the model runs on another server." for name in settings.local_only]
+        if served.dialect is OLLAMA and served.context and served.context <= OLLAMA_CONTEXT:
+            notes.append(SMALL_CONTEXT.format(served.context))
+        qwen = served.switch is not None or "qwen3" in served.name.lower()
+        self._served = served
+        self._messages = Messages(served)
+        self.info = ModelInfo(
+            name=served.name,
+            device=served.dialect.name,
+            context=context,
+            sees=served.sees,
+            switches_thinking=served.switch is not None,
+            sampling=(QWEN if qwen else OTHER).under(settings.sampling),
+            detail=settings.detail.over(GPU_DETAIL if served.dialect.on_gpu else CPU_DETAIL),
+            notes=tuple(notes),
+            shows_tools=True,
+            places=PLACES,
+        )
+
+    async def _follow_model(self) -> None:
+        """If the server has put one other model in the place of ours, use that. If ours is just gone, raise."""
+        async with self._following:
+            models = await self._server.models()
+            if any(model["id"] == self._served.id for model in models):
+                return
+            if self._server.wanted or len(chat_models(models)) != 1:
+                problem = f"The model's server no longer has {self._served.name}."
+                raise _ModelGoneError(problem, advice="Load it there again, or name another after a # in the address.")
+            self._adopt(await discover(self._server, chat_models(models)[0]))
+            log.warning("The model's server now runs %s, and Mull has followed.", self._served.name)
+            self._changed()
+
+    async def _explain(self, served: Served, failure: MullError) -> MullError:
+        """A request that got no word back may have named a model that the server has since given up."""
+        try:
+            await asyncio.wait_for(self._follow_model(), CONNECT_SECONDS)
+        except _ModelGoneError as error:
+            return error
+        except (MullError, TimeoutError):
+            return failure
+        if self._served is not served:
+            return UnavailableError(f"The model's server has changed to {self._served.name}: send this again.")
+        return failure
+
+    async def _current_trouble(self) -> MullError | None:
+        try:
+            await asyncio.wait_for(self._follow_model(), CONNECT_SECONDS)
+        except MullError as error:
+            return error
+        except TimeoutError:
+            return UnavailableError("The model's server does not answer: try again later.", advice=CHECK_IT_RUNS)
+        return None
 
     def _wait(self, work: Coroutine[Any, Any, T]) -> T:
         return asyncio.run_coroutine_threadsafe(work, self._loop).result()

@@ -13,6 +13,7 @@ from typing import Any
 from cachetools import LRUCache, cachedmethod
 
 from core.attachment import Attachment
+from core.engine.remote.discovery import Served
 from core.errors import MediaError
 from core.media.loader import open_media
 from core.media.picture import Picture
@@ -49,8 +50,9 @@ class Seen:
 
 
 class Messages:
-    def __init__(self, *, sees: bool) -> None:
-        self._sees, self._lock = sees, threading.Lock()
+    def __init__(self, served: Served) -> None:
+        self._served = served
+        self._lock = threading.Lock()
         self._decoded = LRUCache[Any, Seen](DECODED_BYTES, lambda seen: seen.nbytes)
 
     @cachedmethod(
@@ -60,8 +62,9 @@ class Messages:
     )
     def seen(self, attachment: Attachment, detail: Detail) -> Seen:
         """Servers differ in what they make of a video, so a clip goes as pictures, each after its time."""
-        if not self._sees:
-            raise MediaError(f"The model's server cannot see {attachment.name}: leave it out, or give it its mmproj.")
+        if not self._served.sees:
+            advice = "Or have that server run a vision model (a GGUF needs its mmproj)."
+            raise MediaError(f"The model's server cannot see {attachment.name}: leave it out.", advice=advice)
         if isinstance(media := open_media(attachment), Picture):
             size = _SIZING.picture(media.size, media.budget(detail))
             shots = [Shot([media.pixels(size)], (), _SIZING.tokens(size), _SIZING.unit)]
@@ -80,19 +83,19 @@ class Messages:
     def written(self, messages: Sequence[Message], detail: Detail) -> list[dict[str, Any]]:
         """Each result of a tool answers the oldest call that has none yet."""
         written, numbers, unanswered = [], count(), deque[str]()
-        for message in tidied(messages):
-            own: dict[str, Any] = {"role": message.role, "content": shielded(message.text)}
+        for message in _without_empty_replies(tidied(messages)):
+            entry: dict[str, Any] = {"role": message.role, "content": shielded(message.text)}
             if message.attachments:
-                own["content"] = [
+                entry["content"] = [
                     piece
                     for part in message.parts
                     for piece in ([_text(part)] if isinstance(part, str) else self.seen(part, detail).parts)
                 ]
             if message.role == "assistant" and message.reasoning:
-                own["reasoning_content"] = shielded(message.reasoning)
+                entry[self._served.dialect.thought_field] = shielded(message.reasoning)
             if message.tool_calls:
                 unanswered = deque(f"call{next(numbers):05}" for _ in message.tool_calls)
-                own["tool_calls"] = [
+                entry["tool_calls"] = [
                     {
                         "id": name,
                         "type": "function",
@@ -101,9 +104,30 @@ class Messages:
                     for name, call in zip(unanswered, message.tool_calls, strict=True)
                 ]
             if message.role == "tool":
-                own["tool_call_id"] = unanswered.popleft() if unanswered else f"call{next(numbers):05}"
-            written.append(own)
+                entry["tool_call_id"] = unanswered.popleft() if unanswered else f"call{next(numbers):05}"
+            written.append(entry)
         return written
+
+
+def _without_empty_replies(messages: Sequence[Message]) -> list[Message]:
+    """Servers refuse a reply that was stopped before its first word. The last may be a thought to go on from.
+
+    Many templates want the roles to take turns, so the questions on either side of one are joined.
+    """
+    kept: list[Message] = []
+    after_gap = False
+    for number, message in enumerate(messages, 1):
+        said = message.text.strip() or message.attachments or message.tool_calls
+        begun = number == len(messages) and message.reasoning
+        if message.role == "assistant" and not said and not begun:
+            after_gap = True
+            continue
+        if after_gap and kept and kept[-1].role == message.role == "user":
+            kept[-1] = Message("user", [*kept[-1].parts, "\n\n", *message.parts])
+        else:
+            kept.append(message)
+        after_gap = False
+    return kept
 
 
 def _json(value: Any) -> str:

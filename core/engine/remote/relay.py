@@ -6,15 +6,17 @@ The text goes through the same reader as a local model's, so stops, loops and in
 import asyncio
 import time
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Awaitable, Callable, Sequence
 from contextlib import aclosing
 
-from core.engine.remote.body import refused_field
+from core.engine.remote.body import refused_field, set_by_caller
+from core.engine.remote.discovery import Served
 from core.engine.remote.messages import shielded
-from core.engine.remote.server import MALFORMED, Json, Served, Server, cut_off, not_understood, reasoning_in
+from core.engine.remote.server import MALFORMED, Json, Server, cut_off, not_understood, reasoning_in
 from core.engine.stream import Stream
-from core.errors import MullError, RequestError, timed_out
+from core.errors import MullError, RequestError, TimeLimitError, timed_out
 from core.events import Event, Finished, Reason, Reasoning, Timings, Token, ToolCall, Usage
+from core.logs import log
 from core.progress import Progress
 from core.reply.calls import CallParser
 from core.reply.format import COMMON_FORMAT
@@ -29,6 +31,7 @@ from core.sampling.budget import CIRCLING, SPENT
 WATCH_SECONDS = 0.05
 GRACE_TOKENS = 16  # past the budget, for a server that closes the thought itself
 UNTHOUGHT = "The model's server cannot go on from a thought, so the answer was written without it."
+UNCLOSABLE = "The model's server has no way to end a thought, so this one ran to its end."
 
 
 class Echo:
@@ -70,18 +73,25 @@ class Relay:
         self._apart = False  # whether the thought that is open came in a field of its own
         self._written = self._earlier = self._thought = self._cached = 0  # tokens
         self._reason: str | None = None
+        self._overran = False  # whether a thought went on that should have been closed
 
-    async def run(self) -> None:
-        """The stream always ends, and keeps what came."""
+    async def run(self, explain: Callable[[MullError], Awaitable[MullError]]) -> None:
+        """The stream always ends, and keeps what came. `explain` may find a better reason for a failure."""
         self.stream.put(Progress("Waiting for the model's server"))
         try:
-            await self._watched(self._continuing(self._begun) if self._begun else self._body)
+            body = self._continuing(self._begun) if self._begun else self._body
+            await self._watched(body, closable=self._served.ends_thoughts)
             if self._reason is None and self._reader.thinking and not self.stream.cancelled:
                 await self._watched(self._closing(), closable=False)
             self._finish()
         except (MullError, *MALFORMED) as error:
             self._say(self._reader.finish())
-            self.stream.fail(error if isinstance(error, MullError) else not_understood())
+            failure = error if isinstance(error, MullError) else not_understood()
+            if not self._first and not isinstance(failure, TimeLimitError):
+                failure = await explain(failure)
+            if failure.advice:  # the message itself may quote a prompt
+                log.warning("A reply from the model's server failed. %s", failure.advice)
+            self.stream.fail(failure)
 
     async def _watched(self, body: Json, *, closable: bool = True) -> None:
         """Stop must not wait for a server that is silent."""
@@ -103,16 +113,21 @@ class Relay:
             async with aclosing(self._server.chunks(body)) as chunks:
                 async for chunk in chunks:
                     self._take(chunk, *echoes)
-                    if self._reader.stops.found or (closable and self._must_close()):
+                    if self._reader.stops.found:
                         return
+                    if closable and (note := self._why_to_close()):
+                        self._notes.append(note)
+                        return
+                    if not self._served.ends_thoughts and self._reader.thinking:
+                        self._overran = self._overran or self.stream.hurried or bool(self._why_to_close())
         except RequestError as error:
             if not (refused := refused_field(body, self._served, str(error))):
                 raise
-            if refused[0] != "reasoning_budget_tokens":  # which is then kept to from here
+            if refused[0] in set_by_caller(self._request) - {"reasoning_budget_tokens"}:  # which is then kept to here
                 self._notes.append(f"{refused[0]} has no effect: the model's server refuses it.")
             self._body = _without(self._body, refused[1])
             return await self._read(_without(body, refused[1]), closable)
-        if self._reason is None:
+        if self._reason in (None, "abort"):
             raise cut_off()
 
     def _take(self, chunk: Json, thought_echo: Echo, answer_echo: Echo) -> None:
@@ -159,16 +174,18 @@ class Relay:
         top = [chosen if own["token"] == entry["token"] else numbered(own) for own in runners_up]
         return Token(*chosen, top, self._reader.answering, spelt=spelt)
 
-    def _must_close(self) -> bool:
-        thinking, grace = self._request.thinking, GRACE_TOKENS * ("thinking_token_budget" in self._body)
-        circling = self._reader.watch.circling and thinking.loop_watch is not False
-        budget = -1 if thinking.reasoning_budget_tokens is None else thinking.reasoning_budget_tokens
-        if not self._reader.thinking or self._reason or not (circling or 0 <= budget <= self._written - grace):
-            return False
-        if (most := self._body.get("max_tokens")) is not None and self._written >= most:
-            return False
-        self._notes.append(CIRCLING if circling else SPENT)
-        return True
+    def _why_to_close(self) -> str | None:
+        """The note for a thought that has to end now."""
+        thinking, most = self._request.thinking, self._body.get("max_tokens")
+        if not self._reader.thinking or self._reason or (most is not None and self._written >= most):
+            return None
+        if self._reader.watch.circling and thinking.loop_watch is not False:
+            return CIRCLING
+        grace = GRACE_TOKENS if "thinking_token_budget" in self._body else 0
+        budget = thinking.reasoning_budget_tokens
+        if budget is not None and 0 <= budget <= self._written - grace:
+            return self._request.budget_note or SPENT
+        return None
 
     def _closing(self) -> Json:
         """Close the thought, and give the request for the answer."""
@@ -180,7 +197,7 @@ class Relay:
         if self._served.dialect.continues_thought:
             return self._continuing({"role": "assistant", "reasoning_content": thought, "content": ""}, closed=True)
         self._notes.append(UNTHOUGHT)
-        return _unthinking(self._body) | {"messages": self._messages}
+        return self._unthinking() | {"messages": self._messages}
 
     def _continuing(self, begun: Json, *, closed: bool = False) -> Json:
         dialect, answering = self._served.dialect, closed or bool(begun["content"])
@@ -190,19 +207,25 @@ class Relay:
         if dialect.echoes:
             body, part = self._body, "content" if answering else "reasoning_content"
         else:
-            body, part = _unthinking(self._body) if answering else self._body, ""
+            body, part = self._unthinking() if answering else self._body, ""
         more = {"continue_final_message": part or True, "add_generation_prompt": False}
         return body | more | {"messages": [*self._messages, begun]}
+
+    def _unthinking(self) -> Json:
+        body = _without(self._body, "thinking_token_budget")
+        return self._served.switch.applied(body, thinking=False) if self._served.switch else body
 
     def _finish(self) -> None:
         self._say(self._reader.finish())
         reader, now = self._reader, time.perf_counter()
         reason: Reason = "length" if self._reason == "length" else "stop"
-        if self._reason == "abort" or (self._reason is None and not reader.stops.found):
+        if self._reason is None and not reader.stops.found:
             reason = "cancelled"
         if reason == "stop":
             self._say([_call(own) for own in self._calls.values()])
             reason = "tool_calls" if self._calls or (reader.calls and reader.calls.calls) else reason
+        if self._overran:
+            self._notes.append(UNCLOSABLE)
         private = self._served.dialect.salts or not self._request.owner  # or the count could be another's prompt
         usage = Usage(self.stream.prompt_tokens, self._cached * private, self._written, self._thought)
         first = self._first or now
@@ -215,12 +238,8 @@ class Relay:
 
 
 def _without(body: Json, field: str) -> Json:
-    return {name: value for name, value in body.items() if name not in (field, f"top_{field}" * (field == "logprobs"))}
-
-
-def _unthinking(body: Json) -> Json:
-    variables = body.get("chat_template_kwargs", {}) | {"enable_thinking": False}
-    return _without(body, "thinking_token_budget") | {"chat_template_kwargs": variables}
+    gone = ("logprobs", "top_logprobs") if field == "logprobs" else (field,)
+    return {name: value for name, value in body.items() if name not in gone}
 
 
 def _call(call: Json) -> ToolCall:

@@ -1,32 +1,20 @@
-"""Talk to the server: find out what it runs, stream a chat from it, and put its failures into words."""
+"""Talk to the server: ask it things, stream a chat from it, and put its failures into words."""
 
-import asyncio
 import json
+import re
 from collections.abc import AsyncGenerator, Iterator
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass
 from typing import Any
 
 import httpx2
 
-from core.engine.remote.dialects import DIALECTS, UNKNOWN, Dialect
 from core.errors import ContextError, LoadError, MullError, RequestError, UnavailableError
 
 Json = dict[str, Any]
 CONNECT_SECONDS = 10
-
-
-@dataclass(frozen=True)
-class Served:
-    """The model behind an address."""
-
-    name: str
-    dialect: Dialect
-    context: int | None
-    sees: bool
-    switches_thinking: bool
-    thinks_unasked: bool
-    thinks_inline: bool  # its thought comes in the content, where a stream may lack the opening tag
+MALFORMED = (ValueError, LookupError, TypeError, AttributeError)
+CHECK_IT_RUNS = "Or check that it runs."
+_FOLDERS = re.compile(r"""https?://[^\s/]+|(?<![\w./])(?:/|[A-Za-z]:\\)(?:[^\s/\\'"`]+[/\\])+""")
 
 
 def reasoning_in(message: Json) -> str:
@@ -43,7 +31,9 @@ class Server:
         if url.userinfo or url.query:
             raise LoadError("A server's address is shown and recorded, so give its key as --remote-key, not in it.")
         path = url.path.rstrip("/").removesuffix("/chat/completions").removesuffix("/models") or "/v1"
-        self.url, self._wanted, self._patience = url.copy_with(path=f"{path}/", fragment=None), url.fragment, patience
+        self.url = url.copy_with(path=f"{path}/", fragment=None)
+        self.wanted = url.fragment
+        self._patience = patience
         self._client = httpx2.AsyncClient(
             base_url=self.url,
             headers={b"Authorization": f"Bearer {key}".encode()} if key else {},
@@ -54,64 +44,26 @@ class Server:
     async def close(self) -> None:
         await self._client.aclose()
 
-    async def served(self) -> Served:
-        """Three tiny replies tell how it thinks, since no route does: the prompt's length shows the switch."""
-        try:
-            with self._explained():
-                model = self._chosen((await self._json("GET", "models"))["data"])
-                dialect = DIALECTS.get(model.get("owned_by", ""), UNKNOWN)
-                on, off, unasked = await asyncio.gather(*(self._probe(model["id"], own) for own in (True, False, None)))
-                lengths = [(own.get("usage") or {}).get("prompt_tokens") for own in (on, off, unasked)]
-                said, props = on["choices"][0]["message"], await self._props()
-                inline, switches = (said.get("content") or "").strip(), lengths[0] != lengths[1]
-                context = model.get("max_model_len") or props.get("default_generation_settings", {}).get("n_ctx")
-                return Served(
-                    model["id"], dialect, context, props.get("modalities", {}).get("vision", True), switches,
-                    thinks_unasked=switches and lengths[2] == lengths[0],
-                    thinks_inline=switches and bool(inline) and not reasoning_in(said),
-                )  # fmt: skip
-        except MullError as error:
-            raise LoadError(f"{self.url} cannot be used. {error}") from error
+    async def models(self) -> list[Json]:
+        with self.explained():
+            listed = (await self.json("models"))["data"] or []  # Ollama has null for none
+            return [model for model in listed if model["id"].strip()]
 
-    async def trouble(self) -> str:
-        """Why it does not answer, if it does not."""
-        try:
-            with self._explained():
-                await asyncio.wait_for(self._json("GET", "models"), CONNECT_SECONDS)
-        except (MullError, TimeoutError) as error:
-            return str(error) or "The model's server does not answer: check that it runs."
-        return ""
-
-    def _chosen(self, models: list[Json]) -> Json:
-        for model in models:
-            if self._wanted in ("", model["id"]):
-                return model
-        names = ", ".join(model["id"] for model in models[:20]) or "none"
-        raise MullError(f"It has no model {self._wanted}: put one of its own ({names}) after the #.")
-
-    async def _probe(self, model: str, thinking: bool | None) -> Json:
-        body = {"model": model, "messages": [{"role": "user", "content": "Hello"}], "max_tokens": 8, "temperature": 0}
-        if thinking is not None:
-            with suppress(RequestError):  # a server may know of no such switch
-                switch = {"chat_template_kwargs": {"enable_thinking": thinking}}
-                return await self._json("POST", "chat/completions", body | switch)
-        return await self._json("POST", "chat/completions", body)
-
-    async def _props(self) -> Json:
-        """llama.cpp's route, which others lack."""
-        with suppress(MullError, ValueError):
-            return await self._json("GET", str(self.url.join("../props")))
+    async def optional(self, path: str, body: Json | None = None) -> Json:
+        """The answer of a route beside `/v1` that only some servers have; or else nothing."""
+        with suppress(MullError, ValueError, TypeError):
+            return dict(await self.json(str(self.url.join(f"../{path}")), body))
         return {}
 
-    async def _json(self, method: str, path: str, body: Json | None = None) -> Json:
-        response = await self._client.request(method, path, json=body)
+    async def json(self, path: str, body: Json | None = None) -> Json:
+        response = await self._client.request("GET" if body is None else "POST", path, json=body)
         if not response.is_success:
             raise _refusal(response.status_code, response.text)
         return response.json()
 
     async def chunks(self, body: Json) -> AsyncGenerator[Json]:
         """Closing this closes the connection, which is how every such server is told to stop."""
-        with self._explained():
+        with self.explained():
             async with self._client.stream("POST", "chat/completions", json=body) as response:
                 if not response.is_success:
                     await response.aread()
@@ -125,18 +77,17 @@ class Server:
                     yield chunk
 
     @contextmanager
-    def _explained(self) -> Iterator[None]:
+    def explained(self) -> Iterator[None]:
         """No message names the address, since visitors read them."""
         try:
             yield
         except (httpx2.ConnectError, httpx2.ConnectTimeout) as error:
-            reason = f" ({error})" * ("SSL" in str(error))
-            raise UnavailableError(
-                f"The model's server cannot be reached{reason}: check that it runs, and try again."
-            ) from error
+            advice = f"Check its certificate ({error})." if "SSL" in str(error) else CHECK_IT_RUNS
+            raise UnavailableError("The model's server cannot be reached: try again later.", advice=advice) from error
         except httpx2.TimeoutException as error:
             raise UnavailableError(
-                f"The model's server sent nothing for {self._patience:g} seconds: try again, or raise --remote-timeout."
+                f"The model's server sent nothing for {self._patience:g} seconds: try again.",
+                advice="If it is only slow, raise --remote-timeout.",
             ) from error
         except (httpx2.SSEError, *MALFORMED) as error:
             raise not_understood() from error
@@ -144,26 +95,27 @@ class Server:
             raise cut_off() from error
 
 
-MALFORMED = (ValueError, LookupError, TypeError, AttributeError)
-
-
 def not_understood() -> MullError:
-    return UnavailableError("The model's server does not answer in OpenAI's protocol: its address should end in /v1.")
+    problem = "The model's server does not answer in OpenAI's protocol."
+    return UnavailableError(problem, advice="Its address should end in /v1.")
 
 
 def cut_off() -> MullError:
-    return UnavailableError("The model's server broke off before the reply ended: check that it runs, and try again.")
+    return UnavailableError("The model's server broke off before the reply ended: try again.", advice=CHECK_IT_RUNS)
 
 
 def _refusal(status: int, text: str) -> MullError:
+    """The server's own words are passed on, without the addresses and folders in them."""
     said = f"HTTP {status}"
     with suppress(*MALFORMED):  # a proxy's page says nothing more
         error = (body := json.loads(text)).get("error") or body
-        said = str(error if isinstance(error, str) else error.get("message") or error["detail"])[:500].rstrip(". ")
+        said = str(error if isinstance(error, str) else error.get("message") or error["detail"])
+        said = _FOLDERS.sub("", said[:500]).rstrip(". ")
     if status in (401, 403):
-        return UnavailableError("The model's server refuses Mull's key: start Mull with the right --remote-key.")
+        advice = "Start Mull with the right --remote-key."
+        return UnavailableError("The model's server refuses Mull's key.", advice=advice)
     if status in (404, 405):
-        return UnavailableError(f"The model's server has no such route or model ({said}): check its address.")
+        return UnavailableError(f"The model's server has no such route or model ({said}).", advice="Check its address.")
     if status in (400, 413, 422):
         if any(words in said.lower() for words in ("context size", "context length", "context holds")):
             return ContextError(f"The prompt is too long for the model's server ({said}): shorten it.")

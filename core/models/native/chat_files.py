@@ -43,7 +43,7 @@ def _from_gguf(file: GgufFile, reply_format: ReplyFormat) -> ChatFiles:
     ends = [own[key] for key in ("eos_token_id", "eot_token_id", "eom_token_id") if key in own]
     return ChatFiles(
         tokenizer=tokenizer,
-        template=file.metadata.get("tokenizer.chat_template"),
+        template=template_in(file),
         special_tokens={name: tokenizer.text_of(token) for name, token in ids.items() if 0 <= token < tokenizer.size},
         listed_ends=[*ends, *own.get("eos_token_ids", ())],
         hints=hints(file.under("general.sampling.")),
@@ -56,7 +56,7 @@ def _from_folder(folder: Folder, reply_format: ReplyFormat) -> ChatFiles:
     settings = folder.settings("special_tokens_map.json") | folder.settings("tokenizer_config.json")
     return ChatFiles(
         tokenizer=Tokenizer(_tokenizer(folder), reply_format),
-        template=_template(folder),
+        template=template_in(folder),
         special_tokens={name: _token_text(settings[name]) for name in _GGUF_TOKENS if settings.get(name)},
         listed_ends=[int(end) for source in sources for end in np.ravel(source.get("eos_token_id") or [])],
         hints=hints(generation),
@@ -77,11 +77,14 @@ def _tokenizer(folder: Folder) -> tokenizers.Tokenizer:
         raise LoadError(f"{path} is missing or damaged: download it again.") from error
 
 
-def _template(folder: Folder) -> str | None:
-    path = folder.path / "chat_template.jinja"
+def template_in(source: Folder | GgufFile) -> str | None:
+    """The text of the model's own chat template."""
+    if isinstance(source, GgufFile):
+        return source.metadata.get("tokenizer.chat_template")
+    path = source.path / "chat_template.jinja"
     if path.is_file():
         return path.read_text(encoding="utf-8-sig")
-    template = (folder.settings("chat_template.json") or folder.settings("tokenizer_config.json")).get("chat_template")
+    template = (source.settings("chat_template.json") or source.settings("tokenizer_config.json")).get("chat_template")
     if isinstance(template, list):
         return {entry["name"]: str(entry["template"]) for entry in template}.get("default")
     return str(template) if template else None

@@ -19,7 +19,7 @@ from core.models.native.adapters import fitted
 from core.models.native.chat_files import ChatFiles, read_chat_files
 from core.models.native.checkpoint import Checkpoint
 from core.models.native.packing import kept_on_disk, packed
-from core.models.placement import gpu_dtype, place
+from core.models.placement import fits_now, gpu_dtype, place
 from core.progress import Progress, Report, silent
 from core.prompt.builder import PromptBuilder
 from core.prompt.files import chosen_template
@@ -39,7 +39,6 @@ def load_native(
     report: Report,
     make_room: Callable[[], None] | None,
 ) -> LoadedModel:
-    """All that can be checked without the weights is checked before `make_room` puts the model in use away."""
     name = files.name
     checkpoint, stored = _checked(family, files)
     chat = read_chat_files(files.weights, family.reply_format)
@@ -62,7 +61,7 @@ def load_native(
     plain_torch = isinstance(backend, TorchBackend)
     if not plain_torch:
         wait_for_kernels(report)
-    if make_room:
+    if make_room and not fits_now(placement.device, bytes_on(placement.device)):
         make_room()
     weights = weights_of(name, tensors, backend, report)
 

@@ -3,7 +3,6 @@
 import contextlib
 import hashlib
 import os
-import shutil
 from collections.abc import Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -11,6 +10,7 @@ from pathlib import Path
 from filelock import FileLock, Timeout
 from gguf import GGMLQuantizationType as Kind
 
+from core.disk_space import CACHE_RESERVE, spare_bytes
 from core.kernels.threads import available_cores
 from core.logs import log
 from core.paths import home, replacing
@@ -20,7 +20,6 @@ from core.weights.stored import Stored
 
 VERSION = 1  # raise it when the same weights would be packed to other bytes
 KEPT_FILES = 3
-DISK_RESERVE = 2_000_000_000  # bytes that stay free for chats and downloads
 
 
 def packed_kind(name: str, tensor: Stored, bits: int | None) -> Kind:
@@ -48,10 +47,11 @@ def kept_on_disk(tensors: Mapping[str, Stored], identity: object, stage: str, re
     path = home() / "packed" / hashlib.sha256(repr((VERSION, identity, layout)).encode()).hexdigest()[:32]
     size = sum(tensor.nbytes for tensor in tensors.values())
     try:
-        if not _is_whole(path, size):
+        if not _is_whole(path, size) or spare_bytes(path.parent, CACHE_RESERVE) < 0:
             with _packing_alone(report):
-                if not _is_whole(path, size):  # unless another Mull has written it meanwhile
-                    _make_room(path.parent, size)
+                missing = not _is_whole(path, size)  # another Mull may have written it meanwhile
+                _make_room(path, size if missing else 0)
+                if missing:
                     _write(tensors, path, stage, report)
     except OSError as error:
         log.warning("The packed weights cannot be kept (%s), so they are packed anew at each start.", error)
@@ -83,15 +83,16 @@ def _packing_alone(report: Report) -> Iterator[None]:
         lock.release()
 
 
-def _make_room(folder: Path, size: int) -> None:
-    """What an interrupted start left goes, and so do the files that were used longest ago."""
+def _make_room(path: Path, size: int) -> None:
+    """What an interrupted start left goes. So do other models' files, oldest first, while there is too little room."""
+    folder = path.parent
     folder.mkdir(parents=True, exist_ok=True)
     for unfinished in folder.glob(".*"):
         unfinished.unlink()
-    newest_first = sorted(folder.iterdir(), key=lambda path: -path.stat().st_mtime)
-    for path in newest_first[KEPT_FILES - 1 :]:
-        path.unlink()
-    if shutil.disk_usage(folder).free < size + DISK_RESERVE:
+    others = sorted((other for other in folder.iterdir() if other != path), key=lambda other: other.stat().st_mtime)
+    while others and (len(others) >= KEPT_FILES or spare_bytes(folder, CACHE_RESERVE) < size):
+        others.pop(0).unlink()
+    if size and spare_bytes(folder, CACHE_RESERVE) < size:
         raise OSError("the disk is nearly full")
 
 

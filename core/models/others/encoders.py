@@ -97,7 +97,8 @@ class SentenceEncoder(_Encoder):
 
     def _row(self, raw: RawPrompt) -> dict[str, Any]:
         if any(isinstance(part, Attachment) for part in raw):
-            raise MediaError(f"{self.name} embeds only text: leave out the media, or start without --embedding-model.")
+            advice = "Without --embedding-model, the chat model embeds pictures too."
+            raise MediaError(f"{self.name} embeds only text: leave out the media.", advice=advice)
         ids = [part for part in raw if isinstance(part, int)]
         if not any(part != "" for part in raw) or 0 < len(ids) < len(raw):
             raise SettingError("input", "each must be a text or a list of token ids, and not empty.")

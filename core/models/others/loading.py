@@ -37,10 +37,7 @@ def load_other(
     *,
     because: str = "",
 ) -> LoadedModel:
-    """`because` says why a model of a known family cannot run on our own code.
-
-    Much shows only once the weights are read, so the model in use is put away first only if both would not fit.
-    """
+    """`because` says why a model of a known family cannot run on our own code."""
     weights = files.weights
     folder = isinstance(weights, Folder)
     if not isinstance(weights, Folder):
