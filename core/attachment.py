@@ -23,6 +23,8 @@ class Attachment:
     """Of a clip, only this stretch is seen."""
     page: int | None = None
     """Of a PDF, this page is seen as a picture. The first is 1."""
+    encoding: str | None = None
+    """Of a text file, such as `windows-1250`. Without it, the encoding is detected."""
 
     @classmethod
     def from_path(cls, path: str | Path) -> "Attachment":

@@ -21,8 +21,9 @@ def number_of(pixels):
 
 
 def write_clip(
-    path, count=None, *, rate=30, times=None, codec="libx264", size=(64, 32), rotation=0, sound=False, **options
+    path, count=None, *, rate=30, times=None, end=None, codec="libx264", size=(64, 32), sound=0, **options
 ):
+    """`times` are in seconds, and the last frame is held until `end`. `sound` is True, or a length in seconds."""
     with av.open(str(path), "w", options=options) as container:
         stream = container.add_stream(
             codec, rate=rate, options={"g": "48", "sc_threshold": "0"} if codec == "libx264" else {}
@@ -30,16 +31,20 @@ def write_clip(
         stream.width, stream.height = size
         unit = Fraction(1, 1000 if times else rate)
         stream.codec_context.time_base = unit
-        if rotation:
-            stream.set_display_rotation(rotation)
         if sound:
             audio = container.add_stream("aac", rate=8000, layout="mono")
-            silence = av.AudioFrame.from_ndarray(np.zeros((1, 8000 * count // rate), np.float32), "fltp", "mono")
+            samples = 8000 * count // rate if sound is True else 8000 * sound
+            silence = av.AudioFrame.from_ndarray(np.zeros((1, samples), np.float32), "fltp", "mono")
             silence.sample_rate, silence.pts = 8000, 0
             container.mux([*audio.encode(silence), *audio.encode()])
+        packets = []
         for number, stamp in enumerate([round(time * 1000) for time in times] if times else range(count)):
             frame = av.VideoFrame.from_ndarray(numbered(number, size), format="rgb24")
             frame.pts, frame.time_base = stamp, unit
-            container.mux(stream.encode(frame))
-        container.mux(stream.encode())
+            packets += stream.encode(frame)
+        packets += stream.encode()
+        if end:
+            last = max(packets, key=lambda packet: packet.pts)
+            last.duration = round(end / unit) - last.pts
+        container.mux(packets)
     return path

@@ -30,10 +30,30 @@ def test_a_text_is_the_same_however_it_was_saved(text, encoding):
     assert parts_of(saved) == [f"File: notes.ts\n```\n{text}\n```\n\n"]
 
 
-def test_a_guessed_encoding_is_told():
+@pytest.mark.parametrize("sign", "£€¥°½²µ×")
+@pytest.mark.parametrize("form", ["item,price\ntea,{0}2.50\ncake,{0}3.10", "name;cost\na;5 {0}\nb;7{0}"])
+def test_a_short_windows_table_keeps_its_signs(form, sign):
+    text = form.format(sign)
+    assert text in contents_of(Attachment(text.replace("\n", "\r\n").encode("cp1252"), "a.csv")).text
+
+
+def test_a_guessed_encoding_is_told_and_the_right_one_can_be_named():
     text = "Zażółć gęślą jaźń, proszę pana."
     assert not contents_of(Attachment(text.encode(), "a.txt")).notes
-    assert "“Zażółć”" in contents_of(Attachment(text.encode("cp1250"), "a.txt")).notes[0]
+    guessed = contents_of(Attachment(text.encode("cp1250"), "a.txt"))
+    assert f"a.txt was read as {guessed.encoding}. If “Za" in guessed.notes[0]
+    named = contents_of(Attachment(text.encode("cp1250"), "a.txt", encoding="windows-1250"))
+    assert (text in named.text, named.encoding, named.notes) == (True, "windows-1250", [])
+
+
+@pytest.mark.parametrize(
+    ("encoding", "message"),
+    [("utf-8", "a.txt is not text in utf-8")]
+    + [(name, "not a text encoding") for name in ("klingon", "zlib", "rot13", "punycode", "undefined", "a\0")],
+)
+def test_a_wrong_encoding_is_named(encoding, message):
+    with pytest.raises(MediaError, match=message):
+        contents_of(Attachment("£5".encode("cp1252"), "a.txt", encoding=encoding))
 
 
 def test_a_text_cannot_close_its_own_fence():

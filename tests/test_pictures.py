@@ -2,6 +2,7 @@ import contextlib
 import io
 import struct
 import zlib
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
@@ -12,6 +13,7 @@ from PIL import Image
 from core import Attachment
 from core.errors import MediaError
 from core.media.loader import open_media
+from core.media.memory import PixelBudget
 from core.media.picture import Picture
 from core.media.pixels import Size
 from core.media.sizing import Sizing
@@ -140,3 +142,17 @@ def test_any_size_fits_any_budget(width, height, budget):
     size = Sizing().picture(Size(width, height), budget)
     assert size.width % 32 == size.height % 32 == 0
     assert 1 <= Sizing().tokens(size) <= budget
+
+
+def test_large_pictures_are_decoded_in_turn_and_small_ones_pass_them(monkeypatch):
+    monkeypatch.setattr("core.media.picture.DECODING", budget := PixelBudget(8000))
+    large, small = saved(UPRIGHT, "PNG"), saved(UPRIGHT[:16], "PNG")
+    with ThreadPoolExecutor(2) as threads:
+        with budget.holding(10**9):
+            waiting = threads.submit(seen, large)
+            assert np.array_equal(threads.submit(seen, small).result(30), UPRIGHT[:16])
+            assert not waiting.done()
+        assert np.array_equal(waiting.result(30), UPRIGHT)
+        with pytest.raises(MediaError):
+            seen(large[:100])
+        assert np.array_equal(threads.submit(seen, large).result(30), UPRIGHT)

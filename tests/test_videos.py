@@ -1,5 +1,6 @@
 import contextlib
 import re
+import struct
 
 import av
 import numpy as np
@@ -11,8 +12,10 @@ from PIL import Image
 from core import Attachment, Detail, RequestError
 from core.errors import MediaError
 from core.media import video
+from core.media.loader import open_media
 from core.media.pixels import Size
 from core.media.sizing import Sizing
+from core.media.timeline import Timeline
 from tests.clips import number_of, numbered, write_clip
 from tests.hub import Handler, http_server
 from tests.toy import MEDIA
@@ -76,10 +79,53 @@ def test_uneven_frames_are_chosen_and_labelled_by_time(look, tmp_path):
     assert look(write_clip(tmp_path / "a.mkv", times=times), video_frames=4)[:2] == ([0, 100, 101, 102], [1.5, 7.2])
 
 
-@pytest.mark.parametrize("rotation", [90, -90, 180])
-def test_a_phones_rotation(look, tmp_path, rotation):
-    frame = look(write_clip(tmp_path / "a.mp4", 6, rotation=rotation))[2].pieces[-1].inputs[-1]
-    assert np.abs(frame.astype(int) - np.rot90(numbered(5), rotation // 90)).mean() < 8
+CONTAINERS = [("a.mp4", "libx264"), ("a.mkv", "libx264"), ("a.webm", "libvpx-vp9")]
+
+
+def shown(clip, indices):
+    return [(round(time, 1), number_of(pixels)) for time, pixels in clip.frames(indices, clip.size)]
+
+
+@pytest.mark.parametrize(("name", "codec"), CONTAINERS)
+def test_a_screen_recording_has_its_true_length_and_times(tmp_path, name, codec):
+    clip = open_media(Attachment.from_path(write_clip(tmp_path / name, times=[0, 30, 31, 60], codec=codec)))
+    assert (round(clip.timeline.duration, 1), clip.notes) == (60, ())
+    assert shown(clip, clip.timeline.paired(28)) == [(0, 0), (0, 0), (30, 1), (31, 2), (60, 3), (60, 3)]
+
+
+@pytest.mark.parametrize(("name", "codec"), CONTAINERS)
+def test_a_last_frame_that_is_held_is_seen_to_the_end(tmp_path, name, codec):
+    path = write_clip(tmp_path / name, times=[*np.arange(60) / 30], end=22, codec=codec)
+    clip = open_media(Attachment.from_path(path))
+    assert (round(clip.timeline.duration, 1), clip.notes) == (22, ())
+    assert shown(clip, clip.timeline.spread(4)) == [(0, 0), (2, 59), (21.9, 59)]
+    trimmed = open_media(Attachment(path, name, span=(10, 15)))
+    assert shown(trimmed, trimmed.timeline.spread(4)) == [(10, 59)]
+
+
+def test_a_whole_matroska_file_lasts_as_long_as_its_header_says(tmp_path):
+    three_seconds, a_minute = (b"\x44\x89\x88" + struct.pack(">d", length) for length in (3000, 60_000))
+    data = write_clip(tmp_path / "a.mkv", 30, rate=10).read_bytes().replace(three_seconds, a_minute)
+    clip = open_media(Attachment(data, "a.mkv"))
+    assert (clip.timeline.duration, clip.notes) == (60, ())
+
+
+@pytest.mark.parametrize("name", ["a.mp4", "a.mkv", "a.flv", "a.ts"])
+def test_the_clock_is_a_players_when_sound_begins_earlier_and_ends_later(tmp_path, name):
+    clip = open_media(Attachment.from_path(write_clip(tmp_path / name, times=[*2 + np.arange(90) / 30], sound=9)))
+    assert (clip.timeline.times[0], clip.timeline.duration) == pytest.approx((2, 9), abs=0.25)
+    assert not any("ends early" in note for note in clip.notes)
+
+
+@given(st.lists(st.floats(0.01, 40), max_size=30), st.integers(1, 80))
+def test_frames_far_apart_share_a_time_only_for_want_of_room(gaps, count):
+    times = [0, *np.cumsum(gaps)]
+    timeline = Timeline.of(times, times[-1] + 0.1, 30)
+    indices, taken = timeline.paired(count), timeline.spread(count)
+    assert indices == sorted(indices) and set(indices) == set(taken)
+    assert len(indices) % 2 == 0 and len(indices) <= count + 1
+    if count >= 2 * len(taken):
+        assert all(times[late] - times[early] < 1.001 for early, late in zip(indices[::2], indices[1::2], strict=True))
 
 
 @pytest.mark.parametrize("kind", ["gif", "webp", "png"])

@@ -17,7 +17,7 @@ from core.media.pdf import is_pdf, read_pages
 from core.media.picture import Picture
 from core.media.pixels import Size
 from core.request import Message
-from core.text import decoded
+from core.text import check_encoding, decoded, encoding_of
 
 MAX_TEXT_BYTES = 10_000_000
 _CODE = (".ts", ".mts", ".m3u", ".m3u8", ".svg")  # text, though their registered types are media
@@ -32,6 +32,7 @@ class Contents:
     notes: Sequence[str] = ()
     size: Size | None = None
     duration: float = 0
+    encoding: str | None = None  # in which a text file was read
 
     @property
     def text(self) -> str:
@@ -52,7 +53,7 @@ def question(text: str, attachments: Sequence[Attachment]) -> Message:
 
 @cached(
     LRUCache(4 * MAX_TEXT_BYTES, lambda contents: len(contents.text) + 100_000),
-    key=lambda attachment: (attachment.identity, attachment.name),
+    key=lambda attachment: (attachment.identity, attachment.name, attachment.encoding),
     lock=threading.Lock(),
 )
 def contents_of(attachment: Attachment) -> Contents:
@@ -90,17 +91,24 @@ def _from_text(attachment: Attachment) -> Contents:
         raise MediaError(
             f"{attachment.name} is no picture, video or PDF, and over {most}: attach the text that matters."
         )
-    if (text := decoded(data)) is None:
+    if attachment.encoding:
+        check_encoding(attachment.encoding)
+    encoding = attachment.encoding or encoding_of(data)
+    text = decoded(data, encoding)
+    if text is None and attachment.encoding:
+        raise MediaError(f"{attachment.name} is not text in {encoding}: name another encoding, or none.")
+    if text is None:
         raise MediaError(
             f"{attachment.name} is not a file that Mull can read: save it as a PDF, plain text, a picture or a video."
         )
     text = text.rstrip("\n")
     fence = "`" * max(3, *(len(run) + 1 for run in re.findall("`+|$", text)))
-    lines = _counted(text.count("\n") + 1, "line")
-    word = re.search(r"\w{0,12}[^\0-\x7f]\S{0,12}", text)
-    guessed = word and not any(word[0].encode(name) in data for name in ("utf-8", "utf-16-le", "utf-16-be"))
-    notes = [f"It is in an old encoding. If “{word[0]}” looks wrong, save it as UTF-8."] if word and guessed else []
-    return Contents("text", [f"File: {attachment.name}\n{fence}\n{text}\n{fence}\n\n"], lines, notes)
+    notes = []
+    guessed = not attachment.encoding and not encoding.lower().startswith("utf")
+    if guessed and (word := re.search(r"\w{0,12}[^\0-\x7f]\S{0,12}", text)):
+        notes.append(f"{attachment.name} was read as {encoding}. If “{word[0]}” looks wrong, name its encoding.")
+    parts = [f"File: {attachment.name}\n{fence}\n{text}\n{fence}\n\n"]
+    return Contents("text", parts, _counted(text.count("\n") + 1, "line"), notes, encoding=encoding)
 
 
 def _from_pdf(attachment: Attachment) -> Contents:
@@ -114,7 +122,9 @@ def _from_pdf(attachment: Attachment) -> Contents:
         parts += [heading, number, "\n\n"] if page.scan else [f"{heading}{page.text or '(blank)'}\n\n"]
     unseen = [str(number) for number, page in pages.items() if page.has_pictures and not page.scan]
     where = f"page {unseen[0]}" if len(unseen) == 1 else f"{len(unseen)} pages"
-    notes = [f"The model reads the text of {attachment.name}, but does not see the pictures on {where}."] * bool(unseen)
+    notes = []
+    if unseen:
+        notes.append(f"The model reads the text of {attachment.name}, but does not see the pictures on {where}.")
     summary = _counted(len(pages), "page") + (", scanned" if len(scans) == len(pages) else f", {len(scans)} scanned")
     return Contents("pdf", [1] if scans == [1] == list(pages) else parts, summary.removesuffix(", 0 scanned"), notes)
 

@@ -23,9 +23,9 @@ def limits() -> MediaLimits:
 
 
 @contextmanager
-def limited_to(own: MediaLimits) -> Iterator[None]:
-    _in_force.append(own)
+def limited_to(tighter: MediaLimits) -> Iterator[None]:
+    _in_force.append(tighter)
     try:
         yield
     finally:
-        _in_force.remove(own)
+        _in_force.remove(tighter)

@@ -6,9 +6,10 @@ from core.attachment import Attachment
 from core.errors import MediaError
 from core.media.pdf import open_page
 from core.media.picture import Animation, Picture, open_picture
+from core.media.slides import FrameList, Slides, open_slides
 from core.media.video import Video, open_video
 
-Clip = Video | Animation
+Clip = Video | Animation | Slides
 MAX_ASPECT = 200
 
 
@@ -24,13 +25,7 @@ def open_media(attachment: Attachment) -> Picture | Clip:
 
 def find_media(attachment: Attachment) -> Picture | Clip | None:
     """None if the bytes are something else."""
-    with attachment.open() as file:
-        start = file.read(12)
-    if not start:
-        raise MediaError(f"{attachment.name} is empty: save it again and attach that.")
-    media = open_page(attachment) if attachment.page else open_picture(attachment) or open_video(attachment)
-    if media is None and start[4:8] == b"ftyp":
-        raise MediaError(f"{attachment.name} is cut off or damaged, and its index is lost: copy or export it again.")
+    media = open_slides(attachment) if isinstance(attachment, FrameList) else _open_file(attachment)
     if media and max(media.size) > MAX_ASPECT * min(media.size):
         raise MediaError(
             f"{attachment.name} is {media.size.width} by {media.size.height}, "
@@ -45,3 +40,14 @@ def find_media(attachment: Attachment) -> Picture | Clip | None:
             f"choose a range within its {media.timeline.duration:.1f} seconds."
         )
     return replace(media, timeline=media.timeline.within(attachment.span))
+
+
+def _open_file(attachment: Attachment) -> Picture | Clip | None:
+    with attachment.open() as file:
+        start = file.read(12)
+    if not start:
+        raise MediaError(f"{attachment.name} is empty: save it again and attach that.")
+    media = open_page(attachment) if attachment.page else open_picture(attachment) or open_video(attachment)
+    if media is None and start[4:8] == b"ftyp":
+        raise MediaError(f"{attachment.name} is cut off or damaged, and its index is lost: copy or export it again.")
+    return media

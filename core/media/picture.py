@@ -1,7 +1,8 @@
 """Still and animated pictures, through Pillow."""
 
+import re
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import closing, contextmanager, suppress
 from dataclasses import dataclass
 from itertools import accumulate
 
@@ -11,15 +12,19 @@ from PIL import ExifTags, Image, ImageOps, ImageSequence, UnidentifiedImageError
 
 from core.attachment import Attachment
 from core.errors import MediaError
+from core.media.colour import BT709, ColourSpace, Profile, Tags, spans_colours
 from core.media.limits import limits
-from core.media.pixels import Size, resized
+from core.media.memory import DECODING
+from core.media.pixels import HUGE_PIXELS, Size, resized
 from core.media.timeline import Timeline
 from core.request import Detail
 
-DRAFT_PIXELS = 50_000_000  # a larger JPEG is decoded at a fraction of its size
 LEAST_FRAME_COST = 100_000  # pixels that a tiny frame counts as
 FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF", "AVIF", "HEIF")
 _ANIMATED = ("GIF", "WEBP", "PNG", "AVIF")
+# Pillow does not pass on these formats' colour tags: a code for the primaries, then one for the transfer curve.
+_TAGS = {"PNG": re.compile(rb"\0\0\0\x04cICP(.)(.)", re.DOTALL), "AVIF": re.compile(rb"colrnclx\0(.)\0(.)", re.DOTALL)}
+HEADER_BYTES = 200_000
 
 pi_heif.register_heif_opener()
 Image.MAX_IMAGE_PIXELS = limits().picture_pixels
@@ -28,10 +33,11 @@ Image.MAX_IMAGE_PIXELS = limits().picture_pixels
 @contextmanager
 def _opened(attachment: Attachment) -> Iterator[Image.Image]:
     try:
-        with attachment.open() as file, Image.open(file, formats=FORMATS) as image:
+        with attachment.open() as file, closing(Image.open(file, formats=FORMATS)) as image:
             if image.width * image.height > limits().picture_pixels:
                 raise Image.DecompressionBombError
-            yield image
+            with DECODING.holding(image.width * image.height):  # even to read a PNG's EXIF decodes it
+                yield image
     except Image.DecompressionBombError as error:
         raise MediaError(
             f"{attachment.name} has over {limits().picture_pixels // 10**6} megapixels: scale it down first."
@@ -54,10 +60,11 @@ class Picture:
 
     def pixels(self, size: Size) -> np.ndarray:
         with _opened(self.attachment) as image:
-            if image.width * image.height > DRAFT_PIXELS:
+            colours = _colour_space(self.attachment, image)
+            if image.width * image.height > HUGE_PIXELS:
                 image.draft(None, (2 * max(size), 2 * max(size)))
             ImageOps.exif_transpose(image, in_place=True)
-            return resized(image, size)
+            return resized(image, size, colours)
 
 
 @dataclass(frozen=True)
@@ -68,12 +75,15 @@ class Animation:
     size: Size
     timeline: Timeline
     notes: tuple[str, ...]
+    length: int  # in frames
+    ordinary: bool  # whether all browsers show it as it is seen here
 
     def frames(self, indices: Sequence[int], size: Size) -> Iterator[tuple[float, np.ndarray]]:
         with _opened(self.attachment) as image:
+            colours = _colour_space(self.attachment, image)
             for index in indices:
-                image.seek(index)
-                yield self.timeline.times[index], resized(image, size)
+                image.seek(min(index, self.length - 1))
+                yield self.timeline.time_of(index), resized(ImageOps.exif_transpose(image), size, colours)
 
 
 def open_picture(attachment: Attachment) -> Picture | Animation | None:
@@ -84,14 +94,53 @@ def open_picture(attachment: Attachment) -> Picture | Animation | None:
                 return _open_animation(attachment, image)
             paged = image.format == "TIFF" and getattr(image, "is_animated", False)
             notes = (f"Only the first page of {attachment.name} was read.",) if paged else ()
-            # Pillow reports a TIFF's size already turned.
-            sideways = image.format != "TIFF" and image.getexif().get(ExifTags.Base.Orientation) in (5, 6, 7, 8)
-            return Picture(attachment, Size(*image.size[:: -1 if sideways else 1]), notes)
+            return Picture(attachment, _upright_size(image), notes)
     except UnidentifiedImageError:
         return None
 
 
+def _orientation(image: Image.Image) -> int:
+    return image.getexif().get(ExifTags.Base.Orientation, 1)
+
+
+def _upright_size(image: Image.Image) -> Size:
+    sideways = image.format != "TIFF" and _orientation(image) in (5, 6, 7, 8)  # Pillow has turned a TIFF's size already
+    return Size(image.height, image.width) if sideways else Size(image.width, image.height)
+
+
+def _colour_space(attachment: Attachment, image: Image.Image) -> ColourSpace | None:
+    """What the file says that its colours are. In a PNG, tags come before a profile; in other formats, after it."""
+    tags = _tags(attachment, image)
+    if tags and image.format == "PNG":
+        return tags
+    if isinstance(profile := image.info.get("icc_profile"), bytes):
+        return Profile(profile)
+    if image.format == "PNG" and "srgb" not in image.info:
+        return _png_gamma(image)
+    return tags
+
+
+def _tags(attachment: Attachment, image: Image.Image) -> Tags | None:
+    if codes := image.info.get("nclx_profile"):
+        return Tags.from_codes(codes["color_primaries"], codes["transfer_characteristics"])
+    if image.format not in _TAGS:
+        return None
+    with attachment.open() as file:
+        found = _TAGS[image.format].search(file.read(HEADER_BYTES))
+    return Tags.from_codes(ord(found[1]), ord(found[2])) if found else None
+
+
+def _png_gamma(image: Image.Image) -> Tags | None:
+    """The colour space of a PNG's older chunks. Programs write a gamma of 1/2.2 when they mean sRGB."""
+    if not (gamma := image.info.get("gamma")):
+        return None
+    primaries = image.info.get("chromaticity", BT709)
+    return Tags(primaries if spans_colours(primaries) else BT709, "srgb" if 0.45 <= gamma <= 0.46 else 1 / gamma)
+
+
 def _open_animation(attachment: Attachment, image: Image.Image) -> Animation:
+    size, colours = _upright_size(image), _colour_space(attachment, image)
+    ordinary = _orientation(image) == 1 and not (isinstance(colours, Tags) and colours.hdr)
     delays: list[float] = []
     notes: tuple[str, ...] = ()
     with suppress(OSError, IndexError):  # damage is met again below
@@ -107,7 +156,8 @@ def _open_animation(attachment: Attachment, image: Image.Image) -> Animation:
             raise
         notes = (f"{attachment.name} ends early; only its first {sum(delays) / 1000:.1f} seconds were read.",)
     *times, duration = (time / 1000 for time in accumulate(delays, initial=0))
-    return Animation(attachment, Size(*image.size), Timeline.of(times, duration, 1000 / delays[0]), notes)
+    timeline = Timeline.of(times, duration, 1000 / delays[0])
+    return Animation(attachment, size, timeline, notes, len(delays), ordinary)
 
 
 def _check_length(attachment: Attachment, image: Image.Image, frames: int) -> None:

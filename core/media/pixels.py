@@ -6,6 +6,10 @@ from typing import NamedTuple
 import numpy as np
 from PIL import Image
 
+from core.media.colour import ColourSpace
+
+HUGE_PIXELS = 50_000_000  # a larger picture is first shrunk in a way that needs less memory
+
 
 class Size(NamedTuple):
     width: int
@@ -18,13 +22,14 @@ def at_most(size: Size, side: int, multiple: int = 1) -> Size:
     return Size(*(math.ceil(length * scale / multiple) * multiple for length in size))
 
 
-def flattened(image: Image.Image) -> Image.Image:
-    """8-bit RGB, with white behind whatever is transparent."""
+def _flattened(image: Image.Image) -> Image.Image:
+    """8-bit RGB or CMYK, with white behind whatever is transparent."""
     if image.mode.startswith("I") or image.mode == "F":
         image = _eight_bits(image)
     if not image.has_transparency_data:
-        return image if image.mode == "RGB" else image.convert("RGB")
-    image = image.convert("RGBA")
+        return image if image.mode in ("RGB", "CMYK") else image.convert("RGB")
+    if image.mode != "RGBA":
+        image = image.convert("RGBA")
     white = Image.new("RGB", image.size, "white")
     white.paste(image, mask=image)
     return white
@@ -41,13 +46,22 @@ def _eight_bits(image: Image.Image) -> Image.Image:
     return Image.fromarray(grey.astype(np.uint8))
 
 
-def resized(image: Image.Image, size: Size) -> np.ndarray:
-    """[height, width, 3] bytes. PyTorch's antialiased bicubic is the one that transformers' processors use."""
+def resized(image: Image.Image, size: Size, colours: ColourSpace | None = None) -> np.ndarray:
+    """[height, width, 3] bytes of sRGB. Colours are converted last, when the pixels are few."""
+    image = _flattened(image)
+    if image.width * image.height > HUGE_PIXELS:
+        image = image.reduce(max(min(image.size) // (2 * max(size)), 1))
+    if image.size != size:
+        image = _scaled(image, size)
+    if colours:
+        image = colours.to_srgb(image)
+    return np.array(image if image.mode == "RGB" else image.convert("RGB"))
+
+
+def _scaled(image: Image.Image, size: Size) -> Image.Image:
+    """PyTorch's antialiased bicubic is the one that transformers' processors use."""
     import torch
 
-    pixels = np.array(flattened(image))
-    if image.size == size:
-        return pixels
-    batch = torch.from_numpy(pixels)[None].permute(0, 3, 1, 2)
+    batch = torch.from_numpy(np.array(image))[None].permute(0, 3, 1, 2)
     scaled = torch.nn.functional.interpolate(batch, (size.height, size.width), mode="bicubic", antialias=True)
-    return scaled[0].permute(1, 2, 0).contiguous().numpy()
+    return Image.frombytes(image.mode, size, scaled[0].permute(1, 2, 0).numpy().tobytes())

@@ -12,22 +12,35 @@ from core.errors import RequestError
 from core.request import Detail
 
 FPS, MIN_FRAMES, MAX_FRAMES = 2.0, 4, 768
+NEAR = 1.0  # seconds; frames that are further apart do not show the same moment
 
 
 @dataclass(frozen=True)
 class Timeline:
-    times: Sequence[float]  # seconds from the first frame, rising
+    """If the last frame is held for long, `times` has one more entry, near the end, which stands for that frame too."""
+
+    times: Sequence[float]  # seconds on a player's clock, rising
     duration: float
     steady: bool
     span: Span | None = None  # frames are taken only from here, and keep their times
 
     @classmethod
+    def at_rate(cls, count: int, rate: float, start: float = 0) -> "Timeline":
+        return cls((start + np.arange(count) / rate).tolist(), start + count / rate, steady=True)
+
+    @classmethod
     def of(cls, times: Sequence[float], duration: float, rate: float) -> "Timeline":
         """Containers round times to milliseconds; if they follow `rate` that closely, the rate is the truth."""
-        exact = np.arange(len(times)) / rate
-        if np.abs(exact - times).max() < 0.002:
-            return cls(exact.tolist(), len(times) / rate, steady=True)
+        exact = cls.at_rate(len(times), rate, times[0])
+        if np.abs(np.subtract(exact.times, times)).max() < 0.002 and abs(exact.duration - duration) < NEAR:
+            return exact
+        if duration - times[-1] > NEAR:
+            times = [*times, duration - 0.1]
         return cls(times, duration, steady=False)
+
+    def time_of(self, index: int) -> float:
+        """A frame that was on screen before the span began is seen at the span's start."""
+        return max(self.times[index], self.span[0]) if self.span else self.times[index]
 
     def within(self, span: Span) -> "Timeline":
         return replace(self, span=(span[0], min(span[1], self.duration)))
@@ -39,21 +52,45 @@ class Timeline:
         first = max(bisect_right(self.times, start + 1e-6) - 1, 0)
         return range(first, max(bisect_left(self.times, end - 1e-6), first + 1))
 
-    def count(self, detail: Detail) -> int:
-        """How many frames to take, before any token budget."""
+    def allowance(self, detail: Detail) -> int:
+        """How many frames may be taken, before any token budget, if the clip has so many."""
         if detail.video_frames and detail.video_fps:
             raise RequestError("video_frames and video_fps both set the number of frames: give only one.")
         start, end = self.span or (0, self.duration)
         wanted = detail.video_frames or max(math.floor((end - start) * (detail.video_fps or FPS)), MIN_FRAMES)
-        return min(wanted, detail.video_max_frames or MAX_FRAMES, len(self._taken))
+        return min(wanted, detail.video_max_frames or MAX_FRAMES)
+
+    def count(self, detail: Detail) -> int:
+        """How many frames to take, before any token budget."""
+        return min(self.allowance(detail), len(self._taken))
 
     def spread(self, count: int) -> list[int]:
         """Indices of frames evenly spaced in time, from the first to the last. A frame that lingers comes once."""
         first, last = self._taken[0], self._taken[-1]
-        if self.steady or count == len(self._taken):
+        if count >= len(self._taken):
+            return list(self._taken)
+        if self.steady:
             return [round(index) for index in np.linspace(first, last, count)]
-        times = np.linspace(self.times[first], self.times[last], count)
+        times = np.linspace(self.time_of(first), self.times[last], count)
         return sorted({bisect_right(self.times, time) - 1 for time in times})
+
+    def paired(self, count: int) -> list[int]:
+        """Indices of up to `count` frames, or one more if that is odd, for a model that gives each two one time.
+
+        A frame with no other near it is paired with itself, so that it keeps its own time. If that makes too many
+        pairs, the nearest frames share one.
+        """
+        indices = self.spread(count)
+        gaps = np.diff([self.time_of(index) for index in indices]).round(3)
+        for reach in np.unique([NEAR, *gaps[gaps > NEAR]]):
+            pairs: list[int] = []
+            for index, gap in zip(indices, [0, *gaps], strict=True):
+                if len(pairs) % 2 and gap > reach:
+                    pairs.append(pairs[-1])
+                pairs.append(index)
+            if len(pairs) <= count + count % 2:
+                break
+        return [*pairs, pairs[-1]] if len(pairs) % 2 else pairs
 
 
 def time_label(seconds: float) -> str:

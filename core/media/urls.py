@@ -5,19 +5,24 @@ import base64
 import ipaddress
 import socket
 import time
+from collections.abc import Sequence
 from dataclasses import dataclass
+from email.message import Message
 from pathlib import Path
-from urllib.parse import unquote, urlsplit
+from urllib.parse import unquote, unquote_to_bytes, urlsplit
 from urllib.request import url2pathname
 
 import httpx2
 
 from core.attachment import Attachment
 from core.errors import MediaError
+from core.media.slides import FrameList
+from core.media.timeline import FPS
 
 MAX_DOWNLOAD_BYTES = 512_000_000
 MAX_DOWNLOAD_SECONDS = 60
 MAX_REDIRECTS = 5
+MAX_LISTED_FRAMES = 10_000
 _NAT64 = ipaddress.ip_network("64:ff9b::/96")
 
 
@@ -34,7 +39,8 @@ class UrlReader:
     _bytes: int = 0
     _seconds: float = 0
 
-    def read(self, url: str, name: str) -> Attachment:
+    def read(self, url: str, name: str, rate: float = FPS) -> Attachment:
+        """`rate` is the frames a second, if the URL holds a video as its frames."""
         url = url.strip()
         scheme = url[:6].lower()
         if self.only_data and scheme.startswith(("http:", "https:", "file:")):
@@ -43,11 +49,23 @@ class UrlReader:
             return Attachment(asyncio.run(self._fetch(url, name)), name)
         if scheme.startswith("file:"):
             return Attachment(self._local(url, name), name)
-        text = "".join(unquote(url.partition(",")[2] if scheme.startswith("data:") else url).split()).rstrip("=")
-        try:
-            return Attachment(base64.b64decode(text + "=" * (-len(text) % 4), b"-_", validate=True), name)
-        except ValueError as error:
-            raise MediaError(f"{name} is not valid base64: send a data:, https: or file: URL.") from error
+        if not scheme.startswith("data:"):
+            return Attachment(_from_base64(url, name), name)
+        kind, _, data = url[len("data:") :].partition(",")
+        header = Message()
+        header["Content-Type"] = kind
+        if header.get_content_maintype() == "video" and "," in data:
+            return self.read_frames(data.split(",", MAX_LISTED_FRAMES), name, rate)
+        is_plain = kind.lower().startswith("text/") and not kind.lower().endswith("base64")
+        source = unquote_to_bytes(data.encode(errors="replace")) if is_plain else _from_base64(data, name)
+        return Attachment(source, name, encoding=header.get_content_charset())
+
+    def read_frames(self, urls: Sequence[str], name: str, rate: float = FPS) -> Attachment:
+        """A video that is given as its frames, in order."""
+        if not 1 <= len(urls) <= MAX_LISTED_FRAMES:
+            raise MediaError(f"{name} must list from 1 to {MAX_LISTED_FRAMES:,} frames: send those, or a video file.")
+        pictures = tuple(self.read(url, f"frame {number} of {name}") for number, url in enumerate(urls, 1))
+        return FrameList(b"", name, pictures=pictures, rate=rate)
 
     def _local(self, url: str, name: str) -> Path:
         if self.folder is None:
@@ -115,6 +133,14 @@ class UrlReader:
     def _check_size(self, size: int, name: str) -> None:
         if self._bytes + size > MAX_DOWNLOAD_BYTES:
             raise MediaError(f"{name} takes a request past {MAX_DOWNLOAD_BYTES // 10**6} MB of downloads: send less.")
+
+
+def _from_base64(text: str, name: str) -> bytes:
+    text = "".join(unquote(text).split()).rstrip("=")
+    try:
+        return base64.b64decode(text + "=" * (-len(text) % 4), b"-_", validate=True)
+    except ValueError as error:
+        raise MediaError(f"{name} is not valid base64: send a data:, https: or file: URL.") from error
 
 
 def is_public(text: str) -> bool:

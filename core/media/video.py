@@ -1,26 +1,31 @@
 """Videos, through PyAV. One pass over the packets, decoding none, gives the true times; then only seeks are decoded."""
 
 import contextlib
+import os
 from bisect import bisect_right
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from fractions import Fraction
-from itertools import islice
+from typing import Any, NamedTuple
 
 import av
 import numpy as np
 from av.container import InputContainer
+from av.stream import Disposition, Stream
 from av.video.stream import VideoStream
-from PIL import Image
 
 from core.attachment import Attachment
 from core.errors import MediaError
+from core.media.display import Display
 from core.media.limits import limits
-from core.media.pixels import Size, resized
-from core.media.timeline import Timeline
+from core.media.memory import DECODING
+from core.media.pixels import Size
+from core.media.timeline import NEAR, Timeline
 
 # Self-contained formats only: a playlist or a concat script could make the decoder open other files.
 _OPTIONS = {"format_whitelist": "mov,matroska,avi,mpegts,mpeg,flv,asf,ogg,ivf,mxf,h264,hevc,m4v,yuv4mpegpipe"}
+_ALPHA_DECODERS = {"vp8": "libvpx", "vp9": "libvpx-vp9"}  # FFmpeg's own skip a WebM's transparency
+FRAMES_HELD = 4  # about so many frames' worth of RGB are in memory while a video is decoded
+_SEGMENT = b"\x18\x53\x80\x67\x01"  # opens a Matroska file's contents, whose length follows in seven bytes
 UNKNOWN_RATE = 24
 UNDECLARED_FRAMES = 250_000  # a file that does not say how long it is must be counted, which takes about a second
 
@@ -29,46 +34,56 @@ UNDECLARED_FRAMES = 250_000  # a file that does not say how long it is must be c
 def _opened(attachment: Attachment) -> Iterator[tuple[InputContainer, VideoStream]]:
     bound = {"max_pixels": str(limits().frame_pixels)}  # for the decoders too, since a stream may change its size
     with attachment.open() as file, av.open(file, "r", options=_OPTIONS | bound, metadata_errors="ignore") as container:
-        moving = [s for s in container.streams.video if not s.disposition & av.stream.Disposition.attached_pic]
+        moving = [s for s in container.streams.video if not s.disposition & Disposition.attached_pic]
         if not moving:
             raise MediaError(f"{attachment.name} has no picture track, and the model cannot hear: attach a video.")
         if moving[0].codec_context is None:
             raise MediaError(f"{attachment.name} uses a codec that Mull cannot decode: convert it to H.264.")
         moving[0].thread_type, moving[0].codec_context.options = "AUTO", bound
-        yield container, moving[0]
+        with DECODING.holding(FRAMES_HELD * moving[0].width * moving[0].height):
+            yield container, moving[0]
 
 
-def _packets(container: InputContainer, stream: VideoStream) -> Iterator["av.Packet[VideoStream]"]:
+def _packets(container: InputContainer, *streams: Stream) -> Iterator["av.Packet[Any]"]:
     """As far as the file can be read."""
     with contextlib.suppress(av.FFmpegError):
-        yield from (packet for packet in container.demux(stream) if packet.size and not packet.is_corrupt)
+        yield from (packet for packet in container.demux(streams) if packet.size and not packet.is_corrupt)
+
+
+def _decoder(stream: VideoStream) -> av.VideoCodecContext:
+    transparent = any(key.lower() == "alpha_mode" and value == "1" for key, value in stream.metadata.items())
+    if not transparent or stream.codec.canonical_name not in _ALPHA_DECODERS:
+        return stream.codec_context
+    decoder = av.CodecContext.create(_ALPHA_DECODERS[stream.codec.canonical_name], "r")
+    assert isinstance(decoder, av.VideoCodecContext)
+    decoder.options = {"max_pixels": str(limits().frame_pixels)}
+    return decoder
 
 
 def _decoded(container: InputContainer, stream: VideoStream) -> Iterator[av.VideoFrame]:
     """The frames from here on, without the damaged ones."""
+    decoder = _decoder(stream)
     for packet in _packets(container, stream):
         with contextlib.suppress(av.FFmpegError):
-            yield from stream.decode(packet)
+            yield from decoder.decode(packet)
     with contextlib.suppress(av.FFmpegError):
-        yield from stream.decode(None)
-
-
-def _rgb(frame: av.VideoFrame) -> np.ndarray:
-    try:
-        return frame.to_ndarray(format="rgb24")
-    except (av.FFmpegError, OSError):  # a rare colour space that the scaler lacks: slightly wrong colours will do
-        return frame.to_ndarray(format="rgb24", src_colorspace="ITU709")
+        yield from decoder.decode(None)
 
 
 @dataclass(frozen=True)
 class Video:
     attachment: Attachment
-    size: Size  # as shown: upright, with square pixels
+    display: Display
     timeline: Timeline
     notes: tuple[str, ...]
     codec: str
+    length: int  # in frames
     stamps: Sequence[int]  # each frame's time in the stream's own unit; empty if the stream has none
     keys: Sequence[int]  # the stamps at which decoding can begin
+
+    @property
+    def size(self) -> Size:
+        return self.display.size
 
     def frames(self, indices: Sequence[int], size: Size) -> Iterator[tuple[float, np.ndarray]]:
         """The time and pixels for each of the rising indices. A neighbour stands in for a frame that is damaged."""
@@ -76,12 +91,12 @@ class Video:
             numbered = self._numbered(container, stream)
             at, frame = next(numbered)
             for index in indices:
-                if self.stamps and self._key_before(index) > self._key_before(at):
-                    numbered = self._from_key(container, stream, index)
-                while at < index and (following := next(numbered, None)):
+                wanted = min(index, self.length - 1)
+                if self.stamps and self._key_before(wanted) > self._key_before(at):
+                    numbered = self._from_key(container, stream, wanted)
+                while at < wanted and (following := next(numbered, None)):
                     at, frame = following
-                image = Image.fromarray(_rgb(frame)).rotate(frame.rotation, expand=True)
-                yield self.timeline.times[at], resized(image, size)
+                yield self.timeline.time_of(index if at == wanted else at), self.display.pixels(frame, size)
 
     def _key_before(self, index: int) -> int:
         return bisect_right(self.keys, self.stamps[index]) - 1
@@ -89,7 +104,7 @@ class Video:
     def _numbered(self, container: InputContainer, stream: VideoStream) -> Iterator[tuple[int, av.VideoFrame]]:
         for count, frame in enumerate(_decoded(container, stream)):
             index = bisect_right(self.stamps, frame.pts or 0) - 1 if self.stamps else count
-            yield min(max(index, 0), len(self.timeline.times) - 1), frame
+            yield min(max(index, 0), self.length - 1), frame
 
     def _from_key(
         self, container: InputContainer, stream: VideoStream, index: int
@@ -116,9 +131,9 @@ def open_video(attachment: Attachment) -> Video | None:
                     f"{attachment.name} has no frame that can be decoded, or its frames are over "
                     f"{limits().frame_pixels // 10**6} megapixels: export it again, at a usual size."
                 )
-            size = Size(round(first.width * (stream.sample_aspect_ratio or 1)), first.height)
+            display = Display.of(stream, first)
         with _opened(attachment) as (container, stream):
-            return _indexed(attachment, Size(*size[:: -1 if first.rotation % 180 else 1]), container, stream)
+            return _indexed(attachment, display, container, stream)
     except (av.FFmpegError, OSError):
         return None
 
@@ -136,21 +151,71 @@ def _check_length(attachment: Attachment, frames: float, most: int) -> None:
         raise MediaError(f"{attachment.name} has over {most:,} frames: cut out the part that matters.")
 
 
-def _indexed(attachment: Attachment, size: Size, container: InputContainer, stream: VideoStream) -> Video:
+class _Packet(NamedTuple):
+    stamp: int | None
+    duration: int
+    key: bool
+    hidden: bool  # an edit list leaves it out
+
+
+def _listed(attachment: Attachment, container: InputContainer, stream: VideoStream) -> tuple[list[_Packet], float]:
+    """The video's packets, and the time in seconds at which the last sound or subtitle ends."""
     most = min(limits().frames, max(UNDECLARED_FRAMES, round(2 * _declared_frames(container, stream))))
-    packets = [(own.pts, own.is_keyframe, own.is_discard) for own in islice(_packets(container, stream), most + 1)]
-    _check_length(attachment, len(packets), most)
-    rate, unit = _rate(stream), stream.time_base or Fraction(1)
-    stamps = sorted({stamp for stamp, _, hidden in packets if stamp is not None and not hidden})
-    if any(stamp is None for stamp, _, _ in packets):
-        stamps = []  # a bare stream gives only the order of its frames
-    times = [float((stamp - stamps[0]) * unit) for stamp in stamps] or [i / rate for i in range(len(packets))]
-    timeline = Timeline.of(times, times[-1] + 1 / rate, rate)
+    packets, others_end = [], 0.0
+    for packet in _packets(container, stream, *container.streams.audio, *container.streams.subtitles):
+        if packet.stream is stream:
+            packets.append(_Packet(packet.pts, packet.duration or 0, packet.is_keyframe, packet.is_discard))
+            _check_length(attachment, len(packets), most)
+        elif packet.pts is not None and packet.time_base and not packet.is_discard:
+            others_end = max(others_end, (packet.pts + (packet.duration or 0)) * float(packet.time_base))
+    return packets, others_end
+
+
+def _indexed(attachment: Attachment, display: Display, container: InputContainer, stream: VideoStream) -> Video:
+    packets, others_end = _listed(attachment, container, stream)
+    rate, unit, declared = _rate(stream), float(stream.time_base or 1), _declared_seconds(container, stream)
+    durations = {packet.stamp: packet.duration for packet in packets if packet.stamp is not None and not packet.hidden}
+    if durations and all(packet.stamp is not None for packet in packets):
+        stamps = sorted(durations)
+        first, last = stamps[0] * unit, stamps[-1] * unit
+        start = first if container.start_time is None else min(container.start_time / av.time_base, first)
+        end = max(last + (durations[stamps[-1]] * unit or 1 / rate), others_end)
+        if last < start + declared < end:
+            end = start + declared
+        if len(packets) == stream.frames or _is_whole_matroska(attachment):  # so its last frame is held to the end
+            end = max(end, declared)
+        timeline = Timeline.of([stamp * unit - start for stamp in stamps], end - start, rate)
+    else:  # a bare stream gives only the order of its frames
+        stamps = []
+        timeline = Timeline.at_rate(len(packets), rate)
+        end = max(timeline.duration, others_end)
     notes = []
-    declared = float(stream.duration * unit) if stream.duration else (container.duration or 0) / av.time_base
-    if declared > timeline.duration + max(1, 2 * np.diff(times).max(initial=0)):
+    if declared > end + NEAR:
         notes.append(f"{attachment.name} ends early; only its first {timeline.duration:.1f} seconds were read.")
     if container.streams.audio:
         notes.append(f"The model sees {attachment.name} but does not hear its sound.")
-    keys = sorted(stamp for stamp, key, _ in packets if key and stamp is not None)
-    return Video(attachment, size, timeline, tuple(notes), stream.codec.canonical_name, stamps, keys)
+    return Video(
+        attachment=attachment,
+        display=display,
+        timeline=timeline,
+        notes=tuple(notes),
+        codec=stream.codec.canonical_name,
+        length=len(stamps or packets),
+        stamps=stamps,
+        keys=sorted(packet.stamp for packet in packets if packet.key and packet.stamp is not None),
+    )
+
+
+def _declared_seconds(container: InputContainer, stream: VideoStream) -> float:
+    """Some formats count them from the first frame, and others from time zero."""
+    if not stream.duration:
+        return (container.duration or 0) / av.time_base
+    tracks = [stream, *container.streams.audio]
+    return max(float((track.duration or 0) * (track.time_base or 0)) for track in tracks)
+
+
+def _is_whole_matroska(attachment: Attachment) -> bool:
+    """Matroska does not count its frames, but it does count its bytes."""
+    with attachment.open() as file:
+        before, found, after = file.read(128).partition(_SEGMENT)
+        return bool(found) and len(before + found) + 7 + int.from_bytes(after[:7]) <= file.seek(0, os.SEEK_END)

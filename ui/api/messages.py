@@ -5,10 +5,12 @@ from dataclasses import replace
 from itertools import chain, pairwise
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import BaseModel, BeforeValidator, PrivateAttr, model_validator
+from pydantic import BaseModel, BeforeValidator, Field, PrivateAttr, model_validator
 
 from core.attachment import Attachment
 from core.errors import RequestError, SettingError
+from core.media.documents import parts_of
+from core.media.timeline import FPS
 from core.media.urls import UrlReader
 from core.reply.json_values import read_json
 from core.request import Message, ToolUse
@@ -36,29 +38,40 @@ class Source(BaseModel):
 _Source = Annotated[Source | None, BeforeValidator(lambda value: {"url": value} if isinstance(value, str) else value)]
 
 
+class File(BaseModel):
+    file_data: str
+    filename: str | None = None
+
+
 class Part(BaseModel):
     """Text or media, under the key that its type names. The bytes decide between picture and video."""
 
-    type: Literal["text", "image_url", "image", "video_url", "video", "input_video"]
+    type: Literal["text", "image_url", "image", "video_url", "video", "input_video", "file"]
     text: str | None = None
     image_url: _Source = None
     image: _Source = None
     video_url: _Source = None
-    video: _Source = None
+    video: Many[str] | _Source = None
     input_video: _Source = None
+    file: File | None = None
+    fps: float = Field(FPS, ge=0.001, le=1000, description="Frames a second, of a video that is sent as its frames.")
 
     @model_validator(mode="after")
     def _holds_what_its_type_says(self) -> Self:
-        held = [name for name, value in self if name != "type" and value is not None]
+        held = [name for name, value in self if name not in ("type", "fps") and value is not None]
         if held != [self.type]:
             raise ValueError(f"a part of type {self.type} needs the key {self.type}, and no other content")
         return self
 
-    def read(self, urls: UrlReader, name: str) -> str | Attachment:
+    def read(self, urls: UrlReader, name: str) -> list[str | Attachment]:
         if self.text is not None:
-            return self.text
+            return [self.text]
+        if self.file:
+            return parts_of(urls.read(self.file.file_data, self.file.filename or name))
+        if isinstance(self.video, list):
+            return [urls.read_frames(self.video, name, self.fps)]
         source: Source = getattr(self, self.type)
-        return urls.read(source.url or source.data or "", name)
+        return [urls.read(source.url or source.data or "", name, self.fps)]
 
 
 def _decoded(arguments: Any) -> Any:
@@ -111,7 +124,7 @@ class ChatMessage(BaseModel):
             raise RequestError(f"{name}.content is missing: a {self.role} message needs text or a list of parts.")
         content: Any = self.content or ""
         if isinstance(content, list):
-            content = [part.read(urls, f"{name}.content.{number}") for number, part in enumerate(content)]
+            content = [piece for at, part in enumerate(content) for piece in part.read(urls, f"{name}.content.{at}")]
         if self.role != "assistant":
             return Message("system" if self.role == "developer" else self.role, content)
         if self.refusal:

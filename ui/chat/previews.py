@@ -9,7 +9,7 @@ import av
 from PIL import Image
 
 from core.attachment import Attachment
-from core.media.loader import open_media
+from core.media.loader import Clip, open_media
 from core.media.picture import Animation, Picture
 from core.media.pixels import at_most
 from core.media.video import Video
@@ -18,20 +18,21 @@ from core.paths import replacing
 PICTURE_SIDE, VIDEO_SIDE, VIDEO_FRAMES = 1280, 480, 32
 _PLAYABLE = {".mp4": ("h264", "av1", "vp9"), ".m4v": ("h264",), ".mov": ("h264",), ".webm": ("vp8", "vp9", "av1")}
 _ANIMATIONS = (".gif", ".webp", ".png", ".avif")
-NAMES = {"preview.jpg", "preview.webm", *(f"original{suffix}" for suffix in (*_PLAYABLE, *_ANIMATIONS))}
+_STILL, _MOVING = "preview-2.jpg", "preview-2.webm"  # raise the number when files come to be decoded differently
+NAMES = {_STILL, _MOVING, *(f"original{suffix}" for suffix in (*_PLAYABLE, *_ANIMATIONS))}
 
 
 def preview(attachment: Attachment) -> Path:
     """One of `NAMES`, beside a stored file; with `original`, the suffix only gives that file's type."""
     path = attachment.source
     assert isinstance(path, Path)
-    for made in (path.with_name("preview.jpg"), path.with_name("preview.webm")):
+    for made in (path.with_name(_STILL), path.with_name(_MOVING)):
         if made.exists():
             return made
     if _as_it_is(attachment):
         return path.with_suffix(Path(attachment.name).suffix.lower())
     media = open_media(replace(attachment, span=None))
-    target = path.with_name("preview.jpg" if isinstance(media, Picture) else "preview.webm")
+    target = path.with_name(_STILL if isinstance(media, Picture) else _MOVING)
     with replacing(target) as partial:
         if isinstance(media, Picture):
             Image.fromarray(media.pixels(at_most(media.size, PICTURE_SIDE))).save(partial, quality=88)
@@ -46,14 +47,15 @@ def plays(shown: Path) -> bool:
 
 @lru_cache(256)
 def _as_it_is(attachment: Attachment) -> bool:
+    """Whether browsers play the file itself, and show what the model sees."""
     media, suffix = open_media(attachment), Path(attachment.name).suffix.lower()
     if isinstance(media, Video):
-        return media.codec in _PLAYABLE.get(suffix, ())
-    return isinstance(media, Animation) and suffix in _ANIMATIONS
+        return media.codec in _PLAYABLE.get(suffix, ()) and media.display.ordinary
+    return isinstance(media, Animation) and suffix in _ANIMATIONS and media.ordinary
 
 
-def _slideshow(clip: Video | Animation, target: Path) -> None:
-    """A few frames at their true times, for a codec that browsers may lack."""
+def _slideshow(clip: Clip, target: Path) -> None:
+    """A few frames at their true times, for a file that browsers may show wrongly or not at all."""
     size, unit = at_most(clip.size, VIDEO_SIDE, multiple=2), Fraction(1, 1000)
     with av.open(target, "w") as container:
         stream = container.add_stream("libvpx", options={"deadline": "realtime", "crf": "12", "b": "2M"})

@@ -30,11 +30,14 @@ def ask(
         int, typer.Option(min=-1, help="The most tokens of thought; -1 is no limit.")
     ] = DEFAULT_THINKING_BUDGET,
     max_tokens: Annotated[int | None, typer.Option(min=1, help="The most tokens to write.")] = None,
+    encoding: Annotated[
+        str | None, typer.Option(help="The text files' encoding, such as windows-1250.", show_default="detected")
+    ] = None,
 ) -> None:
     """Ask one question. The answer goes to standard output, and the thinking to standard error."""
     from core.media import documents
 
-    attachments = [Attachment.from_path(file) for file in files or []]
+    attachments = [Attachment(file, file.name, encoding=encoding) for file in files or []]
     if not question.strip() and not attachments:
         raise RequestError("The question is empty: write one in quotes after `mull ask`.")
     check_order(question, files or [])
