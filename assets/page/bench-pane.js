@@ -13,11 +13,14 @@ class Pane {
     this.root.classList.add(kind);
     this.part(".hint").textContent = hint;
     const [files, folder] = this.root.querySelectorAll("[type=file]");
-    const clicks = { pick: () => files.click(), "pick-folder": () => folder.click(), clear: () => this.attempt(() => this.clear()), start: () => this.attempt(() => this.start()), stop: () => this.stop() };
+    const clicks = { pick: () => files.click(), "pick-folder": () => folder.click(), clear: () => this.attempt(() => this.clear()), start: () => this.launch(() => this.start()), resume: () => this.launch(() => this.again("resume")), stop: () => this.stop() };
     for (const [name, click] of Object.entries(clicks)) this.part(`.${name}`).onclick = click;
     for (const input of [files, folder]) input.onchange = () => (this.take(picked(input)), (input.value = ""));
+    // The second click of a double click would land on whichever button has taken the first one's place.
+    this.root.addEventListener("click", (event) => event.detail > 1 && event.target.matches("button") && event.target.closest(".go, .shelf, .cases li") && event.stopPropagation(), true);
     this.part(".ask").oninput = () => this.changed();
-    this.part(".ask").onkeydown = (event) => event.key === "Enter" && !event.shiftKey && !event.isComposing && (event.preventDefault(), this.part(".start").click());
+    this.part(".folder").oninput = () => (this.showFiles(), this.changed());
+    this.part(".ask").onkeydown = (event) => event.key === "Enter" && !event.shiftKey && !event.isComposing && (event.preventDefault(), event.repeat || this.part(".start").click());
     this.show();
   }
 
@@ -30,6 +33,22 @@ class Pane {
     return (this.busy = this.busy.then(() => (this.say(""), action())).catch((error) => this.say(error.message)));
   }
 
+  // Presses that come while a run is starting, or is under way, start no other.
+  launch(action) {
+    if (this.launching || this.running) return;
+    this.launching = true;
+    this.attempt(action).then(() => (this.launching = false));
+  }
+
+  // The model may have been switched meanwhile, or may still be loading.
+  async arrive() {
+    clearTimeout(this.awaiting);
+    const { loading } = await call("bench/model").catch(() => ({}));
+    this.changed();
+    if (this.run) this.refresh();
+    if (loading && !this.running) this.awaiting = setTimeout(() => this.root.offsetParent && this.arrive(), 1500);
+  }
+
   say(problem) {
     this.part(":scope > .problem").textContent = problem;
   }
@@ -40,17 +59,19 @@ class Pane {
   }
 
   showFiles() {
-    const names = this.files.length > 3 ? `${count(this.files.length)} files` : this.files.join(", ");
+    const files = this.part(".folder").value.trim() ? [] : this.files; // a folder is read in their place
+    const names = files.length > 3 ? `${count(files.length)} files` : files.join(", ");
     this.part(".dropped").textContent = names || this.invitation;
     this.part(".drop").classList.toggle("filled", Boolean(names));
   }
 
   async store(files) {
     this.tray ??= await call("bench/trays", {});
-    const problems = await upload(this.tray, await files, (text) => (this.part(".dropped").textContent = text));
+    const { paths, problems } = await upload(this.tray, await files, (text) => (this.part(".dropped").textContent = text));
     this.files = await call(`bench/trays/${this.tray}`);
     this.showFiles();
-    this.say(problems.slice(0, 3).join(" ") + (problems.length > 3 ? ` And ${problems.length - 3} more.` : ""));
+    this.say(problems.join("\n"));
+    return paths;
   }
 
   // A batch gathers files. Elsewhere a drop takes the place of the last.
@@ -75,7 +96,23 @@ class Pane {
     return { kind: this.kind, tray: this.tray, folder, question, variants: this.variants, run: this.run };
   }
 
+  // All that a run is made from, to tell whether the results are still those of what is shown.
+  get form() {
+    const variants = this.variants.map((variant) => Object.entries(variant).filter(([, value]) => value !== "").map(String).sort());
+    return JSON.stringify({ ...this.order, variants, run: null, files: this.kind === "batch" && this.files.length });
+  }
+
+  showStale() {
+    const edited = Boolean(this.run) && this.form !== this.formOfRun;
+    const stale = edited ? "These results are from before your changes." : this.view?.stale;
+    this.part(".stale").textContent = stale && !this.running ? `${stale} Press Run for new ones.` : "";
+    const resumes = Boolean(this.view?.resumes) && !edited;
+    this.part(".resume").hidden = !resumes;
+    this.part(".start").className = `${resumes ? "plain" : "primary"} start`;
+  }
+
   changed() {
+    this.showStale();
     if (this.kind !== "inspect") return;
     clearTimeout(this.typing);
     const mine = (this.typing = setTimeout(async () => {
@@ -87,7 +124,13 @@ class Pane {
   }
 
   async start() {
-    await this.follow(await call("bench/runs", this.order));
+    const form = this.form;
+    await this.follow(await call("bench/runs", this.order), form);
+  }
+
+  // Resume or repeat. Neither takes in what has been changed in the form since.
+  async again(how) {
+    await this.follow(await call(`bench/runs/${this.run}/${how}`, {}), this.formOfRun);
   }
 
   stop() {
@@ -100,32 +143,37 @@ class Pane {
     Object.assign(this, { tray: tray ?? undefined, variants, files });
     [this.part(".ask").value, this.part(".folder").value] = [question, folder];
     this.show();
-    this.changed();
     await this.follow(run);
+    this.changed();
   }
 
-  follow(run) {
-    Object.assign(this, { run, page: 0, against: "" });
+  follow(run, formOfRun = this.form) {
+    Object.assign(this, { run, formOfRun, page: 0, against: "" });
     return this.refresh();
   }
 
   async refresh() {
     clearTimeout(this.timer);
     const mine = (this.asking = {});
-    const view = this.run ? await call(`bench/runs/${this.run}?page=${this.page}&against=${this.against}`).catch((error) => this.say(error.message)) : { html: "" };
+    let failure;
+    const view = this.run ? await call(`bench/runs/${this.run}?page=${this.page}&against=${this.against}`).catch((error) => void (failure = error.message)) : { html: "" };
     if (mine !== this.asking) return;
+    const problem = failure ?? view.problem ?? "";
+    if (problem || this.part(":scope > .problem").textContent === this.problemOfRun) this.say(problem); // it goes when it stops being true
+    this.problemOfRun = problem;
     if (view) this.showRun(view);
     if (this.running) this.timer = setTimeout(() => this.refresh(), !view ? 3000 : this.root.offsetParent ? 500 : 2000);
   }
 
   showRun(view) {
     if (view.model !== this.model) mull.tell("loading");
-    [this.model, this.running] = [view.model, view.running];
-    Object.assign(this.part(".start"), { hidden: view.running, textContent: view.resumes ? "Resume" : "Run" });
+    [this.view, this.model, this.running] = [view, view.model, view.running];
+    this.root.classList.toggle("has-run", Boolean(this.run));
+    this.showStale();
+    this.part(".start").hidden = view.running;
     this.part(".stop").hidden = !view.running;
     Object.assign(this.part("progress"), { hidden: !view.running, value: view.fraction ?? 0 });
     this.part(".stage").textContent = view.stage ?? "";
-    if (view.problem) this.say(view.problem);
     this.part(".remarks").replaceChildren(...(view.remarks ?? []).map((text) => make("p", { className: "hint", textContent: text })), this.earlierRuns(view));
     this.part(".exports").replaceChildren(...(this.run && !view.running ? this.exports(view) : []));
     const turn = (text, by) => make("button", { className: "plain", textContent: text, disabled: !(0 <= this.page + by && this.page + by < view.pages), onclick: () => ((this.page += by), this.refresh()) });
@@ -137,11 +185,11 @@ class Pane {
 
   exports(view) {
     const link = ([name, text]) => make("a", { className: "plain", textContent: text, href: `page/bench/runs/${this.run}/export/${name}?against=${this.against}`, download: "" });
-    const button = (text, action) => make("button", { className: "plain", textContent: text, onclick: () => this.attempt(action) });
+    const button = (text, onclick) => make("button", { className: "plain", textContent: text, onclick });
     const captions = async () => (this.part(".stage").textContent = await call(`bench/runs/${this.run}/captions`, {}));
     return [
-      ...Object.entries({ ...EXPORTS[this.kind], "results.run.json": "Record" }).map((entry) => (view.in_place && entry[0] === "captions.zip" ? button("Write captions", captions) : link(entry))),
-      button("Repeat", async () => this.follow(await call(`bench/runs/${this.run}/repeat`, {}))),
+      ...Object.entries({ ...EXPORTS[this.kind], "results.run.json": "Record" }).map((entry) => (view.in_place && entry[0] === "captions.zip" ? button("Write captions", () => this.attempt(captions)) : link(entry))),
+      button("Repeat", () => this.launch(() => this.again("repeat"))),
     ];
   }
 

@@ -37,11 +37,14 @@ function showVariants(place, variants, most, changed) {
   const again = (change) => () => {
     change();
     showVariants(place, variants, most, changed);
+    changed();
   };
   const cards = variants.map((variant, at) => {
     const letter = "ABCD"[at];
-    const fields = SETTINGS.map((setting) => settingField(setting, variant, changed));
-    const open = SETTINGS.slice(ALWAYS_SHOWN).some(([name]) => (variant[name] || "") != (USUAL[name] ?? ""));
+    const others = Object.keys(variant).filter((name) => !SETTINGS.some(([known]) => known === name)); // of a run from the command line
+    const settings = [...SETTINGS, ...others.map((name) => [name, name, typeof variant[name] === "number" ? "number" : "text", "Default"])];
+    const fields = settings.map((setting) => settingField(setting, variant, changed));
+    const open = settings.slice(ALWAYS_SHOWN).some(([name]) => String(variant[name] ?? "") !== String(USUAL[name] ?? ""));
     return make("fieldset", { ariaLabel: most > 1 ? `Settings of ${letter}` : "Settings" },
       variants.length > 1 && make("header", {},
         make("span", { className: `letter variant-${at}`, textContent: letter }),

@@ -10,10 +10,11 @@ let current;
 
 async function listRuns() {
   const fail = (error) => runs.prepend(make("p", { className: "problem", textContent: error.message }));
-  const row = ({ run, kind, name, models, started, state }) =>
+  const row = ({ run, kind, name, question, models, started, state }) =>
     make("li", {},
       make("button", { className: "open", onclick: () => (showKind(kind), panes[kind].attempt(() => panes[kind].open(run))) },
         make("b", { textContent: name }),
+        !question.startsWith(name) && make("span", { className: "asked", textContent: question }),
         make("span", { textContent: [element.querySelector(`[data-kind=${kind}]`).textContent, models, when(started), state].filter(Boolean).join(" · ") }),
       ),
       make("button", { className: "link", textContent: "Delete", ariaLabel: `Delete ${name}`, onclick: () => remove(run, kind, name) }),
@@ -31,7 +32,7 @@ function showKind(kind) {
   for (const tab of element.querySelectorAll("[data-kind]")) tab.ariaSelected = tab.dataset.kind === kind;
   element.querySelector(".panes").replaceChildren(panes[kind]?.root ?? runs);
   if (kind === "runs") listRuns();
-  else panes[kind].arrive?.();
+  else panes[kind].arrive();
 }
 
 // The first visit takes up a run that is under way, or a batch that was cut off.
@@ -51,6 +52,7 @@ mull.hear("tab", async (tab) => {
   element.querySelector(".view").classList.toggle("own-machine", Boolean(own_machine));
   element.querySelector("#bench-models").replaceChildren(...models.map((value) => make("option", { value })));
 });
+addEventListener("focus", () => element.offsetParent && panes[current]?.arrive()); // another window may have switched the model
 mull.hear("drop", (transfer) => {
   if (!panes[current]) showKind("inspect");
   panes[current].take(dropped(transfer));

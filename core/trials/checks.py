@@ -11,10 +11,24 @@ import regex
 
 from core.reply.json_values import too_deep
 from core.reply.marks import Mark, find_marks
+from core.trials.wording import percent
 
 Check = Literal["exact", "contains", "pattern", "number", "json", "box"]
 USUAL_OVERLAP, PATTERN_SECONDS = 0.5, 1
-_NUMBER = re.compile(r"(?<![\w.])[-−]?(?:\d{1,3}(?:,\d{3})+(?!\d)|\d+)(?:\.\d+)?(?:[eE][-+]?\d{1,3})?", re.ASCII)
+_NUMBER = regex.compile(
+    r"""
+    (?<![\w.]) (?P<sign> [-−] )?
+    (?: (?P<whole> [1-9]\d{0,2} (?:,\d{3})+ ) (?: \. (?P<fraction> \d+ ) )?                         # 1,234.5
+      | (?P<whole> [1-9]\d{0,2} (?:[ '’\xa0\u2009\u202f]\d{3})+ ) (?: [.,] (?P<fraction> \d+ ) )?   # 1 234,5
+      | (?P<whole> [1-9]\d{0,2} (?:\.\d{3})+ ) , (?P<fraction> \d+ )                                # 1.234,5
+      | (?P<whole> [1-9]\d{0,2} (?:\.\d{3}){2,} )                                                   # 1.234.567
+      | (?<!\d,) (?P<whole> \d+ ) , (?P<fraction> \d++ ) (?![.,]\d)                                 # 18,40, not 1,2,3
+      | (?P<whole> \d* ) \. (?P<fraction> \d+ )
+      | (?P<whole> \d+ )
+    ) (?!\d) (?P<exponent> [eE][-+]?\d{1,3} )?
+    """,
+    regex.VERBOSE | regex.ASCII,
+)
 _WORDS = "zero one two three four five six seven eight nine ten eleven twelve"
 
 
@@ -93,11 +107,22 @@ def number_of(text: str, *, comma_locale: bool = False) -> float:
     return float(bare.replace(",", "."))
 
 
+def _numbers_in(answer: str) -> list[float]:
+    """A comma is a decimal mark unless it groups thousands. `1,234` and `1.234` are read as in English."""
+    numbers = []
+    for match in _NUMBER.finditer(answer.replace("{,}", ",").replace("\\,", " ")):  # as LaTeX writes those marks
+        parts = match.groupdict("")
+        whole = re.sub(r"\D", "", parts["whole"])
+        size = float(f"{whole}.{parts['fraction']}{parts['exponent']}")
+        numbers.append(-size if parts["sign"] else size)
+    return numbers
+
+
 def _number(expected: str, tolerance: str, answer: str) -> str | None:
     """The answer's last number counts, since working comes before a result."""
     wanted, margin = number_of(expected), abs(number_of(tolerance.lstrip("±") or "0"))
     margin *= abs(wanted) / 100 if tolerance.endswith("%") else 1
-    found = [float(own.replace(",", "").replace("−", "-")) for own in _NUMBER.findall(answer)]
+    found = _numbers_in(answer)
     words = _WORDS.split()
     found = found or [words.index(word) for word in re.findall("[a-z]+", answer.lower()) if word in words]
     if not found:
@@ -147,7 +172,7 @@ def _box(expected: str, tolerance: str, answer: str) -> str | None:
             return "It has too few boxes."
         found.remove(best := max(found, key=box.overlap))
         if box.overlap(best) < least - 1e-9:
-            return f"Its best box overlaps by {box.overlap(best):.0%}."
+            return f"Its best box overlaps by {percent(box.overlap(best), apart_from=least)}."
     return None
 
 

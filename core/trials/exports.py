@@ -6,14 +6,16 @@ import re
 import zipfile
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
+from itertools import chain
 from pathlib import Path, PurePosixPath
 from typing import Any
 
 from core.errors import RequestError
-from core.trials.inputs import files_in, printable
+from core.trials.inputs import Task, files_in, printable
 from core.trials.journal import line_of
-from core.trials.records import Case
+from core.trials.records import Draft
 from core.trials.run import Run
+from core.trials.wording import counted
 
 _COLUMNS = ("file", "question", "answer", "reasoning", "error", "notes", "prompt_tokens", "reply_tokens", "seconds")
 _SUITE_COLUMNS = ("variant", "model", "check", "expected", "passed", "why")
@@ -33,15 +35,18 @@ def write_csv(run: Run, target: Path) -> None:
     def lines() -> Iterator[Sequence[Any]]:
         yield [*columns, *(f"json.{key}" for key in fields)]
         for row in run.journal.rows(run.slots):
-            own = row.model_dump() | {"notes": " ".join(row.notes), "variant": run.plan.labels[row.variant]}
+            cells = row.model_dump() | {"notes": " ".join(row.notes), "variant": run.plan.labels[row.variant]}
             parsed = row.parsed if isinstance(row.parsed, dict) else {}
-            yield [*(own[name] for name in columns), *map(parsed.get, fields)]
+            yield [*(cells[name] for name in columns), *map(parsed.get, fields)]
 
     _write_table(lines(), target)
 
 
-def write_cases(cases: Iterable[Case], target: Path) -> None:
-    _write_table([list(Case.model_fields), *(list(case.model_dump().values()) for case in cases)], target)
+def write_cases(cases: Sequence[Draft], target: Path) -> None:
+    """A case's earlier turns go in one cell, as JSON. That column is there only if a case has some."""
+    rows = [case.model_dump(mode="json") for case in cases]
+    columns = list(dict.fromkeys(chain(Draft().model_dump(), *rows)))
+    _write_table([columns, *([row.get(name) for name in columns] for row in rows)], target)
 
 
 def _write_table(lines: Iterable[Sequence[Any]], target: Path) -> None:
@@ -80,39 +85,49 @@ def write_coco(run: Run, target: Path) -> None:
     target.write_text(json.dumps(coco, indent=1), encoding="utf-8")
 
 
-def _captions(run: Run) -> Iterator[tuple[str, str, str]]:
-    """The file, its caption's file, and the text. `a.jpg` has `a.txt`, or `a.jpg.txt` if there is an `a.png` too."""
+def _captions(run: Run) -> Iterator[tuple[Task, str, str]]:
+    """The task, its caption's file, and the text. `a.jpg` has `a.txt`, or `a.jpg.txt` if there is an `a.png` too."""
     if run.plan.kind != "batch":
         raise RequestError("Only a batch has captions: export this run in another form.")
+    if run.lost_folder:
+        raise RequestError(run.lost_folder)
     stems = Counter(str(PurePosixPath(task.path or "").with_suffix("")).casefold() for task in run.tasks)
     for task in run.tasks:
         if (row := run.journal.row((0, task.id))) and not row.error and task.path and not task.path.endswith(".txt"):
             stem = str(PurePosixPath(task.path).with_suffix(""))
-            yield task.path, f"{stem if stems[stem.casefold()] == 1 else task.path}.txt", row.answer.strip() + "\n"
+            yield task, f"{stem if stems[stem.casefold()] == 1 else task.path}.txt", row.answer.strip() + "\n"
 
 
 def write_captions(run: Run, *, overwrite: bool = False) -> str:
     """Beside the files. Gives what was done, in words."""
-    written = spared = 0
-    for _, name, text in _captions(run):
+    written = spared = changed = 0
+    for task, name, text in _captions(run):
         path = run.inputs.folder / name
-        if not overwrite and path.exists() and path.read_bytes() != text.encode():
+        if not run.files_as_run(task):
+            changed += 1
+        elif not overwrite and path.exists() and path.read_bytes() != text.encode():
             spared += 1
         else:
             path.write_bytes(text.encode())
             written += 1
-    return f"Wrote {written:,} captions." + f" Left {spared:,} that were there with another text." * bool(spared)
+    told = [f"Wrote {counted(written, 'caption')}."]
+    if spared:
+        told.append(f"Left {spared:,} that {'was' if spared == 1 else 'were'} there with another text.")
+    if changed:
+        told.append(f"Skipped {counted(changed, 'file')} changed or removed since the run.")
+    return " ".join(told)
 
 
 def zip_captions(run: Run, target: Path) -> None:
-    """With the files beside them."""
+    """With the files beside them, where those are still the ones that the captions are about."""
     with zipfile.ZipFile(target, "w", strict_timestamps=False) as archive:
-        for file, name, text in _captions(run):
-            archive.write(run.inputs.folder / file, printable(file))
+        for task, name, text in _captions(run):
+            if task.path and run.files_as_run(task):
+                archive.write(run.inputs.folder / task.path, task.file)
             archive.writestr(printable(name), text)
 
 
-def zip_suite(cases: Sequence[Case], folder: Path, target: Path) -> None:
+def zip_suite(cases: Sequence[Draft], folder: Path, target: Path) -> None:
     """Unpacked, it runs with `mull test cases.csv`."""
     write_cases(cases, table := target.with_suffix(".csv"))
     with zipfile.ZipFile(target, "w", strict_timestamps=False) as archive:

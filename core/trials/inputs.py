@@ -5,7 +5,7 @@ import os
 import re
 import unicodedata
 from collections import Counter, defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path, PurePosixPath
@@ -13,6 +13,8 @@ from urllib.parse import unquote
 
 from core.attachment import Attachment
 from core.errors import MediaError, RequestError
+from core.media.documents import question
+from core.request import Message
 from core.trials.records import Case, Plan
 
 MOST_FILES = 200_000
@@ -44,7 +46,11 @@ def files_in(folder: Path) -> list[str]:
         found += [(inside / name).as_posix() for name in names if not again and not _LITTER.fullmatch(name)]
         if len(found) > MOST_FILES:
             raise RequestError(f"{folder} holds over {MOST_FILES:,} files: name a folder inside it.")
-    return sorted(found, key=lambda path: (re.sub(r"\d+", lambda run: run[0].zfill(20), path.casefold()), path))
+    return sorted(found, key=_natural)
+
+
+def _natural(path: str) -> tuple[str, str]:
+    return re.sub(r"\d+", lambda run: run[0].zfill(20), path.casefold()), path
 
 
 def _without_captions(paths: list[str]) -> Iterator[str]:
@@ -63,12 +69,12 @@ class Inputs:
 
     def tasks(self, plan: Plan) -> list[Task]:
         if plan.kind == "batch":
-            own = {
+            outputs = {
                 Path(path).relative_to(self.folder).as_posix()
                 for path in plan.outputs
                 if Path(path).is_relative_to(self.folder)
             }
-            paths = _without_captions([path for path in files_in(self.folder) if path not in own])
+            paths = _without_captions([path for path in files_in(self.folder) if path not in outputs])
             return [Task(_id(printable(path)), printable(path), plan.cases[0], path) for path in paths]
         repeats, tasks = Counter[str](), []
         for case in plan.cases:
@@ -76,7 +82,25 @@ class Inputs:
             tasks.append(Task(_id(f"{name}\n{repeats[name]}"), case.file, case))
         return tasks
 
+    def tasks_of_rows(self, plan: Plan, files: Mapping[str, str], *, with_new: bool) -> list[Task]:
+        """List a batch's tasks from the `files` of its rows, by task id, whatever has become of the folder."""
+        present = {task.id: task for task in self.tasks(plan)}
+        tasks = {id_: present.get(id_) or Task(id_, file, plan.cases[0], file) for id_, file in files.items()}
+        return sorted((present | tasks if with_new else tasks).values(), key=lambda task: _natural(task.path or ""))
+
+    def messages(self, task: Task, text: str) -> list[Message]:
+        """Write out a task's conversation, with `text` as its last question."""
+        messages = []
+        for turn in task.case.earlier_turns:
+            messages += [question(turn.question, self.named(turn.file)), Message("assistant", turn.answer, "")]
+        return [*messages, question(text, self._with_question(task))]
+
     def attachments(self, task: Task) -> list[Attachment]:
+        """Find the files of all its turns, in their order."""
+        earlier = [attachment for turn in task.case.earlier_turns for attachment in self.named(turn.file)]
+        return earlier + self._with_question(task)
+
+    def _with_question(self, task: Task) -> list[Attachment]:
         if task.path is None:
             return self.named(task.case.file)
         if not (self.folder / task.path).is_file():  # opening a pipe would wait for ever
@@ -124,6 +148,10 @@ class Inputs:
         for path in files_in(self.folder):
             paths[_folded(path)[-1]].append(path)
         return paths
+
+
+def digests(attachments: list[Attachment]) -> str:
+    return " ".join(attachment.digest for attachment in attachments)
 
 
 def _id(text: str) -> str:

@@ -20,6 +20,7 @@ _ALWAYS = {"file", "answer", "reasoning", "error", "variant"}
 
 class Entry(NamedTuple):
     offset: int
+    file: str
     key: str
     sha256: str
     failed: bool  # with an error
@@ -56,16 +57,20 @@ class Journal:
                 self._end += len(line)
         self.entries = entries
 
-    def add(self, row: Row) -> None:
+    def add(self, rows: Iterable[Row]) -> None:
         with self._lock, self.path.open("a+b") as file:
             file.truncate(self._end)
             file.seek(max(self._end - 1, 0))
-            opening = b"" if file.read(1) in (b"", b"\n") else b"\n"
-            file.write(opening + (line := line_of(row)))
+            end, added = self._end, {}
+            if file.read(1) not in (b"", b"\n"):
+                end += file.write(b"\n")
+            for row in rows:
+                added[row.variant, row.case] = _entry(row, end)
+                end += file.write(line_of(row))
             file.flush()
             os.fsync(file.fileno())
-            self.entries[row.variant, row.case] = _entry(row, self._end + len(opening))
-            self._end += len(opening) + len(line)
+            self.entries.update(added)
+            self._end = end
 
     def row(self, slot: Slot) -> Row | None:
         with self._lock:
@@ -111,4 +116,4 @@ def _is_json(text: bytes) -> bool:
 
 
 def _entry(row: Row, offset: int) -> Entry:
-    return Entry(offset, row.key, row.sha256, row.error is not None, row.passed, row.seconds)
+    return Entry(offset, row.file, row.key, row.sha256, row.error is not None, row.passed, row.seconds)

@@ -5,8 +5,9 @@ from pathlib import Path
 
 from core.errors import RequestError
 from core.trials.inputs import printable
+from core.trials.labels import labels
 from core.trials.records import Case, Kind, Plan, Record
-from core.trials.variant import MOST_VARIANTS, SLOT, Variant, labels
+from core.trials.variant import MOST_VARIANTS, SLOT, Variant
 
 
 def plan_for(
@@ -16,20 +17,36 @@ def plan_for(
         raise RequestError(f"There are {len(variants)} variants: give from 1 to {most}.")
     if not cases:
         raise RequestError("The suite has no cases: add one.")
-    if kind == "suite" and any(own.prompt and SLOT not in own.prompt for own in variants):
+    if kind == "suite" and any(variant.prompt and SLOT not in variant.prompt for variant in variants):
         raise RequestError(f"A variant's prompt would replace every case's question: put {SLOT} in it.")
-    if not all(own.asking(case.question).strip() for own in variants for case in cases):
+    if not all(variant.asking(case.question).strip() for variant in variants for case in cases):
         raise RequestError("The question is empty: write one.")
     if printable(place := str(folder.resolve())) != place:
         raise RequestError(f"The name of {printable(place)} is not text, so it cannot be recorded: rename it.")
     return Plan(
-        kind=kind, name=name, folder=place, cases=tuple(cases), variants=tuple(variants),
-        labels=tuple(labels(variants)), suite=suite,
-    )  # fmt: skip
+        kind=kind,
+        name=name,
+        folder=place,
+        cases=tuple(cases),
+        variants=tuple(variants),
+        labels=tuple(labels(variants)),
+        suite=suite,
+    )
 
 
 def repeated(record: Record) -> Plan:
-    """With each variant as it came out: its model, every setting and the seed."""
+    """Plan a run again with each variant as it came out: its model, every setting and the seed."""
     plan = record.plan
-    variants = [record.used[at].settings if at in record.used else own for at, own in enumerate(plan.variants)]
-    return plan.model_copy(update={"variants": tuple(variants)})
+    in_use = next((used.settings.model for at, used in record.used.items() if not plan.variants[at].model), None)
+    recorded = [
+        record.used[at].settings if at in record.used else variant.model_copy(update={"model": variant.model or in_use})
+        for at, variant in enumerate(plan.to_run)
+    ]
+    return plan.model_copy(update={"recorded": tuple(recorded)})
+
+
+def with_model(plan: Plan, model: str) -> Plan:
+    """Give every variant this model."""
+    variants = tuple(variant.changed({"model": model}) for variant in plan.variants)
+    recorded = tuple(variant.changed({"model": model}) for variant in plan.recorded)
+    return plan.model_copy(update={"variants": variants, "recorded": recorded, "labels": tuple(labels(variants))})

@@ -1,6 +1,6 @@
 """What is kept of a run. These are stored and exported as JSON, so a new field needs a default."""
 
-from pathlib import Path
+from pathlib import Path, PureWindowsPath
 from typing import Any, Literal, Self
 
 from pydantic import BaseModel, Field, ValidationError, model_validator
@@ -8,18 +8,38 @@ from pydantic import BaseModel, Field, ValidationError, model_validator
 from core.errors import RequestError
 from core.trials.checks import Check, judge
 from core.trials.variant import MOST_VARIANTS, Variant
+from core.trials.wording import without_folders
 
 Kind = Literal["inspect", "compare", "batch", "suite"]
 
 
-class Case(BaseModel, frozen=True):
+class EarlierTurn(BaseModel, frozen=True, extra="forbid"):
+    """A question and its answer, which the model is shown before a case's question."""
+
+    file: str = ""
+    question: str = ""
+    answer: str = ""
+
+
+class Draft(BaseModel, frozen=True):
+    """A case as it is being written, which need not be fit to run."""
+
     file: str = ""
     """Several are joined by `|`. A clip's may end in `#t=START,END`."""
     question: str = ""
     expected: str = ""
     check: Check | None = None
     tolerance: str = ""
+    earlier_turns: tuple[EarlierTurn, ...] = Field(default=(), exclude_if=lambda turns: not turns)
+    """It is not written when empty, as a row's key is a hash of its case and must hold from release to release."""
 
+    @property
+    def files(self) -> list[str]:
+        """The `file` of each turn, and last that of the question."""
+        return [*(turn.file for turn in self.earlier_turns), self.file]
+
+
+class Case(Draft, frozen=True):
     @model_validator(mode="after")
     def _can_be_judged(self) -> Self:
         if self.check:
@@ -37,6 +57,9 @@ class Plan(BaseModel, frozen=True):
     cases: tuple[Case, ...]
     """A batch has one, which is asked about each file in the folder."""
     variants: tuple[Variant, ...] = Field(min_length=1, max_length=MOST_VARIANTS)
+    """As they were asked for."""
+    recorded: tuple[Variant, ...] = ()
+    """All that they came to in the run that this one repeats or resumes. These then run in their place."""
     labels: tuple[str, ...] = ()
     suite: str = ""
     """Runs with the same one are held against each other."""
@@ -47,7 +70,11 @@ class Plan(BaseModel, frozen=True):
 
     @property
     def has_files(self) -> bool:
-        return self.kind == "batch" or any(case.file for case in self.cases)
+        return self.kind == "batch" or any(any(case.files) for case in self.cases)
+
+    @property
+    def to_run(self) -> tuple[Variant, ...]:
+        return self.recorded or self.variants
 
 
 class Used(BaseModel, frozen=True):
@@ -70,6 +97,30 @@ class Record(BaseModel):
     done: int = 0
     problem: str = ""  # why it ended early
 
+    def without_paths(self) -> Self:
+        """Make the copy that is shown to people who do not own the server: it calls models and files by name alone."""
+        names = {used.settings.model: used.name for used in self.used.values()}
+
+        def named(variant: Variant) -> Variant:
+            return variant.model_copy(
+                update={"model": variant.model and names.get(variant.model, _name(variant.model))}
+            )
+
+        plan = {
+            "folder": _name(self.plan.folder),
+            "variants": tuple(map(named, self.plan.variants)),
+            "recorded": tuple(map(named, self.plan.recorded)),
+        }
+        models = {}
+        for number, used in self.used.items():
+            flags = {flag: _name(value) if isinstance(value, str) else value for flag, value in used.loading.items()}
+            files = [(_name(path), size, changed) for path, size, changed in used.files]
+            models[number] = used.model_copy(
+                update={"files": files, "loading": flags, "settings": named(used.settings)}
+            )
+        problem = without_folders(self.problem)
+        return self.model_copy(update={"plan": self.plan.model_copy(update=plan), "used": models, "problem": problem})
+
     @classmethod
     def read(cls, path: Path) -> Self:
         try:
@@ -81,6 +132,10 @@ class Record(BaseModel):
                 "comes from a newer Mull" if error.errors()[0]["loc"] == ("format",) else "is not the record of a run"
             )
             raise RequestError(f"{path.name} {reason}: name a .run.json file that this Mull wrote.") from error
+
+
+def _name(path: str) -> str:
+    return PureWindowsPath(path).name  # which knows both kinds of slash
 
 
 class Box(BaseModel):

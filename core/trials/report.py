@@ -3,7 +3,7 @@
 import contextlib
 import math
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 from itertools import islice
@@ -20,11 +20,13 @@ from core.paths import ASSETS
 from core.prompt.segments import Preview
 from core.reply.marks import Mark
 from core.reply.markup import marked_picture
+from core.trials.changes import NO_TWIN, Change, Earlier, Since, changes
+from core.trials.differences import marked_rows
 from core.trials.inputs import Task
-from core.trials.journal import Journal
 from core.trials.records import Row
 from core.trials.run import Run
-from core.trials.scores import Score, differing, scores
+from core.trials.scores import Score, scores
+from core.trials.wording import counted, percent
 
 PAGE_ROWS, SMALL, LARGE = 50, 96, 640
 Address = Callable[[int, int], str]
@@ -34,7 +36,8 @@ _templates = jinja2.Environment(
 )
 _templates.filters |= {
     "count": "{:,}".format,
-    "percent": "{:.0%}".format,
+    "percent": percent,
+    "counted": counted,
     "seconds": lambda seconds: f"{seconds:.2f} s" if seconds >= 0.1 else f"{seconds * 1000:.0f} ms",
     "day": lambda seconds: time.strftime("%Y-%m-%d %H:%M", time.localtime(seconds)),
     "exactly": partial(data_url, exact=True),
@@ -47,69 +50,77 @@ class Cell:
 
     row: Row | None
     state: str  # done, writing or waiting
-    change: str = ""  # broke or mended
+    change: Change | None = None
 
 
 def picture_of(run: Run, number: int, side: int) -> str:
     """A data URL; empty if there is nothing to show. Of several files, it is the one that boxes refer to."""
-    with contextlib.suppress(MediaError):
-        attachments = run.inputs.attachments(run.tasks[number])
-        pictures = [own for own in attachments if contents_of(own).kind == "picture"]
-        return (attachments and thumbnail((pictures or attachments)[-1], side)) or ""
+    if attachments := run.files_as_run(run.tasks[number]):
+        with contextlib.suppress(MediaError):
+            pictures = [attachment for attachment in attachments if contents_of(attachment).kind == "picture"]
+            return thumbnail((pictures or attachments)[-1], side) or ""
     return ""
 
 
-def preview_html(preview: Preview) -> str:
-    return _templates.get_template("preview.html").render(preview=preview)
+def preview_html(preview: Preview, model: str) -> str:
+    return _templates.get_template("preview.html").render(preview=preview, model=model)
 
 
-def run_html(run: Run, address: Address, earlier: Journal | None = None, page: int | None = None) -> str:
+def run_html(run: Run, address: Address, earlier: Earlier | None = None, page: int | None = None) -> str:
     """Without a page, it has every row."""
-    own = scores(run, earlier) if run.plan.kind == "suite" else []
-    numbered = sorted(enumerate(run.tasks), key=lambda item: _urgency(run, item[1], own))
+    rates = scores(run) if run.plan.kind == "suite" else []
+    since = changes(run, earlier) if earlier else {}
+    numbered = list(enumerate(run.tasks))
+    if rates:
+        numbered.sort(key=lambda item: _urgency(run, item[1], since))
     shown = numbered if page is None else islice(numbered, page * PAGE_ROWS, (page + 1) * PAGE_ROWS)
     variants = range(len(run.plan.variants))
     return _templates.get_template(f"{run.plan.kind}.html").render(
         run=run,
-        lines=((number, task, [_cell(run, at, task, own) for at in variants]) for number, task in shown),
+        record=run.shown_record,
+        lines=((number, task, [_cell(run, at, task, since) for at in variants]) for number, task in shown),
         errors=sum(entry.failed for entry in list(run.journal.entries.values())),
-        scores=own,
+        scores=rates,
         held_against=earlier is not None,
-        plot=_plot(own),
+        since=since,
+        no_twin=NO_TWIN,
+        plot=_plot(rates),
         thumbnail=lambda number: address(number, SMALL),
         marked=lambda number, row: _marked(address(number, LARGE), row),
-        differing=differing,
+        marked_rows=marked_rows,
     )
 
 
-def report(run: Run, earlier: Journal | None = None, preview: Preview | None = None) -> str:
+def report(run: Run, earlier: Earlier | None = None, preview: Preview | None = None) -> str:
     """One file, which fetches nothing and runs no script."""
     colours, *styles = (
         (ASSETS / "page" / f"{name}.css").read_text("utf-8") for name in ("colours", "marks", "results")
     )
     dark = f"@media (prefers-color-scheme: dark) {{ {colours.replace('body.dark', 'body')} }}"
+    body = run_html(run, partial(picture_of, run), earlier)
+    if preview:
+        body += preview_html(preview, run.record.used[0].name)
     return _templates.get_template("report.html").render(
         run=run,
         style=Markup("\n".join([colours, dark, *styles])),
-        body=Markup(run_html(run, partial(picture_of, run), earlier) + (preview_html(preview) if preview else "")),
+        body=Markup(body),
     )
 
 
-def _urgency(run: Run, task: Task, own: Sequence[Score]) -> tuple[bool, ...]:
-    """What broke comes first, then other failures, then what was mended."""
-    failed = any((entry := run.journal.entries.get((at, task.id))) and not entry.passed for at in range(len(own)))
-    return not any(task.id in s.broke for s in own), not failed, not any(task.id in s.mended for s in own)
+def _urgency(run: Run, task: Task, since: Mapping[int, Since]) -> tuple[bool, ...]:
+    """What broke comes first, then other failures, then whatever else has changed."""
+    entries = (run.journal.entries.get((number, task.id)) for number in range(len(run.plan.variants)))
+    failed = any(entry and not entry.passed for entry in entries)
+    changed = {variant.cases[task.id] for variant in since.values() if task.id in variant.cases}
+    return "broke" not in changed, not failed, not changed
 
 
-def _cell(run: Run, variant: int, task: Task, own: Sequence[Score]) -> Cell:
+def _cell(run: Run, variant: int, task: Task, since: Mapping[int, Since]) -> Cell:
     if pending := run.pending.get((variant, task.id)):
         texts = {"reasoning": pending.stream.text(Reasoning), "answer": pending.stream.text(Answer)}
         return Cell(pending.row.model_copy(update=texts), "writing")
     row = run.journal.row((variant, task.id))
-    change = (
-        "" if not own else "broke" if task.id in own[variant].broke else "mended" * (task.id in own[variant].mended)
-    )
-    return Cell(row, "done" if row else "waiting", change)
+    return Cell(row, "done" if row else "waiting", since[variant].cases.get(task.id) if variant in since else None)
 
 
 def _marked(address: str, row: Row) -> Markup:
@@ -120,9 +131,9 @@ def _marked(address: str, row: Row) -> Markup:
     return Markup(marked_picture(address, row.file, row.size, marks))
 
 
-def _plot(own: Sequence[Score]) -> dict[str, Any] | None:
+def _plot(rates: Sequence[Score]) -> dict[str, Any] | None:
     """The time axis: round steps, the last of them past the slowest variant."""
-    if len(own) < 2 or not (slowest := max(score.seconds for score in own)):
+    if len(rates) < 2 or not (slowest := max(score.seconds for score in rates)):
         return None
     power = 10 ** math.floor(math.log10(slowest / 4))
     step = next(times * power for times in (1, 2, 5, 10, 20) if times * power * 5 > slowest * 1.1)

@@ -13,16 +13,17 @@ from typing import Any
 from filelock import FileLock, Timeout
 
 import core
+from core.attachment import Attachment
 from core.engine.base import Engine
 from core.engine.host import Host
 from core.engine.stream import Stream
-from core.errors import LoadError, MullError, RequestError, SettingError, UnavailableError
+from core.errors import LoadError, MediaError, MullError, RequestError, SettingError, UnavailableError
 from core.logs import log
 from core.paths import home, replacing
 from core.progress import Progress
 from core.prompt.segments import Preview
 from core.request import Returns
-from core.trials.inputs import Inputs, Task
+from core.trials.inputs import Inputs, Task, digests
 from core.trials.journal import Journal, Slot
 from core.trials.records import Plan, Record, Row, Used
 from core.trials.rows import RUNNERS_UP, about_files, about_reply
@@ -45,18 +46,25 @@ def record_path(rows: Path) -> Path:
 
 def previewed(plan: Plan, host: Host, *, confined: bool = False) -> Preview:
     """Of the first case under the first variant, made by the steps that a run takes."""
-    engine, case = host.engine, plan.cases[0]
-    variant = plan.variants[0].complete(engine.info, host.status.source, media=plan.has_files)
-    attachments = Inputs(Path(plan.folder), confined=confined).named(case.file)
-    return engine.preview(variant.request(case.question, attachments, engine.info))
+    engine, inputs = host.engine, Inputs(Path(plan.folder), confined=confined)
+    variant = plan.to_run[0].complete(engine.info, host.status.source, media=plan.has_files)
+    task = inputs.tasks(plan)[0]
+    return engine.preview(variant.request(inputs.messages(task, variant.asking(task.case.question)), engine.info))
 
 
 class Run:
-    def __init__(self, plan: Plan, rows: Path, *, confined: bool = False) -> None:
+    def __init__(self, plan: Plan, rows: Path, *, confined: bool = False, cap: int | None = None) -> None:
+        """A `confined` run is a shared server's: it reads only its folder, and shows no path.
+
+        `cap` is the most tokens that the server writes in a reply.
+        """
         self.plan, self.inputs = plan, Inputs(Path(plan.folder), confined=confined)
+        self._confined, self._cap = confined, cap
         with _explained(rows):
             self.journal, self.tasks = Journal(rows), self.inputs.tasks(plan)
         self.record = Record(mull=core.VERSION, started=time.time(), plan=plan, total=len(self.slots))
+        self.donor: Journal | None = None
+        """Another run's rows. Those that this run would only write again are copied from there."""
         self.pending: dict[Slot, Pending] = {}
         self.kept = self.set_aside = 0  # rows of an earlier attempt that still held, and that did not
         self.running, self._stop = False, threading.Event()
@@ -67,9 +75,34 @@ class Run:
     def read(cls, rows: Path, *, confined: bool = False) -> "Run":
         record = Record.read(record_path(rows))
         run = cls(record.plan, rows, confined=confined)
-        run.record = record.model_copy(update={"total": run.record.total})
-        run.record.done = sum(slot in run.journal.entries for slot in run.slots)
+        if record.plan.kind == "batch":
+            files = {case: entry.file for (_, case), entry in run.journal.entries.items()}
+            run.tasks = run.inputs.tasks_of_rows(record.plan, files, with_new=record.done < record.total)
+        done = sum(slot in run.journal.entries for slot in run.slots)
+        run.record = record.model_copy(update={"done": done, "total": max(record.total, len(run.slots))})
         return run
+
+    @property
+    def shown_record(self) -> Record:
+        """The record as pages, reports and exports give it."""
+        return self.record.without_paths() if self._confined else self.record
+
+    def files_as_run(self, task: Task) -> list[Attachment] | None:
+        """Find a task's files. Gives None if they are gone, or are no longer those that its rows are about."""
+        slots = [(variant, task.id) for variant in range(len(self.plan.variants))]
+        asked = {entry.sha256 for slot in slots if (entry := self.journal.entries.get(slot)) and entry.sha256}
+        try:
+            attachments = self.inputs.attachments(task)
+            return attachments if asked <= {digests(attachments)} else None
+        except MediaError:
+            return None
+
+    @property
+    def lost_folder(self) -> str:
+        """Say so if the folder with the run's files is no longer there."""
+        if not self.plan.has_files or self.inputs.folder.is_dir():
+            return ""
+        return f"The folder {self.shown_record.plan.folder} is gone: if it was moved or renamed, put it back."
 
     @property
     def slots(self) -> list[Slot]:
@@ -89,6 +122,8 @@ class Run:
 
     def start(self, host: Host, owner: str = "", *, restore: bool = False) -> threading.Thread:
         """With `restore`, the model that ran before is loaded again afterwards."""
+        if self.lost_folder:
+            raise RequestError(self.lost_folder)
         if not self.tasks:
             raise RequestError(f"There are no files in {self.plan.name}: add some, or name another folder.")
         name = hashlib.sha256(bytes(self.journal.path.resolve())).hexdigest()
@@ -140,7 +175,7 @@ class Run:
     def _ask_all(self, host: Host, owner: str, current: str) -> None:
         wanted = set(self.slots)
         self.set_aside += self.journal.set_aside(lambda slot, _: slot not in wanted)
-        sources = [variant.model or current for variant in self.plan.variants]
+        sources = [variant.model or current for variant in self.plan.to_run]
         for number in sorted(range(len(sources)), key=lambda at: (sources[at] != current, sources.index(sources[at]))):
             if self._stop.is_set():
                 return
@@ -152,7 +187,8 @@ class Run:
                 for task in self.tasks:  # the other models' columns are still worth having
                     self._add(self._row(number, task, "", ""), error=str(error))
                 continue
-            variant = self.plan.variants[number].complete(engine.info, host.status.source, media=self.plan.has_files)
+            asked = self.plan.to_run[number]
+            variant = asked.complete(engine.info, host.status.source, media=self.plan.has_files, cap=self._cap)
             self.record.used[number] = Used(
                 name=engine.info.name,
                 files=list(engine.info.files),
@@ -177,7 +213,8 @@ class Run:
     def _ask(self, engine: Engine, number: int, variant: Variant, owner: str) -> None:
         used = self.record.used[number].model_dump_json(exclude={"name": True, "settings": {"model"}})
         keys = {task.id: _hashed(used + task.case.model_dump_json())[:16] for task in self.tasks}
-        self.set_aside += self.journal.set_aside(lambda slot, own: slot[0] == number and own.key != keys[slot[1]])
+        self.set_aside += self.journal.set_aside(lambda slot, entry: slot[0] == number and entry.key != keys[slot[1]])
+        self._take_over(number, keys)
         self._latest = time.perf_counter()
         for task in self.tasks:
             self._collect(engine, variant, room=engine.info.places - 1)
@@ -185,6 +222,17 @@ class Run:
                 return
             self._begin(engine, task, self._row(number, task, engine.info.name, keys[task.id]), variant, owner)
         self._collect(engine, variant, room=0)
+
+    def _take_over(self, number: int, keys: dict[str, str]) -> None:
+        """Copy the donor's rows that came from this very variant and case. `_begin` then checks their files."""
+        if not self.donor or not self.donor.path.exists():  # its run may have been deleted while a model loaded
+            return
+        slots = {
+            case: (variant, case)
+            for (variant, case), entry in self.donor.entries.items()
+            if entry.key == keys.get(case) and not entry.failed
+        }
+        self.journal.add(row.model_copy(update={"variant": number}) for row in self.donor.rows(slots.values()))
 
     def _row(self, number: int, task: Task, model: str, key: str) -> Row:
         case = task.case
@@ -196,7 +244,7 @@ class Run:
     def _begin(self, engine: Engine, task: Task, row: Row, variant: Variant, owner: str) -> None:
         try:
             attachments = self.inputs.attachments(task)
-            row.sha256 = " ".join(attachment.digest for attachment in attachments)
+            row.sha256 = digests(attachments)
             if (
                 (old := self.journal.entries.get((row.variant, row.case)))
                 and old.sha256 == row.sha256
@@ -205,7 +253,7 @@ class Run:
                 self.kept, self.record.done = self.kept + 1, self.record.done + 1
                 return
             request = replace(
-                variant.request(task.case.question, attachments, engine.info),
+                variant.request(self.inputs.messages(task, row.question), engine.info),
                 returns=Returns(top_logprobs=RUNNERS_UP + 1 if self.plan.kind == "inspect" else None),
                 owner=owner,
                 party=str(self.journal.path),
@@ -235,12 +283,14 @@ class Run:
         if reply.finished.reason == "cancelled":
             raise UnavailableError("The model was put away in mid-run: run it again to go on.")
         bound = variant.json_schema is not None
-        return self._add(pending.row, **about_reply(reply, pending.task.case, pending.files, engine, bound=bound))
+        fields = about_reply(reply, pending.task.case, pending.files, engine, bound=bound)
+        fields["notes"] = list(filter(self.plan.variants[pending.row.variant].concerns, fields["notes"]))
+        return self._add(pending.row, **fields)
 
     def _add(self, row: Row, **fields: Any) -> None:
         now = time.perf_counter()
         self._recent.append(now - (self._latest or now))
-        self.journal.add(row.model_copy(update={**fields, "seconds": round(self._recent[-1], 4)}))
+        self.journal.add([row.model_copy(update={**fields, "seconds": round(self._recent[-1], 4)})])
         self.record.done, self._latest = self.record.done + 1, now
 
     def _save(self) -> None:

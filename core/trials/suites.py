@@ -9,28 +9,32 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, get_args
 
-from pydantic import ValidationError
+from pydantic import TypeAdapter, ValidationError
 
 from core.errors import RequestError
 from core.text import decoded
 from core.trials.checks import Check, likely_check, number_of
-from core.trials.records import Case
+from core.trials.records import Case, EarlierTurn
 
 SUFFIXES = (".csv", ".tsv", ".jsonl", ".ndjson", ".json", ".xlsx")
 MOST_BYTES, MOST_CASES, HEADER_WITHIN = 20_000_000, 10_000, 50
+MOST_NAMED = 100  # rows with a problem
 _COLUMNS = {
     "file": "file files filename filepath path image images imagepath imagefile picture photo video clip media",
     "question": "question prompt query",
     "expected": "expected expectedanswer expectedvalue expectedoutput expectedresult expect groundtruth answer",
     "check": "check checktype checks",
     "tolerance": "tolerance tol",
+    "earlier_turns": "earlierturns",
 }
 _CHECKS = {
     "equals": "exact", "equal": "exact", "exactmatch": "exact", "contain": "contains", "includes": "contains",
     "regex": "pattern", "regexp": "pattern", "numeric": "number", "jsonfields": "json", "fields": "json",
     "bbox": "box", "iou": "box", "boxoverlap": "box",
 }  # fmt: skip
-Fields = tuple[str, Mapping[str, Any]]  # where in the file, and by column
+_TURNS = TypeAdapter(tuple[EarlierTurn, ...])
+_NEXT_OBJECT = re.compile(r"\n[ \t]*\{")
+Fields = tuple[str, Mapping[str, Any] | str]  # where in the file, and its cells by column or why it has none
 
 csv.field_size_limit(MOST_BYTES)
 
@@ -52,30 +56,46 @@ def read_suite(path: Path) -> list[Case]:
 
 
 def cases_of(rows: Iterable[Fields], *, comma_locale: bool = False) -> list[Case]:
-    """Raises `ValueError`, which says where."""
-    cases = []
+    """Raises `ValueError`, which has a line for each row with a problem."""
+    cases, problems = [], []
     for where, fields in rows:
-        own = {name: _text(fields.get(name)) for name in _COLUMNS}
         try:
-            cases += [_case(own, comma_locale)] if any(own.values()) else []
+            if isinstance(fields, str):
+                raise ValueError(fields)
+            cells = {name: _text(fields.get(name)) for name in _COLUMNS}
+            if any(cells.values()):
+                cases.append(_case(cells, comma_locale))
         except ValidationError as error:
-            raise ValueError(f"{where}: {error.errors()[0]['msg'].removeprefix('Value error, ')}") from error
+            problems.append(f"{where}: {error.errors()[0]['msg'].removeprefix('Value error, ')}")
         except ValueError as error:
-            raise ValueError(f"{where}: {error}") from error
-        if len(cases) > MOST_CASES:
+            problems.append(f"{where}: {error}")
+        if len(cases) + len(problems) > MOST_CASES:
             raise ValueError(f"there are over {MOST_CASES:,} cases: split them")
+    if problems:
+        raise ValueError(".\n".join(abridged(problems)))
     return cases
 
 
-def _case(own: dict[str, Any], comma_locale: bool) -> Case:
-    if not own["question"]:
+def abridged(problems: list[str]) -> list[str]:
+    if len(problems) <= MOST_NAMED:
+        return problems
+    return [*problems[:MOST_NAMED], f"And {len(problems) - MOST_NAMED:,} more"]
+
+
+def _case(cells: dict[str, Any], comma_locale: bool) -> Case:
+    if not cells["question"]:
         raise ValueError("it has no question: write one, or delete the row")
-    check = _CHECKS.get(_word(own["check"]), _word(own["check"])) or likely_check(own["expected"], own["tolerance"])
+    word = _word(cells["check"])
+    check = _CHECKS.get(word, word) or likely_check(cells["expected"], cells["tolerance"])
     if check not in get_args(Check):
-        raise ValueError(f"there is no check {own['check']}: use {', '.join(get_args(Check))}")
+        raise ValueError(f"there is no check {cells['check']}: use {', '.join(get_args(Check))}")
     for name in ("expected", "tolerance") if check == "number" else ():
-        number_of(own[name].lstrip("±") or "0", comma_locale=comma_locale)
-    return Case.model_validate(own | {"check": check})
+        number_of(cells[name].lstrip("±") or "0", comma_locale=comma_locale)
+    try:
+        turns = _TURNS.validate_json(cells["earlier_turns"] or "[]")
+    except ValidationError as error:
+        raise ValueError('its earlier turns cannot be read: write [{"file": …, "question": …, "answer": …}]') from error
+    return Case.model_validate(cells | {"check": check, "earlier_turns": turns})
 
 
 def _text(value: Any) -> str:
@@ -148,7 +168,8 @@ def _below(header: list[Any], columns: dict[str, int], rows: Iterator[tuple[int,
     try:
         for line, cells in rows:
             if any(map(_text, cells[len(header) :])):
-                raise ValueError(f"line {line} has more cells than there are columns: put quotes around its text")
+                yield f"line {line}", "it has more cells than there are columns: put quotes around its text"
+                continue
             if (
                 "file" not in columns
                 and others
@@ -159,7 +180,8 @@ def _below(header: list[Any], columns: dict[str, int], rows: Iterator[tuple[int,
             if cells != header and not remark:
                 yield f"line {line}", {name: cells[at] for name, at in columns.items() if at < len(cells)}
     except csv.Error as error:
-        raise ValueError(str(error)) from error
+        where, _, problem = str(error).partition(": ")
+        yield where, problem
 
 
 def _from_excel(data: bytes) -> Iterator[Fields]:
@@ -194,14 +216,20 @@ def _from_json(text: str) -> Iterator[Fields]:
             found, at = json.JSONDecoder().raw_decode(text, start)
         except (ValueError, RecursionError) as error:
             reason = getattr(error, "msg", "nested too deep")
-            raise ValueError(f"line {line} is not JSON ({reason}): mend it; a \\ is written \\\\") from error
-        if not isinstance(found, dict):
-            raise ValueError(f'line {line} is no case: write {{"file": …, "question": …, "expected": …}}')
-        own = {name: list(found.values())[place] for name, place in _columns(list(found)).items()}
-        if found and not own:
-            raise ValueError(f"line {line} has no question or expected: name its fields so")
-        yield (
-            f"line {line}",
-            own | ({"file": " | ".join(map(str, own["file"]))} if isinstance(own.get("file"), list) else {}),
-        )
+            yield f"line {line}", f"it is not JSON ({reason}): mend it; a \\ is written \\\\"
+            following = _NEXT_OBJECT.search(text, start)
+            at = following.start() if following else len(text)
+        else:
+            yield f"line {line}", _json_fields(found)
         line += text.count("\n", start, at)
+
+
+def _json_fields(found: Any) -> Mapping[str, Any] | str:
+    if not isinstance(found, dict):
+        return 'it is no case: write {"file": …, "question": …, "expected": …}'
+    fields = {name: list(found.values())[place] for name, place in _columns(list(found)).items()}
+    if found and not fields:
+        return "it has no question or expected: name its fields so"
+    if isinstance(fields.get("file"), list):
+        fields["file"] = " | ".join(map(str, fields["file"]))
+    return fields

@@ -7,15 +7,14 @@ from typing import Any, Literal, Self
 
 from pydantic import BaseModel, Field, ValidationError, field_validator
 
-from core.attachment import Attachment
 from core.engine.base import ModelInfo
 from core.errors import RequestError
-from core.media.documents import question
 from core.request import (
     DEFAULT_THINKING_BUDGET,
     DETAIL_LEVELS,
     THINKING_LEVELS,
     Detail,
+    Message,
     Request,
     Sampling,
     Speed,
@@ -53,9 +52,9 @@ class Variant(BaseModel, frozen=True, extra="forbid"):
     @property
     def flat(self) -> dict[str, Any]:
         """The settings that are given, with no groups."""
-        own = self.model_dump(mode="json", exclude_none=True)
-        groups = own.pop("media") | own.pop("sampling")
-        return own | groups
+        given = self.model_dump(mode="json", exclude_none=True)
+        groups = given.pop("media") | given.pop("sampling")
+        return given | groups
 
     def changed(self, flat: Mapping[str, Any]) -> Self:
         """A seed of -1 is drawn here, so that it can be recorded."""
@@ -75,14 +74,19 @@ class Variant(BaseModel, frozen=True, extra="forbid"):
             name = next(step for step in problem["loc"] if step in NAMES)
             raise RequestError(f"{name} cannot be {problem['input']}: {problem['msg']}.") from error
 
-    def complete(self, model: ModelInfo, source: str, *, media: bool) -> Self:
+    def complete(self, model: ModelInfo, source: str, *, media: bool, cap: int | None = None) -> Self:
         """With nothing left to a default, so that it means the same whatever the defaults become.
 
         `media` says whether the run shows the model files, for which some models' cards have their own sampling.
+        `cap` is the most tokens that a public server writes in a reply, of which a thought may take half.
         """
         budget = THINKING_LEVELS[self.think] if self.thinking_budget is None else self.thinking_budget
         most = model.context if budget == -1 else (budget or DEFAULT_THINKING_BUDGET) + ANSWER_TOKENS
-        own = model.sampling.of_mode(thinking=self.think != "Off" and model.switches_thinking, media=media)
+        if cap:
+            most = min(most, cap)
+            if budget and self.think == "Auto" and self.thinking_budget is None:
+                budget = min(budget, cap // 2)
+        usual = model.sampling.of_mode(thinking=self.think != "Off" and model.switches_thinking, media=media)
         budgets = self.media.over(model.detail).scaled(DETAIL_LEVELS[self.detail])
         return self.model_copy(
             update={
@@ -91,18 +95,18 @@ class Variant(BaseModel, frozen=True, extra="forbid"):
                 "max_tokens": self.max_tokens or most,
                 "detail": "Normal",
                 "media": budgets,
-                "sampling": self.sampling.over(own),
+                "sampling": self.sampling.over(usual),
             }
         )
 
     def asking(self, text: str) -> str:
         return self.prompt.replace(SLOT, text) if self.prompt else text
 
-    def request(self, text: str, files: Sequence[Attachment], model: ModelInfo) -> Request:
+    def request(self, messages: Sequence[Message], model: ModelInfo) -> Request:
         """It uses no cache, so that its times are those of a first sight and a long run keeps nothing."""
         thinks = False if self.think == "Off" else model.switches_thinking or None
         return Request(
-            with_system(self.system, [question(self.asking(text), files)]),
+            with_system(self.system, messages),
             sampling=self.sampling,
             thinking=Thinking(enable_thinking=thinks, reasoning_budget_tokens=self.thinking_budget),
             stopping=Stopping(max_tokens=self.max_tokens),
@@ -112,19 +116,12 @@ class Variant(BaseModel, frozen=True, extra="forbid"):
             temporary=True,
         )
 
+    def concerns(self, note: str) -> bool:
+        """A request spells out every setting, but only one that this variant gives is worth a "has no effect"."""
+        name, found, _ = note.partition(" has no effect: ")
+        given = self.flat.keys() | ({"enable_thinking"} if self.think != "Auto" else set())
+        return not found or name in given
+
 
 _USUAL = [name for name in Variant.model_fields if name not in ("media", "sampling")]
 NAMES = {*_USUAL, *Detail.model_fields, *Sampling.model_fields}
-
-
-def labels(variants: Sequence[Variant]) -> list[str]:
-    """Each is named by what sets it apart."""
-    flats = [variant.flat for variant in variants]
-    differing = [name for name in sorted(NAMES) if any(flat.get(name) != flats[0].get(name) for flat in flats)]
-
-    def told(name: str, value: Any) -> str:
-        text = " ".join(str("default" if value in (None, "") else value).split())
-        text = text.replace("\\", "/").rpartition("/")[2] if name == "model" else text
-        return f"{name.replace('_', ' ')} {text if len(text) <= 40 else text[:39] + '…'}"
-
-    return [", ".join(told(name, flat.get(name)) for name in differing) for flat in flats]

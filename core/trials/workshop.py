@@ -1,23 +1,27 @@
 """One person's runs, dropped files and suites, in a folder of their own."""
 
 import contextlib
+import filecmp
+import hashlib
 import re
 import shutil
 import time
 import uuid
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from itertools import count
 from pathlib import Path, PurePosixPath
 from typing import Literal
 
+from filelock import FileLock
 from pydantic import BaseModel
 
 from core.attachment import Attachment
 from core.errors import RequestError
 from core.paths import ASSETS, erase_idle, home, replacing, tag_of
 from core.trials.inputs import files_in
-from core.trials.records import Case, Record
+from core.trials.records import Case, Draft, EarlierTurn, Record
 from core.trials.run import record_path
-from core.trials.suites import SUFFIXES, read_suite
+from core.trials.suites import SUFFIXES, cases_of, read_suite
 
 EXAMPLE = ASSETS / "suite" / "shapes.csv"
 MOST_LEVELS = 32
@@ -27,11 +31,26 @@ UNUSED_SECONDS = 24 * 3600  # files that were dropped and never run are then era
 class Suite(BaseModel):
     format: Literal[1] = 1
     name: str
-    cases: list[Case]
+    cases: list[Draft]
+    """Every edit is kept, so some may not be fit to run yet."""
+
+    @property
+    def revision(self) -> str:
+        return hashlib.sha256(self.model_dump_json().encode()).hexdigest()
+
+    def checked(self) -> list[Case]:
+        """Give the cases to run, or name each that is not fit to."""
+        try:
+            return cases_of((f"Case {number}", case.model_dump()) for number, case in enumerate(self.cases, 1))
+        except ValueError as error:
+            raise RequestError(f"{error}.") from error
 
 
 class Workshop:
-    """A tray is a folder of dropped files. A suite is a tray with cases."""
+    """A tray is a folder of dropped files. A suite is a tray with cases.
+
+    Runs refer to the files of a tray, so a file there is never replaced.
+    """
 
     def __init__(self, folder: Path) -> None:
         self.folder, self._runs, self._trays = folder, folder / "runs", folder / "files"
@@ -54,9 +73,9 @@ class Workshop:
     def earlier(self, record: Record) -> dict[str, Record]:
         """The whole runs of the same suite before this one."""
         return {
-            name: own
-            for name, own in (self.records() if record.plan.suite else {}).items()
-            if own.plan.suite == record.plan.suite and own.started < record.started and own.done == own.total
+            name: other
+            for name, other in (self.records() if record.plan.suite else {}).items()
+            if other.plan.suite == record.plan.suite and other.started < record.started and other.done == other.total
         }
 
     def delete_run(self, run: str) -> None:
@@ -74,18 +93,40 @@ class Workshop:
     def tray_at(self, folder: str) -> str | None:
         return Path(folder).name if Path(folder).parent == self._trays.resolve() else None
 
-    def place_for(self, tray: str, path: str) -> Path:
-        """For a file that a page names."""
+    @contextlib.contextmanager
+    def arriving(self, tray: str) -> Iterator[Path]:
+        """Give a hidden file to write and then `keep`."""
+        partial = self.tray(tray) / f".{uuid.uuid4().hex}"
+        try:
+            yield partial
+        finally:
+            partial.unlink(missing_ok=True)
+
+    def keep(self, tray: str, path: str, arrived: Path) -> str:
+        """Put a file at the path that a page names, and give the path that it got.
+
+        If other bytes have that name, it gets a number: `a (2).png`.
+        """
+        folder = self.tray(tray)
         parts = PurePosixPath(path.replace("\\", "/").lstrip("/")).parts
-        target = self.tray(tray).joinpath(*parts)
+        wanted = target = folder.joinpath(*parts)
         if (
             not 0 < len(parts) <= MOST_LEVELS
             or any(part.startswith(".") or "\0" in part for part in parts)
-            or not target.is_relative_to(self.tray(tray))
+            or not wanted.is_relative_to(folder)
         ):
             raise RequestError(f"{path} is not a name that Mull can keep: rename it.")
-        target.parent.mkdir(parents=True, exist_ok=True)
-        return target
+        wanted.parent.mkdir(parents=True, exist_ok=True)
+        numbers = count(2)
+        with self._lock(tray):
+            while target.exists() and not filecmp.cmp(target, arrived, shallow=False):
+                target = wanted.with_stem(f"{wanted.stem} ({next(numbers)})")
+            if not target.exists():
+                arrived.rename(target)
+        return target.relative_to(folder).as_posix()
+
+    def _lock(self, tray: str) -> FileLock:
+        return FileLock(self.tray(tray) / ".lock")
 
     def sweep(self, freed: Path | None = None) -> None:
         """Erase the trays that nothing uses: the old ones, and the one just `freed`."""
@@ -109,6 +150,13 @@ class Workshop:
         with replacing(self.tray(tray) / ".suite.json") as partial:
             partial.write_text(suite.model_dump_json(indent=1), "utf-8")
 
+    def edit_suite(self, tray: str, suite: Suite, revision: str) -> None:
+        """Save the edits that were made to the suite as it stood at `revision`."""
+        with self._lock(tray):
+            if self.suite(tray).revision != revision:
+                raise RequestError("This suite was changed elsewhere, so these edits were not saved: reload to see it.")
+            self.save_suite(tray, suite)
+
     def delete_suite(self, tray: str) -> None:
         """With its runs."""
         folder = self.tray(tray)
@@ -124,22 +172,20 @@ class Workshop:
             try:
                 found[path] = read_suite(folder / path)
             except RequestError as error:
-                problems.append(error)
+                problems.append(str(error))
         if len(found) > 1:
             raise RequestError(f"Several files hold cases ({', '.join(found)}): drop one of them, with its media.")
         if not found:
-            raise (
-                problems[0]
-                if problems
-                else RequestError("None of these holds cases: drop a CSV, Excel or JSON Lines file too.")
+            raise RequestError(
+                "\n".join(problems) or "None of these holds cases: drop a CSV, Excel or JSON Lines file too."
             )
         ((path, cases),) = found.items()
         (folder / path).unlink()
         listed = set(files_in(folder))
         for at, case in enumerate(cases):
-            if (own := str(PurePosixPath(path).parent / case.file.replace("\\", "/"))) in listed:
-                cases[at] = case.model_copy(update={"file": own})
-        self.save_suite(tray, Suite(name=PurePosixPath(path).stem, cases=cases))
+            if (file := str(PurePosixPath(path).parent / case.file.replace("\\", "/"))) in listed:
+                cases[at] = case.model_copy(update={"file": file})
+        self.save_suite(tray, Suite(name=PurePosixPath(path).stem, cases=list(cases)))
 
     def add_example(self) -> str:
         shutil.copytree(
@@ -148,18 +194,33 @@ class Workshop:
         self.import_suite(tray)
         return tray
 
-    def add_case(self, name: str, case: Case, attachments: Sequence[Attachment]) -> None:
-        """To the suite of this name, which is made if need be."""
-        suites = self.suites()
-        tray = next((tray for tray, suite in suites.items() if suite.name == name), None) or self.new_tray()
-        names = []
-        for own in attachments:
-            safe = re.sub(r"[\\/|#\0]", "_", own.name).lstrip(". ")[-100:] or "file"
-            with own.open() as source, self.place_for(tray, path := f"{own.digest[:8]}/{safe}").open("wb") as copy:
+    def add_case(self, name: str, turns: Sequence[tuple[str, Sequence[Attachment], str]]) -> None:
+        """Add a conversation to the suite of this name, which is made if need be.
+
+        Each turn is a question, its files and its answer. The last turn's answer is what the case expects.
+        """
+        question, _, expected = turns[-1]
+        (case,) = cases_of([("The case was not saved", {"question": question, "expected": expected})])
+        tray = next((tray for tray, suite in self.suites().items() if suite.name == name), None)
+        if not tray:
+            self.save_suite(tray := self.new_tray(), Suite(name=name, cases=[]))
+        *earlier, last = (
+            EarlierTurn(file=" | ".join(self._copied(tray, file) for file in files), question=text, answer=answer)
+            for text, files, answer in turns
+        )
+        with self._lock(tray):
+            suite = self.suite(tray)
+            suite.cases.append(case.model_copy(update={"file": last.file, "earlier_turns": tuple(earlier)}))
+            self.save_suite(tray, suite)
+
+    def _copied(self, tray: str, attachment: Attachment) -> str:
+        """Copy an attachment to a tray, and give what a case calls it."""
+        safe = re.sub(r"[\\/|#\0]", "_", attachment.name).lstrip(". ")[-100:] or "file"
+        with self.arriving(tray) as partial:
+            with attachment.open() as source, partial.open("wb") as copy:
                 shutil.copyfileobj(source, copy)
-            names.append(path + ("#t={:.3f},{:.3f}".format(*own.span) if own.span else ""))
-        cases = [*(suites[tray].cases if tray in suites else []), case.model_copy(update={"file": " | ".join(names)})]
-        self.save_suite(tray, Suite(name=name, cases=cases))
+            path = self.keep(tray, f"{attachment.digest[:8]}/{safe}", partial)
+        return path + ("#t={:.3f},{:.3f}".format(*attachment.span) if attachment.span else "")
 
 
 def workshop_of(owner: str, root: Path | None = None) -> Workshop:

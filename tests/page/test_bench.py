@@ -14,6 +14,7 @@ from playwright.sync_api import expect
 
 from core.models.qwen35.vision import VisionTower
 from core.paths import home
+from core.trials.workshop import workshop_of
 from tests.conftest import host_of, served
 from tests.toy import MEDIA, Q8_0
 
@@ -94,7 +95,7 @@ def test_variants_stand_side_by_side_and_the_model_comes_back(visit, loaded):
         bench.run()
         columns = bench.output.locator("article")
         expect(columns.locator("footer")).to_contain_text(
-            ["The same answer as B", "as A", "differs from A", "tokens/s"]
+            ["Marked where another", "The same answer as A", "differs from A", "differs from A"]
         )
         expect(columns.locator(".thought")).to_have_count(1)
         expect(columns.nth(2).locator(".box")).to_have_attribute("title", "(112, 13) to (208, 90)")
@@ -102,6 +103,18 @@ def test_variants_stand_side_by_side_and_the_model_comes_back(visit, loaded):
         bench.press("Repeat")
         expect(chat.page.locator(".remarks")).to_contain_text("4 of 4 replies are the same")
         assert host.status.source == "demo"
+
+        bench.open("Inspect")
+        chat.page.get_by_label("Question", exact=True).fill("What is 2 + 3?")
+        chat.page.locator("#bench .start").dblclick()
+        expect(bench.output.locator(".times")).to_be_visible()
+        assert len(workshop_of("").records()) == 3
+        host.load(name=str(Q8_0))
+        bench.open("Inspect")
+        expect(chat.page.locator("#bench .stale")).to_contain_text("from demo, and the model in use is now toy-Q8_0")
+        expect(chat.page.locator("#bench .preview h3")).to_contain_text("toy-Q8_0")
+        bench.setting(0, "Seed").fill("2")
+        expect(chat.page.locator("#bench .stale")).to_contain_text("from before your changes")
         chat.page.goto("about:blank")
 
 
@@ -162,17 +175,22 @@ def test_a_suite_is_dropped_edited_run_and_reported(chat, tmp_path):
     bench.run()
     expect(bench.output.locator(".verdict")).to_have_text(["Fail", "Pass"])
     expect(bench.output.locator(".scores")).to_contain_text(re.compile(r"50% 1 of 2 pass\s+95% interval 9% to 91%"))
-    bench.drop(shutil.copy(MEDIA / "black-bottom.webp", tmp_path / "red-top.png"))
     page.get_by_label("Expected of case 2").fill("bottom")
-    bench.drop(MEDIA / "red-left.mp4")
-    page.get_by_label("Question of case 3").fill("Which way does it move?")
+    bench.drop(shutil.copy(MEDIA / "black-bottom.webp", tmp_path / "red-top.png"))
+    expect(page.get_by_label("File of case 3")).to_have_value("red-top (2).png")
+    page.get_by_label("Question of case 3").fill("What colour is the shape?")
+    page.get_by_label("Suite", exact=True).select_option("")
+    expect(page.locator("#bench .cases")).to_be_empty()
+    page.get_by_label("Suite", exact=True).select_option(label="mine")
+    expect(page.get_by_label("Question of case 3")).to_have_value("What colour is the shape?")
     bench.run()
     expect(bench.problem).to_contain_text("Case 3: it has no expected value")
-    page.get_by_label("Expected of case 3").fill("left")
+    page.get_by_label("Expected of case 3").fill("black")
     bench.press("Add a variant")
     bench.setting(1, "Thinking").select_option("Off")
     bench.run()
-    expect(bench.output.locator(".verdict")).to_have_text(["Broke"] * 2 + ["Pass"] * 4)  # an edit mends nothing
+    expect(bench.output.locator(".verdict")).to_have_text(["Pass"] * 6)
+    expect(bench.output.locator(".since")).to_contain_text(["0 broke, 0 mended, 1 edited, 1 new", "No variant"])
     expect(bench.output.locator(".plot circle")).to_have_count(2)
     assert "cases.csv" in zipfile.ZipFile(bench.export("Export")).namelist()
     page.set_content(bench.export("Report").read_text())
@@ -180,15 +198,18 @@ def test_a_suite_is_dropped_edited_run_and_reported(chat, tmp_path):
     assert page.locator("script, link, [src]:not([src^='data:'])").count() == 0
 
 
-def test_a_turn_of_a_chat_becomes_a_case(chat):
+def test_a_turn_of_a_chat_becomes_a_case_with_its_conversation(chat):
     chat.attach(MEDIA / "red-top.png")
+    chat.ask("Where is the shape?")
     chat.ask("What colour is the shape?")
-    chat.page.get_by_role("button", name="Save as case").click()
+    chat.page.get_by_role("button", name="Save as case").last.click()
     expect(chat.page.locator("#chats dialog textarea")).to_have_value("The shape is red.")
     chat.page.locator("#chats dialog textarea").fill("red")
     chat.page.keyboard.press("Enter")
     expect(chat.page.get_by_text("Saved. It is in the Bench tab")).to_be_visible()
     bench = Bench(chat, "Suites")
     chat.page.get_by_label("Suite", exact=True).select_option(label="From chats")
+    chat.page.get_by_text("Asked after 1 earlier turn").click()
+    expect(chat.page.get_by_label("Question in turn 1 of case 1")).to_have_value("Where is the shape?")
     bench.run()
     expect(bench.output.locator(".rate")).to_have_text("100% 1 of 1 pass")

@@ -80,14 +80,14 @@ def test_a_killed_batch_resumes_without_redoing_or_losing_a_row(tmp_path):
     (folder := tmp_path / "many").mkdir()
     for number in range(60):
         shutil.copy(MEDIA / "red-top.png", folder / f"{number}.png")
-    out = tmp_path / "results.jsonl"
-    with subprocess.Popen([sys.executable, ROOT / "app.py", "batch", folder, *DESCRIBE]) as process:
+    out, drawn = tmp_path / "results.jsonl", (*DESCRIBE, "--seed", "-1")
+    with subprocess.Popen([sys.executable, ROOT / "app.py", "batch", folder, *drawn]) as process:
         eventually(lambda: out.exists() and out.read_bytes().count(b"\n") >= 8, 120)
         process.kill()
     before = rows()
     with out.open("ab") as file:
         file.write(b'{"file":"half a r')
-    assert f"{len(before)} were done already" in mull("batch", folder, *DESCRIBE).stderr and len(before) < 60
+    assert f"{len(before)} were done already" in mull("batch", folder, *drawn).stderr and len(before) < 60
     assert [row["file"] for row in rows()] == [f"{number}.png" for number in range(60)]
     assert all(row in rows() for row in before)
 
@@ -178,6 +178,15 @@ def test_a_suite_fails_under_its_threshold_and_tells_what_broke(tmp_path):
     assert result.exit_code == 0 and "1 broke" in result.stdout
     shutil.copy(MEDIA / "black-bottom.webp", suite.parent)
     assert mull("test", suite).stdout.startswith("MENDED black-bottom.webp")
+
+
+def test_an_edited_case_is_told_as_edited_even_against_rows_without_their_record(tmp_path):
+    (suite := tmp_path / "sums.csv").write_text("question,expected\nWhat is 2 + 3?,5\nWhat is 1 + 1?,2\n")
+    mull("test", suite, "--out", "good.jsonl")
+    (tmp_path / "good.run.json").unlink()
+    suite.write_text("question,expected\nWhat is 1 + 1?,2\nWhat is 2 + 3?,6\n")
+    told = mull("test", suite, "--against", "good.jsonl").stdout
+    assert told.startswith("FAIL (edited) What is 2 + 3?") and "0 broke, 0 mended, 1 edited." in told
 
 
 def test_a_run_is_repeated_from_its_record_alone(folder, tmp_path, monkeypatch):

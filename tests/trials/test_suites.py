@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import re
 
 import openpyxl
 import pytest
@@ -11,7 +12,7 @@ from hypothesis import strategies as st
 from core.errors import MediaError, RequestError
 from core.trials.exports import write_cases
 from core.trials.inputs import Inputs
-from core.trials.records import Case
+from core.trials.records import Case, EarlierTurn
 from core.trials.suites import read_suite
 
 CASES = [
@@ -44,7 +45,7 @@ def read(tmp_path):
         f"```csv\n{CLEAN}```\n",
         f"sep=;\r\n{EXCEL}",
         EXCEL.replace(";", "\t").encode("utf-16"),
-        "\n\n".join(json.dumps({key.upper(): own for key, own in case if own}) for case in CASES),
+        "\n\n".join(json.dumps({key.upper(): value for key, value in case if value}) for case in CASES),
         json.dumps([dict(CASES[0]), dict(CASES[1]) | {"expected": 5.0, "file": None}], indent=2),
     ],
     ids=range(9),
@@ -70,7 +71,7 @@ def test_a_workbook_is_read_as_it_is_shown(tmp_path):
     [
         ("a.png,What?,red", "no row names the columns"),
         ("file,question,expected\n", "it has no cases"),
-        ("file,question,expected\na.png,Red, or blue?,red", "line 2 has more cells"),
+        ("file,question,expected\na.png,Red, or blue?,red", "line 2: it has more cells"),
         ('file,question,expected\na.png,"Red?,red\nb.png,Blue?,blue', "line 2: a quote is never closed"),
         ("file,question,expected\n\na.png,Red?,", "line 3: it has no expected value"),
         ("shot,question,expected\na.png,Red?,yes", "no column is named file"),
@@ -80,7 +81,7 @@ def test_a_workbook_is_read_as_it_is_shown(tmp_path):
         ('question,expected,check\nA?,"1,234",number', "may mean 1234 or 1.234"),
         ("question;expected;check\nA?;1.234;number", "may mean 1234 or 1.234"),
         ("question,expected,check,tolerance\nA?,b,exact,1", "a tolerance has no effect"),
-        ('{"question": "A?", "expected": "b"}\n{"file": "C:\\pics"}', "line 2 is not JSON"),
+        ('{"question": "A?", "expected": "b"}\n{"file": "C:\\pics"}', "line 2: it is not JSON"),
         (b"\xd0\xcf\x11\xe0\0\0\0\0", "not text"),
     ],
 )
@@ -89,12 +90,28 @@ def test_a_slip_is_named_with_its_line(read, data, message):
         read(data)
 
 
+@pytest.mark.parametrize(
+    "data",
+    [
+        'question,expected\nA?,\nB?,b\nC, or D?,c\n,d\n"E?,e',
+        '\n{"question": "A?"}\n{"question": "B?", "expected": "b"}\n{"question": \\}\n{"expected": 1}\n7',
+    ],
+)
+def test_every_bad_row_is_named(read, data):
+    with pytest.raises(RequestError) as refusal:
+        read(data)
+    assert re.findall(r"line (\d)", str(refusal.value)) == ["2", "4", "5", "6"]
+
+
 _cell = st.text('=+-@,;"\n\taé世|', min_size=1, max_size=8).map(str.strip).filter(bool)
+_turns = st.lists(st.builds(EarlierTurn, file=_cell, question=_cell, answer=_cell), max_size=2)
 
 
 @given(
     st.lists(
-        st.builds(Case, file=_cell, question=_cell, expected=_cell, check=st.just("exact")), min_size=1, max_size=4
+        st.builds(Case, file=_cell, question=_cell, expected=_cell, check=st.just("exact"), earlier_turns=_turns),
+        min_size=1,
+        max_size=4,
     )
 )
 def test_exported_cases_come_back_whole(tmp_path_factory, cases):

@@ -2,6 +2,7 @@
 
 import json
 import os
+import shutil
 import threading
 from pathlib import Path
 from typing import Any
@@ -14,7 +15,7 @@ from core.errors import RequestError
 from core.settings import ServerSettings
 from core.shelf.disk import resolved, typed_path
 from core.trials.inputs import Inputs, files_in, printable
-from core.trials.plans import plan_for
+from core.trials.plans import plan_for, repeated
 from core.trials.records import Case, Kind, Plan, Record
 from core.trials.run import Run, record_path
 from core.trials.variant import Variant
@@ -36,7 +37,8 @@ class Order(BaseModel):
 
 class Bench:
     def __init__(self, host: Host, folder: Path, settings: ServerSettings) -> None:
-        self.host, self._folder, self.own_machine, self._public = host, folder, settings.own_machine, settings.public
+        self.host, self._folder, self.own_machine = host, folder, settings.own_machine
+        self._cap = settings.public_tokens if settings.public else None
         self._active: dict[str, tuple[str, Run, threading.Thread]] = {}  # each owner's latest
         self._read, self._lock = LRUCache[tuple[Path, int], Run](4), threading.RLock()
 
@@ -51,12 +53,19 @@ class Bench:
 
     def expire(self, before: float) -> None:
         with self._lock:
-            self._active = {owner: own for owner, own in self._active.items() if own[1].running}
+            self._active = {owner: latest for owner, latest in self._active.items() if self.running(owner)}
             expire_workshops(self._folder, before)
 
     def running(self, owner: str) -> str | None:
         name, run, _ = self._active.get(owner, (None, None, None))
         return name if run and run.running else None
+
+    def opens(self, owner: str, record: Record) -> bool:
+        """A shared server keeps closed the runs that read its folders, or that may tell why a model did not load."""
+        if self.own_machine:
+            return True
+        unloaded = {variant.model for at, variant in enumerate(record.plan.variants) if at not in record.used}
+        return bool(self.shop(owner).tray_at(record.plan.folder)) and unloaded <= {None, self.host.status.source}
 
     def run(self, owner: str, name: str) -> Run:
         rows = self.shop(owner).rows(name)
@@ -64,29 +73,29 @@ class Bench:
             if owner in self._active and self._active[owner][0] == name:
                 return self._active[owner][1]
             if (key := (rows, rows.parent.stat().st_mtime_ns)) not in self._read:
-                if not self.own_machine and not self.shop(owner).tray_at(Record.read(record_path(rows)).plan.folder):
-                    raise RequestError("This run read a folder of the server's: it opens only without --no-sign-in.")
+                if not self.opens(owner, Record.read(record_path(rows))):
+                    raise RequestError("This run names the server's own files: it opens only without --no-sign-in.")
                 self._read[key] = Run.read(rows, confined=not self.own_machine)
             return self._read[key]
 
     def variant(self, given: dict[str, Any]) -> Variant:
-        own = dict(given)
-        if isinstance(schema := own.get("json_schema"), str):
+        settings = dict(given)
+        if isinstance(schema := settings.get("json_schema"), str):
             try:
-                own["json_schema"] = json.loads(schema)
+                settings["json_schema"] = json.loads(schema)
             except (ValueError, RecursionError) as error:
                 raise RequestError(f"The JSON schema is not valid JSON ({error}): mend it, or empty it.") from error
-        if own.get("model") and not self.own_machine:
-            self._check_model(own["model"])
-        elif own.get("model"):
-            own["model"] = resolved(str(own["model"]))
-        return Variant().changed(own)
+        if settings.get("model"):
+            if not self.own_machine:
+                raise RequestError("On a shared server nobody can switch models: leave Model empty.")
+            settings["model"] = resolved(str(settings["model"]))
+        return Variant().changed(settings)
 
     def plan(self, owner: str, order: Order) -> Plan:
-        shop, variants = self.shop(owner), [self.variant(own) for own in order.variants]
+        shop, variants = self.shop(owner), [self.variant(given) for given in order.variants]
         if order.kind == "suite":
             suite = shop.suite(tray := order.tray or "")
-            return plan_for("suite", suite.name, shop.tray(tray), suite.cases, variants, tray)
+            return plan_for("suite", suite.name, shop.tray(tray), suite.checked(), variants, tray)
         if order.folder.strip():
             if not self.own_machine:
                 raise RequestError("This server reads no folder of its own: drop the files.")
@@ -103,31 +112,63 @@ class Bench:
         case = Case(file=" | ".join(files), question=order.question)
         return plan_for(order.kind, (", ".join(files) or order.question)[:100], folder, [case], variants)
 
-    def start(self, owner: str, plan: Plan, again: str | None = None) -> str:
-        """A batch of the same folder goes on in the run `again`, and so does a suite that was cut off."""
+    def start(self, owner: str, plan: Plan, shown: str | None = None) -> str:
+        """Start a new run, which may copy the rows that still hold from the run `shown`."""
         shop = self.shop(owner)
-        for variant in () if self.own_machine else plan.variants:
-            self._check_model(variant.model)
+        with self._lock:
+            self._check(owner, plan)
+            old = shop.records().get(shown or "")
+            name = shop.new_run()
+            try:
+                run = Run(plan, shop.rows(name), confined=not self.own_machine, cap=self._cap)
+                if shown and old and _carries_on(plan, old):
+                    run.donor = self.run(owner, shown).journal
+                self._set_going(owner, name, run)
+            except Exception:
+                shutil.rmtree(shop.rows(name).parent)
+                raise
+        return name
+
+    def repeat(self, owner: str, name: str) -> str:
+        plan = repeated(self.run(owner, name).record)
+        return self.start(owner, plan.model_copy(update={"repeats": name}))
+
+    def resume(self, owner: str, name: str) -> None:
+        """Go on with a run that was cut off, under the model, settings and seed that it began with."""
+        with self._lock:
+            old = self.run(owner, name)
+            if old.whole:
+                raise RequestError("This run has finished: press Run or Repeat for a new one.")
+            self._check(owner, plan := repeated(old.record))
+            run = Run(plan, old.journal.path, confined=not self.own_machine, cap=self._cap)
+            run.record.started = old.record.started
+            self._set_going(owner, name, run)
+
+    def _check(self, owner: str, plan: Plan) -> None:
+        status = self.host.status
+        if self.running(owner):
+            raise RequestError("Another run is under way: wait for it, or open it under Runs and stop it.")
+        if not status.model and not status.error:
+            raise RequestError("The model is still loading: run this when it is ready.")
+        if not self.own_machine and any(variant.model not in (None, status.source) for variant in plan.to_run):
+            raise RequestError(
+                "This run had another model, and on a shared server nobody can switch models: press Run."
+            )
         if (
-            self._public
+            self._cap
             and len(Inputs(Path(plan.folder), confined=True).tasks(plan)) * len(plan.variants) > PUBLIC_REPLIES
         ):
             raise RequestError(f"A public server writes {PUBLIC_REPLIES} replies in one run: use fewer files or cases.")
-        with self._lock:
-            if self.running(owner):
-                raise RequestError("Another run is under way: wait for it, or open it under Runs and stop it.")
-            if not self.host.status.model and not self.host.status.error:
-                raise RequestError("The model is still loading: run this when it is ready.")
-            old = shop.records().get(again or "")
-            same = old and (old.plan.kind, old.plan.folder) == (plan.kind, plan.folder)
-            goes_on = old and same and (plan.kind == "batch" or (plan.kind == "suite" and old.done < old.total))
-            name = again if again and goes_on else shop.new_run()
-            if tray := shop.tray_at(plan.folder):
-                os.utime(shop.tray(tray))  # or it might expire in mid-run
-            run = Run(plan, shop.rows(name), confined=not self.own_machine)
-            self._active[owner] = name, run, run.start(self.host, owner, restore=True)
-        return name
 
-    def _check_model(self, model: object) -> None:
-        if model not in (None, self.host.status.source):
-            raise RequestError("On a shared server nobody can switch models: leave Model empty.")
+    def _set_going(self, owner: str, name: str, run: Run) -> None:
+        shop = self.shop(owner)
+        if tray := shop.tray_at(run.plan.folder):
+            os.utime(shop.tray(tray))  # or it might expire in mid-run
+        self._active[owner] = name, run, run.start(self.host, owner, restore=True)
+
+
+def _carries_on(plan: Plan, old: Record) -> bool:
+    """A suite that has finished is measured afresh."""
+    if (old.plan.kind, old.plan.folder) != (plan.kind, plan.folder):
+        return False
+    return plan.kind == "batch" or (plan.kind == "suite" and old.done < old.total)

@@ -12,16 +12,16 @@ from fastapi import APIRouter, Query, Request, Response
 from starlette.requests import ClientDisconnect
 
 from core.errors import MullError, RequestError
-from core.paths import replacing
 from core.shelf.disk import on_disk
 from core.trials import exports
+from core.trials.changes import Earlier
 from core.trials.inputs import files_in, printable
-from core.trials.journal import Journal
 from core.trials.plans import repeated
 from core.trials.records import Record
 from core.trials.report import LARGE, PAGE_ROWS, picture_of, preview_html, report, run_html
 from core.trials.run import Run, previewed
 from core.trials.scores import departures
+from core.trials.wording import counted
 from ui.bench.bench import Bench, Order
 from ui.common.service import Owner, download
 
@@ -35,14 +35,15 @@ class RunRoutes:
     def router(self) -> APIRouter:
         router = APIRouter()
         gets: dict[str, Callable[..., Any]] = {
-            "/means": self.means, "/trays/{tray}": self.files, "/runs": self.listed, "/runs/{name}": self.view,
+            "/means": self.means, "/model": self.model, "/trays/{tray}": self.files, "/runs": self.listed,
+            "/runs/{name}": self.view,
             "/runs/{name}/order": self.order, "/runs/{name}/pictures/{number}": self.picture,
             "/runs/{name}/export/{form}": self.export,
         }  # fmt: skip
         posts: dict[str, Callable[..., Any]] = {
             "/trays": self.new_tray, "/trays/{tray}/files": self.upload, "/preview": self.preview, "/runs": self.start,
             "/runs/{name}/stop": self.stop, "/runs/{name}/repeat": self.repeat, "/runs/{name}/delete": self.delete,
-            "/runs/{name}/captions": self.captions,
+            "/runs/{name}/resume": self.resume, "/runs/{name}/captions": self.captions,
         }  # fmt: skip
         for method, routes in (("GET", gets), ("POST", posts)):
             for path, handler in routes.items():
@@ -51,8 +52,11 @@ class RunRoutes:
 
     def means(self, owner: Owner) -> dict[str, Any]:
         self.bench.shop(owner).sweep()
-        own = self.bench.own_machine
-        return {"own_machine": own, "models": [found.source for found in on_disk()] if own else []}
+        models = [found.source for found in on_disk()] if self.bench.own_machine else []
+        return {"own_machine": self.bench.own_machine, "models": models}
+
+    def model(self) -> dict[str, Any]:
+        return {"loading": self.bench.host.status.progress is not None}
 
     def new_tray(self, owner: Owner) -> str:
         return self.bench.shop(owner).new_tray()
@@ -60,12 +64,15 @@ class RunRoutes:
     def files(self, owner: Owner, tray: str) -> list[str]:
         return [printable(path) for path in files_in(self.bench.shop(owner).tray(tray))]
 
-    async def upload(self, owner: Owner, tray: str, path: str, connection: Request) -> None:
+    async def upload(self, owner: Owner, tray: str, path: str, connection: Request) -> str:
+        """Gives the path that the file got."""
+        shop = self.bench.shop(owner)
         try:
-            with replacing(self.bench.shop(owner).place_for(tray, path)) as partial:
+            with shop.arriving(tray) as partial:
                 async with await anyio.open_file(partial, "wb") as file:
                     async for piece in connection.stream():
                         await file.write(piece)
+                return await anyio.to_thread.run_sync(shop.keep, tray, path, partial)
         except (OSError, ClientDisconnect) as error:
             reason = error.strerror if isinstance(error, OSError) else "it did not arrive whole"
             raise MullError(f"It cannot be saved ({reason}): check its name, and the disk.") from error
@@ -77,14 +84,17 @@ class RunRoutes:
         )
         if plan.variants[0].model not in (None, host.status.source):
             raise RequestError("The preview needs the model to be loaded: choose it in the Models tab.")
-        return preview_html(previewed(plan, host, confined=not self.bench.own_machine))
+        return preview_html(previewed(plan, host, confined=not self.bench.own_machine), host.engine.info.name)
 
     def start(self, owner: Owner, order: Order) -> str:
         return self.bench.start(owner, self.bench.plan(owner, order), order.run)
 
     def repeat(self, owner: Owner, name: str) -> str:
-        plan = repeated(self.bench.run(owner, name).record).model_copy(update={"repeats": name})
-        return self.bench.start(owner, plan)
+        return self.bench.repeat(owner, name)
+
+    def resume(self, owner: Owner, name: str) -> str:
+        self.bench.resume(owner, name)
+        return name
 
     def stop(self, owner: Owner, name: str) -> None:
         self.bench.run(owner, name).stop()
@@ -101,12 +111,14 @@ class RunRoutes:
                 "run": name,
                 "kind": record.plan.kind,
                 "name": record.plan.name,
+                "question": "" if record.plan.kind == "suite" else record.plan.cases[0].question[:200],
                 "models": _models(record),
                 "started": record.started,
                 "running": name == running,
-                "state": "running" if name == running else "not finished" * (record.done < record.total),
+                "state": "running" if name == running else "not finished" if record.done < record.total else "",
             }
             for name, record in self.bench.shop(owner).records().items()
+            if self.bench.opens(owner, record)
         ]
 
     def order(self, owner: Owner, name: str) -> dict[str, Any]:
@@ -116,19 +128,26 @@ class RunRoutes:
             files = self.files(owner, tray) if tray else []
         else:
             files = [case.file for case in plan.cases[:1] if case.file and tray]
+        variants = [variant.flat for variant in plan.variants]
+        if not self.bench.own_machine:
+            for variant in variants:
+                variant.pop("model", None)
         return {
             "tray": tray,
             "folder": plan.folder if plan.kind == "batch" and not tray else "",
             "question": plan.cases[0].question,
-            "variants": [variant.flat for variant in plan.variants],
+            "variants": variants,
             "files": files,
         }
 
     def view(self, owner: Owner, name: str, page: Annotated[int, Query(ge=0)] = 0, against: str = "") -> dict[str, Any]:
         shop, run = self.bench.shop(owner), self.bench.run(owner, name)
         running, earlier = run.running, shop.earlier(run.record)  # read first: it may yet end
-        remarks = [f"{run.kept:,} rows were done already, and were kept."] * bool(run.kept)
-        remarks += [f"{run.set_aside:,} rows for other files or settings were set aside."] * bool(run.set_aside)
+        remarks = []
+        if run.kept:
+            remarks.append(f"Kept {counted(run.kept, 'row')} that had been done already.")
+        if run.set_aside:
+            remarks.append(f"Set aside {counted(run.set_aside, 'row')} for other files or settings.")
         if not running and run.plan.repeats in shop.records():
             remarks += departures(run, self.bench.run(owner, run.plan.repeats))
 
@@ -136,25 +155,48 @@ class RunRoutes:
             entry = run.journal.entries.get((0, run.tasks[number].id))
             return f"page/bench/runs/{name}/pictures/{number}?side={side}&of={entry.sha256[:8] if entry else ''}"
 
+        cases_edited = not running and self._cases_edited(owner, run)
+        stale = "" if running else self._other_model(run)
+        if cases_edited:
+            stale = "These results are from before the cases were edited."
         many = run.plan.kind in ("batch", "suite")
         return {
             "html": run_html(run, address, self._earlier(owner, run, against), page),
             "running": running,
-            "resumes": many and not run.whole,
+            "resumes": many and not running and not run.whole and not cases_edited,
+            "stale": stale,
             "stage": run.progress.stage if running or many else "",
             "fraction": run.progress.fraction,
-            "problem": run.record.problem,
+            "problem": run.shown_record.problem or run.lost_folder,
             "remarks": remarks,
             "pages": math.ceil(len(run.tasks) / PAGE_ROWS),
             "earlier": [(other, record.started, _models(record)) for other, record in earlier.items()],
             "in_place": not shop.tray_at(run.plan.folder),
-            "model": self.bench.host.status.source,
+            "model": model.name if (model := self.bench.host.status.model) else "",
         }
 
-    def _earlier(self, owner: str, run: Run, against: str) -> Journal | None:
+    def _cases_edited(self, owner: str, run: Run) -> bool:
+        shop = self.bench.shop(owner)
+        if run.plan.kind != "suite" or not shop.tray_at(run.plan.folder):
+            return False
+        try:
+            return tuple(shop.suite(run.plan.suite).checked()) != run.plan.cases
+        except RequestError:
+            return True
+
+    def _other_model(self, run: Run) -> str:
+        """Say so if the run's form, which leaves the model to the one in use, would now get another."""
+        status = self.bench.host.status
+        for number, used in run.record.used.items():
+            chosen = self.bench.own_machine and run.plan.variants[number].model
+            if not chosen and status.model and (used.settings.model, used.name) != (status.source, status.model.name):
+                return f"These results are from {used.name}, and the model in use is now {status.model.name}."
+        return ""
+
+    def _earlier(self, owner: str, run: Run, against: str) -> Earlier | None:
         earlier = self.bench.shop(owner).earlier(run.record)
         name = against if against in earlier else next(iter(earlier), None)
-        return self.bench.run(owner, name).journal if name else None
+        return Earlier(self.bench.run(owner, name).journal, earlier[name]) if name else None
 
     def picture(self, owner: Owner, name: str, number: int, side: Annotated[int, Query(ge=1, le=LARGE)]) -> Response:
         run = self.bench.run(owner, name)
@@ -169,11 +211,9 @@ class RunRoutes:
         run, host = self.bench.run(owner, name), self.bench.host
 
         def write_report(run: Run, target: Path) -> None:
-            same = run.plan.kind == "inspect" and any(
-                own.settings.model == host.status.source for own in run.record.used.values()
-            )
-            shown = same and not any(entry.failed for entry in run.journal.entries.values())
-            preview = previewed(run.plan, host, confined=not self.bench.own_machine) if shown else None
+            preview = None
+            if _can_be_previewed(run, host.status.source):
+                preview = previewed(repeated(run.record), host, confined=not self.bench.own_machine)
             target.write_text(report(run, self._earlier(owner, run, against), preview), "utf-8")
 
         writers: dict[str, Callable[[Run, Path], object]] = {
@@ -182,11 +222,21 @@ class RunRoutes:
             "coco.json": exports.write_coco,
             "captions.zip": exports.zip_captions,
             "report.html": write_report,
-            "results.run.json": lambda run, target: target.write_text(run.record.model_dump_json(indent=1), "utf-8"),
+            "results.run.json": lambda run, target: target.write_text(
+                run.shown_record.model_dump_json(indent=1), "utf-8"
+            ),
         }
         if form not in writers:
             raise RequestError(f"There is no export {form}: use one of {', '.join(writers)}.")
         return download(form, lambda target: writers[form](run, target))
+
+
+def _can_be_previewed(run: Run, source: str) -> bool:
+    """A report shows what the model got only while that can be made again, by the same model from the same files."""
+    if run.plan.kind != "inspect" or not run.record.used or run.record.used[0].settings.model != source:
+        return False
+    failed = any(entry.failed for entry in run.journal.entries.values())
+    return not failed and run.files_as_run(run.tasks[0]) is not None
 
 
 def _models(record: Record) -> str:

@@ -1,6 +1,5 @@
 """The Bench tab's routes for suites."""
 
-import hashlib
 from dataclasses import dataclass
 from functools import partial
 from itertools import count
@@ -12,7 +11,8 @@ from pydantic import BaseModel, Field
 from core.errors import MediaError, RequestError
 from core.trials.exports import zip_suite
 from core.trials.inputs import Inputs, files_in
-from core.trials.suites import cases_of
+from core.trials.records import Draft
+from core.trials.suites import MOST_CASES, abridged
 from core.trials.workshop import Suite
 from ui.bench.bench import Bench
 from ui.common.service import Owner, download
@@ -20,7 +20,7 @@ from ui.common.service import Owner, download
 
 class Edited(BaseModel):
     name: str = Field(max_length=200)
-    cases: list[dict[str, str | None]]
+    cases: list[Draft] = Field(max_length=MOST_CASES)
     revision: str
 
 
@@ -55,34 +55,35 @@ class SuiteRoutes:
         self.bench.shop(owner).import_suite(tray)
 
     def read(self, owner: Owner, tray: str) -> dict[str, Any]:
-        shop = self.bench.shop(owner)
-        suite, inputs, missing = shop.suite(tray), Inputs(shop.tray(tray), confined=not self.bench.own_machine), []
-        for number, case in enumerate(suite.cases, 1):
-            try:
-                inputs.named(case.file)
-            except MediaError as error:
-                missing.append(f"Case {number}: {error}")
-        missing[3:] = [f"And {len(missing) - 3:,} more."] * (len(missing) > 3)
-        files = files_in(shop.tray(tray))
-        return {
-            "name": suite.name,
-            "cases": suite.cases,
-            "files": files,
-            "missing": missing,
-            "revision": _revision(suite),
-        }
+        suite = self.bench.shop(owner).suite(tray)
+        return {"name": suite.name, "cases": suite.cases} | self._state(owner, tray, suite)
 
     def save(self, owner: Owner, tray: str, edited: Edited) -> dict[str, Any]:
-        """Cases that are not whole yet are no failure of the call: the page keeps them, and says what they lack."""
-        shop = self.bench.shop(owner)
-        if edited.revision != _revision(shop.suite(tray)):
-            raise RequestError("This suite was changed elsewhere, so these edits were not saved: choose it again.")
+        """Cases that are not whole yet are saved too, and the reply says what they lack."""
+        suite = Suite(name=edited.name.strip() or "Untitled", cases=edited.cases)
+        self.bench.shop(owner).edit_suite(tray, suite, edited.revision)
+        return self._state(owner, tray, suite)
+
+    def _state(self, owner: str, tray: str, suite: Suite) -> dict[str, Any]:
+        folder = self.bench.shop(owner).tray(tray)
+        inputs = Inputs(folder, confined=not self.bench.own_machine)
+        problems, missing, used = [], [], set()
         try:
-            cases = cases_of((f"Case {number}", fields) for number, fields in enumerate(edited.cases, 1))
-        except ValueError as error:
-            return {"problem": f"{error}.", "missing": [], "revision": edited.revision}
-        shop.save_suite(tray, Suite(name=edited.name.strip() or "Untitled", cases=cases))
-        return self.read(owner, tray)
+            suite.checked()
+        except RequestError as error:
+            problems.append(str(error))
+        for number, case in enumerate(suite.cases, 1):
+            try:
+                used |= {attachment.source for file in case.files for attachment in inputs.named(file)}
+            except MediaError as error:
+                missing.append(f"Case {number}: {error}")
+        files = files_in(folder)
+        return {
+            "files": files,
+            "unused": [path for path in files if folder / path not in used],
+            "problem": "\n".join([*problems, *abridged(missing)]),
+            "revision": suite.revision,
+        }
 
     def delete(self, owner: Owner, tray: str) -> None:
         if (name := self.bench.running(owner)) and self.bench.run(owner, name).plan.suite == tray:
@@ -92,7 +93,3 @@ class SuiteRoutes:
     def export(self, owner: Owner, tray: str) -> Response:
         suite, folder = self.bench.shop(owner).suite(tray), self.bench.shop(owner).tray(tray)
         return download(f"{suite.name}.zip", partial(zip_suite, suite.cases, folder))
-
-
-def _revision(suite: Suite) -> str:
-    return hashlib.sha256(suite.model_dump_json().encode()).hexdigest()

@@ -19,7 +19,6 @@ from core.engine.host import Host
 from core.errors import MullError, RequestError
 from core.logs import log
 from core.paths import scratch
-from core.trials.suites import cases_of
 from core.trials.workshop import workshop_of
 from ui.chat.asking import Exchange, Settings, asked
 from ui.chat.replies import Ask, LiveReply, Replies
@@ -146,12 +145,13 @@ class Desk:
             self.store(visit).show(chat, turn)
 
     def save_case(self, visit: Visit, turn: int, expected: str) -> None:
-        """The question alone, with the latest files that came with or before it."""
-        branch = self._branch(visit, turn, ending=False)
-        files = next((self.attachments(visit, own) for own in reversed(branch) if own.files), [])
+        """The case keeps the earlier turns that the model was shown with this question."""
+        *earlier, last = self._branch(visit, turn, ending=False)
+        shown = [before for before in earlier[last.reply.left_out :] if before.reply.state != "refused"]
+        turns = [(before.question, self.attachments(visit, before), before.reply.answer) for before in shown]
         try:
-            (case,) = cases_of([("The case was not saved", {"question": branch[-1].question, "expected": expected})])
-            workshop_of(visit.owner, self._folder).add_case(CASES, case, files)
+            workshop = workshop_of(visit.owner, self._folder)
+            workshop.add_case(CASES, [*turns, (last.question, self.attachments(visit, last), expected)])
         except (ValueError, OSError) as error:
             raise RequestError(f"{error}.") from error
 

@@ -18,15 +18,17 @@ from core.media.documents import contents_of
 from core.paths import scratch
 from core.settings import ModelSettings
 from core.trials import exports
+from core.trials.changes import Earlier, changes
 from core.trials.inputs import printable
 from core.trials.journal import Journal
-from core.trials.plans import plan_for, repeated
+from core.trials.plans import plan_for, repeated, with_model
 from core.trials.records import Case, Kind, Plan, Record
 from core.trials.report import report as report_of
 from core.trials.run import Run, previewed, record_path
 from core.trials.scores import departures, scores
 from core.trials.suites import read_suite
 from core.trials.variant import Variant
+from core.trials.wording import percent
 from core.trials.workshop import EXAMPLE, workshop_of
 from ui.cli import printing
 from ui.cli.ask import check_order
@@ -102,6 +104,8 @@ def batch(
     if overwrite and not captions:
         raise RequestError("--overwrite is about captions: add --captions, or leave it out.")
     plan = plan_for("batch", printable(str(folder)), folder, [Case(question=prompt)], asking.variants())
+    if asking.seed == -1:
+        plan = _with_unfinished_seed(plan, out)
     with _working(model, out, csv, coco, report) as host:
         outputs = tuple(str(path.resolve()) for path in (out, csv, coco, report) if path)
         done = _carried_out(Run(plan.model_copy(update={"outputs": outputs}), out), host)
@@ -131,14 +135,14 @@ def run_suite(
         raise RequestError(f"There is no file {against}: name the --out of an earlier run.")
     with _working(model, report, csv, out, read=[suite]) as host:
         shop = workshop_of("")
-        copy = against and shutil.copyfile(against, scratch() / "earlier.jsonl")  # --out may be the same file
-        earlier = Journal(copy) if copy else None
+        earlier = _named_earlier(against) if against else None
         done = _run(plan, host, out)
-        earlier = earlier or next((Journal(shop.rows(name)) for name in shop.earlier(done.record)), None)
-        printing.tested(done, own := scores(done, earlier), held_against=earlier is not None)
+        kept = (Earlier(Journal(shop.rows(name)), record) for name, record in shop.earlier(done.record).items())
+        earlier = earlier or next(kept, None)
+        printing.tested(done, changes(done, earlier) if earlier else None)
         _export(done, report, csv, earlier)
-    if (worst := min(score.rate for score in own)) < least - 1e-9:
-        fail(f"A pass rate of {worst:.1%} is under the threshold of {least:.1%}.")
+    if (worst := min(score.rate for score in scores(done))) < least - 1e-9:
+        fail(f"A pass rate of {percent(worst, 1, apart_from=least)} is under the threshold of {least * 100:g}%.")
 
 
 @bench.command()
@@ -152,10 +156,10 @@ def repeat(
     """Run again from a record: the same model, settings and seed."""
     old = Record.read(record := record_path(record) if record.suffix == ".jsonl" else record)
     plan, rows = repeated(old), record.with_name(record.name.removesuffix(".run.json") + ".jsonl")
-    if not (folder := folder or Path(plan.folder)).is_dir():
+    if not (folder := folder or Path(plan.folder)).is_dir() and plan.has_files:
         raise RequestError(f"There is no folder {folder}: say where the files are with --folder.")
     if model.model:
-        plan = plan.model_copy(update={"variants": tuple(own.changed({"model": model.model}) for own in plan.variants)})
+        plan = with_model(plan, model.model)
     elif used := old.used.get(0):
         given = {name: getattr(model, name) for name in model.model_fields_set}
         recorded: dict[str, Any] = used.loading | {"model": used.settings.model}
@@ -170,6 +174,27 @@ def repeat(
         _export(done, report)
         for note in departures(done, original):
             console.print(note, style="yellow")
+
+
+def _with_unfinished_seed(plan: Plan, out: Path) -> Plan:
+    """Take the seed that was drawn when this batch began, if it was cut off and is the same in all else."""
+    with contextlib.suppress(RequestError):  # there is no such record
+        old = Record.read(record_path(out))
+        variant = plan.variants[0].changed({"seed": old.plan.variants[0].sampling.seed})
+        if old.done < old.total and (old.plan.cases, old.plan.variants) == (plan.cases, (variant,)):
+            return plan.model_copy(update={"variants": (variant,)})
+    return plan
+
+
+def _named_earlier(rows: Path) -> Earlier:
+    journal = Journal(shutil.copyfile(rows, scratch() / "earlier.jsonl"))  # --out may be the same file
+    if record_path(rows).is_file():
+        return Earlier(journal, Record.read(record_path(rows)))
+    if len({variant for variant, _ in journal.entries}) > 1:
+        console.print(
+            f"Only its record tells the variants of {rows} apart: put {record_path(rows)} back.", style="yellow"
+        )
+    return Earlier(journal, None)
 
 
 def _one_case(kind: Kind, question: str, files: Sequence[Path], variants: Sequence[Variant]) -> Plan:
@@ -242,7 +267,7 @@ def _carried_out(run: Run, host: Host) -> Run:
     return run
 
 
-def _export(run: Run, report: Path | None, table: Path | None = None, earlier: Journal | None = None) -> None:
+def _export(run: Run, report: Path | None, table: Path | None = None, earlier: Earlier | None = None) -> None:
     if report:
         report.write_text(report_of(run, earlier), "utf-8")
     if table:

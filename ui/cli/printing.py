@@ -1,7 +1,7 @@
 """A run on standard output."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from PIL import Image
@@ -10,12 +10,16 @@ from rich.table import Table
 from rich.text import Text
 
 from core.prompt.segments import Preview, Shot
+from core.trials.changes import NO_TWIN, Since
+from core.trials.differences import Stretch, marked_rows
+from core.trials.labels import LETTERS
 from core.trials.records import Row
 from core.trials.run import Run
-from core.trials.scores import Score, differing, scores
+from core.trials.scores import scores
+from core.trials.wording import percent
 from ui.cli.terminal import console
 
-LETTERS, DOUBTFUL = "ABCD", 0.5
+DOUBTFUL = 0.5
 
 
 def _out() -> Console:
@@ -62,16 +66,24 @@ def compared(run: Run) -> None:
         table.add_column(
             Text(f"{LETTERS[row.variant]}  {_line(run.plan.labels[row.variant])}"), ratio=1, overflow="fold"
         )
-    answers = []
-    for row in rows:
-        other = next((own for own in rows if own is not row and not own.error), row)
-        parts = [(_safe(text), "reverse" * differs) for text, differs in differing(row.answer, other.answer)]
-        answers.append(Text(_safe(row.error), "red") if row.error else Text.assemble(*parts))
+    marked = marked_rows(rows)
+    answers = [Text(_safe(row.error), "red") if row.error else _marked(marked[row.variant]) for row in rows]
     if any(row.reasoning for row in rows):
         table.add_row(*(Text(_safe(row.reasoning), "dim") for row in rows))
     table.add_row(*answers)
     table.add_row(*(Text("\n".join([_figures(row), *map(_line, row.notes)])) for row in rows))
     Console(emoji=False, highlight=False).print(table)
+
+
+def _marked(stretches: Sequence[Stretch]) -> Text:
+    """What is left out stands between [- and -], as in a word diff, so that it shows without colour too."""
+    text = Text()
+    for words, kind in stretches:
+        if kind == "omitted":
+            text.append(f" [-{_line(words)}-]", "red")
+        else:
+            text.append(_safe(words), "reverse" if kind == "different" else None)
+    return text
 
 
 def _figures(row: Row) -> str:
@@ -91,35 +103,39 @@ def batched(run: Run) -> None:
         )
 
 
-def tested(run: Run, own: Sequence[Score], *, held_against: bool) -> None:
-    out = _out()
-    names = [f"{LETTERS[at]} ({_line(label)}): " * (len(own) > 1) for at, label in enumerate(run.plan.labels)]
-    for passing in (False, True):
-        for row in run.journal.rows(run.slots):
-            score = own[row.variant]
-            if bool(row.passed) == passing and (not passing or row.case in score.mended):
-                word = "MENDED" if passing else "BROKE" if row.case in score.broke else "FAIL"
-                case = " · ".join(filter(None, [_line(row.file), _line(row.question)]))
-                out.print(Text.assemble((word, "green" if passing else "red"), f" {names[row.variant]}{case}"))
-                if not passing:
-                    out.print(f"  expected ({row.check}): {_line(row.expected or '')}")
-                    out.print(
-                        f"  error: {_line(row.error)}"
-                        if row.error
-                        else f"  answer: {_line(row.answer)}\n  {_line(row.why or '')}"
-                    )
-    for name, score in zip(names, own, strict=True):
-        low, high = score.interval
-        since = f" Since the earlier run, {len(score.broke)} broke and {len(score.mended)} mended." * held_against
-        rate = f"{score.passed:,} of {score.judged:,} pass: {score.rate:.1%} (95% interval {low:.1%} to {high:.1%})"
-        out.print(f"{name}{rate}, {score.seconds:.2f} s a case.{since}", style="bold")
+def tested(run: Run, since: Mapping[int, Since] | None) -> None:
+    """`since` has the changes for each variant, if there is an earlier run."""
+    out, several = _out(), len(run.plan.variants) > 1
+    names = [f"{LETTERS[at]} ({_line(label)}): " if several else "" for at, label in enumerate(run.plan.labels)]
+    for row in sorted(run.journal.rows(run.slots), key=lambda row: bool(row.passed)):
+        change = since[row.variant].cases.get(row.case) if since and row.variant in since else None
+        if row.passed and change not in ("mended", "edited"):
+            continue
+        word = "PASS" if row.passed else "FAIL"
+        if change:
+            word = change.upper() if change in ("broke", "mended") else f"{word} ({change})"
+        case = " · ".join(filter(None, [_line(row.file), _line(row.question)]))
+        out.print(Text.assemble((word, "green" if row.passed else "red"), f" {names[row.variant]}{case}"))
+        if not row.passed:
+            out.print(f"  expected ({row.check}): {_line(row.expected or '')}")
+            if row.error:
+                out.print(f"  error: {_line(row.error)}")
+            else:
+                out.print(f"  answer: {_line(row.answer)}\n  {_line(row.why or '')}")
+    for number, score in enumerate(scores(run)):
+        rate, low, high = (percent(share, 1) for share in (score.rate, *score.interval))
+        told = f"{score.passed:,} of {score.judged:,} pass: {rate} (95% interval {low} to {high})"
+        told += f", {score.seconds:.2f} s a case."
+        if since is not None:
+            told += f" {_safe(str(since.get(number, NO_TWIN)))}."
+        out.print(names[number] + told, style="bold")
     for note in dict.fromkeys(note for row in run.journal.rows() for note in row.notes):
         console.print(_line(note), style="yellow")
 
 
 def any_run(run: Run) -> None:
     if run.plan.kind == "suite":
-        tested(run, scores(run), held_against=False)
+        tested(run, None)
     else:
         {"inspect": inspected, "compare": compared, "batch": batched}[run.plan.kind](run)
 

@@ -1,0 +1,250 @@
+"""The Bench tab's routes, called as its scripts call them."""
+
+import io
+import json
+import shutil
+import zipfile
+from contextlib import ExitStack, closing
+from dataclasses import replace
+from pathlib import Path
+
+import pytest
+from starlette.applications import Starlette
+from starlette.testclient import TestClient
+
+from core.attachment import Attachment
+from core.engine.caps import Capped, Shares
+from core.engine.host import Host
+from core.settings import ModelSettings, ServerSettings
+from core.trials.records import Case
+from core.trials.workshop import workshop_of
+from tests.conftest import eventually, host_of
+from tests.hub import http_server
+from tests.toy import MEDIA, MMPROJ, Q8_0
+from tests.upstream import Upstream
+from ui.bench.bench import Bench
+from ui.bench.routes import bench_routes
+
+RED, BLACK = MEDIA / "red-top.png", MEDIA / "black-bottom.webp"
+DESCRIBE = "Describe the picture."
+
+
+class Page(TestClient):
+    def __init__(self, bench):
+        routes = Starlette(routes=bench_routes(bench))
+
+        async def as_its_owner(scope, receive, send):
+            await routes(scope | {"state": {"owner": ""}}, receive, send)
+
+        super().__init__(as_its_owner, base_url="http://127.0.0.1/page/bench/")
+        self.bench = bench
+
+    def drop(self, tray, name, source):
+        return self.post(f"trays/{tray}/files", params={"path": name}, content=source.read_bytes()).json()
+
+    def tray(self, *sources):
+        tray = self.post("trays").json()
+        for source in sources:
+            self.drop(tray, source.name, source)
+        return tray
+
+    def ended(self, response):
+        assert response.is_success, response.text
+        eventually(lambda: not self.bench.running(""))
+        return response.json()
+
+    def start(self, kind="batch", **order):
+        return self.post("runs", json={"kind": kind, "question": DESCRIBE, "variants": [{}]} | order)
+
+    def run(self, kind="batch", **order):
+        return self.ended(self.start(kind, **order))
+
+    def view(self, run):
+        return self.get(f"runs/{run}").json()
+
+    def rows(self, run):
+        return [json.loads(line) for line in self.get(f"runs/{run}/export/results.jsonl").text.splitlines()]
+
+    def as_shown(self, run):
+        paths = ("export/results.jsonl", "export/results.run.json", "export/report.html", "pictures/0?side=96")
+        return self.view(run)["html"], *(self.get(f"runs/{run}/{path}").content for path in paths)
+
+
+@pytest.fixture
+def serve(tmp_path):
+    """Each call stands for a start of the server, over the same folder."""
+    with ExitStack() as stack:
+
+        def serve(host, **settings):
+            stack.enter_context(closing(host))
+            return Page(stack.enter_context(closing(Bench(host, tmp_path / "home", ServerSettings(**settings)))))
+
+        yield serve
+
+
+@pytest.fixture
+def page(serve, loaded):
+    return serve(host_of(loaded))
+
+
+def test_a_finished_batch_outlasts_another_question_and_later_drops(page):
+    first = page.run(tray=(tray := page.tray(RED)))
+    before = page.as_shown(first)
+    asked = page.run(tray=tray, run=first, question="Where is the shape?")
+    assert [page.drop(tray, RED.name, source) for source in (BLACK, RED, BLACK)] == [
+        "red-top (2).png", "red-top.png", "red-top (2).png",
+    ]  # fmt: skip
+    grown = page.run(tray=tray, run=first)
+    assert len({first, asked, grown}) == 3 and page.as_shown(first) == before
+    assert page.view(grown)["remarks"] == ["Kept 1 row that had been done already."] and not page.view(asked)["remarks"]
+    assert [row["answer"] for row in page.rows(grown)] == ["A black shape at the bottom.", "A red shape at the top."]
+    assert "has finished" in page.post(f"runs/{first}/resume").text
+
+
+def test_a_finished_batch_outlasts_what_is_done_to_its_folder(page, serve, loaded, tmp_path):
+    (folder := tmp_path / "pics").mkdir()
+    for name in ("a.png", "b.png", "c.png"):
+        shutil.copy(RED, folder / name)
+    run = page.run(folder=str(folder))
+    html, rows = page.view(run)["html"], page.rows(run)
+    shutil.copy(BLACK, folder / "a.png")
+    (folder / "b.png").rename(folder / "new.png")
+    page = serve(host_of(loaded))
+    assert (page.view(run)["html"], page.rows(run), page.view(run)["resumes"]) == (html, rows, False)
+    assert "svg" in page.get(f"runs/{run}/pictures/0?side=96").headers["content-type"]  # and not the new picture
+    assert (
+        page.post(f"runs/{run}/captions").json() == "Wrote 1 caption. Skipped 2 files changed or removed since the run."
+    )
+
+    folder.rename(tmp_path / "renamed")
+    page = serve(host_of(loaded))
+    assert (page.view(run)["html"], page.rows(run)) == (html, rows)
+    for told in (page.view(run)["problem"], *(page.post(f"runs/{run}/{verb}").text for verb in ("repeat", "captions"))):
+        assert f"The folder {folder} is gone" in told
+    assert len(list(tmp_path.glob("home/bench/local/runs/*"))) == 1
+
+
+def test_a_run_with_a_drawn_seed_resumes(serve, loaded, script):
+    page = serve(host_of(replace(loaded, model=script, identity="scripted")))
+    tray = page.tray()
+    for number in range(30):
+        page.drop(tray, f"{number}.png", RED)
+    script.say("a</think>Red.", pause=0.02)
+    run = page.start(tray=tray, variants=[{"seed": "-1"}]).json()
+    eventually(lambda: page.bench.run("", run).record.done)
+    page.ended(page.post(f"runs/{run}/stop"))
+    done = page.rows(run)
+    script.say(script.script)
+    assert page.view(run)["resumes"] and page.ended(page.post(f"runs/{run}/resume")) == run
+    assert len(page.rows(run)) == 30 and len(script.states) == 30 - len(done)
+
+
+def test_a_repeat_shows_the_settings_that_were_asked_for_and_another_model_is_told(page):
+    first = page.run("inspect", tray=page.tray(RED), variants=[{"detail": "High", "think": "Brief"}])
+    page.bench.host.load(name=str(Q8_0))
+    assert page.view(first)["stale"] == "These results are from demo, and the model in use is now toy-Q8_0."
+    again = page.ended(page.post(f"runs/{first}/repeat"))
+    assert page.get(f"runs/{again}/order").json() == page.get(f"runs/{first}/order").json()
+    assert "<dt>detail</dt><dd>High</dd>" in page.view(again)["html"]
+    assert [row["key"] for row in page.rows(again)] == [row["key"] for row in page.rows(first)]
+
+
+def test_a_shared_server_shows_no_path_and_still_repeats(serve, tmp_path):
+    host = Host(ModelSettings(model=str(Q8_0), mmproj=MMPROJ))
+    host.load()
+    (broken := tmp_path / "broken.mp4").write_bytes((MEDIA / "blue-up.mp4").read_bytes()[:900])
+    (folder := tmp_path / "private").mkdir()
+    shutil.copy(RED, folder)
+    mine = serve(host)
+    mine.run(folder=str(folder))
+    mine.run("compare", variants=[{}, {"model": str(tmp_path / "nothing.gguf")}])
+    page = serve(host, no_sign_in=True)
+    assert page.get("runs").json() == []
+
+    tray, suite = page.tray(RED, broken), page.post("suites", json={"example": False}).json()
+    runs = [page.run(tray=tray), page.run("inspect", tray=page.tray(RED)), page.run("compare", variants=[{}, {}])]
+    runs.append(page.ended(page.post(f"runs/{runs[0]}/repeat")))
+    assert "2 of 2 replies are the same" in page.view(runs[-1])["remarks"][0]
+    exports = [f"/export/{name}" for name in ("results.run.json", "report.html", "results.csv", "results.jsonl")]
+    paths = ["runs", "means", *(f"runs/{run}{part}" for run in runs for part in ("", "/order", *exports))]
+    seen = [page.get(path).raise_for_status().text for path in paths]
+    (page.bench.shop("").tray(suite) / ".suite.json").write_text("{")
+    seen.append(refusal := page.get("suites").text)
+    assert "cannot be read" in refusal and Q8_0.name in "".join(seen)
+    assert not [text for text in seen if str(Q8_0.parent) in text or str(tmp_path) in text]
+
+
+def test_only_settings_that_somebody_gave_are_said_to_have_no_effect(serve):
+    with http_server(Upstream(owned_by="library").handler()) as address:
+        (host := Host(ModelSettings(model=address))).load()
+        page = serve(host)
+        rows = page.rows(page.run("compare", variants=[{}, {"min_p": 0.1}]))
+    assert [row.get("notes") for row in rows] == [
+        None,
+        ["min_p has no effect: the model's server has no such setting."],
+    ]
+
+
+def test_a_public_servers_caps_are_noted_only_for_whoever_asks_for_more(serve, loaded):
+    (host := host_of(loaded)).wrap = lambda engine: Capped(engine, Shares(500, 100))
+    page = serve(host, public=True, public_tokens=500)
+    run = page.run("compare", question="What is 2 + 3?", variants=[{}, {"max_tokens": 900}])
+    assert [row.get("notes") for row in page.rows(run)] == [
+        None,
+        ["On this public server, a reply takes at most 500 tokens."],
+    ]
+    assert page.get(f"runs/{run}/export/results.run.json").json()["used"]["0"]["settings"]["max_tokens"] == 500
+
+
+def test_unfinished_cases_are_kept_and_all_are_named(page):
+    suite = page.post("suites", json={}).json()
+    cases = [{"question": "A?"}, {"question": "B?", "expected": "b"}, {"expected": "(", "check": "pattern"}]
+    edited = page.get(f"suites/{suite}").json() | {"cases": cases}
+    saved = page.post(f"suites/{suite}", json=edited).json()
+    assert [case["expected"] for case in page.get(f"suites/{suite}").json()["cases"]] == ["", "b", "("]
+    assert [line[:6] for line in saved["problem"].splitlines()] == ["Case 1", "Case 3"]
+    assert page.start("suite", tray=suite).json()["problem"] == saved["problem"]
+    assert "changed elsewhere" in page.post(f"suites/{suite}", json=edited).text
+
+
+def test_a_case_keeps_its_conversation_through_an_edit_an_export_and_a_run(serve, loaded, script, tmp_path):
+    page = serve(host_of(replace(loaded, model=script, identity="scripted")))
+    turns = [("What is it?", [Attachment.from_path(RED)], "A <think> shape."), ("And its colour?", [], "blue")]
+    page.bench.shop("").add_case("From chats", turns)
+    suite = page.get("suites").json()[0]["tray"]
+    edited = page.get(f"suites/{suite}").json()
+    edited["cases"][0]["expected"] = "red"
+    assert page.post(f"suites/{suite}", json=edited).json()["unused"] == []
+    zipfile.ZipFile(io.BytesIO(page.get(f"suites/{suite}/export").content)).extractall(tmp_path / "unpacked")
+    copy = page.tray(*(path for path in (tmp_path / "unpacked").rglob("*") if path.is_file()))
+    page.post(f"suites/{copy}/import").raise_for_status()
+
+    script.say("a</think>Red.")
+    run = page.run("suite", tray=copy)
+    asked = script.prompt()
+    places = [asked.index(part) for part in ("<|vision_end|>What is it?", "A <think> shape.", "And its colour?")]
+    assert places == sorted(places) and page.rows(run)[0]["passed"]
+    assert "A &lt;think&gt; shape." in page.view(run)["html"]
+    page.post(f"suites/{copy}", json=page.get(f"suites/{copy}").json() | {"cases": [{"question": "A?"}]})
+    assert "before the cases were edited" in page.view(run)["stale"]
+
+
+def test_the_suites_and_runs_of_the_first_release_open_whole(page, tmp_path):
+    shop = workshop_of("", tmp_path / "home")
+    shutil.copytree(Path(__file__).parent / "released", shop.folder)
+    for record in shop.folder.glob("runs/*/*.run.json"):
+        record.write_text(record.read_text().replace("/srv/mull", str(tmp_path / "home")))
+    (suite,) = shop.suites()
+    shutil.copy(RED, shop.tray(suite))
+    repeat, first = shop.records()
+    assert "2 of 2 replies are the same as before." in page.view(repeat)["remarks"]
+    assert "1 of 2 pass" in page.view(first)["html"] and "<dd>High</dd>" in page.view(first)["html"]
+    assert "Since the earlier run: 0 broke, 0 mended<" in page.view(repeat)["html"]
+    now = page.run("suite", tray=suite, variants=[{"think": "Off", "detail": "High"}])
+    assert (
+        "(with model toy-Q8_0): 0 broke, 0 mended<" in page.get(f"runs/{now}", params={"against": first}).json()["html"]
+    )
+    # A row's key is a hash of this, so a batch that the release began can be resumed only while it stays the same.
+    assert (
+        Case(question="A?").model_dump_json() == '{"file":"","question":"A?","expected":"","check":null,"tolerance":""}'
+    )
