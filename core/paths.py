@@ -55,6 +55,15 @@ def replacing(target: Path) -> Iterator[Path]:
         partial.unlink(missing_ok=True)
 
 
+def link_or_copy(source: Path, target: Path) -> None:
+    """On one file system, a second name for the same file costs neither time nor space."""
+    with replacing(target) as partial:
+        try:
+            partial.hardlink_to(source)
+        except OSError:
+            shutil.copyfile(source, partial)
+
+
 def erase_idle(folder: Path, pattern: str, before: float) -> None:
     """Erase each match in which nothing has changed since then, and the folders that this leaves empty."""
     for path in list(folder.glob(pattern)):

@@ -18,7 +18,7 @@ class Preferences(BaseModel, extra="allow", protected_namespaces=()):
     people: dict[str, Person] = {}  # by owner
 
 
-_FILE = JsonFile("preferences.json", Preferences, "nothing is remembered")
+_FILE = JsonFile("preferences.json", Preferences, "nothing is remembered", replaceable=True)
 changing_preferences = _FILE.changing
 
 

@@ -1,6 +1,7 @@
 """The store of chats, its search and its exports."""
 
 import json
+import shutil
 import sqlite3
 import time
 import zipfile
@@ -12,10 +13,12 @@ from hypothesis import strategies as st
 
 from core import Attachment, MullError, RequestError
 from core.chats import database
-from core.chats.archive import as_markdown, read_archive, write_archive
+from core.chats.archive import as_markdown, missing_files, read_archive, write_archive
 from core.chats.records import SavedReply
 from core.chats.store import ChatStore
-from tests.toy import MEDIA
+from core.damage import damage_notices
+from core.preferences import changing_preferences, read_preferences
+from tests.toy import MEDIA, RELEASED_HOME
 
 RED, BLUE = (Attachment.from_path(MEDIA / name) for name in ("red-top.png", "blue-up.mp4"))
 
@@ -67,10 +70,11 @@ def test_chats_are_listed_by_recency_for_their_owner_only(store):
 @pytest.mark.parametrize(
     ("typed", "chats"),
     [("CAFE", "a"), ("bake bre", "a"), ("世界", "b"), ("界", "b"), ("界世", ""), ("好 model", "b"), ("renamed", "a"),
-     ("red-top", "b"), ("cafe OR 世界", ""), ('"cafe', "a"), ("*", "ba")],
+     ("red-top", "b"), ("cafe OR 世界", ""), ('"cafe', "a"), ("*", ""), ("br", "a"), ("zq", ""),
+     ("🥖", "a"), ("☕", ""), ("bread🥖", "a"), ("bread☕", "")],
 )  # fmt: skip
 def test_search(store, typed, chats):
-    said(store, "a", None, "Where is the café?", "They bake bread.")
+    said(store, "a", None, "Where is the café?", "They bake bread. 🥖")
     said(store, "b", None, "用model问好", "你好，世界！", [RED])
     store.rename("", "a", "Renamed")
     assert found(store, typed) == list(chats)
@@ -113,6 +117,70 @@ def test_an_export_imports_again_whole(store, tmp_path):
         "# What?\n\n## You\n\nAttached: red-top.png\n\nAttached: blue-up.mp4\n\n"
         "What?\n\n## Assistant\n\n> Hm.\n>\n> Yes.\n\nRed.\n\n## You"
     )
+
+
+def test_an_export_leaves_out_a_missing_file_and_gives_no_way_to_anothers_copy(store, tmp_path):
+    said(store, "a", None, "What?", files=[RED, BLUE])
+    store.files.remove(RED.digest)
+    assert missing_files(store, chat := store.chat("", "a")) == {RED.digest: "red-top.png"}
+    write_archive(store, chat, tmp_path / "a.zip")
+    (turn,) = store.chat("other", read_archive(store, "other", tmp_path / "a.zip")).turns
+    assert [file.name for file in turn.files] == ["red-top.png", "blue-up.mp4"]
+    assert store.holds("other", BLUE.digest) and not store.holds("other", RED.digest)
+
+
+def test_what_the_release_stored_opens(tmp_path):
+    with closing(ChatStore(shutil.copytree(RELEASED_HOME / "chats", tmp_path / "chats"))) as store:
+        imported = read_archive(store, "user:ada", RELEASED_HOME / "export.zip")
+        for chat in ("adaada", imported):
+            (turn,) = store.chat("user:ada", chat).turns
+            assert turn.reply.answer == "A red shape." and store.files.path(turn.files[0].digest).exists()
+        assert len(store.listed("user:ada", "shape")) == 2
+
+
+def test_a_search_names_the_turn_that_matches(store):
+    hidden = said(store, "a", None, "Hello", "A zebra.")
+    said(store, "a", None, "Hello", "A horse.")
+    assert [chat.turn for chat in store.listed("", "zebra")] == [hidden.id]
+
+
+@pytest.mark.parametrize(
+    ("damage", "least_kept"),
+    [(lambda data: b"", 0), (lambda data: b"nonsense" * 99, 0), (lambda data: data[:-4096] + b"?" * 4096, 25),
+     (lambda data: data[:-8192], 25)],
+    ids=["emptied", "overwritten", "one bad page", "cut short"],
+)  # fmt: skip
+def test_a_damaged_database_is_set_aside_whole_and_saving_goes_on(tmp_path, monkeypatch, damage, least_kept):
+    monkeypatch.setenv("MULL_HOME", str(tmp_path))
+    with closing(ChatStore(tmp_path / "chats")) as store:
+        for number in range(30):
+            said(store, str(number), None, "What?", "Long. " * 500, [RED])
+    file = tmp_path / "chats" / "chats.sqlite"
+    file.write_bytes(damaged := damage(file.read_bytes()))
+    with closing(ChatStore(tmp_path / "chats")) as store:
+        assert len(store.listed("", "long")) >= least_kept
+        assert store.files.path(RED.digest).exists() == bool(least_kept)
+        said(store, "new", None, "Again")
+    (aside,) = tmp_path.glob("chats.damaged-*")
+    assert (aside / "chats.sqlite").read_bytes() == damaged and (aside / "media" / RED.digest).exists()
+    assert aside.name in damage_notices()[0]
+
+
+@pytest.mark.parametrize("damaged", [b"", b'{"model": "a', b'{"people": 3}', b"\xff\x00\x81"])
+def test_damaged_preferences_are_set_aside_whole_and_saving_goes_on(tmp_path, monkeypatch, damaged):
+    monkeypatch.setenv("MULL_HOME", str(tmp_path))
+    (tmp_path / "preferences.json").write_bytes(damaged)
+    with changing_preferences() as preferences:
+        preferences.model = "demo"
+    (aside,) = tmp_path.glob("preferences.json.damaged-*")
+    assert (read_preferences().model, aside.read_bytes()) == ("demo", damaged) and aside.name in damage_notices()[0]
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+def test_preferences_that_notepad_saved_are_not_damaged(tmp_path, monkeypatch, encoding):
+    monkeypatch.setenv("MULL_HOME", str(tmp_path))
+    (tmp_path / "preferences.json").write_text('{"model": "demo"}', encoding)
+    assert read_preferences().model == "demo"
 
 
 def test_an_archive_that_grows_as_it_is_read_can_be_refused(store, tmp_path):
@@ -164,3 +232,9 @@ def test_migrations_keep_old_rows_and_a_failed_one_changes_nothing(store, tmp_pa
     monkeypatch.setattr(database, "MIGRATIONS", known)
     with pytest.raises(MullError, match="newer Mull"):
         ChatStore(folder)
+
+
+def test_a_chat_in_use_does_not_expire(store):
+    for chat in "ab":
+        said(store, chat, None, "Hello")
+    assert (store.expire(time.time() + 1, in_use={"a"}), found(store, "")) == (["b"], ["a"])

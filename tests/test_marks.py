@@ -1,13 +1,12 @@
 """Boxes, points and times in an answer."""
 
 import json
-import re
 
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from core.reply.marks import TIME, Mark, find_marks, seconds_of
+from core.reply.marks import Mark, find_marks, find_times, marks_to_draw, picture_meant, seconds_of
 
 
 @pytest.mark.parametrize(
@@ -45,7 +44,40 @@ def test_any_json_of_boxes_is_read_whole(boxes, indent, label_first):
         ("From 3 to 7.5 seconds, then 9s and 10-12 s.", [3, 7.5, 9, 10, 12]),
         ("在第12秒", [12]),
         ("At 3:30 pm, 16:9, 3 sheep, http://a/1:20, v1.2s", []),
+        ("It takes 5 seconds, lasts around 0:30, and waits between 3 and 4 s.", []),
+        ("The clip is 9 seconds. At the end, 2 seconds later, it spins for about 3 s. 持续了5秒", []),
+        ("It falls at the 4 second mark, for 2 seconds (6s).", [4, 6]),
     ],
 )
 def test_times(text, seconds):
-    assert [seconds_of(time[0]) for time in re.finditer(TIME, text, re.VERBOSE)] == seconds
+    assert [seconds_of(time[0]) for time in find_times(text)] == seconds
+
+
+@pytest.mark.parametrize(
+    ("question", "answer", "drawn"),
+    [
+        ("Give me four numbers.", "[10, 20, 300, 400]", 0),
+        ("Where is the cat?", "[10, 20, 300, 400]", 1),
+        ("And the cat?", "Its box is [10, 20, 300, 400].", 1),
+        ("And the cat?", '{"point_2d": [10, 20]}', 1),
+    ],
+)
+def test_a_list_stays_a_list(question, answer, drawn):
+    assert len(marks_to_draw(question, answer, 1000)) == drawn
+
+
+@pytest.mark.parametrize(
+    ("question", "just_sent", "index"),
+    [
+        ("Find the cat.", 0, 2),
+        ("Find the cat in the first picture.", 0, 0),
+        ("Find the cat in the first picture.", 2, 1),
+        ("In Image 2, where is it?", 1, 1),
+        ("In the 2nd photo?", 0, 1),
+        ("框出第一张图里的猫", 0, 0),
+        ("Look at b.png", 0, 1),
+        ("In picture 9?", 0, 2),
+    ],
+)
+def test_boxes_go_on_the_picture_that_was_meant(question, just_sent, index):
+    assert picture_meant(question, "", ["a.png", "b.png", "c.png"], just_sent) == index

@@ -7,6 +7,7 @@ from core import Attachment, Detail, Message, Request, Sampling, Thinking
 from core.paths import ASSETS
 
 TOY = Path(__file__).parent / "data"
+RELEASED_HOME = Path(__file__).parent / "data" / "home-1bd2380"  # as that release wrote it
 MEDIA = TOY / "media"
 MMPROJ, Q8_0 = ASSETS / "demo" / "mmproj-toy-F16.gguf", ASSETS / "demo" / "toy-Q8_0.gguf"
 ANSWERS = json.loads((TOY / "answers.json").read_bytes())

@@ -24,7 +24,6 @@ from core.logs import log, without_messages
 from core.media.limits import PUBLIC, limited_to
 from core.paths import ASSETS, home, scratch
 from core.settings import ServerSettings
-from ui.access.bodies import upload_bytes
 from ui.access.callers import Callers
 from ui.access.expiry import expiring
 from ui.access.gate import Api, Gate
@@ -36,6 +35,7 @@ from ui.bench.bench import Bench
 from ui.bench.routes import bench_routes
 from ui.chat.desk import Desk
 from ui.chat.downloads import download_routes
+from ui.chat.draft_routes import draft_routes
 from ui.common.manifest import manifest_routes
 from ui.common.theme import appearance
 from ui.common.uploads import UPLOAD_ROUTE, expire_uploads
@@ -70,10 +70,12 @@ def serving(host: Host, settings: ServerSettings) -> Iterator[str]:
             UPLOAD_ROUTE,
             *account_routes(callers, settings),
             *download_routes(desk),
+            draft_routes(desk.drafts),
             *manifest_routes(),
             *(bench_routes(bench) if "bench" in tabs else []),
             *(model_routes(host) if "models" in tabs else []),
             Mount("/examples", StaticFiles(directory=ASSETS / "examples")),
+            Mount("/modules", StaticFiles(directory=ASSETS / "page" / "modules")),
         ]
         api = api_app(host, settings, metrics)
         gate = Middleware(Gate, Api(api, paths_of(api), KEYLESS, refusal), callers, settings, metrics)
@@ -87,7 +89,6 @@ def serving(host: Host, settings: ServerSettings) -> Iterator[str]:
             app_kwargs={"routes": routes, "middleware": [gate]},
             max_threads=MOST_EVENTS,  # a page that follows a reply counts as one
             state_session_capacity=PUBLIC_PAGES if settings.public else 10_000,
-            max_file_size=upload_bytes(settings),
             prevent_thread_lock=True,
             quiet=True,
             share=False,

@@ -1,11 +1,24 @@
 // The list of chats, and the page's address. It also carries the transcript's buttons to Python.
 const { make } = mull;
-const act = (action, subject = null, text = null) => trigger("select", { action, subject, text });
+const waiting = new Map(); // by ticket
+// Resolves once the server has answered: with the reason for a refusal, or with "".
+function act(action, subject = null, text = null, files = []) {
+  const ticket = String(Math.random());
+  trigger("select", { action, subject, text, files, ticket });
+  return new Promise((resolve) => waiting.set(ticket, resolve));
+}
+function settle(ticket, problem) {
+  waiting.get(ticket)?.(problem);
+  waiting.delete(ticket);
+}
+const complain = (problem) => (part("nav .problem").textContent = problem);
 const mark = (name, on) => document.querySelector("#page").toggleAttribute(`data-${name}`, on);
 const PAGE = 50;
+const KEPT_CASE = "This chat is temporary, but a case is kept on disk, with its messages and files so far.";
 let most = PAGE;
 let chosen; // the chat whose menu was opened last
 let deleted = []; // those that Undo would bring back
+let added = []; // the uploads that were pasted or dropped into an edit
 
 function age(seconds) {
   const days = (new Date().setHours(0, 0, 0, 0) - seconds * 1000) / 86400000;
@@ -18,7 +31,9 @@ function row(chat) {
   link.addEventListener("click", (event) => {
     if (event.ctrlKey || event.metaKey || event.shiftKey) return;
     event.preventDefault();
-    open("open", chat.id);
+    const search = props.value.search;
+    if (chat.turn) open("match", chat.id, chat.turn).then(() => mull.tell("reveal", { turn: chat.turn, search }));
+    else open("open", chat.id);
   });
   const options = make("button", { textContent: "⋯", ariaLabel: `Options for ${chat.title}` });
   options.addEventListener("click", () => showMenu(chat, options.getBoundingClientRect()));
@@ -29,7 +44,6 @@ function row(chat) {
 
 function showMenu(chat, beside) {
   chosen = chat;
-  for (const kind of ["md", "zip"]) part(`.menu .${kind}`).href = `export/${chat.id}.${kind}`;
   Object.assign(part(".menu").style, { top: `${Math.min(beside.bottom, innerHeight - 170)}px`, left: `${beside.right - 190}px` });
   part(".menu").showPopover();
   part(".rename").focus();
@@ -38,6 +52,8 @@ function showMenu(chat, beside) {
 function show() {
   if (!props.value) return;
   const { chats, more, search, open, temporary } = props.value;
+  for (const [ticket, problem] of Object.entries(props.value.outcomes)) settle(ticket, problem);
+  mull.tell("chats", props.value);
   mark("temporary", temporary);
   const address = new URL(location);
   for (const [name, value] of [["chat", open], ["temporary", temporary && "1"]]) {
@@ -58,27 +74,84 @@ function look(count) {
   trigger("input", { search: part("input").value, most });
 }
 
-function open(action, chat) {
-  history.pushState(null, "", location.href);
-  act(action, chat);
+function showChat() {
   mark("drawer", false);
   mull.showTab("chat");
   if (matchMedia("(hover)").matches) document.querySelector("#message textarea").focus();
 }
 
-function prompt(title, text, verb, save) {
+function open(action, chat, turn) {
+  history.pushState(null, "", location.href);
+  complain("");
+  showChat();
+  return act(action, chat, turn);
+}
+
+// The dialog stays open, with its text, until the server has taken it.
+function prompt(title, text, verb, save, { hint = "", editing = false } = {}) {
   const [dialog, box] = [part("dialog"), part("textarea")];
   part("h2").textContent = title;
-  part(".save").textContent = verb;
-  [box.value, dialog.returnValue] = [text, ""];
-  dialog.onclose = () => dialog.returnValue && save(box.value);
+  part("dialog .hint").textContent = hint;
+  part("dialog .problem").textContent = "";
+  Object.assign(part(".save"), { textContent: verb, disabled: false });
+  dialog.classList.toggle("editing", editing);
+  box.value = text;
+  showAdded([]);
+  part("form").onsubmit = async (event) => {
+    if (event.submitter !== part(".save")) return;
+    event.preventDefault();
+    part(".save").disabled = true;
+    const problem = await save(box.value);
+    part(".save").disabled = false;
+    part("dialog .problem").textContent = problem;
+    if (!problem) dialog.close();
+  };
   dialog.showModal();
 }
 
-function remove(chat) {
-  act("delete", chat.id);
-  showDeleted([...deleted, chat.id]);
-  setTimeout(() => showDeleted(deleted.filter((id) => id !== chat.id)), 1000 * (props.value.undo_seconds - 2));
+function showAdded(files) {
+  added = files;
+  const chip = (file) => {
+    const remove = () => showAdded(added.filter((other) => other !== file));
+    return make("li", {}, file.name, make("button", { type: "button", textContent: "✕", ariaLabel: `Remove ${file.name}`, onclick: remove }));
+  };
+  part("dialog ul").replaceChildren(...files.map(chip));
+}
+
+mull.hear("attach-to-edit", async (files) => {
+  const body = new FormData();
+  for (const file of files) body.append("files", file);
+  part(".save").disabled = true;
+  const response = await fetch("gradio_api/upload", { method: "POST", body });
+  if (response.ok) showAdded([...added, ...(await response.json()).map((path, at) => ({ path, name: files[at].name }))]);
+  part("dialog .problem").textContent = response.ok ? "" : await response.text();
+  part(".save").disabled = false;
+});
+
+async function download(chat, kind) {
+  const response = await fetch(`export/${chat.id}.${kind}`);
+  if (!response.ok) return complain(await response.text());
+  const missing = decodeURIComponent(response.headers.get("Mull-Missing") ?? "");
+  complain(missing && `The export leaves out what is missing from Mull's folder: ${missing}`);
+  const href = URL.createObjectURL(await response.blob());
+  make("a", { href, download: `${chat.title}.${kind}` }).click();
+  setTimeout(URL.revokeObjectURL, 60_000, href);
+}
+
+async function remove(chat) {
+  if (complain(await act("delete", chat.id))) return;
+  const deletion = { id: chat.id };
+  showDeleted([...deleted, deletion]);
+  setTimeout(() => showDeleted(deleted.filter((other) => other !== deletion)), 1000 * (props.value.undo_seconds - 2));
+}
+
+async function signOut(everywhere) {
+  try {
+    await mull.call(everywhere ? "sign-out?everywhere" : "sign-out", {});
+    mull.tell("signed-out");
+  } catch (error) {
+    complain(error.message);
+  }
 }
 
 function showDeleted(chats) {
@@ -93,8 +166,9 @@ document.addEventListener("click", ({ target, detail }) => {
   if (button && (detail < 2 || button.matches(".branch"))) {
     const [action, turn] = [button.classList[0], Number(button.classList[1].slice(5))];
     const typed = button.closest(".question")?.querySelector(".typed")?.textContent ?? "";
-    if (action === "edit") prompt("Edit message", typed, "Send", (text) => act(action, turn, text));
-    else if (action === "case") prompt("Save as a test case: what should the answer contain?", button.parentElement.querySelector(".source").textContent, "Save", (text) => act(action, turn, text));
+    if (action === "edit") prompt("Edit message", typed, "Send", (text) => act(action, turn, text, added), { editing: true });
+    else if (action === "draw") act(action, turn, button.classList[2].slice(8));
+    else if (action === "case") prompt("Save as a test case: what should the answer contain?", button.parentElement.querySelector(".source").textContent, "Save", (text) => act(action, turn, text), { hint: props.value.temporary ? KEPT_CASE : "" });
     else act(action, turn);
   }
   if (target.closest("#header .new-chat")) open("open");
@@ -102,11 +176,16 @@ document.addEventListener("click", ({ target, detail }) => {
   if (target.closest("#chats .temporary")) open("temporary");
   if (target.closest("#chats .import")) document.querySelector("#importer").click();
   if (target.closest("#chats .menu > *")) part(".menu").hidePopover();
-  if (target.closest("#chats .rename")) prompt("Rename chat", chosen.title, "Save", (text) => act("rename", chosen.id, text));
+  if (target.closest("#chats .rename")) {
+    prompt("Rename chat", chosen.title, "Save", (text) => act("rename", chosen.id, text));
+    part("textarea").select();
+  }
+  if (target.matches("#chats .menu :is(.md, .zip)")) download(chosen, target.className);
+  if (target.matches("#chats .sign-out")) signOut(target.matches(".everywhere"));
   if (target.closest("#chats .delete")) remove(chosen);
   if (target.closest("#chats .undo button")) {
-    act("undo", deleted);
-    showDeleted([]);
+    const undone = deleted;
+    act("undo", undone.map(({ id }) => id)).then((problem) => complain(problem) || showDeleted(deleted.filter((other) => !undone.includes(other))));
   }
 });
 document.addEventListener("keydown", (event) => {
@@ -129,9 +208,11 @@ addEventListener("popstate", () => {
   const address = new URL(location).searchParams;
   act(address.has("temporary") ? "temporary" : "open", address.get("chat"));
 });
-part(".sign-out").addEventListener("click", () => mull.call("sign-out", {}).finally(() => location.replace("./")));
-mull.hear("who", ({ name, note }) => {
-  [part(".who").hidden, part(".who span").textContent, part(".sign-out").hidden] = [!name && !note, name || note, !name];
+mull.listen("change", ({ target }) => target.matches("input[accept='.zip']") && !target.closest("#bench") && showChat());
+mull.hear("refused", (problem) => [...waiting.keys()].forEach((ticket) => settle(ticket, problem)));
+mull.follow("who", ({ name, note }) => {
+  [part(".who").hidden, part(".who span").textContent] = [!name && !note, name || note];
+  for (const button of element.querySelectorAll(".sign-out")) button.hidden = !name;
   mark("public", Boolean(note));
 });
 setInterval(() => props.value?.temporary && look(most), 5 * 60_000); // or the server would take this page for closed

@@ -10,15 +10,22 @@ window.mull = {
   listen: (name, handler) => document.addEventListener(name, handler, true),
 
   // Messages between components.
-  tell: (name, detail) => dispatchEvent(new CustomEvent(`mull-${name}`, { detail })),
+  told: new Map(),
+  tell(name, detail) {
+    mull.told.set(name, detail);
+    dispatchEvent(new CustomEvent(`mull-${name}`, { detail }));
+  },
+  follow(name, handler) {
+    mull.hear(name, handler);
+    if (mull.told.has(name)) handler(mull.told.get(name));
+  },
   hear: (name, handler) => addEventListener(`mull-${name}`, ({ detail }) => handler(detail)),
 
   // One of the page's own routes. A refusal is thrown, with a message that is fit to show.
   async call(path, body) {
     const json = { headers: { "Content-Type": "application/json" }, body: JSON.stringify(body) };
     const sent = body && { method: "POST", ...(body instanceof Blob ? { body } : json) };
-    const response = await fetch(`page/${path}`, sent).catch(() => null);
-    if (!response) throw new Error("Mull does not answer: check that it is running, and try again.");
+    const response = await fetch(`page/${path}`, sent);
     const reply = await response.json().catch(() => null);
     if (!response.ok) throw new Error(reply?.problem ?? `Mull failed (HTTP ${response.status}): its log has the details.`);
     return reply;

@@ -8,6 +8,7 @@
     event.preventDefault();
     event.stopPropagation();
     if (document.querySelector("#page").dataset.tab === "bench") mull.tell("drop", transfer);
+    else if (document.querySelector("#chats dialog.editing[open]")) mull.tell("attach-to-edit", [...transfer.files]);
     else mull.attach(transfer.files);
   }
 
@@ -32,31 +33,11 @@
     else if (files.length) attach(event, event.clipboardData);
   });
 
-  // The box is emptied only when the server has taken the message. What was typed meanwhile is put back.
-  let sent = "";
-  let ahead = "";
-  function restoreTypedAhead() {
-    const box = document.querySelector("#message textarea");
-    if (!sent || box.value) return;
-    [box.value, sent] = [ahead, ""];
-    box.dispatchEvent(new Event("input", { bubbles: true }));
-  }
-  function keepTypingAhead() {
-    [sent, ahead] = [document.querySelector("#message textarea").value, ""];
-    const timer = setInterval(() => (sent ? restoreTypedAhead() : clearInterval(timer)), 30);
-  }
-  listen("keydown", restoreTypedAhead);
-  listen("input", ({ target }) => {
-    if (!target.matches("#message textarea")) return;
-    if (target.value.startsWith(sent)) ahead = target.value.slice(sent.length);
-    else sent = "";
-  });
-
   // Gradio would send the text alone while a file is still on its way up, so the message waits for it.
   let held;
   function holdForUploads(event) {
     const uploading = () => document.querySelector("#message .uploading, #message .progress-bar");
-    if (!uploading()) return keepTypingAhead();
+    if (!uploading()) return;
     event.preventDefault();
     event.stopPropagation();
     held ??= setInterval(() => {

@@ -2,12 +2,13 @@
 // offer, and `input` how it stands.
 
 let dismissed;
-let refused; // why the server no longer knows this browser
+let refused; // why the page cannot reach its chats
+let damage; // notices of files that were set aside
 const said = () => part(".notices").textContent + part(".error").textContent;
 
 function show() {
   const status = props.value;
-  const texts = { ...status, notices: status.notices.join(" "), error: refused || status.error };
+  const texts = { ...status, notices: [...status.notices, ...(damage ?? [])].join(" "), error: refused || status.error };
   for (const name of ["model", "runtime", "notices", "error", "stage", "again", "thinker"]) {
     part(`.${name}`).textContent = texts[name] || "";
     part(`.${name}`).hidden = !texts[name];
@@ -33,18 +34,15 @@ mull.hear("loading", () => {
   dismissed = undefined;
   trigger("input");
 });
-async function identify() {
-  const who = await mull.call("who").catch((error) => error);
-  refused = who.message;
-  if (!refused) mull.tell("who", who);
+// Another window may have switched the model.
+mull.follow("who", (who) => {
+  if (damage) trigger("input");
+  damage = who.notices;
   show();
-  return !refused;
-}
-// To whoever is signed out, Gradio says only that the connection was lost.
-const unknown = ({ name, responseStatus }) => responseStatus === 401 && name.includes("/gradio_api/");
-new PerformanceObserver((list) => list.getEntries().some(unknown) && identify()).observe({ type: "resource" });
-// Another window may have switched the model, or signed out.
-addEventListener("focus", async () => (await identify()) && trigger("input"));
-identify();
+});
+mull.follow("connection", (problem) => {
+  refused = problem;
+  show();
+});
 watch("value", show);
 show();

@@ -9,7 +9,9 @@ function show() {
       make("button", { textContent: "✕", ariaLabel: `Delete ${name}`, onclick: () => act("delete", name) }),
     );
   element.querySelector("ul").replaceChildren(...props.value.names.map(chip));
-  element.querySelector("p").textContent = props.value.problem ?? "";
+  element.querySelector(".problem").textContent = props.value.problem ?? "";
+  element.querySelector(".undoable").hidden = !props.value.undoable;
+  element.querySelector(".undoable span").textContent = props.value.undoable ?? "";
   if (!props.value.problem) element.querySelector("input").value = "";
 }
 
@@ -17,5 +19,6 @@ element.addEventListener("submit", (event) => {
   event.preventDefault();
   act("save", element.querySelector("input").value);
 });
+element.querySelector(".undoable button").addEventListener("click", () => act("undo", ""));
 watch("value", show);
 show();

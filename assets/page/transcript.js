@@ -31,9 +31,16 @@
     replying = !ended && Boolean(live.querySelector(".message-row"));
   }
 
+  listen("click", ({ target }) => {
+    if (!target.matches(".transcript .footnote-ref")) return;
+    const notes = target.closest(".md").querySelectorAll(".footnote > sup");
+    [...notes].find((note) => note.textContent === target.textContent)?.scrollIntoView({ block: "center" });
+  });
+
   listen("click", async ({ target }) => {
-    if (!target.matches(".transcript .copy-reply")) return;
-    const text = target.parentElement.querySelector(".source").textContent;
+    if (!target.matches(".transcript :is(.copy-reply, .copy-code)")) return;
+    const code = target.closest(".code-block")?.querySelector("code").textContent.replace(/\n$/, "");
+    const text = code ?? target.parentElement.querySelector(".source").textContent;
     if (navigator.clipboard) await navigator.clipboard.writeText(text);
     target.textContent = navigator.clipboard ? "Copied" : "Copying needs HTTPS";
     setTimeout(() => (target.textContent = "Copy"), 1500);
@@ -59,10 +66,39 @@
       top = scroller.scrollTop;
     });
     scroller.addEventListener("click", ({ target }) => target.closest(".thought-group, .seek") && (following = false));
+    // A chat that was found by a search opens at the match, as soon as that is drawn.
+    let wanted;
+    function reveal() {
+      const row = wanted && scroller.querySelector(`.edit.turn-${wanted.turn}`)?.closest(".message-row");
+      if (!row) return;
+      const ranges = [];
+      const words = wanted.search.toLowerCase().split(/\s+/).filter(Boolean);
+      const texts = document.createTreeWalker(scroller, NodeFilter.SHOW_TEXT);
+      texts.currentNode = row;
+      for (let text; (text = texts.nextNode()); ) {
+        if (text.parentElement.closest(".actions")) continue;
+        for (const word of words) {
+          const at = text.data.toLowerCase().indexOf(word);
+          if (at < 0 || at + word.length > text.length) continue;
+          ranges.push(new Range());
+          ranges.at(-1).setStart(text, at);
+          ranges.at(-1).setEnd(text, at + word.length);
+        }
+      }
+      CSS.highlights?.set("match", new Highlight(...ranges));
+      (ranges[0]?.startContainer.parentElement ?? row).scrollIntoView({ block: "center" });
+      following = false;
+    }
+    mull.hear("reveal", (match) => {
+      wanted = match;
+      reveal();
+    });
+    for (const name of ["wheel", "pointerdown", "keydown"]) listen(name, () => (wanted = undefined));
     const resized = new ResizeObserver(() => {
       const asked = scroller.querySelectorAll(".user-row").length;
       if (asked !== questions) following = true;
       questions = asked;
+      reveal();
       if (following) scroller.scrollTop = asked ? scroller.scrollHeight : 0;
     });
     for (const box of [scroller, ...transcripts]) resized.observe(box);

@@ -37,6 +37,7 @@ mull.hear("draft", (now) => {
   show();
   if (files.length) trigger("input");
 });
+mull.hear("set-draft", () => trigger("apply"));
 mull.hear("trimmed", (now) => {
   spans = now;
   show();

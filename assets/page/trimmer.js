@@ -30,6 +30,7 @@ mull.hear("trim", (clip) => {
   };
   part("dialog").showModal();
 });
+mull.hear("set-draft", keep);
 mull.hear("draft", (files) => {
   const kept = Object.entries(spans).filter(([path]) => files.some((file) => file.path === path));
   if (kept.length < Object.keys(spans).length) keep(Object.fromEntries(kept));

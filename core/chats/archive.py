@@ -10,7 +10,7 @@ from typing import Literal, Self
 from pydantic import BaseModel, ValidationError, model_validator
 
 from core.attachment import Attachment
-from core.chats.records import Chat
+from core.chats.records import LOST, Chat
 from core.chats.store import ChatStore
 from core.errors import RequestError
 
@@ -23,13 +23,7 @@ class _Archive(BaseModel):
 
     @model_validator(mode="after")
     def _is_a_tree(self) -> Self:
-        seen: set[int | None] = {None}
-        for turn in self.chat.turns:
-            if turn.parent not in seen or turn.id in seen:
-                raise ValueError("its turns are out of order")
-            seen.add(turn.id)
-        if self.chat.leaf not in seen:
-            raise ValueError("its last turn is missing")
+        self.chat.check_tree()
         return self
 
 
@@ -40,10 +34,25 @@ def as_markdown(chat: Chat) -> str:
         thought = "\n".join(f"> {line}".rstrip() for line in turn.reply.reasoning.splitlines())
         blocks += ["## You", *(f"Attached: {file.name}" for file in turn.files), turn.question]
         blocks += ["## Assistant", thought, turn.reply.answer]
+    if len(chat.branch) < len(chat.turns):
+        blocks.append("*This chat has other branches. Export with media holds them all.*")
     return "\n\n".join(filter(None, blocks)) + "\n"
 
 
+def missing_files(store: ChatStore, chat: Chat) -> dict[str, str]:
+    """Returns the digests and names of the chat's files that are no longer on the disk."""
+    files = (file for turn in chat.turns for file in turn.files)
+    return {file.digest: file.name for file in files if not store.files.path(file.digest).is_file()}
+
+
 def write_archive(store: ChatStore, chat: Chat, target: Path) -> None:
+    """A missing file keeps its name, but not its digest: whoever imports a digest must bring the file too."""
+    missing = missing_files(store, chat)
+    turns = []
+    for turn in chat.turns:
+        files = [file.model_copy(update={"digest": LOST}) if file.digest in missing else file for file in turn.files]
+        turns.append(turn.model_copy(update={"files": tuple(files)}))
+    chat = chat.model_copy(update={"turns": tuple(turns)})
     with zipfile.ZipFile(target, "w", strict_timestamps=False) as archive:
         archive.writestr(INDEX, _Archive(format=1, chat=chat).model_dump_json(indent=1))
         for digest in _digests(chat):
@@ -80,7 +89,7 @@ def read_archive(store: ChatStore, owner: str, source: Path, *, packed: bool = T
 
 
 def _digests(chat: Chat) -> set[str]:
-    return {file.digest for turn in chat.turns for file in turn.files}
+    return {file.digest for turn in chat.turns for file in turn.files} - {LOST}
 
 
 def _reason(error: Exception) -> str:

@@ -1,11 +1,14 @@
-"""The database's tables. Migrations are only ever added: a released one is never edited."""
+"""The database's tables, and how a chat is read from them. Migrations are only ever added: a released one is never edited."""
 
+import json
 import sqlite3
+from collections import defaultdict
 from contextlib import nullcontext
 from pathlib import Path
 
 from filelock import FileLock
 
+from core.chats.records import Chat, File, SavedReply, Turn
 from core.errors import MullError
 
 MIGRATIONS = [
@@ -48,3 +51,33 @@ def connect(path: Path | None) -> sqlite3.Connection:
     if version > len(MIGRATIONS):
         raise MullError(f"{path} was written by a newer Mull: upgrade this one, or set another MULL_HOME.")
     return database
+
+
+def is_damage(error: Exception) -> bool:
+    """Whether the error means that the file is damaged. An emptied file has no tables."""
+    name = getattr(error, "sqlite_errorname", "")
+    return name.startswith(("SQLITE_CORRUPT", "SQLITE_NOTADB")) or "no such table" in str(error)
+
+
+def read_chat(database: sqlite3.Connection, owner: str, chat: str) -> Chat | None:
+    heading = "SELECT title, updated, leaf FROM chats WHERE id = ? AND owner = ? AND deleted IS NULL"
+    if not (row := database.execute(heading, (chat, owner)).fetchone()):
+        return None
+    title, updated, leaf = row
+    files = defaultdict(list)
+    attached = "SELECT turn, name, digest, span FROM files JOIN turns ON turn = id WHERE chat = ? ORDER BY files.rowid"
+    for turn, name, digest, span in database.execute(attached, (chat,)):
+        files[turn].append(File(name=name, digest=digest, span=json.loads(span)))
+    turns = tuple(
+        Turn(
+            id=turn,
+            parent=parent,
+            question=question,
+            files=tuple(files[turn]),
+            reply=SavedReply.model_validate_json(reply),
+        )
+        for turn, parent, question, reply in database.execute(
+            "SELECT id, parent, question, reply FROM turns WHERE chat = ? ORDER BY id", (chat,)
+        )
+    )
+    return Chat(id=chat, title=title, updated=updated, leaf=leaf, turns=turns)

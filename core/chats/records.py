@@ -7,6 +7,7 @@ from pydantic import BaseModel, Field
 from core.attachment import Span
 
 DIGEST = r"[0-9a-f]{64}"
+LOST = "0" * 64  # the digest of a file that was missing when its chat was exported
 
 
 class Record(BaseModel, frozen=True, allow_inf_nan=False):
@@ -35,6 +36,7 @@ class SavedReply(Record, frozen=True):
     used: int = 0  # of that context, by the prompt and the reply
     left_out: int = Field(default=0, ge=0)  # so many of the branch's first turns were not in the prompt
     seen_at: str = ""  # the size at which the model got the branch's latest picture
+    boxes_on: int | None = Field(default=None, ge=0)  # which of the branch's pictures, if the user has chosen one
     box_scale: int = Field(default=1000, gt=0)  # what the model's boxes count up to
 
 
@@ -54,9 +56,23 @@ class Listed(Record, frozen=True):
     updated: float
 
 
+class Found(Listed, frozen=True):
+    turn: int | None = None  # the latest that has the words searched for
+
+
 class Chat(Listed, frozen=True):
     turns: tuple[Turn, ...]  # oldest first, so each comes after its parent
     leaf: int  # the last turn of the branch that is shown
+
+    def check_tree(self) -> None:
+        """Raises ValueError unless each turn comes after its parent, and the leaf is among them."""
+        seen: set[int | None] = {None}
+        for turn in self.turns:
+            if turn.parent not in seen or turn.id in seen:
+                raise ValueError("its turns are out of order")
+            seen.add(turn.id)
+        if self.leaf not in seen:
+            raise ValueError("its last turn is missing")
 
     @property
     def branch(self) -> list[Turn]:

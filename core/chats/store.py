@@ -6,19 +6,28 @@ import sqlite3
 import threading
 import time
 import uuid
-from collections import defaultdict
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Container, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 
 from core.attachment import Attachment
 from core.chats import search
-from core.chats.database import connect
+from core.chats.database import connect, is_damage, read_chat
 from core.chats.files import Files
-from core.chats.records import Chat, File, Listed, SavedReply, Turn
+from core.chats.records import Chat, File, Found, Turn
+from core.chats.recovery import readable_chats, set_aside_if_damaged
 from core.errors import MullError
 
 TITLE_LENGTH = 80
+_ALL = "SELECT id, title, updated, NULL FROM chats WHERE owner = ? AND deleted IS NULL ORDER BY updated DESC LIMIT ?"
+_MATCHING = """
+    WITH hits AS MATERIALIZED (SELECT rowid AS hit FROM words WHERE {}),
+    found (chat, turn) AS (
+        SELECT chat, id FROM hits JOIN turns ON id = hit UNION ALL SELECT id, NULL FROM hits JOIN chats ON number = -hit
+    )
+    SELECT id, title, updated, turn FROM chats JOIN (SELECT chat, max(turn) AS turn FROM found GROUP BY chat) ON chat = id
+    WHERE owner = ? AND deleted IS NULL ORDER BY updated DESC LIMIT ?
+"""
 
 
 def new_id() -> str:
@@ -32,7 +41,21 @@ class ChatStore:
         except OSError as error:
             raise MullError(f"{folder} cannot be made ({error.strerror}): set another MULL_HOME.") from error
         self.files, self._lock = Files(folder / "media"), threading.RLock()
+        aside = None if in_memory else set_aside_if_damaged(folder)
         self._database = connect(None if in_memory else folder / "chats.sqlite")
+        if aside:
+            self._carry_over(aside)
+
+    def _carry_over(self, aside: Path) -> None:
+        """Copies what can still be read of a damaged store."""
+        old_files = Files(aside / "media")
+        for owner, chat in readable_chats(aside):
+            with self._transaction() as database:
+                for file in (file for turn in chat.turns for file in turn.files):
+                    if (path := old_files.path(file.digest)).exists():
+                        self.files.add(Attachment.from_path(path))
+                self._insert_chat(owner, chat)
+                database.execute("UPDATE chats SET updated = ? WHERE id = ?", (chat.updated, chat.id))
 
     def close(self) -> None:
         with self._lock:
@@ -44,44 +67,22 @@ class ChatStore:
             with self._lock, self._database:
                 yield self._database
         except (sqlite3.Error, OSError) as error:
-            raise MullError(f"The chat cannot be read or saved ({error}): check the disk's free space.") from error
+            cure = "check the disk's free space"
+            if is_damage(error):
+                cure = "the database of chats is damaged. Restart Mull, which carries over what it can read"
+            reason = error.strerror if isinstance(error, OSError) else error
+            raise MullError(f"The chat cannot be read or saved ({reason}): {cure}.") from error
 
-    def listed(self, owner: str, typed: str = "", most: int = 100) -> list[Listed]:
+    def listed(self, owner: str, typed: str = "", most: int = 100) -> list[Found]:
         """The latest first. With `typed`, those that have all its words in their title or in one turn."""
-        found = """AND (number IN (SELECT -rowid FROM words WHERE words MATCH :words AND rowid < 0)
-            OR id IN (SELECT chat FROM turns WHERE id IN (SELECT rowid FROM words WHERE words MATCH :words)))"""
-        words = search.query(_text(typed))
+        condition, parameters = search.condition(_text(typed))
         with self._transaction() as database:
-            rows = database.execute(
-                f"SELECT id, title, updated FROM chats WHERE owner = :owner AND deleted IS NULL {found * bool(words)}"
-                " ORDER BY updated DESC LIMIT :most",
-                {"owner": owner, "words": words, "most": most},
-            ).fetchall()
-        return [Listed(id=chat, title=title, updated=updated) for chat, title, updated in rows]
+            rows = database.execute(_MATCHING.format(condition) if condition else _ALL, (*parameters, owner, most))
+            return [Found(id=chat, title=title, updated=updated, turn=turn) for chat, title, updated, turn in rows]
 
     def chat(self, owner: str, chat: str) -> Chat | None:
         with self._transaction() as database:
-            own = "SELECT title, updated, leaf FROM chats WHERE id = ? AND owner = ? AND deleted IS NULL"
-            if not (row := database.execute(own, (_text(chat), owner)).fetchone()):
-                return None
-            rows = database.execute(
-                "SELECT id, parent, question, reply FROM turns WHERE chat = ? ORDER BY id", (chat,)
-            ).fetchall()
-            files = defaultdict(list)
-            attached = "SELECT turn, name, digest, span FROM files JOIN turns ON turn = id WHERE chat = ?"
-            for turn, name, digest, span in database.execute(f"{attached} ORDER BY files.rowid", (chat,)):
-                files[turn].append(File(name=name, digest=digest, span=json.loads(span)))
-        turns = tuple(
-            Turn(
-                id=turn,
-                parent=parent,
-                question=question,
-                files=tuple(files[turn]),
-                reply=SavedReply.model_validate_json(reply),
-            )
-            for turn, parent, question, reply in rows
-        )
-        return Chat(id=chat, title=row[0], updated=row[1], leaf=row[2], turns=turns)
+            return read_chat(database, owner, _text(chat))
 
     def add(self, owner: str, chat: str, parent: int | None, question: str, attachments: Sequence[Attachment]) -> Turn:
         """A turn that has no reply yet, and is now the one shown. The first makes its chat, and gives the title."""
@@ -99,12 +100,8 @@ class ChatStore:
 
     def add_whole(self, owner: str, chat: Chat) -> str:
         """As a new chat. Its files must be in `files` already."""
-        with self._transaction() as database:
-            self._create(owner, new := new_id(), chat.title)
-            ids: dict[int | None, int | None] = {None: None}
-            for turn in chat.turns:
-                ids[turn.id] = self._insert(new, turn.model_copy(update={"parent": ids[turn.parent]})).id
-            database.execute("UPDATE chats SET leaf = ? WHERE id = ?", (ids[chat.leaf], new))
+        with self._transaction():
+            self._insert_chat(owner, chat.model_copy(update={"id": (new := new_id())}))
         return new
 
     def save(self, turn: Turn) -> None:
@@ -129,18 +126,19 @@ class ChatStore:
             for number, kept in database.execute(changed, (_title(title), _text(chat), owner)).fetchall():
                 self._index(-number, kept)
 
-    def set_deleted(self, owner: str, chat: str, *, deleted: bool) -> None:
-        """A deleted chat is only hidden until it is purged."""
+    def set_deleted(self, owner: str, chat: str, *, deleted: bool) -> bool:
+        """A deleted chat is only hidden until it is purged. Returns whether there is such a chat."""
         with self._transaction() as database:
-            database.execute(
-                "UPDATE chats SET deleted = ? WHERE id = ? AND owner = ?",
-                (time.time() if deleted else None, _text(chat), owner),
-            )
+            values = (time.time() if deleted else None, _text(chat), owner)
+            return bool(database.execute("UPDATE chats SET deleted = ? WHERE id = ? AND owner = ?", values).rowcount)
 
-    def expire(self, before: float) -> None:
-        """Delete the chats whose last question came before then."""
+    def expire(self, before: float, in_use: Container[str]) -> list[str]:
+        """Deletes the chats whose last question came before then, except those in use. Returns their ids."""
         with self._transaction() as database:
-            database.execute("UPDATE chats SET deleted = updated WHERE updated < ?", (before,))
+            old = database.execute("SELECT id FROM chats WHERE updated < ? AND deleted IS NULL", (before,))
+            idle = [chat for (chat,) in old if chat not in in_use]
+            database.executemany("UPDATE chats SET deleted = updated WHERE id = ?", [(chat,) for chat in idle])
+        return idle
 
     def holds(self, owner: str, digest: str) -> bool:
         """Whether one of the owner's chats has this file."""
@@ -182,6 +180,13 @@ class ChatStore:
         values = (chat, owner, _title(title), time.time())
         made = self._database.execute("INSERT INTO chats (id, owner, title, updated) VALUES (?, ?, ?, ?)", values)
         self._index(-(made.lastrowid or 0), _title(title))
+
+    def _insert_chat(self, owner: str, chat: Chat) -> None:
+        self._create(owner, chat.id, chat.title)
+        ids: dict[int | None, int | None] = {None: None}
+        for turn in chat.turns:
+            ids[turn.id] = self._insert(chat.id, turn.model_copy(update={"parent": ids[turn.parent]})).id
+        self._database.execute("UPDATE chats SET leaf = ? WHERE id = ?", (ids[chat.leaf], chat.id))
 
     def _insert(self, chat: str, turn: Turn) -> Turn:
         values = (chat, turn.parent, turn.question, turn.reply.model_dump_json())

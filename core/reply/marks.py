@@ -2,7 +2,7 @@
 
 import json
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 from core.reply.format import COMMON_FORMAT
@@ -23,15 +23,44 @@ _MARK = re.compile(
 _LABEL = re.compile(r"""["'](?:label|name|text_content|text)["']\s*:\s*("(?:[^"\\]|\\.)*"|'[^']*')""")
 _REACH, _SMALLEST_BARE = 400, 10
 
-TIME = r"""
+_TIME = re.compile(
+    r"""
     (?<![\w.:/=\#?%+])
     (?: (?:\d{1,2}:)? \d{1,3}:[0-5]\d (?:\.\d{1,3})? (?![\w:]|\ ?[aApP]\.?[mM]\b)
       | \d{1,5} (?:\.\d{1,3})? (?: \ ?(?:seconds?|secs?|s)\b
                                  | (?=\ ?(?:-|–|to|and)\ ?[\d.]{1,8}\ ?(?:seconds?|secs?|s)\b) )
     )
   | (?<![0-9.:]) \d{1,5} (?:\.\d{1,3})? \ ?秒
-"""
-"""A verbose pattern."""
+""",
+    re.VERBOSE,
+)
+_LEADS_TO_A_PLACE = re.compile(
+    r"""
+    (?: \b(?:at|from|until|till|since|by|near|around|between|before|then|timestamp) | [<(\[@第在从到至] | ^ )
+    (?: \b(?:about|around|roughly|approximately|exactly|the|to|and|or|then|seconds?|secs?)\b | s\b | [\W\d约秒] )*$
+    """,
+    re.VERBOSE | re.IGNORECASE,
+)
+_LEADS_TO_A_LENGTH = re.compile(
+    r"""
+    (?: \b(?:takes?|took|taking|lasts?|lasted|lasting|for|every|within|in|waits?|duration|length|total)\b
+      | 持续|需要|时长|用时|共|每 )
+    (?: \b(?:about|around|roughly|approximately|exactly|only|just|between|from|to|and|is|of)\b | [\W\d了大约为] )*$
+    """,
+    re.VERBOSE | re.IGNORECASE,
+)
+_FOLLOWS_A_LENGTH = re.compile(r"[ -]?(?:long|later|earlier|apart|of|clip|video)\b|钟?[后前内长]", re.IGNORECASE)
+_TIME_REACH = 60
+_ABOUT_PLACES = re.compile(r"box|locat|where|detect|coordinate|outline|region|框|位置|坐标|定位|哪", re.IGNORECASE)
+_ORDINALS = {"first": 1, "second": 2, "third": 3, "fourth": 4, "fifth": 5, "一": 1, "二": 2, "三": 3, "四": 4, "五": 5}
+_NTH_PICTURE = re.compile(
+    r"""
+      \b(first|second|third|fourth|fifth|\d{1,2}(?=st|nd|rd|th))\w{0,2}\ (?:picture|image|photo|screenshot|one)
+    | \b(?:picture|image|photo)\ \#?(\d{1,2})\b
+    | 第([一二三四五\d])[张幅] | 图([一二三四五\d])
+    """,
+    re.VERBOSE | re.IGNORECASE,
+)
 
 
 @dataclass(frozen=True)
@@ -74,6 +103,29 @@ def find_marks(answer: str, scale: int = COMMON_FORMAT.box_scale) -> list[Mark]:
     return ([mark for keyed, mark in found if keyed] or [mark for _, mark in found])[:MOST_MARKS]
 
 
+def marks_to_draw(question: str, answer: str, scale: int) -> list[Mark]:
+    """A plain list of four numbers is drawn only where the talk is of places in a picture."""
+    is_keyed = any(keyed for keyed, _ in _marks(answer, scale))
+    return find_marks(answer, scale) if is_keyed or _ABOUT_PLACES.search(f"{question} {answer}") else []
+
+
+def picture_meant(question: str, answer: str, names: Sequence[str], just_sent: int) -> int:
+    """Returns the index of the picture that the question or the answer names, or else that of the latest.
+
+    If the question came with several pictures (`just_sent`), "the first" is counted among those.
+    """
+    for text in (question, answer):
+        if named := [index for index, name in enumerate(names) if name in text]:
+            return named[-1]
+        if match := _NTH_PICTURE.search(text):
+            word = "".join(match.groups("")).lower()
+            number = int(word) if word.isdecimal() else _ORDINALS.get(word, 0)
+            counted = just_sent if just_sent >= max(number, 2) else len(names)
+            if 1 <= number <= counted:
+                return len(names) - counted + number - 1
+    return len(names) - 1
+
+
 def _marks(answer: str, scale: int) -> Iterator[tuple[bool, Mark]]:
     for match in _MARK.finditer(answer):
         numbers = [float(n) for n in re.findall(_N, match["list"] or match["corners"] or match["bare"])]
@@ -98,6 +150,16 @@ def _label(answer: str, match: re.Match[str]) -> str:
         return label[1][1:-1] if label else ""
 
 
+def find_times(text: str) -> Iterator[re.Match[str]]:
+    """Yields the times that name a moment, as in "at 5 seconds", but no lengths, as in "it takes 5 seconds"."""
+    for match in _TIME.finditer(text):
+        before = text[max(match.start() - _TIME_REACH, 0) : match.start()]
+        if _LEADS_TO_A_LENGTH.search(before) or _FOLLOWS_A_LENGTH.match(text, match.end()):
+            continue
+        if ":" in match[0] or _LEADS_TO_A_PLACE.search(before):
+            yield match
+
+
 def seconds_of(time: str) -> float:
-    """Of a text that `TIME` matched."""
+    """Of a text that `find_times` found."""
     return sum(float(part) * 60**power for power, part in enumerate(reversed(re.findall(r"\d[\d.]*", time))))

@@ -17,7 +17,7 @@ _TRANSFER = """([kind, files]) => {
     for (const [name, bytes] of files)
         data.items.add(new File([Uint8Array.from(atob(bytes), (c) => c.charCodeAt(0))], name));
     const options = {bubbles: true, cancelable: true, dataTransfer: data, clipboardData: data};
-    const target = document.querySelector(kind === "paste" ? "#message textarea" : "#header h1");
+    const target = document.querySelector(kind === "paste" ? "dialog[open] textarea, #message textarea" : "#header h1");
     target.dispatchEvent(kind === "paste" ? new ClipboardEvent(kind, options) : new DragEvent(kind, options));
 }"""
 
@@ -52,10 +52,13 @@ class Chat:
                 self.page.get_by_label("Upload a file").click()
             chooser.value.set_files(paths)
         else:
-            self.page.evaluate(
-                _TRANSFER, [by, [[path.name, base64.b64encode(path.read_bytes()).decode()] for path in paths]]
-            )
+            self.transfer(by, *paths)
         expect(self.thumbnails).to_have_count(before + len(paths))
+
+    def transfer(self, by, *paths):
+        self.page.evaluate(
+            _TRANSFER, [by, [[path.name, base64.b64encode(path.read_bytes()).decode()] for path in paths]]
+        )
 
     def choose(self, level):
         """Of thinking, or of detail."""
@@ -92,15 +95,16 @@ def visit(browser):
     chats = []
     (home() / "preferences.json").unlink(missing_ok=True)
 
-    def visit(address, name=None, **options):
-        chats.append(
-            Chat(browser.new_page(permissions=["clipboard-read", "clipboard-write"], **options), address, name)
-        )
+    def visit(address, name=None, beside=None, **options):
+        """In a browser of its own, or in another tab beside an earlier visit."""
+        clipboard = ["clipboard-read", "clipboard-write"]
+        context = beside.page.context if beside else browser.new_context(permissions=clipboard, **options)
+        chats.append(Chat(context.new_page(), address, name))
         return chats[-1]
 
     yield visit
     for chat in chats:
-        chat.page.close()
+        chat.page.context.close()
         assert not chat.errors
         assert not [url for url in chat.requests if not url.startswith(("http://127.0.0.1:", "data:", "blob:"))]
 

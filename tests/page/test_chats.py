@@ -36,6 +36,7 @@ def option(chat, name):
 def fill_dialog(chat, text):
     chat.page.locator("dialog textarea").fill(text)
     chat.page.keyboard.press("Enter")
+    expect(chat.page.locator("#chats dialog")).to_be_hidden()
 
 
 def test_chats_are_listed_found_renamed_and_have_addresses(visit, own_home):
@@ -47,6 +48,8 @@ def test_chats_are_listed_found_renamed_and_have_addresses(visit, own_home):
     expect(chat.questions).to_have_count(0)
     chat.ask("Say hello in Chinese.")
     option(chat, "Rename")
+    expect(page.locator("dialog textarea")).to_have_js_property("selectionEnd", len("Say hello in Chinese."))
+    expect(page.locator("dialog textarea")).to_have_js_property("selectionStart", 0)
     fill_dialog(chat, "<b>${1+1}</b>")
     expect(titles).to_have_text(["<b>${1+1}</b>", "My name is Ada."])
     for typed, found in (("世界", ["<b>${1+1}</b>"]), ("zebra", []), ("ada", ["My name is Ada."])):
@@ -149,7 +152,8 @@ def test_a_temporary_chat_lasts_while_its_page_calls(visit, loaded, monkeypatch)
         eventually(lambda: httpx2.get(source).status_code == 404)
 
 
-def test_an_edit_or_a_retry_makes_a_branch(chat):
+def test_an_edit_or_a_retry_makes_a_branch_that_search_finds(visit, own_home):
+    chat = visit(own_home[0])
     counts = chat.page.locator(".branches span")
     chat.ask("My name is Ada.")
     chat.ask("What is my name?")
@@ -167,6 +171,11 @@ def test_an_edit_or_a_retry_makes_a_branch(chat):
     expect(counts).to_have_text(["1 / 2", "2 / 2"])
     chat.page.get_by_role("button", name="Retry").first.click()
     expect(counts).to_have_text(["3 / 3"])
+    chat.page.get_by_label("Search chats").fill("your Ben")
+    expect(chat.page.locator("#chats .row")).to_have_count(1)
+    chat.page.locator("#chats .row a").click()
+    expect(chat.answer).to_have_text("Your name is Ben.")
+    chat.page.wait_for_function("CSS.highlights.get('match')?.size === 2")
 
 
 def test_a_reply_goes_on_without_its_page_and_is_continued_after_escape(scripted, script):
@@ -212,6 +221,11 @@ def test_each_of_two_windows_goes_on_from_what_it_shows(visit, server):
     expect(one.end).to_be_visible()
     other.ask("What is my name?")
     expect(other.answer).to_have_text("Your name is Ada.")
+    one.page.goto(other.page.url)
+    expect(one.answer).to_have_text("Your name is Ada.")
+    other.ask("Hello")
+    one.ask("What is 2 + 3?")
+    expect(one.page.locator(".toast-body")).to_contain_text("starts a new branch")
     option(one, "Delete")
     expect(one.questions).to_have_count(0)
     for chat in (one, other):

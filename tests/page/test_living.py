@@ -58,7 +58,17 @@ def test_settings_and_named_prompts_outlive_the_server(visit, loaded, script):
             page.get_by_label("Name to save it under").fill(name)
             page.keyboard.press("Enter")
             expect(page.get_by_role("button", name=name, exact=True)).to_be_visible()
+        page.get_by_label("Name to save it under").fill("Kind")
+        page.keyboard.press("Enter")
+        expect(page.locator("#prompts .undoable")).to_contain_text("The earlier Kind was replaced.")
+        page.get_by_role("button", name="Undo").click()
+        eventually(lambda: read_preferences().people[""].prompts["Kind"] == "Be kind.")
         page.get_by_label("Delete Spare").click()
+        expect(page.locator("#prompts .undoable")).to_contain_text("Spare was deleted.")
+        page.get_by_label("number input for Temperature").fill("9")
+        page.keyboard.press("Tab")
+        eventually(lambda: read_preferences().people[""].settings.get("temperature") == 2)
+        expect(page.locator(".toast-body")).to_have_count(0)
         page.get_by_label("number input for Temperature").fill("1")
         chat.choose("Off")
         eventually(
@@ -80,9 +90,13 @@ def test_settings_and_named_prompts_outlive_the_server(visit, loaded, script):
 
 
 def test_two_windows_keep_each_others_settings(visit, server):
-    one, other = visit(server), visit(server)
+    """The other window changes a setting while the first one's is still on its way to it."""
+    one, other, held = visit(server), visit(server), []
     one.choose("Long")
     eventually(lambda: read_preferences().people)
+    other.page.route("**/queue/data*", lambda route: held.append(route))
+    with other.page.expect_request("**/queue/data*"):
+        other.page.reload()
     other.choose("High")
     eventually(lambda: read_preferences().people[""].settings == {"think": "Long", "detail": "High"})
 

@@ -1,25 +1,11 @@
 import html
 
-import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 from playwright.sync_api import expect
 
 from core.reply.markup import literal
-from ui.common.markdown import LATEX_DELIMITERS, for_display
-
-AS_TYPED = [
-    "Use List<String> and <your name>.",
-    "if a<b and c>d then <title> ends",
-    'Try <b>bold</b> or <img src="x.png" onerror="document.title=1"> &amp; more',
-    '<div style="position:fixed"><input><button class="retry">x</button></div>',
-    "It costs $5 and $6, or $7-$8.",
-    "A thought ends with </think> and <think> starts one",
-    "From $5 to $10 (US$), or between $10 and 20$.",
-    "A budget ($$) place and a fancy ($$$) one, rated $, $$ or $$$.",
-    "A lone ` tick and <i>this</i>",
-    "<!-- a comment --> <script>document.title=1</script>",
-]
+from tests.test_markdown import AS_TYPED
 
 
 def say(chat, script, text):
@@ -38,7 +24,7 @@ def test_html_and_prices_show_and_copy_as_typed(scripted, script):
 
 
 def test_markdown_code_and_maths_render(scripted, script):
-    code = "if a < b && c:\n    print('$$x$$ ![i](j) <b> $y$')\n"
+    code = "if a < b && c:\n\n\tprint('$$x$$ ![i](j) <b> $y$')\n"
     maths = r"$$a<b$$ and \(c>d\) and $e_1 < f_1$ and \[\begin{matrix}1&2\end{matrix}\]"
     say(
         scripted,
@@ -52,6 +38,8 @@ def test_markdown_code_and_maths_render(scripted, script):
         ["a<b", "c>d", "e_1 < f_1", r"\begin{matrix}1&2\end{matrix}"]
     )
     expect(scripted.answer.locator("td").first).to_have_text("<i>")
+    scripted.answer.get_by_label("Copy code").last.click()
+    assert scripted.page.evaluate("navigator.clipboard.readText()") == code.removesuffix("\n")
 
 
 def test_no_picture_is_fetched(scripted, script, server):
@@ -79,26 +67,7 @@ def test_a_question_is_shown_and_sent_as_typed(scripted, script):
     assert text in script.prompt()
 
 
-@given(st.lists(st.sampled_from(["<", "&", "![", "$", "$$", "\\", "\\(", "\\)", "a ", "\n", "#", "*"])))
-def test_without_code_nothing_can_open_a_tag(parts):
-    assert "<" not in for_display("".join(parts)).removeprefix("<!-- -->\n")
-
-
 @given(st.text(alphabet=st.characters(exclude_categories=["Cc", "Cs"])))
 def test_literal_text_comes_back_whole(text):
     assert html.unescape(literal(text)) == text
     assert not set(literal(text)) & set("<>`*_$\\[")
-
-
-@pytest.mark.parametrize(
-    "text", ["- `a\n- <img src=x> `", "| a | b |\n|-|-|\n| ` | <img src=x> ` |", "# `a\n<img src=x> `"]
-)
-def test_backticks_do_not_pair_across_blocks(text):
-    assert "<img" not in for_display(text)
-
-
-@pytest.mark.parametrize(
-    "text", ["$$\na\n- b\n$$", "\\[\na\n=\nb\n\\]", r"$2 \times 3$", "$5$", "$2x + 1$", "| a |\n|-|\n| $|x|$ |"]
-)
-def test_formulas_are_found(text):
-    assert for_display(text).count(LATEX_DELIMITERS[0]["right"]) == 1

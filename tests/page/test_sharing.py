@@ -3,7 +3,7 @@
 import re
 import shutil
 import subprocess
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 
 import pytest
@@ -12,8 +12,10 @@ from playwright.sync_api import expect
 from benchmarks.process import free_port, healthy
 from core.accounts import remove_user, set_password
 from core.engine.scheduler import MAX_RUNNING
+from core.preferences import read_preferences
 from tests.conftest import eventually, host_of, served
 from tests.page.test_bench import Bench
+from tests.page.test_chats import option
 from tests.scripted import FOREVER
 from tests.sharing.visitor import PASSWORD
 from tests.test_cli import ROOT
@@ -73,7 +75,7 @@ def test_a_user_signs_out_or_is_told_that_they_were(visit, loaded):
     with served(host_of(loaded), sign_in=True) as address:
         ada, ben = visit(address, "ada"), visit(address, "ben")
         expect(ada.page.locator("#chats .who")).to_contain_text("ada")
-        ada.page.get_by_role("button", name="Sign out").click()
+        ada.page.get_by_role("button", name="Sign out", exact=True).click()
         expect(ada.page.get_by_label("Password")).to_be_visible()
         remove_user("ben")
         ben.send("A long draft")
@@ -81,6 +83,24 @@ def test_a_user_signs_out_or_is_told_that_they_were(visit, loaded):
         expect(ben.page.locator("#page").get_by_text("Error", exact=True).filter(visible=True)).to_have_count(0)
         expect(ben.box).to_have_value("A long draft")
         ben.page.goto("about:blank")
+
+
+def test_a_page_belongs_to_one_account(visit, loaded):
+    with served(host_of(loaded), sign_in=True) as address:
+        one = visit(address, "ada")
+        one.ask("My name is Ada.")
+        other = visit(address, beside=one)
+        one.page.get_by_role("button", name="Sign out", exact=True).click()
+        expect(other.page.get_by_label("Password")).to_be_visible()
+
+        again = visit(address, "ada", beside=one)
+        expect(again.page.locator("#chats .row")).to_have_count(1)
+        again.page.request.post(address, form={"name": "ben", "password": PASSWORD})  # of which no tab is told
+        again.choose("Long")
+        expect(again.page.locator("#chats .who")).to_contain_text("ben")
+        expect(again.page.locator("#chats .row")).to_have_count(0)
+        assert not read_preferences().people
+        again.page.goto("about:blank")
 
 
 @contextmanager
@@ -118,6 +138,30 @@ def test_behind_nginx_under_a_sub_path(visit, loaded, tmp_path):
         chat.page.goto("about:blank")
 
 
+def test_while_the_server_is_down_the_page_says_so_and_loses_nothing(visit, loaded, tmp_path):
+    settings = {"no_sign_in": True, "root_path": "mull/", "port": (port := free_port())}
+    with ExitStack() as first, ExitStack() as proxy:
+        first.enter_context(served(host_of(loaded), **settings))
+        chat = visit(proxy.enter_context(nginx(tmp_path, port)))
+        chat.ask("Hello")
+        with chat.page.expect_response(
+            lambda response: "red-top" in (response.request.post_data or "") and "drafts" in response.url
+        ):
+            chat.attach(MEDIA / "red-top.png")
+        first.close()
+        chat.box.fill("Describe the picture.")
+        option(chat, "Delete")
+        expect(chat.page.locator("#chats nav .problem")).to_contain_text("Mull does not answer")
+        assert "Chat deleted" not in (text := chat.page.inner_text("body")) and "SyntaxError" not in text
+        with served(host_of(loaded), **settings):
+            expect(chat.page.locator("#header p.error")).to_be_hidden()
+            expect(chat.page.locator("#chats nav .problem")).to_be_hidden()
+            chat.page.wait_for_load_state("networkidle")
+            chat.ask("Describe the picture.")
+            expect(chat.page.locator("#history img")).to_have_count(1)
+            chat.page.goto("about:blank")
+
+
 def test_a_visitor_sees_their_place_their_share_and_their_chat_expire(visit, loaded, script):
     script.say(f"a</think>{FOREVER}", pause=0.03)
     host = host_of(replace(loaded, model=script))
@@ -144,6 +188,8 @@ def test_a_visitor_sees_their_place_their_share_and_their_chat_expire(visit, loa
             return not rows.count()
 
         assert rows.count() == 1 and eventually(gone)
+        chat.box.press("Enter")
+        expect(chat.page.locator("#problem")).to_contain_text("This chat expired")
         chat.page.goto("about:blank")
 
 

@@ -16,7 +16,7 @@ from tests.test_cli import ROOT
 
 
 def test_the_wheel_serves_and_answers_and_writes_nothing_beside_itself(tmp_path):
-    ignored = shutil.ignore_patterns(".*", "__pycache__", "*.egg-info", "build", "data")
+    ignored = shutil.ignore_patterns(".*", "__pycache__", "*.egg-info", "build", "data", "node_modules")
     source = shutil.copytree(ROOT, tmp_path / "source", ignore=ignored)
     pip = [sys.executable, "-m", "pip", "--quiet"]
     subprocess.run([*pip, "wheel", "--no-deps", "--no-build-isolation", "--wheel-dir", tmp_path, source], check=True)

@@ -1,6 +1,7 @@
 """With --sign-in: accounts, and that nothing of one user's reaches another."""
 
 import json
+import shutil
 import stat
 
 import httpx2
@@ -13,7 +14,7 @@ from tests.api.calling import HELLO, client_of, post
 from tests.conftest import host_of, served
 from tests.sharing.visitor import PASSWORD, Visitor
 from tests.test_cli import mull
-from tests.toy import MEDIA
+from tests.toy import MEDIA, RELEASED_HOME
 from ui.cli.commands import commands
 
 
@@ -54,6 +55,54 @@ def test_a_sign_in_ends_with_its_password_or_its_user(team):
         assert (cleo := Visitor(team, "Cleo")).get("page/who").json()["name"] == "cleo"
         change()
         assert "signed out" in cleo.get("page/who").json()["problem"]
+
+
+def test_signing_out_ends_the_session_on_the_server(team):
+    set_password("eve", PASSWORD)
+    first, second, third = (Visitor(team, "eve") for _ in range(3))
+    copied = dict(first.cookies)
+    first.post("page/sign-out")
+    assert httpx2.get(f"{team}/page/who", cookies=copied).status_code == 401 and second.get("page/who").is_success
+    second.post("page/sign-out?everywhere")
+    assert third.get("page/who").status_code == 401
+
+
+def test_a_page_of_one_account_is_refused_under_another(team):
+    hers = Visitor(team, "ada").get("page/who").headers["Mull-Account"]
+    ben = Visitor(team, "ben")
+    ben.headers["Mull-Account"] = hers
+    for path in ("gradio_api/queue/join", "gradio_api/upload", "page/drafts/a", "page/bench/trays", "page/sign-out"):
+        assert ben.post(path, json={}).status_code == 409
+
+
+def test_an_account_is_not_its_name_and_released_accounts_keep_their_chats(loaded, tmp_path, monkeypatch):
+    monkeypatch.setenv("MULL_HOME", str(shutil.copytree(RELEASED_HOME, tmp_path / "home")))
+    with served(host_of(loaded), sign_in=True) as address:
+
+        def has_chat(name):
+            return Visitor(address, name).get(f"export/{name * 2}.md").is_success
+
+        assert has_chat("ada") and "Be brief." in json.dumps(Visitor(address, "ada").event("restore", None))
+        set_password("ben", PASSWORD, restore=True)  # the release had removed him
+        set_password("ada", PASSWORD)
+        assert has_chat("ada") and has_chat("ben")
+        remove_user("ada")
+        set_password("ada", PASSWORD, restore=True)
+        assert has_chat("ada")
+        remove_user("ada")
+        set_password("ada", PASSWORD)
+        assert not has_chat("ada")
+
+
+def test_drafts_belong_to_their_user(team):
+    ada, ben = Visitor(team, "ada"), Visitor(team, "ben")
+    draft = {"text": "Hers", "files": [{"path": ada.upload(MEDIA / "red-top.png")}]}
+    assert ada.post("page/drafts/a", json=draft).is_success
+    assert ben.post("page/drafts/a/restore").json() == {"text": "", "files": []}
+    ben.post("page/drafts/a", json=draft)
+    assert ben.post("page/drafts/a/restore").json()["files"] == []
+    (file,) = ada.post("page/drafts/a/restore").json()["files"]
+    assert ada.get(f"gradio_api/file={file['path']}").content == (MEDIA / "red-top.png").read_bytes()
 
 
 def test_guessing_is_cut_short(team):

@@ -9,10 +9,8 @@ from itsdangerous import BadData, URLSafeTimedSerializer
 from starlette.exceptions import HTTPException
 from starlette.requests import Request
 
-from core.accounts import read_accounts
+from core.accounts import SESSION_SECONDS, signed_in
 from core.settings import ServerSettings
-
-COOKIE_SECONDS, USER = 30 * 24 * 3600, "user:"
 
 
 def address_of(request: Request) -> str:
@@ -43,18 +41,20 @@ class Callers:
             raise HTTPException(401, "With --sign-in the API is closed until Mull is started with --api-key too.")
         return address_of(request) if self._settings.public else ""
 
+    def token(self, request: Request) -> str:
+        return request.cookies.get(self._cookie, "")
+
     def of_page(self, request: Request) -> str | None:
         """None for a stranger."""
-        cookie = request.cookies.get(self._cookie, "")
-        with suppress(BadData):
-            if self._settings.public:
-                return self._visitors.loads(cookie)
-            if not self._settings.sign_in:
-                return ""
-            accounts = read_accounts()
-            name, salt = URLSafeTimedSerializer(accounts.secret).loads(cookie, max_age=COOKIE_SECONDS)
-            if name in accounts.users and accounts.users[name].salt == salt:
-                return USER + name
+        if self._settings.public:
+            with suppress(BadData):
+                return self._visitors.loads(self.token(request))
+            return None
+        if not self._settings.sign_in:
+            return ""
+        if user := signed_in(self.token(request)):
+            _, account = user
+            return f"user:{account.id}"
         return None
 
     def visitor_cookie(self, request: Request) -> str:
@@ -62,13 +62,9 @@ class Callers:
         value = self._visitors.dumps(f"{address_of(request)}/{secrets.token_hex(16)}")
         return self._header(request, value, "None; Partitioned" if _secure(request) else "Lax")
 
-    def user_cookie(self, request: Request, name: str | None) -> str:
-        """With no name, it signs out."""
-        if name is None:
-            return self._header(request, "", "Lax; Max-Age=0")
-        accounts = read_accounts()
-        value = URLSafeTimedSerializer(accounts.secret).dumps([name, accounts.users[name].salt])
-        return self._header(request, value, f"Lax; Max-Age={COOKIE_SECONDS}")
+    def user_cookie(self, request: Request, token: str) -> str:
+        """An empty token has the browser drop the cookie."""
+        return self._header(request, token, f"Lax; Max-Age={SESSION_SECONDS if token else 0}")
 
     def _header(self, request: Request, value: str, same_site: str) -> str:
         """Starlette writes `Partitioned` only from Python 3.14."""

@@ -14,7 +14,7 @@ from ui.common.uploads import is_upload_of
 
 _API = "/gradio_api/"
 OPEN = re.compile(
-    r"/(assets|static|examples)/.+|/(theme\.css|favicon\.ico|manifest\.json|icon-\d+\.png|gradio_api/startup-events)"
+    r"/(assets|static|examples|modules)/.+|/(theme\.css|favicon\.ico|manifest\.json|icon-\d+\.png|gradio_api/startup-events)"
 )
 """What is the same for everyone."""
 UPLOAD = re.compile(r"/gradio_api/upload|/page/bench/trays/\w+/files")

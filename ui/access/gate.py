@@ -1,5 +1,6 @@
 """The middleware in front of the page and the API."""
 
+import secrets
 from collections.abc import Callable
 from dataclasses import dataclass
 
@@ -11,6 +12,7 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from core.engine.metrics import Metrics
 from core.errors import MullError
+from core.paths import tag_of
 from core.settings import ServerSettings
 from ui.access.bodies import api_bytes, event_bytes, limited, read_body, replaying, upload_bytes
 from ui.access.callers import Callers, address_of
@@ -22,7 +24,10 @@ from ui.access.sites import check_host, check_origin
 # Whatever slips into a reply, the browser fetches nothing from elsewhere.
 POLICY = "img-src 'self' data: blob:; media-src 'self' data: blob:; font-src 'self' data:; object-src 'none'"
 PUBLIC_REQUESTS, PUBLIC_MEGABYTES, PUBLIC_EXPORTS = "600 per minute", "1000 per hour", "60 per hour"
-_SIGNED_OUT = "You are signed out: copy what you were writing, and reload the page to sign in."
+ACCOUNT_HEADER = "Mull-Account"  # a page sends back the first value that it got, so it belongs to one account
+START_HEADER = "Mull-Start"  # differs with each start of the server, which erases the uploads of the last
+_SIGNED_OUT = "You are signed out: reload the page to sign in."
+_OTHER_ACCOUNT = "This page was opened by another account or visit: reload it."
 _NO_COOKIE = "This visit has ended, or the browser blocks Mull's cookie: reload, or open the page in a tab of its own."
 
 
@@ -40,6 +45,7 @@ class Gate:
     def __init__(self, app: ASGIApp, api: Api, callers: Callers, settings: ServerSettings, metrics: Metrics) -> None:
         self._page, self._api, self._callers, self._settings, self._metrics = app, api, callers, settings, metrics
         self._sign_in = SignIn(callers)
+        self._start = secrets.token_hex(8)
         self._requests, self._exports = Rate(PUBLIC_REQUESTS, "requests"), Rate(PUBLIC_EXPORTS, "exports")
         self._bytes = Rate(PUBLIC_MEGABYTES, "MB of uploads", 10**6)
 
@@ -94,6 +100,9 @@ class Gate:
         if path.rstrip("/") in ("", "/config"):
             request.scope["query_string"] = b""  # it is for the page's scripts; Gradio would look up pages and links
         if (owner := self._callers.of_page(request)) is not None:
+            added |= {ACCOUNT_HEADER: tag_of(owner), START_HEADER: self._start}
+            if request.headers.get(ACCOUNT_HEADER, tag_of(owner)) != tag_of(owner):
+                raise HTTPException(409, _OTHER_ACCOUNT)
             return self._page, await self._as_owner(request, owner)
         if settings.public and path in ("/", "/config"):
             added |= {"Set-Cookie": self._callers.visitor_cookie(request), "Cache-Control": "no-store"}

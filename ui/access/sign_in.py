@@ -10,10 +10,12 @@ from starlette.requests import Request
 from starlette.responses import HTMLResponse, JSONResponse, RedirectResponse, Response
 from starlette.routing import Route
 
-from core.accounts import folded, verified
+from core.accounts import end_session, folded, signed_in, start_session
+from core.damage import damage_notices
+from core.errors import MullError
 from core.settings import ServerSettings
-from ui.access.bodies import read_body
-from ui.access.callers import USER, Callers, address_of
+from ui.access.bodies import read_body, upload_bytes
+from ui.access.callers import Callers, address_of
 from ui.access.rates import Rate
 from ui.common.widgets import PAGE
 
@@ -36,23 +38,35 @@ class SignIn:
             self._guesses.take(guesser := f"{address}/{folded(typed)}")
         except HTTPException as error:
             return self._form(429, typed, error.detail)
-        if not (name := await run_in_threadpool(verified, typed, form.get("password", ""))):
+        if not (token := await run_in_threadpool(start_session, typed, form.get("password", ""))):
             return self._form(401, typed, "The name or the password is wrong: try again.")
         self._guesses.clear(guesser)
         onward = f"./?{request.url.query}".removesuffix("?")
-        return RedirectResponse(onward, 303, {"Set-Cookie": self._callers.user_cookie(request, name)})
+        return RedirectResponse(onward, 303, {"Set-Cookie": self._callers.user_cookie(request, token)})
 
     def _form(self, status: int, name: str = "", problem: str = "") -> Response:
         return HTMLResponse(self._page.substitute(name=html.escape(name), problem=html.escape(problem)), status)
 
 
 def account_routes(callers: Callers, settings: ServerSettings) -> list[Route]:
-    async def who(request: Request) -> Response:
+    def who(request: Request) -> Response:
+        user = signed_in(callers.token(request)) if settings.sign_in else None
         note = f"Only this browser sees your chats. They are erased after {settings.public_minutes:g} idle minutes."
-        name = request.state.owner.removeprefix(USER) if settings.sign_in else ""
-        return JSONResponse({"name": name, "note": note if settings.public else ""})
+        return JSONResponse(
+            {
+                "name": user[0] if user else "",
+                "note": note if settings.public else "",
+                "notices": [] if settings.public else damage_notices(),
+                "upload_bytes": upload_bytes(settings),
+            }
+        )
 
-    async def sign_out(request: Request) -> Response:
-        return JSONResponse(None, headers={"Set-Cookie": callers.user_cookie(request, None)})
+    def sign_out(request: Request) -> Response:
+        try:
+            if settings.sign_in:
+                end_session(callers.token(request), everywhere="everywhere" in request.query_params)
+        except MullError as error:
+            return JSONResponse({"problem": f"You are still signed in. {error}"}, 503)
+        return JSONResponse(None, headers={"Set-Cookie": callers.user_cookie(request, "")})
 
     return [Route("/page/who", who), Route("/page/sign-out", sign_out, methods=["POST"])]

@@ -27,9 +27,15 @@ class Exchange:
         return [question(self.question, self.files), *answer]
 
 
+def _is_there(file: Attachment) -> bool:
+    return isinstance(file.source, bytes) or file.source.is_file()
+
+
 def asked(settings: Settings, history: Sequence[Exchange], last: Exchange, engine: Engine) -> Asked:
     """If `last` has the beginning of a reply, that is continued."""
     model = engine.info
+    lost = [file.name for exchange in history for file in exchange.files if not _is_there(file)]
+    history = [replace(exchange, files=list(filter(_is_there, exchange.files))) for exchange in history]
 
     def without(turns: int) -> Request:
         """A question that the engine refused is left out too, or it would spoil every later one."""
@@ -45,13 +51,15 @@ def asked(settings: Settings, history: Sequence[Exchange], last: Exchange, engin
         if picture := next((file for file in files if contents_of(file).kind == "picture"), None):
             seen_at = engine.sight(picture, request.detail).shots[0].size
     blind = not model.sees and any(own.messages()[0].attachments for own in history[left_out:] if own.reply.context)
-    notes = (f"{model.name} reads only text, so it was not shown this chat's earlier pictures and clips.",) * blind
+    notes = [f"{name} is missing from Mull's folder, so the model was not shown it." for name in lost]
+    if blind:
+        notes.append(f"{model.name} reads only text, so it was not shown this chat's earlier pictures and clips.")
     facts = {
         "model": model.name,
         "context": model.context,
         "left_out": left_out,
         "seen_at": seen_at,
         "box_scale": model.reply_format.box_scale,
-        "notes": notes,
+        "notes": tuple(notes),
     }
     return Asked(request, facts)

@@ -89,12 +89,12 @@ class Controls:
         return {name: getattr(self, name) for name in ("think", "detail", "system", "budget", "seed")}
 
     @property
-    def editable(self) -> list[Component]:
-        return [*self._plain.values(), *self.sliders.values()]
+    def editable(self) -> dict[str, Component]:
+        return {**self._plain, **self.sliders}
 
     @property
     def inputs(self) -> set[Component]:
-        return {self.defaults, *self.editable}
+        return {self.defaults, *self.editable.values()}
 
     def changed(self, values: Values) -> dict[str, Any]:
         """What is worth remembering."""

@@ -10,9 +10,11 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
 
+from cachetools import LRUCache
 from gradio.context import LocalContext
 
 from core.attachment import Attachment
+from core.chats.drafts import Drafts
 from core.chats.records import Chat, Turn
 from core.chats.store import ChatStore, new_id
 from core.engine.host import Host
@@ -24,6 +26,7 @@ from ui.chat.asking import Exchange, Settings, asked
 from ui.chat.replies import Ask, LiveReply, Replies
 
 SAVE_SECONDS, UNDO_SECONDS, SILENT_SECONDS = 0.5, 15, 3600
+MOST_EXPIRED = 100_000  # chats of which it is remembered why they are gone
 CASES = "From chats"
 _attachment = lru_cache(256)(Attachment)  # which remembers its file's hash
 
@@ -38,7 +41,10 @@ class Visit:
     view: int = 0  # counts what the page has been given to show, so that whoever follows an older view can leave
     search: str = ""
     most: int = 50  # chats in the list
-    settings: dict[str, Any] = field(default_factory=dict)  # as this page last read or saved them
+    openings: int = 0  # counts the times that the user went to another chat
+    outcomes: dict[str, str] = field(default_factory=dict)  # of the latest actions, by ticket: a problem, or ""
+    sent: dict[str, Any] | None = None  # the latest message that was taken, which the page takes out of its box
+    replaced_prompt: tuple[str, str] | None = None  # the name and the text that Undo would bring back
 
     @cached_property
     def owner(self) -> str:
@@ -54,7 +60,10 @@ class Desk:
         self._scratch, self._closing = TemporaryDirectory(dir=scratch()), threading.Event()
         self._temporary = ChatStore(Path(self._scratch.name), in_memory=True)
         self._heard: dict[tuple[str, str], float] = {}  # when each temporary chat's page last called
+        self._used: dict[str, float] = {}  # on a public server, when each chat was last used
+        self._expired = LRUCache[str, bool](MOST_EXPIRED)
         self.kept = ChatStore(folder / "chats")
+        self.drafts = Drafts(folder / "drafts")
         self._keeper = threading.Thread(target=self._keep_up, name="chats", daemon=True)
         self._keeper.start()
 
@@ -72,8 +81,17 @@ class Desk:
         self._scratch.cleanup()
 
     def expire(self, before: float) -> None:
+        """Erases the chats and drafts that nobody has used since then."""
+        for chat, used in list(self._used.items()):
+            if used < before:
+                del self._used[chat]
         for store in self.stores:
-            store.expire(before)
+            self._expired.update(dict.fromkeys(store.expire(before, self._used), True))
+        self.drafts.expire(before)
+
+    def note_use(self, chat: str) -> None:
+        if self.public:
+            self._used[chat] = time.time()
 
     def store(self, visit: Visit) -> ChatStore:
         return self._temporary if visit.temporary else self.kept
@@ -99,6 +117,9 @@ class Desk:
         found = self.kept.chat(visit.owner, chat)
         visit.chat, visit.temporary = chat if found else new_id(), temporary and not found
         visit.last = found.leaf if found else None
+        visit.openings += 1
+        if chat in self._expired:
+            raise RequestError("That chat expired, since it was not used for too long. This is a new one.")
         if chat and not found:
             raise RequestError(
                 "There is no chat at this address; it may have been deleted, or be another's. This is a new one."
@@ -115,9 +136,20 @@ class Desk:
         self._heard.pop((owner, chat), None)
 
     def delete(self, visit: Visit, chat: str) -> None:
-        if self.kept.chat(visit.owner, chat):
-            self.replies.end(chat)
-            self.kept.set_deleted(visit.owner, chat, deleted=True)
+        if not self.kept.chat(visit.owner, chat):
+            raise RequestError("That chat is gone already.")
+        self.replies.end(chat)
+        self.kept.set_deleted(visit.owner, chat, deleted=True)
+
+    def undelete(self, visit: Visit, chats: Sequence[str]) -> None:
+        back = [self.kept.set_deleted(visit.owner, chat, deleted=False) for chat in chats]
+        if not all(back):
+            raise RequestError("Undo came too late: the chat has been erased.")
+
+    def has_gone_on(self, visit: Visit) -> bool:
+        """Whether another window has added to the branch that this page shows."""
+        chat = self.chat(visit)
+        return bool(chat and visit.last and any(turn.parent == visit.last for turn in chat.turns))
 
     def ask(self, visit: Visit, settings: Settings, text: str, attachments: Sequence[Attachment]) -> None:
         """A question that is refused changes nothing."""
@@ -125,15 +157,18 @@ class Desk:
             raise RequestError("The model is still replying: wait for it, or press Stop, and then send this.")
         self._add(visit, settings, [] if visit.last is None else self._branch(visit, visit.last), text, attachments)
 
-    def ask_again(self, visit: Visit, settings: Settings, turn: int, text: str | None = None) -> None:
-        """Make a branch beside a turn: with another text for its question, or the same."""
+    def ask_again(
+        self, visit: Visit, settings: Settings, turn: int, text: str | None = None, added: Sequence[Attachment] = ()
+    ) -> None:
+        """Make a branch beside a turn: with another text and more files for its question, or the same."""
         *earlier, old = self._branch(visit, turn, ending=False)
-        if text is not None and not text.strip() and not old.files:
+        files = [*self.attachments(visit, old), *added]
+        if text is not None and not text.strip() and not files:
             raise RequestError("The edited message is empty: write something, or cancel.")
-        self._add(visit, settings, earlier, old.question if text is None else text, self.attachments(visit, old))
+        self._add(visit, settings, earlier, old.question if text is None else text, files)
 
     def carry_on(self, visit: Visit, settings: Settings, turn: int) -> None:
-        if not (chat := self.chat(visit)) or chat.leaf != turn:
+        if (chat := self.chat(visit)) and chat.leaf != turn:
             raise RequestError("This chat has gone on in another window. This is how it stands now.")
         *earlier, last = self._branch(visit, turn)
         ask = self._ask(visit, settings, earlier, last)
@@ -143,6 +178,20 @@ class Desk:
         self.replies.end(visit.chat)
         if chat := self.chat(visit):
             self.store(visit).show(chat, turn)
+
+    def reveal(self, visit: Visit, turn: int) -> None:
+        """Shows a branch that has this turn, unless that would stop a reply."""
+        chat = self.chat(visit)
+        if chat and not self.replies.of(chat.id) and all(shown.id != turn for shown in chat.branch):
+            self.store(visit).show(chat, turn)
+
+    def draw_on(self, visit: Visit, turn: int, picture: int) -> None:
+        """Has a reply's boxes drawn on another of the branch's pictures."""
+        if (live := self.replies.of(visit.chat)) and live.before.id == turn:
+            self.replies.end(visit.chat)
+        marked = self._branch(visit, turn, ending=False)[-1]
+        reply = marked.reply.model_copy(update={"boxes_on": max(picture, 0)})
+        self.store(visit).save(marked.model_copy(update={"reply": reply}))
 
     def save_case(self, visit: Visit, turn: int, expected: str) -> None:
         """The case keeps the earlier turns that the model was shown with this question."""
@@ -160,7 +209,9 @@ class Desk:
         if ending:
             self.replies.end(visit.chat)
         if not (chat := self.chat(visit)) or not (branch := chat.branch_to(until)):
-            raise RequestError("This chat was deleted in another window. Send again to start a new one.")
+            expired = visit.chat in self._expired
+            cause = "expired, since it was not used for too long" if expired else "was deleted in another window"
+            raise RequestError(f"This chat {cause}. Send again to start a new one.")
         return branch
 
     def _add(
@@ -186,6 +237,8 @@ class Desk:
 
     def _keep_up(self) -> None:
         while not self._closing.wait(SAVE_SECONDS):
+            for chat in self.replies.chats():
+                self.note_use(chat)
             self.replies.tend()
             self._purge(UNDO_SECONDS)
 
@@ -194,9 +247,11 @@ class Desk:
             for (owner, chat), heard in list(self._heard.items()):
                 if time.monotonic() - heard > SILENT_SECONDS:
                     self._drop_temporary(owner, chat)
+                    self._expired[chat] = True
             for store in self.stores:
                 for chat in store.purge(time.time() - undo_seconds * (store is not self._temporary)):
                     self._host.forget(chat)
+                    self.drafts.erase_of_chat(chat)
         except MullError as error:
             log.warning(error)
 

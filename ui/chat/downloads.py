@@ -1,14 +1,16 @@
 """What a page fetches by address: its attachments' previews, and exports."""
 
 import re
+import textwrap
 from functools import partial
+from urllib.parse import quote
 
 from starlette.exceptions import HTTPException
 from starlette.requests import Request
 from starlette.responses import FileResponse, Response
 from starlette.routing import Route
 
-from core.chats.archive import as_markdown, write_archive
+from core.chats.archive import as_markdown, missing_files, write_archive
 from core.chats.records import DIGEST
 from ui.chat.desk import Desk
 from ui.chat.previews import NAMES
@@ -30,10 +32,13 @@ def download_routes(desk: Desk) -> list[Route]:
     def export(request: Request) -> Response:
         kind = request.path_params["kind"]
         if kind not in ("md", "zip") or not (chat := desk.latest(request.state.owner, request.path_params["chat"])):
-            raise HTTPException(404)
+            raise HTTPException(404, "There is no such chat to export: it may have been deleted.")
         name = f"{chat.title.strip('. ') or 'chat'}.{kind}"
         if kind == "md":
             return download(name, lambda target: target.write_text(as_markdown(chat), "utf-8"))
-        return download(name, partial(write_archive, desk.kept, chat))
+        response = download(name, partial(write_archive, desk.kept, chat))
+        if missing := missing_files(desk.kept, chat):
+            response.headers["Mull-Missing"] = quote(textwrap.shorten(", ".join(missing.values()), 300))
+        return response
 
     return [Route("/media/{digest}/{name}", media), Route("/export/{chat}.{kind}", export)]

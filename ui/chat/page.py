@@ -6,6 +6,7 @@ the next question, which also keeps a thinking pane as the user left it.
 
 import asyncio
 import os
+import uuid
 from collections.abc import AsyncIterator, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from functools import partial
@@ -26,13 +27,14 @@ from ui.chat.draft import Draft
 from ui.chat.examples import FOLDER, examples_for
 from ui.chat.replies import LiveReply
 from ui.chat.transcript import Placed, placed, question_rows, reply_rows
-from ui.common.markdown import LATEX_DELIMITERS
+from ui.common.markdown.maths import LATEX_DELIMITERS
 from ui.common.uploads import discard_upload
 from ui.common.widgets import QUIET, widget
 
 Updates = dict[Any, Any]
 # An update costs the server and the browser some 20 ms each, which a model on few processors would feel.
 REFRESH_SECONDS = 0.08 if (os.cpu_count() or 1) > 8 else 0.25
+MOST_OUTCOMES = 20
 _EACH: dict[str, Any] = {**QUIET, "trigger_mode": "multiple"}
 
 
@@ -88,15 +90,23 @@ class ChatTab:
             event.then(lambda: examples_for(self.host.status.model), None, self.welcome, **QUIET)
 
     @contextmanager
-    def _changing(self, visit: Visit) -> Iterator[Updates]:
-        """Gives the updates that will show the chat as it is afterwards, with the reason if the change was refused."""
+    def _changing(self, visit: Visit, ticket: str = "") -> Iterator[Updates]:
+        """Gives the updates that will show the chat as it is afterwards, with the reason if the change was refused.
+
+        A script that waits for the outcome names a ticket. The outcomes of several are sent each time, since of updates
+        that arrive together, the browser may apply only the last.
+        """
         updates: Updates = {self.problem: ""}
         try:
             with memory_explained():
                 yield updates
         except MullError as error:
             updates[self.problem] = str(error)
+        if ticket:
+            outcomes = [*visit.outcomes.items(), (ticket, updates[self.problem])]
+            visit.outcomes = dict(outcomes[-MOST_OUTCOMES:])
         visit.view += 1
+        self.desk.note_use(visit.chat)
         live = self.desk.replies.of(visit.chat)  # before the store is read: an ended reply is saved, and then let go
         turns, rows = self._placed(visit, live), []
         visit.last = turns[-1].turn.id if turns else None
@@ -105,7 +115,7 @@ class ChatTab:
             rows += reply_rows(own) if own is not turns[-1] else []
         latest = reply_rows(turns[-1], live, last=True) if turns else []
         updates[self.meter] = _meter(turns, live)
-        buttons = self._buttons(busy=bool(live and live.busy), **updates.pop(self.message, {}))
+        buttons = self._buttons(busy=bool(live and live.busy))
         updates |= {self.history: rows, self.live: latest, self.chats: self._list(visit), self.message: buttons}
         updates[self.answer_now] = gr.update(visible=False)
 
@@ -119,6 +129,7 @@ class ChatTab:
         """After a restart, only the page knows which chat it shows."""
         visit, shown = values[self.visit], values[self.chats]
         if shown and not visit.view:
+            visit.openings = shown["openings"] - 1  # to the user, this is no new opening
             self.desk.open(visit, str(shown["open"] or ""), temporary=bool(shown["temporary"]))
 
     def _list(self, visit: Visit) -> dict[str, Any]:
@@ -131,6 +142,9 @@ class ChatTab:
             "open": visit.chat if not visit.temporary and self.desk.chat(visit) else None,
             "temporary": visit.temporary,
             "undo_seconds": UNDO_SECONDS,
+            "openings": visit.openings,
+            "outcomes": visit.outcomes,
+            "sent": visit.sent,
         }
 
     def arrive(self, visit: Visit, request: gr.Request) -> Updates:
@@ -147,12 +161,13 @@ class ChatTab:
         with self._changing(visit) as updates:
             self._rejoin(values)
             attachments = self.draft.attachments(values)
-            for attachment in attachments:
-                contents_of(attachment)  # a wrong file is refused even while there is no model
-            self.desk.ask(visit, partial(self.controls.request, values), draft["text"], attachments)
-            for file in draft["files"]:
-                discard_upload(Path(file))
-            updates[self.message] = {"value": None}
+            branches = self.desk.has_gone_on(visit)
+            with _taking(attachments):
+                self.desk.ask(visit, partial(self.controls.request, values), draft["text"], attachments)
+            self.desk.drafts.erase(visit.owner, visit.chat)
+            visit.sent = {"id": uuid.uuid4().hex, "text": draft["text"], "paths": draft["files"]}
+            if branches:
+                gr.Info("This chat had gone on in another window, so your message starts a new branch.")
         return updates
 
     def send_example(self, values: Values, event: gr.EventData) -> Updates:
@@ -167,20 +182,25 @@ class ChatTab:
         """A button of the list or of the transcript. `subject` is a chat or a turn; for `undo`, some chats."""
         desk, visit, settings = self.desk, values[self.visit], partial(self.controls.request, values)
         subject, text = event.subject, event.text
-        with self._changing(visit) as updates:
+        with self._changing(visit, str(event.ticket)) as updates:
             self._rejoin(values)
             match event.action:
                 case "open" | "temporary":
                     desk.open(visit, subject or "", temporary=event.action == "temporary")
+                case "match":
+                    desk.open(visit, subject)
+                    desk.reveal(visit, int(text))
                 case "rename":
                     desk.kept.rename(visit.owner, subject, text)
                 case "delete":
                     desk.delete(visit, subject)
                 case "undo":
-                    for chat in subject:
-                        desk.kept.set_deleted(visit.owner, chat, deleted=False)
+                    desk.undelete(visit, subject)
                 case "retry" | "edit":
-                    desk.ask_again(visit, settings, subject, text)
+                    with _taking([Attachment.from_path(file["path"]) for file in event.files]) as added:
+                        desk.ask_again(visit, settings, subject, text, added)
+                case "draw":
+                    desk.draw_on(visit, subject, int(text))
                 case "continue":
                     desk.carry_on(visit, settings, subject)
                 case "branch":
@@ -196,7 +216,11 @@ class ChatTab:
 
     def import_chat(self, visit: Visit, file: str) -> Updates:
         with self._changing(visit) as updates:
-            self.desk.open(visit, read_archive(self.desk.kept, visit.owner, Path(file), packed=not self.desk.public))
+            chat = read_archive(self.desk.kept, visit.owner, Path(file), packed=not self.desk.public)
+            if visit.temporary and self.desk.chat(visit):
+                gr.Info("Imported. It is in the list of chats; opening it ends this temporary chat.")
+            else:
+                self.desk.open(visit, chat)
         discard_upload(Path(file))
         return updates
 
@@ -239,8 +263,19 @@ class ChatTab:
         yield {self.live: gr.skip()}  # Gradio sends a generator's last value again, which is stale by now
 
     @staticmethod
-    def _buttons(*, busy: bool, **more: Any) -> Any:
-        return gr.update(submit_btn=not busy, stop_btn=busy, **more)
+    def _buttons(*, busy: bool) -> Any:
+        return gr.update(submit_btn=not busy, stop_btn=busy)
+
+
+@contextmanager
+def _taking(uploads: Sequence[Attachment]) -> Iterator[Sequence[Attachment]]:
+    """Refuses a wrong file, even while there is no model. Once a chat has the uploads, they are erased."""
+    for upload in uploads:
+        contents_of(upload)
+    yield uploads
+    for upload in uploads:
+        assert isinstance(upload.source, Path)
+        discard_upload(upload.source)
 
 
 def _meter(turns: Sequence[Placed], live: LiveReply | None) -> dict[str, int] | None:

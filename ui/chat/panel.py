@@ -1,8 +1,10 @@
 """What the settings panel does: show the model's defaults, remember changes, and keep named system prompts."""
 
+import html
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import gradio as gr
@@ -36,10 +38,15 @@ class Panel:
         for event in model_changes:
             event.then(self.show_defaults, values, shown, **QUIET)
         controls.think.input(self.show_defaults, values, shown, **latest)
-        edits: Any = controls.editable
-        gr.on([own.input for own in edits], self.remember, values, **latest)
-        controls.reset.click(self.reset, values, shown, **QUIET).then(self.remember, values, **QUIET)
-        controls.prompts.select(self.use_prompts, values, shown, **QUIET).then(self.remember, values, **QUIET)
+        editable: dict[str, Any] = controls.editable
+        for name, control in editable.items():
+            triggers = [control.input]
+            if name in controls.sliders:
+                triggers.append(control.release)  # which also follows the clamping of a typed number
+            gr.on(triggers, partial(self.remember, [name]), values, **latest)
+        numbers = [*controls.sliders, "budget", "seed"]
+        controls.reset.click(self.reset, values, shown, **QUIET).then(partial(self.remember, numbers), values, **QUIET)
+        controls.prompts.select(self.use_prompts, values, shown, **QUIET)
 
     def _person(self, owner: str) -> Person:
         return Person() if self.desk.public else read_preferences().people.get(owner, Person())
@@ -53,16 +60,22 @@ class Panel:
 
     def restore(self, visit: Visit) -> Updates:
         person = self._person(visit.owner)
-        visit.settings = person.settings
         return self.controls.restoring(person.settings) | {self.controls.prompts: {"names": sorted(person.prompts)}}
 
-    def remember(self, values: Values) -> None:
-        """Only what this page has changed, since another may have changed the rest."""
-        visit, now = values[self.visit], self.controls.changed(values)
-        with suppress(MullError), self._changing(visit.owner) as person:
-            others = {name: own for name, own in person.settings.items() if name in now or name not in visit.settings}
-            person.settings = others | {name: own for name, own in now.items() if visit.settings.get(name) != own}
-            visit.settings = now
+    def remember(self, names: Sequence[str], values: Values) -> None:
+        """Saves only the settings that the user has just changed, since another window may have changed the rest."""
+        if self.desk.public:
+            return
+        changed = self.controls.changed(values)
+        try:
+            with self._changing(values[self.visit].owner) as person:
+                for name in names:
+                    if name in changed:
+                        person.settings[name] = changed[name]
+                    else:
+                        person.settings.pop(name, None)
+        except MullError as error:
+            gr.Warning(html.escape(f"This setting holds only until you reload. {error}"))
 
     def show_defaults(self, values: Values) -> Updates:
         return self.controls.showing(self.host.status.model, values)
@@ -73,18 +86,27 @@ class Panel:
         return controls.showing(self.host.status.model, values, keep_moved=False) | numbers
 
     def use_prompts(self, values: Values, event: gr.EventData) -> Updates:
-        controls, owner, name = self.controls, values[self.visit].owner, " ".join(event.name.split())
-        updates, problem = Updates(), ""
+        """A named prompt that is deleted or saved over can be brought back, until the next change."""
+        controls, visit = self.controls, values[self.visit]
+        name, system = " ".join(event.name.split()), values[controls.system]
+        updates, problem, undoable = Updates(), "", ""
         try:
-            with self._changing(owner) as person:
-                if event.action == "use":
-                    updates[controls.system] = person.prompts.get(name, values[controls.system])
-                elif event.action == "delete":
-                    person.prompts.pop(name, None)
-                elif name and values[controls.system].strip():
-                    person.prompts[name] = values[controls.system]
-                else:
-                    problem = "Write a system prompt and a name for it, and then save."
+            with self._changing(visit.owner) as person:
+                before = person.prompts.get(name)
+                if event.action == "use" and before is not None:
+                    updates[controls.system] = person.settings["system"] = before
+                elif event.action == "delete" and before is not None:
+                    del person.prompts[name]
+                    undoable = f"{name} was deleted."
+                elif event.action == "undo" and visit.replaced_prompt:
+                    person.prompts.update([visit.replaced_prompt])
+                elif event.action == "save":
+                    if not name or not system.strip():
+                        raise RequestError("Write a system prompt and a name for it, and then save.")
+                    person.prompts[name] = system
+                    undoable = "" if before in (None, system) else f"The earlier {name} was replaced."
+            visit.replaced_prompt = (name, before) if undoable else None
         except MullError as error:
-            problem = str(error)
-        return updates | {controls.prompts: {"names": sorted(self._person(owner).prompts), "problem": problem}}
+            problem, undoable = str(error), ""
+        names = sorted(self._person(visit.owner).prompts)
+        return updates | {controls.prompts: {"names": names, "problem": problem, "undoable": undoable}}

@@ -92,6 +92,9 @@ class Replies:
     def of(self, chat: str) -> LiveReply | None:
         return self._live.get(chat)
 
+    def chats(self) -> list[str]:
+        return list(self._live)
+
     def started(self, ask: Ask) -> Started | None:
         """None while the model is loading. A request that is wrong raises."""
         if not (self._host.status.model or self._host.status.error):
@@ -113,7 +116,7 @@ class Replies:
             self._save(chat, live)
 
     def end_all(self) -> None:
-        for chat in list(self._live):
+        for chat in self.chats():
             with contextlib.suppress(MullError):
                 self.end(chat)
 

@@ -4,7 +4,6 @@ import contextlib
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from functools import lru_cache
 from typing import Any
 
 from core.attachment import Attachment
@@ -12,11 +11,11 @@ from core.chats.records import Chat, SavedReply, Turn
 from core.errors import MediaError
 from core.media.documents import Contents, contents_of
 from core.progress import Progress
-from core.reply.marks import find_marks
+from core.reply.marks import marks_to_draw, picture_meant
 from core.reply.markup import literal, marked_picture
 from ui.chat.previews import plays, preview
 from ui.chat.replies import LiveReply
-from ui.common.markdown import for_display
+from ui.common.markdown.rendering import Clip, rendered
 
 Row = dict[str, Any]
 _ENDINGS = {
@@ -36,27 +35,34 @@ class Shown:
     plays: bool = False
     span: tuple[float, float] | None = None
 
+    @property
+    def is_picture(self) -> bool:
+        return bool(self.contents and self.contents.kind == "picture")
+
 
 @dataclass(frozen=True)
 class Placed:
     turn: Turn
     siblings: Sequence[int]  # with the turn itself
     files: Sequence[Shown]
-    picture: Shown | None  # the latest of the branch so far, which is what a box in the reply refers to
-    clip: Shown | None  # and a time
+    pictures: Sequence[Shown]  # of the branch so far; a box in the reply refers to one of them
+    clip: Shown | None  # the latest, which a time refers to
     left_out: bool  # of the branch's latest prompt
 
 
 def placed(chat: Chat, attachments: Callable[[Turn], Sequence[Attachment]], left_out: int) -> list[Placed]:
-    children, found, picture, clip = defaultdict(list), list[Placed](), None, None
+    children = defaultdict(list)
+    found: list[Placed] = []
+    pictures: list[Shown] = []
+    clip = None
     for turn in chat.turns:
         children[turn.parent].append(turn.id)
     for turn in chat.branch:
         files = [_shown(attachment) for attachment in attachments(turn)]
+        pictures = pictures + [file for file in files if file.is_picture]
         for file in files:
-            picture = file if file.contents and file.contents.kind == "picture" else picture
             clip = file if file.plays else clip
-        found.append(Placed(turn, children[turn.parent], files, picture, clip, len(found) < left_out))
+        found.append(Placed(turn, children[turn.parent], files, pictures, clip, len(found) < left_out))
     return found
 
 
@@ -82,33 +88,20 @@ def question_rows(own: Placed, *, after_gap: bool) -> list[Row]:
 
 def reply_rows(own: Placed, live: LiveReply | None = None, *, last: bool = False) -> list[Row]:
     turn = live.turn if live else own.turn
-    reply, shown = turn.reply, _markdown if live else _settled
+    reply = turn.reply
     busy = bool(live) and reply.state == "writing"
     thinking = bool(busy and live and live.stream and live.stream.thinking)
-    clip = (own.clip.address, own.clip.contents.duration) if own.clip and own.clip.contents else ()
+    clip = Clip(own.clip.address.split("/")[1], own.clip.contents.duration) if own.clip and own.clip.contents else None
     rows = []
     if reply.reasoning:
-        thought = (shown if thinking else _settled)(reply.reasoning, *clip)
+        thought = rendered(reply.reasoning, clip, growing=thinking)
         rows.append(_thought(thought, reply.thought_seconds, thinking=thinking))
-    contents = [shown(reply.answer, *clip)] if reply.answer else []
+    contents = [rendered(reply.answer, clip, growing=busy)] if reply.answer else []
     if not busy:
-        contents.append(_footer(turn, own.picture, live.unsaved if live else "", last=last))
+        contents.append(_footer(turn, own, live.unsaved if live else "", last=last))
     elif live and not (live.stream and (live.stream.thinking or reply.answer or reply.reasoning)):
         contents.append(_waiting(live))
     return rows + [{"role": "assistant", "content": content} for content in contents]
-
-
-def _markdown(text: str, clip: str = "", duration: float = 0) -> str:
-    """With a button for each time that lies in the clip at this address."""
-
-    def timed(time: str, seconds: float) -> str:
-        classes = f"seek clip-{clip.split('/')[1]} at-{round(seconds * 1000)}"
-        return f'<button class="{classes}" title="Play from here">{time}</button>' if seconds <= duration + 1 else time
-
-    return for_display(text, timed if clip else None)
-
-
-_settled = lru_cache(2048)(_markdown)
 
 
 def _block(kind: str, inside: str) -> str:
@@ -156,13 +149,12 @@ def _waiting(live: LiveReply) -> str:
     return _block("waiting", literal(f"{progress.stage}…{share}"))
 
 
-def _footer(turn: Turn, picture: Shown | None, unsaved: str, *, last: bool) -> str:
+def _footer(turn: Turn, place: Placed, unsaved: str, *, last: bool) -> str:
     reply = turn.reply
     silent = "The model ended without an answer." if reply.state == "stop" and not reply.answer.strip() else None
     lines = [_block("note", literal(note)) for note in (*reply.notes, _ENDINGS.get(reply.state), silent) if note]
     lines += [_block("failure", literal(problem)) for problem in (reply.error, unsaved) if problem]
-    if picture and picture.contents and picture.contents.size and (marks := find_marks(reply.answer, reply.box_scale)):
-        lines.insert(0, marked_picture(picture.address, picture.name, picture.contents.size, marks, reply.seen_at))
+    lines.insert(0, _boxes(turn, place))
     items = []
     if reply.answer:
         items.append(
@@ -176,6 +168,27 @@ def _footer(turn: Turn, picture: Shown | None, unsaved: str, *, last: bool) -> s
     if reply.tokens:
         items.append(f'<span class="figures">{_figures(reply)}</span>')
     return _block("reply-end", "".join(lines) + _block("actions", "".join(items)))
+
+
+def _boxes(turn: Turn, place: Placed) -> str:
+    """The picture with the reply's boxes on it, and buttons that move them to another."""
+    reply, pictures = turn.reply, place.pictures
+    if not pictures or not (marks := marks_to_draw(turn.question, reply.answer, reply.box_scale)):
+        return ""
+    chosen = reply.boxes_on
+    if chosen is None or chosen >= len(pictures):
+        just_sent = sum(file.is_picture for file in place.files)
+        chosen = picture_meant(turn.question, reply.answer, [picture.name for picture in pictures], just_sent)
+    picture = pictures[chosen]
+    assert picture.contents and picture.contents.size
+    seen_at = reply.seen_at if chosen == len(pictures) - 1 else ""
+    figure = marked_picture(picture.address, picture.name, picture.contents.size, marks, seen_at)
+    others = [
+        _button("draw", turn.id, literal(f"{index + 1}. {other.name}"), f"picture-{index}")
+        for index, other in enumerate(pictures)
+        if index != chosen
+    ]
+    return figure + (_block("actions", "<span>Draw on</span>" + "".join(others)) if others else "")
 
 
 def _figures(reply: SavedReply) -> str:

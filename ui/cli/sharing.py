@@ -62,19 +62,22 @@ def listed() -> None:
 
 @users.command()
 @with_flags
-def add(name: Name) -> None:
+def add(
+    name: Name,
+    restore: Annotated[bool, typer.Option("--restore", help="Give back what a removed user of this name had.")] = False,
+) -> None:
     """Add a user, or give one a new password. It is asked for, or else read from standard input."""
     if sys.stdin.isatty():
         password = typer.prompt("Password", hide_input=True, confirmation_prompt=True, err=True)
     else:
         password = sys.stdin.readline().rstrip("\r\n")
-    new = set_password(name, password)
+    new = set_password(name, password, restore=restore)
     console.print(f"{name} can now sign in." if new else f"{name} has a new password, and is signed out everywhere.")
 
 
 @users.command()
 @with_flags
 def remove(name: Name) -> None:
-    """Take a user's sign-in away. Their chats and runs stay, for when the name is added again."""
+    """Take a user's sign-in away. Their chats and runs stay on disk, for `mull users add NAME --restore`."""
     remove_user(name)
     console.print(f"{name} can no longer sign in.")

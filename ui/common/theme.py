@@ -6,8 +6,22 @@ import gradio as gr
 
 from ui.common.widgets import PAGE
 
-_STYLES = ("colours", "layout", "parts", "marks", "messages", "composer", "tray", "chats", "models", "results", "bench")
+_STYLES = (
+    "colours",
+    "layout",
+    "parts",
+    "marks",
+    "messages",
+    "code",
+    "composer",
+    "tray",
+    "chats",
+    "models",
+    "results",
+    "bench",
+)
 _SCRIPTS = ("common.js", "composer.js", "transcript.js")
+_MODULES = ("connection.js", "draft.js")
 
 
 def appearance() -> dict[str, Any]:
@@ -21,9 +35,11 @@ def appearance() -> dict[str, Any]:
             gr.themes.Font(name) for name in ("ui-monospace", "SF Mono", "Consolas", "DejaVu Sans Mono", "monospace")
         ],
     )
+    scripts = [f"<script>{(PAGE / name).read_text(encoding='utf-8')}</script>" for name in _SCRIPTS]
+    modules = [f'<script type="module" src="modules/{name}"></script>' for name in _MODULES]
     return {
         "theme": theme,
         "css_paths": [PAGE / f"{name}.css" for name in _STYLES],
-        "head": "".join(f"<script>{(PAGE / name).read_text(encoding='utf-8')}</script>" for name in _SCRIPTS),
+        "head": "".join(scripts + modules),
         "favicon_path": PAGE / "icon.svg",
     }

@@ -20,6 +20,11 @@ def _folder() -> Path:
     return Path(get_upload_folder()).resolve() / "owners"
 
 
+def new_upload_folder(owner: str) -> Path:
+    """Each upload has a folder of its own, so one file attached twice is two. In it lies `DIGEST/NAME`."""
+    return _folder() / tag_of(owner) / uuid.uuid4().hex
+
+
 def is_upload_of(owner: str, path: str) -> bool:
     return "\0" not in path and ".." not in Path(path).parts and Path(path).is_relative_to(_folder() / tag_of(owner))
 
@@ -35,8 +40,8 @@ def expire_uploads(before: float) -> None:
 
 
 async def _upload(request: Request) -> Response:
-    """Each has a folder of its own, so one file attached twice is two, and a failure leaves nothing."""
-    folder = _folder() / tag_of(request.state.owner) / uuid.uuid4().hex
+    """A failure leaves nothing."""
+    folder = new_upload_folder(request.state.owner)
     try:
         paths, _, _ = await upload_fn(request, str(folder), float("inf"), None)
         return JSONResponse(paths)

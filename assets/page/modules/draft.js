@@ -1,0 +1,155 @@
+// The message box holds a draft for each chat, which the server keeps. Only this module empties or fills the box, and
+// it takes out no more than the server has confirmed, so what is typed or attached meanwhile stays.
+
+/** @typedef {{ path: string, orig_name: string, span?: [number, number] | null }} Upload */
+/** @typedef {{ id: string, text: string, paths: string[] }} Sent */
+/** @typedef {{ open: string | null, temporary: boolean, openings: number, sent: Sent | null }} Chats */
+
+const SAVE_MILLISECONDS = 400;
+const MOST_KEEPALIVE_BYTES = 60_000; // browsers refuse more from a page that is closing
+const box = () => /** @type {HTMLTextAreaElement} */ (document.querySelector("#message textarea"));
+
+/** @type {Upload[]} */
+let files = [];
+/** @type {Record<string, [number, number]>} */
+let spans = {};
+/** Whose draft the box holds. It is "" in a temporary chat, and until the kept draft has been fetched. */
+let key = "";
+/** What the server is known to hold under that key. */
+let saved = "";
+/** @type {Chats | undefined} */
+let chats;
+let openings = -1;
+let lastSent = "";
+let timer = 0;
+let work = Promise.resolve();
+
+/** A chat that is not yet begun has no id, so each browser has a key of its own for it. */
+const NEW_CHAT = (() => {
+  const fresh = `new-${crypto.getRandomValues(new Uint32Array(2)).join("")}`;
+  try {
+    localStorage.mullDraft ??= fresh;
+    return String(localStorage.mullDraft);
+  } catch {
+    return fresh; // the page is in a frame that may store nothing
+  }
+})();
+
+/**
+ * Runs one step at a time, so that saves reach the server in order.
+ * @param {() => Promise<void>} step
+ */
+function inTurn(step) {
+  work = work.then(step).then(
+    () => mull.tell("unsaved", ""),
+    (error) => mull.tell("unsaved", error.message),
+  );
+}
+
+/** @param {string} text */
+function setText(text) {
+  if (box().value === text) return;
+  box().value = text;
+  box().dispatchEvent(new Event("input", { bubbles: true }));
+}
+
+/** @param {Upload[]} uploads */
+function setFiles(uploads) {
+  if (!uploads.length && !files.length) return;
+  const restored = Object.fromEntries(uploads.flatMap(({ path, span }) => (span ? [[path, span]] : [])));
+  files = uploads.map(({ path, orig_name }) => ({
+    path,
+    orig_name,
+    url: `gradio_api/file=${encodeURIComponent(path)}`,
+    meta: { _type: "gradio.FileData" },
+  }));
+  mull.tell("set-draft", { ...spans, ...restored });
+}
+
+/** Gradio calls this for the box's new value, after "set-draft". */
+mull.nextDraft = () => ({ text: box().value, files });
+
+function draft() {
+  return { text: box().value, files: files.map(({ path }) => ({ path, span: spans[path] })) };
+}
+
+async function save() {
+  const now = draft();
+  if (!key || JSON.stringify(now) === saved) return;
+  await mull.call(`drafts/${key}`, now);
+  saved = JSON.stringify(now);
+}
+
+function saveSoon() {
+  clearTimeout(timer);
+  timer = setTimeout(inTurn, SAVE_MILLISECONDS, save);
+}
+
+/** A draft stays with a chat that the user leaves. If the chat only gets or loses its id, the draft comes along. */
+async function followChat() {
+  if (!chats) return;
+  const wanted = chats.temporary ? "" : (chats.open ?? NEW_CHAT);
+  const nowOpenings = chats.openings;
+  const left = openings >= 0 && openings !== nowOpenings;
+  if (wanted !== key) {
+    const before = draft();
+    if (key) await mull.call(`drafts/${key}`, left ? { ...before, leaving: true } : {});
+    key = "";
+    if (left) takeOut(before.text, new Set(before.files.map(({ path }) => path)));
+  }
+  openings = nowOpenings;
+  if (wanted === key) return;
+  const kept = await mull.call(`drafts/${wanted}/restore`, {});
+  setText([kept.text, box().value].filter(Boolean).join("\n"));
+  if (kept.files.length) setFiles([...kept.files, ...files]);
+  key = wanted;
+  saved = kept.text || kept.files.length ? "" : JSON.stringify({ text: "", files: [] });
+  await save();
+}
+
+/**
+ * @param {string} text
+ * @param {Set<string>} paths
+ */
+function takeOut(text, paths) {
+  if (box().value.startsWith(text)) setText(box().value.slice(text.length));
+  if (paths.size) setFiles(files.filter(({ path }) => !paths.has(path)));
+}
+
+mull.follow("chats", (/** @type {Chats} */ now) => {
+  chats = now;
+  if (now.sent && now.sent.id !== lastSent) {
+    lastSent = now.sent.id;
+    takeOut(now.sent.text, new Set(now.sent.paths));
+    saved = ""; // the server has erased the draft
+    saveSoon();
+  }
+  inTurn(followChat);
+});
+mull.follow("draft", (/** @type {Upload[]} */ now) => {
+  files = now;
+  saveSoon();
+});
+mull.hear("trimmed", (now) => {
+  spans = now;
+  saveSoon();
+});
+mull.hear("connection", (problem) => {
+  if (problem) return;
+  inTurn(followChat);
+  inTurn(save);
+});
+// A restart erases all uploads, so the box gets the draft's copies in their place.
+mull.hear("restarted", () =>
+  inTurn(async () => {
+    if (!key || !files.length) return;
+    await save();
+    setFiles((await mull.call(`drafts/${key}/restore`, {})).files);
+  }),
+);
+addEventListener("pagehide", () => {
+  const body = key && JSON.stringify(draft());
+  if (!body || body === saved) return;
+  const keepalive = new Blob([body]).size < MOST_KEEPALIVE_BYTES;
+  fetch(`page/drafts/${key}`, { method: "POST", headers: { "Content-Type": "application/json" }, body, keepalive });
+});

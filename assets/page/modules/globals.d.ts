@@ -1,0 +1,13 @@
+// biome-ignore-all lint/suspicious/noExplicitAny: these carry JSON from the server
+
+/** What `common.js` shares with the other scripts. */
+declare const mull: {
+  /** Sends a message to the other scripts. */
+  tell(name: string, detail?: unknown): void;
+  hear(name: string, handler: (detail: any) => unknown): void;
+  /** Hears the messages that say how something stands, beginning with the last one that was sent. */
+  follow(name: string, handler: (detail: any) => unknown): void;
+  call(path: string, body?: object): Promise<any>;
+  bytes(size: number): string;
+  nextDraft(): object;
+};

@@ -1,0 +1,54 @@
+"""Find out at the start that the database of chats is damaged, set it aside, and read what is left of it."""
+
+import sqlite3
+from collections.abc import Iterator
+from contextlib import closing, suppress
+from pathlib import Path
+
+from filelock import FileLock
+
+from core.chats.database import is_damage, read_chat
+from core.chats.records import Chat
+from core.damage import aside_path
+from core.errors import MullError
+
+
+def set_aside_if_damaged(folder: Path) -> Path | None:
+    """Moves the database and its media to a folder beside this one, and returns that."""
+    try:
+        with FileLock(lock := folder / "chats.lock"):
+            if not _is_damaged(folder / "chats.sqlite"):
+                return None
+            (aside := aside_path(folder)).mkdir(mode=0o700)
+            for path in set(folder.iterdir()) - {lock}:
+                path.rename(aside / path.name)
+            return aside
+    except OSError as error:
+        raise MullError(f"{folder} cannot be written ({error.strerror}): set another MULL_HOME.") from error
+
+
+def readable_chats(folder: Path) -> Iterator[tuple[str, Chat]]:
+    """Yields each chat that can be read whole, with its owner."""
+    with suppress(sqlite3.Error), closing(_read_only(folder / "chats.sqlite")) as database:
+        database.execute("PRAGMA writable_schema = ON")  # or SQLite refuses a file that was cut short
+        for owner, chat_id in database.execute("SELECT owner, id FROM chats"):
+            with suppress(sqlite3.Error, ValueError):
+                if chat := read_chat(database, owner, chat_id):
+                    chat.check_tree()
+                    yield owner, chat
+
+
+def _is_damaged(path: Path) -> bool:
+    if not path.exists():
+        return False
+    if not path.stat().st_size:
+        return True
+    try:
+        with closing(_read_only(path)) as database:
+            return database.execute("PRAGMA quick_check(1)").fetchone() != ("ok",)
+    except sqlite3.Error as error:
+        return is_damage(error)
+
+
+def _read_only(path: Path) -> sqlite3.Connection:
+    return sqlite3.connect(f"{path.resolve().as_uri()}?mode=ro", uri=True)

@@ -1,0 +1,220 @@
+"""A reply shows as it was written, and never as live HTML."""
+
+import re
+from html.parser import HTMLParser
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from ui.common.markdown.maths import DELIMITERS
+from ui.common.markdown.rendering import Clip, rendered
+
+DISPLAY, INLINE, END = DELIMITERS
+OUR_TAGS = "div p br hr span a strong em s code pre button ul ol li input blockquote sup table thead tbody tr th td"
+OUR_ATTRIBUTES = {"class", "dir", "href", "title", "target", "rel", "aria-label", "start", "value", "style"}
+OUR_ATTRIBUTES |= {"type", "checked", "disabled"}
+
+
+class Page(HTMLParser):
+    """What a browser would make of a reply."""
+
+    def __init__(self, reply, **options):
+        super().__init__()
+        self.text, self.elements, self._open = "", [], []
+        self.feed(rendered(reply, **options).replace("\n\n", ""))
+        assert not self._open
+        self.formulas = [source.strip() for source in re.findall(f"[{DISPLAY}{INLINE}](.*?){END}", self.text, re.S)]
+
+    def handle_starttag(self, tag, attributes):
+        self.elements.append({"tag": tag, "attributes": dict(attributes), "text": ""})
+        if tag not in ("br", "hr", "input"):
+            self._open.append(self.elements[-1])
+
+    def handle_endtag(self, tag):
+        assert self._open.pop()["tag"] == tag
+
+    def handle_data(self, text):
+        self.text += text
+        for element in self._open:
+            element["text"] += text
+
+    def texts(self, tag):
+        return [element["text"] for element in self.elements if element["tag"] == tag]
+
+    def attributes(self, tag, name):
+        return [element["attributes"].get(name) for element in self.elements if element["tag"] == tag]
+
+
+AS_TYPED = [
+    "3~5天，7~10天",
+    "~5 to ~10",
+    "2*3*4 and a*b*c and (1+2)*(3+4)*5",
+    "x**2 + y**2",
+    "src/*.py and lib/*.js",
+    "__init__.py and __name__ == '__main__'",
+    "Use List<String> and <your name>.",
+    "if a<b and c>d then <title> ends",
+    'Try <b>bold</b> or <img src="x.png" onerror="document.title=1"> &amp; more<br>',
+    '<div style="position:fixed"><input><button class="retry">x</button></div>',
+    "It costs $5 and $6, or $7-$8.",
+    "$ 5 and $ 6, or 5 $ and 6 $.",
+    "价格$5，折后$3，或20$",
+    "From $5 to $10 (US$), or between $10 and 20$.",
+    "A budget ($$) place and a fancy ($$$) one, rated $, $$ or $$$.",
+    "Set $HOME/$USER and $PATH:$HOME",
+    "A thought ends with </think> and <think> starts one",
+    "A lone ` tick and <i>this</i>",
+    "<!-- a comment --> <script>document.title=1</script>",
+    "Run setup.py, match [^a-z], and see [this](javascript:alert(1)) or [that](export/a.md)",
+    "%%%LATEX_BLOCK_0%%% is 100%",
+]
+
+
+@pytest.mark.parametrize("reply", AS_TYPED)
+def test_what_is_no_markup_shows_as_typed(reply):
+    page = Page(reply)
+    assert (page.text, [element["tag"] for element in page.elements]) == (reply, ["div", "p"])
+
+
+@pytest.mark.parametrize(
+    ("reply", "formulas"),
+    [
+        ("$ x^2 $ and $ a + b $", ["x^2", "a + b"]),
+        ("其中$x$是", ["x"]),
+        (r"$5 \text{ cm}$, $5$, $2x + 1$", [r"5 \text{ cm}", "5", "2x + 1"]),
+        ("the $n$th, for $5 and $a_1 * b_1 * c$", ["n", "a_1 * b_1 * c"]),
+        (r"\(a<b\) \[c\] $$d$$", ["a<b", "c", "d"]),
+        ("> $$\n> a\n> + b\n> $$", ["a\n+ b"]),
+        ("So:\n$$\na\n- b\n$$\nDone.", ["a\n- b"]),
+        ("So: $$\na\n- b\n$$, and\n\n$$\nc\n$$", ["a\n- b", "c"]),
+        ("One\ntwo $$\na\n$$\n\nthree\n\n$$\nc\n$$", ["a", "c"]),
+        ("1. Step\n   \\[\n   a\n   =\n   b\n   \\]", ["a\n=\nb"]),
+        ("\\begin{align}\na \\\\ b\n\\end{align}", ["\\begin{align}\na \\\\ b\n\\end{align}"]),
+        ("```math\na\n```", ["a"]),
+        ("| a | b |\n|-|-|\n| $|x|$ | $5 |", ["|x|"]),
+        ("`$x$` and\n```\n$$y$$\n```\n$a{$", []),
+    ],
+)
+def test_formulas_are_found(reply, formulas):
+    assert Page(reply).formulas == formulas
+
+
+@pytest.mark.parametrize(
+    ("reply", "tag", "texts"),
+    [
+        ("**注意：**请", "strong", ["注意："]),
+        ("这是**“重点”**内容，**另一个**。", "strong", ["“重点”", "另一个"]),
+        ('**"안녕"**이', "strong", ['"안녕"']),
+        ("un**believ**able, __Bold__, **2*3**", "strong", ["believ", "Bold", "2*3"]),
+        ("*a* _b_", "em", ["a", "b"]),
+        ("~~gone~~", "s", ["gone"]),
+        ("见https://example.com/a_b_，然后", "a", ["https://example.com/a_b_"]),
+        ("<https://example.com/%20> www.example.com。ada@example.com", "a",
+         ["https://example.com/%20", "www.example.com", "ada@example.com"]),
+        ("![](https://example.com/a.png)", "a", ["https://example.com/a.png"]),
+        ("[a][1]\n\n[1]: https://example.com", "a", ["a", "https://example.com"]),
+        ("A[^x].\n\n[^x]: One.\n\n[^y]: Unused.", "sup", ["x", "x", "y"]),
+        ("| a | b |\n|-|-|\n| `a\\|b` | c<br>d |\n| `x|y` | e | f |", "td", ["a|b", "c\nd", "x|y", "e | f"]),
+        ("```go\nif a {\n\tb()\n}\n\n```", "code", ["if a {\n\tb()\n}\n\n"]),
+        ("- a\n  ```\n  \tb\n  ```", "code", ["\tb\n"]),
+    ],
+)  # fmt: skip
+def test_markup_is_shown_as_on_github(reply, tag, texts):
+    assert Page(reply).texts(tag) == texts
+
+
+def test_lists_keep_their_ticks_and_numbers():
+    assert Page("- [x] done\n- [ ] not").attributes("input", "checked") == ["", None]
+    assert Page("5. a\n7. b").attributes("li", "value") == [None, "7"]
+    assert Page("1. a\n1. b").attributes("li", "value") == [None, None]
+
+
+def test_code_has_its_language_and_colours():
+    page = Page("```python\ndef f(): pass\n```")
+    assert page.texts("span")[:2] == ["python", "def"] and "code-keyword" in page.attributes("span", "class")
+
+
+def test_only_times_in_the_clip_can_be_clicked():
+    page = Page("At 0:11 it takes 5 seconds, not at `0:05` or 14:30.", clip=Clip("abc", 20))
+    assert page.attributes("button", "class") == ["seek clip-abc at-11000"]
+
+
+MARKUP = ["*", "**", "_", "__", "~", "~~", "`", "```", "$", "$$", "\\(", "\\)", "\\[", "\\]", "\\", "|", "|-|-|", "#"]
+MARKUP += [
+    "\n",
+    "\n\n",
+    " ",
+    "    ",
+    "\t",
+    "- ",
+    "> ",
+    "=",
+    "[",
+    "]",
+    "(",
+    ")",
+    "!",
+    "[^",
+    "]: ",
+    "<",
+    ">",
+    "&",
+    "{",
+    "}",
+]
+WORDS = ["qa", "Qb", "字", "é", "שם", "😀"]
+
+
+@given(st.lists(st.sampled_from(MARKUP + WORDS * 3), max_size=40))
+def test_outside_markup_every_character_is_on_the_page(parts):
+    reply = "".join(parts)
+    assert re.findall("|".join(WORDS), Page(reply).text) == re.findall("|".join(WORDS), reply)
+
+
+HOSTILE = [
+    "<img src=x onerror=a()>",
+    "<script>",
+    '"',
+    "https://e.com/",
+    "javascript:a",
+    "![a](",
+    "[a](",
+    "<br>",
+    INLINE,
+]
+
+
+@given(st.lists(st.sampled_from(MARKUP + HOSTILE * 3), max_size=30), st.booleans())
+def test_no_reply_becomes_live_html(parts, growing):
+    for element in Page("".join(parts), growing=growing).elements:
+        assert element["tag"] in OUR_TAGS.split() or re.fullmatch(r"h\d", element["tag"])
+        assert set(element["attributes"]) <= OUR_ATTRIBUTES
+        assert element["attributes"].get("href", "https://").startswith(("https://", "mailto:"))
+
+
+@given(st.text(st.sampled_from("ab \t\n<&%'\"#$"), max_size=40), st.sampled_from(["", "python", "console", "yaml"]))
+def test_code_is_exact(code, language):
+    assert Page(f"```{language}\n{code}\n```").texts("code") == [f"{code}\n"]
+
+
+@pytest.mark.parametrize(
+    "reply",
+    [
+        r"So $a^2 + \frac{b}{c}$ and \(d\) and $$e = f$$ and $ g $ hold.",
+        "So:\n\n$$\na\n- b\n$$\n\nand\n\\[\nc\n\\]\nDone.",
+        "Here:\n```python\nx = 1\n```\nDone.",
+        "Here:\n\n| a | b |\n|---|---|\n| c | d |\n\nDone.",
+        "Items\n- one\n- two",
+    ],
+)
+def test_half_streamed_markup_does_not_flicker(reply):
+    """What has been shown stays: each stage begins with the one before, and none shows raw markup."""
+    stages = [re.sub(r"\s", "", Page(reply[:end], growing=True).text) for end in range(len(reply) + 1)]
+    whole = re.sub(r"\s", "", Page(reply).text)
+    assert all(whole.startswith(stage) for stage in stages)
+    assert stages == sorted(stages, key=len) and stages[-1] == whole
+
+
+def test_a_price_is_not_held_back():
+    assert Page("It costs $5 or so", growing=True).text == "It costs $5 or so"

@@ -1,0 +1,160 @@
+"""Formulas, which the page's KaTeX typesets. A dollar sign may as well begin a price or a shell's variable."""
+
+import html
+import re
+from collections.abc import Sequence
+from typing import Any
+
+from markdown_it import MarkdownIt
+from markdown_it.rules_block import StateBlock
+from markdown_it.rules_inline import StateInline
+from markdown_it.token import Token
+from mdit_py_plugins.amsmath import amsmath_plugin
+
+from ui.common.markdown.growing import may_go_on
+
+# Gradio looks for formulas everywhere, code included, so it is given delimiters that only this module writes.
+_DISPLAY, _INLINE, _END = DELIMITERS = "\ufdd1\ufdd2\ufdd3"
+LATEX_DELIMITERS: list[dict[str, str | bool]] = [
+    {"left": _DISPLAY, "right": _END, "display": True},
+    {"left": _INLINE, "right": _END, "display": False},
+]
+MOST_CHARACTERS = 2000
+MOST_LINES = 100
+
+_CLOSERS = {"$$": "$$", "$": "$", "\\[": "\\]", "\\(": "\\)"}
+_OPENER = re.compile(r"\$+|\\[\[(]")
+_DOLLARS = re.compile(r"(?<!\\)\$+")
+_COMMAND = re.compile(r"\\(?:text\w*|math\w+|operatorname|mbox|begin|end)\{[^}]*\}|\\[A-Za-z]+|[_^]\{[^}]*\}")
+_WORD = re.compile(r"(?:^|[\s(/])[^\W\d_]{2}|[\u3000-\u9fff\uac00-\ud7af\uff00-\uffef]")
+_PRICE = re.compile(r"\s*\d[\d.,]*")
+
+
+def formula(source: str, *, display: bool) -> str:
+    braces = re.sub(r"\\.", "", source)
+    if not source.strip() or braces.count("{") != braces.count("}") or braces.find("}") < braces.find("{"):
+        return f"<code>{html.escape(source)}</code>"  # KaTeX would not find its end
+    return f'<span dir="ltr">{_DISPLAY if display else _INLINE}{html.escape(source)}{_END}</span>'
+
+
+def _has_words(source: str) -> bool:
+    return bool(_WORD.search(_COMMAND.sub("", source)))
+
+
+def _is_formula(source: str, after: str) -> bool:
+    """Whether the text between two single dollar signs is a formula. `after` is the character that follows them."""
+    if "\n" in source or source[0].isspace() != source[-1].isspace() or after.isdigit():
+        return False
+    if source.strip()[:1] in ("", ",", ")"):
+        return False
+    if _PRICE.match(source) and source.rstrip()[-1] in "-–+/,(=":  # as in "$5-$10"
+        return False
+    if _PRICE.match(source) or source[0].isspace() or (after.isascii() and after.isalpha()) or after in ("{", "("):
+        return not _has_words(source) or bool(re.search(r"[\\^]", source))
+    return True
+
+
+def _may_become_formula(opener: str, source: str) -> bool:
+    if len(source) > MOST_CHARACTERS or "`" in source:
+        return False
+    if opener == "$$":
+        return not source.startswith((")", ",", "."))
+    return opener != "$" or _is_formula(source + (" 0 " if source[:1].isspace() else "0"), " ")
+
+
+def _inline(state: StateInline, silent: bool) -> bool:
+    if not (found := _OPENER.match(state.src, state.pos, state.posMax)):
+        return False
+    opener, start = found[0], found.end()
+    before = state.src[state.pos - 1 : state.pos]
+    if opener in _CLOSERS and not (opener == "$" and before.isascii() and before.isalnum()):  # as in "US$"
+        source, end = _up_to_closer(state, opener, start)
+        after = state.src[end : end + 1] if end else ""
+        if end and source and "`" not in source and (opener != "$" or _is_formula(source, after)):
+            if not silent:
+                state.push("formula", "", 0).content = source
+                state.tokens[-1].markup = opener
+            state.pos = end
+            return True
+        is_open = not end and start + len(source) >= state.posMax - 1
+        if is_open and not silent and may_go_on(state) and _may_become_formula(opener, source):
+            state.pos = state.posMax
+            return True
+    if not silent:
+        state.pending += opener
+    state.pos = start
+    return True
+
+
+def _up_to_closer(state: StateInline, opener: str, start: int) -> tuple[str, int]:
+    """Returns the text up to the next closer, and where that ends, which is 0 if there is no fitting one."""
+    limit = min(state.posMax, start + MOST_CHARACTERS)
+    pattern = _DOLLARS if "$" in opener else re.compile(re.escape(_CLOSERS[opener]))
+    if not (closer := pattern.search(state.src, start, limit)):
+        return state.src[start:limit], 0
+    return state.src[start : closer.start()], closer.end() if closer[0] == _CLOSERS[opener] else 0
+
+
+def _line(state: StateBlock, number: int) -> str:
+    """Returns a line without the marks of the quotes and lists around it."""
+    return state.src[state.bMarks[number] + state.tShift[number] : state.eMarks[number]].rstrip()
+
+
+def _block(state: StateBlock, start: int, end: int, silent: bool) -> bool:
+    """A formula of several lines, some of which may look like a list's item or a heading's underline."""
+    first = _line(state, start)
+    opener = next((opener for opener in ("$$", "\\[") if _ends_open(first, opener)), None)
+    if not opener or state.is_code_block(start):
+        return False
+    lead, _, source = first.rpartition(opener)
+    if lead and (silent or source):
+        return False
+    if silent and sum(_line(state, number).count("$$") for number in range(state.line, start)) % 2:
+        return False  # this closes a formula that the paragraph opened
+    for number in range(start + 1, min(end, start + MOST_LINES)):
+        line = _line(state, number)
+        if "`" in line or (line and state.sCount[number] < state.blkIndent) or (not line and first != opener):
+            return False
+        inside, closer, rest = line.partition(_CLOSERS[opener])
+        source += f"\n{inside}"
+        if closer:
+            if not silent:
+                _push_prose(state, lead, start)
+                state.push("formula", "", 0).content = source
+                state.tokens[-1].markup = opener
+                _push_prose(state, rest, number)
+                state.line = number + 1
+            return True
+    if state.env["growing"] and state.eMarks[end - 1] >= len(state.src) - 1 and end <= start + MOST_LINES:
+        if not silent:
+            _push_prose(state, lead, start)
+            state.line = end
+        return True
+    return False
+
+
+def _ends_open(line: str, opener: str) -> bool:
+    if "`" in line:
+        return False
+    return line.count("$$") % 2 == 1 and "$$$" not in line if opener == "$$" else line.rfind("\\[") > line.rfind("\\]")
+
+
+def _push_prose(state: StateBlock, text: str, line: int) -> None:
+    """Adds the words that share a line with a formula's opener or closer."""
+    if text.strip():
+        state.push("paragraph_open", "p", 1)
+        token = state.push("inline", "", 0)
+        token.content, token.map, token.children = text.strip(), [line, line + 1], []
+        state.push("paragraph_close", "p", -1)
+
+
+def _rendered(_: Any, tokens: Sequence[Token], index: int, *unused: Any) -> str:
+    return formula(tokens[index].content, display=tokens[index].markup not in ("$", "\\("))
+
+
+def maths_plugin(parser: MarkdownIt) -> None:
+    parser.use(amsmath_plugin)
+    parser.inline.ruler.before("escape", "formula", _inline)
+    parser.block.ruler.before("lheading", "formula", _block, {"alt": ["paragraph"]})
+    parser.add_render_rule("formula", _rendered)
+    parser.add_render_rule("amsmath", _rendered)

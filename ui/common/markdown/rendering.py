@@ -1,0 +1,122 @@
+"""Put the parser together, and hand its HTML to the page. Prompts and the clipboard get the text as it was written."""
+
+import html
+import re
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from functools import lru_cache
+from typing import Any
+
+from markdown_it import MarkdownIt
+from markdown_it.token import Token
+from mdit_py_plugins.footnote import footnote_plugin
+
+from core.reply.marks import find_times, seconds_of
+from ui.common.markdown.code import code_plugin
+from ui.common.markdown.emphasis import emphasis_plugin
+from ui.common.markdown.growing import growing_plugin, without_half_markup
+from ui.common.markdown.links import links_plugin
+from ui.common.markdown.maths import DELIMITERS, maths_plugin
+from ui.common.markdown.tables import tables_plugin
+
+# Gradio expands tabs, ends HTML at an empty line, and looks for markers of its own that have "%" or a backtick.
+_ENTITIES = {ord(character): f"&#{ord(character)};" for character in "\n\t%`"}
+
+
+@dataclass(frozen=True)
+class Clip:
+    """The clip that times in a reply refer to."""
+
+    digest: str
+    duration: float
+
+
+def rendered(text: str, clip: Clip | None = None, *, growing: bool = False) -> str:
+    """Returns finished HTML, with each block on a line of its own, so that the page redraws only those that change.
+
+    While the text is `growing`, markup that is only half there is held back.
+    """
+    return _render(without_half_markup(text), clip, growing=True) if growing else _settled(text, clip)
+
+
+def _render(text: str, clip: Clip | None, growing: bool = False) -> str:
+    env = {"clip": clip, "growing": growing}
+    tokens = _PARSER.parse(re.sub(f"[{DELIMITERS}]", "\ufffd", text), env)
+    blocks = (_PARSER.renderer.render(block, _PARSER.options, env).strip() for block in _blocks(tokens))
+    return "\n\n".join(f'<div class="written" dir="auto">{block.translate(_ENTITIES)}</div>' for block in blocks)
+
+
+_settled = lru_cache(2048)(_render)
+
+
+def _blocks(tokens: Sequence[Token]) -> Iterator[Sequence[Token]]:
+    start = depth = 0
+    for end, token in enumerate(tokens, 1):
+        depth += token.nesting
+        if depth == 0:
+            yield tokens[start:end]
+            start = end
+
+
+def _text(_: Any, tokens: Sequence[Token], index: int, options: Any, env: dict[str, Any]) -> str:
+    """Each time that lies in the clip becomes a button."""
+    text, clip = tokens[index].content, env["clip"]
+    if not clip or (index and tokens[index - 1].type == "link_open"):
+        return html.escape(text)
+    pieces, done = [], 0
+    for time in find_times(text):
+        if (seconds := seconds_of(time[0])) <= clip.duration + 1:
+            classes = f"seek clip-{clip.digest} at-{round(seconds * 1000)}"
+            pieces.append(html.escape(text[done : time.start()]))
+            pieces.append(f'<button class="{classes}" title="Play from here">{html.escape(time[0])}</button>')
+            done = time.end()
+    return "".join(pieces) + html.escape(text[done:])
+
+
+def _keep_item_numbers(state: Any) -> None:
+    """A list that goes 5, 7 shows so. One that repeats its first number is counted up, as its writer expects."""
+    first_numbers = []
+    for token in state.tokens:
+        if token.type == "ordered_list_open":
+            first_numbers.append(token.attrs.get("start", 1))
+        elif token.type == "ordered_list_close":
+            first_numbers.pop()
+        elif token.type == "list_item_open" and token.info and int(token.info) != first_numbers[-1]:
+            token.attrs["value"] = int(token.info)
+
+
+def _footnotes_plugin(parser: MarkdownIt) -> None:
+    """A footnote stays where it was written, under its own label, so one that nothing refers to is not lost."""
+
+    def reference(_: Any, tokens: Sequence[Token], index: int, *unused: Any) -> str:
+        return f'<sup class="footnote-ref">{html.escape(tokens[index].meta["label"])}</sup>'
+
+    def note(_: Any, tokens: Sequence[Token], index: int, *unused: Any) -> str:
+        return f'<div class="footnote"><sup>{html.escape(tokens[index].meta["label"])}</sup><div>'
+
+    parser.use(footnote_plugin, inline=False, move_to_end=False)
+    parser.add_render_rule("footnote_ref", reference)
+    parser.add_render_rule("footnote_reference_open", note)
+    parser.add_render_rule("footnote_reference_close", lambda *_: "</div></div>")
+
+
+def _parser() -> MarkdownIt:
+    options = {"html": False, "breaks": True, "tasklists": True, "alerts": True, "inline_definitions": True}
+    parser = MarkdownIt("js-default", options).disable(["entity", "image"])  # a picture would be an outside request
+    plugins = (
+        code_plugin,
+        emphasis_plugin,
+        links_plugin,
+        maths_plugin,
+        tables_plugin,
+        _footnotes_plugin,
+        growing_plugin,
+    )
+    for plugin in plugins:
+        parser.use(plugin)
+    parser.core.ruler.push("item_numbers", _keep_item_numbers)
+    parser.add_render_rule("text", _text)
+    return parser
+
+
+_PARSER = _parser()

@@ -1,0 +1,57 @@
+"""Tables that lose nothing: GitHub drops the cells that a row has too many, as with `$|x|$` in one of them."""
+
+import re
+
+from markdown_it import MarkdownIt
+from markdown_it.rules_block import StateBlock, table
+from markdown_it.rules_core import StateCore
+from markdown_it.token import Token
+
+_BAR = re.compile(r"(?<!\\)\|")
+_BAR_OR_SPAN = re.compile(r"`[^`]+`|\$[^$\s][^$]*(?<!\s)\$|\\\(.+?\\\)|(?P<bar>(?<!\\)\|)")
+_BREAK = re.compile(r"<br ?/?>", re.IGNORECASE)
+
+
+def _table(state: StateBlock, start: int, end: int, silent: bool) -> bool:
+    first = len(state.tokens)
+    if not table(state, start, end, silent):
+        return False
+    rows: dict[int, list[Token]] = {}
+    for token in state.tokens[first:]:
+        if token.type == "inline" and token.map:
+            token.meta["cell"] = True
+            rows.setdefault(token.map[0], []).append(token)
+    for line, cells in rows.items():
+        row = state.src[state.bMarks[line] + state.tShift[line] : state.eMarks[line]].strip()
+        row = re.sub(r"^\||(?<!\\)\|$", "", row)
+        if len(_BAR.findall(row)) >= len(cells):
+            for cell, content in zip(cells, _split(row, len(cells)), strict=True):
+                cell.content = content.strip().replace("\\|", "|")
+    return True
+
+
+def _split(row: str, count: int) -> list[str]:
+    """A bar inside code or a formula parts no cells, and the last cell takes all that is left."""
+    bars = [match.start() for match in _BAR_OR_SPAN.finditer(row) if match["bar"]][: count - 1]
+    cells = [row[left + 1 : right] for left, right in zip([-1, *bars], [*bars, len(row)], strict=True)]
+    return cells + [""] * (count - len(cells))
+
+
+def _break_lines(state: StateCore) -> None:
+    """`<br>` is the only way to begin a new line in a cell. Elsewhere it stays text, as all HTML does."""
+    for cell in (token for token in state.tokens if token.meta.get("cell")):
+        children = []
+        for child in cell.children or []:
+            if child.type != "text":
+                children.append(child)
+                continue
+            for number, line in enumerate(_BREAK.split(child.content)):
+                if number:
+                    children.append(Token("hardbreak", "br", 0))
+                children.append(child.copy(content=line))
+        cell.children = children
+
+
+def tables_plugin(parser: MarkdownIt) -> None:
+    parser.block.ruler.at("table", _table, {"alt": ["paragraph", "reference"]})
+    parser.core.ruler.push("breaks_in_cells", _break_lines)
