@@ -13,6 +13,23 @@ _DETECTED = (
     "ascii", "utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32",
     "cp1252", "cp1251", "gb18030", "big5", "cp932", "cp949",
 )  # fmt: skip
+USUAL_ENCODINGS = {
+    "windows-1252": "Western European",
+    "windows-1250": "Central European",
+    "windows-1257": "Baltic",
+    "windows-1251": "Cyrillic",
+    "windows-1253": "Greek",
+    "windows-1254": "Turkish",
+    "windows-1255": "Hebrew",
+    "windows-1256": "Arabic",
+    "windows-1258": "Vietnamese",
+    "cp874": "Thai",
+    "gb18030": "Chinese, simplified",
+    "big5": "Chinese, traditional",
+    "cp932": "Japanese",
+    "cp949": "Korean",
+    "mac-roman": "Western European, Mac",
+}
 _NOT_FOR_FILES = ("idna", "punycode", "unicode-escape", "raw-unicode-escape")
 
 

@@ -122,7 +122,8 @@ def test_an_export_imports_again_whole(store, tmp_path):
 def test_an_export_leaves_out_a_missing_file_and_gives_no_way_to_anothers_copy(store, tmp_path):
     said(store, "a", None, "What?", files=[RED, BLUE])
     store.files.remove(RED.digest)
-    assert missing_files(store, chat := store.chat("", "a")) == {RED.digest: "red-top.png"}
+    chat = store.chat("", "a")
+    assert missing_files(store, chat) == {RED.digest: "red-top.png"}
     write_archive(store, chat, tmp_path / "a.zip")
     (turn,) = store.chat("other", read_archive(store, "other", tmp_path / "a.zip")).turns
     assert [file.name for file in turn.files] == ["red-top.png", "blue-up.mp4"]

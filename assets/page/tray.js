@@ -1,11 +1,19 @@
 // A card for each file in the message box. The box holds the files; the value has what the server knows of them.
 const { make, count } = mull;
 let files = [];
-let spans = {};
+let choices = {};
+
+function encodings(path, name, offered) {
+  const options = Object.entries(offered).map(([value, script]) => make("option", { value, textContent: `${script} (${value})` }));
+  const onchange = (event) => mull.tell("encoding", { path, encoding: event.target.value });
+  const list = make("select", { ariaLabel: `Encoding of ${name}`, onchange }, make("option", { value: "", textContent: "Encoding: detected" }), ...options);
+  list.value = choices[path]?.encoding ?? "";
+  return list;
+}
 
 function card({ path, url, orig_name: name }, index) {
   const known = props.value[path] ?? {};
-  const span = spans[path] && `${spans[path].map((time) => time.toFixed(1)).join("–")} s`;
+  const span = choices[path]?.span && `${choices[path].span.map((time) => time.toFixed(1)).join("–")} s`;
   const cost = known.tokens == null ? "" : `${count(known.tokens)} tokens`;
   const remove = () => document.querySelectorAll("#message .delete-button")[index].click();
   const trim = () => mull.tell("trim", { ...known, path, url, name });
@@ -16,6 +24,7 @@ function card({ path, url, orig_name: name }, index) {
       make("span", { textContent: known.error ?? ([span || known.summary, cost].filter(Boolean).join(" · ") || "Reading…") }),
       known.seen && make("span", { textContent: `Seen as ${known.seen}` }),
       ...(known.notes ?? []).map((note) => make("span", { className: "note", textContent: note })),
+      known.encodings && encodings(path, name, known.encodings),
       known.strip && make("button", { className: "trim", textContent: "Trim", ariaLabel: `Trim ${name}`, onclick: trim }),
     ),
     make("button", { className: "remove", textContent: "✕", ariaLabel: `Remove ${name}`, onclick: remove }),
@@ -38,8 +47,8 @@ mull.hear("draft", (now) => {
   if (files.length) trigger("input");
 });
 mull.hear("set-draft", () => trigger("apply"));
-mull.hear("trimmed", (now) => {
-  spans = now;
+mull.hear("chosen", (now) => {
+  choices = now;
   show();
 });
 watch("value", show);

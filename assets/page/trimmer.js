@@ -1,11 +1,16 @@
-// Choose a stretch of a clip. The value has the start and the end for each trimmed upload, and only this script sets it.
+// Choose a stretch of a clip. The value has the user's choice for each upload: a clip's span, or a text's encoding.
 const [sliders, numbers] = ["range", "number"].map((type) => [...element.querySelectorAll(`[type=${type}]`)]);
-let spans = {};
+let choices = {};
 let duration;
 
 function keep(now) {
-  props.value = spans = now;
-  mull.tell("trimmed", spans);
+  props.value = choices = now;
+  mull.tell("chosen", choices);
+}
+
+function choose(path, choice) {
+  keep({ ...choices, [path]: choice });
+  setTimeout(trigger, 0, "input"); // once the value has reached Gradio
 }
 
 function show(span, source) {
@@ -21,19 +26,18 @@ mull.hear("trim", (clip) => {
   part(".frames").replaceChildren(...clip.strip.map((src) => mull.make("img", { src, alt: "" })));
   const video = part("video"); // shown only if this browser can play it
   Object.assign(video, { hidden: true, src: clip.url, onloadeddata: () => (video.hidden = !video.videoWidth) });
-  show(spans[clip.path] ?? [0, duration]);
+  show(choices[clip.path]?.span ?? [0, duration]);
   part("form").onsubmit = () => {
-    const { [clip.path]: _, ...others } = spans;
     const span = numbers.map((input) => input.valueAsNumber);
-    keep(span[0] > 0 || span[1] < duration ? { ...others, [clip.path]: span } : others);
-    setTimeout(trigger, 0, "input"); // once the value has reached Gradio
+    choose(clip.path, span[0] > 0 || span[1] < duration ? { span } : {});
   };
   part("dialog").showModal();
 });
+mull.hear("encoding", ({ path, encoding }) => choose(path, { encoding }));
 mull.hear("set-draft", keep);
 mull.hear("draft", (files) => {
-  const kept = Object.entries(spans).filter(([path]) => files.some((file) => file.path === path));
-  if (kept.length < Object.keys(spans).length) keep(Object.fromEntries(kept));
+  const kept = Object.entries(choices).filter(([path]) => files.some((file) => file.path === path));
+  if (kept.length < Object.keys(choices).length) keep(Object.fromEntries(kept));
 });
 part("form").addEventListener("input", (event) => {
   event.stopPropagation();

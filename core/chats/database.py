@@ -1,4 +1,4 @@
-"""The database's tables, and how a chat is read from them. Migrations are only ever added: a released one is never edited."""
+"""The database's tables, and how a chat is read from them. A migration that is released is never edited."""
 
 import json
 import sqlite3

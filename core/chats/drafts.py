@@ -15,9 +15,13 @@ from core.paths import erase_idle, link_or_copy, replacing, tag_of
 INDEX = "draft.json"
 
 
+class DraftFile(File, frozen=True):
+    encoding: str | None = None  # that the user has named for a text file
+
+
 class Draft(Record, frozen=True):
     text: str = ""
-    files: tuple[File, ...] = ()
+    files: tuple[DraftFile, ...] = ()
 
 
 class Drafts:

@@ -25,7 +25,8 @@ _MATCHING = """
     found (chat, turn) AS (
         SELECT chat, id FROM hits JOIN turns ON id = hit UNION ALL SELECT id, NULL FROM hits JOIN chats ON number = -hit
     )
-    SELECT id, title, updated, turn FROM chats JOIN (SELECT chat, max(turn) AS turn FROM found GROUP BY chat) ON chat = id
+    SELECT id, title, updated, turn
+    FROM chats JOIN (SELECT chat, max(turn) AS turn FROM found GROUP BY chat) ON chat = id
     WHERE owner = ? AND deleted IS NULL ORDER BY updated DESC LIMIT ?
 """
 

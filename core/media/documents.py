@@ -46,6 +46,14 @@ def parts_of(attachment: Attachment) -> list[str | Attachment]:
     ]
 
 
+def in_unicode(attachment: Attachment) -> Attachment:
+    """Returns a text file whose encoding is named as UTF-8, which can be stored without the name."""
+    if not attachment.encoding or contents_of(attachment).kind != "text":
+        return attachment
+    with attachment.open() as file:
+        return Attachment(file.read().decode(attachment.encoding).encode("utf-8-sig"), attachment.name)
+
+
 def question(text: str, attachments: Sequence[Attachment]) -> Message:
     """A user's message, with its files before its text."""
     return Message("user", [*(part for attachment in attachments for part in parts_of(attachment)), text])
@@ -106,7 +114,7 @@ def _from_text(attachment: Attachment) -> Contents:
     notes = []
     guessed = not attachment.encoding and not encoding.lower().startswith("utf")
     if guessed and (word := re.search(r"\w{0,12}[^\0-\x7f]\S{0,12}", text)):
-        notes.append(f"{attachment.name} was read as {encoding}. If “{word[0]}” looks wrong, name its encoding.")
+        notes.append(f"{attachment.name} was read as {encoding}. If “{word[0]}” looks wrong, choose its encoding.")
     parts = [f"File: {attachment.name}\n{fence}\n{text}\n{fence}\n\n"]
     return Contents("text", parts, _counted(text.count("\n") + 1, "line"), notes, encoding=encoding)
 

@@ -63,10 +63,12 @@ def test_without_ids_results_pair_by_order(server):
 
 
 @pytest.mark.parametrize("second", ["oslo", "nowhere"])
-def test_a_result_that_answers_no_open_call_is_refused(server, second):
+def test_a_result_whose_id_finds_no_open_call_takes_the_one_that_is_left(server, second):
     results = [result("Oslo", tool_call_id="oslo"), result("Lima", tool_call_id=second)]
-    response = post(server, messages=[*HELLO, asked("Oslo", "Lima"), *results])
-    assert (response.status_code, response.json()["error"]["param"]) == (400, "messages.3.tool_call_id")
+    found = shown(server, asked("Oslo", "Lima"), *results)
+    clean = shown(server, asked("Oslo", "Lima"), results[0], result("Lima", tool_call_id="lima"))
+    assert found["prompt"] == clean["prompt"]
+    assert found["notes"] == ["messages.3.tool_call_id is that of no open call, so the result pairs by its order."]
 
 
 @pytest.mark.parametrize("name", ["reasoning_content", "reasoning", "reasoning_text", "thinking", "refusal"])

@@ -127,3 +127,19 @@ def test_an_import_spares_a_temporary_chat_and_each_deletion_has_its_time(visit,
         click(chat, "Undo")
         expect(rows).to_have_count(1)
         page.goto("about:blank")
+
+
+def test_a_text_files_encoding_can_be_named_and_is_kept_with_the_draft(visit, loaded, home, tmp_path):
+    (table := tmp_path / "towns.csv").write_bytes("miasto\r\nŁódź\r\n".encode("cp1250"))
+    with served(host_of(loaded)) as address:
+        chat = visit(address)
+        chat.attach(table)
+        expect(chat.thumbnails).to_contain_text("looks wrong")
+        chat.page.get_by_label("Encoding of towns.csv").select_option("windows-1250")
+        expect(chat.thumbnails).not_to_contain_text("looks wrong")
+        eventually(lambda: "windows-1250" in kept_on_disk(home))
+        chat.page.reload()
+        expect(chat.page.get_by_label("Encoding of towns.csv")).to_have_value("windows-1250")
+        chat.ask("Hello")
+        assert "Łódź" in next(home.glob("chats/media/*/original")).read_text("utf-8")
+        chat.page.goto("about:blank")

@@ -1,14 +1,15 @@
 """OpenAI's chat messages, and their translation to ours."""
 
+from collections import defaultdict, deque
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
-from itertools import chain, pairwise
+from itertools import pairwise
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import BaseModel, BeforeValidator, Field, PrivateAttr, model_validator
 
 from core.attachment import Attachment
-from core.errors import RequestError, SettingError
+from core.errors import RequestError
 from core.media.documents import parts_of
 from core.media.timeline import FPS
 from core.media.urls import UrlReader
@@ -148,53 +149,63 @@ def _unknown_fields(sent: Any, read: Any, path: str = "") -> Iterator[str]:
 
 
 def message_notes(messages: Sequence[ChatMessage]) -> list[str]:
-    """A note for each field that the model is not shown."""
+    """A note for each field that the model is not shown, and for each result whose id finds no call."""
     unread = dict.fromkeys((message.role, field) for message in messages for field in message._unread)
-    return [f"{field!a} in a message of role {role} has no effect in Mull." for role, field in unread][:MOST_NOTES]
+    notes = [f"{field!a} in a message of role {role} has no effect in Mull." for role, field in unread]
+    for _, calls, results in _rounds(messages):
+        by_id = _paired_by_id(calls, results)
+        for place, result in results.items():
+            if result.tool_call_id and place not in by_id and any(call.id for call in calls):
+                notes.append(f"messages.{place}.tool_call_id is that of no open call, so the result pairs by its order.")
+    return notes[:MOST_NOTES]
 
 
 def read_messages(messages: Sequence[ChatMessage], urls: UrlReader) -> list[Message]:
     """Templates show no ids, so each assistant's results are put in the order of its calls."""
     read = [message.read(urls, f"messages.{number}") for number, message in enumerate(messages)]
-    turns = [number for number, message in enumerate(messages) if message.role == "assistant"]
-    for turn, end in pairwise([*turns, len(messages)]):
-        if calls := read[turn].tool_calls:
-            places = [number for number in range(turn, end) if messages[number].role == "tool"]
-            answered = _calls_answered(messages[turn].tool_calls or [], {place: messages[place] for place in places})
-            results = [read[place] for place in sorted(places, key=lambda place: answered.get(place, len(calls)))]
-            for place, result in zip(places, results, strict=True):
-                read[place] = result
-            done = set(answered.values())
-            open_last = sorted(range(len(calls)), key=lambda call: call not in done)
-            read[turn] = replace(read[turn], tool_calls=[calls[call] for call in open_last])
+    for turn, calls, results in _rounds(messages):
+        call_of = _paired(calls, results)
+        in_order = [read[place] for place in sorted(results, key=lambda place: call_of.get(place, len(calls)))]
+        for place, result in zip(results, in_order, strict=True):
+            read[place] = result
+        answered = set(call_of.values())
+        open_last = sorted(range(len(calls)), key=lambda call: call not in answered)
+        read[turn] = replace(read[turn], tool_calls=[read[turn].tool_calls[call] for call in open_last])
     return read
 
 
-def _calls_answered(calls: Sequence[ToolCall], results: Mapping[int, ChatMessage]) -> dict[int, int]:
-    """For each result's place among the messages, the number of its call. It goes by id, then name, then order."""
-    answered: dict[int, int] = {}
-    open_calls = dict(enumerate(calls))
-    by_id = any(call.id for call in calls)
-    for place, result in sorted(results.items(), key=lambda item: _vagueness(item[1])):
-        if by_id and result.tool_call_id:
-            number = next((n for n, call in open_calls.items() if str(call.id) == str(result.tool_call_id)), None)
-            if number is None:
-                raise SettingError(
-                    f"messages.{place}.tool_call_id",
-                    "no call of the assistant message before it has this id and awaits a result: "
-                    "send one result for each call, with that call's id.",
-                )
-        else:
-            named = (n for n, call in open_calls.items() if call.function.name in (result.name, result.tool_name))
-            number = next(chain(named, open_calls), None)
-        if number is not None:
-            answered[place] = number
-            del open_calls[number]
-    return answered
+def _rounds(messages: Sequence[ChatMessage]) -> Iterator[tuple[int, list[ToolCall], dict[int, ChatMessage]]]:
+    """Yields the place of each assistant message that has calls, its calls, and the results after it by their places."""
+    turns = [number for number, message in enumerate(messages) if message.role == "assistant"]
+    for turn, end in pairwise([*turns, len(messages)]):
+        if calls := messages[turn].tool_calls:
+            yield turn, calls, {place: messages[place] for place in range(turn, end) if messages[place].role == "tool"}
 
 
-def _vagueness(result: ChatMessage) -> int:
-    """The results that say most about their call get to choose first."""
-    if result.tool_call_id:
-        return 0
-    return 1 if result.name or result.tool_name else 2
+def _paired_by_id(calls: Sequence[ToolCall], results: Mapping[int, ChatMessage]) -> dict[int, int]:
+    """Returns the number of each result's call, by the result's place. Some clients give several calls one id."""
+    waiting = defaultdict[str, deque[int]](deque)
+    for number, call in enumerate(calls):
+        if call.id is not None:
+            waiting[str(call.id)].append(number)
+    call_of = {}
+    for place, result in results.items():
+        if result.tool_call_id is not None and (numbers := waiting[str(result.tool_call_id)]):
+            call_of[place] = numbers.popleft()
+    return call_of
+
+
+def _paired(calls: Sequence[ToolCall], results: Mapping[int, ChatMessage]) -> dict[int, int]:
+    """The same for all results: first by id, then by the function's name, then in order."""
+    call_of = _paired_by_id(calls, results)
+    answered = set(call_of.values())
+    open_calls = {number: call for number, call in enumerate(calls) if number not in answered}
+    for place, result in results.items():
+        name = result.name or result.tool_name
+        if name and place not in call_of:
+            number = next((number for number, call in open_calls.items() if call.function.name == name), None)
+            if number is not None:
+                call_of[place] = number
+                del open_calls[number]
+    unpaired = [place for place in results if place not in call_of]
+    return call_of | dict(zip(unpaired, open_calls, strict=False))

@@ -13,6 +13,7 @@ from core.engine.host import Host
 from core.errors import MullError
 from core.media.documents import contents_of
 from core.media.thumbnails import filmstrip, thumbnail
+from core.text import USUAL_ENCODINGS
 from ui.chat.controls import Controls, Values
 from ui.common.widgets import QUIET, widget
 
@@ -47,8 +48,7 @@ class Draft:
             event.then(self.cards, values, self._tray, **QUIET)
 
     def attachments(self, values: Values) -> list[Attachment]:
-        spans = {file: (float(start), float(end)) for file, (start, end) in values[self._trimmer].items()}
-        return [Attachment(Path(file), Path(file).name, spans.get(file)) for file in values[self.message]["files"]]
+        return [_as_chosen(Path(file), values[self._trimmer].get(file, {})) for file in values[self.message]["files"]]
 
     def cards(self, values: Values) -> dict[str, Any]:
         files = values[self.message]["files"] if values[self.message] else []
@@ -61,6 +61,8 @@ class Draft:
             contents = contents_of(attachment)
             card |= {"kind": contents.kind, "summary": contents.summary, "notes": contents.notes}
             card["picture"] = thumbnail(attachment)
+            if contents.encoding and (attachment.encoding or not contents.encoding.lower().startswith(("utf", "ascii"))):
+                card["encodings"] = USUAL_ENCODINGS
             if contents.kind == "clip":
                 card |= {"duration": contents.duration, "strip": filmstrip(attachment)}
             if model := self._host.status.model:
@@ -70,4 +72,17 @@ class Draft:
                 card["notes"] = [*contents.notes, *cost.notes]
         except MullError as error:
             card["error"] = str(error)
+            if attachment.encoding:
+                card["encodings"] = USUAL_ENCODINGS
         return card
+
+
+def _as_chosen(upload: Path, choice: dict[str, Any]) -> Attachment:
+    """Returns the upload with the stretch or the encoding that the user chose for it."""
+    span = choice.get("span")
+    return Attachment(
+        upload,
+        upload.name,
+        span=(float(span[0]), float(span[1])) if span else None,
+        encoding=str(choice["encoding"]) if choice.get("encoding") else None,
+    )

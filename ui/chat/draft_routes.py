@@ -4,12 +4,12 @@ import re
 from pathlib import Path
 from typing import Any
 
-from pydantic import BaseModel
+from pydantic import BaseModel, Field
 from starlette.routing import Mount
 
 from core.attachment import Span
-from core.chats.drafts import Draft, Drafts
-from core.chats.records import DIGEST, File
+from core.chats.drafts import Draft, DraftFile, Drafts
+from core.chats.records import DIGEST
 from core.errors import RequestError
 from core.paths import link_or_copy
 from ui.common.service import Owner, service
@@ -19,6 +19,7 @@ from ui.common.uploads import discard_upload, is_upload_of, new_upload_folder
 class Upload(BaseModel):
     path: str
     span: Span | None = None
+    encoding: str | None = Field(default=None, max_length=40)
 
 
 class Unsent(BaseModel):
@@ -39,7 +40,7 @@ def draft_routes(drafts: Drafts) -> Mount:
             digest = path.parent.name
             if not re.fullmatch(DIGEST, digest) or path.name == ".." or "\0" in upload.path:
                 raise RequestError("An attached file is not one of your uploads: remove it, and attach it again.")
-            files.append(File(name=path.name, digest=digest, span=upload.span))
+            files.append(DraftFile(name=path.name, digest=digest, span=upload.span, encoding=upload.encoding))
             if is_upload_of(owner, upload.path):
                 sources[digest] = path
         text = unsent.text.encode(errors="replace").decode()  # a browser can send half of a character
@@ -57,7 +58,8 @@ def draft_routes(drafts: Drafts) -> Mount:
                 upload = new_upload_folder(owner) / file.digest / file.name
                 upload.parent.mkdir(parents=True)
                 link_or_copy(kept, upload)
-                files.append({"path": str(upload), "orig_name": file.name, "span": file.span})
+                choice = {"span": file.span, "encoding": file.encoding}
+                files.append({"path": str(upload), "orig_name": file.name, "choice": choice})
         return {"text": draft.text, "files": files}
 
     return Mount("/page/drafts", app)

@@ -20,7 +20,7 @@ from core.attachment import Attachment
 from core.chats.archive import read_archive
 from core.engine.host import Host
 from core.errors import MullError, memory_explained
-from core.media.documents import contents_of
+from core.media.documents import contents_of, in_unicode
 from ui.chat.controls import Controls, Values
 from ui.chat.desk import UNDO_SECONDS, Desk, Visit
 from ui.chat.draft import Draft
@@ -162,8 +162,8 @@ class ChatTab:
             self._rejoin(values)
             attachments = self.draft.attachments(values)
             branches = self.desk.has_gone_on(visit)
-            with _taking(attachments):
-                self.desk.ask(visit, partial(self.controls.request, values), draft["text"], attachments)
+            with _taking(attachments) as files:
+                self.desk.ask(visit, partial(self.controls.request, values), draft["text"], files)
             self.desk.drafts.erase(visit.owner, visit.chat)
             visit.sent = {"id": uuid.uuid4().hex, "text": draft["text"], "paths": draft["files"]}
             if branches:
@@ -272,7 +272,7 @@ def _taking(uploads: Sequence[Attachment]) -> Iterator[Sequence[Attachment]]:
     """Refuses a wrong file, even while there is no model. Once a chat has the uploads, they are erased."""
     for upload in uploads:
         contents_of(upload)
-    yield uploads
+    yield [in_unicode(upload) for upload in uploads]
     for upload in uploads:
         assert isinstance(upload.source, Path)
         discard_upload(upload.source)

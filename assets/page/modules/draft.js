@@ -1,7 +1,8 @@
 // The message box holds a draft for each chat, which the server keeps. Only this module empties or fills the box, and
 // it takes out no more than the server has confirmed, so what is typed or attached meanwhile stays.
 
-/** @typedef {{ path: string, orig_name: string, span?: [number, number] | null }} Upload */
+/** @typedef {{ span?: [number, number] | null, encoding?: string | null }} Choice */
+/** @typedef {{ path: string, orig_name: string, choice?: Choice }} Upload */
 /** @typedef {{ id: string, text: string, paths: string[] }} Sent */
 /** @typedef {{ open: string | null, temporary: boolean, openings: number, sent: Sent | null }} Chats */
 
@@ -11,8 +12,8 @@ const box = () => /** @type {HTMLTextAreaElement} */ (document.querySelector("#m
 
 /** @type {Upload[]} */
 let files = [];
-/** @type {Record<string, [number, number]>} */
-let spans = {};
+/** @type {Record<string, Choice>} */
+let choices = {};
 /** Whose draft the box holds. It is "" in a temporary chat, and until the kept draft has been fetched. */
 let key = "";
 /** What the server is known to hold under that key. */
@@ -56,21 +57,21 @@ function setText(text) {
 /** @param {Upload[]} uploads */
 function setFiles(uploads) {
   if (!uploads.length && !files.length) return;
-  const restored = Object.fromEntries(uploads.flatMap(({ path, span }) => (span ? [[path, span]] : [])));
+  const restored = Object.fromEntries(uploads.flatMap(({ path, choice }) => (choice ? [[path, choice]] : [])));
   files = uploads.map(({ path, orig_name }) => ({
     path,
     orig_name,
     url: `gradio_api/file=${encodeURIComponent(path)}`,
     meta: { _type: "gradio.FileData" },
   }));
-  mull.tell("set-draft", { ...spans, ...restored });
+  mull.tell("set-draft", { ...choices, ...restored });
 }
 
 /** Gradio calls this for the box's new value, after "set-draft". */
 mull.nextDraft = () => ({ text: box().value, files });
 
 function draft() {
-  return { text: box().value, files: files.map(({ path }) => ({ path, span: spans[path] })) };
+  return { text: box().value, files: files.map(({ path }) => ({ path, ...choices[path] })) };
 }
 
 async function save() {
@@ -130,8 +131,8 @@ mull.follow("draft", (/** @type {Upload[]} */ now) => {
   files = now;
   saveSoon();
 });
-mull.hear("trimmed", (now) => {
-  spans = now;
+mull.hear("chosen", (now) => {
+  choices = now;
   saveSoon();
 });
 mull.hear("connection", (problem) => {
