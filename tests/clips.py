@@ -20,9 +20,7 @@ def number_of(pixels):
     return int((bits << np.arange(BITS)).sum())
 
 
-def write_clip(
-    path, count=None, *, rate=30, times=None, end=None, codec="libx264", size=(64, 32), sound=0, **options
-):
+def write_clip(path, count=None, *, rate=30, times=None, end=None, codec="libx264", size=(64, 32), sound=0, **options):
     """`times` are in seconds, and the last frame is held until `end`. `sound` is True, or a length in seconds."""
     with av.open(str(path), "w", options=options) as container:
         stream = container.add_stream(

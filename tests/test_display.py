@@ -147,7 +147,9 @@ def test_pixels_that_are_not_square(tmp_path, name):
 
 
 def test_the_containers_shape_overrules_the_codecs_and_comes_before_the_turn(tmp_path):
-    ffmpeg("-i", written(tmp_path / "a.mp4", "-vf scale=64:64,setsar=1 -crf 1"), "-c copy -aspect 2", tmp_path / "b.mp4")
+    ffmpeg(
+        "-i", written(tmp_path / "a.mp4", "-vf scale=64:64,setsar=1 -crf 1"), "-c copy -aspect 2", tmp_path / "b.mp4"
+    )
     path = copied(tmp_path / "b.mp4", tmp_path / "c.mp4", degrees=90)
     assert np.abs(patches(seen(path)) - np.rot90(COLOURS)).max() <= 4
 

@@ -113,7 +113,9 @@ def _light(signal: np.ndarray, curve: Curve) -> np.ndarray:
             share = ((power - 0.8359375).clip(min=0) / (18.8515625 - 18.6875 * power)) ** (1 / 0.1593017578125)
             return share * 10_000 / WHITE_NITS
         case "hlg":
-            return np.where(signal <= 0.5, signal**2 / 3, (np.exp((signal - 0.55991073) / 0.17883277) + 0.28466892) / 12)
+            return np.where(
+                signal <= 0.5, signal**2 / 3, (np.exp((signal - 0.55991073) / 0.17883277) + 0.28466892) / 12
+            )
         case gamma:
             return signal**gamma
 

@@ -5,7 +5,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from core.media.urls import UrlReader
-from tests.api.calling import HELLO, answer, encoded, post
+from tests.api.calling import HELLO, answer, encoded
 from ui.api.chat_request import ChatRequest
 from ui.api.messages import read_messages
 
@@ -68,7 +68,7 @@ def test_a_result_whose_id_finds_no_open_call_takes_the_one_that_is_left(server,
     found = shown(server, asked("Oslo", "Lima"), *results)
     clean = shown(server, asked("Oslo", "Lima"), results[0], result("Lima", tool_call_id="lima"))
     assert found["prompt"] == clean["prompt"]
-    assert found["notes"] == ["messages.3.tool_call_id is that of no open call, so the result pairs by its order."]
+    assert found["notes"] == ["messages.3.tool_call_id is that of no open call, so the result pairs by order."]
 
 
 @pytest.mark.parametrize("name", ["reasoning_content", "reasoning", "reasoning_text", "thinking", "refusal"])

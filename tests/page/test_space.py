@@ -59,9 +59,7 @@ def test_the_staged_files_run_on_a_lent_gpu(visit, staged, python, tmp_path):
     clean |= {"PATH": os.defpath, "ZEROGPU_PROC_SELF_CGROUP_PATH": str(tmp_path / "cgroup")}
     with (
         http_server(Scheduler) as scheduler,
-        running(
-            [python, "-c", WITHOUT_A_GPU], clean, staged, **SPACE, SPACES_ZERO_DEVICE_API_URL=scheduler
-        ) as space,
+        running([python, "-c", WITHOUT_A_GPU], clean, staged, **SPACE, SPACES_ZERO_DEVICE_API_URL=scheduler) as space,
     ):
         chat = visit(space.address)
         expect(chat.page.locator("#chats .who")).to_contain_text("Only this browser sees")

@@ -20,7 +20,7 @@ from tests.toy import Q8_0, TOY
 
 
 class SpacesHub(Handler):
-    """For an account that may have Spaces only on the hardware in `free`. `space` has the hardware of one that exists."""
+    """The account may have Spaces only on the hardware in `free`. `space` has the hardware of one that exists."""
 
     free = (None, "zero-a10g")
 

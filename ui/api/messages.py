@@ -156,7 +156,9 @@ def message_notes(messages: Sequence[ChatMessage]) -> list[str]:
         by_id = _paired_by_id(calls, results)
         for place, result in results.items():
             if result.tool_call_id and place not in by_id and any(call.id for call in calls):
-                notes.append(f"messages.{place}.tool_call_id is that of no open call, so the result pairs by its order.")
+                notes.append(
+                    f"messages.{place}.tool_call_id is that of no open call, so the result pairs by order."
+                )
     return notes[:MOST_NOTES]
 
 
@@ -175,7 +177,7 @@ def read_messages(messages: Sequence[ChatMessage], urls: UrlReader) -> list[Mess
 
 
 def _rounds(messages: Sequence[ChatMessage]) -> Iterator[tuple[int, list[ToolCall], dict[int, ChatMessage]]]:
-    """Yields the place of each assistant message that has calls, its calls, and the results after it by their places."""
+    """Yields the place of each assistant message that has calls, its calls, and its results by their places."""
     turns = [number for number, message in enumerate(messages) if message.role == "assistant"]
     for turn, end in pairwise([*turns, len(messages)]):
         if calls := messages[turn].tool_calls:

@@ -27,7 +27,7 @@ from ui.api.wire import Json, Many, respond
 
 DEFAULT_NEW_TOKENS, SECONDS_BETWEEN_CHUNKS = 1000, 0.1
 _PLACEHOLDER = re.compile(r"<\|vision_start\|><\|(?:image|video)_pad\|><\|vision_end\|>")
-_CHAT = TypeAdapter(Annotated[Many[ChatMessage], Field(min_length=1)])
+_CHAT: TypeAdapter[list[ChatMessage]] = TypeAdapter(Annotated[Many[ChatMessage], Field(min_length=1)])
 Prompt = str | Many[ChatMessage]
 
 

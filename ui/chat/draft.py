@@ -61,7 +61,9 @@ class Draft:
             contents = contents_of(attachment)
             card |= {"kind": contents.kind, "summary": contents.summary, "notes": contents.notes}
             card["picture"] = thumbnail(attachment)
-            if contents.encoding and (attachment.encoding or not contents.encoding.lower().startswith(("utf", "ascii"))):
+            if contents.encoding and (
+                attachment.encoding or not contents.encoding.lower().startswith(("utf", "ascii"))
+            ):
                 card["encodings"] = USUAL_ENCODINGS
             if contents.kind == "clip":
                 card |= {"duration": contents.duration, "strip": filmstrip(attachment)}

@@ -47,7 +47,7 @@ def _highlighted(code: str, language: str) -> str:
         return html.escape(code)
     pieces = []
     for kind, text in tokens:
-        name = next((name for parent, name in _CLASSES.items() if kind in parent), None)
+        name = next((name for parent, name in _CLASSES.items() if kinds.is_token_subtype(kind, parent)), None)
         pieces.append(f'<span class="code-{name}">{html.escape(text)}</span>' if name else html.escape(text))
     return "".join(pieces)
 
