@@ -52,7 +52,7 @@ def is_green(pixels, within=3):
     ids=lambda value: value if isinstance(value, str) else "",
 )
 def test_a_profile_is_applied(kind, mode, profile, space):
-    data = saved(PATCHES.convert(mode), kind, icc_profile=profile)
+    data = saved(PATCHES.convert(mode, dither=Image.Dither.NONE), kind, icc_profile=profile)
     stored = Image.open(io.BytesIO(data))
     expected = managed(stored, profile, space)
     assert np.abs(expected - np.array(stored.convert("RGB"), int)).max() > 20
@@ -68,12 +68,12 @@ def test_a_deep_grey_has_its_profile_too():
     )
 
 
-@pytest.mark.parametrize("kind", ["PNG", "WEBP", "AVIF"])
+@pytest.mark.parametrize("kind", ["PNG", "WEBP"])  # Pillow crashes as it writes such an AVIF
 def test_an_animation_has_its_profile_and_its_orientation(kind):
     exif = Image.Exif()
     exif[0x0112] = 6
     frames = [PATCHES.crop((0, top, 64, top + 32)) for top in (0, 32)]
-    options = {"icc_profile": P3, "exif": exif, "lossless": True, "quality": 99, "subsampling": "4:4:4", "speed": 9}
+    options = {"icc_profile": P3, "exif": exif, "lossless": True}
     data = saved(frames[0], kind, save_all=True, append_images=frames[1:], duration=100, **options)
     clip = open_media(Attachment(data, "a"))
     for frame, (_, pixels) in zip(frames, clip.frames([0, 1], clip.size), strict=True):

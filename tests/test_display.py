@@ -82,7 +82,8 @@ def copied(source, target, *, degrees=None, **flips):
 
 def tagged(path, matrix="bt709", levels="tv", primaries="bt709", transfer="iec61966-2-1", layout="yuv420p10le"):
     tags = f"-colorspace {matrix} -color_range {levels} -color_primaries {primaries} -color_trc {transfer}"
-    convert = f"format=gbrp,{FROM_CHART}:m={matrix}:r={levels}:p={primaries}:t={transfer},format={layout}"
+    code = 7 if matrix == "smpte240m" else matrix  # older versions of zscale misspell its name
+    convert = f"format=gbrp,{FROM_CHART}:m={code}:r={levels}:p={primaries}:t={transfer},format={layout}"
     return written(path, f"-vf {convert} {tags} -crf 1")
 
 
@@ -101,7 +102,7 @@ def test_matrix_and_range(tmp_path, matrix, levels, layout):
 def test_primaries_and_transfer(tmp_path, primaries, transfer):
     path = tagged(tmp_path / "a.mp4", primaries=primaries, transfer=transfer)
     curve = "bt709" if transfer.startswith("bt") else "iec61966-2-1"
-    difference = np.abs(patches(seen(path)) - patches(played(path, f"zscale=p=bt709:t={curve},format=gbrp")))
+    difference = np.abs(patches(seen(path)) - patches(played(path, f"zscale=p=bt709:t={curve}:agamma=0,format=gbrp")))
     assert difference.mean() < 2.5 and difference.max() <= 12
 
 
@@ -147,10 +148,8 @@ def test_pixels_that_are_not_square(tmp_path, name):
 
 
 def test_the_containers_shape_overrules_the_codecs_and_comes_before_the_turn(tmp_path):
-    ffmpeg(
-        "-i", written(tmp_path / "a.mp4", "-vf scale=64:64,setsar=1 -crf 1"), "-c copy -aspect 2", tmp_path / "b.mp4"
-    )
-    path = copied(tmp_path / "b.mp4", tmp_path / "c.mp4", degrees=90)
+    turned = copied(written(tmp_path / "a.mp4", "-vf scale=64:64,setsar=1 -crf 1"), tmp_path / "b.mp4", degrees=90)
+    ffmpeg("-i", turned, "-c copy -aspect 2", path := tmp_path / "c.mp4")
     assert np.abs(patches(seen(path)) - np.rot90(COLOURS)).max() <= 4
 
 

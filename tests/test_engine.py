@@ -5,7 +5,7 @@ from contextlib import closing
 from dataclasses import replace
 
 import pytest
-from core.models.layers.batch import State
+from core.models.layers.state import State
 
 import core
 from core import Message, MullError, Progress, Request, RequestError, Sampling, Stopping, Thinking

@@ -24,7 +24,7 @@ def on_the_cpu(model):
     while pending:
         item, holder = pending.pop()
         if isinstance(item, torch.Tensor):
-            found |= {holder} if item.device.type != "cuda" else set()
+            found |= {holder} if item.numel() and item.device.type != "cuda" else set()
         elif id(item) not in seen and not isinstance(item, type | type(sys)):
             seen.add(id(item))
             holder = type(item).__name__ if type(item).__module__.startswith("core.") else holder

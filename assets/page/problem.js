@@ -1,7 +1,12 @@
 // Why the last message was not sent.
-watch("value", () => (element.querySelector("p").textContent = props.value));
+const show = () => (element.querySelector("p").textContent = props.value);
+watch("value", show);
 // It goes when the user does something about it.
-const forget = ({ isTrusted }) => isTrusted && props.value && (props.value = "");
+function forget({ isTrusted }) {
+  if (!isTrusted || !props.value) return;
+  props.value = "";
+  show();
+}
 mull.listen("input", (event) => event.target.closest("#composer, #settings") && forget(event));
 mull.listen("click", (event) => event.target.closest("#tray .remove") && forget(event));
 mull.hear("unsaved", (reason) => {

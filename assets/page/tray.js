@@ -46,7 +46,7 @@ mull.hear("draft", (now) => {
   show();
   if (files.length) trigger("input");
 });
-mull.hear("set-draft", () => trigger("apply"));
+mull.follow("set-draft", () => trigger("apply"));
 mull.hear("chosen", (now) => {
   choices = now;
   show();

@@ -34,11 +34,7 @@ mull.hear("trim", (clip) => {
   part("dialog").showModal();
 });
 mull.hear("encoding", ({ path, encoding }) => choose(path, { encoding }));
-mull.hear("set-draft", keep);
-mull.hear("draft", (files) => {
-  const kept = Object.entries(choices).filter(([path]) => files.some((file) => file.path === path));
-  if (kept.length < Object.keys(choices).length) keep(Object.fromEntries(kept));
-});
+mull.follow("set-draft", keep);
 part("form").addEventListener("input", (event) => {
   event.stopPropagation();
   const inputs = event.target.type === "range" ? sliders : numbers;

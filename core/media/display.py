@@ -12,6 +12,7 @@ import av
 import numpy as np
 from av.filter import Graph
 from av.sidedata.sidedata import Type
+from av.video.reformatter import Interpolation
 from av.video.stream import VideoStream
 from PIL import Image, ImageOps
 
@@ -26,6 +27,8 @@ class Margins(NamedTuple):
     bottom: int = 0
 
 
+# The scaler's quick way rounds down, which shows with HDR's curves and with linear light.
+_EXACT = Interpolation.BILINEAR | Interpolation.ACCURATE_RND | Interpolation.FULL_CHR_H_INT
 _CROP_ELEMENTS = (b"\x54\xcc", b"\x54\xbb", b"\x54\xdd", b"\x54\xaa")  # Matroska's, in the order of `Margins`
 
 
@@ -132,7 +135,7 @@ def _image(frame: av.VideoFrame) -> Image.Image:
     transparent = frame.format.has_palette or any(component.is_alpha for component in frame.format.components)
     layout = "rgba" if transparent else "rgb24"
     try:
-        pixels = frame.to_ndarray(format=layout)
+        pixels = frame.to_ndarray(format=layout, interpolation=_EXACT if _tags(frame).curve in ("pq", "hlg", 1.0) else None)
     except (av.FFmpegError, OSError):  # a rare matrix that the scaler lacks: the shapes are right, if not the colours
         pixels = frame.to_ndarray(format=layout, src_colorspace="ITU709")
     if transparent and not pixels[..., 3].any():  # screen recorders leave the fourth channel empty

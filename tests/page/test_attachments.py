@@ -45,7 +45,7 @@ def test_a_bad_file_loses_neither_the_draft_nor_the_chat(chat, tmp_path):
     chat.thumbnails.get_by_label("Remove").click()
     chat.box.press("Enter")
     expect(chat.answer).to_have_text("It is 5.")
-    expect(chat.page.locator("#problem p")).to_be_hidden()
+    expect(chat.page.locator("#problem [role=alert]")).to_be_hidden()
 
 
 def test_a_message_waits_for_its_upload(chat):

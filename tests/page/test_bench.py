@@ -175,6 +175,7 @@ def test_a_suite_is_dropped_edited_run_and_reported(chat, tmp_path):
     bench.run()
     expect(bench.output.locator(".verdict")).to_have_text(["Fail", "Pass"])
     expect(bench.output.locator(".scores")).to_contain_text(re.compile(r"50% 1 of 2 pass\s+95% interval 9% to 91%"))
+    page.get_by_text("2 cases").click()
     page.get_by_label("Expected of case 2").fill("bottom")
     bench.drop(shutil.copy(MEDIA / "black-bottom.webp", tmp_path / "red-top.png"))
     expect(page.get_by_label("File of case 3")).to_have_value("red-top (2).png")

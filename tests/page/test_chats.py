@@ -119,7 +119,7 @@ def test_a_temporary_chat_leaves_nothing(visit, own_home, tmp_path_factory):
 
 def test_a_temporary_reply_does_not_outlive_its_page(visit, loaded, script):
     script.say(f"a</think>{FOREVER}", pause=0.02)
-    with served(host := host_of(replace(loaded, model=script))) as address:
+    with served(host := host_of(replace(loaded, model=script, identity="scripted"))) as address:
         chat = visit(f"{address}?temporary=1")
         chat.send("Hello")
         expect(chat.answer).to_contain_text("hmm")
@@ -171,6 +171,9 @@ def test_an_edit_or_a_retry_makes_a_branch_that_search_finds(visit, own_home):
     expect(counts).to_have_text(["1 / 2", "2 / 2"])
     chat.page.get_by_role("button", name="Retry").first.click()
     expect(counts).to_have_text(["3 / 3"])
+    expect(chat.end).to_be_visible()
+    chat.page.get_by_label("Search chats").fill("your Eve")
+    expect(chat.page.locator("#chats .row")).to_have_count(0)
     chat.page.get_by_label("Search chats").fill("your Ben")
     expect(chat.page.locator("#chats .row")).to_have_count(1)
     chat.page.locator("#chats .row a").click()
@@ -254,7 +257,7 @@ from tests.conftest import ModelSettings, ScriptedModel, ServerSettings, host_of
 from ui.server import serving
 os.environ["MULL_HOME"], loaded = sys.argv[1], load_model("demo", ModelSettings())
 (script := ScriptedModel(loaded.prompts.tokenizer)).say("a</think>∞", pause=0.02)
-with serving(host_of(replace(loaded, model=script)), ServerSettings(port=sys.argv[2], no_browser=True)) as address:
+with serving(host_of(replace(loaded, model=script, identity="scripted")), ServerSettings(port=sys.argv[2], no_browser=True)) as address:
     print(address, flush=True)
     time.sleep(120)
 """

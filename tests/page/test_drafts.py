@@ -54,7 +54,7 @@ def test_each_chat_has_its_draft_through_a_restart_but_a_temporary_one_has_none(
 
 def test_what_is_added_during_a_send_or_an_edit_is_kept(visit, loaded, script, home):
     script.say("a</think>b")
-    with served(host_of(replace(loaded, model=script, context=600))) as address:
+    with served(host_of(replace(loaded, model=script, identity="scripted", context=600))) as address:
         chat, held = visit(address), []
         page, dialog = chat.page, chat.page.locator("#chats dialog")
         chat.attach(MEDIA / "red-top.png")

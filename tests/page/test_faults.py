@@ -20,7 +20,7 @@ from core.settings import ModelSettings
 from tests.scripted import FOREVER, ScriptedModel
 loaded = loading.load_model("demo", ModelSettings())
 (script := ScriptedModel(loaded.prompts.tokenizer)).say(f"a</think>{FOREVER}", pause=0.02)
-loading.load_model = lambda *_: dataclasses.replace(loaded, model=script)
+loading.load_model = lambda *_: dataclasses.replace(loaded, model=script, identity="scripted")
 signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job ignores it
 app.main()
 """

@@ -31,7 +31,7 @@ def test_each_level_of_thinking_has_its_budget(scripted, script):
 
 
 def test_a_full_context_loses_its_oldest_turns_in_one_large_step(visit, loaded, script):
-    with served(host_of(replace(loaded, model=script, context=1000))) as address:
+    with served(host_of(replace(loaded, model=script, identity="scripted", context=1000))) as address:
         chat, firsts = visit(address), []
         meter = chat.page.get_by_role("meter")
         for number in range(9):
@@ -74,7 +74,7 @@ def test_settings_and_named_prompts_outlive_the_server(visit, loaded, script):
         eventually(
             lambda: read_preferences().people[""].settings == {"system": "Be.", "temperature": 1, "think": "Off"}
         )
-    with served(host_of(replace(loaded, model=script))) as address:
+    with served(host_of(replace(loaded, model=script, identity="scripted"))) as address:
         page.goto(address)
         expect(page.get_by_role("radio", name="Off")).to_be_checked()
         page.get_by_role("button", name="Settings").click()

@@ -84,4 +84,4 @@ def test_a_folder_is_added_and_a_failed_load_leaves_a_working_app(tab, tmp_path)
     expect(page.locator("#header .model")).to_have_text("good · CPU")
     expect(page.locator("#header .banner")).to_be_hidden()
     press(chat, f"Remove {tmp_path / 'my models'}")
-    expect(page.locator(".found b")).to_have_text(["demo"])
+    expect(page.locator(".found b")).to_have_text(["good", "demo"])  # the model in use keeps its row

@@ -38,7 +38,7 @@ def test_markdown_code_and_maths_render(scripted, script):
         ["a<b", "c>d", "e_1 < f_1", r"\begin{matrix}1&2\end{matrix}"]
     )
     expect(scripted.answer.locator("td").first).to_have_text("<i>")
-    scripted.answer.get_by_label("Copy code").last.click()
+    scripted.answer.get_by_title("Copy code").last.click()
     assert scripted.page.evaluate("navigator.clipboard.readText()") == code.removesuffix("\n")
 
 

@@ -164,7 +164,7 @@ def test_while_the_server_is_down_the_page_says_so_and_loses_nothing(visit, load
 
 def test_a_visitor_sees_their_place_their_share_and_their_chat_expire(visit, loaded, script):
     script.say(f"a</think>{FOREVER}", pause=0.03)
-    host = host_of(replace(loaded, model=script))
+    host = host_of(replace(loaded, model=script, identity="scripted"))
     with served(host, public=True, public_replies=1, public_minutes=0.15) as address:
         chat = visit(address)
         others = [host.engine.stream(asking("Hello", owner=f"{number}/")) for number in range(MAX_RUNNING + 1)]

@@ -203,7 +203,7 @@ def test_ollama_and_lm_studio_switch_thinking_by_its_effort(server, facts):
 
 def test_ollamas_small_context_is_told_of():
     with behind(ollama()) as host:
-        assert "OLLAMA_CONTEXT_LENGTH" in host.status.notices[0]
+        assert "OLLAMA_CONTEXT_LENGTH" in host.status.notices[-1]
         assert "drops its start" in host.engine.stream(asking("Hello " * 3000)).result().finished.notes[0]
 
 

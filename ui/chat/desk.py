@@ -44,6 +44,7 @@ class Visit:
     openings: int = 0  # counts the times that the user went to another chat
     outcomes: dict[str, str] = field(default_factory=dict)  # of the latest actions, by ticket: a problem, or ""
     sent: dict[str, Any] | None = None  # the latest message that was taken, which the page takes out of its box
+    system_prompt: str | None = None  # as the page last loaded or saved it
     replaced_prompt: tuple[str, str] | None = None  # the name and the text that Undo would bring back
 
     @cached_property
@@ -181,9 +182,9 @@ class Desk:
 
     def reveal(self, visit: Visit, turn: int) -> None:
         """Shows a branch that has this turn, unless that would stop a reply."""
-        chat = self.chat(visit)
-        if chat and not self.replies.of(chat.id) and all(shown.id != turn for shown in chat.branch):
-            self.store(visit).show(chat, turn)
+        chat, live = self.chat(visit), self.replies.of(visit.chat)
+        if chat and not (live and live.busy) and all(shown.id != turn for shown in chat.branch):
+            self.show(visit, turn)
 
     def draw_on(self, visit: Visit, turn: int, picture: int) -> None:
         """Has a reply's boxes drawn on another of the branch's pictures."""

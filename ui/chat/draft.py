@@ -38,8 +38,10 @@ class Draft:
 
     def connect(self, model_changes: Sequence[Dependency]) -> None:
         controls = self._controls
-        self.message.change(None, self.message, js="(draft) => void mull.tell('draft', draft?.files ?? [])", **QUIET)
-        self._tray.apply(None, None, self.message, js="() => mull.nextDraft()", trigger_mode="multiple", **QUIET)
+        tell_files = "(draft) => void mull.tell('draft', draft?.files ?? [])"
+        self.message.change(None, self.message, js=tell_files, **QUIET)
+        filled = self._tray.apply(None, None, self.message, js="() => mull.nextDraft()", trigger_mode="multiple", **QUIET)
+        filled.then(None, self.message, js=tell_files, **QUIET)  # Gradio drops a change that closely follows another
         budgets: Any = [controls.detail, controls.sliders["picture_tokens"], controls.sliders["video_tokens"]]
         values: Any = self.inputs | controls.inputs
         triggers = [self._tray.input, self._trimmer.input, *(own.change for own in budgets)]

@@ -40,10 +40,9 @@ class Panel:
         controls.think.input(self.show_defaults, values, shown, **latest)
         editable: dict[str, Any] = controls.editable
         for name, control in editable.items():
-            triggers = [control.input]
-            if name in controls.sliders:
-                triggers.append(control.release)  # which also follows the clamping of a typed number
-            gr.on(triggers, partial(self.remember, [name]), values, **latest)
+            if control is not controls.system:
+                control.input(partial(self.remember, [name]), values, **latest)
+        controls.system.change(self.remember_system, values, **latest)  # a text box's `input` misses some edits
         numbers = [*controls.sliders, "budget", "seed"]
         controls.reset.click(self.reset, values, shown, **QUIET).then(partial(self.remember, numbers), values, **QUIET)
         controls.prompts.select(self.use_prompts, values, shown, **QUIET)
@@ -60,6 +59,7 @@ class Panel:
 
     def restore(self, visit: Visit) -> Updates:
         person = self._person(visit.owner)
+        visit.system_prompt = person.settings.get("system", "")
         return self.controls.restoring(person.settings) | {self.controls.prompts: {"names": sorted(person.prompts)}}
 
     def remember(self, names: Sequence[str], values: Values) -> None:
@@ -76,6 +76,13 @@ class Panel:
                         person.settings.pop(name, None)
         except MullError as error:
             gr.Warning(html.escape(f"This setting holds only until you reload. {error}"))
+
+    def remember_system(self, values: Values) -> None:
+        """The box changes as the page loads too, and that must not undo what another window has saved since."""
+        visit, text = values[self.visit], values[self.controls.system]
+        if text != visit.system_prompt:
+            visit.system_prompt = text
+            self.remember(["system"], values)
 
     def show_defaults(self, values: Values) -> Updates:
         return self.controls.showing(self.host.status.model, values)

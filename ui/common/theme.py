@@ -21,7 +21,7 @@ _STYLES = (
     "bench",
 )
 _SCRIPTS = ("common.js", "composer.js", "transcript.js")
-_MODULES = ("connection.js", "draft.js")
+_MODULES = ("connection.js", "draft.js", "sliders.js")
 
 
 def appearance() -> dict[str, Any]:

@@ -14,6 +14,8 @@ const box = () => /** @type {HTMLTextAreaElement} */ (document.querySelector("#m
 let files = [];
 /** @type {Record<string, Choice>} */
 let choices = {};
+/** Whether Gradio has yet to take `files`. Until then, it reports the old ones. */
+let boxIsBehind = false;
 /** Whose draft the box holds. It is "" in a temporary chat, and until the kept draft has been fetched. */
 let key = "";
 /** What the server is known to hold under that key. */
@@ -64,11 +66,15 @@ function setFiles(uploads) {
     url: `gradio_api/file=${encodeURIComponent(path)}`,
     meta: { _type: "gradio.FileData" },
   }));
+  boxIsBehind = true;
   mull.tell("set-draft", { ...choices, ...restored });
 }
 
 /** Gradio calls this for the box's new value, after "set-draft". */
-mull.nextDraft = () => ({ text: box().value, files });
+mull.nextDraft = () => {
+  boxIsBehind = false;
+  return { text: box().value, files };
+};
 
 function draft() {
   return { text: box().value, files: files.map(({ path }) => ({ path, ...choices[path] })) };
@@ -128,7 +134,7 @@ mull.follow("chats", (/** @type {Chats} */ now) => {
   inTurn(followChat);
 });
 mull.follow("draft", (/** @type {Upload[]} */ now) => {
-  files = now;
+  if (!boxIsBehind) files = now;
   saveSoon();
 });
 mull.hear("chosen", (now) => {

@@ -15,7 +15,7 @@ from pygments.util import ClassNotFound
 from ui.common.markdown.maths import formula
 
 MOST_HIGHLIGHTED = 20_000  # characters; longer code is shown plain
-_COPY = '<button class="copy-code" aria-label="Copy code">Copy</button>'
+_COPY = '<button class="copy-code" title="Copy code">Copy</button>'
 _CLASSES = {
     kinds.Comment: "comment",
     kinds.Keyword: "keyword",
