@@ -42,7 +42,8 @@ from ui.common.uploads import UPLOAD_ROUTE, expire_uploads
 from ui.models.routes import model_routes
 from ui.shell import build_page
 
-QUEUE_POLL_SECONDS = 0.025
+QUEUE_POLL_SECONDS = 0.05
+PROGRESS_POLL_SECONDS = 1  # no event of the page reports progress through Gradio
 MOST_EVENTS = 1000  # of all pages, waiting at once; on ZeroGPU, Gradio's own default is 1
 PUBLIC_PAGES = 1000  # whose state is held; an older one rejoins its chat with its next event
 
@@ -117,7 +118,8 @@ def check_server(settings: ServerSettings) -> None:
 
 def _poll_less_often(blocks: gradio.Blocks) -> None:
     """Gradio's queue looks for events a thousand times a second, and each look stalls the model's threads."""
-    blocks._queue.sleep_when_free = blocks._queue.progress_update_sleep_when_free = QUEUE_POLL_SECONDS
+    blocks._queue.sleep_when_free = QUEUE_POLL_SECONDS
+    blocks._queue.progress_update_sleep_when_free = PROGRESS_POLL_SECONDS
 
 
 def _keep_prompts_out_of_logs() -> None:

@@ -135,7 +135,9 @@ def _image(frame: av.VideoFrame) -> Image.Image:
     transparent = frame.format.has_palette or any(component.is_alpha for component in frame.format.components)
     layout = "rgba" if transparent else "rgb24"
     try:
-        pixels = frame.to_ndarray(format=layout, interpolation=_EXACT if _tags(frame).curve in ("pq", "hlg", 1.0) else None)
+        pixels = frame.to_ndarray(
+            format=layout, interpolation=_EXACT if _tags(frame).curve in ("pq", "hlg", 1.0) else None
+        )
     except (av.FFmpegError, OSError):  # a rare matrix that the scaler lacks: the shapes are right, if not the colours
         pixels = frame.to_ndarray(format=layout, src_colorspace="ITU709")
     if transparent and not pixels[..., 3].any():  # screen recorders leave the fourth channel empty

@@ -156,9 +156,7 @@ def message_notes(messages: Sequence[ChatMessage]) -> list[str]:
         by_id = _paired_by_id(calls, results)
         for place, result in results.items():
             if result.tool_call_id and place not in by_id and any(call.id for call in calls):
-                notes.append(
-                    f"messages.{place}.tool_call_id is that of no open call, so the result pairs by order."
-                )
+                notes.append(f"messages.{place}.tool_call_id is that of no open call, so the result pairs by order.")
     return notes[:MOST_NOTES]
 
 

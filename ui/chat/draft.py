@@ -40,7 +40,9 @@ class Draft:
         controls = self._controls
         tell_files = "(draft) => void mull.tell('draft', draft?.files ?? [])"
         self.message.change(None, self.message, js=tell_files, **QUIET)
-        filled = self._tray.apply(None, None, self.message, js="() => mull.nextDraft()", trigger_mode="multiple", **QUIET)
+        filled = self._tray.apply(
+            None, None, self.message, js="() => mull.nextDraft()", trigger_mode="multiple", **QUIET
+        )
         filled.then(None, self.message, js=tell_files, **QUIET)  # Gradio drops a change that closely follows another
         budgets: Any = [controls.detail, controls.sliders["picture_tokens"], controls.sliders["video_tokens"]]
         values: Any = self.inputs | controls.inputs
