@@ -3,6 +3,7 @@
 import contextlib
 import filecmp
 import hashlib
+import os
 import re
 import shutil
 import time
@@ -52,15 +53,29 @@ class Workshop:
     Runs refer to the files of a tray, so a file there is never replaced.
     """
 
-    def __init__(self, folder: Path) -> None:
+    def __init__(self, folder: Path, *, expires: bool = False) -> None:
         self.folder, self._runs, self._trays = folder, folder / "runs", folder / "files"
+        self._expires = expires
+
+    def _inside(self, folder: Path, name: str, what: str) -> Path:
+        if not re.fullmatch("[0-9a-f]{32}", name) or not (folder / name).is_dir():
+            cause = "expired, as all that is unused does here" if self._expires else "been deleted in another window"
+            raise RequestError(f"This {what} is gone; it may have {cause}. Start a new one.")
+        return folder / name
+
+    def note_use(self, run: str, folder: str) -> None:
+        """Put off the expiry of a run, and of the tray in which its files are."""
+        if self._expires:
+            for path in (record_path(self.rows(run)), folder):
+                with contextlib.suppress(FileNotFoundError):
+                    os.utime(path)
 
     def new_run(self) -> str:
         (self._runs / (name := uuid.uuid4().hex)).mkdir(parents=True, mode=0o700)
         return name
 
     def rows(self, run: str) -> Path:
-        return _inside(self._runs, run, "run") / "results.jsonl"
+        return self._inside(self._runs, run, "run") / "results.jsonl"
 
     def records(self) -> dict[str, Record]:
         """The latest first."""
@@ -88,7 +103,7 @@ class Workshop:
         return name
 
     def tray(self, name: str) -> Path:
-        return _inside(self._trays, name, "set of files")
+        return self._inside(self._trays, name, "set of files")
 
     def tray_at(self, folder: str) -> str | None:
         return Path(folder).name if Path(folder).parent == self._trays.resolve() else None
@@ -223,16 +238,10 @@ class Workshop:
         return path + ("#t={:.3f},{:.3f}".format(*attachment.span) if attachment.span else "")
 
 
-def workshop_of(owner: str, root: Path | None = None) -> Workshop:
-    return Workshop((root or home()) / "bench" / (tag_of(owner) if owner else "local"))
+def workshop_of(owner: str, root: Path | None = None, *, expires: bool = False) -> Workshop:
+    return Workshop((root or home()) / "bench" / (tag_of(owner) if owner else "local"), expires=expires)
 
 
 def expire_workshops(root: Path, before: float) -> None:
     """Erase everyone's idle runs and trays."""
     erase_idle(root / "bench", "*/*/*", before)
-
-
-def _inside(folder: Path, name: str, what: str) -> Path:
-    if not re.fullmatch("[0-9a-f]{32}", name) or not (folder / name).is_dir():
-        raise RequestError(f"This {what} is gone; it may have been deleted in another window. Start a new one.")
-    return folder / name

@@ -81,7 +81,7 @@ def test_files_and_runs_expire_and_nothing_is_kept_at_home(loaded, tmp_path, mon
         assert visitor.get(file := f"gradio_api/file={visitor.upload(MEDIA / 'red-top.png')}").is_success
         assert visitor.batch(tray=(tray := visitor.tray(MEDIA / "red-top.png"))).is_success
         eventually(lambda: visitor.get("page/bench/runs").json() == [])
-        assert not visitor.get(file).is_success and "is gone" in visitor.get(f"page/bench/trays/{tray}").text
+        assert not visitor.get(file).is_success and "have expired" in visitor.get(f"page/bench/trays/{tray}").text
     assert not [path for path in tmp_path.rglob("*") if path.is_file() and path.stat().st_size]
 
 

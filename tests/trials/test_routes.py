@@ -2,6 +2,7 @@
 
 import io
 import json
+import os
 import shutil
 import zipfile
 from contextlib import ExitStack, closing
@@ -194,6 +195,22 @@ def test_a_public_servers_caps_are_noted_only_for_whoever_asks_for_more(serve, l
         ["On this public server, a reply takes at most 500 tokens."],
     ]
     assert page.get(f"runs/{run}/export/results.run.json").json()["used"]["0"]["settings"]["max_tokens"] == 500
+
+
+def test_a_run_that_is_looked_at_does_not_expire_nor_do_its_files(serve, loaded):
+    page = serve(host_of(loaded), public=True)
+    seen, unseen = (page.run(tray=page.tray(source)) for source in (RED, BLACK))
+    for path in page.bench.shop("").folder.rglob("*"):
+        os.utime(path, (0, 0))
+    page.view(seen)
+    page.bench.expire(before=1)
+    assert page.get(f"runs/{seen}/order").json()["files"] == [RED.name]
+    assert "may have expired" in page.view(unseen)["problem"]
+
+
+def test_there_is_no_preview_and_no_complaint_while_the_model_loads(serve):
+    page = serve(Host(ModelSettings(model="demo")))
+    assert page.post("preview", json={"kind": "inspect", "question": DESCRIBE, "variants": [{}]}).json() == ""
 
 
 def test_unfinished_cases_are_kept_and_all_are_named(page):

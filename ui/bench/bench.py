@@ -1,7 +1,6 @@
 """The runs that the page starts. They belong to the server, and go on whether or not a page shows them."""
 
 import json
-import os
 import shutil
 import threading
 from pathlib import Path
@@ -38,7 +37,7 @@ class Order(BaseModel):
 class Bench:
     def __init__(self, host: Host, folder: Path, settings: ServerSettings) -> None:
         self.host, self._folder, self.own_machine = host, folder, settings.own_machine
-        self._cap = settings.public_tokens if settings.public else None
+        self._public, self._cap = settings.public, settings.public_tokens if settings.public else None
         self._active: dict[str, tuple[str, Run, threading.Thread]] = {}  # each owner's latest
         self._read, self._lock = LRUCache[tuple[Path, int], Run](4), threading.RLock()
 
@@ -49,7 +48,7 @@ class Bench:
             thread.join(5)
 
     def shop(self, owner: str) -> Workshop:
-        return workshop_of(owner, self._folder)
+        return workshop_of(owner, self._folder, expires=self._public)
 
     def expire(self, before: float) -> None:
         with self._lock:
@@ -161,9 +160,7 @@ class Bench:
             raise RequestError(f"A public server writes {PUBLIC_REPLIES} replies in one run: use fewer files or cases.")
 
     def _set_going(self, owner: str, name: str, run: Run) -> None:
-        shop = self.shop(owner)
-        if tray := shop.tray_at(run.plan.folder):
-            os.utime(shop.tray(tray))  # or it might expire in mid-run
+        self.shop(owner).note_use(name, run.plan.folder)
         self._active[owner] = name, run, run.start(self.host, owner, restore=True)
 
 

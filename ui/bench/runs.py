@@ -78,7 +78,10 @@ class RunRoutes:
             raise MullError(f"It cannot be saved ({reason}): check its name, and the disk.") from error
 
     def preview(self, owner: Owner, order: Order) -> str:
+        """It is empty while the first model loads, and the page asks again."""
         host = self.bench.host
+        if host.status.progress and not host.status.model:
+            return ""
         plan = self.bench.plan(
             owner, order.model_copy(update={"kind": "inspect", "question": order.question.strip() or "…"})
         )
@@ -143,6 +146,7 @@ class RunRoutes:
     def view(self, owner: Owner, name: str, page: Annotated[int, Query(ge=0)] = 0, against: str = "") -> dict[str, Any]:
         shop, run = self.bench.shop(owner), self.bench.run(owner, name)
         running, earlier = run.running, shop.earlier(run.record)  # read first: it may yet end
+        shop.note_use(name, run.plan.folder)
         remarks = []
         if run.kept:
             remarks.append(f"Kept {counted(run.kept, 'row')} that had been done already.")
