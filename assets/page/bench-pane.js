@@ -53,6 +53,15 @@ class Pane {
     this.part(":scope > .problem").textContent = problem;
   }
 
+  unsay(problem) {
+    if (this.part(":scope > .problem").textContent === problem) this.say("");
+  }
+
+  // The server answers again, after it had failed with this problem.
+  recover(problem) {
+    this.unsay(problem);
+  }
+
   show() {
     this.showFiles();
     showVariants(this.part(".variants"), this.variants, this.most, () => this.changed());
@@ -68,16 +77,20 @@ class Pane {
   async store(files) {
     this.tray ??= await call("bench/trays", {});
     const { paths, problems } = await upload(this.tray, await files, (text) => (this.part(".dropped").textContent = text));
-    this.files = await call(`bench/trays/${this.tray}`);
-    this.showFiles();
+    try {
+      this.files = await call(`bench/trays/${this.tray}`);
+    } finally {
+      this.showFiles();
+    }
     this.say(problems.join("\n"));
     return paths;
   }
 
-  // A batch gathers files. Elsewhere a drop takes the place of the last.
+  // A batch gathers files, while the server still has its earlier ones. Elsewhere a drop takes the place of the last.
   take(files) {
     this.attempt(async () => {
-      if (this.kind !== "batch") this.tray = undefined;
+      const gathers = this.kind === "batch" && this.tray && (await call(`bench/trays/${this.tray}`).catch(() => false));
+      if (!gathers) this.tray = await call("bench/trays", {});
       this.part(".folder").value = "";
       await this.store(files);
       this.changed();
@@ -159,7 +172,8 @@ class Pane {
     const view = this.run ? await call(`bench/runs/${this.run}?page=${this.page}&against=${this.against}`).catch((error) => void (failure = error.message)) : { html: "" };
     if (mine !== this.asking) return;
     const problem = failure ?? view.problem ?? "";
-    if (problem || this.part(":scope > .problem").textContent === this.problemOfRun) this.say(problem); // it goes when it stops being true
+    if (problem) this.say(problem);
+    else this.unsay(this.problemOfRun);
     this.problemOfRun = problem;
     if (view) this.showRun(view);
     if (this.running) this.timer = setTimeout(() => this.refresh(), !view ? 3000 : this.root.offsetParent ? 500 : 2000);

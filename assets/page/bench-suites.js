@@ -72,6 +72,11 @@ class SuitePane extends Pane {
     super.arrive();
   }
 
+  recover(problem) {
+    super.recover(problem);
+    if (this.unsaved) this.edited();
+  }
+
   showFiles() {
     this.part(".dropped").textContent = this.tray ? "Drop pictures or clips to add cases, or another suite's file with its media" : this.invitation;
   }

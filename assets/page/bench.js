@@ -5,11 +5,13 @@ const panes = {
   batch: new Pane("batch", { hint: "Ask one question about many files. Run again does only what is new or has changed.", invitation: "Drop files or a folder" }),
   suite: new SuitePane("suite", { hint: "Hold the model to cases with known answers.", invitation: "Drop a CSV, Excel or JSON Lines file of cases (file, question, expected) with its media", most: 4 }),
 };
+const runsProblem = make("p", { className: "problem", role: "status" });
 const runs = make("div", { className: "pane runs", role: "tabpanel" });
 let current;
+let outage; // why the server could not be reached
 
 async function listRuns() {
-  const fail = (error) => runs.prepend(make("p", { className: "problem", textContent: error.message }));
+  const fail = (error) => runs.prepend(Object.assign(runsProblem, { textContent: error.message }));
   const row = ({ run, kind, name, question, models, started, state }) =>
     make("li", {},
       make("button", { className: "open", onclick: () => (showKind(kind), panes[kind].attempt(() => panes[kind].open(run))) },
@@ -31,8 +33,12 @@ function showKind(kind) {
   current = kind;
   for (const tab of element.querySelectorAll("[data-kind]")) tab.ariaSelected = tab.dataset.kind === kind;
   element.querySelector(".panes").replaceChildren(panes[kind]?.root ?? runs);
-  if (kind === "runs") listRuns();
-  else panes[kind].arrive();
+  catchUp();
+}
+
+function catchUp() {
+  if (current === "runs") listRuns();
+  else panes[current]?.arrive();
 }
 
 // The first visit takes up a run that is under way, or a batch that was cut off.
@@ -53,6 +59,11 @@ mull.hear("tab", async (tab) => {
   element.querySelector("#bench-models").replaceChildren(...models.map((value) => make("option", { value })));
 });
 addEventListener("focus", () => element.offsetParent && panes[current]?.arrive()); // another window may have switched the model
+mull.hear("connection", (problem) => {
+  if (problem) return void (outage = problem);
+  for (const pane of Object.values(panes)) pane.recover(outage);
+  catchUp();
+});
 mull.hear("drop", (transfer) => {
   if (!panes[current]) showKind("inspect");
   panes[current].take(dropped(transfer));

@@ -151,6 +151,12 @@ def test_a_dropped_folder_is_stopped_resumed_after_a_reload_and_exported(scripte
     expect(page.locator("#bench .runs")).to_have_text("Runs will be kept here.")
     assert not list(home().glob("bench/*/*/*"))
 
+    bench.open("Batch")
+    for name in ("red-top.png", "black-bottom.webp"):
+        bench.drop(MEDIA / name)
+        expect(page.locator("#bench .dropped")).to_have_text(name)
+        shutil.rmtree(home() / "bench")  # as when it expires
+
 
 def test_a_folder_on_this_machine_gets_its_captions_in_place(chat, tmp_path):
     shutil.copy(MEDIA / "red-top.png", tmp_path)

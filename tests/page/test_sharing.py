@@ -13,6 +13,7 @@ from benchmarks.process import free_port, healthy
 from core.accounts import remove_user, set_password
 from core.engine.scheduler import MAX_RUNNING
 from core.preferences import read_preferences
+from core.trials.workshop import workshop_of
 from tests.conftest import eventually, host_of, served
 from tests.page.test_bench import Bench
 from tests.page.test_chats import option
@@ -148,7 +149,15 @@ def test_while_the_server_is_down_the_page_says_so_and_loses_nothing(visit, load
             lambda response: "red-top" in (response.request.post_data or "") and "drafts" in response.url
         ):
             chat.attach(MEDIA / "red-top.png")
+        (bench := Bench(chat, "Suites")).press("Add the example")
+        expect(chat.page.get_by_label("Expected of case 1")).to_be_visible()
         first.close()
+        chat.page.get_by_label("Expected of case 1").fill("crimson")
+        expect(bench.problem).to_contain_text("Mull does not answer")
+        bench.open("Runs")
+        bench.open("Runs")
+        expect(bench.problem).to_have_count(1)
+        chat.page.get_by_role("tab", name="Chat").click()
         chat.box.fill("Describe the picture.")
         option(chat, "Delete")
         expect(chat.page.locator("#chats nav .problem")).to_contain_text("Mull does not answer")
@@ -159,6 +168,10 @@ def test_while_the_server_is_down_the_page_says_so_and_loses_nothing(visit, load
             chat.page.wait_for_load_state("networkidle")
             chat.ask("Describe the picture.")
             expect(chat.page.locator("#history img")).to_have_count(1)
+            expect(chat.page.locator("#bench .runs")).to_have_text("Runs will be kept here.")
+            eventually(lambda: [own.cases[0].expected for own in workshop_of("").suites().values()] == ["crimson"])
+            bench.open("Suites")
+            expect(bench.problem).to_be_hidden()
             chat.page.goto("about:blank")
 
 
