@@ -8,6 +8,7 @@ from typing import Any
 from core.trials.variant import NAMES, Variant
 
 LETTERS = "ABCD"
+PROSE = ("prompt", "system")
 LONGEST_VALUE, LEAD = 40, 12  # characters, and how many of them come before the place where two values part
 
 
@@ -30,7 +31,8 @@ def difference(variant: Variant, others: Sequence[Variant]) -> str:
     for name in sorted(NAMES):
         value = variant.flat.get(name)
         if rivals := [other.flat.get(name) for other in others if other.flat.get(name) != value]:
-            told.append(f"{name.replace('_', ' ')} {_told(name, value, rivals)}")
+            text = _told(name, value, rivals)
+            told.append(f"{name} “{text}”" if value and name in PROSE else f"{name.replace('_', ' ')} {text}")
     return ", ".join(told)
 
 

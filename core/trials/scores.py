@@ -59,4 +59,8 @@ def departures(run: Run, original: Run) -> list[str]:
             f"This run has {counted(len(now - then), 'row')} that the record has not, and lacks {len(then - now):,}."
         )
     same = sum((row.answer, row.reasoning, row.error) == (old.answer, old.reasoning, old.error) for row, old in pairs)
-    return [*dict.fromkeys(notes), *([f"{same:,} of {len(pairs):,} replies are the same as before."] if pairs else [])]
+    if len(pairs) == 1:
+        notes.append("The reply is the same as before." if same else "The reply is not the same as before.")
+    elif pairs:
+        notes.append(f"{same:,} of {len(pairs):,} replies are the same as before.")
+    return list(dict.fromkeys(notes))

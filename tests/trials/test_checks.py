@@ -122,10 +122,11 @@ def test_no_two_variants_have_one_heading(variants):
         (
             "system",
             [f"{LONG}briefly.", f"{LONG}at length."],
-            ["system …who answers briefly.", "system …who answers at length."],
+            ["system “…who answers briefly.”", "system “…who answers at length.”"],
         ),
         ("model", ["/q4/m.gguf", "/q8/m.gguf", "/q8/b.gguf"], ["model /q4/m.gguf", "model /q8/m.gguf", "model b.gguf"]),
         ("model", ["http://one/v1", "http://two/v1"], ["model one/v1", "model two/v1"]),
+        ("prompt", ["", "Where, then?"], ["prompt default", "prompt “Where, then?”"]),
         ("think", ["Off", "Auto", "Off"], ["think Off", "think Auto", "the same as A"]),
     ],
 )

@@ -45,7 +45,9 @@ class SignIn:
         return RedirectResponse(onward, 303, {"Set-Cookie": self._callers.user_cookie(request, token)})
 
     def _form(self, status: int, name: str = "", problem: str = "") -> Response:
-        return HTMLResponse(self._page.substitute(name=html.escape(name), problem=html.escape(problem)), status)
+        focus = "" if name else "autofocus"  # with a name, the password has it
+        page = self._page.substitute(name=html.escape(name), name_focus=focus, problem=html.escape(problem))
+        return HTMLResponse(page, status)
 
 
 def account_routes(callers: Callers, settings: ServerSettings) -> list[Route]:

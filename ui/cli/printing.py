@@ -95,7 +95,7 @@ def batched(run: Run) -> None:
     failed = [slot for slot, entry in run.journal.entries.items() if entry.failed]
     for row in run.journal.rows(failed[:10]):
         console.print(f"{_line(row.file)}: {_line(row.error or '')}", style="red")
-    counts = f"{run.kept:,} were done already, " * bool(run.kept) + f"{len(failed):,} have an error"
+    counts = f"{run.kept:,} were done already, " * bool(run.kept) + f"{len(failed):,} with an error"
     console.print(f"{run.record.done:,} rows are in {run.journal.path}: {counts}.")
     if run.set_aside:
         console.print(
