@@ -216,5 +216,10 @@ def test_half_streamed_markup_does_not_flicker(reply):
     assert stages == sorted(stages, key=len) and stages[-1] == whole
 
 
+def test_only_long_cells_wrap():
+    page = Page("| a | b |\n|-|-|\n| New York | A sentence of some length |")
+    assert page.attributes("td", "class") == [None, "long"]
+
+
 def test_a_price_is_not_held_back():
     assert Page("It costs $5 or so", growing=True).text == "It costs $5 or so"

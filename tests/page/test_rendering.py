@@ -30,7 +30,7 @@ def test_markdown_code_and_maths_render(scripted, script):
         scripted,
         script,
         f"**Bold** `a<b`\n\n1. One\n   ```\n   x<y $$\n   ```\n\n```python\n{code}```\n\n"
-        f"{maths}\n\n| a | b |\n|-|-|\n| <i> | 2 |",
+        f"{maths}\n\n| a | b |\n|-|-|\n| <i> | 2 |\n\n- مرحبا\n  - عالم",
     )
     expect(scripted.answer.locator("strong")).to_have_text("Bold")
     assert scripted.answer.locator("code").all_text_contents() == ["a<b", "x<y $$\n", code]
@@ -38,6 +38,8 @@ def test_markdown_code_and_maths_render(scripted, script):
         ["a<b", "c>d", "e_1 < f_1", r"\begin{matrix}1&2\end{matrix}"]
     )
     expect(scripted.answer.locator("td").first).to_have_text("<i>")
+    expect(scripted.answer.locator("li li")).to_have_css("font-size", "16px")
+    expect(scripted.answer.locator("li li")).to_have_css("text-align", "start")
     scripted.answer.get_by_title("Copy code").last.click()
     assert scripted.page.evaluate("navigator.clipboard.readText()") == code.removesuffix("\n")
 

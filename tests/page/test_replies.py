@@ -141,6 +141,10 @@ def test_a_phone_shows_everything_without_scrolling_sideways(visit, scripted_ser
     expect(chat.box).to_be_in_viewport(ratio=1)
     expect(chat.end).to_be_in_viewport()
     assert chat.page.evaluate("['html', '#scroller'].map((s) => document.querySelector(s).scrollWidth)") == [360, 360]
+    new_chat, settings = (chat.page.locator(name).bounding_box() for name in (".new-chat", ".open-settings"))
+    assert new_chat["y"] == settings["y"]
+    chat.page.get_by_role("tab", name="Models").click()
+    assert chat.page.locator("#models .choice button").last.bounding_box()["height"] < 40  # one line
 
 
 def test_the_banner_tells_of_a_fallback_and_tries_again(visit, hub):

@@ -1,6 +1,7 @@
 """Tables that lose nothing: GitHub drops the cells that a row has too many, as with `$|x|$` in one of them."""
 
 import re
+from itertools import pairwise
 
 from markdown_it import MarkdownIt
 from markdown_it.rules_block import StateBlock, table
@@ -10,6 +11,7 @@ from markdown_it.token import Token
 _BAR = re.compile(r"(?<!\\)\|")
 _BAR_OR_SPAN = re.compile(r"`[^`]+`|\$[^$\s][^$]*(?<!\s)\$|\\\(.+?\\\)|(?P<bar>(?<!\\)\|)")
 _BREAK = re.compile(r"<br ?/?>", re.IGNORECASE)
+_LONGEST_UNWRAPPED = 20  # characters in a cell
 
 
 def _table(state: StateBlock, start: int, end: int, silent: bool) -> bool:
@@ -52,6 +54,14 @@ def _break_lines(state: StateCore) -> None:
         cell.children = children
 
 
+def _mark_long_cells(state: StateCore) -> None:
+    """The page wraps these alone. A browser would squeeze every column of a wide table to its longest word."""
+    for opening, cell in pairwise(state.tokens):
+        if cell.meta.get("cell") and len(cell.content) > _LONGEST_UNWRAPPED:
+            opening.attrs["class"] = "long"
+
+
 def tables_plugin(parser: MarkdownIt) -> None:
     parser.block.ruler.at("table", _table, {"alt": ["paragraph", "reference"]})
     parser.core.ruler.push("breaks_in_cells", _break_lines)
+    parser.core.ruler.push("long_cells", _mark_long_cells)
