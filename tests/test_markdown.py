@@ -206,6 +206,8 @@ def test_code_is_exact(code, language):
         "Here:\n```python\nx = 1\n```\nDone.",
         "Here:\n\n| a | b |\n|---|---|\n| c | d |\n\nDone.",
         "Items\n- one\n- two",
+        "So:\n\\begin{align*}\na &= b \\\\\nc &= d\n\\end{align*}\nDone.",
+        "**Bold**, *slanted*, ***both***, 2*3 and **注意：**请.",
     ],
 )
 def test_half_streamed_markup_does_not_flicker(reply):

@@ -9,7 +9,7 @@ from markdown_it import MarkdownIt
 from markdown_it.rules_block import StateBlock
 from markdown_it.rules_inline import StateInline
 from markdown_it.token import Token
-from mdit_py_plugins.amsmath import amsmath_plugin
+from mdit_py_plugins.amsmath import RE_OPEN, amsmath_plugin
 
 from ui.common.markdown.growing import may_go_on
 
@@ -125,12 +125,29 @@ def _block(state: StateBlock, start: int, end: int, silent: bool) -> bool:
                 _push_prose(state, rest, number)
                 state.line = number + 1
             return True
-    if state.env["growing"] and state.eMarks[end - 1] >= len(state.src) - 1 and end <= start + MOST_LINES:
+    if _may_yet_close(state, start, end):
         if not silent:
             _push_prose(state, lead, start)
             state.line = end
         return True
     return False
+
+
+def _open_environment(state: StateBlock, start: int, end: int, silent: bool) -> bool:
+    r"""Holds back a `\begin{align}` whose end is still to come."""
+    opener = re.match(RE_OPEN, _line(state, start))
+    if not opener or not _may_yet_close(state, start, end):
+        return False
+    if opener[0].replace("begin", "end") in state.src[state.bMarks[start] :]:
+        return False
+    if not silent:
+        state.line = end
+    return True
+
+
+def _may_yet_close(state: StateBlock, start: int, end: int) -> bool:
+    """Whether these lines are the last of a reply that still grows, and few enough to be a formula."""
+    return bool(state.env["growing"]) and state.eMarks[end - 1] >= len(state.src) - 1 and end <= start + MOST_LINES
 
 
 def _ends_open(line: str, opener: str) -> bool:
@@ -156,5 +173,6 @@ def maths_plugin(parser: MarkdownIt) -> None:
     parser.use(amsmath_plugin)
     parser.inline.ruler.before("escape", "formula", _inline)
     parser.block.ruler.before("lheading", "formula", _block, {"alt": ["paragraph"]})
+    parser.block.ruler.after("amsmath", "open_environment", _open_environment, {"alt": ["paragraph"]})
     parser.add_render_rule("formula", _rendered)
     parser.add_render_rule("amsmath", _rendered)
