@@ -23,6 +23,7 @@ function card({ path, url, orig_name: name }, index) {
       make("b", { textContent: name, title: name }),
       make("span", { textContent: known.error ?? ([span || known.summary, cost].filter(Boolean).join(" · ") || "Reading…") }),
       known.seen && make("span", { textContent: `Seen as ${known.seen}` }),
+      known.sample && make("span", { textContent: `Reads as “${known.sample}”` }),
       ...(known.notes ?? []).map((note) => make("span", { className: "note", textContent: note })),
       known.encodings && encodings(path, name, known.encodings),
       known.strip && make("button", { className: "trim", textContent: "Trim", ariaLabel: `Trim ${name}`, onclick: trim }),

@@ -1,5 +1,6 @@
 """The message box, and the tray above it that shows what each attachment will cost."""
 
+import re
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -11,7 +12,7 @@ from core.attachment import Attachment
 from core.engine.cost import cost_of
 from core.engine.host import Host
 from core.errors import MullError
-from core.media.documents import contents_of
+from core.media.documents import Contents, contents_of
 from core.media.thumbnails import filmstrip, thumbnail
 from core.text import USUAL_ENCODINGS
 from ui.chat.controls import Controls, Values
@@ -69,6 +70,8 @@ class Draft:
                 attachment.encoding or not contents.encoding.lower().startswith(("utf", "ascii"))
             ):
                 card["encodings"] = USUAL_ENCODINGS
+            if contents.encoding and attachment.encoding:
+                card["sample"] = _sample(contents)
             if contents.kind == "clip":
                 card |= {"duration": contents.duration, "strip": filmstrip(attachment)}
             if model := self._host.status.model:
@@ -81,6 +84,13 @@ class Draft:
             if attachment.encoding:
                 card["encodings"] = USUAL_ENCODINGS
         return card
+
+
+def _sample(text_file: Contents) -> str:
+    """Returns the first word that is not ASCII, by which the user can judge an encoding."""
+    _heading, _, text = str(text_file.parts[0]).partition("\n")
+    word = re.search(r"\w{0,12}[^\0-\x7f]\S{0,12}", text)
+    return word[0] if word else ""
 
 
 def _as_chosen(upload: Path, choice: dict[str, Any]) -> Attachment:
