@@ -257,7 +257,8 @@ from tests.conftest import ModelSettings, ScriptedModel, ServerSettings, host_of
 from ui.server import serving
 os.environ["MULL_HOME"], loaded = sys.argv[1], load_model("demo", ModelSettings())
 (script := ScriptedModel(loaded.prompts.tokenizer)).say("a</think>∞", pause=0.02)
-with serving(host_of(replace(loaded, model=script, identity="scripted")), ServerSettings(port=sys.argv[2], no_browser=True)) as address:
+host = host_of(replace(loaded, model=script, identity="scripted"))
+with serving(host, ServerSettings(port=sys.argv[2], no_browser=True)) as address:
     print(address, flush=True)
     time.sleep(120)
 """

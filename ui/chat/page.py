@@ -35,6 +35,7 @@ Updates = dict[Any, Any]
 # An update costs the server and the browser some 20 ms each, which a model on few processors would feel.
 REFRESH_SECONDS = 0.08 if (os.cpu_count() or 1) > 8 else 0.25
 MOST_OUTCOMES = 20
+_REFUSED_IN_PLACE = {"rename", "delete", "undo", "edit", "case"}  # the list or its dialog shows the reason
 _EACH: dict[str, Any] = {**QUIET, "trigger_mode": "multiple"}
 
 
@@ -208,6 +209,8 @@ class ChatTab:
                 case "case":
                     desk.save_case(visit, subject, text)
                     gr.Info("Saved. It is in the Bench tab, under Suites, in From chats.", duration=5)
+        if event.action in _REFUSED_IN_PLACE:
+            updates[self.problem] = ""
         return updates
 
     def look(self, visit: Visit, event: gr.EventData) -> dict[str, Any]:
