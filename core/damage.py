@@ -13,7 +13,7 @@ _MARK = ".damaged-"
 def aside_path(path: Path) -> Path:
     """Returns a free name beside a damaged file or folder, and logs that it goes there."""
     aside = path.with_name(f"{path.name}{_MARK}{time.strftime('%Y-%m-%d')}-{uuid.uuid4().hex[:6]}")
-    log.warning(_notice(aside))
+    log.warning("%s That folder is %s", _notice(aside), aside.parent)
     return aside
 
 
@@ -23,9 +23,11 @@ def damage_notices() -> list[str]:
 
 def _notice(aside: Path) -> str:
     name = aside.name.partition(_MARK)[0]
-    what = "The database of chats" if name == "chats" else name
-    outcome = "carried over the chats that it could read" if name == "chats" else "began a new one"
+    if name == "chats":
+        what, outcome = "The database of chats", "The chats that could be read were carried over."
+    else:
+        what, outcome = name, "Settings and named prompts start afresh."
     return (
-        f"{what} was empty or damaged, so Mull set it aside as {aside.name} in its folder (MULL_HOME), and {outcome}."
-        " Move that out of the folder to end this notice."
+        f"{what} was empty or damaged. {outcome} The damaged copy is {aside.name} in Mull's folder (MULL_HOME):"
+        " move or delete it to end this notice."
     )

@@ -5,13 +5,13 @@ from contextlib import closing
 from dataclasses import replace
 
 import pytest
-from core.models.layers.state import State
 
 import core
 from core import Message, MullError, Progress, Request, RequestError, Sampling, Stopping, Thinking
 from core.engine.local import LocalEngine
 from core.engine.scheduler import MAX_RUNNING
 from core.errors import ContextError, UnavailableError
+from core.models.layers.state import State
 from core.settings import ModelSettings
 from tests.conftest import eventually
 from tests.scripted import FOREVER

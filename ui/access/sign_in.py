@@ -1,6 +1,7 @@
 """The sign-in page, and the routes by which the chat page learns who is there and signs out."""
 
 import html
+from contextlib import suppress
 from string import Template
 from urllib.parse import parse_qsl
 
@@ -13,6 +14,7 @@ from starlette.routing import Route
 from core.accounts import end_session, folded, signed_in, start_session
 from core.damage import damage_notices
 from core.errors import MullError
+from core.preferences import read_preferences
 from core.settings import ServerSettings
 from ui.access.bodies import read_body, upload_bytes
 from ui.access.callers import Callers, address_of
@@ -54,6 +56,8 @@ def account_routes(callers: Callers, settings: ServerSettings) -> list[Route]:
     def who(request: Request) -> Response:
         user = signed_in(callers.token(request)) if settings.sign_in else None
         note = f"Only this browser sees your chats. They are erased after {settings.public_minutes:g} idle minutes."
+        with suppress(MullError):
+            read_preferences()  # which sets a damaged file aside, in time for its notice
         return JSONResponse(
             {
                 "name": user[0] if user else "",

@@ -27,14 +27,18 @@ class Panel:
     visit: gr.State
     controls: Controls
 
+    @property
+    def _shown(self) -> set[Any]:
+        """Gradio puts a set in a fixed order, which a page that stays open through a restart relies on."""
+        return {*self.controls.inputs, self.controls.prompts}
+
     def on_load(self, blocks: gr.Blocks) -> Dependency:
-        controls = self.controls
-        return blocks.load(self.restore, self.visit, [*controls.inputs, controls.prompts], **QUIET)
+        return blocks.load(self.restore, self.visit, self._shown, **QUIET)
 
     def connect(self, model_changes: Sequence[Dependency]) -> None:
         controls, latest = self.controls, {**QUIET, "trigger_mode": "always_last"}
         values: Any = {self.visit, *controls.inputs}
-        shown = [*controls.inputs, controls.prompts]
+        shown = self._shown
         for event in model_changes:
             event.then(self.show_defaults, values, shown, **QUIET)
         controls.think.input(self.show_defaults, values, shown, **latest)
