@@ -28,7 +28,7 @@ class Panel:
     controls: Controls
 
     @property
-    def _shown(self) -> set[Any]:
+    def _shown(self) -> Any:
         """Gradio puts a set in a fixed order, which a page that stays open through a restart relies on."""
         return {*self.controls.inputs, self.controls.prompts}
 
@@ -63,7 +63,7 @@ class Panel:
 
     def restore(self, visit: Visit) -> Updates:
         person = self._person(visit.owner)
-        visit.system_prompt = person.settings.get("system", "")
+        visit.system_prompt = str(person.settings.get("system", ""))
         return self.controls.restoring(person.settings) | {self.controls.prompts: {"names": sorted(person.prompts)}}
 
     def remember(self, names: Sequence[str], values: Values) -> None:
