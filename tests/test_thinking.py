@@ -23,6 +23,11 @@ LOOPS = {
     "in turns": "".join(["Hmm, no. ", "Let me see. ", "Wait, maybe so. "][n * n % 7 % 3] for n in range(90)),
     "Chinese": "等等，我再检查一下。" * 60,
     "a sum": "Wait, so 2 + 2 = 4, is that right? " * 30,
+    "one draft with new remarks": "".join(
+        f'{doubt} "The leaves lie wet along the garden wall." {verdict} '
+        for doubt in ("Maybe", "Or", "Try", "What about", "Perhaps")
+        for verdict in ("No.", "Too long.", "Hmm.", "Not that.", "I am stuck.")
+    ),
     "zeros without end": "0, " * 2000,
 }
 HONEST = {

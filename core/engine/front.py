@@ -16,11 +16,16 @@ from core.request import Detail, Request
 
 class Front(ABC):
     def __init__(self, loaded: LoadedModel, store: Store) -> None:
-        prompts, template = loaded.prompts, loaded.prompts.template
-        self._loaded, self.tokenizer = loaded, prompts.tokenizer
+        prompts = loaded.prompts
+        template = prompts.template
+        self._loaded = loaded
+        self.tokenizer = prompts.tokenizer
         usual = CPU_PACE if loaded.device == "cpu" else GPU_PACE
-        self._pace = Pace(template.extras.chunk or usual.chunk, usual.drafts, template.extras.batch or usual.running)
-        ends = map(self.tokenizer.text_of, sorted(loaded.end_ids))
+        self._pace = Pace(
+            chunk=template.extras.chunk or usual.chunk,
+            drafts=usual.drafts,
+            running=template.extras.batch or usual.running,
+        )
         self.info = ModelInfo(
             name=loaded.name,
             device=loaded.device,
@@ -34,7 +39,7 @@ class Front(ABC):
             shows_tools=template.shows_tools,
             adapters=loaded.adapters.names if loaded.adapters else (),
             places=self._pace.running,
-            end_token=max(ends, key=lambda end: end in template.source, default=""),
+            end_token=_end_token(loaded),
             files=tuple(loaded.files),
             reply_format=prompts.reply_format,
             runtime=loaded.runtime,
@@ -65,3 +70,12 @@ class Front(ABC):
     @memory_explained()
     def sight(self, attachment: Attachment, detail: Detail) -> Sight:
         return self._loaded.prompts.sight(attachment, detail.over(self._loaded.detail))
+
+
+def _end_token(loaded: LoadedModel) -> str:
+    """Returns the token that ends a reply. Of several, it is the first that the chat template writes."""
+    tokens = [loaded.prompts.tokenizer.text_of(token) for token in sorted(loaded.end_ids)]
+    for token in tokens:
+        if token in loaded.prompts.template.source:
+            return token
+    return tokens[0] if tokens else ""

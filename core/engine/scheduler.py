@@ -1,4 +1,4 @@
-"""Continuous batching. Jobs join and leave between steps; each step writes for all, and reads a little."""
+"""Continuous batching. Jobs join and leave between steps; each step decodes for all, and prefills a little."""
 
 import contextlib
 import threading
@@ -12,9 +12,10 @@ import torch
 from core.engine.job import Job
 from core.errors import MemoryRanOutError, MullError, UnavailableError
 from core.logs import log
-from core.models.base import Run
+from core.models.base import Model, Run
 
-MAX_RUNNING, MAX_WAITING = 8, 256
+MAX_RUNNING = 8
+MAX_WAITING = 256
 
 
 class Pace(NamedTuple):
@@ -23,7 +24,8 @@ class Pace(NamedTuple):
     running: int = MAX_RUNNING  # sequences that are written at once
 
 
-CPU_PACE, GPU_PACE = Pace(192, 11), Pace(2048, 32)
+CPU_PACE = Pace(chunk=192, drafts=11)
+GPU_PACE = Pace(chunk=2048, drafts=32)
 
 
 class Scheduler:
@@ -48,9 +50,10 @@ class Scheduler:
         with self._lock:
             if len(self._waiting) >= MAX_WAITING:
                 raise UnavailableError(f"{MAX_WAITING} requests are waiting already: try again shortly.")
-            if (ahead := len(self._running) + len(self._waiting) - self._pace.running) >= 0:
-                job.wait_at(ahead + 1)
             self._waiting.append(job)
+            place_in_queue = len(self._running) + len(self._waiting) - self._pace.running
+            if place_in_queue > 0:
+                job.wait_at(place_in_queue)
 
     @torch.inference_mode()
     def step(self) -> None:
@@ -61,51 +64,80 @@ class Scheduler:
             with _failing(job):
                 job.start()
         scheduled = self._schedule()
-        for model in dict.fromkeys(job.model for job in scheduled):  # each mix of adapters is a model of its own
-            batch = {job: runs for job, runs in scheduled.items() if job.model is model}
-            with _failing(*batch):
-                outputs = iter(model.step([run for runs in batch.values() for run in runs]))
-                for job, runs in batch.items():
-                    with _failing(job):
-                        job.take(runs, list(islice(outputs, len(runs))))
+        models = dict.fromkeys(job.model for job in scheduled)  # each mix of adapters is a model of its own
+        for model in models:
+            _run(model, {job: runs for job, runs in scheduled.items() if job.model is model})
 
     def _admit(self) -> list[Job]:
-        """A free place goes to the owner who holds fewest, then to such a party, then to whoever came first."""
+        """Gives the free places in the batch to waiting jobs, and returns those jobs."""
+        admitted = []
         with self._lock:
-            for job in (job for job in (*self._running, *self._waiting) if job.done):
-                job.release()
-            self._running, self._waiting = (
-                [job for job in jobs if not job.done] for jobs in (self._running, self._waiting)
-            )
-            before = len(self._running)
+            self._running = _without_done(self._running)
+            self._waiting = _without_done(self._waiting)
             while self._waiting:
-                owners = Counter(job.owner for job in self._running for _ in range(job.places))
-                parties = Counter(job.party for job in self._running)
-                queue = sorted(self._waiting, key=lambda job: (owners[job.owner], parties[job.party]))
-                if owners.total() + queue[0].places > self._pace.running:
+                queue = self._fair_queue()
+                first = queue[0]
+                taken = sum(job.places for job in self._running)
+                if taken + first.places > self._pace.running:
                     for place, job in enumerate(queue, 1):
                         job.wait_at(place)
                     break
-                self._running.append(queue[0])
-                self._waiting.remove(queue[0])
-            return self._running[before:]
+                self._waiting.remove(first)
+                self._running.append(first)
+                admitted.append(first)
+        return admitted
+
+    def _fair_queue(self) -> list[Job]:
+        """Sorts the waiting jobs by the places that their owner holds, then by their party's jobs, then by arrival."""
+        places_of_owner = Counter[str]()
+        for job in self._running:
+            places_of_owner[job.owner] += job.places
+        jobs_of_party = Counter(job.party for job in self._running)
+        return sorted(self._waiting, key=lambda job: (places_of_owner[job.owner], jobs_of_party[job.party]))
 
     def _schedule(self) -> dict[Job, list[Run]]:
-        """Every writer, and about one chunk's worth of readers. A reader that has had its turn goes to the back."""
-        jobs, runs, room, served = [job for job in self._running if not job.done], {}, self._pace.chunk, set()
-        # A batch uses the idle arithmetic that drafts would.
-        drafts = self._pace.drafts // sum(job.width for job in jobs) ** 2 if jobs else 0
+        """Chooses the step's work: every job that decodes, and about one chunk from those that read their prompts."""
+        jobs = [job for job in self._running if not job.done]
+        if not jobs:
+            return {}
+        sequences = sum(job.width for job in jobs)
+        most_drafts = self._pace.drafts // sequences**2  # a batch uses the idle arithmetic that drafts would
+        prompt_tokens_left = self._pace.chunk
+        scheduled = {}
+        has_read = set()
         for job in jobs:
-            if job.reading and room <= 0:
+            if job.reading and prompt_tokens_left <= 0:
                 continue
             with _failing(job):
-                if own := job.next_runs(drafts):
-                    runs[job] = own
+                runs = job.next_runs(most_drafts)
+                if runs:
+                    scheduled[job] = runs
                 if job.reading:
-                    room -= len(own[0].chunk.tokens) if own else room
-                    served.add(job)
-        self._running = sorted(self._running, key=lambda job: job in served)
-        return runs
+                    has_read.add(job)
+                    # With no run, the job has spent the whole turn in the vision tower.
+                    prompt_tokens_left = prompt_tokens_left - len(runs[0].chunk.tokens) if runs else 0
+        self._running = sorted(self._running, key=lambda job: job in has_read)  # so that the others read next
+        return scheduled
+
+
+def _without_done(jobs: list[Job]) -> list[Job]:
+    """Releases the jobs that are done, and returns the rest."""
+    unfinished = []
+    for job in jobs:
+        if job.done:
+            job.release()
+        else:
+            unfinished.append(job)
+    return unfinished
+
+
+def _run(model: Model, batch: dict[Job, list[Run]]) -> None:
+    """Sends all the runs through the model at once, and hands each job its outputs."""
+    with _failing(*batch):
+        outputs = iter(model.step([run for runs in batch.values() for run in runs]))
+        for job, runs in batch.items():
+            with _failing(job):
+                job.take(runs, list(islice(outputs, len(runs))))
 
 
 @contextlib.contextmanager
