@@ -68,6 +68,13 @@ def test_a_schema_lets_the_model_open_its_thought_unless_thinking_is_off(engine_
     assert (reply.reasoning, reply.finished.notes) == (thought, ())
 
 
+@pytest.mark.parametrize(("thinking", "ending"), [(True, "assistant\n<think>\n"), (None, "assistant\n")])
+def test_a_follow_up_that_asks_for_thinking_has_its_thought_opened(engine_for, thinking, ending):
+    messages = [Message("user", "Hello"), Message("assistant", "Hi"), Message("user", "More")]
+    request = Request(messages, thinking=Thinking(enable_thinking=thinking))
+    assert engine_for("SmolLM3").prompt_text(request, "").endswith(ending)
+
+
 def test_a_thought_that_the_model_will_open_gets_the_sampling_for_thinking(engine_for, script):
     script.say("a")
     engine = engine_for("Qwen3", sampling=Defaults(thinking=card_row(0.6, 0.95), plain=card_row(0.7, 0.8)))

@@ -199,7 +199,14 @@ class PromptBuilder:
         if self._thought_state(text) == "expected" and any(message.tool_calls for message in messages):
             # Shown its call with no thought, or with a whole one, SmolLM3 often calls again or never answers.
             text = self.template.write(replace(chat, before_calls=self.reply_format.empty_thought))
-        return text + self._beginning(begun, self._thought_state(text)) if begun else text
+        state = self._thought_state(text)
+        if begun:
+            return text + self._beginning(begun, state)
+        follows_up = messages[-1].role == "user" and any(message.role == "assistant" for message in messages)
+        if thinking and state == "expected" and follows_up:
+            # Earlier answers are shown without their thoughts, and left to itself, SmolLM3 imitates that.
+            return text + self.reply_format.opening
+        return text
 
     def _beginning(self, begun: Message, state: ThoughtState) -> str:
         """The start of the reply, as the caller wrote it. Without an answer, its thought is left open."""

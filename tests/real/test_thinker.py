@@ -38,6 +38,12 @@ def test_the_switch_turns_thinking_off(chat):
     assert not getattr(reply, "reasoning_content", None) and "Lima" in reply.content
 
 
+def test_it_thinks_about_a_follow_up_too(chat):
+    earlier = ["Name the capital of Peru in one word.", {"role": "assistant", "content": "Lima"}]
+    reply = chat(*earlier, "And of Chile, in one word?", thinking=True)
+    assert reply.reasoning_content and "Santiago" in reply.content and "think>" not in reply.content
+
+
 def test_a_schema_follows_a_thought(chat):
     reply = chat(
         "The capital of Peru?", response_format={"type": "json_schema", "json_schema": {"name": "c", "schema": CITY}}
