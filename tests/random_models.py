@@ -81,7 +81,7 @@ def smolvlm(folder):
     transformers.SmolVLMProcessor(pictures, tokenizer, clips, 4, TEMPLATE).save_pretrained(folder)
     vision = {"hidden_size": 32, "intermediate_size": 48, "num_hidden_layers": 2, "num_attention_heads": 2}
     config = transformers.SmolVLMConfig(
-        text_config=SIZES | {"model_type": "llama"},
+        text_config=SIZES | {"model_type": "llama", "architectures": ["VLlama3ForCausalLM"]},
         vision_config=vision | {"image_size": 64, "patch_size": 16},
         scale_factor=2,
         image_token_id=backend.token_to_id("<image>"),

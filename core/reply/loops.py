@@ -1,8 +1,8 @@
 """Notice a thought that goes round in circles.
 
-A thought is cut into sentences and quotations, and is circling once the stale ones outweigh the new by enough. A new one
-with a number in it is progress, and clears the count.
-Code, tables and numbers honestly repeat, so they may go on ten times as long as prose.
+A thought is cut into sentences and quotations, and is circling once the stale ones outweigh the new by enough. A new
+one with a number in it is progress, and clears the count. Code, tables and numbers honestly repeat, so they may go on
+ten times as long as prose.
 """
 
 import re
