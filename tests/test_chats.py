@@ -167,6 +167,23 @@ def test_a_damaged_database_is_set_aside_whole_and_saving_goes_on(tmp_path, monk
     assert aside.name in damage_notices()[0]
 
 
+def test_a_recovery_that_is_cut_off_goes_on_at_the_next_start(tmp_path, monkeypatch):
+    with closing(ChatStore(tmp_path / "chats")) as store:
+        said(store, "a", None, "What?")
+        said(store, "b", None, "What?", files=[RED])
+
+    def full_disk(*_):
+        raise OSError(28, "No space left on device")
+
+    with monkeypatch.context() as patch:
+        patch.setattr("core.chats.recovery._is_damaged", lambda _: True)
+        patch.setattr("core.chats.files.Files.add", full_disk)
+        with pytest.raises(MullError, match="free space"):
+            ChatStore(tmp_path / "chats")
+    with closing(ChatStore(tmp_path / "chats")) as store:
+        assert {chat.id for chat in store.listed("")} == {"a", "b"} and store.files.path(RED.digest).exists()
+
+
 @pytest.mark.parametrize("damaged", [b"", b'{"model": "a', b'{"people": 3}', b"\xff\x00\x81"])
 def test_damaged_preferences_are_set_aside_whole_and_saving_goes_on(tmp_path, monkeypatch, damaged):
     monkeypatch.setenv("MULL_HOME", str(tmp_path))

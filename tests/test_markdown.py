@@ -225,3 +225,8 @@ def test_only_long_cells_wrap():
 
 def test_a_price_is_not_held_back():
     assert Page("It costs $5 or so", growing=True).text == "It costs $5 or so"
+
+
+@pytest.mark.parametrize("definition", ["http://a.example/" + "x" * 8000, 'http://a.example "' + "x" * 8000 + '"'])
+def test_a_long_definition_is_not_written_out_for_each_use(definition):
+    assert len(rendered(f"[a]: {definition}\n\n" + "[a] " * 2000)) < 1_000_000

@@ -3,11 +3,13 @@
 import time
 from contextlib import closing
 from dataclasses import replace
+from pathlib import Path
 
 from core import Request
 from tests.conftest import eventually, host_of, served
 from tests.scripted import FOREVER
 from tests.sharing.visitor import Visitor
+from tests.toy import MEDIA
 from ui.chat.desk import Desk, Visit
 
 
@@ -47,3 +49,13 @@ def test_continue_keeps_a_public_chat_from_expiring(loaded, script, tmp_path):
         assert desk.chat(visit)
         desk.replies.end(visit.chat)
         eventually(lambda: desk.expire(time.time()) or not desk.chat(visit))
+
+
+def test_a_public_servers_drafts_take_no_space_beyond_their_uploads(loaded):
+    with served(host_of(loaded), public=True) as address:
+        visitor = Visitor(address)
+        upload = visitor.upload(MEDIA / "red-top.png")
+        assert visitor.post("page/drafts/a", json={"files": [{"path": upload}] * 2}).is_success
+        restored = visitor.post("page/drafts/a/restore").json()["files"]
+        assert [Path(file["path"]).samefile(upload) for file in restored] == [True, True]
+        assert visitor.post("page/drafts/a", json={"files": [{"path": upload}] * 501}).status_code == 400

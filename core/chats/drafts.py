@@ -27,8 +27,11 @@ class Draft(Record, frozen=True):
 class Drafts:
     """A draft's key is its chat's id. A chat that is not yet begun has a key that the browser chooses."""
 
-    def __init__(self, folder: Path) -> None:
-        self._folder, self._lock = folder, threading.Lock()
+    def __init__(self, folder: Path, *, may_copy: bool = True) -> None:
+        """Without `may_copy`, attachments are only linked, so that a draft takes no space beyond its uploads."""
+        self._folder = folder
+        self._may_copy = may_copy
+        self._lock = threading.Lock()
 
     def path(self, owner: str, key: str, name: str) -> Path:
         """Returns the place of a draft's index, or of the attachment with this digest."""
@@ -56,7 +59,16 @@ class Drafts:
             for digest, source in sources.items():
                 if not index.with_name(digest).exists():
                     with suppress(FileNotFoundError):  # it has been sent meanwhile
-                        _keep(source, index.with_name(digest))
+                        self.duplicate(source, index.with_name(digest))
+
+    def duplicate(self, source: Path, target: Path) -> None:
+        """Gives an attachment a second place: in a draft, or among the uploads."""
+        if not self._may_copy:
+            target.hardlink_to(source)
+        elif source.stat().st_size > shutil.disk_usage(target.parent).free // 2:
+            raise MullError(f"{source.name} would take over half of the disk's free space: send it, or make room.")
+        else:
+            link_or_copy(source, target)
 
     def erase(self, owner: str, key: str) -> None:
         with self._lock:
@@ -68,9 +80,3 @@ class Drafts:
 
     def expire(self, before: float) -> None:
         erase_idle(self._folder, "*/*", before)
-
-
-def _keep(source: Path, target: Path) -> None:
-    if source.stat().st_size > shutil.disk_usage(target.parent).free // 2:
-        raise MullError(f"{source.name} would take over half of the disk's free space: send it, or make room.")
-    link_or_copy(source, target)

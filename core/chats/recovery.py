@@ -12,19 +12,26 @@ from core.chats.records import Chat
 from core.damage import aside_path
 from core.errors import MullError
 
+UNFINISHED = "not-yet-carried-over"  # a file that lies beside a damaged database until its chats have been copied
 
-def set_aside_if_damaged(folder: Path) -> Path | None:
-    """Moves the database and its media to a folder beside this one, and returns that."""
+
+def set_aside_if_damaged(folder: Path) -> None:
+    """Moves the database and its media to a folder beside this one."""
     try:
         with FileLock(lock := folder / "chats.lock"):
             if not _is_damaged(folder / "chats.sqlite"):
-                return None
+                return
             (aside := aside_path(folder)).mkdir(mode=0o700)
+            (aside / UNFINISHED).touch()
             for path in set(folder.iterdir()) - {lock}:
                 path.rename(aside / path.name)
-            return aside
     except OSError as error:
         raise MullError(f"{folder} cannot be written ({error.strerror}): set another MULL_HOME.") from error
+
+
+def awaiting_recovery(folder: Path) -> list[Path]:
+    """Returns the folders that were set aside, and whose chats have not all been carried over."""
+    return [marker.parent for marker in folder.parent.glob(f"{folder.name}.*/{UNFINISHED}")]
 
 
 def readable_chats(folder: Path) -> Iterator[tuple[str, Chat]]:
@@ -44,7 +51,7 @@ def _is_damaged(path: Path) -> bool:
     if not path.stat().st_size:
         return True
     try:
-        with closing(_read_only(path)) as database:
+        with closing(sqlite3.connect(path)) as database:  # SQLite 3.44 cannot check a read-only search index
             return database.execute("PRAGMA quick_check(1)").fetchone() != ("ok",)
     except sqlite3.Error as error:
         return is_damage(error)

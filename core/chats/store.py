@@ -15,7 +15,7 @@ from core.chats import search
 from core.chats.database import connect, is_damage, read_chat
 from core.chats.files import Files
 from core.chats.records import Chat, File, Found, Turn
-from core.chats.recovery import readable_chats, set_aside_if_damaged
+from core.chats.recovery import UNFINISHED, awaiting_recovery, readable_chats, set_aside_if_damaged
 from core.errors import MullError
 
 TITLE_LENGTH = 80
@@ -42,21 +42,27 @@ class ChatStore:
         except OSError as error:
             raise MullError(f"{folder} cannot be made ({error.strerror}): set another MULL_HOME.") from error
         self.files, self._lock = Files(folder / "media"), threading.RLock()
-        aside = None if in_memory else set_aside_if_damaged(folder)
-        self._database = connect(None if in_memory else folder / "chats.sqlite")
-        if aside:
+        if in_memory:
+            self._database = connect(None)
+            return
+        set_aside_if_damaged(folder)
+        self._database = connect(folder / "chats.sqlite")
+        for aside in awaiting_recovery(folder):
             self._carry_over(aside)
 
     def _carry_over(self, aside: Path) -> None:
-        """Copies what can still be read of a damaged store."""
+        """Copies what can still be read of a damaged store. If that is cut off, the next start goes on with it."""
         old_files = Files(aside / "media")
         for owner, chat in readable_chats(aside):
             with self._transaction() as database:
+                if database.execute("SELECT 1 FROM chats WHERE id = ?", (chat.id,)).fetchone():
+                    continue
                 for file in (file for turn in chat.turns for file in turn.files):
                     if (path := old_files.path(file.digest)).exists():
                         self.files.add(Attachment.from_path(path))
                 self._insert_chat(owner, chat)
                 database.execute("UPDATE chats SET updated = ? WHERE id = ?", (chat.updated, chat.id))
+        (aside / UNFINISHED).unlink(missing_ok=True)
 
     def close(self) -> None:
         with self._lock:

@@ -77,6 +77,14 @@ def test_a_thought_or_a_refusal_is_read_under_each_usual_name(server, name):
     assert "Zebras." in found["prompt"] and "notes" not in found
 
 
+@pytest.mark.parametrize("field", ["reasoning", "thinking", "name", "refusal", "tool_call_id"])
+def test_a_field_of_an_unusual_shape_is_taken_with_a_note(server, field):
+    message = {"role": "assistant", "content": [{"type": "text", "text": "Hi", "fps": 0}], field: {"a": 1}}
+    assert shown(server, message, *HELLO)["notes"] == [
+        f"'{field}' in a message of role assistant has no effect in Mull."
+    ]
+
+
 def test_any_other_field_that_holds_something_gets_a_note(server):
     picture = {"type": "image_url", "image_url": {"url": encoded("red-top.png"), "detail": "low"}}
     messages = [

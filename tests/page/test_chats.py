@@ -244,7 +244,14 @@ def test_an_open_page_keeps_its_chat_through_a_restart(visit, loaded):
     with served(host_of(loaded)) as address:
         chat = visit(address)
         chat.ask("My name is Ada.")
+        temporary = visit(f"{address}?temporary=1")
+        expect(temporary.page.locator(".temporary-mark")).to_be_visible()
     with served(host_of(loaded), port=address.rpartition(":")[2]):
+        for window in (chat, temporary):
+            window.page.get_by_label("Search chats").fill("zebra")
+            expect(window.page.locator("#chats .list")).to_have_text("No chat has these words.")
+        expect(temporary.page.locator(".temporary-mark")).to_be_visible()
+        temporary.page.goto("about:blank")
         chat.ask("What is my name?")
         expect(chat.answer).to_have_text("Your name is Ada.")
         chat.page.goto("about:blank")

@@ -6,7 +6,16 @@ from dataclasses import replace
 from itertools import pairwise
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import BaseModel, BeforeValidator, Field, PrivateAttr, model_validator
+from pydantic import (
+    BaseModel,
+    BeforeValidator,
+    Field,
+    PrivateAttr,
+    ValidationError,
+    ValidatorFunctionWrapHandler,
+    WrapValidator,
+    model_validator,
+)
 
 from core.attachment import Attachment
 from core.errors import RequestError
@@ -29,6 +38,20 @@ _ONLY_FOR = {  # the role in which a field has an effect
     "name": "tool",
     "tool_name": "tool",
 }
+
+
+def _none_if_wrong(value: Any, validate: ValidatorFunctionWrapHandler) -> Any:
+    """Clients put all sorts of things into these fields, and such requests have always been taken."""
+    try:
+        return validate(value)
+    except ValidationError:
+        return None
+
+
+_Lenient = WrapValidator(_none_if_wrong)
+_Text = Annotated[str | None, _Lenient]
+_Id = Annotated[str | int | None, _Lenient]
+_Rate = Annotated[Annotated[float, Field(ge=0.001, le=1000)] | None, _Lenient]
 
 
 class Source(BaseModel):
@@ -55,7 +78,7 @@ class Part(BaseModel):
     video: Many[str] | _Source = None
     input_video: _Source = None
     file: File | None = None
-    fps: float = Field(FPS, ge=0.001, le=1000, description="Frames a second, of a video that is sent as its frames.")
+    fps: _Rate = Field(FPS, description="Frames a second, of a video that is sent as its frames.")
 
     @model_validator(mode="after")
     def _holds_what_its_type_says(self) -> Self:
@@ -70,9 +93,9 @@ class Part(BaseModel):
         if self.file:
             return parts_of(urls.read(self.file.file_data, self.file.filename or name))
         if isinstance(self.video, list):
-            return [urls.read_frames(self.video, name, self.fps)]
+            return [urls.read_frames(self.video, name, self.fps or FPS)]
         source: Source = getattr(self, self.type)
-        return [urls.read(source.url or source.data or "", name, self.fps)]
+        return [urls.read(source.url or source.data or "", name, self.fps or FPS)]
 
 
 def _decoded(arguments: Any) -> Any:
@@ -90,9 +113,9 @@ class Function(BaseModel):
 
 class ToolCall(BaseModel):
     function: Function
-    id: str | int | None = None
-    type: str | None = None
-    index: int | None = None
+    id: _Id = None
+    type: Any = None
+    index: Any = None
 
 
 class ChatMessage(BaseModel):
@@ -100,15 +123,15 @@ class ChatMessage(BaseModel):
 
     role: Literal["system", "developer", "user", "assistant", "tool"]
     content: str | Many[Part] | None = None
-    refusal: str | None = None
+    refusal: _Text = None
     reasoning_content: str | None = None
-    reasoning: str | None = None
-    reasoning_text: str | None = None
-    thinking: str | None = None
+    reasoning: _Text = None
+    reasoning_text: _Text = None
+    thinking: _Text = None
     tool_calls: Many[ToolCall] | None = None
-    tool_call_id: str | int | None = None
-    name: str | None = None
-    tool_name: str | None = None
+    tool_call_id: _Id = None
+    name: _Text = None
+    tool_name: _Text = None
     _unread: Sequence[str] = PrivateAttr(())
 
     @model_validator(mode="wrap")
@@ -136,13 +159,13 @@ class ChatMessage(BaseModel):
 
 
 def _unknown_fields(sent: Any, read: Any, path: str = "") -> Iterator[str]:
-    """The paths of the keys that were sent with something in them, and that no model here has a field for."""
+    """The paths of the keys that were sent with something in them, and whose values were not read."""
     if isinstance(sent, list) and isinstance(read, list):
         for sent_item, read_item in zip(sent, read, strict=False):
             yield from _unknown_fields(sent_item, read_item, path)
     elif isinstance(sent, dict) and isinstance(read, BaseModel):
         for key, value in sent.items():
-            if key in type(read).model_fields:
+            if key in type(read).model_fields and getattr(read, key) is not None:
                 yield from _unknown_fields(value, getattr(read, key), f"{path}{key}.")
             elif value:
                 yield path + key[:50]
@@ -153,9 +176,11 @@ def message_notes(messages: Sequence[ChatMessage]) -> list[str]:
     unread = dict.fromkeys((message.role, field) for message in messages for field in message._unread)
     notes = [f"{field!a} in a message of role {role} has no effect in Mull." for role, field in unread]
     for _, calls, results in _rounds(messages):
+        if not any(call.id for call in calls):
+            continue
         by_id = _paired_by_id(calls, results)
         for place, result in results.items():
-            if result.tool_call_id and place not in by_id and any(call.id for call in calls):
+            if result.tool_call_id and place not in by_id:
                 notes.append(f"messages.{place}.tool_call_id is that of no open call, so the result pairs by order.")
     return notes[:MOST_NOTES]
 
@@ -200,12 +225,12 @@ def _paired(calls: Sequence[ToolCall], results: Mapping[int, ChatMessage]) -> di
     call_of = _paired_by_id(calls, results)
     answered = set(call_of.values())
     open_calls = {number: call for number, call in enumerate(calls) if number not in answered}
+    by_name = defaultdict[str | None, deque[int]](deque)
+    for number, call in open_calls.items():
+        by_name[call.function.name].append(number)
     for place, result in results.items():
-        name = result.name or result.tool_name
-        if name and place not in call_of:
-            number = next((number for number, call in open_calls.items() if call.function.name == name), None)
-            if number is not None:
-                call_of[place] = number
-                del open_calls[number]
+        if place not in call_of and (numbers := by_name[result.name or result.tool_name]):
+            call_of[place] = numbers.popleft()
+            del open_calls[call_of[place]]
     unpaired = [place for place in results if place not in call_of]
     return call_of | dict(zip(unpaired, open_calls, strict=False))

@@ -64,7 +64,7 @@ class Desk:
         self._used: dict[str, float] = {}  # on a public server, when each chat was last used
         self._expired = LRUCache[str, bool](MOST_EXPIRED)
         self.kept = ChatStore(folder / "chats")
-        self.drafts = Drafts(folder / "drafts")
+        self.drafts = Drafts(folder / "drafts", may_copy=not public)
         self._keeper = threading.Thread(target=self._keep_up, name="chats", daemon=True)
         self._keeper.start()
 

@@ -11,9 +11,10 @@ from core.attachment import Span
 from core.chats.drafts import Draft, DraftFile, Drafts
 from core.chats.records import DIGEST
 from core.errors import RequestError
-from core.paths import link_or_copy
 from ui.common.service import Owner, service
 from ui.common.uploads import discard_upload, is_upload_of, new_upload_folder
+
+MOST_FILES = 500
 
 
 class Upload(BaseModel):
@@ -24,7 +25,7 @@ class Upload(BaseModel):
 
 class Unsent(BaseModel):
     text: str = ""
-    files: list[Upload] = []
+    files: list[Upload] = Field(default=[], max_length=MOST_FILES)
     leaving: bool = False  # the page goes to another chat, and needs its uploads no longer
 
 
@@ -57,7 +58,7 @@ def draft_routes(drafts: Drafts) -> Mount:
             if (kept := drafts.path(owner, key, file.digest)).exists():
                 upload = new_upload_folder(owner) / file.digest / file.name
                 upload.parent.mkdir(parents=True)
-                link_or_copy(kept, upload)
+                drafts.duplicate(kept, upload)
                 choice = {"span": file.span, "encoding": file.encoding}
                 files.append({"path": str(upload), "orig_name": file.name, "choice": choice})
         return {"text": draft.text, "files": files}

@@ -79,11 +79,12 @@ class ChatTab:
             self.message.submit(self.send, values | self.draft.inputs, chat, **QUIET),
             self.welcome.select(self.send_example, values, chat, **QUIET),
             self.chats.select(self.act, values, chat, **_EACH),
-            self.importer.upload(self.import_chat, [self.visit, self.importer], chat, **QUIET),
+            self.importer.upload(self.import_chat, values | {self.importer}, chat, **QUIET),
         ]
         for event in changes:
             event.then(self.follow, self.visit, chat, **_EACH)
-        self.chats.input(self.look, self.visit, self.chats, **_EACH)
+        shown: Any = {self.visit, self.chats}
+        self.chats.input(self.look, shown, self.chats, **_EACH)
         self.message.stop(self.stop, self.visit, **QUIET)
         self.answer_now.click(self.hurry, self.visit, **QUIET)
         self.draft.connect(model_changes)
@@ -213,12 +214,17 @@ class ChatTab:
             updates[self.problem] = ""
         return updates
 
-    def look(self, visit: Visit, event: gr.EventData) -> dict[str, Any]:
+    def look(self, values: Values, event: gr.EventData) -> dict[str, Any]:
+        visit = values[self.visit]
+        with suppress(MullError):  # the chat is gone, which the next message will be told
+            self._rejoin(values)
         visit.search, visit.most = str(event.search), max(int(event.most), 1)
         return self._list(visit)
 
-    def import_chat(self, visit: Visit, file: str) -> Updates:
+    def import_chat(self, values: Values) -> Updates:
+        visit, file = values[self.visit], values[self.importer]
         with self._changing(visit) as updates:
+            self._rejoin(values)
             chat = read_archive(self.desk.kept, visit.owner, Path(file), packed=not self.desk.public)
             if visit.temporary and self.desk.chat(visit):
                 gr.Info("Imported. It is in the list of chats; opening it ends this temporary chat.")

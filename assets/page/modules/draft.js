@@ -80,9 +80,14 @@ function draft() {
   return { text: box().value, files: files.map(({ path }) => ({ path, ...choices[path] })) };
 }
 
+/** The key of the chat that is shown. Until the box has followed there, nothing in it is saved. */
+function wantedKey() {
+  return !chats || chats.temporary ? "" : (chats.open ?? NEW_CHAT);
+}
+
 async function save() {
   const now = draft();
-  if (!key || JSON.stringify(now) === saved) return;
+  if (!key || key !== wantedKey() || JSON.stringify(now) === saved) return;
   await mull.call(`drafts/${key}`, now);
   saved = JSON.stringify(now);
 }
@@ -95,16 +100,16 @@ function saveSoon() {
 /** A draft stays with a chat that the user leaves. If the chat only gets or loses its id, the draft comes along. */
 async function followChat() {
   if (!chats) return;
-  const wanted = chats.temporary ? "" : (chats.open ?? NEW_CHAT);
-  const nowOpenings = chats.openings;
-  const left = openings >= 0 && openings !== nowOpenings;
+  const wanted = wantedKey();
+  const left = openings >= 0 && openings !== chats.openings;
+  openings = chats.openings;
   if (wanted !== key) {
     const before = draft();
-    if (key) await mull.call(`drafts/${key}`, left ? { ...before, leaving: true } : {});
-    key = "";
+    const leftKey = key;
+    key = ""; // even if this fails, what is typed from here on is never saved for the chat that was left
+    if (leftKey) await mull.call(`drafts/${leftKey}`, left ? { ...before, leaving: true } : {});
     if (left) takeOut(before.text, new Set(before.files.map(({ path }) => path)));
   }
-  openings = nowOpenings;
   if (wanted === key) return;
   const kept = await mull.call(`drafts/${wanted}/restore`, {});
   setText([kept.text, box().value].filter(Boolean).join("\n"));
@@ -155,8 +160,9 @@ mull.hear("restarted", () =>
   }),
 );
 addEventListener("pagehide", () => {
-  const body = key && JSON.stringify(draft());
-  if (!body || body === saved) return;
+  if (!key || key !== wantedKey()) return;
+  const body = JSON.stringify(draft());
+  if (body === saved && !box().value && !files.length) return; // another tab may have erased what was saved
   const keepalive = new Blob([body]).size < MOST_KEEPALIVE_BYTES;
   fetch(`page/drafts/${key}`, { method: "POST", headers: { "Content-Type": "application/json" }, body, keepalive });
 });

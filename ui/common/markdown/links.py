@@ -13,6 +13,7 @@ _PUNCTUATION_AS_SPACE = dict.fromkeys(map(ord, "，。、；：！？（）【�
 _OUTSIDE = re.compile(r"https?://|mailto:", re.IGNORECASE)
 _NEW_TAB = 'target="_blank" rel="noopener noreferrer"'
 _LONGEST_ADDRESS = 2000
+_LONGEST_TITLE = 200
 
 
 class _Addresses(LinkifyIt):  # type: ignore[misc]
@@ -36,7 +37,7 @@ class _Addresses(LinkifyIt):  # type: ignore[misc]
 def _link(_: Any, tokens: Sequence[Token], index: int, *unused: Any) -> str:
     """A link without a label shows its address."""
     address = html.escape(str(tokens[index].attrs["href"]))
-    title = html.escape(str(tokens[index].attrs.get("title", ""))) or address
+    title = html.escape(str(tokens[index].attrs.get("title", ""))[:_LONGEST_TITLE]) or address
     label = address if tokens[index + 1].type == "link_close" else ""
     return f'<a href="{address}" title="{title}" {_NEW_TAB}>{label}'
 
@@ -50,7 +51,7 @@ def _definition(_: Any, tokens: Sequence[Token], index: int, *unused: Any) -> st
 def links_plugin(parser: MarkdownIt) -> None:
     parser.options["linkify"] = True
     parser.linkify = _Addresses()
-    parser.validateLink = lambda url: bool(_OUTSIDE.match(url))  # type: ignore[method-assign]
+    parser.validateLink = lambda url: bool(_OUTSIDE.match(url)) and len(url) <= _LONGEST_ADDRESS  # type: ignore[method-assign]
     parser.normalizeLinkText = lambda link: link  # type: ignore[method-assign]
     parser.add_render_rule("link_open", _link)
     parser.add_render_rule("definition", _definition)

@@ -109,7 +109,8 @@ def _block(state: StateBlock, start: int, end: int, silent: bool) -> bool:
     lead, _, source = first.rpartition(opener)
     if lead and (silent or source):
         return False
-    if silent and sum(_line(state, number).count("$$") for number in range(state.line, start)) % 2:
+    earlier = range(max(state.line, start - MOST_LINES), start)
+    if silent and opener == "$$" and sum(_line(state, number).count("$$") for number in earlier) % 2:
         return False  # this closes a formula that the paragraph opened
     for number in range(start + 1, min(end, start + MOST_LINES)):
         line = _line(state, number)

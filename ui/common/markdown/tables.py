@@ -9,7 +9,7 @@ from markdown_it.rules_core import StateCore
 from markdown_it.token import Token
 
 _BAR = re.compile(r"(?<!\\)\|")
-_BAR_OR_SPAN = re.compile(r"`[^`]+`|\$[^$\s][^$]*(?<!\s)\$|\\\(.+?\\\)|(?P<bar>(?<!\\)\|)")
+_BAR_OR_SPAN = re.compile(r"`[^`]+`|\$[^$\s][^$]*(?<!\s)\$|\\\(.{1,200}?\\\)|(?P<bar>(?<!\\)\|)")
 _BREAK = re.compile(r"<br ?/?>", re.IGNORECASE)
 _LONGEST_UNWRAPPED = 20  # characters in a cell
 
