@@ -123,7 +123,7 @@ def test_uploads_and_sessions_belong_to_their_user(team):
         assert ben.event("import_chat", None, file).status_code == 403
 
     def searched(user, name, **more):
-        return json.dumps(user.event(name, None, session="the-same", **more)["output"])
+        return json.dumps(user.event(name, None, None, session="the-same", **more)["output"])
 
     assert "her words" in searched(ada, "look", event_data={"search": "her words", "most": 5})
     assert "her words" in searched(ada, "arrive") and "her words" not in searched(ben, "arrive")
