@@ -8,6 +8,7 @@ import timeit
 from functools import partial
 from pathlib import Path
 
+from core.chats.parts import Text
 from core.chats.records import Chat, SavedReply, Turn
 from core.chats.store import ChatStore
 
@@ -28,7 +29,7 @@ def main() -> None:
         store = ChatStore(Path(folder))
         for _ in range(parser.parse_args().chats):
             turns = tuple(
-                Turn(id=n, parent=n - 1 or None, question=text(15), reply=SavedReply(answer=text(150)))
+                Turn(id=n, parent=n - 1 or None, question=text(15), reply=SavedReply(parts=(Text(text=text(150)),)))
                 for n in range(1, TURNS + 1)
             )
             store.add_whole("", Chat(id="", title="A chat", updated=0, turns=turns, leaf=TURNS))

@@ -23,7 +23,7 @@ from core.models.families import family_of
 from core.models.loading import load_model
 from core.models.locate import locate
 from core.models.native.loading import read_checkpoint
-from core.settings import ModelSettings
+from core.system.settings import ModelSettings
 
 TOKENS = 64
 PLAIN = Request(
@@ -31,7 +31,7 @@ PLAIN = Request(
     Sampling(temperature=0),
     Thinking(enable_thinking=False),
     Stopping(max_tokens=TOKENS, ignore_eos=True),
-    speed=Speed(force_disable_sp_run=True),
+    speed=Speed(no_speculation=True),
 )
 WARM = Sampling(temperature=0.7, presence_penalty=0, seed=1)
 PENALTIES = Sampling(
@@ -121,16 +121,17 @@ def main() -> None:
             "GB/s of weights, and of a plain sum": (lambda: speed()() * size / 1e9, lambda: read_bandwidth(memory)),
             "Tokens/s at 8,000 of context, and at 100": (context(8000), context(100)),
             "Tokens/s with right advice, and with none": (
-                speed(speed=Speed(sp_advice_prompt_token_ids=tuple(right))),
+                speed(speed=Speed(draft_token_ids=tuple(right))),
                 speed(),
             ),
             "Tokens/s with wrong advice, and with none": (
-                speed(speed=Speed(sp_advice_prompt_token_ids=tuple(wrong))),
+                speed(speed=Speed(draft_token_ids=tuple(wrong))),
                 speed(),
             ),
         }
         rows |= {
-            f"Tokens/s with {name}, and without": (speed(**own), speed(sampling=WARM)) for name, own in BINDING.items()
+            f"Tokens/s with {name}, and without": (speed(**binding), speed(sampling=WARM))
+            for name, binding in BINDING.items()
         }
         for label, sides in rows.items():
             if re.search(options.only, label):

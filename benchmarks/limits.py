@@ -35,7 +35,7 @@ def _png(side: int) -> bytes:
     packer, row = zlib.compressobj(1), bytes(1 + (side + 7) // 8)
     pixels = b"".join(packer.compress(row) for _ in range(side)) + packer.flush()
     chunks = (b"IHDR" + struct.pack(">IIBBBBB", side, side, 1, 0, 0, 0, 0), b"IDAT" + pixels, b"IEND")
-    framed = (struct.pack(">I", len(own) - 4) + own + struct.pack(">I", zlib.crc32(own)) for own in chunks)
+    framed = (struct.pack(">I", len(body) - 4) + body + struct.pack(">I", zlib.crc32(body)) for body in chunks)
     return b"\x89PNG\r\n\x1a\n" + b"".join(framed)
 
 
@@ -125,8 +125,9 @@ def refusals(address: str) -> Iterator[Refusal]:
 def main() -> None:
     with running() as mull:
         mull.cap_memory(SPARE_BYTES)
-        for own in refusals(mull.address):
-            print(f"{own.what:24}{own.seconds:6.2f} s  {'refused' if own.wanted in own.said else own.said[:200]}")
+        for refusal in refusals(mull.address):
+            outcome = "refused" if refusal.wanted in refusal.said else refusal.said[:200]
+            print(f"{refusal.what:24}{refusal.seconds:6.2f} s  {outcome}")
 
 
 if __name__ == "__main__":

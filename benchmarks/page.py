@@ -21,12 +21,13 @@ from PIL import Image
 from playwright.sync_api import Page, sync_playwright
 
 from core import Answer, Attachment, Finished, Request, Stopping, Stream
+from core.chats.parts import Text, Thought
 from core.chats.records import SavedReply
 from core.chats.store import ChatStore
 from core.engine.host import Host
-from core.events import Timings, Usage
-from core.paths import home
-from core.settings import ModelSettings, ServerSettings
+from core.request.events import Timings, Usage
+from core.system.paths import home
+from core.system.settings import ModelSettings, ServerSettings
 from ui.server import serving
 
 TOKENS, RATE, TURNS, PICTURES, LAST = 4000, 200, 100, 10, "Finis"
@@ -47,7 +48,11 @@ def long_chat() -> str:
                 Image.fromarray(noise).save(path := home() / f"{number}.jpg")
                 files = [Attachment.from_path(path)]
             turn = store.add("", "long", parent, f"Question {number}?", files)
-            store.save(turn.model_copy(update={"reply": SavedReply(state="stop", reasoning="Hm.", answer=TEXT)}))
+            store.save(
+                turn.model_copy(
+                    update={"reply": SavedReply(state="stop", parts=(Thought(text="Hm."), Text(text=TEXT)))}
+                )
+            )
             parent = turn.id
     return "long"
 
@@ -103,7 +108,7 @@ def cost(model: str, port: int, rounds: int) -> None:
             return streams[-1]
 
         host.engine.stream = bounded  # type: ignore[method-assign]
-        for _, (case, own) in itertools.product(range(rounds), speeds.items()):
+        for _, (case, measured) in itertools.product(range(rounds), speeds.items()):
             streams.clear()
             send(page, address, "#welcome button")
             page.wait_for_selector("#message .stop-button")
@@ -114,12 +119,12 @@ def cost(model: str, port: int, rounds: int) -> None:
             ]
             for process in drawing if "paused" in case else ():  # the server goes on sending, as to another machine
                 process.suspend()
-            own.append(streams[0].result().finished.tokens_per_second)
+            measured.append(streams[0].result().finished.tokens_per_second)
             for process in drawing if "paused" in case else ():
                 process.resume()
-    for case, own in speeds.items():
-        share = statistics.median(own) / statistics.median(speeds["no page"])
-        print(f"{case:22} {statistics.median(own):6.1f} tokens/s  {share:.0%}")
+    for case, measured in speeds.items():
+        share = statistics.median(measured) / statistics.median(speeds["no page"])
+        print(f"{case:22} {statistics.median(measured):6.1f} tokens/s  {share:.0%}")
 
 
 def main() -> None:

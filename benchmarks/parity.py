@@ -14,7 +14,7 @@ from typing import Any
 
 import httpx2
 
-from core.paths import ASSETS
+from core.system.paths import ASSETS
 
 GREEDY = {"temperature": 0, "presence_penalty": 0, "repeat_penalty": 1}
 EQUAL = {

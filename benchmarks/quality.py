@@ -18,7 +18,7 @@ import torch
 from core.models.base import Chunk, Model, Run
 from core.models.loading import load_model
 from core.models.placement import release_memory
-from core.settings import ModelSettings
+from core.system.settings import ModelSettings
 
 LIKELIEST = 1000  # all that the server is asked for; the other tokens count as one
 CHUNK = 200
@@ -54,9 +54,9 @@ def compared(reference: np.ndarray, ours: np.ndarray, theirs: Sequence[Distribut
     if not theirs:
         return f"Mull {np.mean(list(map(divergence, reference, ours))):.2e}"
     pairs = []
-    for exact, own, other in zip(reference, ours, theirs, strict=True):
+    for exact, mulls, other in zip(reference, ours, theirs, strict=True):
         ids = [token for token in other if token < len(exact)]
-        pairs.append([divergence(exact[ids], q) for q in (own[ids], np.array([other[token] for token in ids]))])
+        pairs.append([divergence(exact[ids], q) for q in (mulls[ids], np.array([other[token] for token in ids]))])
     mull, llama = np.mean(pairs, 0)
     error = np.diff(pairs).std() / np.sqrt(len(pairs)) / llama
     return f"Mull {mull:.2e}, llama-server {llama:.2e}, ratio {mull / llama:.2f} ± {error:.2f}"

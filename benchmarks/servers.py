@@ -101,8 +101,13 @@ def main() -> None:
         timed(url, 4, text())
     for row in options.rows:
         rounds = [[ROWS[row](url) for url in options.urls] for _ in range(options.rounds)]
-        seconds = [statistics.median(own) for own in zip(*rounds, strict=True)]
-        print(f"{row:12}", *(f"{own:7.2f} s" for own in seconds), f"  ratio {seconds[-1] / seconds[0]:.2f}", flush=True)
+        seconds = [statistics.median(times) for times in zip(*rounds, strict=True)]
+        print(
+            f"{row:12}",
+            *(f"{median:7.2f} s" for median in seconds),
+            f"  ratio {seconds[-1] / seconds[0]:.2f}",
+            flush=True,
+        )
 
 
 if __name__ == "__main__":

@@ -15,7 +15,7 @@ from typing import Any
 import httpx2
 
 from benchmarks.process import running
-from core.paths import ASSETS
+from core.system.paths import ASSETS
 
 PATH, SUITE = "/v1/chat/completions", ASSETS / "suite"
 NAMES, CITIES = ("Ada", "Ben", "Cleo", "Dev", "Eva", "Finn"), ("Paris", "Tokyo", "Lima", "Oslo")
@@ -47,7 +47,7 @@ class Client:
         if response.status_code != 200:
             return f"HTTP {response.status_code}: {response.text}"
         lines = [line[6:] for line in response.text.splitlines() if line.startswith("data: {")] or [response.text]
-        parts = [own.get("delta", own.get("message")) for line in lines for own in json.loads(line)["choices"]]
+        parts = [choice.get("delta", choice.get("message")) for line in lines for choice in json.loads(line)["choices"]]
         calls = (call["function"]["arguments"] for part in parts for call in part.get("tool_calls", ()))
         return "".join([*(part.get("content") or "" for part in parts), *calls])
 
@@ -107,7 +107,7 @@ KINDS = (Client.sum, Client.name, Client.picture, Client.clip, Client.tool, Clie
 
 def metrics(address: str) -> dict[str, float]:
     lines = httpx2.get(f"{address}/metrics").text.splitlines()
-    return {name: float(value) for name, value in csv.reader((own for own in lines if own[0] != "#"), delimiter=" ")}
+    return {name: float(value) for name, value in csv.reader((line for line in lines if line[0] != "#"), delimiter=" ")}
 
 
 def soak(

@@ -12,6 +12,7 @@ from pathlib import Path
 import core
 from core import Message, Request, Sampling, Stopping, Thinking
 from core.reply.loops import LoopWatch
+from core.request.groups import DEFAULT_THINKING_BUDGET
 
 ANSWER_TOKENS = 150
 QUESTIONS = [
@@ -66,7 +67,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("model")
     parser.add_argument("out", type=Path)
-    parser.add_argument("--budget", type=int, default=core.request.DEFAULT_THINKING_BUDGET)
+    parser.add_argument("--budget", type=int, default=DEFAULT_THINKING_BUDGET)
     options = parser.parse_args()
     thinking = Thinking(enable_thinking=True, reasoning_budget_tokens=options.budget, loop_watch=False)
     stopping = Stopping(max_tokens=options.budget + ANSWER_TOKENS)

@@ -6,28 +6,17 @@ reply = engine.stream(core.Request([core.Message("user", "Hello")])).result()
 
 from typing import Any
 
-from core.attachment import Attachment
 from core.engine.base import Engine
 from core.engine.host import Host
 from core.engine.stream import Reply, Stream
-from core.errors import LoadError, MullError, RequestError
-from core.events import Answer, Event, Finished, Reasoning, Token, ToolCall
-from core.progress import Progress
-from core.request import (
-    Choices,
-    Detail,
-    Message,
-    Request,
-    Returns,
-    Sampling,
-    Setup,
-    Speed,
-    Stopping,
-    Structure,
-    Thinking,
-    ToolUse,
-)
-from core.settings import ModelSettings
+from core.request.attachment import Attachment
+from core.request.errors import LoadError, MullError, RequestError
+from core.request.events import Answer, Event, Finished, Reasoning, Token, ToolCall
+from core.request.groups import Choices, Detail, Returns, Sampling, Setup, Speed, Stopping, Structure, Thinking
+from core.request.messages import Message, ToolUse
+from core.request.progress import Progress
+from core.request.request import Request
+from core.system.settings import ModelSettings
 
 VERSION = "0.1.0"
 

@@ -24,10 +24,10 @@ import core
 from benchmarks.process import free_port
 from core.engine.host import Host
 from core.engine.local import LocalEngine
-from core.errors import HubError
 from core.models.loading import load_model
 from core.models.locate import locate
-from core.settings import ModelSettings, ServerSettings
+from core.request.errors import HubError
+from core.system.settings import ModelSettings, ServerSettings
 from tests.hub import Hub, http_server
 from tests.scripted import ScriptedModel
 

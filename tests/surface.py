@@ -9,7 +9,8 @@ from pydantic import BaseModel
 import core
 from core.engine.host import Host
 from core.engine.metrics import Metrics
-from core.settings import ModelSettings, ServerSettings
+from core.sharing.policy import Policy
+from core.system.settings import ModelSettings, ServerSettings
 from ui.api.routes import api_app
 from ui.cli.commands import commands
 
@@ -62,7 +63,7 @@ def fields(path, schema, definitions):
 
 
 def routes():
-    description = api_app(Host(ModelSettings()), ServerSettings(), Metrics()).openapi()
+    description = api_app(Host(ModelSettings()), ServerSettings(), Policy(), Metrics()).openapi()
     for path, operations in description["paths"].items():
         for method, operation in operations.items():
             yield f"{method.upper()} {path}"

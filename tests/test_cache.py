@@ -11,12 +11,12 @@ import torch
 from PIL import Image
 
 from core import Message, Request, Speed, Stopping, Thinking
-from core.disk_space import CACHE_RESERVE
 from core.engine.cache.disk import DiskCache
 from core.engine.cache.store import Store
 from core.engine.local import LocalEngine
 from core.models.loading import load_model
-from core.settings import ModelSettings
+from core.system.disk_space import CACHE_RESERVE
+from core.system.settings import ModelSettings
 from tests.conftest import eventually
 from tests.toy import ANSWERS, GREEDY, MEDIA, TOY, request_for, user
 

@@ -16,8 +16,8 @@ from core.chats import database
 from core.chats.archive import as_markdown, missing_files, read_archive, write_archive
 from core.chats.records import SavedReply
 from core.chats.store import ChatStore
-from core.damage import damage_notices
-from core.preferences import changing_preferences, read_preferences
+from core.system.damage import damage_notices
+from core.system.preferences import changing_preferences, read_preferences
 from tests.toy import MEDIA, RELEASED_HOME
 
 RED, BLUE = (Attachment.from_path(MEDIA / name) for name in ("red-top.png", "blue-up.mp4"))
@@ -214,7 +214,7 @@ def test_an_archive_that_grows_as_it_is_read_can_be_refused(store, tmp_path):
 @pytest.mark.parametrize(
     ("damage", "message"),
     [
-        (lambda index, files: index.update(format=2), "newer Mull"),
+        (lambda index, files: index.update(format=3), "newer Mull"),
         (lambda index, files: index["chat"]["turns"][0].update(parent=1), "out of order"),
         (lambda index, files: index["chat"].update(leaf=9), "last turn is missing"),
         (lambda index, files: index["chat"]["turns"][0]["files"][0].update(digest="../x"), "pattern"),

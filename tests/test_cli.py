@@ -58,7 +58,7 @@ def test_models_are_listed_fetched_and_chosen(hub, tmp_path, monkeypatch):
 
 def test_what_a_killed_process_left_is_erased_by_the_next(tmp_path):
     def scratch_of(ending):
-        script = f"import os; from core.paths import scratch; print(scratch(), flush=True); {ending}"
+        script = f"import os; from core.system.paths import scratch; print(scratch(), flush=True); {ending}"
         run = subprocess.run(
             [sys.executable, "-c", script], capture_output=True, text=True, env=os.environ | {"TMPDIR": str(tmp_path)}
         )
@@ -110,12 +110,3 @@ def test_a_spaces_files_are_in_step():
     front = dict(line.split(": ", 1) for line in (ROOT / "README.md").read_text().split("---\n")[1].splitlines())
     assert (front["sdk"], front["app_file"]) == ("gradio", "app.py")
     assert f"gradio=={front['sdk_version']}\n" in (ROOT / "constraints.txt").read_text()
-
-
-def test_gradios_queue_still_has_the_waits_that_the_server_lengthens():
-    from ui.server import QUEUE_POLL_SECONDS, _poll_less_often, gradio
-
-    blocks = gradio.Blocks().queue()
-    before = dict(vars(blocks._queue))
-    _poll_less_often(blocks)
-    assert vars(blocks._queue).keys() == before.keys() and blocks._queue.sleep_when_free == QUEUE_POLL_SECONDS

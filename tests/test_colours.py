@@ -12,10 +12,10 @@ from hypothesis import strategies as st
 from PIL import Image, ImageCms, PngImagePlugin
 
 from core import Attachment
-from core.errors import MediaError
 from core.media.loader import open_media
 from core.media.pixels import Size
 from core.media.thumbnails import thumbnail
+from core.request.errors import MediaError
 from tests.profiles import GREY, P3, PRESS
 from tests.test_pictures import saved, seen
 from tests.toy import MEDIA

@@ -7,9 +7,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from core import Attachment, Detail
-from core.errors import MediaError
 from core.media.documents import contents_of, parts_of
 from core.media.loader import open_media
+from core.request.errors import MediaError
 from tests.pdfs import write_pdf
 from tests.toy import MEDIA
 

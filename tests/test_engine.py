@@ -10,9 +10,9 @@ import core
 from core import Message, MullError, Progress, Request, RequestError, Sampling, Stopping, Thinking
 from core.engine.local import LocalEngine
 from core.engine.scheduler import MAX_RUNNING
-from core.errors import ContextError, UnavailableError
 from core.models.layers.state import State
-from core.settings import ModelSettings
+from core.request.errors import ContextError, UnavailableError
+from core.system.settings import ModelSettings
 from tests.conftest import eventually
 from tests.scripted import FOREVER
 from tests.toy import MEDIA, TOY, asking

@@ -218,13 +218,13 @@ def ids(reply):
 
 @pytest.mark.parametrize("variant", ["SmolLM3", "Qwen3 with experts"])
 def test_packing_batching_the_cache_and_drafts_change_no_token(made, variant):
-    slow = Speed(cache_prompt=False, force_disable_sp_run=True)
+    slow = Speed(cache_prompt=False, no_speculation=True)
     prompts = [TOKENS[:length] for length in (130, 40, 3)]
     with closing(core.load(str(made(variant)[1]), pack=8)) as engine:
         alone = [ids(engine.stream(completing(prompt, speed=slow)).result()) for prompt in prompts]
         together = [engine.stream(completing(prompt)) for prompt in prompts]
         assert [ids(stream.result()) for stream in together] == alone
-        again = engine.stream(completing(prompts[0], speed=Speed(sp_advice_prompt_token_ids=alone[0]))).result()
+        again = engine.stream(completing(prompts[0], speed=Speed(draft_token_ids=alone[0]))).result()
     assert ids(again) == alone[0]
     assert again.finished.usage.cached_tokens == 129 and again.finished.usage.accepted_tokens > 6
 
@@ -299,7 +299,7 @@ def test_smolvlm_is_held_to_the_budgets(made, tmp_path):
     loaded = load(made("SmolVLM2")[1])
 
     def view(path, **detail):
-        return loaded.prompts.eyes.view(user(path).attachments[0], Detail(**detail).over(loaded.detail))
+        return loaded.prompts.processor.view(user(path).attachments[0], Detail(**detail).over(loaded.detail))
 
     Image.new("RGB", (60, 60)).save(tmp_path / "small.png")
     for path, tiles in ((MEDIA / "blue-left-large.jpg", [1, 5, 10]), (tmp_path / "small.png", [1, 1, 10])):
@@ -313,7 +313,7 @@ def test_smolvlm_is_held_to_the_budgets(made, tmp_path):
 def test_a_text_model_takes_no_mmproj_even_of_its_own_width(made, tmp_path):
     mmproj = shutil.copy(made("SmolVLM2")[2].with_name("mmproj.gguf"), tmp_path)
     path = shutil.copy(made("SmolLM2")[2], tmp_path)
-    assert load(path).prompts.eyes is None
+    assert load(path).prompts.processor is None
     with pytest.raises(LoadError, match="reads no mmproj"):
         load(path, mmproj=mmproj)
     with pytest.raises(LoadError, match="is not a SmolVLM2 mmproj"):

@@ -8,7 +8,7 @@ import torch
 
 import core
 from core import Choices, Request, Returns, Sampling, Speed, Stopping, Structure
-from core.errors import TimeLimitError
+from core.request.errors import TimeLimitError
 from tests import reference
 from tests.api.calling import raw
 from tests.conftest import eventually

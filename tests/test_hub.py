@@ -12,14 +12,15 @@ from gguf import GGMLQuantizationType as Kind
 
 import core
 from core import LoadError
-from core.engine.host import CPU_MODEL, FALLBACKS, STAND_IN, THINKER, Host
-from core.errors import HubError, UnavailableError
+from core.engine.choice import CPU_MODEL, FALLBACKS, STAND_IN, THINKER, settings_for
+from core.engine.host import Host
 from core.models.loading import load_model
 from core.models.locate import locate
-from core.progress import silent
-from core.settings import ModelSettings
+from core.request.errors import HubError, UnavailableError
+from core.request.progress import silent
 from core.shelf.disk import in_folder, on_disk, resolved
 from core.shelf.downloads import fetch
+from core.system.settings import ModelSettings
 from tests.conftest import eventually, free_port, host_of
 from tests.ggufs import rewrite
 from tests.hub import Handler, http_server
@@ -282,10 +283,10 @@ def test_a_model_that_cannot_fit_is_told_of_before_its_download(hub, tmp_path, m
 
 
 def test_the_stand_in_and_the_thinker_are_packed_unless_the_user_says_how(host):
-    assert (host.settings_for(STAND_IN).pack, host.settings_for(THINKER).pack) == (8, 4)
+    assert [settings_for(name, host.settings).pack for name in (STAND_IN, THINKER)] == [8, 4]
     for own in ({"model": THINKER}, {"dtype": "bfloat16"}):
-        assert Host(ModelSettings(**own)).settings_for(THINKER).pack is None
-    assert Host(ModelSettings(pack=8)).settings_for(THINKER).pack == 8
+        assert settings_for(THINKER, ModelSettings(**own)).pack is None
+    assert settings_for(THINKER, ModelSettings(pack=8)).pack == 8
 
 
 @pytest.fixture

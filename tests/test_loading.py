@@ -17,7 +17,7 @@ from core import LoadError, Request, RequestError
 from core.models import placement
 from core.models.loading import load_model
 from core.models.locate import locate
-from core.settings import ModelSettings
+from core.system.settings import ModelSettings
 from core.weights.gguf_file import read_gguf
 from tests.ggufs import rewrite
 from tests.reference import our_logits
@@ -171,7 +171,7 @@ def test_a_text_only_save_with_no_template(folder):
     )
     edit(folder / "config.json", lambda config: config["text_config"])
     (folder / "chat_template.jinja").unlink()
-    assert load(folder).prompts.eyes is None
+    assert load(folder).prompts.processor is None
     assert np.array_equal(logits(folder), logits(TOY / "model"))
 
 

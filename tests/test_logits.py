@@ -17,7 +17,7 @@ from core.models.loading import load_model
 from core.models.locate import locate
 from core.models.native.loading import read_checkpoint, weights_of
 from core.prompt.segments import Media
-from core.settings import ModelSettings
+from core.system.settings import ModelSettings
 from core.weights.forms import FLOAT_KINDS
 from core.weights.stored import Stored
 from tests import reference

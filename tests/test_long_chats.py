@@ -7,16 +7,18 @@ import pytest
 
 from core import Attachment, Request
 from core.chats.records import SavedReply
+from core.conversation.exchange import Exchange
+from core.conversation.history import fit_history
+from core.conversation.options import TurnOptions
 from core.engine.fitting import turns_to_leave_out
 from core.engine.local import LocalEngine
-from core.settings import ModelSettings
+from core.system.settings import ModelSettings
 from tests.toy import MEDIA, user
-from ui.chat.asking import Exchange, asked
 
 
 @pytest.fixture
 def blind(loaded):
-    small = replace(loaded, context=1000, prompts=replace(loaded.prompts, eyes=None))
+    small = replace(loaded, context=1000, prompts=replace(loaded.prompts, processor=None))
     with closing(LocalEngine(small, ModelSettings())) as engine:
         yield engine
 
@@ -41,5 +43,6 @@ def test_turns_leave_in_large_steps(blind, sizes, already, left_out):
 
 def test_a_text_model_can_go_on_in_a_chat_with_pictures(blind):
     earlier = Exchange("See?", [Attachment.from_path(MEDIA / "red-top.png")], SavedReply(answer="Yes.", context=99))
-    made = asked(lambda _, messages: Request(messages), [earlier], Exchange("Hello", []), blind)
-    assert "See?" in blind.prompt_text(made.request, "") and "not shown" in made.facts["notes"][0]
+    history = fit_history(blind, TurnOptions(), [earlier], Exchange("Hello"))
+    request = TurnOptions().request(blind.info, history.messages, Exchange("Hello"))
+    assert "See?" in blind.prompt_text(request, "") and "not shown" in history.notes[0]

@@ -137,7 +137,7 @@ def test_code_has_its_language_and_colours():
 
 def test_only_times_in_the_clip_can_be_clicked():
     page = Page("At 0:11 it takes 5 seconds, not at `0:05` or 14:30.", clip=Clip("abc", 20))
-    assert page.attributes("button", "class") == ["seek clip-abc at-11000"]
+    assert page.attributes("button", "value") == ['{"clip": "abc", "seconds": 11.0}']
 
 
 MARKUP = ["*", "**", "_", "__", "~", "~~", "`", "```", "$", "$$", "\\(", "\\)", "\\[", "\\]", "\\", "|", "|-|-|", "#"]

@@ -13,7 +13,7 @@ from core.engine.local import LocalEngine
 from core.models.base import Run
 from core.models.locate import locate
 from core.models.others.loading import load_other
-from core.settings import ModelSettings
+from core.system.settings import ModelSettings
 from tests import reference
 from tests.clips import write_clip
 from tests.conftest import downloaded, fetched
@@ -62,7 +62,7 @@ def test_a_picture_can_be_abandoned_half_way(toy):
 
 
 def test_a_model_with_free_sizes_is_held_to_the_budget(toy):
-    view = toy.prompts.eyes.view(
+    view = toy.prompts.processor.view(
         user(MEDIA / "blue-left-large.jpg").attachments[0], Detail(picture_tokens=40).over(toy.detail)
     )
     assert 25 <= view.tokens <= 40
@@ -70,7 +70,7 @@ def test_a_model_with_free_sizes_is_held_to_the_budget(toy):
 
 def test_smolvlm_is_held_to_the_budgets(smolvlm, tmp_path):
     def view(path, **detail):
-        return smolvlm.prompts.eyes.view(user(path).attachments[0], Detail(**detail).over(smolvlm.detail))
+        return smolvlm.prompts.processor.view(user(path).attachments[0], Detail(**detail).over(smolvlm.detail))
 
     picture = MEDIA / "blue-left-large.jpg"
     assert (

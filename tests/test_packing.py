@@ -14,7 +14,7 @@ from hypothesis import strategies as st
 from core.kernels.cpu import precompile
 from core.models.loading import load_model
 from core.models.native import packing
-from core.settings import ModelSettings
+from core.system.settings import ModelSettings
 from core.weights.stored import Stored
 from tests.test_instruction_sets import python
 from tests.test_loading import logits

@@ -1,16 +1,21 @@
 """What the page relies on, where no browser is needed to see it."""
 
+import json
 import time
 from contextlib import closing
 from dataclasses import replace
 from pathlib import Path
 
-from core import Request
+from core.conversation.options import TurnOptions
+from core.conversation.service import ChatService, Visit
+from core.engine.host import Host
+from core.sharing.policy import policy_for
+from core.system.settings import ModelSettings, ServerSettings
 from tests.conftest import eventually, host_of, served
 from tests.scripted import FOREVER
 from tests.sharing.visitor import Visitor
 from tests.toy import MEDIA
-from ui.chat.desk import Desk, Visit
+from ui.common.status import StatusView
 
 
 def wiring(address):
@@ -30,25 +35,22 @@ def test_every_start_wires_the_page_alike_and_tells_of_damage_at_once(loaded, se
 
 
 def test_continue_keeps_a_public_chat_from_expiring(loaded, script, tmp_path):
-    def settings(_, messages):
-        return Request(messages)
-
+    settings = TurnOptions()
     script.say(f"a</think>{FOREVER}", pause=0.01)
-    visit = Visit()
-    visit.owner = "visitor/"
+    visit = Visit("visitor")
     with (
         closing(host_of(replace(loaded, model=script, identity="scripted"))) as host,
-        closing(Desk(host, tmp_path, public=True)) as desk,
+        closing(ChatService(host, tmp_path, policy_for(ServerSettings(public=True)))) as service,
     ):
-        desk.ask(visit, settings, "Hello", [])
-        desk.replies.end(visit.chat)
+        service.ask(visit, settings, "Hello", [])
+        service.replies.end(visit.chat)
         asked_at = time.time()
-        desk.carry_on(visit, settings, desk.chat(visit).leaf)
-        eventually(lambda: desk._used.get(visit.chat, 0) > asked_at)
-        desk.expire(asked_at)
-        assert desk.chat(visit)
-        desk.replies.end(visit.chat)
-        eventually(lambda: desk.expire(time.time()) or not desk.chat(visit))
+        service.carry_on(visit, settings, service.chat(visit).leaf)
+        eventually(lambda: service._used.get(visit.chat, 0) > asked_at)
+        service.expire(asked_at)
+        assert service.chat(visit)
+        service.replies.end(visit.chat)
+        eventually(lambda: service.expire(time.time()) or not service.chat(visit))
 
 
 def test_a_public_servers_drafts_take_no_space_beyond_their_uploads(loaded):
@@ -59,3 +61,21 @@ def test_a_public_servers_drafts_take_no_space_beyond_their_uploads(loaded):
         restored = visitor.post("page/drafts/a/restore").json()["files"]
         assert [Path(file["path"]).samefile(upload) for file in restored] == [True, True]
         assert visitor.post("page/drafts/a", json={"files": [{"path": upload}] * 501}).status_code == 400
+
+
+def test_only_whoever_started_mull_sees_why_a_model_did_not_load(tmp_path):
+    with closing(Host(ModelSettings(model=str(tmp_path / "nowhere")))) as host:
+        host.load()
+        policies = [policy_for(ServerSettings(**flags)) for flags in ({}, {"public": True}, {"sign_in": True})]
+        errors = [StatusView(host, policy).value(host.status)["error"] for policy in policies]
+    assert all(errors) and [str(tmp_path) in error for error in errors] == [True, False, False]
+
+
+def test_the_server_says_when_the_model_has_changed_and_nothing_about_it(loaded):
+    host = host_of(loaded)
+    with served(host) as address, Visitor(address).stream("GET", "/page/changes") as stream:
+        messages = (json.loads(line[5:]) for line in stream.iter_lines() if line.startswith("data:"))
+        first = next(messages)
+        host.load(name="/nowhere")
+        second = next(messages)
+    assert [topic for topic in first if first[topic] != second[topic]] == ["model"] and "nowhere" not in str(second)

@@ -11,12 +11,12 @@ from hypothesis import strategies as st
 from PIL import Image
 
 from core import Attachment
-from core.errors import MediaError
 from core.media.loader import open_media
 from core.media.memory import PixelBudget
 from core.media.picture import Picture
 from core.media.pixels import Size
 from core.media.sizing import Sizing
+from core.request.errors import MediaError
 from tests.toy import MEDIA
 
 UPRIGHT = np.zeros((96, 64, 3), np.uint8)
@@ -85,7 +85,9 @@ def test_further_pages_are_mentioned_and_a_phones_second_view_is_no_video():
 
 
 def test_a_huge_photograph_fits_the_budget(loaded):
-    view = loaded.prompts.eyes.view(Attachment(saved(Image.new("L", (12000, 9000), 90), "JPEG"), "huge"), loaded.detail)
+    view = loaded.prompts.processor.view(
+        Attachment(saved(Image.new("L", (12000, 9000), 90), "JPEG"), "huge"), loaded.detail
+    )
     assert view.tokens == 88
     assert (view.pieces[0].inputs == 90).all()
 

@@ -9,7 +9,6 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from core import LoadError, Message, Request, RequestError, Thinking
-from core.errors import ContextError
 from core.prompt.builder import PromptBuilder
 from core.prompt.chat import tidied
 from core.prompt.files import read_template
@@ -17,7 +16,8 @@ from core.prompt.gguf_tokenizer import read_tokenizer
 from core.prompt.segments import Media
 from core.prompt.template import Template
 from core.prompt.tokenizer import SLICE_CHARACTERS, Tokenizer
-from core.request import ToolUse
+from core.request.errors import ContextError
+from core.request.messages import ToolUse
 from core.weights.gguf_file import read_gguf
 from tests.toy import MEDIA, TOY, user
 from ui.api.chat_request import ChatRequest

@@ -15,8 +15,8 @@ from core.engine.local import LocalEngine
 from core.models.qwen35 import card
 from core.prompt.template import Template
 from core.sampling.defaults import QWEN
-from core.settings import ModelSettings
 from core.shelf.disk import in_folder
+from core.system.settings import ModelSettings
 from core.weights.gguf_file import read_gguf
 from tests import random_models
 from tests.ggufs import rewrite

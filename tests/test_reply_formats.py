@@ -18,7 +18,7 @@ from core.reply.calls import CallParser
 from core.reply.format import ReplyFormat
 from core.reply.tools import functions_of
 from core.sampling.defaults import Defaults, card_row
-from core.settings import ModelSettings
+from core.system.settings import ModelSettings
 from tests.api.calling import WEATHER
 from tests.scripted import FOREVER
 from tests.test_structure import DIGIT, PAINT, PAINT_SCHEMA, wild_replies

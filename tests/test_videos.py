@@ -10,12 +10,12 @@ from hypothesis import strategies as st
 from PIL import Image
 
 from core import Attachment, Detail, RequestError
-from core.errors import MediaError
 from core.media import video
 from core.media.loader import open_media
 from core.media.pixels import Size
 from core.media.sizing import Sizing
 from core.media.timeline import Timeline
+from core.request.errors import MediaError
 from tests.clips import number_of, numbered, write_clip
 from tests.hub import Handler, http_server
 from tests.toy import MEDIA
@@ -26,7 +26,7 @@ def look(loaded):
     def look(source, **detail):
         """The numbers of the frames that the model gets, the times that it is told, and the view."""
         attachment = Attachment(source, "clip")
-        view = loaded.prompts.eyes.view(
+        view = loaded.prompts.processor.view(
             attachment, Detail(**detail).over(Detail(video_tokens=20000, picture_tokens=99))
         )
         numbers = [number_of(frame) for piece in view.pieces for frame in piece.inputs]
@@ -196,7 +196,7 @@ def test_damage_gives_frames_or_a_message(loaded, name, changes):
     for place, byte in changes:
         data[place % len(data)] = byte
     with contextlib.suppress(MediaError):
-        assert loaded.prompts.eyes.view(Attachment(bytes(data), "damaged"), loaded.detail).pieces
+        assert loaded.prompts.processor.view(Attachment(bytes(data), "damaged"), loaded.detail).pieces
 
 
 @pytest.mark.parametrize("matrix", ["bt2020c", "YCgCo"])

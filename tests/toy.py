@@ -4,7 +4,7 @@ import json
 from pathlib import Path
 
 from core import Attachment, Detail, Message, Request, Sampling, Thinking
-from core.paths import ASSETS
+from core.system.paths import ASSETS
 
 TOY = Path(__file__).parent / "data"
 RELEASED_HOME = Path(__file__).parent / "data" / "home-1bd2380"  # as that release wrote it

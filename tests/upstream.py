@@ -11,7 +11,7 @@ import pytest
 
 from benchmarks.process import free_port, healthy
 from core.engine.host import Host
-from core.settings import ModelSettings
+from core.system.settings import ModelSettings
 from tests.conftest import eventually
 from tests.hub import Handler, http_server
 from tests.toy import MMPROJ, Q8_0, TOY

@@ -14,7 +14,7 @@ import core
 from core.engine.base import Lender
 from core.engine.borrowed import BorrowedEngine
 from core.models.loading import load_model
-from core.settings import ModelSettings
+from core.system.settings import ModelSettings
 from tests.toy import MEDIA, asking
 
 

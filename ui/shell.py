@@ -1,28 +1,32 @@
 """The whole page: the header, the tabs and the settings panel."""
 
-from collections.abc import Sequence
-
 import gradio as gr
 
+from core.conversation.service import ChatService
 from core.engine.host import Host
+from core.sharing.policy import Policy
 from ui.chat.controls import Controls
-from ui.chat.desk import Desk, Visit
 from ui.chat.page import ChatTab
 from ui.chat.panel import Panel
+from ui.chat.state import PageState
+from ui.common.gradio_insides import Page
 from ui.common.status import StatusView
 from ui.common.widgets import QUIET, widget
 
 
-def build_page(host: Host, desk: Desk, tabs: Sequence[str]) -> gr.Blocks:
-    with gr.Blocks(title="Mull", fill_height=True, fill_width=True, analytics_enabled=False) as blocks:
-        visit = gr.State(Visit())
-        controls, status = Controls(), StatusView(host, may_load="models" in tabs)
+def build_page(host: Host, service: ChatService, policy: Policy) -> gr.Blocks:
+    with Page(title="Mull", fill_height=True, fill_width=True, analytics_enabled=False) as blocks:
+        state = gr.State(PageState())
+        controls = Controls()
+        status = StatusView(host, policy)
         with gr.Column(elem_id="page"):
             header = widget("header", status.value(host.status))
-            chat = ChatTab(host, desk, visit, controls)
-            for tab in tabs:
-                widget(tab)
-        panel = Panel(host, desk, visit, controls)
+            chat = ChatTab(host, service, policy, state, controls)
+            if policy.has_bench:
+                widget("bench")
+            if policy.own_machine:
+                widget("models")
+        panel = Panel(host, policy, state, controls)
         starts = [
             panel.on_load(blocks),
             header.apply(status.try_again, **QUIET),
@@ -32,5 +36,4 @@ def build_page(host: Host, desk: Desk, tabs: Sequence[str]) -> gr.Blocks:
         model_changes = [event.then(status.follow, None, header, **QUIET) for event in starts]
         panel.connect(model_changes)
         chat.connect(blocks, model_changes)
-    blocks.space_id = None  # or the page would fetch the hub's bar, and its fonts
     return blocks

@@ -40,13 +40,16 @@ class Pane {
     this.attempt(action).then(() => (this.launching = false));
   }
 
-  // The model may have been switched meanwhile, or may still be loading.
-  async arrive() {
-    clearTimeout(this.awaiting);
-    const { loading } = await call("bench/model").catch(() => ({}));
+  // The model may have been switched meanwhile, or may have been loading.
+  arrive() {
     this.changed();
     if (this.run) this.refresh();
-    if (loading && !this.running) this.awaiting = setTimeout(() => this.root.offsetParent && this.arrive(), 1500);
+  }
+
+  // The server says that a run has gone on. A view that is being fetched may be from before that.
+  runChanged() {
+    if (this.asking) this.outdated = true;
+    else if (this.running) this.refresh();
   }
 
   say(problem) {
@@ -60,6 +63,7 @@ class Pane {
   // The server answers again, after it had failed with this problem.
   recover(problem) {
     this.unsay(problem);
+    this.runChanged();
   }
 
   show() {
@@ -166,22 +170,22 @@ class Pane {
   }
 
   async refresh() {
-    clearTimeout(this.timer);
+    this.outdated = false;
     const mine = (this.asking = {});
     let failure;
     const view = this.run ? await call(`bench/runs/${this.run}?page=${this.page}&against=${this.against}`).catch((error) => void (failure = error.message)) : { html: "" };
     if (mine !== this.asking) return;
+    this.asking = null;
     const problem = failure ?? view.problem ?? "";
     if (problem) this.say(problem);
     else this.unsay(this.problemOfRun);
     this.problemOfRun = problem;
     if (view) this.showRun(view);
-    if (this.running) this.timer = setTimeout(() => this.refresh(), !view ? 3000 : this.root.offsetParent ? 500 : 2000);
+    if (this.outdated) this.runChanged();
   }
 
   showRun(view) {
-    if (view.model !== this.model) mull.tell("loading");
-    [this.view, this.model, this.running] = [view, view.model, view.running];
+    [this.view, this.running] = [view, view.running];
     this.root.classList.toggle("has-run", Boolean(this.run));
     this.showStale();
     this.part(".start").hidden = view.running;
@@ -193,8 +197,7 @@ class Pane {
     const turn = (text, by) => make("button", { className: "plain", textContent: text, disabled: !(0 <= this.page + by && this.page + by < view.pages), onclick: () => ((this.page += by), this.refresh()) });
     const pages = view.pages > 1 ? [turn("Previous", -1), `Page ${this.page + 1} of ${view.pages}`, turn("Next", 1)] : [];
     if (this.part(".pages").textContent !== pages.map((part) => part.textContent ?? part).join("")) this.part(".pages").replaceChildren(...pages);
-    const fresh = make("div", { innerHTML: view.html }); // the server has escaped it
-    morph(this.part(".output"), fresh);
+    mull.morph(this.part(".output"), view.html); // the server has escaped it
   }
 
   exports(view) {
@@ -217,18 +220,3 @@ class Pane {
 }
 
 const when = (seconds) => new Date(seconds * 1000).toLocaleString([], { dateStyle: "medium", timeStyle: "medium" });
-
-// Change only what differs, so that pictures, scrolling and a pane that the user opened or closed all stay.
-function morph(old, fresh) {
-  const [before, after] = [[...old.childNodes], [...fresh.childNodes]];
-  before.slice(after.length).forEach((node) => node.remove());
-  after.forEach((node, at) => {
-    const twin = before[at];
-    if (!twin) return old.append(node);
-    if (twin.touched && twin.id === node.id) node.open = twin.open;
-    if (twin.isEqualNode(node)) return;
-    if (node.nodeType === Node.ELEMENT_NODE && twin.cloneNode().isEqualNode(node.cloneNode())) morph(twin, node);
-    else twin.replaceWith(node);
-  });
-}
-element.addEventListener("click", ({ target }) => target.matches("summary") && (target.parentElement.touched = true));

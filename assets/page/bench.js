@@ -58,7 +58,9 @@ mull.hear("tab", async (tab) => {
   element.querySelector(".view").classList.toggle("own-machine", Boolean(own_machine));
   element.querySelector("#bench-models").replaceChildren(...models.map((value) => make("option", { value })));
 });
-addEventListener("focus", () => element.offsetParent && panes[current]?.arrive()); // another window may have switched the model
+addEventListener("focus", () => element.offsetParent && panes[current]?.arrive()); // another window may have edited a suite
+mull.hear("model-changed", () => element.offsetParent && panes[current]?.arrive());
+mull.hear("run-changed", () => Object.values(panes).forEach((pane) => pane.runChanged()));
 mull.hear("connection", (problem) => {
   if (problem) return void (outage = problem);
   for (const pane of Object.values(panes)) pane.recover(outage);

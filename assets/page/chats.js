@@ -2,9 +2,9 @@
 const { make } = mull;
 const waiting = new Map(); // by ticket
 // Resolves once the server has answered: with the reason for a refusal, or with "".
-function act(action, subject = null, text = null, files = []) {
+function act(action, subject = null, more = {}) {
   const ticket = String(Math.random());
-  trigger("select", { action, subject, text, files, ticket });
+  trigger("select", { ...more, action, subject, ticket });
   return new Promise((resolve) => waiting.set(ticket, resolve));
 }
 function settle(ticket, problem) {
@@ -32,7 +32,7 @@ function row(chat) {
     if (event.ctrlKey || event.metaKey || event.shiftKey) return;
     event.preventDefault();
     const search = props.value.search;
-    if (chat.turn) open("match", chat.id, chat.turn).then(() => mull.tell("reveal", { turn: chat.turn, search }));
+    if (chat.turn) open("match", chat.id, { turn: chat.turn }).then(() => mull.tell("reveal", { turn: chat.turn, search }));
     else open("open", chat.id);
   });
   const options = make("button", { textContent: "⋯", ariaLabel: `Options for ${chat.title}` });
@@ -77,14 +77,14 @@ function look(count) {
 function showChat() {
   mark("drawer", false);
   mull.showTab("chat");
-  if (matchMedia("(hover)").matches) document.querySelector("#message textarea").focus();
+  if (matchMedia("(hover)").matches) mull.gradio.find("textBox").focus();
 }
 
-function open(action, chat, turn) {
+function open(action, chat, more) {
   history.pushState(null, "", location.href);
   complain("");
   showChat();
-  return act(action, chat, turn);
+  return act(action, chat, more);
 }
 
 // The dialog stays open, with its text, until the server has taken it.
@@ -119,10 +119,8 @@ function showAdded(files) {
 }
 
 mull.hear("attach-to-edit", async (files) => {
-  const body = new FormData();
-  for (const file of files) body.append("files", file);
   part(".save").disabled = true;
-  const response = await fetch("gradio_api/upload", { method: "POST", body });
+  const response = await mull.gradio.upload(files);
   if (response.ok) showAdded([...added, ...(await response.json()).map((path, at) => ({ path, name: files[at].name }))]);
   part("dialog .problem").textContent = response.ok ? "" : await response.text();
   part(".save").disabled = false;
@@ -160,24 +158,19 @@ function showDeleted(chats) {
   part(".undo span").textContent = chats.length > 1 ? `${chats.length} chats deleted` : "Chat deleted";
 }
 
-document.addEventListener("click", ({ target, detail }) => {
-  const button = target.closest(".transcript .actions button[class*=turn-]");
-  // A second click would start a reply over; arrows may be clicked as fast as one likes.
-  if (button && (detail < 2 || button.matches(".branch"))) {
-    const [action, turn] = [button.classList[0], Number(button.classList[1].slice(5))];
-    const typed = button.closest(".question")?.querySelector(".typed")?.textContent ?? "";
-    if (action === "edit") prompt("Edit message", typed, "Send", (text) => act(action, turn, text, added), { editing: true });
-    else if (action === "draw") act(action, turn, button.classList[2].slice(8));
-    else if (action === "case") prompt("Save as a test case: what should the answer contain?", button.parentElement.querySelector(".source").textContent, "Save", (text) => act(action, turn, text), { hint: props.value.temporary ? KEPT_CASE : "" });
-    else act(action, turn);
-  }
+mull.hear("action", ({ action, turn, picture, question, answer }) => {
+  if (action === "edit") prompt("Edit message", question, "Send", (text) => act(action, turn, { text, files: added }), { editing: true });
+  else if (action === "case") prompt("Save as a test case: what should the answer contain?", answer, "Save", (text) => act(action, turn, { text }), { hint: props.value.temporary ? KEPT_CASE : "" });
+  else act(action, turn, { picture });
+});
+document.addEventListener("click", ({ target }) => {
   if (target.closest("#header .new-chat")) open("open");
   if (target.closest("#header .open-chats, #chats .shade")) mark("drawer");
   if (target.closest("#chats .temporary")) open("temporary");
   if (target.closest("#chats .import")) document.querySelector("#importer").click();
   if (target.closest("#chats .menu > *")) part(".menu").hidePopover();
   if (target.closest("#chats .rename")) {
-    prompt("Rename chat", chosen.title, "Save", (text) => act("rename", chosen.id, text));
+    prompt("Rename chat", chosen.title, "Save", (text) => act("rename", chosen.id, { text }));
     part("textarea").select();
   }
   if (target.matches("#chats .menu :is(.md, .zip)")) download(chosen, target.className);
@@ -208,13 +201,12 @@ addEventListener("popstate", () => {
   const address = new URL(location).searchParams;
   act(address.has("temporary") ? "temporary" : "open", address.get("chat"));
 });
-mull.listen("change", ({ target }) => target.matches("input[accept='.zip']") && !target.closest("#bench") && showChat());
+mull.listen("change", ({ target }) => mull.gradio?.around("importPicker", target) && !target.closest("#bench") && showChat());
 mull.hear("refused", (problem) => [...waiting.keys()].forEach((ticket) => settle(ticket, problem)));
 mull.follow("who", ({ name, note }) => {
   [part(".who").hidden, part(".who span").textContent] = [!name && !note, name || note];
   for (const button of element.querySelectorAll(".sign-out")) button.hidden = !name;
   mark("public", Boolean(note));
 });
-setInterval(() => props.value?.temporary && look(most), 5 * 60_000); // or the server would take this page for closed
 watch("value", show);
 show();

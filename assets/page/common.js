@@ -1,5 +1,4 @@
 // What the page's scripts share. Text only ever enters the page as text.
-document.querySelector("link[rel=manifest]").href = "manifest.json"; // Gradio's own ignores a sub-path
 window.mull = {
   make(tag, properties = {}, ...children) {
     const made = Object.assign(document.createElement(tag), properties);
@@ -35,17 +34,6 @@ window.mull = {
     document.querySelector("#page").dataset.tab = name;
     for (const tab of document.querySelectorAll("#header [role=tab]")) tab.ariaSelected = tab.dataset.tab === name;
     mull.tell("tab", name);
-  },
-
-  async attach(files) {
-    const carrier = new DataTransfer();
-    for (const file of files) carrier.items.add(file);
-    mull.showTab("chat");
-    let picker; // Gradio has none while the page loads, or while another file goes up
-    while (!(picker = document.querySelector("#message input[type=file]"))) await new Promise((on) => setTimeout(on, 50));
-    picker.files = carrier.files;
-    picker.dispatchEvent(new Event("change", { bubbles: true }));
-    document.querySelector("#message textarea").focus();
   },
 
   count: (number) => number.toLocaleString("en"),

@@ -28,15 +28,14 @@ document.addEventListener("click", ({ target }) => {
     dismissed = said();
     show();
   }
-  if (target.closest("#header .open-settings")) document.querySelector("#settings .toggle-button").click();
+  if (target.closest("#header .open-settings")) mull.gradio.find("toggleSettings").click();
 });
 mull.hear("loading", () => {
   dismissed = undefined;
   trigger("input");
 });
-// Another window may have switched the model.
+mull.hear("model-changed", () => trigger("input"));
 mull.follow("who", (who) => {
-  if (damage) trigger("input");
   damage = who.notices;
   show();
 });

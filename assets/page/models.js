@@ -1,9 +1,8 @@
-// The Models tab. It asks the server how things stand while it is shown.
+// The Models tab. While it is shown, it asks how things stand whenever the server says that they have changed.
 const { make, call, bytes } = mull;
 const FITS = { GPU: "Fits the GPU", CPU: "Fits in memory", no: "Too large" };
 let shelf;
 let activity;
-let timer;
 let drawn;
 
 const button = (text, name, action, subject, more) =>
@@ -47,7 +46,6 @@ function showShelf() {
 }
 
 async function refresh(all) {
-  clearTimeout(timer);
   if (document.querySelector("#page").dataset.tab !== "models") return;
   try {
     const now = await call("models/activity");
@@ -61,8 +59,6 @@ async function refresh(all) {
   } catch (error) {
     part(".problem").textContent = error.message;
   }
-  clearTimeout(timer);
-  timer = setTimeout(refresh, activity?.loading || part(".downloads li") ? 400 : 3000);
 }
 
 async function act(action, text) {
@@ -81,3 +77,5 @@ element.addEventListener("submit", async (event) => {
   if (await act(submitter?.value || target.dataset.action, target.querySelector("input").value) && target.dataset.action !== "use") target.reset();
 });
 mull.hear("tab", () => refresh(true));
+mull.hear("model-changed", () => refresh());
+mull.hear("downloads-changed", () => refresh());

@@ -15,7 +15,7 @@ function card({ path, url, orig_name: name }, index) {
   const known = props.value[path] ?? {};
   const span = choices[path]?.span && `${choices[path].span.map((time) => time.toFixed(1)).join("–")} s`;
   const cost = known.tokens == null ? "" : `${count(known.tokens)} tokens`;
-  const remove = () => document.querySelectorAll("#message .delete-button")[index].click();
+  const remove = () => mull.gradio.findAll("removeFile")[index].click();
   const trim = () => mull.tell("trim", { ...known, path, url, name });
   return make("li", { className: known.error ? "refused" : "" },
     known.picture ? make("img", { src: known.picture, alt: "" }) : make("i", { textContent: name.split(".").pop().slice(0, 4) }),

@@ -1,24 +1,28 @@
 """A chat as a file: Markdown to read, or a zip with every branch and all media, which imports again whole."""
 
+import json
 import shutil
 import tempfile
 import zipfile
 import zlib
+from collections.abc import Container, Sequence
 from pathlib import Path
 from typing import Literal, Self
 
 from pydantic import BaseModel, ValidationError, model_validator
 
-from core.attachment import Attachment
-from core.chats.records import LOST, Chat
+from core.chats.parts import LOST, Call, File, Part, Result, Text, Thought
+from core.chats.records import Chat, Turn
 from core.chats.store import ChatStore
-from core.errors import RequestError
+from core.request.attachment import Attachment
+from core.request.errors import RequestError
 
-INDEX, MOST_INDEX_BYTES = "chat.json", 100_000_000
+INDEX = "chat.json"
+MOST_INDEX_BYTES = 100_000_000
 
 
 class _Archive(BaseModel):
-    format: Literal[1]
+    format: Literal[1, 2]  # in 1, a reply has a thought and an answer in place of parts
     chat: Chat
 
     @model_validator(mode="after")
@@ -31,30 +35,42 @@ def as_markdown(chat: Chat) -> str:
     """The branch that is shown."""
     blocks = [f"# {chat.title}"]
     for turn in chat.branch:
-        thought = "\n".join(f"> {line}".rstrip() for line in turn.reply.reasoning.splitlines())
         blocks += ["## You", *(f"Attached: {file.name}" for file in turn.files), turn.question]
-        blocks += ["## Assistant", thought, turn.reply.answer]
+        blocks += ["## Assistant", *map(_as_markdown, turn.reply.parts)]
     if len(chat.branch) < len(chat.turns):
         blocks.append("*This chat has other branches. Export with media holds them all.*")
     return "\n\n".join(filter(None, blocks)) + "\n"
 
 
+def _as_markdown(part: Part) -> str:
+    match part:
+        case Thought():
+            return "\n".join(f"> {line}".rstrip() for line in part.text.splitlines())
+        case Text():
+            return part.text
+        case Call():
+            return "Call:\n\n" + _as_code(f"{part.name} {json.dumps(part.arguments, ensure_ascii=False)}")
+        case Result():
+            lines = [part.text, *(f"Attached: {file.name}" for file in part.files)]
+            return f"Result ({part.outcome}):\n\n" + _as_code("\n".join(lines))
+
+
+def _as_code(text: str) -> str:
+    return "\n".join(f"    {line}" for line in text.splitlines())
+
+
 def missing_files(store: ChatStore, chat: Chat) -> dict[str, str]:
     """Returns the digests and names of the chat's files that are no longer on the disk."""
-    files = (file for turn in chat.turns for file in turn.files)
+    files = (file for turn in chat.turns for file in turn.all_files)
     return {file.digest: file.name for file in files if not store.files.path(file.digest).is_file()}
 
 
 def write_archive(store: ChatStore, chat: Chat, target: Path) -> None:
     """A missing file keeps its name, but not its digest: whoever imports a digest must bring the file too."""
     missing = missing_files(store, chat)
-    turns = []
-    for turn in chat.turns:
-        files = [file.model_copy(update={"digest": LOST}) if file.digest in missing else file for file in turn.files]
-        turns.append(turn.model_copy(update={"files": tuple(files)}))
-    chat = chat.model_copy(update={"turns": tuple(turns)})
+    chat = chat.model_copy(update={"turns": tuple(_marked_lost(turn, missing) for turn in chat.turns)})
     with zipfile.ZipFile(target, "w", strict_timestamps=False) as archive:
-        archive.writestr(INDEX, _Archive(format=1, chat=chat).model_dump_json(indent=1))
+        archive.writestr(INDEX, _Archive(format=2, chat=chat).model_dump_json(indent=1))
         for digest in _digests(chat):
             archive.write(store.files.path(digest), f"media/{digest}")
 
@@ -88,8 +104,20 @@ def read_archive(store: ChatStore, owner: str, source: Path, *, packed: bool = T
         store.drop_unused(digests)
 
 
+def _marked_lost(turn: Turn, missing: Container[str]) -> Turn:
+    def marked(files: Sequence[File]) -> tuple[File, ...]:
+        return tuple(file.model_copy(update={"digest": LOST}) if file.digest in missing else file for file in files)
+
+    parts = tuple(
+        part.model_copy(update={"files": marked(part.files)}) if isinstance(part, Result) else part
+        for part in turn.reply.parts
+    )
+    reply = turn.reply.model_copy(update={"parts": parts})
+    return turn.model_copy(update={"files": marked(turn.files), "reply": reply})
+
+
 def _digests(chat: Chat) -> set[str]:
-    return {file.digest for turn in chat.turns for file in turn.files} - {LOST}
+    return {file.digest for turn in chat.turns for file in turn.all_files} - {LOST}
 
 
 def _reason(error: Exception) -> str:

@@ -8,8 +8,9 @@ from pathlib import Path
 
 from filelock import FileLock
 
-from core.chats.records import Chat, File, SavedReply, Turn
-from core.errors import MullError
+from core.chats.parts import File, with_parts
+from core.chats.records import Chat, SavedReply, Turn
+from core.request.errors import MullError
 
 MIGRATIONS = [
     """
@@ -33,6 +34,13 @@ MIGRATIONS = [
     CREATE VIRTUAL TABLE words USING fts5 (text, tokenize = 'unicode61 remove_diacritics 2');
     """,
     "ALTER TABLE files ADD COLUMN span TEXT NOT NULL DEFAULT 'null'",
+    """
+    UPDATE turns SET reply = with_parts(reply) WHERE json_valid(reply);
+    CREATE TABLE result_files (turn INTEGER NOT NULL REFERENCES turns (id) ON DELETE CASCADE, digest TEXT NOT NULL);
+    CREATE INDEX result_files_by_turn ON result_files (turn);
+    CREATE INDEX result_files_by_digest ON result_files (digest);
+    CREATE VIEW used_files AS SELECT turn, digest FROM files UNION ALL SELECT turn, digest FROM result_files;
+    """,
 ]
 
 
@@ -42,15 +50,20 @@ def connect(path: Path | None) -> sqlite3.Connection:
         database = sqlite3.connect(path or ":memory:", check_same_thread=False)
         with FileLock(path.with_suffix(".lock")) if path else nullcontext():  # another Mull may start at the same time
             database.executescript("PRAGMA journal_mode = WAL; PRAGMA foreign_keys = ON; PRAGMA secure_delete = ON")
+            database.create_function("with_parts", 1, _reply_with_parts)
             (version,) = database.execute("PRAGMA user_version").fetchone()
             for number, script in enumerate(MIGRATIONS[version:], version + 1):
-                with database:  # a step that fails is undone, with its number
+                with database:  # a step that fails, or is killed, is undone with its number
                     database.executescript(f"BEGIN; {script}; PRAGMA user_version = {number};")
     except (sqlite3.Error, OSError) as error:
         raise MullError(f"{path} cannot be opened ({error}): mend or move it, or set another MULL_HOME.") from error
     if version > len(MIGRATIONS):
         raise MullError(f"{path} was written by a newer Mull: upgrade this one, or set another MULL_HOME.")
     return database
+
+
+def _reply_with_parts(reply: str) -> str:
+    return json.dumps(with_parts(json.loads(reply)), ensure_ascii=False)
 
 
 def is_damage(error: Exception) -> bool:

@@ -8,9 +8,9 @@ from pathlib import Path
 
 from pydantic import ValidationError
 
-from core.chats.records import File, Record
-from core.errors import MullError
-from core.paths import erase_idle, link_or_copy, replacing, tag_of
+from core.chats.parts import File, Record
+from core.request.errors import MullError
+from core.system.paths import erase_idle, link_or_copy, replacing, tag_of
 
 INDEX = "draft.json"
 

@@ -4,8 +4,8 @@ import shutil
 from dataclasses import dataclass
 from pathlib import Path
 
-from core.attachment import Attachment
-from core.paths import replacing
+from core.request.attachment import Attachment
+from core.system.paths import replacing
 
 
 @dataclass(frozen=True)

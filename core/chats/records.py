@@ -1,33 +1,18 @@
 """What is kept of a chat. These are stored and exported as JSON, so a new field needs a default."""
 
-from typing import Literal
+from typing import Any, Literal
 
-from pydantic import BaseModel, Field
+from pydantic import Field, model_validator
 
-from core.attachment import Span
-
-DIGEST = r"[0-9a-f]{64}"
-LOST = "0" * 64  # the digest of a file that was missing when its chat was exported
-
-
-class Record(BaseModel, frozen=True, allow_inf_nan=False):
-    pass
-
-
-class File(Record, frozen=True):
-    name: str
-    digest: str = Field(pattern=f"^{DIGEST}$")
-    span: Span | None = None
+from core.chats.parts import File, Part, Record, Result, Text, Thought, with_parts
 
 
 class SavedReply(Record, frozen=True):
     state: Literal["writing", "stop", "length", "cancelled", "failed", "refused"] = "writing"
     """One that is `writing` while no reply runs was cut off by a crash. A `refused` question reached no model."""
-    reasoning: str = ""
-    answer: str = ""
+    parts: tuple[Part, ...] = ()
     notes: tuple[str, ...] = ()
     error: str = ""
-    thought_seconds: float = 0
     tokens: int = 0
     first_token_seconds: float = 0
     tokens_per_second: float = 0
@@ -39,6 +24,25 @@ class SavedReply(Record, frozen=True):
     boxes_on: int | None = Field(default=None, ge=0)  # which of the branch's pictures, if the user has chosen one
     box_scale: int = Field(default=1000, gt=0)  # what the model's boxes count up to
 
+    @model_validator(mode="before")
+    @classmethod
+    def _reads_older_formats(cls, reply: Any) -> Any:
+        """An old export or a damaged database is read as it is, without a migration."""
+        return with_parts(reply)
+
+    @property
+    def reasoning(self) -> str:
+        return "\n\n".join(part.text for part in self.parts if isinstance(part, Thought))
+
+    @property
+    def answer(self) -> str:
+        return "\n\n".join(part.text for part in self.parts if isinstance(part, Text))
+
+    @property
+    def files(self) -> list[File]:
+        """Those that tools gave."""
+        return [file for part in self.parts if isinstance(part, Result) for file in part.files]
+
 
 class Turn(Record, frozen=True):
     """A question and its reply. Turns with one parent are branches: edits of the question, or retries."""
@@ -48,6 +52,11 @@ class Turn(Record, frozen=True):
     question: str
     files: tuple[File, ...] = ()
     reply: SavedReply = SavedReply()
+
+    @property
+    def all_files(self) -> list[File]:
+        """The question's and the reply's."""
+        return [*self.files, *self.reply.files]
 
 
 class Listed(Record, frozen=True):
@@ -80,7 +89,8 @@ class Chat(Listed, frozen=True):
 
     def branch_to(self, last: int) -> list[Turn]:
         """Empty if the chat has no such turn."""
-        by_id, found = {turn.id: turn for turn in self.turns}, []
+        by_id = {turn.id: turn for turn in self.turns}
+        found = []
         turn = by_id.get(last)
         while turn:
             found.append(turn)

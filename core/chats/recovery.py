@@ -9,8 +9,8 @@ from filelock import FileLock
 
 from core.chats.database import is_damage, read_chat
 from core.chats.records import Chat
-from core.damage import aside_path
-from core.errors import MullError
+from core.request.errors import MullError
+from core.system.damage import aside_path
 
 UNFINISHED = "not-yet-carried-over"  # a file that lies beside a damaged database until its chats have been copied
 

@@ -18,7 +18,8 @@ def condition(typed: str) -> tuple[str, list[str]]:
     A word is found whole or as the beginning of one. The index leaves out emoji and punctuation, so these are looked
     for in the text itself. Nothing typed is an operator.
     """
-    phrases, symbols = [], []
+    phrases = []
+    symbols = []
     for word in typed.replace("\0", " ").split()[:MOST_WORDS]:
         emoji = [character for character in word if unicodedata.category(character) == "So"]
         if any(map(str.isalnum, word)):

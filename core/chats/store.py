@@ -10,13 +10,14 @@ from collections.abc import Container, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 
-from core.attachment import Attachment
 from core.chats import search
 from core.chats.database import connect, is_damage, read_chat
 from core.chats.files import Files
-from core.chats.records import Chat, File, Found, Turn
+from core.chats.parts import Call, File, Result
+from core.chats.records import Chat, Found, Turn
 from core.chats.recovery import UNFINISHED, awaiting_recovery, readable_chats, set_aside_if_damaged
-from core.errors import MullError
+from core.request.attachment import Attachment
+from core.request.errors import MullError
 
 TITLE_LENGTH = 80
 _ALL = "SELECT id, title, updated, NULL FROM chats WHERE owner = ? AND deleted IS NULL ORDER BY updated DESC LIMIT ?"
@@ -41,7 +42,8 @@ class ChatStore:
             folder.mkdir(mode=0o700, parents=True, exist_ok=True)
         except OSError as error:
             raise MullError(f"{folder} cannot be made ({error.strerror}): set another MULL_HOME.") from error
-        self.files, self._lock = Files(folder / "media"), threading.RLock()
+        self.files = Files(folder / "media")
+        self._lock = threading.RLock()
         if in_memory:
             self._database = connect(None)
             return
@@ -57,7 +59,7 @@ class ChatStore:
             with self._transaction() as database:
                 if database.execute("SELECT 1 FROM chats WHERE id = ?", (chat.id,)).fetchone():
                     continue
-                for file in (file for turn in chat.turns for file in turn.files):
+                for file in (file for turn in chat.turns for file in turn.all_files):
                     if (path := old_files.path(file.digest)).exists():
                         self.files.add(Attachment.from_path(path))
                 self._insert_chat(owner, chat)
@@ -96,7 +98,7 @@ class ChatStore:
         with self._transaction() as database:
             for attachment in attachments:
                 self.files.add(attachment)
-            files = tuple(File(name=_text(own.name), digest=own.digest, span=own.span) for own in attachments)
+            files = tuple(File(name=_text(file.name), digest=file.digest, span=file.span) for file in attachments)
             if parent is None and not database.execute("SELECT 1 FROM chats WHERE id = ?", (chat,)).fetchone():
                 self._create(owner, chat, question.strip() or ", ".join(file.name for file in files))
             turn = self._insert(chat, Turn(id=0, parent=parent, question=_text(question), files=files))
@@ -112,18 +114,18 @@ class ChatStore:
         return new
 
     def save(self, turn: Turn) -> None:
-        """Its reply, if the turn still exists."""
+        """Saves its reply, if the turn still exists. The files of its results must be in `files` already."""
         with self._transaction() as database:
-            if database.execute(
-                "UPDATE turns SET reply = ? WHERE id = ?", (turn.reply.model_dump_json(), turn.id)
-            ).rowcount:
+            saved = database.execute("UPDATE turns SET reply = ? WHERE id = ?", (turn.reply.model_dump_json(), turn.id))
+            if saved.rowcount:
                 self._index_turn(turn)
 
     def show(self, chat: Chat, turn: int) -> None:
         """Switch to the branch of one of the chat's turns, as far as its latest descendant."""
-        family = {own.id for own in chat.turns if own.id == turn}
-        for own in chat.turns:
-            family |= {own.id} if own.parent in family else set()
+        family: set[int] = set()
+        for other in chat.turns:
+            if other.id == turn or other.parent in family:
+                family.add(other.id)
         with self._transaction() as database:
             database.execute("UPDATE chats SET leaf = ? WHERE id = ?", (max(family, default=chat.leaf), chat.id))
 
@@ -149,7 +151,7 @@ class ChatStore:
 
     def holds(self, owner: str, digest: str) -> bool:
         """Whether one of the owner's chats has this file."""
-        found = """SELECT 1 FROM files JOIN turns ON turn = turns.id JOIN chats ON chat = chats.id
+        found = """SELECT 1 FROM used_files JOIN turns ON turn = turns.id JOIN chats ON chat = chats.id
             WHERE digest = ? AND owner = ? AND deleted IS NULL"""
         with self._transaction() as database:
             return bool(database.execute(found, (digest, owner)).fetchone())
@@ -163,7 +165,7 @@ class ChatStore:
             digests = set()
             for chat, number in doomed:
                 digests |= set(
-                    database.execute("SELECT digest FROM files JOIN turns ON turn = id WHERE chat = ?", (chat,))
+                    database.execute("SELECT digest FROM used_files JOIN turns ON turn = id WHERE chat = ?", (chat,))
                 )
                 database.execute(
                     "DELETE FROM words WHERE rowid IN (SELECT id FROM turns WHERE chat = ? UNION SELECT ?)",
@@ -180,7 +182,7 @@ class ChatStore:
         with self._transaction() as database:
             database.execute("BEGIN IMMEDIATE")
             for digest in digests:
-                if not database.execute("SELECT 1 FROM files WHERE digest = ?", (digest,)).fetchone():
+                if not database.execute("SELECT 1 FROM used_files WHERE digest = ?", (digest,)).fetchone():
                     self.files.remove(digest)
 
     def _create(self, owner: str, chat: str, title: str) -> None:
@@ -207,7 +209,14 @@ class ChatStore:
         return turn
 
     def _index_turn(self, turn: Turn) -> None:
-        self._index(turn.id, "\n".join([turn.question, turn.reply.answer, *(file.name for file in turn.files)]))
+        """Notes the turn's words for the search, and the files that its reply uses."""
+        tools = [part.name for part in turn.reply.parts if isinstance(part, Call)]
+        results = [part.text for part in turn.reply.parts if isinstance(part, Result)]
+        names = [file.name for file in turn.all_files]
+        self._index(turn.id, "\n".join([turn.question, turn.reply.answer, *tools, *results, *names]))
+        used = [(turn.id, file.digest) for file in turn.reply.files]
+        self._database.execute("DELETE FROM result_files WHERE turn = ?", (turn.id,))
+        self._database.executemany("INSERT INTO result_files VALUES (?, ?)", used)
 
     def _index(self, row: int, text: str) -> None:
         self._database.execute("INSERT OR REPLACE INTO words (rowid, text) VALUES (?, ?)", (row, search.indexed(text)))

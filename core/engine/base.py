@@ -4,11 +4,13 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, Protocol
 
-from core.attachment import Attachment
-from core.engine.stream import Stream, the_only
-from core.prompt.segments import Preview, Sight
+from core.engine.stream import Stream
+from core.prompt.segments import Preview, View
 from core.reply.format import COMMON_FORMAT, ReplyFormat
-from core.request import Detail, Request
+from core.request.attachment import Attachment
+from core.request.errors import SettingError
+from core.request.groups import Detail
+from core.request.request import Request
 from core.sampling.defaults import Defaults
 
 if TYPE_CHECKING:
@@ -63,7 +65,7 @@ class Engine(Protocol):
     def preview(self, request: Request) -> Preview:
         """Its prompt, read back from the tokens and pixels that the model is fed."""
 
-    def sight(self, attachment: Attachment, detail: Detail) -> Sight:
+    def sight(self, attachment: Attachment, detail: Detail) -> View:
         """What a picture or a clip becomes in a prompt."""
 
     def check(self) -> None:
@@ -77,16 +79,54 @@ class Engine(Protocol):
 
 
 class Wrapped:
-    """An engine that leaves to another whatever it does not do itself."""
+    """An engine that passes each call on to another. A subclass overrides those that it changes."""
 
     def __init__(self, engine: Engine) -> None:
-        self._engine = engine
+        self.inner = engine
 
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self._engine, name)
+    @property
+    def info(self) -> ModelInfo:
+        return self.inner.info
+
+    @property
+    def tokenizer(self) -> "Tokenizer":
+        return self.inner.tokenizer
 
     def stream(self, request: Request) -> Stream:
-        return the_only(self.streams, request)
+        check_single(request)
+        return self.streams(request)[0]
+
+    def streams(self, request: Request) -> list[Stream]:
+        return self.inner.streams(request)
+
+    def prompt_text(self, request: Request, marker: str) -> str:
+        return self.inner.prompt_text(request, marker)
+
+    def count(self, request: Request) -> int:
+        return self.inner.count(request)
+
+    def text_tokens(self, text: str) -> int:
+        return self.inner.text_tokens(text)
+
+    def preview(self, request: Request) -> Preview:
+        return self.inner.preview(request)
+
+    def sight(self, attachment: Attachment, detail: Detail) -> View:
+        return self.inner.sight(attachment, detail)
+
+    def check(self) -> None:
+        self.inner.check()
+
+    def forget(self, chat: str) -> None:
+        self.inner.forget(chat)
+
+    def close(self, reason: str = STOPPING) -> None:
+        self.inner.close(reason)
+
+
+def check_single(request: Request) -> None:
+    if request.choices.count > 1:
+        raise SettingError("n", "`stream` gives one reply: call `streams` for several.")
 
 
 @dataclass(frozen=True)

@@ -4,11 +4,11 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
+from core.engine.decoding import Emit
 from core.engine.stream import Stream
 from core.engine.writer import Step, Writer
-from core.engine.writing import Emit
-from core.events import Event, Reason
 from core.models.base import Chunk, Model, Output, Run
+from core.request.events import Event, Reason
 from core.sampling.scores import log_probabilities
 from core.sampling.truncation import likeliest
 
@@ -25,8 +25,13 @@ class Beams:
     def __init__(
         self, model: Model, writer: Writer, streams: Sequence[Stream], emit: Emit, *, width: int, hidden: bool
     ) -> None:
-        self._model, self._streams, self._emit, self._width, self._hidden = model, streams, emit, width, hidden
-        self._live, self._ended = [_Beam(writer)], list[_Beam]()
+        self._model = model
+        self._streams = streams
+        self._emit = emit
+        self._width = width
+        self._hidden = hidden
+        self._live = [_Beam(writer)]
+        self._ended = list[_Beam]()
 
     def begin(self, state: Any, output: Output) -> None:
         self._live = [replace(self._live[0], state=state)]
@@ -39,7 +44,9 @@ class Beams:
         return [Run(Chunk(beam.writer.tokens[-1:]), beam.state, hidden=self._hidden) for beam in self._live]
 
     def take(self, runs: Sequence[Run], outputs: Sequence[Output]) -> None:
-        candidates = [own for pair in zip(self._live, outputs, strict=True) for own in self._continuations(*pair)]
+        candidates = [
+            candidate for pair in zip(self._live, outputs, strict=True) for candidate in self._continuations(*pair)
+        ]
         grown: list[_Beam] = []
         for rank, (score, parent, token, step) in enumerate(sorted(candidates, key=lambda found: -found[0])):
             if len(grown) == self._width or (rank >= self._width and parent.writer.room == 1):

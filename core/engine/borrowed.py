@@ -15,28 +15,33 @@ from core.engine.base import STOPPING, Lender
 from core.engine.cache.chats import cache_folder
 from core.engine.cache.disk import DiskCache
 from core.engine.cache.store import Store
-from core.engine.front import Front
+from core.engine.model_engine import ModelEngine
 from core.engine.scheduler import Scheduler, explained
 from core.engine.stream import Stream
-from core.errors import MullError, UnavailableError
-from core.events import Event, Finished
 from core.models.base import LoadedModel
-from core.progress import Progress
 from core.prompt.segments import Prompt
-from core.request import Request, Speed
+from core.request.errors import MullError, UnavailableError
+from core.request.events import Event, Finished
+from core.request.groups import Speed
+from core.request.progress import Progress
+from core.request.request import Request
 
-MOST_CALLS, SEND_SECONDS = 32, 0.05
+MOST_CALLS = 32
+SEND_SECONDS = 0.05
 THINKING_SHARE, WRITING_SHARE = 0.5, 0.8  # of the loan, which also pays for moving the weights
 OUT_OF_TIME = "The GPU is lent for {seconds} seconds, so this reply was cut short."
-_CANCEL, _HURRY = 1, 2
+_CANCEL = 1
+_HURRY = 2
 _News = tuple[list[Event], MullError | None]
 
 
-class BorrowedEngine(Front):
+class BorrowedEngine(ModelEngine):
     def __init__(self, loaded: LoadedModel, lender: Lender) -> None:
         super().__init__(loaded, Store(0, DiskCache(cache_folder(), 0)))
-        self._seconds, self._lent_steps = lender.seconds, lender.lend(self._steps)
-        self._wishes, self._lock = mmap.mmap(-1, MOST_CALLS), threading.Lock()
+        self._seconds = lender.seconds
+        self._lent_steps = lender.lend(self._steps)
+        self._wishes = mmap.mmap(-1, MOST_CALLS)
+        self._lock = threading.Lock()
         self._calls: dict[int, list[Stream]] = {}  # by their byte in `_wishes`
 
     def streams(self, request: Request) -> list[Stream]:
@@ -44,11 +49,12 @@ class BorrowedEngine(Front):
         prompt = self._intake.prompt(request)
         streams = self._intake.job(request, prompt).streams  # so what is wrong costs nobody's quota
         with self._lock:
-            if (slot := next((own for own in range(MOST_CALLS) if own not in self._calls), None)) is None:
+            if (slot := next((number for number in range(MOST_CALLS) if number not in self._calls), None)) is None:
                 raise UnavailableError(f"{MOST_CALLS} replies are waiting for a GPU already: try again shortly.")
             for stream in streams:
                 stream.put(Progress(f"Waiting for a GPU: number {len(self._calls) + 1} in this Space's queue"))
-            self._calls[slot], self._wishes[slot] = streams, 0
+            self._calls[slot] = streams
+            self._wishes[slot] = 0
         visitor = contextvars.copy_context()  # the lender finds the visitor's quota in it
         threading.Thread(target=visitor.run, args=(self._follow, request, prompt, slot), daemon=True).start()
         return streams
@@ -69,7 +75,8 @@ class BorrowedEngine(Front):
                         stream.put(event)
                     if error and not stream.done:
                         stream.fail(error)
-                cancelled, hurried = all(own.cancelled for own in streams), any(own.hurried for own in streams)
+                cancelled = all(stream.cancelled for stream in streams)
+                hurried = any(stream.hurried for stream in streams)
                 self._wishes[slot] = _CANCEL * cancelled | _HURRY * hurried
         except Exception as failure:
             for stream in (stream for stream in streams if not stream.done):
@@ -79,10 +86,12 @@ class BorrowedEngine(Front):
 
     def _steps(self, request: Request, prompt: Prompt, slot: int) -> Iterator[list[_News]]:
         """In the lent process. Yields each reply's new events, and its failure."""
-        scheduler, job = Scheduler(self._pace), self._intake.job(request, prompt)
+        scheduler = Scheduler(self._limits)
+        job = self._intake.job(request, prompt)
         scheduler.add(job)
         start = sent_at = time.monotonic()
-        sent, short = [0] * len(job.streams), False
+        sent = [0] * len(job.streams)
+        short = False
         while not job.done:
             used = (time.monotonic() - start) / self._seconds
             for stream in job.streams:
@@ -95,7 +104,8 @@ class BorrowedEngine(Front):
                     ([self._noted(event) if short else event for event in stream.events[count:]], stream.error)
                     for stream, count in zip(job.streams, sent, strict=True)
                 ]
-                sent, sent_at = [len(stream.events) for stream in job.streams], time.monotonic()
+                sent = [len(stream.events) for stream in job.streams]
+                sent_at = time.monotonic()
 
     def _noted(self, event: Event) -> Event:
         if not isinstance(event, Finished):

@@ -11,26 +11,31 @@ from limits import RateLimitItemPerHour
 from limits.storage import MemoryStorage
 from limits.strategies import MovingWindowRateLimiter
 
-from core.attachment import Attachment
 from core.engine.base import Engine, ModelInfo, Wrapped
 from core.engine.stream import Stream
-from core.errors import ContextError, QuotaError, SettingError
-from core.prompt.segments import Preview, Sight
-from core.request import Detail, Request, Speed, Stopping, Thinking
+from core.prompt.segments import Preview, View
+from core.request.attachment import Attachment
+from core.request.errors import ContextError, QuotaError, SettingError
+from core.request.groups import Detail, Speed, Stopping, Thinking
+from core.request.owner import Owner, as_owner
+from core.request.request import Request
 
-AT_ONCE, MOST_ATTACHMENTS = 3, 20
+AT_ONCE = 3
+MOST_ATTACHMENTS = 20
 
 
 class Shares:
-    """An owner is `ADDRESS/VISITOR`. A new visitor costs nothing, so replies are counted for the address."""
+    """Counts everyone's replies. Becoming a new visitor costs nothing, so the hourly limit is for an address."""
 
     def __init__(self, tokens: int, replies_an_hour: int) -> None:
-        self.tokens, self._rate = tokens, RateLimitItemPerHour(replies_an_hour)
-        self._limiter, self._lock = MovingWindowRateLimiter(MemoryStorage()), threading.RLock()
+        self.tokens = tokens
+        self._rate = RateLimitItemPerHour(replies_an_hour)
+        self._limiter = MovingWindowRateLimiter(MemoryStorage())
+        self._lock = threading.RLock()
         self._running = defaultdict[str, int](int)
 
-    def take(self, owner: str, replies: int) -> None:
-        address = owner.partition("/")[0]
+    def take(self, owner: Owner, replies: int) -> None:
+        address = owner if owner.address is None else owner.address
         with self._lock:
             if self._running.get(owner, 0) + replies > AT_ONCE:
                 raise QuotaError(f"This public server writes {AT_ONCE} replies at once for a visitor: wait for one.")
@@ -42,7 +47,7 @@ class Shares:
                 )
             self._running[owner] += replies
 
-    def give_back(self, owner: str, replies: int = 1) -> None:
+    def give_back(self, owner: Owner, replies: int = 1) -> None:
         with self._lock:
             self._running[owner] -= replies
             if not self._running[owner]:
@@ -56,10 +61,12 @@ class Capped(Wrapped):
 
     @property
     def info(self) -> ModelInfo:
-        return replace(self._engine.info, places=AT_ONCE - 1)  # a batch leaves one for the chat
+        return replace(self.inner.info, places=AT_ONCE - 1)  # a batch leaves one for the chat
 
     def streams(self, request: Request) -> list[Stream]:
-        shares, owner, count = self._shares, request.owner, request.choices.count
+        shares = self._shares
+        owner = as_owner(request.owner)
+        count = request.choices.count
         for name, wanted in (("n", count), ("num_beams", request.choices.beams)):
             if wanted > AT_ONCE:
                 raise SettingError(name, f"a public server allows at most {AT_ONCE}.")
@@ -68,7 +75,7 @@ class Capped(Wrapped):
         request = self._capped(request)
         shares.take(owner, count)
         try:
-            streams = self._engine.streams(request)
+            streams = self.inner.streams(request)
         except BaseException:
             shares.give_back(owner, count)
             raise
@@ -77,19 +84,19 @@ class Capped(Wrapped):
         return streams
 
     def count(self, request: Request) -> int:
-        return self._engine.count(self._capped(request))
+        return self.inner.count(self._capped(request))
 
     def prompt_text(self, request: Request, marker: str) -> str:
-        return self._engine.prompt_text(self._capped(request), marker)
+        return self.inner.prompt_text(self._capped(request), marker)
 
     def preview(self, request: Request) -> Preview:
-        return self._engine.preview(self._capped(request))
+        return self.inner.preview(self._capped(request))
 
-    def sight(self, attachment: Attachment, detail: Detail) -> Sight:
-        return self._engine.sight(attachment, detail.model_copy(update=self._lowered(detail)))
+    def sight(self, attachment: Attachment, detail: Detail) -> View:
+        return self.inner.sight(attachment, detail.model_copy(update=self._lowered(detail)))
 
     def _capped(self, request: Request) -> Request:
-        """Nothing of it goes to disk. Callers who share an address and have no cookie would share a cache too."""
+        """Returns the request within a visitor's limits. Nothing of it goes to disk."""
         if len(request.attachments) > MOST_ATTACHMENTS:  # as with any full context, the page leaves out old turns
             raise ContextError(f"A public server takes {MOST_ATTACHMENTS} pictures, clips or scans: send fewer.")
         most = self._shares.tokens
@@ -108,7 +115,7 @@ class Capped(Wrapped):
                 thinking=Thinking(reasoning_budget_tokens=most // 2).over(request.thinking),
                 budget_note=f"On this public server, a thought takes at most {most // 2:,} tokens, so it was closed.",
             )
-        if "/" not in request.owner:
+        if as_owner(request.owner).is_shared:
             speed = Speed(cache_prompt=False).over(request.speed)
             request = replace(request, speed=speed, implied=request.implied | {"cache_prompt"})
         return replace(
@@ -120,7 +127,7 @@ class Capped(Wrapped):
         )
 
     def _lowered(self, detail: Detail) -> dict[str, Any]:
-        usual = dict(self._engine.info.detail)
+        usual = dict(self.inner.info.detail)
         return {
             name: usual[name]
             for name in ("picture_tokens", "video_tokens")

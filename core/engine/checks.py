@@ -3,15 +3,17 @@
 from collections.abc import Collection, Iterator
 from itertools import chain
 
-from core.engine.writer import Brief
-from core.errors import SettingError
+from core.engine.writer import Prepared
 from core.prompt.chat import ChatTemplate
 from core.prompt.tokenizer import Tokenizer
 from core.reply.tools import check_choice
-from core.request import Group, Request
+from core.request.errors import SettingError
+from core.request.groups import Group
+from core.request.request import Request
 
 MOST_NUMBERS = 64_000_000  # in the vectors that one streamed reply may have to hold
-MOST_UNPOOLED_TOKENS, MOST_SELECTED = 8192, 65536
+MOST_UNPOOLED_TOKENS = 8192
+MOST_SELECTED = 65536
 _DRAW = ("temperature", "top_k", "top_p", "min_p", "seed", "top_p_decay", "top_p_min", "top_p_reset_ids")
 _VECTORS = ("return_logits", "return_all_probs", "return_hidden_states")
 _CALLING = ("tool_choice", "parallel_tool_calls", "tool_call_message_extract_strategy")
@@ -21,6 +23,7 @@ def check(request: Request, tools: Collection[str], tokenizer: Tokenizer) -> Non
     choices = request.choices
     for name, ids in _token_ids(request):
         tokenizer.check(name, ids)
+    _check_draft(request, tokenizer)
     if choices.count > choices.beams > 0:
         raise SettingError("n", f"{choices.count} replies need as many beams: raise num_beams.")
     check_choice(request.structure.tool_choice, tools if request.offered_tools else ())
@@ -38,41 +41,52 @@ def _token_ids(request: Request) -> Iterator[tuple[str, Collection[int]]]:
     yield "eos_token_id", request.stopping.eos_token_id or ()
     yield "end_think_token_ids", request.thinking.end_think_token_ids or ()
     yield "select_tokens_id", request.returns.select_tokens_id or ()
-    yield "sp_advice_prompt_token_ids", request.speed.sp_advice_prompt_token_ids or ()
 
 
-def check_sizes(brief: Brief) -> None:
-    request, returns, vocabulary = brief.request, brief.request.returns, brief.tokenizer.size
-    logits = (len(returns.select_tokens_id or ()) or vocabulary) * bool(returns.return_logits)
-    each_step = (logits + vocabulary * bool(returns.return_all_probs)) * (
-        request.choices.beams or request.choices.count
-    )
+def _check_draft(request: Request, tokenizer: Tokenizer) -> None:
+    try:
+        tokenizer.check("draft_token_ids", request.speed.draft_token_ids or ())
+    except SettingError as error:  # the caller may know the setting only by its other name
+        raise SettingError(error.name, f"{error.problem} Its other name is sp_advice_prompt_token_ids.") from error
+
+
+def check_sizes(prepared: Prepared) -> None:
+    request = prepared.request
+    returns = request.returns
+    vocabulary = prepared.tokenizer.size
+    logits = len(returns.select_tokens_id or ()) or vocabulary
+    if not returns.return_logits:
+        logits = 0
+    probabilities = vocabulary if returns.return_all_probs else 0
+    each_step = (logits + probabilities) * (request.choices.beams or request.choices.count)
     if logits > vocabulary + MOST_SELECTED:
         raise SettingError("select_tokens_str", f"these come to {logits:,} tokens: select fewer.")
-    if request.every_step and each_step * brief.limit > MOST_NUMBERS:
+    if request.every_step and each_step * prepared.limit > MOST_NUMBERS:
         cure = f"write at most {MOST_NUMBERS // each_step:,} tokens, select some logits, or do not stream"
         raise SettingError("max_tokens", f"each step would send {each_step:,} numbers: {cure}.")
-    if request.pooling == "none" and len(brief.prompt) > MOST_UNPOOLED_TOKENS:
+    if request.pooling == "none" and len(prepared.prompt) > MOST_UNPOOLED_TOKENS:
         raise SettingError("pooling", f"without it, send at most {MOST_UNPOOLED_TOKENS:,} tokens.")
 
 
-def without_effect(sent: Request, brief: Brief, template: ChatTemplate, *, speculates: bool) -> Iterator[str]:
+def without_effect(sent: Request, prepared: Prepared, template: ChatTemplate, *, speculates: bool) -> Iterator[str]:
     """Each rule is a group, some of its settings, and a reason why they have no effect if that is so."""
-    speed, returns, raw = sent.speed, sent.returns, sent.raw is not None
-    advised = speed.sp_advice_prompt or speed.sp_advice_prompt_token_ids
-    thinks = brief.prompt.thought != "closed"
+    speed = sent.speed
+    returns = sent.returns
+    raw = sent.raw is not None
+    advised = speed.draft_text or speed.draft_token_ids
+    thinks = prepared.prompt.thought != "closed"
     unswitched = sent.thinking.enable_thinking != thinks and (raw or not template.switches_thinking)
     rules: list[tuple[Group, Collection[str], object, str]] = [
         (sent.thinking, ["enable_thinking"], unswitched, "the prompt or its template has no switch for thinking"),
         (sent.thinking, ["reasoning_format"], raw, "a raw prompt's reply is sent as it is"),
-        (speed, ["sp_advice_prompt", "sp_advice_prompt_token_ids"], not speculates, "this request does not speculate"),
-        (speed, ["sp_edit"], speed.sp_edit and not advised, "there is no sp_advice_prompt"),
+        (speed, ["draft_text", "draft_token_ids"], not speculates, "this request does not speculate"),
+        (speed, ["draft_in_order"], speed.draft_in_order and not advised, "there is no draft_text"),
         (sent.sampling, _DRAW, sent.choices.beams, "beams do not sample"),
         (sent.choices, ["per_sequence"], sent.choices.beams, "all beams use the first's settings"),
         (
             sent.sampling,
             ["top_p_min", "top_p_reset_ids"],
-            not any(s.top_p_decay for s in brief.samplings),
+            not any(s.top_p_decay for s in prepared.samplings),
             "there is no top_p_decay",
         ),
         (
@@ -82,7 +96,7 @@ def without_effect(sent: Request, brief: Brief, template: ChatTemplate, *, specu
             "repetition_penalty takes its place",
         ),
         (returns, ["select_tokens_id", "select_tokens_str"], not returns.return_logits, "return_logits is off"),
-        (returns, _VECTORS, brief.limit == 0, "no token is written"),
+        (returns, _VECTORS, prepared.limit == 0, "no token is written"),
         (sent.structure, _CALLING, not sent.tools or raw, "there are no tools to call"),
     ]
     for group, names, holds, reason in rules:

@@ -2,12 +2,12 @@
 
 from dataclasses import dataclass
 
-from core.attachment import Attachment
 from core.engine.base import Engine
 from core.engine.fitting import room_in
-from core.errors import ContextError
 from core.media.documents import parts_of
-from core.request import Detail
+from core.request.attachment import Attachment
+from core.request.errors import ContextError
+from core.request.groups import Detail
 
 
 @dataclass(frozen=True)
@@ -17,20 +17,28 @@ class Cost:
     notes: list[str]
 
 
+def _what_is_seen(frames: int, attachment: Attachment) -> str:
+    if frames:
+        return "1 frame" if frames == 1 else f"{frames} frames"
+    return "pages" if attachment.page else ""
+
+
 def cost_of(engine: Engine, attachment: Attachment, detail: Detail) -> Cost:
     """One that cannot fit is refused as soon as that is plain."""
-    tokens, seen, context = 0, "", engine.info.context
+    tokens = 0
+    seen = ""
+    context = engine.info.context
     for part in parts_of(attachment):
         if isinstance(part, str):
             tokens += engine.text_tokens(part)
         else:
             sight = engine.sight(part, detail)
             frames = len({time for shot in sight.shots for time in shot.times})
-            count = f"{frames} frame{'s' * (frames > 1)}" if frames else "pages" if part.page else ""
+            count = _what_is_seen(frames, part)
             seen = " of ".join(filter(None, [count, sight.shots[0].size]))
             tokens += sight.tokens
         if tokens >= context:
             cure = "lower Detail, or attach a part of it" if seen else "attach a part of it"
             raise ContextError(f"{attachment.name} takes more than the context's {context:,} tokens: {cure}.")
     crowded = "It nearly fills the context: the reply may be cut off, and the file will soon leave the prompt."
-    return Cost(tokens, seen, [crowded] * (tokens > room_in(context)))
+    return Cost(tokens, seen, [crowded] if tokens > room_in(context) else [])

@@ -8,8 +8,8 @@ from bisect import bisect_left
 from collections.abc import Callable
 
 from core.engine.base import Engine
-from core.errors import ContextError
-from core.request import Request
+from core.request.errors import ContextError
+from core.request.request import Request
 
 MOST_RESERVE = 4096  # a quarter of the context is kept for the reply, up to this
 
@@ -21,7 +21,8 @@ def room_in(context: int) -> int:
 
 def turns_to_leave_out(engine: Engine, without: Callable[[int], Request], already: int, most: int) -> int:
     """`without` gives the request less so many of the oldest turns. Once full, a prompt goes down to half its room."""
-    context, room = engine.info.context, room_in(engine.info.context)
+    context = engine.info.context
+    room = room_in(engine.info.context)
 
     def fits(turns: int, tokens: int) -> bool:
         try:

@@ -1,86 +1,48 @@
-"""Hold the engine for the front ends: load it in the background, fall back where that is allowed, say how it stands.
-
-PyTorch is imported only once loading begins, so that the page need not wait for it.
-"""
+"""Hold the one engine that answers, and switch it for another in the background."""
 
 import contextlib
 import threading
-import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 
-from core.engine.base import STOPPING, SWITCHING, Engine, Lender, ModelInfo
+from core.engine.base import STOPPING, SWITCHING, Engine, Lender
 from core.engine.cache.chats import erase_files
-from core.engine.relevance import ChatEmbedder, ChatRanker, Embedder, Ranker
-from core.errors import HubError, LoadError, MullError, UnavailableError
-from core.logs import log
-from core.preferences import changing_preferences, read_preferences
-from core.progress import Progress, Report, silent
-from core.settings import ModelSettings
-from core.weights.names import without_link
-
-CPU_MODEL, GPU_MODEL = "unsloth/Qwen3.5-2B-GGUF:Q4_K_M", "Qwen/Qwen3.5-4B"
-GPU_MODEL_BYTES = 10_000_000_000
-STAND_IN = "HuggingFaceTB/SmolVLM2-500M-Video-Instruct"
-SMALLER_STAND_IN = "HuggingFaceTB/SmolVLM2-256M-Video-Instruct"  # which may be on disk when the hub cannot be reached
-FALLBACKS = (STAND_IN, SMALLER_STAND_IN, "demo")
-THINKER, THINKER_DOWNLOAD_BYTES = "HuggingFaceTB/SmolLM3-3B", 6_170_000_000  # on offer, as the stand-in does not think
-PACKED_BITS = {STAND_IN: 8, SMALLER_STAND_IN: 8, THINKER: 4}  # on a CPU, unless --model names them
-DEMO_NOTE = "The demo model is a toy that knows only its examples."
-NO_MODEL = "The server could not load its model."
-WAIT_SECONDS = 0.1  # between looks at the replies that a switch waits for
-_FOR_ONE_MODEL: dict[str, object] = {"mmproj": None, "template": None, "lora": [], "remote_key": None}
+from core.engine.choice import CPU_MODEL, GPU_MODEL, candidates, remember_choice, settings_for
+from core.engine.encoders import Encoders
+from core.engine.starting import is_server, release_memory, start_local, start_remote, wait_for_replies
+from core.engine.status import NO_MODEL, Status
+from core.request.errors import HubError, LoadError, MullError, UnavailableError
+from core.request.progress import Progress, Report, silent
+from core.system.logs import log
+from core.system.settings import ModelSettings
 
 
 @dataclass(frozen=True)
-class Status:
-    model: ModelInfo | None = None  # the one that answers, which goes on doing so while another loads
-    progress: Progress | None = None
-    error: str | None = None
-    fallback: str | None = None  # which model was wanted, and why it does not run
-    source: str = ""  # of the model, as `--model` takes it
+class _Load:
+    """One wish to load a model. Only the latest is carried out."""
 
-    @property
-    def offers_thinker(self) -> bool:
-        """Whether the model that runs is only a stand-in, and another could be had from where that came."""
-        return self.model is not None and bool(self.fallback) and self.source == STAND_IN
-
-    @property
-    def notices(self) -> list[str]:
-        """What a user should know about the model that runs."""
-        if self.model is None:
-            return []
-        stand_in = [f"Running {self.model.name} in place of {self.fallback}"] if self.fallback else []
-        return [*stand_in, *([DEMO_NOTE] if self.model.name == "demo" else []), *self.model.notes]
-
-    def for_visitors(self) -> "Status":
-        """Without the paths, addresses and flags, which only whoever started Mull should see or can use."""
-        return Status(
-            model=replace(self.model, notes=(), files=()) if self.model else None,
-            progress=Progress("Loading the model", self.progress.fraction) if self.progress else None,
-            error=NO_MODEL if self.error and not self.model else None,
-            fallback="the model that was wanted." if self.fallback else None,
-        )
+    name: str | None = None  # without one, the candidates for a start are tried in order
+    remember: bool = False  # whether Mull should start with this model from now on
+    report: Report = silent
 
 
 class _Superseded(BaseException):
-    """Ends a load that is no longer wanted, through whatever handles failures on its way."""
+    """Ends a load that is no longer wanted. It is no `Exception`, so that nothing on its way takes it for a failure."""
 
 
 class Host:
     def __init__(self, settings: ModelSettings, lender: Lender | None = None) -> None:
-        self.settings, self.lender = settings, lender
+        self.settings = settings
+        self.lender = lender
+        self.encoders = Encoders(settings)
+        self.status = Status(progress=Progress("Starting"))
         self.wrap: Callable[[Engine], Engine] = lambda engine: engine
         """What a server puts around whichever engine runs."""
-        self.status = Status(progress=Progress("Starting"))
         self._engine: Engine | None = None
         self._stopping = False
-        self._embedder: Embedder | None = None
-        self._ranker: Ranker | None = None
-        self._loading, self._latest = threading.Lock(), object()
-        self.try_again: Callable[[], object] = self.load_in_background
-        """Repeats the latest load."""
+        self._latest_load = _Load()
+        self._loading = threading.Lock()
 
     @property
     def engine(self) -> Engine:
@@ -92,17 +54,8 @@ class Host:
             raise UnavailableError(NO_MODEL, advice=error)
         raise UnavailableError("Loading model")
 
-    def embedder(self, owner: str) -> Embedder:
-        """The model named for it, or else the chat model."""
-        engine = self.engine
-        return self._embedder or ChatEmbedder(engine, owner)
-
-    def ranker(self, owner: str) -> Ranker:
-        engine = self.engine
-        return self._ranker or ChatRanker(engine, owner)
-
     def load(self, report: Report = silent, name: str | None = None, *, remember: bool = False) -> None:
-        """Load a model in place of the one that runs or loads. A failure goes into `status`, and the old one stays.
+        """Loads a model in place of the one that runs or loads. A failure goes into `status`, and the old one stays.
 
         Without a name it is the one in the settings, or else the last one chosen, or the best default to be had.
         """
@@ -111,60 +64,25 @@ class Host:
     def load_in_background(
         self, report: Report = silent, name: str | None = None, *, remember: bool = False
     ) -> threading.Thread:
-        """The thread ends with the load, and so do the OpenMP threads it used, which would slow the engine's."""
-        thread = threading.Thread(target=self._load_to_be(report, name, remember), name="loader", daemon=True)
+        """Each load has a thread of its own, so that its OpenMP threads end with it and do not slow replies."""
+        load = _Load(name, remember, report)
+        self._announce(load)
+        thread = threading.Thread(target=self._carry_out, args=(load,), name="loader", daemon=True)
         thread.start()
         return thread
 
     def load_on_this_thread(self) -> None:
-        """A lender catches the weights that go to the GPU only on the thread that imported it."""
-        self._load_to_be(silent, None, False)()
+        """For ZeroGPU, which sees weights go to the GPU only on the thread that imported it."""
+        load = _Load()
+        self._announce(load)
+        self._carry_out(load)
 
-    def _load_to_be(self, report: Report, name: str | None, remember: bool) -> Callable[[], None]:
-        self._latest = ticket = object()
-        self._stopping = False
-        self.try_again = partial(self.load_in_background, silent, name, remember=remember)
-        stage = "Waiting for the step that the last load is at" if self._loading.locked() else "Starting"
-        self.status = replace(self.status, progress=Progress(stage), error=None)
-
-        def advance(progress: Progress) -> None:
-            if self._latest is not ticket:
-                raise _Superseded
-            self.status = replace(self.status, progress=progress)
-            report(progress)
-
-        def load() -> None:
-            with self._loading, contextlib.suppress(_Superseded):
-                error = self._switch(name, advance)
-                if name and remember and not error:
-                    with contextlib.suppress(MullError), changing_preferences() as preferences:
-                        preferences.model = name
-                if self._latest is ticket:
-                    self.status = replace(self.status, progress=None, error=error)
-
-        return load
-
-    def settings_for(self, name: str) -> ModelSettings:
-        """Some flags were meant for the model that Mull was started with, and no other."""
-        settings = self.settings
-        if name == (settings.model or self.default_model()):
-            return settings
-        if name in PACKED_BITS and not settings.pack and settings.dtype == "auto" and not self._has_gpu():
-            settings = settings.model_copy(update={"pack": PACKED_BITS[name]})
-        return settings.model_copy(update=_FOR_ONE_MODEL)
-
-    def _has_gpu(self) -> bool:
-        from core.models.placement import likely_on_cpu
-
-        return not likely_on_cpu(self.settings.device)
-
-    def default_model(self) -> str:
-        from core.models.placement import gpu, room
-
-        device = None if self.settings.device == "cpu" else gpu()
-        return GPU_MODEL if device and room(device) >= GPU_MODEL_BYTES else CPU_MODEL
+    def try_again(self) -> None:
+        """Repeats the latest load."""
+        self.load_in_background(name=self._latest_load.name, remember=self._latest_load.remember)
 
     def forget(self, chat: str) -> None:
+        """Erases a chat's prompt cache, on disk and in memory."""
         erase_files(chat)
         if engine := self._engine:
             engine.forget(chat)
@@ -173,103 +91,95 @@ class Host:
         self._stopping = True
         self._close_engine(STOPPING)
 
-    def _close_engine(self, reason: str) -> None:
-        engine, self._engine = self._engine, None
-        self.status = replace(self.status, model=None)
-        if engine:
-            engine.close(reason)
+    def _announce(self, load: _Load) -> None:
+        """Makes this the load that is wanted. An earlier one ends the next time that it reports its progress."""
+        self._latest_load = load
+        self._stopping = False
+        stage = "Waiting for the step that the last load is at" if self._loading.locked() else "Starting"
+        self.status = replace(self.status, progress=Progress(stage), error=None)
+
+    def _carry_out(self, load: _Load) -> None:
+        def report(progress: Progress) -> None:
+            if load is not self._latest_load:
+                raise _Superseded
+            self.status = replace(self.status, progress=progress)
+            load.report(progress)
+
+        with self._loading, contextlib.suppress(_Superseded):
+            error = self._switch(load.name, report)
+            if load.name and load.remember and not error:
+                remember_choice(load.name)
+            if load is self._latest_load:
+                self.status = replace(self.status, progress=None, error=error)
 
     def _switch(self, name: str | None, report: Report) -> str | None:
-        """Why it failed, if it did."""
+        """Returns why the switch failed, or None if it worked."""
         before = self.status
         try:
-            self._load_encoders(report)
-            self._start_first_available([name] if name else self._candidates(), report)
-        except Exception as error:
-            if not isinstance(error, MullError):
-                log.debug("Loading failed", exc_info=error)
-                error = LoadError(f"The model could not be loaded ({error!r}): check its files.")
-            reason = error.with_advice
-        else:
+            self.encoders.load(report)
+            names = [name] if name else candidates(self.settings)
+            self._start_first_available(names, report)
             return None
-        if before.source and not self._engine:
+        except MullError as error:
+            reason = error.with_advice
+        except Exception as error:
+            log.debug("Loading failed", exc_info=error)
+            reason = f"The model could not be loaded ({error!r}): check its files."
+        if before.source and not self._engine:  # the old model was closed to make room, so it is brought back
             with contextlib.suppress(Exception):
                 self._start(before.source, report, before.fallback)
         return reason
 
-    def _load_encoders(self, report: Report) -> None:
-        embedding, rerank = self.settings.embedding_model, self.settings.rerank_model
-        if (embedding and not self._embedder) or (rerank and not self._ranker):
-            from core.models.others.encoders import CrossEncoder, SentenceEncoder
-
-            self._embedder = SentenceEncoder(embedding, self.settings, report) if embedding else None
-            self._ranker = CrossEncoder(rerank, self.settings, report) if rerank else None
-
-    def _candidates(self) -> list[str]:
-        if self.settings.model:
-            return [self.settings.model]
-        return [*filter(None, [read_preferences().model]), self.default_model(), *FALLBACKS]
-
     def _start_first_available(self, names: Sequence[str], report: Report) -> None:
-        reason = None
-        for name in names:
-            if reason and self._engine and name == self.status.source:
-                self.status = replace(self.status, fallback=reason)
+        fallback = None  # which model was wanted first, and why it does not run
+        for number, name in enumerate(names, 1):
+            is_running = self._engine is not None and name == self.status.source
+            if fallback and is_running:
+                self.status = replace(self.status, fallback=fallback)
                 return
             try:
-                return self._start(name, report, reason)
+                self._start(name, report, fallback)
+                return
             except LoadError as error:
-                default = name in (CPU_MODEL, GPU_MODEL)
-                if name is names[-1] or (default and not isinstance(error, HubError)):
+                is_qwen = name in (CPU_MODEL, GPU_MODEL)
+                if number == len(names):
                     raise
-                reason = reason or f"{'Qwen3.5' if default else 'the model chosen last'}. {error}"
+                if is_qwen and not isinstance(error, HubError):  # it gets a stand-in only if the hub does not give it
+                    raise
+                if fallback is None:
+                    wanted = "Qwen3.5" if is_qwen else "the model chosen last"
+                    fallback = f"{wanted}. {error}"
 
     def _start(self, name: str, report: Report, fallback: str | None) -> None:
-        """The model that runs goes on answering until the new one has answered too, unless both do not fit."""
-        settings = self.settings_for(name)
-        if name.lower().startswith(("http://", "https://")) and without_link(name) == name:
-            from core.engine.remote.engine import RemoteEngine
-
-            report(Progress("Asking the model's server what it runs"))
-            engine: Engine = RemoteEngine(name, settings, self._show_model)
+        """The model that runs goes on answering until the new one is ready, unless both do not fit in memory."""
+        settings = settings_for(name, self.settings)
+        if is_server(name):
+            engine = start_remote(name, settings, report, on_change=self._refresh_model_info)
         else:
-            engine = self._local(name, settings, report)
-        last, self._engine = self._engine, engine
+            make_room = partial(self._make_room, report) if self._engine else None
+            engine = start_local(name, settings, report, self.lender, make_room)
+        previous = self._engine
+        self._engine = engine
         self.status = Status(engine.info, self.status.progress, fallback=fallback, source=name)
-        if last:
-            last.close(SWITCHING)
-            del last
-            _release_memory()
+        if previous:
+            previous.close(SWITCHING)
+            del previous  # the last reference to its weights
+            release_memory()
 
-    def _show_model(self) -> None:
-        """A server behind Mull has changed its model."""
+    def _make_room(self, report: Report) -> None:
+        """The new model may yet fail to load, so the replies under way are not given up for it."""
+        wait_for_replies(self._engine, report)
+        report(Progress("Putting the last model away"))
+        self._close_engine(SWITCHING)
+        release_memory()
+
+    def _close_engine(self, reason: str) -> None:
+        engine = self._engine
+        self._engine = None
+        self.status = replace(self.status, model=None)
+        if engine:
+            engine.close(reason)
+
+    def _refresh_model_info(self) -> None:
         if engine := self._engine:
             self.status = replace(self.status, model=engine.info)
-
-    def _local(self, name: str, settings: ModelSettings, report: Report) -> Engine:
-        from core.engine.borrowed import BorrowedEngine
-        from core.engine.local import LocalEngine
-        from core.models.loading import load_model
-
-        def make_room() -> None:
-            """The new model may yet fail, so the replies under way are not given up for it."""
-            under_way = self._engine.under_way if isinstance(self._engine, LocalEngine) else []
-            while not all(stream.done for stream in under_way):
-                report(Progress("Waiting for the replies under way, since both models do not fit in memory"))
-                time.sleep(WAIT_SECONDS)
-            report(Progress("Putting the last model away"))
-            self._close_engine(SWITCHING)
-            _release_memory()
-
-        loaded = load_model(name, settings, report, make_room if self._engine else None)
-        report(Progress("Warming up"))
-        if self.lender:
-            return BorrowedEngine(loaded, self.lender)
-        _release_memory()  # what loading needed only for a while
-        return LocalEngine(loaded, settings)
-
-
-def _release_memory() -> None:
-    from core.models.placement import release_memory
-
-    release_memory()

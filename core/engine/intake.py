@@ -10,46 +10,55 @@ from core.engine.cache.store import Store
 from core.engine.checks import check, check_sizes, without_effect
 from core.engine.job import Job
 from core.engine.measures import SCORED_CHUNK, Measures
-from core.engine.reading import Reading
-from core.engine.scheduler import Pace
+from core.engine.prefill import Prefill
+from core.engine.scheduler import BatchLimits
 from core.engine.speculation import Lookup, Source
-from core.engine.writer import Brief
-from core.errors import SettingError, memory_explained
+from core.engine.writer import Prepared
 from core.models.base import LoadedModel, Model
 from core.prompt.segments import Prompt
 from core.prompt.tokenizer import cleaned
 from core.reply.tools import functions_of
-from core.request import Request, Setup, Stopping
+from core.request.errors import SettingError, memory_explained
+from core.request.groups import Setup, Stopping
+from core.request.request import Request
 from core.sampling.defaults import NEUTRAL, for_each_reply
 from core.sampling.guide import Guides
 
 
 class Intake:
-    def __init__(self, loaded: LoadedModel, store: Store, pace: Pace) -> None:
-        self._loaded, self._store, self._pace, self._tokenizer = loaded, store, pace, loaded.prompts.tokenizer
+    def __init__(self, loaded: LoadedModel, store: Store, limits: BatchLimits) -> None:
+        self._loaded = loaded
+        self._store = store
+        self._limits = limits
+        self._tokenizer = loaded.prompts.tokenizer
         self._guides = Guides(self._tokenizer, loaded.end_ids, loaded.prompts.reply_format)
 
     def job(self, request: Request, prompt: Prompt | None = None) -> Job:
         """The prompt may have been built already, in another process."""
-        arrived, loaded = time.perf_counter(), self._loaded
+        arrived = time.perf_counter()
+        loaded = self._loaded
         functions = functions_of(request.tools)
         check(request, functions, self._tokenizer)
         scales = self._scales(request.setup)
         model = loaded.adapters.model(scales) if loaded.adapters and any(scales) else loaded.model
-        brief = self._brief(request, prompt or self.prompt(request))
-        check_sizes(brief)
+        prepared = self._prepared(request, prompt or self.prompt(request))
+        check_sizes(prepared)
         if request.offered_tools:
-            brief = replace(brief, functions=functions)
-        brief = replace(brief, guide=self._guides.guide(request.structure, brief.functions))
-        speculates = model.rewinds and not request.speed.force_disable_sp_run and not request.choices.beams
-        notes = [*request.notes, *brief.prompt.notes]
-        notes += without_effect(request, brief, loaded.prompts.template, speculates=speculates)
-        notes += brief.guide.notes if brief.guide else ()
+            prepared = replace(prepared, functions=functions)
+        prepared = replace(prepared, guide=self._guides.guide(request.structure, prepared.functions))
+        speculates = model.rewinds and not request.speed.no_speculation and not request.choices.beams
+        notes = [*request.notes, *prepared.prompt.notes]
+        notes += without_effect(request, prepared, loaded.prompts.template, speculates=speculates)
+        notes += prepared.guide.notes if prepared.guide else ()
         return Job(
-            model, brief, partial(self._reading, model, scales, brief), places=self._pace.running, notes=notes,
-            sources=partial(self._sources, request, brief.prompt, self._advice(request)) if speculates else None,
+            model,
+            prepared,
+            partial(self._prefill, model, scales, prepared),
+            places=self._limits.running,
+            notes=notes,
+            sources=partial(self._sources, request, prepared.prompt, self._advice(request)) if speculates else None,
             arrived=arrived,
-        )  # fmt: skip
+        )
 
     def text(self, request: Request, marker: str) -> str:
         loaded = self._loaded
@@ -61,9 +70,11 @@ class Intake:
         loaded = self._loaded
         return loaded.prompts.build(replace(request, detail=request.detail.over(loaded.detail)), loaded.context)
 
-    def _brief(self, request: Request, prompt: Prompt) -> Brief:
+    def _prepared(self, request: Request, prompt: Prompt) -> Prepared:
         """With every default filled in, and every text that stands for tokens made into them."""
-        loaded, tokenizer, returns = self._loaded, self._tokenizer, request.returns
+        loaded = self._loaded
+        tokenizer = self._tokenizer
+        returns = request.returns
         usual = loaded.sampling.of_mode(thinking=prompt.thought != "closed", media=bool(request.attachments))
         sampling = request.sampling.over(NEUTRAL if request.choices.beams else usual)
         tokenizer.check("--sampling", sampling.logit_bias or ())
@@ -75,9 +86,9 @@ class Intake:
             stopping=self._stopping(request),
         )
         added = loaded.prompts.template.extras.end_ids if request.raw is None else ()
-        own = {*loaded.end_ids, *(token for token in added if token < tokenizer.size)}
-        ends = own if request.stopping.eos_token_id is None else set(request.stopping.eos_token_id)
-        return Brief(
+        usual_ends = {*loaded.end_ids, *(token for token in added if token < tokenizer.size)}
+        ends = usual_ends if request.stopping.eos_token_id is None else set(request.stopping.eos_token_id)
+        return Prepared(
             request=complete,
             prompt=prompt,
             tokenizer=tokenizer,
@@ -89,7 +100,8 @@ class Intake:
 
     def _stopping(self, request: Request) -> Stopping:
         """A control token adds no text to a reply, so a stop that spells one is looked for as ids."""
-        stopping, tokenizer = request.stopping, self._tokenizer
+        stopping = request.stopping
+        tokenizer = self._tokenizer
         texts = (*(stopping.stop or ()), *(self._loaded.prompts.template.extras.stops if request.raw is None else ()))
         unseen = [run for text in texts if not all(map(tokenizer.piece, run := tokenizer.encode(cleaned(text))))]
         return stopping.model_copy(
@@ -114,22 +126,24 @@ class Intake:
             scales[names[share.id]] = share.scale
         return tuple(scales.values())
 
-    def _reading(self, model: Model, scales: tuple[float, ...], brief: Brief, measures: Measures) -> Reading:
-        loaded, request, prompt = self._loaded, brief.request, brief.prompt
+    def _prefill(self, model: Model, scales: tuple[float, ...], prepared: Prepared, measures: Measures) -> Prefill:
+        loaded = self._loaded
+        request = prepared.request
+        prompt = prepared.prompt
         adapters = (loaded.adapters.identity, scales) if loaded.adapters and any(scales) else ()
         scope = repr((loaded.identity, request.owner, *adapters))
         cached = request.speed.cache_prompt is not False and not measures.need_every_token
         cache = Prefixes(self._store, prompt, scope, not request.temporary, request.chat) if cached else None
         think_id = self._tokenizer.id_of(loaded.prompts.reply_format.thought_start)
         marks = partial(snapshot_marks, prompt, loaded.end_ids, think_id)
-        size = min(self._pace.chunk, SCORED_CHUNK) if measures.scores else self._pace.chunk
-        return Reading(model, prompt, size, cache, marks, measures)
+        size = min(self._limits.chunk, SCORED_CHUNK) if measures.scores else self._limits.chunk
+        return Prefill(model, prompt, size, cache, marks, measures)
 
     def _advice(self, request: Request) -> tuple[int, ...]:
-        if text := request.speed.sp_advice_prompt:  # cut, as no reply can follow more than a context of it
+        if text := request.speed.draft_text:  # cut, as no reply can follow more than a context of it
             return tuple(self._tokenizer.encode(cleaned(text[: 8 * self._loaded.context])))
-        return request.speed.sp_advice_prompt_token_ids or ()
+        return request.speed.draft_token_ids or ()
 
     def _sources(self, request: Request, prompt: Prompt, advice: tuple[int, ...]) -> list[Source]:
-        edit = bool(request.speed.sp_edit)
+        edit = bool(request.speed.draft_in_order)
         return [Lookup(advice, match=2, from_start=True, forward_only=edit), Lookup(prompt.tokens, match=3)]

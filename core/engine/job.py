@@ -1,42 +1,57 @@
-"""One request inside the engine: it reads its prompt a chunk at a time, then writes at each step."""
+"""One request inside the engine: it prefills its prompt a chunk at a time, and then decodes at each step."""
 
 import time
 from collections.abc import Callable, Sequence
 
 from core.engine.beams import Beams
+from core.engine.decoding import Decoding, Samples
 from core.engine.measures import Measures
-from core.engine.reading import Reading
+from core.engine.prefill import Prefill
 from core.engine.speculation import Drafter, Source
 from core.engine.stream import Stream
-from core.engine.writer import Brief, Writer
-from core.engine.writing import Samples, Writing
-from core.errors import MullError, timed_out
-from core.events import Event, Finished, Timings, Usage
+from core.engine.writer import Prepared, Writer
 from core.models.base import Model, Output, Run
-from core.progress import Progress
+from core.request.errors import MullError, timed_out
+from core.request.events import Event, Finished, Timings, Usage
+from core.request.progress import Progress
 from core.sampling.budget import SPENT
 
 
 class Job:
-    _reading: Reading  # from `start` on
+    _prefill: Prefill  # from `start` on
 
     def __init__(
-        self, model: Model, brief: Brief, read: Callable[[Measures], Reading], *,
-        sources: Callable[[], Sequence[Source]] | None, places: int, notes: Sequence[str], arrived: float,
-    ) -> None:  # fmt: skip
+        self,
+        model: Model,
+        prepared: Prepared,
+        read: Callable[[Measures], Prefill],
+        *,
+        sources: Callable[[], Sequence[Source]] | None,
+        places: int,
+        notes: Sequence[str],
+        arrived: float,
+    ) -> None:
         """Of the batch's `places` a job takes at most half, so that no one request can shut the others out."""
-        request, choices = brief.request, brief.request.choices
-        self.model, self.owner, self._brief, self._read, self._notes = model, request.owner, brief, read, notes
-        self.streams = [Stream(len(brief.prompt)) for _ in range(choices.count)]
-        self.party, self.reading, self.place = (request.owner, request.party), True, 0
+        request = prepared.request
+        choices = prepared.request.choices
+        self.model = model
+        self.owner = request.owner
+        self._prepared = prepared
+        self._read = read
+        self._notes = notes
+        self.streams = [Stream(len(prepared.prompt)) for _ in range(choices.count)]
+        self.party = (request.owner, request.party)
+        self.prefilling = True
+        self.place = 0
         self.places = min(choices.beams or choices.count, max(places // 2, 1))
         self.width = choices.beams or self.places  # sequences in a step
-        self._measures, self._cached = Measures(request, brief.prompt), 0
+        self._measures = Measures(request, prepared.prompt)
+        self._cached = 0
         self._arrived = self._started = self._first_token = arrived
         self._making = time.perf_counter() - arrived
-        writers = [Writer(brief, sampling) for sampling in brief.samplings]
+        writers = [Writer(prepared, sampling) for sampling in prepared.samplings]
         hidden = bool(request.returns.return_hidden_states)
-        self._writing: Writing = (
+        self._decoding: Decoding = (
             Beams(model, writers[0], self.streams, self._emit, width=self.width, hidden=hidden)
             if choices.beams
             else Samples(model, writers, self.streams, self._emit, width=self.width, hidden=hidden, sources=sources)
@@ -47,39 +62,41 @@ class Job:
         return all(stream.done for stream in self.streams)
 
     def start(self) -> None:
-        self._started, self._reading = time.perf_counter(), self._read(self._measures)
-        self._cached = self._reading.cached
-        self._report_reading()
+        self._started, self._prefill = time.perf_counter(), self._read(self._measures)
+        self._cached = self._prefill.cached
+        self._report_prefill()
 
     def next_runs(self, most_drafts: int) -> list[Run]:
         """This job's share of the next step; none if it spent its turn looking at media."""
-        if not self.reading:
-            return self._writing.runs(most_drafts)
-        if run := self._reading.next_run(self._abandoned):
+        if not self.prefilling:
+            return self._decoding.runs(most_drafts)
+        if run := self._prefill.next_run(self._abandoned):
             return [run]
-        self._report_reading()
+        self._report_prefill()
         return []
 
     def take(self, runs: Sequence[Run], outputs: Sequence[Output]) -> None:
         if self._abandoned():
             return
-        if not self.reading:
-            self._writing.take(runs, outputs)
+        if not self.prefilling:
+            self._decoding.take(runs, outputs)
             return
-        reading, (output,) = self._reading, outputs
+        reading = self._prefill
+        (output,) = outputs
         reading.advance(runs[0].chunk, output)
         if reading.done < reading.length:
-            self._report_reading()
+            self._report_prefill()
             return
-        self.reading, self._first_token = False, time.perf_counter()
-        self._writing.begin(
+        self.prefilling = False
+        self._first_token = time.perf_counter()
+        self._decoding.begin(
             reading.state, Output(output.logits[-1:], None if output.hidden is None else output.hidden[-1:])
         )
 
     def end_if_unwanted(self) -> None:
         if self._overdue():
-            raise timed_out(self._brief.request.stopping.timeout_ms or 0)
-        self._writing.end_cancelled()
+            raise timed_out(self._prepared.request.stopping.timeout_ms or 0)
+        self._decoding.end_cancelled()
 
     def report(self, progress: Progress) -> None:
         for stream in self.streams:
@@ -98,18 +115,20 @@ class Job:
 
     def release(self) -> None:
         """Once it is done. Its parts refer back to it, so its state would wait for a rare full garbage collection."""
-        if hasattr(self, "_reading"):
-            self._reading.close()
-        del self._writing
+        if hasattr(self, "_prefill"):
+            self._prefill.close()
+        del self._decoding
 
     def _overdue(self) -> bool:
-        return 0 < (self._brief.request.stopping.timeout_ms or 0) < 1000 * (time.perf_counter() - self._arrived)
+        timeout_ms = self._prepared.request.stopping.timeout_ms or 0
+        elapsed_ms = 1000 * (time.perf_counter() - self._arrived)
+        return timeout_ms > 0 and elapsed_ms > timeout_ms
 
     def _abandoned(self) -> bool:
         return self._overdue() or all(stream.cancelled for stream in self.streams)
 
-    def _report_reading(self) -> None:
-        self.report(Progress("Reading the prompt", self._reading.fraction))
+    def _report_prefill(self) -> None:
+        self.report(Progress("Reading the prompt", self._prefill.fraction))
 
     def _emit(self, stream: Stream, writer: Writer, events: Sequence[Event], drafter: Drafter | None) -> None:
         if stream.done:
@@ -117,15 +136,35 @@ class Job:
         for event in events:
             stream.put(event)
         if writer.reason:
-            now, drafts = time.perf_counter(), (drafter.drafted, drafter.accepted) if drafter else ()
-            first = now if self.reading else self._first_token
-            usage = Usage(
-                len(self._brief.prompt), self._cached, len(writer.tokens), writer.reader.reasoning_tokens, *drafts
-            )
-            looking = None if self.reading else self._reading.looking_seconds
-            timings = Timings(first - self._arrived, first - self._started, now - first, self._making, looking)
-            spent = self._brief.request.budget_note or SPENT
-            notes = (*self._notes, *(spent if note == SPENT else note for note in writer.budget.notes))
-            stream.put(
-                Finished(writer.reason, usage, timings, notes, writer.stop, self._measures.result, writer.sampling)
-            )
+            stream.put(self._finished(writer, drafter))
+
+    def _finished(self, writer: Writer, drafter: Drafter | None) -> Finished:
+        assert writer.reason
+        now = time.perf_counter()
+        first_token = now if self.prefilling else self._first_token
+        usage = Usage(
+            prompt_tokens=len(self._prepared.prompt),
+            cached_tokens=self._cached,
+            completion_tokens=len(writer.tokens),
+            reasoning_tokens=writer.reader.reasoning_tokens,
+            drafted_tokens=drafter.drafted if drafter else 0,
+            accepted_tokens=drafter.accepted if drafter else 0,
+        )
+        timings = Timings(
+            first_token=first_token - self._arrived,
+            prompt=first_token - self._started,
+            writing=now - first_token,
+            media=self._making,
+            vision=None if self.prefilling else self._prefill.vision_seconds,
+        )
+        budget_note = self._prepared.request.budget_note or SPENT
+        budget_notes = [budget_note if note == SPENT else note for note in writer.budget.notes]
+        return Finished(
+            reason=writer.reason,
+            usage=usage,
+            timings=timings,
+            notes=(*self._notes, *budget_notes),
+            stop=writer.stop,
+            prompt=self._measures.result,
+            sampling=writer.sampling,
+        )

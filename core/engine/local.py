@@ -11,27 +11,27 @@ from core.engine.base import STOPPING
 from core.engine.cache.chats import cache_folder, ending, erase_files
 from core.engine.cache.disk import DiskCache
 from core.engine.cache.store import Store
-from core.engine.front import Front
+from core.engine.model_engine import ModelEngine
 from core.engine.scheduler import Scheduler
 from core.engine.stream import Stream
-from core.errors import UnavailableError
 from core.kernels.threads import use_threads
 from core.models.base import LoadedModel
-from core.request import Request
-from core.settings import ModelSettings
+from core.request.errors import UnavailableError
+from core.request.request import Request
+from core.system.settings import ModelSettings
 
 QUIET_SECONDS = 1.0  # with no request for this long, snapshots go to disk
 DISK_WATCH_SECONDS = 5.0  # between looks at how full the disk is
 _KERNELS = threading.Lock()
 
 
-class LocalEngine(Front):
+class LocalEngine(ModelEngine):
     def __init__(self, loaded: LoadedModel, settings: ModelSettings) -> None:
         """Returns once the model is warm."""
         self._disk = DiskCache(cache_folder(), settings.cache_disk * 10**6)
         self._store = Store(settings.cache_memory * 10**6, self._disk)
         super().__init__(loaded, self._store)
-        self._scheduler = Scheduler(self._pace)
+        self._scheduler = Scheduler(self._limits)
         self._changed = threading.Condition()
         self._closed = ""  # why
         self._forgotten: list[str] = []

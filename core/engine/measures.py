@@ -2,11 +2,11 @@
 
 import numpy as np
 
-from core.events import Measured, Token
 from core.models.base import Output
 from core.models.pooling import pooled
 from core.prompt.segments import Prompt
-from core.request import Request
+from core.request.events import Measured, Token
+from core.request.request import Request
 from core.sampling.scores import log_probabilities, scored
 
 SCORED_CHUNK = 64  # tokens: each has a megabyte of logits
@@ -14,7 +14,9 @@ SCORED_CHUNK = 64  # tokens: each has a megabyte of logits
 
 class Measures:
     def __init__(self, request: Request, prompt: Prompt) -> None:
-        self._returns, self._pooling, self._prompt = request.returns, request.pooling, prompt.tokens
+        self._returns = request.returns
+        self._pooling = request.pooling
+        self._prompt = prompt.tokens
         self._text = prompt.text
         self.scores = bool(request.returns.calculate_loss)
         self.hidden = bool(request.pooling or request.returns.return_hidden_states)

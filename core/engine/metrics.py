@@ -4,23 +4,24 @@ from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, Proc
 
 from core.engine.base import Engine, Wrapped
 from core.engine.stream import Stream
-from core.events import Finished
-from core.request import Request
+from core.request.request import Request
 
 _SECONDS = (0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 120, 300)
 
 
 class Metrics:
     def __init__(self) -> None:
-        self.registry = own = CollectorRegistry()
-        ProcessCollector(registry=own)
-        self.ready = Gauge("mull_model_ready", "1 while a model answers.", registry=own)
-        self.responses = Counter("mull_http_responses", "HTTP responses.", ["status"], registry=own)
-        self._open = Gauge("mull_replies_open", "Replies that wait or are being written.", registry=own)
-        self._ended = Counter("mull_replies", "Replies that have ended.", ["reason"], registry=own)
-        self._tokens = Counter("mull_tokens", "Tokens of prompts and replies.", ["kind"], registry=own)
-        self._first = Histogram("mull_first_token_seconds", "Until the first token.", buckets=_SECONDS, registry=own)
-        self._writing = Counter("mull_writing_seconds", "From first to last token, of all replies.", registry=own)
+        self.registry = registry = CollectorRegistry()
+        ProcessCollector(registry=registry)
+        self.ready = Gauge("mull_model_ready", "1 while a model answers.", registry=registry)
+        self.responses = Counter("mull_http_responses", "HTTP responses.", ["status"], registry=registry)
+        self._open = Gauge("mull_replies_open", "Replies that wait or are being written.", registry=registry)
+        self._ended = Counter("mull_replies", "Replies that have ended.", ["reason"], registry=registry)
+        self._tokens = Counter("mull_tokens", "Tokens of prompts and replies.", ["kind"], registry=registry)
+        self._first = Histogram(
+            "mull_first_token_seconds", "Until the first token.", buckets=_SECONDS, registry=registry
+        )
+        self._writing = Counter("mull_writing_seconds", "From first to last token, of all replies.", registry=registry)
 
     def follow(self, stream: Stream) -> None:
         self._open.inc()
@@ -28,7 +29,8 @@ class Metrics:
 
     def _count(self, stream: Stream) -> None:
         self._open.dec()
-        if stream.error or not isinstance(last := stream.events[-1], Finished):
+        last = stream.finished
+        if stream.error or last is None:
             self._ended.labels("error").inc()
             return
         self._ended.labels(last.reason).inc()
@@ -44,6 +46,6 @@ class Counted(Wrapped):
         self._metrics = metrics
 
     def streams(self, request: Request) -> list[Stream]:
-        for stream in (streams := self._engine.streams(request)):
+        for stream in (streams := self.inner.streams(request)):
             self._metrics.follow(stream)
         return streams

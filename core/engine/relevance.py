@@ -10,7 +10,9 @@ import numpy as np
 
 from core.engine.base import Engine
 from core.engine.stream import Reply, Stream
-from core.request import Message, Pooling, RawPrompt, Request, Returns, Speed, Stopping, Thinking
+from core.request.groups import Pooling, Returns, Speed, Stopping, Thinking
+from core.request.messages import Message
+from core.request.request import RawPrompt, Request
 
 JUDGING = "Say whether the document helps to answer the query. Answer only yes or no."
 

@@ -10,29 +10,29 @@ from typing import NamedTuple
 import torch
 
 from core.engine.job import Job
-from core.errors import MemoryRanOutError, MullError, UnavailableError
-from core.logs import log
 from core.models.base import Model, Run
+from core.request.errors import MemoryRanOutError, MullError, UnavailableError
+from core.system.logs import log
 
 MAX_RUNNING = 8
 MAX_WAITING = 256
 
 
-class Pace(NamedTuple):
+class BatchLimits(NamedTuple):
     chunk: int  # prompt tokens in a step: about as long as Stop and other users should wait
     drafts: int  # drafted tokens in a step, over all jobs
     running: int = MAX_RUNNING  # sequences that are written at once
 
 
-CPU_PACE = Pace(chunk=192, drafts=11)
-GPU_PACE = Pace(chunk=2048, drafts=32)
+CPU_LIMITS = BatchLimits(chunk=192, drafts=11)
+GPU_LIMITS = BatchLimits(chunk=2048, drafts=32)
 
 
 class Scheduler:
     """Any thread may `add`; one thread calls `step`."""
 
-    def __init__(self, pace: Pace) -> None:
-        self._pace = pace
+    def __init__(self, limits: BatchLimits) -> None:
+        self._limits = limits
         self._waiting: list[Job] = []
         self._running: list[Job] = []
         self._lock = threading.Lock()
@@ -51,7 +51,7 @@ class Scheduler:
             if len(self._waiting) >= MAX_WAITING:
                 raise UnavailableError(f"{MAX_WAITING} requests are waiting already: try again shortly.")
             self._waiting.append(job)
-            place_in_queue = len(self._running) + len(self._waiting) - self._pace.running
+            place_in_queue = len(self._running) + len(self._waiting) - self._limits.running
             if place_in_queue > 0:
                 job.wait_at(place_in_queue)
 
@@ -66,7 +66,8 @@ class Scheduler:
         scheduled = self._schedule()
         models = dict.fromkeys(job.model for job in scheduled)  # each mix of adapters is a model of its own
         for model in models:
-            _run(model, {job: runs for job, runs in scheduled.items() if job.model is model})
+            batch = {job: runs for job, runs in scheduled.items() if job.model is model}
+            _run(model, batch)
 
     def _admit(self) -> list[Job]:
         """Gives the free places in the batch to waiting jobs, and returns those jobs."""
@@ -78,7 +79,7 @@ class Scheduler:
                 queue = self._fair_queue()
                 first = queue[0]
                 taken = sum(job.places for job in self._running)
-                if taken + first.places > self._pace.running:
+                if taken + first.places > self._limits.running:
                     for place, job in enumerate(queue, 1):
                         job.wait_at(place)
                     break
@@ -88,7 +89,11 @@ class Scheduler:
         return admitted
 
     def _fair_queue(self) -> list[Job]:
-        """Sorts the waiting jobs by the places that their owner holds, then by their party's jobs, then by arrival."""
+        """Sorts the waiting jobs, so that those of whoever holds the fewest places come first.
+
+        A party is the jobs of one HTTP request or one run of the bench. Among an owner's jobs, the party with the
+        fewest running comes first. Ties stay in the order of arrival.
+        """
         places_of_owner = Counter[str]()
         for job in self._running:
             places_of_owner[job.owner] += job.places
@@ -96,27 +101,31 @@ class Scheduler:
         return sorted(self._waiting, key=lambda job: (places_of_owner[job.owner], jobs_of_party[job.party]))
 
     def _schedule(self) -> dict[Job, list[Run]]:
-        """Chooses the step's work: every job that decodes, and about one chunk from those that read their prompts."""
+        """Chooses the step's work: every job that decodes, and about one chunk from those in prefill."""
         jobs = [job for job in self._running if not job.done]
         if not jobs:
             return {}
         sequences = sum(job.width for job in jobs)
-        most_drafts = self._pace.drafts // sequences**2  # a batch uses the idle arithmetic that drafts would
-        prompt_tokens_left = self._pace.chunk
+        # Drafts pay only while the processor has arithmetic to spare, and a growing batch soon uses that up.
+        most_drafts = self._limits.drafts // sequences**2
+        prompt_tokens_left = self._limits.chunk
         scheduled = {}
-        has_read = set()
+        prefilled = set()
         for job in jobs:
-            if job.reading and prompt_tokens_left <= 0:
+            if job.prefilling and prompt_tokens_left <= 0:
                 continue
             with _failing(job):
                 runs = job.next_runs(most_drafts)
                 if runs:
                     scheduled[job] = runs
-                if job.reading:
-                    has_read.add(job)
-                    # With no run, the job has spent the whole turn in the vision tower.
-                    prompt_tokens_left = prompt_tokens_left - len(runs[0].chunk.tokens) if runs else 0
-        self._running = sorted(self._running, key=lambda job: job in has_read)  # so that the others read next
+                if job.prefilling:
+                    prefilled.add(job)
+                    if runs:
+                        prompt_tokens_left -= len(runs[0].chunk.tokens)
+                    else:  # the job has spent the whole step in the vision tower
+                        prompt_tokens_left = 0
+        # Those that have just prefilled go to the back, so that the others get the next step.
+        self._running = sorted(self._running, key=lambda job: job in prefilled)
         return scheduled
 
 
@@ -134,10 +143,12 @@ def _without_done(jobs: list[Job]) -> list[Job]:
 def _run(model: Model, batch: dict[Job, list[Run]]) -> None:
     """Sends all the runs through the model at once, and hands each job its outputs."""
     with _failing(*batch):
-        outputs = iter(model.step([run for runs in batch.values() for run in runs]))
+        all_runs = [run for runs in batch.values() for run in runs]
+        outputs = iter(model.step(all_runs))
         for job, runs in batch.items():
             with _failing(job):
-                job.take(runs, list(islice(outputs, len(runs))))
+                outputs_of_job = list(islice(outputs, len(runs)))
+                job.take(runs, outputs_of_job)
 
 
 @contextlib.contextmanager
@@ -151,6 +162,7 @@ def _failing(*jobs: Job) -> Iterator[None]:
 
 
 def explained(error: Exception) -> MullError:
+    """Returns an error whose message is fit for a user. An unexpected one is logged."""
     if isinstance(error, MullError):
         return error
     if isinstance(error, MemoryError | torch.OutOfMemoryError) or "allocate memory" in str(error):

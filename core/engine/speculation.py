@@ -13,7 +13,8 @@ from functools import cached_property
 Source = Callable[[Sequence[int], int], Sequence[int]]
 """From the reply so far, at most so many tokens that may follow."""
 
-FIRST_LENGTH, LONGEST_REST = 2, 64
+FIRST_LENGTH = 2
+LONGEST_REST = 64
 
 
 class Lookup:
@@ -22,8 +23,12 @@ class Lookup:
     def __init__(
         self, text: Sequence[int], *, match: int, from_start: bool = False, forward_only: bool = False
     ) -> None:
-        self._text, self._match, self._forward_only = text, match, forward_only
-        self._cursor, self._following, self._seen = 0, from_start, 0
+        self._text = text
+        self._match = match
+        self._forward_only = forward_only
+        self._cursor = 0
+        self._following = from_start
+        self._seen = 0
 
     @cached_property
     def _places(self) -> dict[tuple[int, ...], list[int]]:
@@ -40,7 +45,8 @@ class Lookup:
         if not self._following and (places := self._places.get(tuple(reply[-self._match :]))):
             ahead = bisect_left(places, self._cursor)
             if ahead < len(places) or not self._forward_only:
-                self._cursor, self._following = places[min(ahead, len(places) - 1)], True
+                self._cursor = places[min(ahead, len(places) - 1)]
+                self._following = True
         return self._text[self._cursor : self._cursor + count] if self._following else ()
 
 
@@ -71,9 +77,11 @@ class Drafter:
     def learn(self, drafted: int, accepted: int, reply_length: int) -> None:
         record = self._latest
         assert record
-        self.drafted, self.accepted = self.drafted + drafted, self.accepted + accepted
+        self.drafted = self.drafted + drafted
+        self.accepted = self.accepted + accepted
         record.length = max(2 * drafted, record.length) if accepted == drafted else accepted + 1
         if accepted:
             record.rest = max(record.rest // 2, 1)
         else:
-            record.resting_until, record.rest = reply_length + record.rest - 1, min(3 * record.rest, LONGEST_REST)
+            record.resting_until = reply_length + record.rest - 1
+            record.rest = min(3 * record.rest, LONGEST_REST)

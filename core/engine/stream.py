@@ -2,15 +2,15 @@
 
 import asyncio
 import contextlib
+import math
 import threading
 import time
 from collections.abc import AsyncIterator, Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Self
 
-from core.errors import MullError, SettingError, UnavailableError
-from core.events import Answer, Event, Finished, Reasoning, Token, ToolCall
-from core.request import Request
+from core.request.errors import MullError, UnavailableError
+from core.request.events import Answer, Event, Finished, Reasoning, Token, ToolCall
 
 
 @dataclass(frozen=True)
@@ -32,13 +32,15 @@ class Stream:
         self.prompt_tokens = prompt_tokens
         self.events: list[Event] = []
         self.error: MullError | None = None
-        self.done = self.cancelled = self.hurried = False
+        self.done = False
+        self.cancelled = False
+        self.hurried = False  # whether `answer_now` has been called
         self.interruption = ""  # why the server cancelled it, if it did
         self._lock = threading.Lock()
         self._thought_began: float | None = None
         self._thought_ended: float | None = None
-        self._waiting: dict[Callable[[], object], float] = {}
-        self._at_end: list[Callable[[Stream], object]] = []
+        self._waiters: dict[Callable[[], object], float] = {}  # how to wake each, and how many events it has seen
+        self._done_callbacks: list[Callable[[Stream], object]] = []
 
     def cancel(self) -> None:
         """End the work at its next step. What was written stays, and `Finished` follows."""
@@ -51,13 +53,18 @@ class Stream:
 
     def check_whole(self) -> None:
         """For a caller that has no use for part of a reply: raise if the server cut this one off."""
-        last = self.events[-1] if self.events else None
-        if self.interruption and isinstance(last, Finished) and last.reason == "cancelled":
+        if self.interruption and self.finished and self.finished.reason == "cancelled":
             raise UnavailableError(self.interruption)
 
     def answer_now(self) -> None:
         """Close the thought, and go on to the answer."""
         self.hurried = True
+
+    @property
+    def finished(self) -> Finished | None:
+        """The last event, once the reply has ended without a failure."""
+        last = self.events[-1] if self.events else None
+        return last if isinstance(last, Finished) else None
 
     @property
     def thinking(self) -> bool:
@@ -67,9 +74,11 @@ class Stream:
     def thought_seconds(self) -> float:
         if self._thought_began is None:
             return 0.0
-        return (self._thought_ended or time.monotonic()) - self._thought_began
+        ended = self._thought_ended or time.monotonic()
+        return ended - self._thought_began
 
     def put(self, event: Event) -> None:
+        """The engine adds the reply's next event."""
         with self._lock:
             if isinstance(event, Reasoning):
                 self._thought_began = self._thought_began or time.monotonic()
@@ -80,61 +89,71 @@ class Stream:
             self._wake()
 
     def fail(self, error: MullError) -> None:
+        """The engine ends the reply with an error, which readers get after the events so far."""
         with self._lock:
             if self.thinking:
                 self._thought_ended = time.monotonic()
-            self.error, self.done = error, True
+            self.error = error
+            self.done = True
             self._wake()
 
     def when_done(self, act: Callable[["Stream"], object]) -> None:
         """`act` is called once, on whichever thread ends the reply, and must not wait for anything."""
         with self._lock:
-            self._at_end.append(act)
+            self._done_callbacks.append(act)
             self._wake()
 
     def _wake(self) -> None:
-        while self.done and self._at_end:
-            self._at_end.pop()(self)
-        for wake, seen in self._waiting.items():
+        """Tells whoever waits for what has now come. The caller holds the lock."""
+        while self.done and self._done_callbacks:
+            callback = self._done_callbacks.pop()
+            callback(self)
+        for wake, seen in self._waiters.items():
             if self.done or len(self.events) > seen:
                 wake()
 
     @contextlib.contextmanager
     def _watching(self, seen: float, wake: Callable[[], object]) -> Iterator[None]:
-        """Call `wake` once there are more than `seen` events, or the reply has ended."""
+        """Calls `wake` once there are more than `seen` events, or the reply has ended."""
         with self._lock:
-            self._waiting[wake] = seen
+            self._waiters[wake] = seen
             self._wake()
         try:
             yield
         finally:
             with self._lock:
-                del self._waiting[wake]
+                del self._waiters[wake]
 
-    def wait(self, seen: float = float("inf")) -> None:
+    def wait(self, seen: float = math.inf) -> None:
+        """Blocks until the reply has ended, or has more than `seen` events."""
         woken = threading.Event()
         with self._watching(seen, woken.set):
             woken.wait()
 
-    async def waited(self, seen: float = float("inf")) -> None:
-        loop, woken = asyncio.get_running_loop(), asyncio.Event()
-        with self._watching(seen, lambda: loop.is_closed() or loop.call_soon_threadsafe(woken.set)):
+    async def waited(self, seen: float = math.inf) -> None:
+        """The same as `wait`, for a coroutine."""
+        loop = asyncio.get_running_loop()
+        woken = asyncio.Event()
+
+        def wake() -> None:
+            if not loop.is_closed():
+                loop.call_soon_threadsafe(woken.set)
+
+        with self._watching(seen, wake):
             await woken.wait()
 
     def _has_more(self, seen: int) -> bool:
-        if self.done and seen == len(self.events):
-            if self.error:
-                raise self.error
-            return False
-        return True
+        return not self.done or seen < len(self.events)
 
     def __iter__(self) -> Iterator[Event]:
         seen = 0
         while self._has_more(seen):
             self.wait(seen)
-            fresh = self.events[seen:]
-            seen += len(fresh)
-            yield from fresh
+            for event in self.events[seen:]:
+                seen += 1
+                yield event
+        if self.error:
+            raise self.error
 
     async def __aiter__(self) -> AsyncIterator[Event]:
         seen = 0
@@ -143,30 +162,30 @@ class Stream:
             for event in self.events[seen:]:
                 seen += 1
                 yield event
+        if self.error:
+            raise self.error
 
     def text(self, kind: type[Reasoning | Answer]) -> str:
         """The thought or the answer so far."""
-        return "".join(event.text for event in self.events[:] if isinstance(event, kind))
+        events = self.events.copy()  # the engine's thread may be adding to them
+        return "".join(event.text for event in events if isinstance(event, kind))
 
     def result(self) -> Reply:
         """Wait for the whole reply."""
         self.wait()
         if self.error:
             raise self.error
-        finished = self.events[-1]
-        assert isinstance(finished, Finished)
-        calls = [event for event in self.events if isinstance(event, ToolCall)]
-        tokens = [event for event in self.events if isinstance(event, Token)]
-        return Reply(self.text(Reasoning), self.text(Answer), finished, calls, tokens)
+        assert self.finished
+        return Reply(
+            reasoning=self.text(Reasoning),
+            answer=self.text(Answer),
+            finished=self.finished,
+            tool_calls=[event for event in self.events if isinstance(event, ToolCall)],
+            tokens=[event for event in self.events if isinstance(event, Token)],
+        )
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, *_: object) -> None:
         self.cancel()
-
-
-def the_only(streams: Callable[[Request], list[Stream]], request: Request) -> Stream:
-    if request.choices.count > 1:
-        raise SettingError("n", "`stream` gives one reply: call `streams` for several.")
-    return streams(request)[0]

@@ -9,7 +9,6 @@ from typing import Self
 import numpy as np
 from torch import Tensor
 
-from core.events import Event, Reason, Token
 from core.prompt.segments import Prompt
 from core.prompt.tokenizer import Tokenizer
 from core.reply.calls import CallParser
@@ -18,7 +17,9 @@ from core.reply.reader import ReplyReader, style_for
 from core.reply.reasoning import ReasoningParser
 from core.reply.stops import StopStrings, as_characters
 from core.reply.tools import Function
-from core.request import Request, Sampling
+from core.request.events import Event, Reason, Token
+from core.request.groups import Sampling
+from core.request.request import Request
 from core.sampling.budget import ThinkingBudget
 from core.sampling.guide import Guide
 from core.sampling.sampler import BANNED, Sampler
@@ -26,7 +27,7 @@ from core.sampling.scores import log_probabilities, scored
 
 
 @dataclass(frozen=True)
-class Brief:
+class Prepared:
     """What all the sequences of a request share. Its settings are checked, and complete."""
 
     request: Request
@@ -55,37 +56,37 @@ class Step:
 
 
 class Writer:
-    def __init__(self, brief: Brief, sampling: Sampling) -> None:
-        request, tokenizer, stopping = brief.request, brief.tokenizer, brief.request.stopping
-        self._brief, self._sampler, self._guide = (
-            brief,
-            Sampler(sampling, brief.prompt.tokens),
-            copy.deepcopy(brief.guide),
-        )
-        self.budget = ThinkingBudget(request.thinking.reasoning_budget_tokens, brief.room)
+    def __init__(self, prepared: Prepared, sampling: Sampling) -> None:
+        request = prepared.request
+        tokenizer = prepared.tokenizer
+        stopping = prepared.request.stopping
+        self._prepared = prepared
+        self._sampler = Sampler(sampling, prepared.prompt.tokens)
+        self._guide = copy.deepcopy(prepared.guide)
+        self.budget = ThinkingBudget(request.thinking.reasoning_budget_tokens, prepared.room)
         closing = b"".join(map(tokenizer.piece, request.thinking.end_think_token_ids or ())).decode(errors="replace")
         keep = bool(stopping.print_stop_words)
         self._stop_ids = StopStrings([as_characters(run) for run in stopping.stop_words_list or ()], keep=keep)
         skip = request.structure.skips_bad_calls
         self.reader = ReplyReader(
             ReasoningParser(
-                brief.reply_format,
-                thinking=brief.prompt.opens_thinking,
-                closing=None if brief.reply_format.thought_end in closing else closing.strip(),
-                begun=brief.prompt.thought == "begun",
+                prepared.reply_format,
+                thinking=prepared.prompt.opens_thinking,
+                closing=None if prepared.reply_format.thought_end in closing else closing.strip(),
+                begun=prepared.prompt.thought == "begun",
                 calls_close=not self._guide,
             ),
             StopStrings(stopping.stop or (), keep=keep),
-            CallParser(brief.functions, brief.reply_format, skip_failures=skip) if brief.functions else None,
+            CallParser(prepared.functions, prepared.reply_format, skip_failures=skip) if prepared.functions else None,
             style="verbatim" if request.raw is not None else style_for(request.thinking.reasoning_format),
-            after_space=brief.prompt.continued or brief.prompt.text[-1:].isspace(),
+            after_space=prepared.prompt.continued or prepared.prompt.text[-1:].isspace(),
         )
         self._forced = deque[int]()
         self.tokens: list[int] = []
         self.reason: Reason | None = None
 
     def fork(self) -> Self:
-        shared = (self._brief, self._brief.functions, self._sampler.settings)
+        shared = (self._prepared, self._prepared.functions, self._sampler.settings)
         return copy.deepcopy(self, {id(self.tokens): self.tokens.copy()} | {id(part): part for part in shared})
 
     @property
@@ -94,16 +95,17 @@ class Writer:
 
     @property
     def room(self) -> int:
-        return self._brief.limit - len(self.tokens)
+        return self._prepared.limit - len(self.tokens)
 
     @property
     def stop(self) -> str | None:
         ids = self._stop_ids.found
-        return self._brief.tokenizer.decode(list(map(ord, ids))) if ids else self.reader.stops.found
+        return self._prepared.tokenizer.decode(list(map(ord, ids))) if ids else self.reader.stops.found
 
     def write(self, logits: np.ndarray, hidden: Tensor | None = None, *, hurry: bool = False) -> list[Event]:
         """Add one token. `reason` is set if it is the last. The logits are overwritten."""
-        returns, step = self._brief.request.returns, Step(logits)
+        returns = self._prepared.request.returns
+        step = Step(logits)
         if returns.tokens:
             step = Step(logits.copy(), hidden, log_probabilities(logits) if returns.probabilities else None)
         self.constrain(logits, hurry=hurry)
@@ -111,15 +113,16 @@ class Writer:
 
     def constrain(self, scores: np.ndarray, *, hurry: bool = False) -> None:
         """Apply to the next token's scores every setting but those of the draw."""
-        brief, ends = self._brief, self._brief.end_ids
+        prepared = self._prepared
+        ends = self._prepared.end_ids
         early = len(self.tokens) < (self._sampler.settings.min_new_tokens or 0)
-        self._sampler.adjust(scores, ends if early or brief.request.stopping.ignore_eos else ())
+        self._sampler.adjust(scores, ends if early or prepared.request.stopping.ignore_eos else ())
         if self.reader.thinking:
             if self._guide:  # a thought that ended in another way than by its tag would slip past the grammar
-                exits = [*ends, *filter(None, [brief.tokenizer.id_of(brief.reply_format.call_start)])]
+                exits = [*ends, *filter(None, [prepared.tokenizer.id_of(prepared.reply_format.call_start)])]
                 hurry |= int(scores.argmax()) in exits
                 scores[exits] = BANNED
-            circling = self.reader.watch.circling and brief.request.thinking.loop_watch is not False
+            circling = self.reader.watch.circling and prepared.request.thinking.loop_watch is not False
             if not self._forced and self.budget.must_close(len(self.tokens), circling=circling, hurry=hurry):
                 self._forced.extend(self._closing())
         if self._forced:
@@ -133,21 +136,23 @@ class Writer:
 
     def _thought_openers(self) -> list[int]:
         """The token with which the model may now open its thought. A grammar binds only what comes after that."""
-        brief = self._brief
-        token = brief.tokenizer.id_of(brief.reply_format.thought_start)
-        return [token] if token is not None and brief.prompt.thought == "expected" and not self.tokens else []
+        prepared = self._prepared
+        token = prepared.tokenizer.id_of(prepared.reply_format.thought_start)
+        return [token] if token is not None and prepared.prompt.thought == "expected" and not self.tokens else []
 
     def _closing(self) -> Sequence[int]:
         """The tokens that close a thought by force: the caller's own, or the tag in a line of its own."""
-        brief = self._brief
-        if own := brief.request.thinking.end_think_token_ids:
-            return own
-        line_ended = self.tokens and brief.tokenizer.piece(self.tokens[-1]).endswith(b"\n")
-        closing = brief.reply_format.closing
-        return brief.tokenizer.encode(closing.removeprefix("\n") if line_ended else closing)
+        prepared = self._prepared
+        if closing_ids := prepared.request.thinking.end_think_token_ids:
+            return closing_ids
+        line_ended = self.tokens and prepared.tokenizer.piece(self.tokens[-1]).endswith(b"\n")
+        closing = prepared.reply_format.closing
+        return prepared.tokenizer.encode(closing.removeprefix("\n") if line_ended else closing)
 
     def accept(self, token: int, step: Step) -> list[Event]:
-        forced, thinking, ended = bool(self._forced), self.reader.thinking, token in self._brief.end_ids
+        forced = bool(self._forced)
+        thinking = self.reader.thinking
+        ended = token in self._prepared.end_ids
         if forced:
             self._forced.popleft()
             self.reader.drop_unfinished_character()
@@ -156,14 +161,14 @@ class Writer:
         events = self._read(self._stop_ids.finish()) + self.reader.feed(b"") if ended else self._before_stop(token)
         if self._guide and not forced and not ended and not self.reader.thinking:
             if thinking:  # this token closed the thought, and the grammar starts after the gap
-                self._forced.extend(self._brief.tokenizer.encode(self._brief.reply_format.after_thought))
+                self._forced.extend(self._prepared.tokenizer.encode(self._prepared.reply_format.after_thought))
             else:
                 self._guide.follow(token)
         if ended or self._has_ended():
             events += self.end("stop")
         elif self.room <= 0:
             events += self.end("length")
-        returns = self._brief.request.returns
+        returns = self._prepared.request.returns
         return [*events, self._token(token, step, self.reader.answering and not ended)] if returns.tokens else events
 
     def end(self, reason: Reason) -> list[Event]:
@@ -179,19 +184,22 @@ class Writer:
 
     def _before_stop(self, token: int) -> list[Event]:
         early = len(self.tokens) < (self._sampler.settings.min_new_tokens or 0)
-        self.reader.stops.paused, self._stop_ids.paused = early, early or not self.reader.stoppable
+        self.reader.stops.paused = early
+        self._stop_ids.paused = early or not self.reader.stoppable
         return self._read(self._stop_ids.feed(chr(token)))
 
     def _read(self, tokens: str) -> list[Event]:
-        return [event for token in tokens for event in self.reader.feed(self._brief.tokenizer.piece(ord(token)))]
+        return [event for token in tokens for event in self.reader.feed(self._prepared.tokenizer.piece(ord(token)))]
 
     def _has_ended(self) -> bool:
         calls = self.reader.calls
-        called = calls and calls.calls and self._brief.request.structure.parallel_tool_calls is False
+        called = calls and calls.calls and self._prepared.request.structure.parallel_tool_calls is False
         return bool(self.stop or called or (self._guide and not self.reader.thinking and self._guide.complete))
 
     def _token(self, token: int, step: Step, in_answer: bool) -> Token:
-        request, returns, vectors = self._brief.request, self._brief.request.returns, {}
+        request = self._prepared.request
+        returns = self._prepared.request.returns
+        vectors = {}
         if self.reason or request.every_step:
             if returns.return_logits:
                 vectors["logits"] = step.logits[list(returns.select_tokens_id or ()) or ...]

@@ -43,7 +43,9 @@ class DeltaState:
 
     def rewind(self, back: int) -> None:
         earlier = self._earlier(back, keep_trail=False)
-        self.window, self.matrix, self.trail = earlier.window, earlier.matrix, None
+        self.window = earlier.window
+        self.matrix = earlier.matrix
+        self.trail = None
 
 
 @dataclass
@@ -78,7 +80,8 @@ class AttentionState:
 
     def restore(self, saved: Mapping[str, Tensor]) -> None:
         self.keys, self.values = saved["keys"].to(self.keys.device), saved["values"].to(self.keys.device)
-        self.length, self.borrowed = int(saved["length"]), True
+        self.length = int(saved["length"])
+        self.borrowed = True
 
     def rewind(self, back: int) -> None:
         self.length -= back

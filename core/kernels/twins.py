@@ -26,7 +26,9 @@ class DenseMatrix:
     def by_experts(self, x: Tensor, experts: int, chosen: Tensor) -> Tensor:
         stack = self.weight.unflatten(0, (experts, -1))
         used, counts = (found.tolist() for found in chosen.unique_consecutive(return_counts=True))
-        return torch.cat([F.linear(own, stack[n]) for n, own in zip(used, x.split_with_sizes(counts), strict=True)])
+        return torch.cat(
+            [F.linear(routed, stack[n]) for n, routed in zip(used, x.split_with_sizes(counts), strict=True)]
+        )
 
     def lookup(self, rows: Sequence[int]) -> Tensor:
         return self.weight[list(rows)]
@@ -101,7 +103,8 @@ class TorchBackend:
         return lambda x: x + weights.down_proj(self.swiglu(weights.gate_up_proj(self.rms_norm(x, *weights.norm))))
 
     def gated_delta(self, projected: Tensor, weights: DeltaWeights, state: DeltaState) -> Tensor:
-        tokens, (heads, _, value_size) = len(projected), state.matrix.shape
+        tokens = len(projected)
+        (heads, _, value_size) = state.matrix.shape
         mixed, z, b, a = projected.float().split([weights.conv.shape[1], heads * value_size, heads, heads], -1)
 
         inputs = torch.cat([state.window, mixed])
@@ -146,7 +149,9 @@ class TorchAttentionBlock:
 
     def _project(self, x: Tensor, batch: Batch) -> tuple[Tensor, Tensor, Tensor, Tensor | None]:
         """Queries, keys, values and gates, each [tokens, heads, head size]."""
-        ops, weights, gate = self.ops, self.weights, None
+        ops = self.ops
+        weights = self.weights
+        gate = None
         heads = weights.qkv_proj(ops.rms_norm(x, *weights.norm)).unflatten(1, (-1, weights.head_size))
         q, k, v = heads.tensor_split([-2 * weights.key_heads, -weights.key_heads], 1)
         if weights.gated:
@@ -161,12 +166,14 @@ class TorchAttentionBlock:
 
 def _append(k: Tensor, v: Tensor, state: AttentionState) -> None:
     start = state.extend(len(k))
-    state.keys[start : state.length], state.values[start : state.length] = k, v
+    state.keys[start : state.length] = k
+    state.values[start : state.length] = v
 
 
 def _delta_chunk(state: DeltaState, q: Tensor, k: Tensor, v: Tensor, log_decay: Tensor, beta: Tensor) -> Tensor:
     """Heads come first. A token's correction depends linearly on those before it: one triangular solve gives all."""
-    elapsed, beta = log_decay.cumsum(-1)[..., None], beta[..., None]
+    elapsed = log_decay.cumsum(-1)[..., None]
+    beta = beta[..., None]
     fading = (elapsed - elapsed.mT).clamp(max=0).exp().tril()  # how much of token j is left at token i
     kept = elapsed.exp()  # how much of the old state is
     corrections = beta * (v - kept * (k @ state.matrix))

@@ -10,14 +10,14 @@ from typing import Literal
 
 from cachetools import LRUCache, cached
 
-from core.attachment import Attachment
-from core.errors import MediaError
 from core.media.loader import Clip, find_media, open_media
 from core.media.pdf import is_pdf, read_pages
 from core.media.picture import Picture
 from core.media.pixels import Size
-from core.request import Message
-from core.text import check_encoding, decoded, encoding_of
+from core.media.text import check_encoding, decoded, encoding_of
+from core.request.attachment import Attachment
+from core.request.errors import MediaError
+from core.request.messages import Message
 
 MAX_TEXT_BYTES = 10_000_000
 _CODE = (".ts", ".mts", ".m3u", ".m3u8", ".svg")  # text, though their registered types are media

@@ -2,12 +2,12 @@
 
 from dataclasses import replace
 
-from core.attachment import Attachment
-from core.errors import MediaError
 from core.media.pdf import open_page
 from core.media.picture import Animation, Picture, open_picture
 from core.media.slides import FrameList, Slides, open_slides
 from core.media.video import Video, open_video
+from core.request.attachment import Attachment
+from core.request.errors import MediaError
 
 Clip = Video | Animation | Slides
 MAX_ASPECT = 200

@@ -10,16 +10,17 @@ from typing import Any
 import numpy as np
 import pypdfium2 as pdfium
 
-from core.attachment import Attachment
-from core.errors import MediaError
 from core.media.limits import limits
 from core.media.picture import Picture
 from core.media.pixels import Size, resized
-from core.request import Detail
+from core.request.attachment import Attachment
+from core.request.errors import MediaError
+from core.request.groups import Detail
 
 MAX_CHARACTERS = 10_000_000
 PAGE_BUDGETS = 3  # print needs more pixels than a photograph does
-MOST_DPI, MOST_SIDE = 150, 4096
+MOST_DPI = 150
+MOST_SIDE = 4096
 STAMP_CHARACTERS = 300  # a scan may carry this much real text: a header, a stamp, a scanner's name
 _IMAGE = pdfium.raw.FPDF_PAGEOBJ_IMAGE
 _pdfium = threading.RLock()  # it is not safe across threads, even for different files
@@ -73,7 +74,8 @@ def open_page(attachment: Attachment) -> ScannedPage:
     """Its size is that of the scan, since more pixels would show no more."""
     with _page(attachment) as page:
         width, height = page.get_size()
-        scale, images = min(MOST_DPI / 72, MOST_SIDE / max(width, height)), list(page.get_objects([_IMAGE]))
+        scale = min(MOST_DPI / 72, MOST_SIDE / max(width, height))
+        images = list(page.get_objects([_IMAGE]))
         if len(images) == 1 and _covered(page) > 0.9:
             scale = min(scale, max(images[0].get_px_size()) / max(width, height))
     return ScannedPage(attachment, Size(max(round(width * scale), 1), max(round(height * scale), 1)), ())
@@ -83,7 +85,8 @@ def read_pages(attachment: Attachment) -> list[Page]:
     with _opened(attachment) as document:
         if len(document) > limits().pages:
             raise MediaError(f"{attachment.name} has over {limits().pages:,} pages: attach the part that matters.")
-        pages, characters = [], 0
+        pages = []
+        characters = 0
         for number in range(len(document)):
             with closing(document[number]) as page:
                 pages.append(_read(page))
@@ -97,7 +100,8 @@ def _read(page: Any) -> Page:
         text = letters.get_text_bounded().replace("\r\n", "\n").replace("\x02", "").strip()  # 2 is a soft hyphen
     marks = "".join(text.split())
     garbled = 3 * sum(mark == "\ufffd" or unicodedata.category(mark)[0] == "C" for mark in marks) > len(marks)
-    covered, drawn = _covered(page), any(True for _ in page.get_objects())
+    covered = _covered(page)
+    drawn = any(True for _ in page.get_objects())
     filled_in = any(_is_field(page, at) for at in range(pdfium.raw.FPDFPage_GetAnnotCount(page)))
     scan = garbled or filled_in or (drawn and not text) or (covered >= 0.25 and len(marks) < STAMP_CHARACTERS)
     return Page(text, scan, 0.05 <= covered < 0.9)
@@ -115,7 +119,8 @@ def _covered(page: Any) -> float:
     """The share of the page that is pictures."""
     area = 0.0
     for image in page.get_objects([_IMAGE]):
-        bounds, inside = image.get_bounds(), image
+        bounds = image.get_bounds()
+        inside = image
         while inside := inside.container:
             bounds = inside.get_matrix().on_rect(*bounds)
         area += abs((bounds[2] - bounds[0]) * (bounds[3] - bounds[1]))

@@ -10,14 +10,14 @@ import numpy as np
 import pi_heif
 from PIL import ExifTags, Image, ImageOps, ImageSequence, UnidentifiedImageError
 
-from core.attachment import Attachment
-from core.errors import MediaError
 from core.media.colour import BT709, ColourSpace, Profile, Tags, spans_colours
 from core.media.limits import limits
 from core.media.memory import DECODING
 from core.media.pixels import HUGE_PIXELS, Size, resized
 from core.media.timeline import Timeline
-from core.request import Detail
+from core.request.attachment import Attachment
+from core.request.errors import MediaError
+from core.request.groups import Detail
 
 LEAST_FRAME_COST = 100_000  # pixels that a tiny frame counts as
 FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF", "AVIF", "HEIF")
@@ -139,7 +139,8 @@ def _png_gamma(image: Image.Image) -> Tags | None:
 
 
 def _open_animation(attachment: Attachment, image: Image.Image) -> Animation:
-    size, colours = _upright_size(image), _colour_space(attachment, image)
+    size = _upright_size(image)
+    colours = _colour_space(attachment, image)
     ordinary = _orientation(image) == 1 and not (isinstance(colours, Tags) and colours.hdr)
     delays: list[float] = []
     notes: tuple[str, ...] = ()

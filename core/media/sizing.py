@@ -4,7 +4,7 @@ import math
 from dataclasses import dataclass
 
 from core.media.pixels import Size
-from core.request import Detail
+from core.request.groups import Detail
 
 PAIR_FLOOR = 64  # tokens; frames are dropped before a pair shrinks below this
 CPU_DETAIL, GPU_DETAIL = Detail(picture_tokens=384, video_tokens=1024), Detail(picture_tokens=2048, video_tokens=8192)
@@ -44,7 +44,8 @@ class Sizing:
 
     def _fit(self, size: Size, least: int, most: int, frames: int = 1) -> Size:
         units = [round(side / self.unit) for side in size]
-        area, rounded = frames * size.width * size.height, frames * math.prod(units) * self.unit**2
+        area = frames * size.width * size.height
+        rounded = frames * math.prod(units) * self.unit**2
         if rounded > most:
             units = [math.floor(side / math.sqrt(area / most) / self.unit) for side in size]
         elif rounded < least:

@@ -7,11 +7,11 @@ from functools import cached_property
 
 import numpy as np
 
-from core.attachment import Attachment
-from core.errors import MediaError
 from core.media.picture import Picture, open_picture
 from core.media.pixels import Size
 from core.media.timeline import Timeline
+from core.request.attachment import Attachment
+from core.request.errors import MediaError
 
 
 @dataclass(frozen=True, kw_only=True)

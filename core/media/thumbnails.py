@@ -9,17 +9,19 @@ import numpy as np
 from cachetools import LRUCache, cached
 from PIL import Image
 
-from core.attachment import Attachment
 from core.media.documents import contents_of
 from core.media.loader import open_media
 from core.media.picture import Picture
 from core.media.pixels import at_most
+from core.request.attachment import Attachment
 
-SIDE, STRIP_FRAMES = 160, 8
+SIDE = 160
+STRIP_FRAMES = 8
 
 
 def data_url(pixels: np.ndarray, *, exact: bool = False) -> str:
-    kind, file = "png" if exact else "jpeg", io.BytesIO()
+    kind = "png" if exact else "jpeg"
+    file = io.BytesIO()
     Image.fromarray(pixels).save(file, kind, quality=85, compress_level=1)
     return f"data:image/{kind};base64,{base64.b64encode(file.getvalue()).decode()}"
 

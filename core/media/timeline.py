@@ -7,11 +7,13 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from core.attachment import Span
-from core.errors import RequestError
-from core.request import Detail
+from core.request.attachment import Span
+from core.request.errors import RequestError
+from core.request.groups import Detail
 
-FPS, MIN_FRAMES, MAX_FRAMES = 2.0, 4, 768
+FPS = 2.0
+MIN_FRAMES = 4
+MAX_FRAMES = 768
 NEAR = 1.0  # seconds; frames that are further apart do not show the same moment
 
 
@@ -66,7 +68,8 @@ class Timeline:
 
     def spread(self, count: int) -> list[int]:
         """Indices of frames evenly spaced in time, from the first to the last. A frame that lingers comes once."""
-        first, last = self._taken[0], self._taken[-1]
+        first = self._taken[0]
+        last = self._taken[-1]
         if count >= len(self._taken):
             return list(self._taken)
         if self.steady:

@@ -14,10 +14,10 @@ from urllib.request import url2pathname
 
 import httpx2
 
-from core.attachment import Attachment
-from core.errors import MediaError
 from core.media.slides import FrameList
 from core.media.timeline import FPS
+from core.request.attachment import Attachment
+from core.request.errors import MediaError
 
 MAX_DOWNLOAD_BYTES = 512_000_000
 MAX_DOWNLOAD_SECONDS = 60

@@ -13,13 +13,13 @@ from av.container import InputContainer
 from av.stream import Disposition, Stream
 from av.video.stream import VideoStream
 
-from core.attachment import Attachment
-from core.errors import MediaError
 from core.media.display import Display
 from core.media.limits import limits
 from core.media.memory import DECODING
 from core.media.pixels import Size
 from core.media.timeline import NEAR, Timeline
+from core.request.attachment import Attachment
+from core.request.errors import MediaError
 
 # Self-contained formats only: a playlist or a concat script could make the decoder open other files.
 _OPTIONS = {"format_whitelist": "mov,matroska,avi,mpegts,mpeg,flv,asf,ogg,ivf,mxf,h264,hevc,m4v,yuv4mpegpipe"}
@@ -39,7 +39,8 @@ def _opened(attachment: Attachment) -> Iterator[tuple[InputContainer, VideoStrea
             raise MediaError(f"{attachment.name} has no picture track, and the model cannot hear: attach a video.")
         if moving[0].codec_context is None:
             raise MediaError(f"{attachment.name} uses a codec that Mull cannot decode: convert it to H.264.")
-        moving[0].thread_type, moving[0].codec_context.options = "AUTO", bound
+        moving[0].thread_type = "AUTO"
+        moving[0].codec_context.options = bound
         with DECODING.holding(FRAMES_HELD * moving[0].width * moving[0].height):
             yield container, moving[0]
 
@@ -161,7 +162,8 @@ class _Packet(NamedTuple):
 def _listed(attachment: Attachment, container: InputContainer, stream: VideoStream) -> tuple[list[_Packet], float]:
     """The video's packets, and the time in seconds at which the last sound or subtitle ends."""
     most = min(limits().frames, max(UNDECLARED_FRAMES, round(2 * _declared_frames(container, stream))))
-    packets, others_end = [], 0.0
+    packets = []
+    others_end = 0.0
     for packet in _packets(container, stream, *container.streams.audio, *container.streams.subtitles):
         if packet.stream is stream:
             packets.append(_Packet(packet.pts, packet.duration or 0, packet.is_keyframe, packet.is_discard))
@@ -173,11 +175,14 @@ def _listed(attachment: Attachment, container: InputContainer, stream: VideoStre
 
 def _indexed(attachment: Attachment, display: Display, container: InputContainer, stream: VideoStream) -> Video:
     packets, others_end = _listed(attachment, container, stream)
-    rate, unit, declared = _rate(stream), float(stream.time_base or 1), _declared_seconds(container, stream)
+    rate = _rate(stream)
+    unit = float(stream.time_base or 1)
+    declared = _declared_seconds(container, stream)
     durations = {packet.stamp: packet.duration for packet in packets if packet.stamp is not None and not packet.hidden}
     if durations and all(packet.stamp is not None for packet in packets):
         stamps = sorted(durations)
-        first, last = stamps[0] * unit, stamps[-1] * unit
+        first = stamps[0] * unit
+        last = stamps[-1] * unit
         start = first if container.start_time is None else min(container.start_time / av.time_base, first)
         end = max(last + (durations[stamps[-1]] * unit or 1 / rate), others_end)
         if last < start + declared < end:

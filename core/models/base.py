@@ -10,7 +10,7 @@ from torch import Tensor
 
 from core.prompt.builder import PromptBuilder
 from core.prompt.segments import Media
-from core.request import Detail
+from core.request.groups import Detail
 from core.sampling.defaults import Defaults
 from core.weights.lora import Adapter, LowRank, mixed
 

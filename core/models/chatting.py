@@ -1,8 +1,8 @@
 """Tell from a model's settings, without its weights, whether it can chat."""
 
-from core.errors import LoadError
 from core.models.families import family_of
 from core.models.native.chat_files import template_in
+from core.request.errors import LoadError
 from core.weights.folder import Folder
 from core.weights.gguf_file import GgufFile
 

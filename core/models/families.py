@@ -13,16 +13,16 @@ from core.models.qwen35 import card as qwen35_card
 from core.models.qwen35 import from_folder as qwen35_folder
 from core.models.qwen35 import from_gguf as qwen35_gguf
 from core.models.qwen35 import model as qwen35
-from core.models.qwen35.eyes import QwenEyes
+from core.models.qwen35.processor import QwenProcessor
 from core.models.smolvlm import files as smolvlm_files
 from core.models.smolvlm import model as smolvlm
-from core.models.smolvlm.eyes import AROUND, SmolVlmEyes
-from core.paths import ASSETS
-from core.prompt.segments import Eyes
+from core.models.smolvlm.processor import AROUND, SmolVlmProcessor
+from core.prompt.segments import MediaProcessor
 from core.prompt.tokenizer import Tokenizer
 from core.reply.format import ReplyFormat
-from core.request import Thinking
+from core.request.groups import Thinking
 from core.sampling.defaults import OTHER, Defaults, card_row
+from core.system.paths import ASSETS
 from core.weights.folder import Folder
 from core.weights.gguf_file import GgufFile
 
@@ -30,11 +30,11 @@ CHATML_ENDS = ("<|im_end|>", "<|endoftext|>")
 
 
 @dataclass(frozen=True)
-class Sight:
+class Vision:
     """How a family takes in pictures and video."""
 
     projector: str  # the `clip.projector_type` of its mmproj files
-    eyes: Callable[[Tokenizer, Any], Eyes[Any]]  # from the tokenizer and the vision config
+    processor: Callable[[Tokenizer, Any], MediaProcessor]  # from the tokenizer and the vision config
 
 
 @dataclass(frozen=True)
@@ -49,7 +49,7 @@ class Family:
     read_folder: Callable[[Folder], Checkpoint[Any, Any]] = llama_files.read_folder
     read_gguf: Callable[[GgufFile, GgufFile | None], Checkpoint[Any, Any]] = llama_files.read_gguf
     build: Callable[[Checkpoint[Any, Any], Weights, Tokenizer], Model] = llama.build
-    sight: Sight | None = None
+    vision: Vision | None = None
     telling_token: str | None = None  # tells its GGUFs from those of a later row with the same architecture
     spare_template: str | None = None  # for files that have none
     template_defaults: Callable[[Thinking], Mapping[str, Any]] | None = None
@@ -65,7 +65,7 @@ FAMILIES = (
         read_folder=qwen35_folder.read_folder,
         read_gguf=qwen35_gguf.read_gguf,
         build=qwen35.build,
-        sight=Sight("qwen3vl_merger", QwenEyes),
+        vision=Vision("qwen3vl_merger", QwenProcessor),
         spare_template=str(ASSETS / "templates" / "qwen3_5.jinja"),
         template_defaults=qwen35_card.template_defaults,
     ),
@@ -77,7 +77,7 @@ FAMILIES = (
         read_folder=smolvlm_files.read_folder,
         read_gguf=smolvlm_files.read_gguf,
         build=smolvlm.build,
-        sight=Sight("idefics3", SmolVlmEyes),
+        vision=Vision("idefics3", SmolVlmProcessor),
         telling_token=AROUND,
     ),
     Family(

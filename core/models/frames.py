@@ -1,33 +1,25 @@
 """For models that know only pictures: each has one placeholder, and a video is its frames with their times."""
 
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Sequence
 
-from core.errors import MediaError
 from core.media.loader import Clip
 from core.media.picture import Picture
-from core.prompt.segments import Media, Segment, with_media
+from core.prompt.segments import Media, Segment, View, with_media
 from core.prompt.tokenizer import Tokenizer
+from core.request.errors import MediaError
 
 
-@dataclass(frozen=True)
-class FrameView:
-    parts: Sequence[Mapping[str, str]]
-    pieces: Sequence[Media]
-    tokens: int
-    notes: Sequence[str]
-
-
-class FrameEyes:
-    """The part of `Eyes` that such models share."""
+class FrameProcessor:
+    """The part of `MediaProcessor` that such models share."""
 
     def __init__(self, tokenizer: Tokenizer, placeholder: str) -> None:
-        self.tokenizer, self._placeholder = tokenizer, placeholder
+        self.tokenizer = tokenizer
+        self._placeholder = placeholder
 
     def placeholder(self, kind: str) -> str:
         return self._placeholder
 
-    def segments(self, text: str, views: Sequence[FrameView]) -> list[Segment]:
+    def segments(self, text: str, views: Sequence[View]) -> list[Segment]:
         pieces = sum(len(view.pieces) for view in views)
         if (shown := text.count(self._placeholder)) != pieces:
             raise MediaError(f"The chat template shows {shown} of {pieces} pictures: put them in user messages.")
@@ -38,19 +30,19 @@ def frame_label(seconds: float) -> str:
     return f"\nFrame from {int(seconds // 60):02}:{int(seconds % 60):02}:"
 
 
-def picture_view(picture: Picture, piece: Media, budget: int) -> FrameView:
+def picture_view(picture: Picture, piece: Media, budget: int) -> View:
     tokens = len(piece.tokens)
-    return FrameView([{"type": "image"}], [piece], tokens, _notes(picture, tokens, budget))
+    return View(tokens, _notes(picture, tokens, budget), [{"type": "image"}], [piece])
 
 
-def frames_view(clip: Clip, introduction: str, pieces: Sequence[Media], budget: int, tokenizer: Tokenizer) -> FrameView:
+def frames_view(clip: Clip, introduction: str, pieces: Sequence[Media], budget: int, tokenizer: Tokenizer) -> View:
     parts = [{"type": "text", "text": introduction}]
     for piece in pieces:
         parts += [{"type": "text", "text": frame_label(piece.times[0])}, {"type": "image"}]
     parts.append({"type": "text", "text": "\n\n"})
     tokens = sum(len(piece.tokens) for piece in pieces)
     tokens += sum(len(tokenizer.encode(part.get("text", ""))) for part in parts)
-    return FrameView(parts, pieces, tokens, _notes(clip, tokens, budget))
+    return View(tokens, _notes(clip, tokens, budget), parts, pieces)
 
 
 def _notes(media: Picture | Clip, tokens: int, budget: int) -> list[str]:

@@ -5,7 +5,6 @@ from dataclasses import replace
 
 import torch
 
-from core.errors import LoadError, NotNativeError
 from core.kernels.cpu.precompile import start_compiling
 from core.models.base import LoadedModel
 from core.models.chatting import check_chats
@@ -14,15 +13,17 @@ from core.models.locate import Expected, ModelFiles, locate
 from core.models.memory import shortage
 from core.models.native.loading import load_native
 from core.models.placement import likely_on_cpu
-from core.progress import Progress, Report, silent
 from core.prompt.chat import Extras
 from core.prompt.files import read_tasks, read_template
-from core.request import Detail, Sampling
-from core.settings import ModelSettings
+from core.request.errors import LoadError, NotNativeError
+from core.request.groups import Detail, Sampling
+from core.request.progress import Progress, Report, silent
+from core.system.settings import ModelSettings
 from core.weights.lora import Adapter, read_adapters
 
 # The toy behind `demo` gives its known answers only so.
-DEMO_SAMPLING, DEMO_DETAIL = Sampling(temperature=0, presence_penalty=0), Detail(picture_tokens=100)
+DEMO_SAMPLING = Sampling(temperature=0, presence_penalty=0)
+DEMO_DETAIL = Detail(picture_tokens=100)
 
 
 def load_model(

@@ -9,11 +9,11 @@ from pathlib import Path
 
 import httpx2
 
-from core.errors import HubError, LoadError
 from core.models.families import family_of
-from core.paths import DEMO
-from core.progress import Report, silent
 from core.prompt.gguf_tokenizer import SCHEMES, scheme_name
+from core.request.errors import HubError, LoadError
+from core.request.progress import Report, silent
+from core.system.paths import DEMO
 from core.weights.download import RemoteFile
 from core.weights.folder import Folder, parse_header, tensors_in
 from core.weights.gguf_file import SPLIT_SUFFIX, GgufFile, is_gguf, read_gguf, read_header, read_model, role_of
@@ -115,12 +115,13 @@ def _from_folder(name: str, folder: Folder, mmproj: Path | None) -> ModelFiles:
 
 def _projector(model: GgufFile) -> Projector | None:
     family = family_of(model)
-    return Projector(family.sight.projector, family.name) if family and family.sight else None
+    return Projector(family.vision.projector, family.name) if family and family.vision else None
 
 
 def _from_gguf(model: GgufFile, mmproj: Path | None) -> ModelFiles:
     name = re.sub(r"(?i)\.gguf$", "", SPLIT_SUFFIX.sub("", model.path.name))
-    name, projector = model.blob_name or name, _projector(model)
+    name = model.blob_name or name
+    projector = _projector(model)
     if mmproj:
         if not projector:
             raise LoadError(f"Mull reads no mmproj for {name} ({model.architecture}): use the safetensors model.")

@@ -2,13 +2,13 @@
 
 import torch
 
-from core.errors import LoadError
 from core.models.locate import Expected
 from core.models.native.loading import backend_for
 from core.models.native.packing import packed
 from core.models.placement import place, transformers_dtype
-from core.progress import gigabytes
-from core.settings import ModelSettings
+from core.request.errors import LoadError
+from core.request.progress import gigabytes
+from core.system.settings import ModelSettings
 
 MUCH_WIDER = 1.25  # times the file's size
 

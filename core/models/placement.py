@@ -10,10 +10,10 @@ from pathlib import Path
 import psutil
 import torch
 
-from core.errors import LoadError
 from core.media.sizing import CPU_DETAIL, GPU_DETAIL
-from core.progress import gigabytes
-from core.request import Detail
+from core.request.errors import LoadError
+from core.request.groups import Detail
+from core.request.progress import gigabytes
 
 CPU = torch.device("cpu")
 WORKING_BYTES = {"cpu": 500_000_000, "gpu": 1_500_000_000}  # beside the weights: activations and the first keys
@@ -122,7 +122,8 @@ def place(name: str, wanted: str, weight_bytes: Callable[[torch.device], int], *
 
 
 def _named(wanted: str) -> torch.device:
-    device, found = torch.device(wanted), gpu()
+    device = torch.device(wanted)
+    found = gpu()
     if device != CPU and (
         found is None or found.type != device.type or (device.index or 0) >= max(torch.cuda.device_count(), 1)
     ):

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from core.request import Pooling
+from core.request.groups import Pooling
 
 
 def pooled(rows: np.ndarray, pooling: Pooling) -> np.ndarray:

@@ -12,17 +12,14 @@ from typing import Any
 
 from cachetools import LRUCache, cachedmethod
 
-from core.attachment import Attachment
-from core.errors import ContextError, MediaError, RequestError, SettingError
 from core.prompt.chat import Chat, ChatTemplate, Parts, check_answerable, holds_thought, is_question
 from core.prompt.segments import (
     MAX_CHARACTERS_PER_TOKEN,
-    Eyes,
     Media,
+    MediaProcessor,
     Preview,
     Prompt,
     Segment,
-    Sight,
     Text,
     ThoughtState,
     View,
@@ -30,7 +27,11 @@ from core.prompt.segments import (
 from core.prompt.tokenizer import MARK, SLICE_CHARACTERS, Tokenizer, cleaned
 from core.reply.format import COMMON_FORMAT, ReplyFormat
 from core.reply.reasoning import split_reasoning
-from core.request import Detail, Message, RawPrompt, Request, Thinking
+from core.request.attachment import Attachment
+from core.request.errors import ContextError, MediaError, RequestError, SettingError
+from core.request.groups import Detail, Thinking
+from core.request.messages import Message, in_call_order
+from core.request.request import RawPrompt, Request
 
 DECODED_BYTES = 128_000_000
 _ANY_QUESTION = Message("user", "\ufffd")
@@ -40,7 +41,7 @@ _ANY_QUESTION = Message("user", "\ufffd")
 class PromptBuilder:
     tokenizer: Tokenizer
     template: ChatTemplate
-    eyes: Eyes[Any] | None
+    processor: MediaProcessor | None
     tasks: Mapping[str, str] = field(default_factory=dict)
     reply_format: ReplyFormat = COMMON_FORMAT
     template_defaults: Callable[[Thinking], Mapping[str, Any]] | None = None
@@ -52,6 +53,7 @@ class PromptBuilder:
 
     def build(self, request: Request, context: int) -> Prompt:
         """The prompt, which leaves room in the context for at least one token."""
+        request = replace(request, messages=in_call_order(request.messages))
         most = request.setup.max_input_tokens
         if request.raw is not None:
             prompt = self._from_raw(request.raw, request, context)
@@ -70,17 +72,19 @@ class PromptBuilder:
 
     def text(self, request: Request, context: int, marker: str) -> str:
         """A chat as its template writes it, with the marker for each attachment."""
+        request = replace(request, messages=in_call_order(request.messages))
         text = self._rendered(self._trimmed(request, context)[0], lambda _: [{"type": "image"}])
-        return (text.replace(self.eyes.placeholder("image"), marker) if self.eyes else text).replace(MARK, "")
+        return (text.replace(self.processor.placeholder("image"), marker) if self.processor else text).replace(MARK, "")
 
-    def sight(self, attachment: Attachment, detail: Detail) -> Sight:
-        view = self._view(eyes := self._eyes_for(attachment), attachment, detail)
-        return Sight(view.tokens, [eyes.shot(piece) for piece in view.pieces], view.notes)
+    def sight(self, attachment: Attachment, detail: Detail) -> View:
+        processor = self._processor_for(attachment)
+        view = self._view(processor, attachment, detail)
+        return replace(view, shots=[processor.shot(piece) for piece in view.pieces])
 
     def preview(self, prompt: Prompt) -> Preview:
         parts = [
-            self.eyes.shot(segment)
-            if self.eyes and isinstance(segment, Media)
+            self.processor.shot(segment)
+            if self.processor and isinstance(segment, Media)
             else b"".join(map(self.tokenizer.spelling, segment.tokens)).decode(errors="replace")
             for segment in prompt.segments
         ]
@@ -111,14 +115,16 @@ class PromptBuilder:
 
     def _trimmed(self, request: Request, context: int) -> tuple[Request, list[str]]:
         """Without as few of the oldest turns as need be, and a note. System messages and the last turn always stay."""
-        messages, most = request.messages, request.setup.max_input_tokens
+        messages = request.messages
+        most = request.setup.max_input_tokens
         if most is None:
             return request, []
         starts = [0, *[at for at, message in enumerate(messages) if is_question(message)][1:]]
 
         def since(start: int) -> Request:
             return replace(
-                request, messages=[own for at, own in enumerate(messages) if at >= start or own.role == "system"]
+                request,
+                messages=[message for at, message in enumerate(messages) if at >= start or message.role == "system"],
             )
 
         def fits(start: int) -> bool:
@@ -132,7 +138,8 @@ class PromptBuilder:
         return since(starts[dropped]), [note] if dropped else []
 
     def _from_chat(self, request: Request, context: int) -> Prompt:
-        messages, extras = request.messages, self.template.extras
+        messages = request.messages
+        extras = self.template.extras
         _check_length(sum(len(message.text) for message in messages), context)
         attachments = [*extras.attachments, *(attachment for message in messages for attachment in message.attachments)]
         views = self._views(attachments, request, context)
@@ -183,7 +190,8 @@ class PromptBuilder:
         return len(extras.opening_ids) + max(common - 1, 0)  # the last may merge with what follows
 
     def _rendered(self, request: Request, parts_of: Callable[[Attachment], Parts]) -> str:
-        task, thinking = self._task(request), request.thinking.enable_thinking
+        task = self._task(request)
+        thinking = request.thinking.enable_thinking
         messages = [*([Message("system", task)] if task else []), *request.messages]
         begun = messages.pop() if _is_begun(messages) else None
         check_answerable(messages)
@@ -191,7 +199,8 @@ class PromptBuilder:
         variables |= request.template_variables
         if thinking is not None:
             variables["enable_thinking"] = thinking
-        tools, choice = request.offered_tools, request.structure.tool_choice
+        tools = request.offered_tools
+        choice = request.structure.tool_choice
         chat = Chat(
             messages, tools, choice, variables, self.tokenizer.shield, parts_of, self._written, self.reply_format
         )
@@ -210,8 +219,10 @@ class PromptBuilder:
 
     def _beginning(self, begun: Message, state: ThoughtState) -> str:
         """The start of the reply, as the caller wrote it. Without an answer, its thought is left open."""
-        shield, reply_format = self.tokenizer.shield, self.reply_format
-        thought, answer = begun.reasoning or "", begun.text
+        shield = self.tokenizer.shield
+        reply_format = self.reply_format
+        thought = begun.reasoning or ""
+        answer = begun.text
         if begun.reasoning is None and holds_thought(answer, reply_format):
             thought, answer = split_reasoning(answer, reply_format)
         if state == "closed" or (state == "expected" and not thought):
@@ -220,9 +231,14 @@ class PromptBuilder:
         return opening + shield(thought) + (reply_format.closing + shield(answer) if answer else "")
 
     def _written(self, parts: Parts) -> str:
-        return "".join(
-            self.eyes.placeholder(p["type"]) if self.eyes and "text" not in p else p.get("text", "") for p in parts
-        )
+        """Writes a message's parts as one text, with the model's placeholder for each picture or video."""
+        texts = []
+        for part in parts:
+            if self.processor and "text" not in part:
+                texts.append(self.processor.placeholder(part["type"]))
+            else:
+                texts.append(part.get("text", ""))
+        return "".join(texts)
 
     def _from_raw(self, raw: RawPrompt, request: Request, context: int) -> Prompt:
         task = self._task(request)
@@ -253,35 +269,39 @@ class PromptBuilder:
         return Prompt(text, segments, tuple(notes), len(opening) if task else 0, continued=True, thought=thought)
 
     def _segments(self, text: str, views: Sequence[View]) -> list[Segment]:
-        return self.eyes.segments(text, views) if self.eyes and views else [Text(self.tokenizer.encode(text))]
+        return self.processor.segments(text, views) if self.processor and views else [Text(self.tokenizer.encode(text))]
 
     def _views(self, attachments: Sequence[Attachment], request: Request, context: int) -> dict[Attachment, View]:
         views: dict[Attachment, View] = {}
-        tokens, cached = 0, request.speed.cache_prompt is not False
+        tokens = 0
+        cached = request.speed.cache_prompt is not False
         for attachment in attachments:
             if attachment not in views:
-                eyes, detail = self._eyes_for(attachment), request.detail
-                views[attachment] = self._view(eyes, attachment, detail) if cached else eyes.view(attachment, detail)
+                processor = self._processor_for(attachment)
+                if cached:
+                    views[attachment] = self._view(processor, attachment, request.detail)
+                else:
+                    views[attachment] = processor.view(attachment, request.detail)
             if (tokens := tokens + views[attachment].tokens) >= context:
                 raise _too_long(f"at least {tokens:,} tokens of pictures and video", context, tokens)
         return views
 
-    def _eyes_for(self, attachment: Attachment) -> Eyes[Any]:
-        if self.eyes is None:
+    def _processor_for(self, attachment: Attachment) -> MediaProcessor:
+        if self.processor is None:
             raise MediaError(
                 f"This model has no vision weights, so it cannot see {attachment.name}: leave it out.",
                 advice="Or choose a vision model (a GGUF needs its mmproj).",
             )
-        return self.eyes
+        return self.processor
 
     @cachedmethod(
         lambda self: self._decoded,
-        key=lambda _, eyes, attachment, detail: (attachment.identity, attachment.name, detail),
+        key=lambda _, processor, attachment, detail: (attachment.identity, attachment.name, detail),
         lock=lambda self: self._lock,
     )
-    def _view(self, eyes: Eyes[Any], attachment: Attachment, detail: Detail) -> View:
+    def _view(self, processor: MediaProcessor, attachment: Attachment, detail: Detail) -> View:
         """Each turn of a chat brings its media again, and a video takes seconds to decode."""
-        return eyes.view(attachment, detail)
+        return processor.view(attachment, detail)
 
 
 def _is_begun(messages: Sequence[Message]) -> bool:
@@ -293,8 +313,8 @@ def _joined(segments: Sequence[Segment]) -> list[Segment]:
     """With neighbouring texts as one, since each segment costs a pass through the weights."""
     joined: list[Segment] = []
     for is_text, run in groupby(segments, lambda segment: isinstance(segment, Text)):
-        own = list(run)
-        joined += [Text([token for segment in own for token in segment.tokens])] if is_text else own
+        neighbours = list(run)
+        joined += [Text([token for segment in neighbours for token in segment.tokens])] if is_text else neighbours
     return [segment for segment in joined if segment.tokens]
 
 

@@ -6,12 +6,12 @@ from dataclasses import dataclass, replace
 from itertools import groupby
 from typing import Any, Protocol
 
-from core.attachment import Attachment
-from core.errors import RequestError
 from core.prompt.tokenizer import MARK
 from core.reply.format import COMMON_FORMAT, ReplyFormat
 from core.reply.reasoning import split_reasoning
-from core.request import Message
+from core.request.attachment import Attachment
+from core.request.errors import RequestError
+from core.request.messages import Message
 
 Parts = Sequence[Mapping[str, str]]
 _TOOL_RESULT = re.compile(r"\s*<tool_response>(.*)</tool_response>\s*", re.DOTALL)
@@ -136,7 +136,8 @@ def holds_thought(answer: str, reply_format: ReplyFormat) -> bool:
 
     A thought begins with its opening tag. If the prompt had that, the closing tag comes first, in a line of its own.
     """
-    opening, closing = reply_format.thought_start, reply_format.thought_end
+    opening = reply_format.thought_start
+    closing = reply_format.thought_end
     start = answer.lstrip()
     if start.startswith(opening):
         return not start.startswith(f"{opening} ")

@@ -7,11 +7,11 @@ from typing import Annotated, Any, Literal
 
 from pydantic import BaseModel, Field, StrictBool, StrictInt
 
-from core.attachment import Attachment
-from core.errors import RequestError, SettingError
 from core.media.urls import UrlReader
 from core.prompt.chat import Chat, Extras, holds_thought
-from core.request import Message
+from core.request.attachment import Attachment
+from core.request.errors import RequestError, SettingError
+from core.request.messages import Message
 
 FUNCTIONS = "{function_string}"
 Pieces = Iterator[str | None]  # None is a place for the tools
@@ -62,7 +62,8 @@ class Conversation:
 
     def __init__(self, fields: Fields, source: str, extras: Extras) -> None:
         """`extras` are those of the model's config around the template."""
-        self._fields, self.source = fields, source
+        self._fields = fields
+        self.source = source
         self._fixed = [
             (role, [_fixed_part(part, at) for part in content] if isinstance(content, list) else content)
             for at, (role, content) in enumerate(fields.messages)
@@ -79,8 +80,8 @@ class Conversation:
             stops=[stop for stop in fields.stop_str if stop],
             end_ids=fields.stop_token_ids,
         )
-        own = (fields.system_template, fields.system_message, *fields.role_templates.values())
-        self.shows_tools = any(FUNCTIONS in text for text in own)
+        patterns = (fields.system_template, fields.system_message, *fields.role_templates.values())
+        self.shows_tools = any(FUNCTIONS in text for text in patterns)
 
     def write(self, chat: Chat) -> str:
         pieces = list(self._pieces(chat))
@@ -89,14 +90,16 @@ class Conversation:
         return "".join(filter(None, pieces))
 
     def _pieces(self, chat: Chat) -> Pieces:
-        fields, turns = self._fields, self._turns(chat)
+        fields = self._fields
+        turns = self._turns(chat)
         systems = [str(part) for turn in turns if turn.role == "system" for part in turn.parts or ()]
-        own = systems if any(turn.role == "system" for turn in turns) else [*_filled(fields.system_message)]
-        opening = list(_filled(fields.system_template, "{system_message}", own))
+        instructions = systems if any(turn.role == "system" for turn in turns) else [*_filled(fields.system_message)]
+        opening = list(_filled(fields.system_template, "{system_message}", instructions))
         yield from opening
         bare = not fields.add_role_after_system_message and any(piece != "" for piece in opening)
         for turn in (*(turn for turn in turns if turn.role != "system"), _Turn("assistant", None)):
-            prefix, slot = self._prefix(turn.role), f"{{{turn.role}_message}}"
+            prefix = self._prefix(turn.role)
+            slot = f"{{{turn.role}_message}}"
             if turn.parts is None:
                 yield prefix + fields.role_empty_sep
             else:
@@ -153,7 +156,8 @@ def _answer(chat: Chat, text: str) -> str:
 def _filled(template: str, slot: str = "", filling: Sequence[str | None] = ()) -> Pieces:
     """Only the template is searched for placeholders, never what fills it."""
     for number, stretch in enumerate(template.split(FUNCTIONS)):
-        yield from [None] * bool(number)
+        if number:
+            yield None
         for place, text in enumerate(stretch.split(slot) if slot else [stretch]):
             yield from (*(filling if place else ()), text)
 

@@ -8,12 +8,12 @@ from typing import Any
 
 from pydantic import ValidationError
 
-from core.errors import LoadError, RequestError
-from core.paths import ASSETS
 from core.prompt.chat import ChatTemplate, Extras
 from core.prompt.conversation import Conversation, Fields
 from core.prompt.template import Template
 from core.prompt.tokenizer import cleaned
+from core.request.errors import LoadError, RequestError
+from core.system.paths import ASSETS
 
 BUILT_IN = {path.stem: path for path in sorted((ASSETS / "templates").glob("*.json"))}
 _ONE_DEVICE = "Mull runs a model on one device"
@@ -40,13 +40,15 @@ def read_template(name: str, variables: Mapping[str, Any] | None = None) -> Chat
     return Template(text, variables, f"The template {path.name}")
 
 
-def chosen_template(model: str, given: str | None, own: str | None, variables: Mapping[str, Any]) -> ChatTemplate:
+def chosen_template(
+    model: str, given: str | None, models_template: str | None, variables: Mapping[str, Any]
+) -> ChatTemplate:
     """The template that was `given` by name or path, or else the model's `own` source."""
     if given:
         return read_template(given, variables)
-    if not own:
+    if not models_template:
         raise LoadError(f"{model} has no chat template: choose its Instruct version, or give one as --template.")
-    return Template(own, variables)
+    return Template(models_template, variables)
 
 
 def read_tasks(path: Path) -> dict[str, str]:
@@ -76,13 +78,17 @@ def _json(path: Path, text: str) -> Any:
 def _conversation(path: Path, config: Any) -> Conversation:
     if not isinstance(config, dict):
         raise LoadError(f"{path.name} is no conversation template: it must hold one JSON object.")
-    own = config.get("conv_template", config)
-    if isinstance(own, str):  # older configs only name theirs
-        if own not in BUILT_IN:
-            raise LoadError(f"{path.name} names the template {own}: write it out, or use one of {', '.join(BUILT_IN)}.")
-        own = json.loads(BUILT_IN[own].read_bytes())
+    conversation = config.get("conv_template", config)
+    if isinstance(conversation, str):  # older configs only name theirs
+        if conversation not in BUILT_IN:
+            raise LoadError(
+                f"{path.name} names the template {conversation}: write it out, or use one of {', '.join(BUILT_IN)}."
+            )
+        conversation = json.loads(BUILT_IN[conversation].read_bytes())
     try:
-        return Conversation(Fields.model_validate(own), json.dumps(own, ensure_ascii=False), _extras(config))
+        return Conversation(
+            Fields.model_validate(conversation), json.dumps(conversation, ensure_ascii=False), _extras(config)
+        )
     except ValidationError as error:
         problem = max(error.errors(), key=lambda found: len(found["loc"]))
         field = ".".join(str(step) for step in problem["loc"] if "[" not in str(step)) or "conv_template"

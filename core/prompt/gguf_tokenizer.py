@@ -8,7 +8,7 @@ import tokenizers
 from gguf import TokenType
 from tokenizers import AddedToken, Regex, decoders, normalizers, pre_tokenizers, processors
 
-from core.errors import LoadError, NotNativeError
+from core.request.errors import LoadError, NotNativeError
 from core.weights.gguf_file import GgufFile
 
 

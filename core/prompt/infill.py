@@ -4,14 +4,16 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
-from core.errors import UnsupportedError
+from core.request.errors import UnsupportedError
 
 if TYPE_CHECKING:
     from core.prompt.tokenizer import Tokenizer
 
 REACH = 8  # characters that are read for each token of room: twice what code takes
 _NEEDED = ("<|fim_prefix|>", "<|fim_suffix|>", "<|fim_middle|>")
-_PAD, _PROJECT, _FILE = "<|fim_pad|>", "<|repo_name|>", "<|file_sep|>"
+_PAD = "<|fim_pad|>"
+_PROJECT = "<|repo_name|>"
+_FILE = "<|file_sep|>"
 
 
 @dataclass(frozen=True)
@@ -25,13 +27,15 @@ class Infill:
         before, after, middle = (tokenizer.id_of(token) for token in _NEEDED)
         if before is None or after is None or middle is None:
             raise UnsupportedError(f"This model has no {_NEEDED[0]} tokens, so it cannot fill in: choose another.")
-        reach, plain = room * REACH, tokenizer.shield
+        reach = room * REACH
+        plain = tokenizer.shield
         project = tokenizer.encode(f"{_PROJECT}myproject\n") if tokenizer.id_of(_PROJECT) is not None else []
         separator = _FILE if tokenizer.id_of(_FILE) is not None else "\n\n"
         this_file = tokenizer.encode(f"{_FILE}filename\n") if separator == _FILE else []
         room = max(room - len(tokenizer.opening) - len(project) - len(this_file) - len(_NEEDED), 0)
 
-        prefix, suffix = tokenizer.encode(plain(self.prefix[-reach:])), tokenizer.encode(plain(self.suffix[:reach]))
+        prefix = tokenizer.encode(plain(self.prefix[-reach:]))
+        suffix = tokenizer.encode(plain(self.suffix[:reach]))
         suffix = suffix[: max(room // 4, room - len(prefix))]
         prefix = _end(prefix, room - len(suffix))
         extras = "".join(f"{separator}{plain(name)}\n{plain(text)}" for name, text in self.files)

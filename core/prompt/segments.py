@@ -2,12 +2,12 @@
 
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any, Literal, Protocol, TypeVar
+from typing import Any, Literal, Protocol
 
 import numpy as np
 
-from core.attachment import Attachment
-from core.request import Detail
+from core.request.attachment import Attachment
+from core.request.groups import Detail
 
 MAX_CHARACTERS_PER_TOKEN = 32  # no real text comes near, so what is longer need not be tokenised
 
@@ -93,12 +93,15 @@ class Shot:
 
 
 @dataclass(frozen=True)
-class Sight:
-    """An attachment as a model gets it."""
+class View:
+    """A whole attachment as one model gets it."""
 
     tokens: int
-    shots: Sequence[Shot]
     notes: Sequence[str]
+    parts: Sequence[Mapping[str, Any]]  # what stands for it in a message
+    pieces: Sequence[Media] = ()  # the inputs for a model on this machine
+    text: str = ""  # replaces the template's placeholder, in a family that writes more than that
+    shots: Sequence[Shot] = ()  # reading them back takes time, so only `Engine.sight` gives them
 
 
 @dataclass(frozen=True)
@@ -108,36 +111,16 @@ class Preview:
     notes: Sequence[str]
 
 
-class View(Protocol):
-    """An attachment as one model will see it."""
-
-    @property
-    def parts(self) -> Sequence[Mapping[str, str]]:
-        """What stands for it in a message, for the template."""
-
-    @property
-    def pieces(self) -> Sequence[Media]: ...
-
-    @property
-    def tokens(self) -> int: ...
-
-    @property
-    def notes(self) -> Sequence[str]: ...
-
-
-V = TypeVar("V", bound=View)
-
-
-class Eyes(Protocol[V]):
-    """A model's way of taking in media."""
+class MediaProcessor(Protocol):
+    """Turns pictures and video into a model's tokens and inputs."""
 
     def placeholder(self, kind: str) -> str:
         """What a template writes for a part of type `image` or `video`."""
 
-    def view(self, attachment: Attachment, detail: Detail) -> V:
+    def view(self, attachment: Attachment, detail: Detail) -> View:
         """Decode an attachment within the token budget of `detail`."""
 
     def shot(self, piece: Media) -> Shot: ...
 
-    def segments(self, text: str, views: Sequence[V]) -> list[Segment]:
+    def segments(self, text: str, views: Sequence[View]) -> list[Segment]:
         """Tokenise a rendered prompt, putting each view where the template left its placeholder."""

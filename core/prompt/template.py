@@ -11,8 +11,8 @@ from typing import Any, NoReturn
 import jinja2
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
-from core.errors import LoadError, RequestError
 from core.prompt.chat import Chat, Extras
+from core.request.errors import LoadError, RequestError
 
 _TRAINING_TAGS = re.compile(r"(\{%-?\s*)(end)?generation(\s*-?%})")  # they only mark what a trainer scores
 _PROBE, _ARGUMENT = "a question", "an argument"

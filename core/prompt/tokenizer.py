@@ -12,8 +12,8 @@ import tokenizers
 from gguf.vocab import bytes_to_unicode
 from tokenizers import AddedToken, normalizers
 
-from core.errors import SettingError
 from core.reply.format import COMMON_FORMAT, ReplyFormat
+from core.request.errors import SettingError
 
 MARK = "\ufdd0"  # a noncharacter, which Unicode sets aside for a program's own use
 SLICE_CHARACTERS = 32_768  # of a long text that is counted; tokenising takes some 200 bytes for each

@@ -4,11 +4,11 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
-from core.events import Answer, ToolCall
 from core.reply.format import COMMON_FORMAT, ReplyFormat
 from core.reply.holdback import partial_match
 from core.reply.json_values import read_json
 from core.reply.tools import Function
+from core.request.events import Answer, ToolCall
 
 _FUNCTION = re.compile(r"<function=([^<>\s]+)>(.*)</function>", re.DOTALL)
 _PARAMETER = re.compile(r"\s*<parameter=([^>\n]+)>\n?(.*?)\n?</parameter>(?=\s*(?:<parameter=|\Z))", re.DOTALL)
@@ -25,10 +25,13 @@ class CallParser:
         *,
         skip_failures: bool = False,
     ) -> None:
-        self._functions, self._skip_failures = functions, skip_failures
-        self._start, self._end = reply_format.call_start, reply_format.call_end
+        self._functions = functions
+        self._skip_failures = skip_failures
+        self._start = reply_format.call_start
+        self._end = reply_format.call_end
         self._may_be_bare = reply_format.call_syntax == "bare_json"
-        self._pending, self._searched = "", 0
+        self._pending = ""
+        self._searched = 0
         self._spoken = self._after_call = False
         self.calls = 0
 
@@ -53,7 +56,8 @@ class CallParser:
             self._may_be_bare = False
             call = self._call(self._pending.strip())
             if call and call.name in self._functions:  # without tags, only the name tells a call from other JSON
-                self._pending, self.calls = "", self.calls + 1
+                self._pending = ""
+                self.calls = self.calls + 1
                 return [call]
             return self.feed("") + self.finish()
         if self._skip_failures and self._start in self._pending:
@@ -62,16 +66,20 @@ class CallParser:
 
     def _block(self, start: int, end: int) -> list[Answer | ToolCall]:
         """A tag that the text only mentioned may stand before the real one, so the last is tried too."""
-        text, after = self._pending, end + len(self._end)
+        text = self._pending
+        after = end + len(self._end)
         for opening in (start, text.rfind(self._start, start, end)):
             if call := self._call(text[opening + len(self._start) : end].strip()):
                 events = self._say(start if self._skip_failures else opening, trim=True)
-                self._pending, self._after_call, self.calls = text[after:], True, self.calls + 1
+                self._pending = text[after:]
+                self._after_call = True
+                self.calls = self.calls + 1
                 return [*events, call]
         if not self._skip_failures:
             return self._say(after, trim=False)
         events = self._say(start, trim=True)
-        self._pending, self._after_call = text[after:], True
+        self._pending = text[after:]
+        self._after_call = True
         return events
 
     def _say(self, count: int, *, trim: bool) -> list[Answer | ToolCall]:
@@ -80,7 +88,8 @@ class CallParser:
         if not text:
             return []
         shown = text.lstrip() if self._after_call and not self._spoken else text
-        self._spoken, self._after_call = True, False
+        self._spoken = True
+        self._after_call = False
         return [Answer(shown)]
 
     def _call(self, body: str) -> ToolCall | None:
@@ -90,7 +99,9 @@ class CallParser:
         except ValueError:
             return None
         function = self._functions.get(name) or Function(name, {})
-        typed = {key: function.typed(key, own) for key, own in arguments.items() if xml or function.types(key)}
+        typed = {
+            key: function.typed(key, argument) for key, argument in arguments.items() if xml or function.types(key)
+        }
         return ToolCall(name, arguments | typed)
 
 
@@ -103,7 +114,9 @@ def _begins_bare_call(text: str) -> bool:
 def _from_xml(body: str) -> tuple[str, dict[str, Any]]:
     if not (function := _FUNCTION.fullmatch(body)):
         raise ValueError("no function")
-    inside, done, arguments = function[2].rstrip(), 0, {}
+    inside = function[2].rstrip()
+    done = 0
+    arguments = {}
     while done < len(inside):
         if not (parameter := _PARAMETER.match(inside, done)):
             raise ValueError("no parameter")
@@ -113,7 +126,8 @@ def _from_xml(body: str) -> tuple[str, dict[str, Any]]:
 
 def _from_json(body: str) -> tuple[str, dict[str, Any]]:
     call = read_json(body)
-    name, arguments = call.get("name"), call.get("arguments") or call.get("parameters") or {}
+    name = call.get("name")
+    arguments = call.get("arguments") or call.get("parameters") or {}
     if isinstance(arguments, str):
         arguments = read_json(arguments)
     if not name or not isinstance(name, str) or not isinstance(arguments, dict):

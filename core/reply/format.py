@@ -5,7 +5,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Literal
 
-from core.request import ToolUse
+from core.request.messages import ToolUse
 
 CallSyntax = Literal["xml", "json", "bare_json"]
 """Qwen3.5's `<function=…>` or a JSON object, between the call's tags; or Llama 3's JSON object as the whole answer."""

@@ -22,6 +22,6 @@ def too_deep(value: Any) -> bool:
     """Templates and grammars walk JSON by recursion."""
     level = [value]
     for _ in range(MOST_DEPTH):
-        inner = (own.values() if isinstance(own, dict) else own for own in level if isinstance(own, dict | list))
+        inner = (item.values() if isinstance(item, dict) else item for item in level if isinstance(item, dict | list))
         level = [item for items in inner for item in items if isinstance(item, dict | list)]
     return bool(level)

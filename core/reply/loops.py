@@ -7,7 +7,7 @@ ten times as long as prose.
 
 import re
 
-from core.tally import Tally
+from core.reply.tally import Tally
 
 STALE_AFTER = 4  # sayings: a model may well draft, check and restate a passage
 PATIENCE = 400  # characters of stale prose
@@ -19,12 +19,15 @@ _DATA = re.compile(r"^(\s\s|\t|\s*\|)|[;{}()\[\]|]\s*$")
 
 class LoopWatch:
     def __init__(self) -> None:
-        self._said, self._pending = Tally[str](), ""
-        self._stale, self._fenced = 0.0, False
+        self._said = Tally[str]()
+        self._pending = ""
+        self._stale = 0.0
+        self._fenced = False
         self.circling = False
 
     def feed(self, text: str) -> None:
-        text, done = self._pending + text, 0
+        text = self._pending + text
+        done = 0
         while sentence := _SENTENCE.match(text, done):
             self._hear(sentence[0])
             done = sentence.end()

@@ -21,7 +21,8 @@ _MARK = re.compile(
     re.VERBOSE,
 )
 _LABEL = re.compile(r"""["'](?:label|name|text_content|text)["']\s*:\s*("(?:[^"\\]|\\.)*"|'[^']*')""")
-_REACH, _SMALLEST_BARE = 400, 10
+_REACH = 400
+_SMALLEST_BARE = 10
 
 _TIME = re.compile(
     r"""
@@ -131,7 +132,8 @@ def _marks(answer: str, scale: int) -> Iterator[tuple[bool, Mark]]:
         numbers = [float(n) for n in re.findall(_N, match["list"] or match["corners"] or match["bare"])]
         left, top, right, bottom = (numbers * 2)[:4]
         if match["keyed"]:
-            (left, right), (top, bottom) = sorted((left, right)), sorted((top, bottom))
+            (left, right) = sorted((left, right))
+            (top, bottom) = sorted((top, bottom))
         elif min(right - left, bottom - top) < _SMALLEST_BARE or min(numbers) < 0 or max(numbers) > scale:
             continue
         shares = (min(max(value / scale, 0), 1) for value in (left, top, right, bottom))

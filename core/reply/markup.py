@@ -28,11 +28,10 @@ def _drawn(mark: Mark, size: tuple[int, int], colour: int) -> str:
     where = f"({left}, {top})" if mark.is_point else f"({left}, {top}) to ({right}, {bottom})"
     place = f"left:{mark.left:.2%};top:{mark.top:.2%}"
     place += "" if mark.is_point else f";width:{mark.right - mark.left:.2%};height:{mark.bottom - mark.top:.2%}"
-    classes = [
-        "point" if mark.is_point else "box",
-        f"colour-{colour}",
-        *["high"] * (mark.top < 0.1),
-        *["far"] * (mark.left > 0.7),
-    ]
+    classes = ["point" if mark.is_point else "box", f"colour-{colour}"]
+    if mark.top < 0.1:
+        classes.append("high")
+    if mark.left > 0.7:
+        classes.append("far")
     label = f"<span>{literal(mark.label)}</span>" if mark.label else ""
     return f'<div class="{" ".join(classes)}" style="{place}" title="{where}">{label}</div>'

@@ -6,11 +6,11 @@ from bisect import bisect_left
 from collections.abc import Iterable, Iterator
 from typing import Literal
 
-from core.events import Answer, Reasoning, Said
 from core.reply.calls import CallParser
 from core.reply.loops import LoopWatch
 from core.reply.reasoning import ReasoningParser
 from core.reply.stops import StopStrings
+from core.request.events import Answer, Reasoning, Said
 
 Style = Literal["apart", "inline", "both", "verbatim"]
 """Where the thought goes: in events of its own, in the answer between tags, or both. Verbatim, all text is answer."""
@@ -22,14 +22,24 @@ def style_for(reasoning_format: str | None) -> Style:
 
 class ReplyReader:
     def __init__(
-        self, parser: ReasoningParser, stops: StopStrings, calls: CallParser | None = None, *,
-        style: Style = "apart", after_space: bool = True,
-    ) -> None:  # fmt: skip
+        self,
+        parser: ReasoningParser,
+        stops: StopStrings,
+        calls: CallParser | None = None,
+        *,
+        style: Style = "apart",
+        after_space: bool = True,
+    ) -> None:
         """Unless the prompt ends `after_space`, as "Assistant:" does not, the reply's first space is not its own."""
         self._characters = codecs.getincrementaldecoder("utf-8")(errors="replace")
-        self.parser, self.stops, self.calls, self.watch, self._style = parser, stops, calls, LoopWatch(), style
+        self.parser = parser
+        self.stops = stops
+        self.calls = calls
+        self.watch = LoopWatch()
+        self._style = style
         self._starts = array("q")  # where each token's text begins
-        self._length, self._separator = 0, b"" if after_space else b" "
+        self._length = 0
+        self._separator = b"" if after_space else b" "
         self._tag_open = False
         self.answering = False
         """Whether the latest token went into the answer."""
@@ -51,7 +61,8 @@ class ReplyReader:
         text = self._characters.decode(piece if self._starts else piece.removeprefix(self._separator))
         self._starts.append(self._length)
         self._length += len(text)
-        thought, parsed = self.thinking, self.parser.feed(text)
+        thought = self.thinking
+        parsed = self.parser.feed(text)
         gap = self.parser.in_gap and not piece.strip(b"\n")
         self.answering = self._style != "apart" or not (thought or self.thinking or gap)
         return _not_empty(self._sorted(text, parsed))

@@ -3,9 +3,9 @@
 import re
 from collections.abc import Callable
 
-from core.events import Answer, Reasoning
 from core.reply.format import COMMON_FORMAT, ReplyFormat
 from core.reply.holdback import partial_match
+from core.request.events import Answer, Reasoning
 
 _FUNCTION = "<function="
 
@@ -36,7 +36,9 @@ class ReasoningParser:
         self.thought_end: int | None = None
         """How many characters of the input belonged to the thought, once it has ended."""
         self._state: Callable[[], bool] = self._start
-        self._pending, self._seen, self._spoken = "", 0, begun
+        self._pending = ""
+        self._seen = 0
+        self._spoken = begun
         self._events: list[Reasoning | Answer] = []
 
     @property
@@ -61,7 +63,8 @@ class ReasoningParser:
     def _start(self) -> bool:
         text = self._pending.lstrip()
         if text.startswith(self.format.thought_start):
-            self.thinking, self._pending = True, text[len(self.format.thought_start) :]
+            self.thinking = True
+            self._pending = text[len(self.format.thought_start) :]
         elif self.format.thought_start.startswith(text):
             return False
         self._state = self._thought if self.thinking else self._plain
@@ -75,7 +78,9 @@ class ReasoningParser:
         closed = end[0] in self._closings
         rest = self._pending[end.end() if closed else end.start() :]
         self._reason(end.start())
-        self.thinking, self.thought_end, self._pending = False, self._seen - len(rest), rest
+        self.thinking = False
+        self.thought_end = self._seen - len(rest)
+        self._pending = rest
         self._state = self._gap if closed else self._call
         return True
 
@@ -125,7 +130,8 @@ class ReasoningParser:
             self._spoken = True
 
     def _answer(self, count: int) -> None:
-        text, self._pending = self._pending[:count], self._pending[count:]
+        text = self._pending[:count]
+        self._pending = self._pending[count:]
         if text:
             self._events.append(Answer(text))
 

@@ -8,7 +8,9 @@ from core.reply.holdback import partial_match
 class StopStrings:
     def __init__(self, stops: Sequence[str] = (), *, keep: bool = False) -> None:
         """With `keep`, the stop stays in the text."""
-        self._stops, self._keep, self._pending = stops, keep, ""
+        self._stops = stops
+        self._keep = keep
+        self._pending = ""
         self.found: str | None = None
         self.paused = False
 
@@ -16,17 +18,20 @@ class StopStrings:
         """The text that is now safe to show. Of several stop strings, the one that is complete first counts."""
         if self.found:
             return ""
-        text, stops = self._pending + text, () if self.paused else self._stops
+        text = self._pending + text
+        stops = () if self.paused else self._stops
         if matches := [(at + len(stop), at) for stop in stops if (at := text.find(stop)) >= 0]:
             end, start = min(matches)
-            self.found, self._pending = text[start:end], ""
+            self.found = text[start:end]
+            self._pending = ""
             return text[: end if self._keep else start]
         safe = min((partial_match(text, stop) for stop in stops), default=len(text))
         self._pending = text[safe:]
         return text[:safe]
 
     def finish(self) -> str:
-        text, self._pending = self._pending, ""
+        text = self._pending
+        self._pending = ""
         return text
 
 

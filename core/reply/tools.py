@@ -9,8 +9,8 @@ from dataclasses import dataclass
 from typing import Any
 from urllib.parse import unquote
 
-from core.errors import SettingError
 from core.reply.json_values import read_json
+from core.request.errors import SettingError
 
 MOST_TOOLS = 512
 _TYPES = {"null": type(None), "boolean": bool, "integer": int, "number": float, "array": list, "object": dict}
@@ -36,7 +36,8 @@ class Function:
 
     def branches(self, key: str) -> list[Mapping[str, Any]]:
         """A parameter's schema, and those that it refers to or chooses among."""
-        found, seen = [_mapping(self.properties.get(key))], set()
+        found = [_mapping(self.properties.get(key))]
+        seen = set()
         for schema in found:
             for keyword in ("anyOf", "oneOf", "allOf"):
                 found += map(_mapping, _listed(schema.get(keyword)))
@@ -71,7 +72,8 @@ def functions_of(tools: Sequence[Mapping[str, Any]]) -> dict[str, Function]:
     functions = {}
     for number, tool in enumerate(tools):
         declared = _mapping(tool.get("function", tool))
-        name, parameters = declared.get("name"), declared.get("parameters") or {}
+        name = declared.get("name")
+        parameters = declared.get("parameters") or {}
         if not isinstance(name, str) or not re.fullmatch(r"[^\s<>]+", name) or name in functions:
             raise SettingError(f"tools.{number}.function.name", "give each tool its own name, without spaces, < or >.")
         if not isinstance(parameters, Mapping):

@@ -6,8 +6,9 @@ from typing import Any
 
 from pydantic import ValidationError
 
-from core.errors import SettingError
-from core.request import Request, Sampling
+from core.request.errors import SettingError
+from core.request.groups import Sampling
+from core.request.request import Request
 
 NEUTRAL = Sampling(
     temperature=1,
@@ -78,8 +79,12 @@ def hints(settings: Mapping[str, Any]) -> Sampling:
 
 def for_each_reply(request: Request, shared: Sampling) -> tuple[Sampling, ...]:
     """Each sequence's settings. One seed for all is counted up, or they would all be the same."""
-    own = request.choices.per_sequence or [Sampling()] * request.choices.count
-    if len(own) != request.choices.count:
+    per_reply = request.choices.per_sequence or [Sampling()] * request.choices.count
+    if len(per_reply) != request.choices.count:
         raise SettingError("per_sequence", f"give one for each of the {request.choices.count} replies.")
-    seeds = [None if shared.seed in (None, -1) else (shared.seed or 0) % 2**64 + number for number in range(len(own))]
-    return tuple(settings.over(Sampling(seed=seed).over(shared)) for settings, seed in zip(own, seeds, strict=True))
+    seeds = [
+        None if shared.seed in (None, -1) else (shared.seed or 0) % 2**64 + number for number in range(len(per_reply))
+    ]
+    return tuple(
+        settings.over(Sampling(seed=seed).over(shared)) for settings, seed in zip(per_reply, seeds, strict=True)
+    )

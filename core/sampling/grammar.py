@@ -4,16 +4,17 @@ import json
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from core.errors import SettingError
 from core.reply.format import ReplyFormat
 from core.reply.tools import Function, allowed
-from core.request import Structure
+from core.request.errors import SettingError
+from core.request.groups import Structure
 from core.sampling.gbnf import as_lark
 
 Part = dict[str, Any]  # one grammar of several; the others refer to it as @name
 _JSON_STYLE = {"whitespace_pattern": r"\x20|\x0A[\x20\x09]{0,24}", "coerce_one_of": True, "lenient": True}
 _VALUE_END = json.dumps("\n</parameter>\n")
-_COMBINED, _TEXT_BOUNDS = {"allOf", "anyOf", "oneOf", "$ref"}, {"pattern", "format", "minLength", "maxLength"}
+_COMBINED = {"allOf", "anyOf", "oneOf", "$ref"}
+_TEXT_BOUNDS = {"pattern", "format", "minLength", "maxLength"}
 _OPEN_OBJECT = {"additionalProperties", "patternProperties", "minProperties", *_COMBINED}
 
 
@@ -41,7 +42,8 @@ def with_calls(
     if choice == "auto":
         start = "@answer | calls" if answer else "text_or_calls"
     else:
-        start, answer = "calls" if choice == "required" else "call", None
+        start = "calls" if choice == "required" else "call"
+        answer = None
     usable = [f for f in functions.values() if choice in ("auto", "required", f.name)]
     parts = [answer] if answer else []
     bodies = " | ".join(body for function in usable for body in _bodies(function, parts, reply_format))
@@ -74,17 +76,19 @@ def _bodies(function: Function, parts: list[Part], reply_format: ReplyFormat) ->
     """A call in JSON, and in XML if the model writes that. The schemas that they refer to are added to `parts`."""
 
     def reference(schema: Any) -> str:
-        own = _standalone(schema if isinstance(schema, Mapping) else {}, function)
-        parts.append(_json_part(name := f"part{len(parts)}", own))
+        standalone = _standalone(schema if isinstance(schema, Mapping) else {}, function)
+        parts.append(_json_part(name := f"part{len(parts)}", standalone))
         return f"@{name}"
 
     opening = f'{{"name": {json.dumps(function.name, ensure_ascii=False)}, "{reply_format.arguments_key}": '
     yield f'{_quoted(opening)} {reference({"properties": {}, **function.parameters, "type": "object"})} "}}"'
     if reply_format.call_syntax != "xml" or not _fits_xml(function):
         return
-    required, lines = function.parameters.get("required"), []
+    required = function.parameters.get("required")
+    lines = []
     for key, schema in function.properties.items():
-        value, types = _text_value(function, key), function.types(key)
+        value = _text_value(function, key)
+        types = function.types(key)
         if types and "string" not in types:
             python = "".join(f' | "{word}"' for word in ("True", "False") if schema == {"type": "boolean"})
             value = f"({reference(schema)}{python}) {_VALUE_END}"
@@ -106,17 +110,19 @@ def _standalone(schema: Mapping[str, Any], function: Function) -> dict[str, Any]
     def rebased(node: Any) -> Any:
         if not isinstance(node, Mapping):
             return [rebased(item) for item in node] if isinstance(node, list) else node
-        own = {key: rebased(inner) for key, inner in node.items()}
-        if isinstance(reference := own.get("$ref"), str) and reference.startswith("#"):
+        copied = {key: rebased(inner) for key, inner in node.items()}
+        if isinstance(reference := copied.get("$ref"), str) and reference.startswith("#"):
             references.extend({reference}.difference(references))
-            own["$ref"] = f"#/$defs/{references.index(reference)}"
-        return own
+            copied["$ref"] = f"#/$defs/{references.index(reference)}"
+        return copied
 
     def alone(node: Mapping[str, Any]) -> dict[str, Any]:
         return rebased({key: inner for key, inner in node.items() if key not in ("$defs", "definitions", "$id")})
 
     top = alone(schema)
-    return top | {"$defs": {str(at): alone(function.target(own)) for at, own in enumerate(references)}}  # which grows
+    return top | {
+        "$defs": {str(at): alone(function.target(reference)) for at, reference in enumerate(references)}
+    }  # which grows
 
 
 def _text_value(function: Function, key: str) -> str:
@@ -140,10 +146,12 @@ def _closed(schema: Any) -> Any:
     """An object that lists its properties gets no others unless it says so: that is what people mean by one."""
     if not isinstance(schema, Mapping):
         return schema
-    closed, listed, required = dict(schema), schema.get("properties"), schema.get("required", [])
+    closed = dict(schema)
+    listed = schema.get("properties")
+    required = schema.get("required", [])
     for key in ("properties", "$defs", "definitions"):
         if isinstance(inner := schema.get(key), Mapping):
-            closed[key] = {name: _closed(own) for name, own in inner.items()}
+            closed[key] = {name: _closed(member) for name, member in inner.items()}
     if "items" in schema:
         closed["items"] = _closed(schema["items"])
     if listed is None and isinstance(schema.get("anyOf"), list):

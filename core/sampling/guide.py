@@ -9,10 +9,10 @@ from typing import Any, TypeVar
 import numpy as np
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer, TokenizerWrapper
 
-from core.errors import RequestError, SettingError
 from core.reply.format import ReplyFormat
 from core.reply.tools import Function
-from core.request import Structure
+from core.request.errors import RequestError, SettingError
+from core.request.groups import Structure
 from core.sampling.grammar import Part, answer_part, with_calls
 
 T = TypeVar("T")
@@ -24,7 +24,9 @@ class Guide:
     """One sequence's place in its grammar."""
 
     def __init__(self, matcher: LLMatcher, own_end: int, spare: float) -> None:
-        self._matcher, self._own_end, self._spare = matcher, own_end, spare
+        self._matcher = matcher
+        self._own_end = own_end
+        self._spare = spare
 
     def __deepcopy__(self, _: Any) -> "Guide":
         return Guide(self._matcher.deep_copy(), self._own_end, self._spare)
@@ -52,7 +54,8 @@ class Guide:
         self._checked(lambda: self._matcher.consume_token(token))
 
     def _checked(self, work: Callable[[], T]) -> T:
-        start, result = time.thread_time(), work()
+        start = time.thread_time()
+        result = work()
         self._spare -= time.thread_time() - start
         if self._matcher.is_error() or self._spare < 0:
             reason = _reason(self._matcher) or "it takes too long for each token"
@@ -66,7 +69,8 @@ class _Vocabulary:
     bos_token_id = None
 
     def __init__(self, tokenizer: Any, end: int) -> None:
-        self._tokenizer, self.eos_token_id = tokenizer, end
+        self._tokenizer = tokenizer
+        self.eos_token_id = end
         pieces = [tokenizer.piece(token) for token in range(tokenizer.size)]
         self.tokens = [piece or f"<[{token}]>".encode() for token, piece in enumerate(pieces)]
         self.special_token_ids = [token for token, piece in enumerate(pieces) if not piece]
@@ -83,7 +87,8 @@ class Guides:
     """Makes guides for one model. Its vocabulary is indexed on first use, which takes a second or two."""
 
     def __init__(self, tokenizer: Any, end_ids: Collection[int], reply_format: ReplyFormat) -> None:
-        self._tokenizer, self._end = tokenizer, min(end_ids, default=0)
+        self._tokenizer = tokenizer
+        self._end = min(end_ids, default=0)
         self._format = reply_format
         self._indexed: LLTokenizer | None = None
         self._lock = threading.Lock()

@@ -5,11 +5,11 @@ from functools import lru_cache
 
 import numpy as np
 
-from core.errors import MullError
-from core.request import Sampling
+from core.reply.tally import Tally
+from core.request.errors import MullError
+from core.request.groups import Sampling
 from core.sampling.bans import BadWords, ngram_endings
 from core.sampling.truncation import candidates
-from core.tally import Tally
 
 GREEDY_BELOW = 1e-7
 LOWEST_TOP_P = 1e-6
@@ -22,16 +22,19 @@ class Sampler:
         """A setting that is None is off."""
         self.settings = settings
         bias = settings.logit_bias or {}
-        self._biased, self._bias = np.fromiter(bias, np.int64), np.fromiter(bias.values(), np.float32)
+        self._biased = np.fromiter(bias, np.int64)
+        self._bias = np.fromiter(bias.values(), np.float32)
         self._random = np.random.default_rng(None if settings.seed in (None, -1) else (settings.seed or 0) % 2**64)
-        self._history, self._start = np.array(prompt, np.int32), len(prompt)  # the prompt, then the reply
+        self._history = np.array(prompt, np.int32)  # the prompt, then the reply
+        self._start = len(prompt)
         self._counts = Tally[int]()
         self._bad_words = _shared_bad_words(settings.bad_words_list or ())
         self._top_p = self._first_top_p = 1.0 if settings.top_p is None else settings.top_p
 
     def adjust(self, scores: np.ndarray, banned: Collection[int] = ()) -> None:
         """Apply bias, penalties and bans in place."""
-        settings, history = self.settings, self._history
+        settings = self.settings
+        history = self._history
         scores[self._biased] += self._bias
         self._penalise(scores)
         scores[[*banned, *self._bad_words.endings(history)]] = BANNED
@@ -39,7 +42,8 @@ class Sampler:
             scores[ngram_endings(history, settings.no_repeat_ngram_size)] = BANNED
 
     def draw(self, scores: np.ndarray) -> int:
-        best, settings = best_of(scores), self.settings
+        best = best_of(scores)
+        settings = self.settings
         temperature = 1.0 if settings.temperature is None else settings.temperature
         if temperature < GREEDY_BELOW:
             return best
@@ -58,18 +62,20 @@ class Sampler:
             self._top_p = max(self._top_p * settings.top_p_decay, settings.top_p_min or LOWEST_TOP_P)
 
     def _penalise(self, scores: np.ndarray) -> None:
-        settings, penalty, recent = self.settings, self.settings.repetition_penalty, self._history
+        settings = self.settings
+        penalty = self.settings.repetition_penalty
+        recent = self._history
         if penalty is None:
-            window, reply = settings.repeat_last_n or 0, self._history[self._start :]
-            penalty, recent = (
-                settings.repeat_penalty or 1,
-                reply if window < 0 else reply[max(len(reply) - window, 0) :],
-            )
+            window = settings.repeat_last_n or 0
+            reply = self._history[self._start :]
+            penalty = settings.repeat_penalty or 1
+            recent = reply if window < 0 else reply[max(len(reply) - window, 0) :]
         if penalty != 1:  # an id that stands twice is given the same value twice
-            own = scores[recent]
-            scores[recent] = own * np.where(own > 0, 1 / penalty, penalty)
+            recent_scores = scores[recent]
+            scores[recent] = recent_scores * np.where(recent_scores > 0, 1 / penalty, penalty)
         if settings.presence_penalty or settings.frequency_penalty:
-            used, counts = np.fromiter(self._counts, np.int64), np.fromiter(self._counts.values(), np.float32)
+            used = np.fromiter(self._counts, np.int64)
+            counts = np.fromiter(self._counts.values(), np.float32)
             scores[used] -= (settings.presence_penalty or 0) + (settings.frequency_penalty or 0) * counts
 
 

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from core.events import Token
+from core.request.events import Token
 from core.sampling.sampler import best_of
 from core.sampling.truncation import likeliest
 

@@ -2,7 +2,8 @@
 
 import numpy as np
 
-_BLOCK, _LOWEST = 256, float(np.finfo(np.float32).min)
+_BLOCK = 256
+_LOWEST = float(np.finfo(np.float32).min)
 
 
 def likeliest(scores: np.ndarray, count: int, least: float = _LOWEST) -> np.ndarray:

@@ -43,5 +43,6 @@ OFFERS = [_offer(size, form) for size in _SIZES for form in _FORMS]
 def fits(device: str) -> dict[str, Fit]:
     """Where each offer would run, by its source. `device` is the setting."""
     card = None if device == "cpu" else gpu()
-    on_card, in_memory = room(card) if card else 0, room(CPU) if device in ("auto", "cpu") else 0
+    on_card = room(card) if card else 0
+    in_memory = room(CPU) if device in ("auto", "cpu") else 0
     return {o.source: "GPU" if o.on_gpu <= on_card else "CPU" if o.on_cpu <= in_memory else "no" for o in OFFERS}

@@ -9,17 +9,18 @@ from pathlib import Path
 
 import huggingface_hub as hub
 
-from core.errors import LoadError, RequestError
-from core.paths import DEMO
-from core.preferences import changing_preferences, read_preferences
-from core.progress import silent
+from core.request.errors import LoadError, RequestError
+from core.request.progress import silent
+from core.system.paths import DEMO
+from core.system.preferences import changing_preferences, read_preferences
 from core.weights.folder import Folder
 from core.weights.gguf_file import BLOB_PREFIX, SPLIT_SUFFIX, role_of
 from core.weights.hub import QUANTISATION, Repository
 from core.weights.mmproj import ggufs_in
 from core.weights.names import without_link
 
-DEPTH, MOST_FOLDERS = 4, 5000
+DEPTH = 4
+MOST_FOLDERS = 5000
 
 
 @dataclass(frozen=True)
@@ -31,9 +32,9 @@ class Found:
 
 
 def on_disk() -> list[Found]:
-    own = (found for folder in read_preferences().folders for found in in_folder(Path(folder)))
+    in_folders = (found for folder in read_preferences().folders for found in in_folder(Path(folder)))
     found: dict[str, Found] = {}
-    for model in (*_in_hub_cache(), *own):
+    for model in (*_in_hub_cache(), *in_folders):
         found.setdefault(model.source, model)
     demo = Found("demo", "demo", "Comes with Mull: a toy", sum(file.stat().st_size for file in DEMO.iterdir()))
     return [*sorted(found.values(), key=lambda model: model.name.lower()), demo]
@@ -91,7 +92,7 @@ def _folders(root: Path) -> Iterator[Path]:
     """Those that hold something with a model's suffix."""
     for count, (name, below, files) in enumerate(os.walk(root, followlinks=True)):
         deepest = len(Path(name).relative_to(root).parts) >= DEPTH or count > MOST_FOLDERS
-        below[:] = [] if deepest else sorted(own for own in below if not own.startswith("."))
+        below[:] = [] if deepest else sorted(child for child in below if not child.startswith("."))
         if any(file.lower().endswith((".gguf", ".safetensors")) or file.startswith(BLOB_PREFIX) for file in files):
             yield Path(name)
 
@@ -121,7 +122,8 @@ def _in_hub_cache() -> Iterator[Found]:
 
 def _in_snapshot(repository: Repository) -> Iterator[Found]:
     """Under their names on the hub, where those lead to the same files."""
-    name, place = repository.name, f"The hub's cache: {repository.name}"
+    name = repository.name
+    place = f"The hub's cache: {repository.name}"
     for found in in_folder(repository.snapshot):
         path = Path(found.source)
         if path == repository.snapshot:

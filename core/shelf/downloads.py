@@ -4,9 +4,9 @@ import threading
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
-from core.errors import MullError, RequestError
-from core.progress import Progress, Report
-from core.settings import ModelSettings
+from core.request.errors import MullError, RequestError
+from core.request.progress import Progress, Report
+from core.system.settings import ModelSettings
 from core.weights.names import HUB_NAME
 
 

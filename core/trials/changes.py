@@ -123,7 +123,8 @@ def _paired_variants(record: Record, earlier: Earlier) -> dict[int, int]:
     now = {number: _marks(record, number) for number in range(len(record.plan.variants))}
     before = {number: _marks(earlier.record, number) for number, _ in earlier.journal.entries}
     pairs = _paired(now, before, lambda marks: marks[0], lambda marks: marks[1], lambda marks: marks[2])
-    unpaired, left = now.keys() - pairs.keys(), before.keys() - set(pairs.values())
+    unpaired = now.keys() - pairs.keys()
+    left = before.keys() - set(pairs.values())
     if len(unpaired) == len(left) == 1:
         pairs[unpaired.pop()] = left.pop()
     return pairs

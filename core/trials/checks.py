@@ -14,7 +14,8 @@ from core.reply.marks import Mark, find_marks
 from core.trials.wording import percent
 
 Check = Literal["exact", "contains", "pattern", "number", "json", "box"]
-USUAL_OVERLAP, PATTERN_SECONDS = 0.5, 1
+USUAL_OVERLAP = 0.5
+PATTERN_SECONDS = 1
 _NUMBER = regex.compile(
     r"""
     (?<![\w.]) (?P<sign> [-−] )?
@@ -95,7 +96,8 @@ def number_of(text: str, *, comma_locale: bool = False) -> float:
     bare = re.sub(r"[\s'’$€£¥%]", "", unicodedata.normalize("NFKC", text)).replace("−", "-")
     bare = re.sub(r"^\((.+)\)$", r"-\1", bare)
     if re.fullmatch(rf"[-+]?[1-9]\d{{0,2}}[,{'.' * comma_locale}]\d{{3}}", bare):
-        whole, decimal = re.sub("[,.]", "", bare), bare.replace(",", ".")
+        whole = re.sub("[,.]", "", bare)
+        decimal = bare.replace(",", ".")
         raise ValueError(f"{text} may mean {whole} or {decimal}: write {whole} or {decimal}0")
     for group, point in (",.", ".,"):
         if re.fullmatch(
@@ -120,7 +122,8 @@ def _numbers_in(answer: str) -> list[float]:
 
 def _number(expected: str, tolerance: str, answer: str) -> str | None:
     """The answer's last number counts, since working comes before a result."""
-    wanted, margin = number_of(expected), abs(number_of(tolerance.lstrip("±") or "0"))
+    wanted = number_of(expected)
+    margin = abs(number_of(tolerance.lstrip("±") or "0"))
     margin *= abs(wanted) / 100 if tolerance.endswith("%") else 1
     found = _numbers_in(answer)
     words = _WORDS.split()

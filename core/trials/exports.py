@@ -10,7 +10,7 @@ from itertools import chain
 from pathlib import Path, PurePosixPath
 from typing import Any
 
-from core.errors import RequestError
+from core.request.errors import RequestError
 from core.trials.inputs import Task, files_in, printable
 from core.trials.journal import line_of
 from core.trials.records import Draft
@@ -63,7 +63,9 @@ def _cell(value: Any) -> Any:
 
 def write_coco(run: Run, target: Path) -> None:
     """Boxes on the upright pictures. Points, which COCO's boxes cannot hold, are left out."""
-    images, annotations, categories = list[Any](), list[Any](), dict[str, int]()
+    images = list[Any]()
+    annotations = list[Any]()
+    categories = dict[str, int]()
     for row in run.journal.rows(slot for slot in run.slots if slot[0] == 0):
         if row.size:
             images.append({"id": len(images) + 1, "file_name": row.file, "width": row.size[0], "height": row.size[1]})

@@ -11,10 +11,12 @@ from functools import cached_property
 from pathlib import Path, PurePosixPath
 from urllib.parse import unquote
 
-from core.attachment import Attachment
-from core.errors import MediaError, RequestError
-from core.media.documents import question
-from core.request import Message
+from core.chats.parts import Text
+from core.chats.records import SavedReply
+from core.conversation.exchange import Exchange
+from core.request.attachment import Attachment
+from core.request.errors import MediaError, RequestError
+from core.request.messages import Message
 from core.trials.records import Case, Plan
 
 MOST_FILES = 200_000
@@ -37,7 +39,8 @@ def printable(path: str) -> str:
 
 def files_in(folder: Path) -> list[str]:
     """Relative paths, in the order that a file manager shows. Hidden files and systems' litter are left out."""
-    found, seen = list[str](), set()
+    found = list[str]()
+    seen = set()
     for place, below, names in os.walk(folder, followlinks=True):
         again = (real := os.path.realpath(place)) in seen
         below[:] = [] if again else sorted(name for name in below if not _LITTER.fullmatch(name))
@@ -65,7 +68,8 @@ def _folded(path: str) -> tuple[str, ...]:
 class Inputs:
     def __init__(self, folder: Path, *, confined: bool = False) -> None:
         """If `confined`, no name leads out of the folder."""
-        self.folder, self._confined = folder, confined
+        self.folder = folder
+        self._confined = confined
 
     def tasks(self, plan: Plan) -> list[Task]:
         if plan.kind == "batch":
@@ -76,7 +80,8 @@ class Inputs:
             }
             paths = _without_captions([path for path in files_in(self.folder) if path not in outputs])
             return [Task(_id(printable(path)), printable(path), plan.cases[0], path) for path in paths]
-        repeats, tasks = Counter[str](), []
+        repeats = Counter[str]()
+        tasks = []
         for case in plan.cases:
             repeats[name := f"{case.file}\n{case.question}"] += 1
             tasks.append(Task(_id(f"{name}\n{repeats[name]}"), case.file, case))
@@ -88,12 +93,16 @@ class Inputs:
         tasks = {id_: present.get(id_) or Task(id_, file, plan.cases[0], file) for id_, file in files.items()}
         return sorted((present | tasks if with_new else tasks).values(), key=lambda task: _natural(task.path or ""))
 
-    def messages(self, task: Task, text: str) -> list[Message]:
-        """Write out a task's conversation, with `text` as its last question."""
+    def history(self, task: Task) -> list[Message]:
+        """Returns the messages of a task's earlier turns. The model is shown them all, or the case fails."""
         messages = []
         for turn in task.case.earlier_turns:
-            messages += [question(turn.question, self.named(turn.file)), Message("assistant", turn.answer, "")]
-        return [*messages, question(text, self._with_question(task))]
+            reply = SavedReply(parts=(Text(text=turn.answer),))
+            messages += Exchange(turn.question, self.named(turn.file), reply).messages()
+        return messages
+
+    def question(self, task: Task, text: str) -> Exchange:
+        return Exchange(text, self._with_question(task))
 
     def attachments(self, task: Task) -> list[Attachment]:
         """Find the files of all its turns, in their order."""

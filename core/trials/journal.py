@@ -10,8 +10,8 @@ from typing import NamedTuple
 
 from pydantic import ValidationError
 
-from core.errors import RequestError
-from core.paths import replacing
+from core.request.errors import RequestError
+from core.system.paths import replacing
 from core.trials.records import Row
 
 Slot = tuple[int, str]  # the variant, and the case
@@ -35,13 +35,15 @@ def line_of(row: Row) -> bytes:
 
 class Journal:
     def __init__(self, path: Path) -> None:
-        self.path, self._lock = path, threading.RLock()
+        self.path = path
+        self._lock = threading.RLock()
         self.entries: dict[Slot, Entry] = {}
         """A later row takes the place of an earlier."""
         self._read()
 
     def _read(self) -> None:
-        entries, self._end = {}, 0
+        entries = {}
+        self._end = 0
         with ExitStack() as stack:
             for number, line in enumerate(stack.enter_context(self.path.open("rb")) if self.path.exists() else (), 1):
                 if text := line.strip().removeprefix(b"\xef\xbb\xbf"):
@@ -61,7 +63,8 @@ class Journal:
         with self._lock, self.path.open("a+b") as file:
             file.truncate(self._end)
             file.seek(max(self._end - 1, 0))
-            end, added = self._end, {}
+            end = self._end
+            added = {}
             if file.read(1) not in (b"", b"\n"):
                 end += file.write(b"\n")
             for row in rows:

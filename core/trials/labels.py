@@ -9,7 +9,8 @@ from core.trials.variant import NAMES, Variant
 
 LETTERS = "ABCD"
 PROSE = ("prompt", "system")
-LONGEST_VALUE, LEAD = 40, 12  # characters, and how many of them come before the place where two values part
+LONGEST_VALUE = 40  # characters
+LEAD = 12  # so many of them come before the place where two values part
 
 
 def labels(variants: Sequence[Variant]) -> list[str]:

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from pathlib import Path
 
-from core.errors import RequestError
+from core.request.errors import RequestError
 from core.trials.inputs import printable
 from core.trials.labels import labels
 from core.trials.records import Case, Kind, Plan, Record

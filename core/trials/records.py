@@ -5,7 +5,7 @@ from typing import Any, Literal, Self
 
 from pydantic import BaseModel, Field, ValidationError, model_validator
 
-from core.errors import RequestError
+from core.request.errors import RequestError
 from core.trials.checks import Check, judge
 from core.trials.variant import MOST_VARIANTS, Variant
 from core.trials.wording import without_folders

@@ -12,14 +12,14 @@ from typing import Any
 import jinja2
 from markupsafe import Markup
 
-from core.errors import MediaError
-from core.events import Answer, Reasoning
 from core.media.documents import contents_of
 from core.media.thumbnails import data_url, thumbnail
-from core.paths import ASSETS
 from core.prompt.segments import Preview
 from core.reply.marks import Mark
 from core.reply.markup import marked_picture
+from core.request.errors import MediaError
+from core.request.events import Answer, Reasoning
+from core.system.paths import ASSETS
 from core.trials.changes import NO_TWIN, Change, Earlier, Since, changes
 from core.trials.differences import marked_rows
 from core.trials.inputs import Task
@@ -28,7 +28,9 @@ from core.trials.run import Run
 from core.trials.scores import Score, scores
 from core.trials.wording import counted, percent
 
-PAGE_ROWS, SMALL, LARGE = 50, 96, 640
+PAGE_ROWS = 50
+SMALL = 96
+LARGE = 640
 Address = Callable[[int, int], str]
 """Of a task's picture: from the task's number, and the longest side."""
 _templates = jinja2.Environment(

@@ -5,12 +5,12 @@ import math
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from core.attachment import Attachment
 from core.engine.base import Engine
 from core.engine.stream import Reply
-from core.events import Token
 from core.media.documents import contents_of
 from core.reply.marks import find_marks
+from core.request.attachment import Attachment
+from core.request.events import Token
 from core.trials.checks import json_in, judge
 from core.trials.records import Box, Case, Piece
 
@@ -20,15 +20,17 @@ RUNNERS_UP = 5
 def about_files(attachments: Sequence[Attachment]) -> dict[str, Any]:
     """Boxes refer to the last picture."""
     contents = [contents_of(attachment) for attachment in attachments]
-    sizes = [own.size for own in contents if own.kind == "picture"]
-    return {"size": sizes[-1] if sizes else None, "notes": [note for own in contents for note in own.notes]}
+    sizes = [content.size for content in contents if content.kind == "picture"]
+    return {"size": sizes[-1] if sizes else None, "notes": [note for content in contents for note in content.notes]}
 
 
 def about_reply(reply: Reply, case: Case, files: dict[str, Any], engine: Engine, *, bound: bool) -> dict[str, Any]:
     """`bound` if a schema was."""
-    finished, size = reply.finished, files["size"]
-    timings, usage = finished.timings, finished.usage
-    cut = ["The reply reached the token limit, and was cut off."] * (finished.reason == "length")
+    finished = reply.finished
+    size = files["size"]
+    timings = finished.timings
+    usage = finished.usage
+    cut = ["The reply reached the token limit, and was cut off."] if finished.reason == "length" else []
     why = judge(case.check, case.expected, case.tolerance, reply.answer) if case.check else None
     marks = find_marks(reply.answer, engine.info.reply_format.box_scale) if size else []
     return {
@@ -61,15 +63,16 @@ def _pieces(tokens: Sequence[Token], engine: Engine) -> Iterator[Piece]:
     def spelling(token: Token, number: int) -> bytes:
         return token.spelt[number] if token.spelt else engine.tokenizer.spelling(number)
 
-    characters, run = codecs.getincrementaldecoder("utf-8")("replace"), []
+    characters = codecs.getincrementaldecoder("utf-8")("replace")
+    run = []
     for token in tokens:
         run.append(token)
         if text := characters.decode(spelling(token, token.id), final=token is tokens[-1]):
-            doubtful = min(run, key=lambda own: own.logprob or 0)
+            doubtful = min(run, key=lambda member: member.logprob or 0)
             others = [(spelling(doubtful, other), logprob) for other, logprob in doubtful.top if other != doubtful.id]
             yield Piece(
                 text=text,
-                probability=math.exp(sum(own.logprob or 0 for own in run)),
-                runners_up=[(own.decode(errors="backslashreplace"), math.exp(logprob)) for own, logprob in others],
+                probability=math.exp(sum(member.logprob or 0 for member in run)),
+                runners_up=[(spelt.decode(errors="backslashreplace"), math.exp(logprob)) for spelt, logprob in others],
             )
             run = []

@@ -6,23 +6,25 @@ import time
 from collections import deque
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from filelock import FileLock, Timeout
 
 import core
-from core.attachment import Attachment
+from core.conversation.turn import start_turn
 from core.engine.base import Engine
+from core.engine.choice import settings_for
 from core.engine.host import Host
 from core.engine.stream import Stream
-from core.errors import LoadError, MediaError, MullError, RequestError, SettingError, UnavailableError
-from core.logs import log
-from core.paths import home, replacing
-from core.progress import Progress
 from core.prompt.segments import Preview
-from core.request import Returns
+from core.request.attachment import Attachment
+from core.request.errors import LoadError, MediaError, MullError, RequestError, SettingError, UnavailableError
+from core.request.groups import Returns
+from core.request.progress import Progress
+from core.system.logs import log
+from core.system.paths import home, replacing
 from core.trials.inputs import Inputs, Task, digests
 from core.trials.journal import Journal, Slot
 from core.trials.records import Plan, Record, Row, Used
@@ -46,10 +48,12 @@ def record_path(rows: Path) -> Path:
 
 def previewed(plan: Plan, host: Host, *, confined: bool = False) -> Preview:
     """Of the first case under the first variant, made by the steps that a run takes."""
-    engine, inputs = host.engine, Inputs(Path(plan.folder), confined=confined)
+    engine = host.engine
+    inputs = Inputs(Path(plan.folder), confined=confined)
     variant = plan.to_run[0].complete(engine.info, host.status.source, media=plan.has_files)
     task = inputs.tasks(plan)[0]
-    return engine.preview(variant.request(inputs.messages(task, variant.asking(task.case.question)), engine.info))
+    question = inputs.question(task, variant.asking(task.case.question))
+    return engine.preview(variant.options().request(engine.info, inputs.history(task), question))
 
 
 class Run:
@@ -58,18 +62,23 @@ class Run:
 
         `cap` is the most tokens that the server writes in a reply.
         """
-        self.plan, self.inputs = plan, Inputs(Path(plan.folder), confined=confined)
-        self._confined, self._cap = confined, cap
+        self.plan = plan
+        self.inputs = Inputs(Path(plan.folder), confined=confined)
+        self._confined = confined
+        self._cap = cap
         with _explained(rows):
-            self.journal, self.tasks = Journal(rows), self.inputs.tasks(plan)
+            self.journal = Journal(rows)
+            self.tasks = self.inputs.tasks(plan)
         self.record = Record(mull=core.VERSION, started=time.time(), plan=plan, total=len(self.slots))
         self.donor: Journal | None = None
         """Another run's rows. Those that this run would only write again are copied from there."""
         self.pending: dict[Slot, Pending] = {}
         self.kept = self.set_aside = 0  # rows of an earlier attempt that still held, and that did not
-        self.running, self._stop = False, threading.Event()
+        self.running = False
+        self._stop = threading.Event()
         self._stage: Progress | None = None
-        self._recent, self._latest = deque[float](maxlen=50), 0.0  # seconds for each row, and when the last came
+        self._recent = deque[float](maxlen=50)  # seconds for each row
+        self._latest = 0.0  # when the last row came
 
     @classmethod
     def read(cls, rows: Path, *, confined: bool = False) -> "Run":
@@ -114,7 +123,9 @@ class Run:
 
     @property
     def progress(self) -> Progress:
-        done, total, recent = self.record.done, self.record.total, list(self._recent)
+        done = self.record.done
+        total = self.record.total
+        recent = list(self._recent)
         left = (total - done) * sum(recent) / len(recent) if len(recent) > 2 and self.running and done < total else None
         return self._stage or Progress(
             f"{done:,} of {total:,}" + (f" · about {_duration(left)} left" if left else ""), done / max(total, 1)
@@ -192,7 +203,7 @@ class Run:
             self.record.used[number] = Used(
                 name=engine.info.name,
                 files=list(engine.info.files),
-                loading=host.settings_for(host.status.source).model_dump(mode="json", include=LOADING),
+                loading=settings_for(host.status.source, host.settings).model_dump(mode="json", include=LOADING),
                 template_sha256=_hashed(engine.info.template),
                 settings=variant,
             )
@@ -237,28 +248,34 @@ class Run:
     def _row(self, number: int, task: Task, model: str, key: str) -> Row:
         case = task.case
         return Row(
-            file=task.file, question=self.plan.variants[number].asking(case.question), expected=case.expected or None,
-            check=case.check, passed=False if case.check else None, model=model, variant=number, case=task.id, key=key,
-        )  # fmt: skip
+            file=task.file,
+            question=self.plan.variants[number].asking(case.question),
+            expected=case.expected or None,
+            check=case.check,
+            passed=False if case.check else None,
+            model=model,
+            variant=number,
+            case=task.id,
+            key=key,
+        )
 
     def _begin(self, engine: Engine, task: Task, row: Row, variant: Variant, owner: str) -> None:
         try:
             attachments = self.inputs.attachments(task)
             row.sha256 = digests(attachments)
-            if (
-                (old := self.journal.entries.get((row.variant, row.case)))
-                and old.sha256 == row.sha256
-                and not old.failed
-            ):
-                self.kept, self.record.done = self.kept + 1, self.record.done + 1
+            old = self.journal.entries.get((row.variant, row.case))
+            if old and old.sha256 == row.sha256 and not old.failed:
+                self.kept = self.kept + 1
+                self.record.done = self.record.done + 1
                 return
-            request = replace(
-                variant.request(self.inputs.messages(task, row.question), engine.info),
+            options = variant.options(
                 returns=Returns(top_logprobs=RUNNERS_UP + 1 if self.plan.kind == "inspect" else None),
                 owner=owner,
                 party=str(self.journal.path),
             )
-            self.pending[row.variant, row.case] = Pending(task, row, about_files(attachments), engine.stream(request))
+            files = about_files(attachments)
+            turn = start_turn(engine, options, self.inputs.history(task), self.inputs.question(task, row.question))
+            self.pending[row.variant, row.case] = Pending(task, row, files, turn.stream)
         except (SettingError, UnavailableError):  # no other row would fare better
             raise
         except (MullError, MemoryError) as error:
@@ -291,7 +308,8 @@ class Run:
         now = time.perf_counter()
         self._recent.append(now - (self._latest or now))
         self.journal.add([row.model_copy(update={**fields, "seconds": round(self._recent[-1], 4)})])
-        self.record.done, self._latest = self.record.done + 1, now
+        self.record.done = self.record.done + 1
+        self._latest = now
 
     def _save(self) -> None:
         with replacing(record_path(self.journal.path)) as partial:

@@ -22,10 +22,12 @@ class Score:
     @property
     def interval(self) -> tuple[float, float]:
         """Wilson's, which holds for few cases and for rates near the ends."""
-        rate, count = self.rate, self.judged
+        rate = self.rate
+        count = self.judged
         if not count:
             return 0, 1
-        centre, half = rate + Z**2 / (2 * count), Z * math.sqrt(rate * (1 - rate) / count + Z**2 / (4 * count**2))
+        centre = rate + Z**2 / (2 * count)
+        half = Z * math.sqrt(rate * (1 - rate) / count + Z**2 / (4 * count**2))
         return max((centre - half) / (1 + Z**2 / count), 0), min((centre + half) / (1 + Z**2 / count), 1)
 
 
@@ -53,7 +55,8 @@ def departures(run: Run, original: Run) -> list[str]:
     pairs = [(row, old) for row in run.journal.rows() if (old := original.journal.row((row.variant, row.case)))]
     if changed := sum(row.sha256 != old.sha256 for row, old in pairs):
         notes.append(f"The files of {counted(changed, 'row')} have changed.")
-    now, then = run.journal.entries.keys(), original.journal.entries.keys()
+    now = run.journal.entries.keys()
+    then = original.journal.entries.keys()
     if run.whole and then and now != then:
         notes.append(
             f"This run has {counted(len(now - then), 'row')} that the record has not, and lacks {len(then - now):,}."

@@ -1,28 +1,26 @@
 """One way of asking: a model, a prompt and settings."""
 
 import secrets
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from difflib import get_close_matches
 from typing import Any, Literal, Self
 
 from pydantic import BaseModel, Field, ValidationError, field_validator
 
+from core.conversation.options import TurnOptions, thinking_switch
 from core.engine.base import ModelInfo
-from core.errors import RequestError
-from core.request import (
+from core.request.errors import RequestError
+from core.request.groups import (
     DEFAULT_THINKING_BUDGET,
     DETAIL_LEVELS,
     THINKING_LEVELS,
     Detail,
-    Message,
-    Request,
     Sampling,
     Speed,
     Stopping,
     Structure,
-    Thinking,
-    with_system,
 )
+from core.request.request import Request
 
 MOST_VARIANTS = 4
 ANSWER_TOKENS = 2048  # beyond the thinking budget, so that one endless reply cannot hold up a folder
@@ -86,7 +84,8 @@ class Variant(BaseModel, frozen=True, extra="forbid"):
             most = min(most, cap)
             if budget and self.think == "Auto" and self.thinking_budget is None:
                 budget = min(budget, cap // 2)
-        usual = model.sampling.of_mode(thinking=self.think != "Off" and model.switches_thinking, media=media)
+        thinks = thinking_switch(self.think != "Off", model)
+        usual = model.sampling.of_mode(thinking=bool(thinks), media=media)
         budgets = self.media.over(model.detail).scaled(DETAIL_LEVELS[self.detail])
         return self.model_copy(
             update={
@@ -102,19 +101,18 @@ class Variant(BaseModel, frozen=True, extra="forbid"):
     def asking(self, text: str) -> str:
         return self.prompt.replace(SLOT, text) if self.prompt else text
 
-    def request(self, messages: Sequence[Message], model: ModelInfo) -> Request:
+    def options(self, **request_fields: Any) -> TurnOptions:
         """It uses no cache, so that its times are those of a first sight and a long run keeps nothing."""
-        thinks = False if self.think == "Off" else model.switches_thinking or None
-        return Request(
-            with_system(self.system, messages),
+        settings = Request(
             sampling=self.sampling,
-            thinking=Thinking(enable_thinking=thinks, reasoning_budget_tokens=self.thinking_budget),
             stopping=Stopping(max_tokens=self.max_tokens),
             detail=self.media,
             structure=Structure(json_schema=self.json_schema),
             speed=Speed(cache_prompt=False),
             temporary=True,
+            **request_fields,
         )
+        return TurnOptions(self.system, self.think != "Off", self.thinking_budget, settings=settings)
 
     def concerns(self, note: str) -> bool:
         """A request spells out every setting, but only one that this variant gives is worth a "has no effect"."""

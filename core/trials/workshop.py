@@ -16,9 +16,10 @@ from typing import Literal
 from filelock import FileLock
 from pydantic import BaseModel
 
-from core.attachment import Attachment
-from core.errors import RequestError
-from core.paths import ASSETS, erase_idle, home, replacing, tag_of
+from core.request.attachment import Attachment
+from core.request.errors import RequestError
+from core.system.paths import ASSETS, erase_idle, home, replacing, tag_of
+from core.trials.columns import RawCase
 from core.trials.inputs import files_in
 from core.trials.records import Case, Draft, EarlierTurn, Record
 from core.trials.run import record_path
@@ -42,7 +43,7 @@ class Suite(BaseModel):
     def checked(self) -> list[Case]:
         """Give the cases to run, or name each that is not fit to."""
         try:
-            return cases_of((f"Case {number}", case.model_dump()) for number, case in enumerate(self.cases, 1))
+            return cases_of(RawCase(f"Case {number}", case.model_dump()) for number, case in enumerate(self.cases, 1))
         except ValueError as error:
             raise RequestError(f"{error}.") from error
 
@@ -54,7 +55,9 @@ class Workshop:
     """
 
     def __init__(self, folder: Path, *, expires: bool = False) -> None:
-        self.folder, self._runs, self._trays = folder, folder / "runs", folder / "files"
+        self.folder = folder
+        self._runs = folder / "runs"
+        self._trays = folder / "files"
         self._expires = expires
 
     def _inside(self, folder: Path, name: str, what: str) -> Path:
@@ -182,7 +185,9 @@ class Workshop:
 
     def import_suite(self, tray: str) -> None:
         """From the one file of cases among those dropped. Paths become relative to the tray."""
-        folder, problems, found = self.tray(tray), [], {}
+        folder = self.tray(tray)
+        problems = []
+        found = {}
         for path in (path for path in files_in(folder) if path.lower().endswith(SUFFIXES)):
             try:
                 found[path] = read_suite(folder / path)
@@ -215,7 +220,7 @@ class Workshop:
         Each turn is a question, its files and its answer. The last turn's answer is what the case expects.
         """
         question, _, expected = turns[-1]
-        (case,) = cases_of([("The case was not saved", {"question": question, "expected": expected})])
+        (case,) = cases_of([RawCase("The case was not saved", {"question": question, "expected": expected})])
         tray = next((tray for tray, suite in self.suites().items() if suite.name == name), None)
         if not tray:
             self.save_suite(tray := self.new_tray(), Suite(name=name, cases=[]))

@@ -38,7 +38,8 @@ class Codes(NamedTuple):
 
 def fields(data: np.ndarray, bits: int, run: int) -> np.ndarray:
     """Split bytes into fields: each `run` bytes give all their lowest fields first, then the next higher."""
-    whole, mask = np.ascontiguousarray(data), (1 << bits) - 1
+    whole = np.ascontiguousarray(data)
+    mask = (1 << bits) - 1
     runs = np.empty((whole.size // run, 8 // bits), f"V{run}")  # NumPy is slow over many short rows, but not over these
     for place in range(8 // bits):
         runs[:, place] = (whole >> (place * bits) & mask).view(runs.dtype).ravel()

@@ -20,10 +20,10 @@ from huggingface_hub.errors import GatedRepoError, HfHubHTTPError, RepositoryNot
 from huggingface_hub.file_download import http_get, repo_folder_name
 from huggingface_hub.utils import WeakFileLock, build_hf_headers
 
-from core.disk_space import DOWNLOAD_RESERVE, spare_bytes
-from core.errors import HubError, LoadError
-from core.paths import replacing
-from core.progress import Progress, Report, gigabytes
+from core.request.errors import HubError, LoadError
+from core.request.progress import Progress, Report, gigabytes
+from core.system.disk_space import DOWNLOAD_RESERVE, spare_bytes
+from core.system.paths import replacing
 
 _SAFE_NAME = re.compile(r"(?!.*\.\.[/\\])\w[^:]*")
 
@@ -62,7 +62,10 @@ class _Meter:
     """Counts bytes over several files. It has as much of tqdm's interface as the hub's client uses."""
 
     def __init__(self, repository: str, total: int, report: Report) -> None:
-        self._repository, self._total, self._report, self._done = repository, total, report, 0
+        self._repository = repository
+        self._total = total
+        self._report = report
+        self._done = 0
 
     def __call__(self, *, initial: int = 0, **_: Any) -> Self:
         self.update(initial)
@@ -91,7 +94,8 @@ class RemoteFile:
 
     def start(self, count: int) -> bytes:
         """Its first bytes, where a header is."""
-        headers, data = build_hf_headers() | {"Range": f"bytes=0-{count - 1}"}, bytearray()
+        headers = build_hf_headers() | {"Range": f"bytes=0-{count - 1}"}
+        data = bytearray()
         with hub.get_session().stream("GET", self.url, headers=headers, follow_redirects=True, timeout=60) as response:
             for chunk in response.raise_for_status().iter_bytes():
                 data += chunk
@@ -196,7 +200,8 @@ def _check_room(repository: str, cache: Path, needed: int) -> None:
 
 
 def _fetch(file: RemoteFile, target: Path, meter: Any) -> None:
-    blob, partial = file.blob, _partial(file.blob)
+    blob = file.blob
+    partial = _partial(file.blob)
     lock = blob.parents[2] / ".locks" / blob.parents[1].name / f"{blob.name}.lock"  # the one the hub's client takes
     lock.parent.mkdir(parents=True, exist_ok=True)
     with WeakFileLock(lock):

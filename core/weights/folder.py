@@ -10,7 +10,7 @@ from typing import Any, BinaryIO
 from gguf import GGMLQuantizationType as Kind
 from safetensors import SafetensorError, safe_open
 
-from core.errors import LoadError
+from core.request.errors import LoadError
 from core.weights.stored import Stored
 
 INDEX = "model.safetensors.index.json"

@@ -14,7 +14,7 @@ import numpy as np
 from gguf import GGMLQuantizationType as Kind
 from gguf import GGUFReader, GGUFValueType
 
-from core.errors import LoadError
+from core.request.errors import LoadError
 from core.weights.stored import Stored
 
 SPLIT_SUFFIX = re.compile(r"-\d{5}-of-\d{5}(?=\.gguf$|$)", re.IGNORECASE)
@@ -66,7 +66,8 @@ class GgufFile:
 
 class _Cursor:
     def __init__(self, data: mmap.mmap | bytes) -> None:
-        self.data, self.at = data, 0
+        self.data = data
+        self.at = 0
 
     def numbers(self, kind: Any, count: int) -> list[Any]:
         size = np.dtype(kind).itemsize * count
@@ -79,7 +80,9 @@ class _Cursor:
         return self.numbers(kind, 1)[0]
 
     def strings(self, count: int) -> list[str]:
-        data, at, found = self.data, self.at, []
+        data = self.data
+        at = self.at
+        found = []
         for _ in range(count):
             start = at + 8
             at = start + _LENGTH.unpack_from(data, at)[0]
@@ -90,9 +93,11 @@ class _Cursor:
         return found
 
     def value(self) -> Any:
-        kind, count = GGUFValueType(self.number(np.uint32)), None
+        kind = GGUFValueType(self.number(np.uint32))
+        count = None
         if kind == GGUFValueType.ARRAY:
-            kind, count = GGUFValueType(self.number(np.uint32)), self.number(np.uint64)
+            kind = GGUFValueType(self.number(np.uint32))
+            count = self.number(np.uint64)
         read = (
             self.strings if kind == GGUFValueType.STRING else partial(self.numbers, GGUFReader.gguf_scalar_to_np[kind])
         )

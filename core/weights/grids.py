@@ -48,7 +48,8 @@ def _joined(low: np.ndarray, high: np.ndarray) -> np.ndarray:
 
 
 def _iq2_xxs(b: np.ndarray) -> Codes:
-    entries, words = b[:, 2:].reshape(len(b), -1, 8)[..., :4], b[:, 2:].view(np.uint32)[:, 1::2]
+    entries = b[:, 2:].reshape(len(b), -1, 8)[..., :4]
+    words = b[:, 2:].view(np.uint32)[:, 1::2]
     return Codes(_codes(IQ2_XXS, entries, _WITH_PARITY.take(_parts(words, 7, 4))), half(b, 0) * _odd(words >> 28) / 8)
 
 
@@ -85,7 +86,8 @@ def _iq1_s(b: np.ndarray) -> Codes:
 
 
 def _iq1_m(b: np.ndarray) -> Codes:
-    highs, words = fields(b[:, 32:48], 4, 1), b[:, 48:].view(np.uint16)
+    highs = fields(b[:, 32:48], 4, 1)
+    words = b[:, 48:].view(np.uint16)
     scale_bits = np.bitwise_or.reduce(words >> 12 << np.arange(0, 16, 4, dtype=np.uint16), 1, keepdims=True)
     codes = _codes(IQ1_S, _joined(b[:, :32], highs & 7), (highs >> 3) * 255)
     return Codes(codes, scale_bits.view(np.float16) * _odd(_parts(words, 3, 4)) / 8)

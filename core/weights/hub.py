@@ -8,8 +8,8 @@ from pathlib import Path, PurePosixPath
 
 import huggingface_hub as hub
 
-from core.errors import HubError, LoadError
-from core.progress import Progress, Report
+from core.request.errors import HubError, LoadError
+from core.request.progress import Progress, Report
 from core.weights.download import Preview, download, explained, repository_cache
 from core.weights.folder import INDEX, Folder
 from core.weights.gguf_file import SPLIT_SUFFIX
@@ -28,7 +28,10 @@ class Repository:
     """A repository's files at one commit."""
 
     def __init__(self, name: str, commit: str, files: list[str], report: Report) -> None:
-        self.name, self._commit, self._files, self._report = name, commit, files, report
+        self.name = name
+        self._commit = commit
+        self._files = files
+        self._report = report
 
     @classmethod
     def on_hub(cls, name: str, report: Report) -> "Repository":

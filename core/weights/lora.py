@@ -10,10 +10,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from core.errors import LoadError
+from core.request.errors import LoadError
 from core.weights.folder import Folder, read_safetensors
 
-CONFIG, WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
+CONFIG = "adapter_config.json"
+WEIGHTS = "adapter_model.safetensors"
 _FACTOR = re.compile(r"(?:base_model\.model\.)?(.+)\.lora_([AB])\.weight")
 _VARIANTS = ("use_dora", "alora_invocation_tokens", "layer_replication", "target_parameters", "use_qalora")
 
@@ -59,7 +60,7 @@ def mixed(adapters: Sequence[Adapter], scales: Sequence[float]) -> dict[str, Low
         for module, (down, up) in adapter.changes.items() if scale else ():
             found[module].append(LowRank(down, up * np.float32(scale)))
     return {
-        module: LowRank(np.vstack([own.down for own in changes]), np.hstack([own.up for own in changes]))
+        module: LowRank(np.vstack([change.down for change in changes]), np.hstack([change.up for change in changes]))
         for module, changes in found.items()
     }
 
@@ -67,7 +68,8 @@ def mixed(adapters: Sequence[Adapter], scales: Sequence[float]) -> dict[str, Low
 def _read(name: str, path: Path) -> Adapter:
     if not all((path / file).is_file() for file in (CONFIG, WEIGHTS)):
         raise LoadError(f"{path} is no PEFT adapter: name a folder that holds {CONFIG} and {WEIGHTS}.")
-    config, factors = Folder(path).settings(CONFIG), defaultdict[str, dict[str, np.ndarray]](dict)
+    config = Folder(path).settings(CONFIG)
+    factors = defaultdict[str, dict[str, np.ndarray]](dict)
     unsupported = [key for key in _VARIANTS if config.get(key)] + [config.get("peft_type")] * (
         config.get("peft_type") != "LORA"
     )
@@ -92,5 +94,5 @@ def _read(name: str, path: Path) -> Adapter:
 
 def _scale(config: Mapping[str, Any], module: str, rank: int) -> float:
     patterns = (config.get("alpha_pattern") or {}).items()
-    own = (alpha for pattern, alpha in patterns if re.fullmatch(rf"(.*\.)?({pattern})", module))
-    return float(next(own, config.get("lora_alpha", 8))) / (math.sqrt(rank) if config.get("use_rslora") else rank)
+    matching = (alpha for pattern, alpha in patterns if re.fullmatch(rf"(.*\.)?({pattern})", module))
+    return float(next(matching, config.get("lora_alpha", 8))) / (math.sqrt(rank) if config.get("use_rslora") else rank)

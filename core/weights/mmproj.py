@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from gguf import LlamaFileType
 
-from core.errors import LoadError
+from core.request.errors import LoadError
 from core.weights.gguf_file import GgufFile, is_gguf, read_gguf
 
 _PREFERRED = (LlamaFileType.MOSTLY_F16, LlamaFileType.MOSTLY_BF16, LlamaFileType.ALL_F32)
@@ -33,7 +33,8 @@ def mismatch(model: GgufFile, mmproj: GgufFile, projector: Projector) -> str | N
     """Why the two do not belong together, if they do not."""
     if mmproj.architecture != "clip" or mmproj.metadata.get("clip.projector_type") != projector.type:
         return f"{mmproj.path.name} is not a {projector.family} mmproj"
-    gives, takes = mmproj.need("clip.vision.projection_dim"), model.need(f"{model.architecture}.embedding_length")
+    gives = mmproj.need("clip.vision.projection_dim")
+    takes = model.need(f"{model.architecture}.embedding_length")
     if gives != takes:
         return f"{mmproj.path.name} has an output width of {gives}, but {model.path.name} has a width of {takes}"
     return None

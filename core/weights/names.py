@@ -3,7 +3,7 @@
 import re
 from urllib.parse import unquote
 
-from core.errors import LoadError
+from core.request.errors import LoadError
 
 HUB_NAME = re.compile(r"(?P<repository>\w[\w.-]*/\w[\w.-]*)(:(?P<tag>\w[\w ./+()-]*))?")
 _LINK = re.compile(

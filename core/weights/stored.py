@@ -83,7 +83,8 @@ class Stored:
         run = len(order)
 
         def read(start: int, stop: int) -> np.ndarray:
-            first, last = start // run * run, math.ceil(stop / run) * run
+            first = start // run * run
+            last = math.ceil(stop / run) * run
             runs = self.read(first, last).reshape((last - first) // run, run, -1)
             return runs[:, order].reshape(last - first, -1)[start - first : stop - first]
 

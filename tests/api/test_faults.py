@@ -13,7 +13,7 @@ from pydantic import TypeAdapter, ValidationError
 from benchmarks.process import running
 from benchmarks.soak import metrics
 from core.engine.host import Host
-from core.settings import ModelSettings
+from core.system.settings import ModelSettings
 from tests.api.calling import CLIENT, HELLO, post, send
 from tests.conftest import eventually, host_of, served
 from tests.scripted import FOREVER

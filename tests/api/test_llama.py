@@ -99,7 +99,7 @@ def test_a_bad_prompt_in_a_list_leaves_none_running(loaded):
     host = host_of(loaded)
     with served(host) as address:
         assert send(address, "/completion", prompt=["a", [808]], ignore_eos=True).status_code == 400
-        assert all(stream.cancelled for job in host.engine._scheduler.jobs for stream in job.streams)
+        assert all(stream.cancelled for job in host.engine.inner._scheduler.jobs for stream in job.streams)
 
 
 def test_tokenize(server):

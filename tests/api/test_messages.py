@@ -5,6 +5,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from core.media.urls import UrlReader
+from core.request.messages import in_call_order
 from tests.api.calling import HELLO, answer, encoded
 from ui.api.chat_request import ChatRequest
 from ui.api.messages import read_messages
@@ -46,7 +47,7 @@ def test_each_result_stands_where_its_call_does(turns):
         messages.append(asked(*CITIES))
         for city, has_id in zip(order[:count], by_id, strict=False):
             messages.append(result(city, **{"tool_call_id": city.lower()} if has_id else {"name": f"in_{city}"}))
-    read = read_messages(ChatRequest(messages=messages).messages, UrlReader())
+    read = in_call_order(read_messages(ChatRequest(messages=messages).messages, UrlReader()))
     assert [message.role for message in read] == [message["role"] for message in messages]
     for message in read[1:]:
         if message.role == "assistant":

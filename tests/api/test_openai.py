@@ -13,9 +13,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from core.engine.host import Host
-from core.errors import MediaError
 from core.media.urls import UrlReader
-from core.settings import ModelSettings
+from core.request.errors import MediaError
+from core.system.settings import ModelSettings
 from tests.api.calling import HELLO, about, client_of, encoded, picture_at, post
 from tests.conftest import eventually, host_of, served
 from tests.hub import Handler, http_server
@@ -200,7 +200,7 @@ def test_a_client_that_leaves_ends_the_work(loaded, script, stream, content):
             httpx2.stream("POST", f"{address}/v1/chat/completions", json=body, timeout=1),
         ):
             eventually(lambda: script.steps)
-        eventually(lambda: not host.engine._scheduler.jobs)
+        eventually(lambda: not host.engine.inner._scheduler.jobs)
         assert 0 < script.steps < 60
 
 

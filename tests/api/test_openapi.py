@@ -8,7 +8,8 @@ import pytest
 import schemathesis
 from hypothesis import strategies as st
 
-from core.errors import MediaError
+from core.request.errors import MediaError
+from core.request.groups import SETTINGS as GROUPED
 from tests.api.calling import HELLO, WEATHER, send
 from tests.conftest import host_of, served
 from ui.api.bodies import Generation
@@ -33,7 +34,9 @@ VALUES = SCALARS | st.recursive(
     ),
     max_leaves=4,
 )
-NAMES = st.sampled_from([*Generation.model_fields, *(alias for aliases in ALIASES.values() for alias in aliases)])
+NAMES = st.sampled_from(
+    [*Generation.model_fields, *GROUPED, *(alias for aliases in ALIASES.values() for alias in aliases)]
+)
 
 
 @pytest.fixture(scope="module")

@@ -8,9 +8,9 @@ import transformers
 from core import Message, Request, Returns, Stopping, Thinking
 from core.engine.host import Host
 from core.engine.relevance import JUDGING
-from core.errors import HubError
 from core.models.locate import locate
-from core.settings import ModelSettings
+from core.request.errors import HubError
+from core.system.settings import ModelSettings
 from tests.api.calling import answer, client_of, encoded, send
 from tests.conftest import served
 

@@ -5,7 +5,8 @@ import json
 import pytest
 
 from core.engine.host import Host
-from core.settings import ModelSettings
+from core.request.groups import SETTINGS
+from core.system.settings import ModelSettings
 from tests.api.calling import WEATHER, about, encoded, post
 from tests.conftest import served
 from tests.test_adapters import fresh, trained
@@ -95,10 +96,10 @@ CHANGES = {
     "video_max_frames": (2, VIDEO),
     "video_frames": (2, VIDEO),
     "cache_prompt": (False, {}),
-    "force_disable_sp_run": (True, {}),
-    "sp_advice_prompt": (ADVICE, {}),
-    "sp_advice_prompt_token_ids": ([1, 2, 3], COUNT | {"enable_thinking": False, "logit_bias": [[1, 99]]}),
-    "sp_edit": (True, {"sp_advice_prompt": "444", "logit_bias": [["4", 100]], "max_tokens": 20}),
+    "no_speculation": (True, {}),
+    "draft_text": (ADVICE, {}),
+    "draft_token_ids": ([1, 2, 3], COUNT | {"enable_thinking": False, "logit_bias": [[1, 99]]}),
+    "draft_in_order": (True, {"sp_advice_prompt": "444", "logit_bias": [["4", 100]], "max_tokens": 20}),
     "stream": (True, {}),
     "extra_configs": ({"max_new_tokens": 2}, {}),
     "gen_timeline": (True, {}),
@@ -141,7 +142,7 @@ def result(address, body):
 
 
 def test_the_table_is_complete():
-    assert {*CHANGES, *INERT, "model", "md5_value"} == set(Generation.model_fields)
+    assert {*CHANGES, *INERT, "model", "md5_value"} == {*Generation.model_fields, *SETTINGS}
 
 
 @pytest.mark.parametrize("name", CHANGES)
@@ -149,7 +150,7 @@ def test_a_setting_changes_the_result_under_each_of_its_names(address, name):
     value, rest = CHANGES[name]
     post(address, **rest | {"max_tokens": 0})  # fills the cache, so that only the setting differs
     changed, plain = result(address, rest | {name: value}), result(address, rest)
-    speed = name.startswith(("sp_", "force_", "cache_"))
+    speed = name.startswith(("draft_", "no_speculation", "cache_"))
     assert changed[:4] == plain[:4] and changed != plain if speed else changed[:4] != plain[:4]
     others = {key: own for key, own in rest.items() if key != name}
     for alias in ALIASES.get(name, ()):

@@ -5,7 +5,7 @@ import shutil
 import pytest
 from playwright.sync_api import expect, sync_playwright
 
-from core.paths import home
+from core.system.paths import home
 from tests.sharing.visitor import PASSWORD
 
 expect.set_options(timeout=20000)
@@ -67,6 +67,11 @@ class Chat:
     def send(self, text):
         self.box.fill(text)
         self.box.press("Enter")
+
+    def settle(self):
+        """Make one round trip to the server. Whatever the page had sent before has then been answered."""
+        self.page.get_by_label("Search chats").fill("zyzzyva")
+        expect(self.page.locator("#chats .list")).to_have_text("No chat has these words.")
 
     def ask(self, text):
         """Send, and wait for the whole reply."""

@@ -48,13 +48,16 @@ def test_a_bad_file_loses_neither_the_draft_nor_the_chat(chat, tmp_path):
     expect(chat.page.locator("#problem [role=alert]")).to_be_hidden()
 
 
-def test_a_message_waits_for_its_upload(chat):
+@pytest.mark.parametrize("by", ["key", "button"])
+def test_a_message_waits_for_its_upload(chat, by):
+    """Gradio holds it back itself, and Mull relies on that."""
     held = []
     chat.page.route("**/upload?*", lambda route: held.append(route))
     with chat.page.expect_request("**/upload?*"):
         chat.page.set_input_files("#message input[type=file]", MEDIA / "red-top.png")
-    chat.send("Describe the picture.")
-    chat.page.wait_for_timeout(500)
+    chat.box.fill("Describe the picture.")
+    chat.box.press("Enter") if by == "key" else chat.page.get_by_label("Submit").click()
+    chat.settle()
     expect(chat.questions).to_have_count(0)
     held[0].continue_()
     expect(chat.answer).to_have_text("A red shape at the top.")

@@ -13,7 +13,7 @@ from PIL import Image
 from playwright.sync_api import expect
 
 from core.models.qwen35.vision import VisionTower
-from core.paths import home
+from core.system.paths import home
 from core.trials.workshop import workshop_of
 from tests.conftest import host_of, served
 from tests.toy import MEDIA, Q8_0

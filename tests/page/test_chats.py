@@ -10,17 +10,23 @@ import httpx2
 import pytest
 from playwright.sync_api import expect
 
+from core import Attachment
 from tests.conftest import eventually, free_port, host_of, served
 from tests.scripted import FOREVER
 from tests.toy import MEDIA
 
 
 @pytest.fixture
-def own_home(loaded, tmp_path, monkeypatch):
-    """A server that has no chats yet, and its MULL_HOME."""
+def host(loaded, tmp_path, monkeypatch):
     monkeypatch.setenv("MULL_HOME", str(tmp_path))
-    monkeypatch.setattr("ui.chat.desk.UNDO_SECONDS", 5)
-    with served(host_of(loaded)) as address:
+    return host_of(loaded)
+
+
+@pytest.fixture
+def own_home(host, tmp_path, monkeypatch):
+    """A server that has no chats yet, and its MULL_HOME."""
+    monkeypatch.setattr("core.conversation.service.UNDO_SECONDS", 5)
+    with served(host) as address:
         yield address, tmp_path
 
 
@@ -94,7 +100,7 @@ def test_a_chat_is_exported_deleted_with_all_its_traces_and_imported(visit, own_
     expect(chat.answer).to_have_text("A red shape at the top.")
 
 
-def test_a_temporary_chat_leaves_nothing(visit, own_home, tmp_path_factory):
+def test_a_temporary_chat_leaves_nothing(visit, own_home, host, tmp_path_factory):
     (address, home), picture = own_home, tmp_path_factory.mktemp("own") / "fleeting.png"
     picture.write_bytes((MEDIA / "red-top.png").read_bytes())
     chat = visit(address)
@@ -105,7 +111,7 @@ def test_a_temporary_chat_leaves_nothing(visit, own_home, tmp_path_factory):
     chat.attach(picture)
     chat.ask("Describe the picture.")
     source = f"{address}/{chat.page.locator('#history img').get_attribute('src')}"
-    chat.page.wait_for_timeout(1500)  # a kept chat's cache is written by now
+    eventually(lambda: not host.engine.inner._store.unwritten)  # a kept chat's cache would be on disk now
     assert (httpx2.get(source).status_code, "chat=" in chat.page.url) == (200, False)
     click(chat, "New chat")
     eventually(lambda: httpx2.get(source).status_code == 404)
@@ -124,32 +130,28 @@ def test_a_temporary_reply_does_not_outlive_its_page(visit, loaded, script):
         chat.send("Hello")
         expect(chat.answer).to_contain_text("hmm")
         chat.page.goto("about:blank")
-        eventually(lambda: not host.engine._scheduler.jobs)
+        eventually(lambda: not host.engine.inner._scheduler.jobs)
 
 
-def test_an_export_has_what_is_not_saved_yet(visit, loaded, monkeypatch):
-    monkeypatch.setattr("ui.chat.desk.SAVE_SECONDS", 1000)
-    with served(host_of(loaded)) as address:
-        (chat := visit(address)).ask("What is 2 + 3?")
-        assert httpx2.get(f"{address}/export/{chat.page.url.partition('chat=')[2]}.md").text.endswith("It is 5.\n")
-        chat.page.goto("about:blank")
-
-
-def test_a_temporary_chat_lasts_while_its_page_calls(visit, loaded, monkeypatch):
-    with served(host_of(loaded)) as address:
-        chat = visit(address)
-        chat.page.clock.install()
-        chat.page.goto(f"{address}?temporary=1")
-        expect(chat.page.locator(".temporary-mark")).to_be_visible()
-        chat.attach(MEDIA / "black-bottom.webp")
-        chat.ask("Describe the picture.")
-        source = f"{address}/{chat.page.locator('#history img').get_attribute('src')}"
-        with chat.page.expect_request(lambda request: '"event_data":{"search"' in (request.post_data or "")):
-            chat.page.clock.fast_forward("05:01")
-        assert httpx2.get(source).is_success
-        chat.page.goto("about:blank")
-        monkeypatch.setattr("ui.chat.desk.SILENT_SECONDS", 0)
-        eventually(lambda: httpx2.get(source).status_code == 404)
+def test_a_temporary_chat_lasts_while_its_page_is_open(visit, own_home, monkeypatch):
+    server, _ = own_home
+    chat = visit(f"{server}?temporary=1")
+    expect(chat.page.locator(".temporary-mark")).to_be_visible()
+    chat.attach(MEDIA / "black-bottom.webp")
+    chat.ask("Describe the picture.")
+    source = f"{server}/{chat.page.locator('#history img').get_attribute('src')}"
+    closed = visit(f"{server}?temporary=1")
+    expect(closed.page.locator(".temporary-mark")).to_be_visible()
+    closed.attach(MEDIA / "blue-up.mp4")
+    closed.ask("Hello")
+    of_closed = f"{server}/media/{Attachment.from_path(MEDIA / 'blue-up.mp4').digest}/original.mp4"
+    assert httpx2.get(of_closed).is_success
+    closed.page.goto("about:blank")
+    monkeypatch.setattr("core.conversation.service.SILENT_SECONDS", 2)
+    eventually(lambda: httpx2.get(of_closed).status_code == 404)
+    assert httpx2.get(source).is_success  # though its page has done nothing for longer
+    chat.page.goto("about:blank")
+    eventually(lambda: httpx2.get(source).status_code == 404)
 
 
 def test_an_edit_or_a_retry_makes_a_branch_that_search_finds(visit, own_home):
@@ -208,7 +210,7 @@ def test_shift_enter_and_an_ime_do_not_send(chat):
     chat.box.press("Shift+Enter")
     for kind in ("keydown", "keypress"):
         chat.box.dispatch_event(kind, {"key": "Enter", "isComposing": True})
-    chat.page.wait_for_timeout(500)
+    chat.settle()
     expect(chat.box).to_have_value("a\n")
     expect(chat.questions).to_have_count(0)
 

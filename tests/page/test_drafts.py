@@ -38,7 +38,7 @@ def test_each_chat_has_its_draft_through_a_restart_but_a_temporary_one_has_none(
         chat.page.goto("about:blank")
         eventually(lambda: "Half a thought" in kept_on_disk(home))
         assert "secret" not in kept_on_disk(home)
-    monkeypatch.setattr("ui.chat.desk.UNDO_SECONDS", 0)
+    monkeypatch.setattr("core.conversation.service.UNDO_SECONDS", 0)
     with served(host_of(loaded), port=address.rpartition(":")[2]):
         chat.page.goto(address)
         expect(chat.box).to_have_value("Half a thought")

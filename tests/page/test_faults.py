@@ -16,7 +16,7 @@ resource = pytest.importorskip("resource")
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="needs Linux, to limit a process's files")
 ENDLESS = """
 import dataclasses, signal, app, core.models.loading as loading
-from core.settings import ModelSettings
+from core.system.settings import ModelSettings
 from tests.scripted import FOREVER, ScriptedModel
 loaded = loading.load_model("demo", ModelSettings())
 (script := ScriptedModel(loaded.prompts.tokenizer)).say(f"a</think>{FOREVER}", pause=0.02)
@@ -37,7 +37,8 @@ def test_a_full_disk_a_second_copy_and_ctrl_c(visit, tmp_path):
         chat.send("One")
         expect(chat.answer).to_contain_text("hmm")
         room(0)
-        chat.page.wait_for_timeout(1200)  # two saves
+        seen = chat.answer.inner_text()
+        eventually(lambda: len(chat.answer.inner_text()) > len(seen) + 100)  # more than can be saved
         chat.stop.click()
         expect(chat.end).to_contain_text("saves it as soon as it can")
         one = chat.answer.inner_text()

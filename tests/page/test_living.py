@@ -6,7 +6,7 @@ from dataclasses import replace
 import httpx2
 from playwright.sync_api import expect
 
-from core.preferences import read_preferences
+from core.system.preferences import read_preferences
 from tests.conftest import eventually, host_of, served
 from tests.page.conftest import chromium
 from tests.scripted import FOREVER

@@ -1,13 +1,15 @@
 """The Models tab."""
 
 import shutil
+import threading
 import weakref
 
 import pytest
 from playwright.sync_api import expect
 
-from core.engine.host import CPU_MODEL, Host
-from core.settings import ModelSettings
+from core.engine.choice import CPU_MODEL
+from core.engine.host import Host
+from core.system.settings import ModelSettings
 from tests.conftest import eventually, served
 from tests.toy import MMPROJ, Q8_0
 
@@ -37,7 +39,7 @@ def answers(chat):
 
 def test_a_recommended_model_is_fetched_cancelled_used_and_remembered(tab, hub):
     chat, host = tab
-    page, old = chat.page, weakref.ref(host.engine._loaded.model)
+    page, old = chat.page, weakref.ref(host.engine.inner._loaded.model)
     expect(page.locator(".offers li").nth(1)).to_contain_text("Q4_K_MAbout 1.9 GBFits in memory")
     expect(page.locator(".offers li").nth(3)).to_contain_text("Q4_K_MAbout 6.8 GBToo large")
     press(chat, "Download Qwen3.5-4B Q8_0")
@@ -50,7 +52,7 @@ def test_a_recommended_model_is_fetched_cancelled_used_and_remembered(tab, hub):
     press(chat, f"Cancel {CPU_MODEL}")
     expect(page.get_by_role("progressbar", name=CPU_MODEL)).to_have_count(0)
     hub.open.set()
-    page.wait_for_timeout(1000)
+    eventually(lambda: not any(thread.name == "download" for thread in threading.enumerate()))
     assert len(hub.downloads) == 1
     press(chat, "Download Qwen3.5-2B Q4_K_M")
     press(chat, "Use Qwen3.5-2B Q4_K_M")

@@ -2,9 +2,11 @@ import re
 
 from playwright.sync_api import expect
 
-from core.engine.host import CPU_MODEL, STAND_IN, THINKER, Host
-from core.preferences import read_preferences
-from core.settings import ModelSettings
+from benchmarks.soak import metrics
+from core.engine.choice import CPU_MODEL, STAND_IN, THINKER
+from core.engine.host import Host
+from core.system.preferences import read_preferences
+from core.system.settings import ModelSettings
 from tests import random_models
 from tests.conftest import served
 from tests.scripted import FOREVER
@@ -45,16 +47,14 @@ def test_the_pane_respects_a_click(scripted, script):
     expect(scripted.thought).to_be_visible()
 
 
-def test_stop_ends_the_work_and_keeps_the_reply_and_the_next_draft(scripted, script):
+def test_stop_ends_the_work_and_keeps_the_reply_and_the_next_draft(scripted, script, scripted_server):
     script.say(f"a</think>So {FOREVER}", pause=0.02)
     scripted.send("Hello")
     expect(scripted.answer).to_contain_text("So hmm")
     scripted.box.fill("Next")
     scripted.stop.click()
     expect(scripted.end).to_contain_text("Stopped.")
-    steps = script.steps
-    scripted.page.wait_for_timeout(300)
-    assert script.steps == steps
+    assert metrics(scripted_server)["mull_replies_open"] == 0
     expect(scripted.box).to_have_value("Next")
     script.say("a</think>New.")
     scripted.ask("Next")

@@ -1,5 +1,6 @@
 """Several people in browsers: a team, behind nginx, the public, and a model on another server."""
 
+import itertools
 import re
 import shutil
 import subprocess
@@ -10,9 +11,9 @@ import pytest
 from playwright.sync_api import expect
 
 from benchmarks.process import free_port, healthy
-from core.accounts import remove_user, set_password
 from core.engine.scheduler import MAX_RUNNING
-from core.preferences import read_preferences
+from core.sharing.accounts import remove_user, set_password
+from core.system.preferences import read_preferences
 from core.trials.workshop import workshop_of
 from tests.conftest import eventually, host_of, served
 from tests.page.test_bench import Bench
@@ -193,11 +194,11 @@ def test_a_visitor_sees_their_place_their_share_and_their_chat_expire(visit, loa
         expect(chat.page.locator("#problem")).to_contain_text("to 1 an hour")
         expect(chat.box).to_have_value("More")
         expect(chat.page.locator("#chats .who")).to_contain_text("Only this browser sees")
-        searches, rows = iter(["Hel", "Hello"] * 50), chat.page.locator("#chats .row")
+        searches, rows = itertools.cycle(["Hel", "Hello"]), chat.page.locator("#chats .row")
 
         def gone():
-            chat.page.get_by_label("Search chats").fill(next(searches))
-            chat.page.wait_for_timeout(500)
+            with chat.page.expect_response("**/queue/data*"):
+                chat.page.get_by_label("Search chats").fill(next(searches))
             return not rows.count()
 
         assert rows.count() == 1 and eventually(gone)

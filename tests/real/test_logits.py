@@ -10,10 +10,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from core import Detail
-from core.engine.host import STAND_IN, THINKER
-from core.paths import ASSETS
+from core.engine.choice import STAND_IN, THINKER
 from core.prompt.gguf_tokenizer import read_tokenizer
 from core.prompt.tokenizer import Tokenizer
+from core.system.paths import ASSETS
 from core.weights.gguf_file import read_gguf
 from tests import random_models, reference
 from tests.conftest import downloaded, fetched

@@ -5,7 +5,7 @@ import json
 import jsonschema
 import pytest
 
-from core.engine.host import PACKED_BITS, THINKER
+from core.engine.choice import PACKED_BITS, THINKER
 from tests.api.calling import WEATHER, client_of
 from tests.conftest import downloaded, host_of, served
 

@@ -11,10 +11,10 @@ import httpx2
 import pytest
 import torch
 
-from core.errors import LoadError, MediaError
 from core.media.urls import UrlReader, is_public
 from core.models.loading import load_model
-from core.settings import ModelSettings
+from core.request.errors import LoadError, MediaError
+from core.system.settings import ModelSettings
 from tests.api.calling import HELLO
 from tests.conftest import host_of, served
 from tests.hub import Handler, http_server

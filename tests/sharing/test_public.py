@@ -7,7 +7,7 @@ import httpx2
 import pytest
 
 from core.engine.caps import AT_ONCE, Capped, Shares
-from core.errors import QuotaError
+from core.request.errors import QuotaError
 from tests.api.calling import HELLO, encoded, picture_at, post, send
 from tests.conftest import eventually, host_of, served
 from tests.pdfs import write_pdf

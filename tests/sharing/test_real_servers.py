@@ -8,9 +8,9 @@ import httpx2
 import pytest
 
 from core import Message, Request, Stopping, Thinking
-from core.errors import UnavailableError
-from core.events import Reasoning
-from core.request import Returns, Speed
+from core.request.errors import UnavailableError
+from core.request.events import Reasoning
+from core.request.groups import Returns, Speed
 from tests.api.calling import WEATHER, post
 from tests.conftest import eventually, served
 from tests.test_cli import mull

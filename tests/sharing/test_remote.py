@@ -12,10 +12,11 @@ from hypothesis import strategies as st
 from PIL import Image
 
 from core import Detail, Message, Request, Sampling, Stopping, Thinking
+from core.conversation.exchange import Exchange
 from core.engine.caps import Capped, Shares
 from core.engine.remote.relay import UNCLOSABLE, Echo
-from core.errors import ContextError, UnavailableError
-from core.events import Answer, Reasoning
+from core.request.errors import ContextError, UnavailableError
+from core.request.events import Answer, Reasoning
 from tests.api.calling import CLIENT, HELLO, WEATHER, answer, client_of, events, post, send
 from tests.conftest import eventually, free_port, served
 from tests.hub import http_server
@@ -262,7 +263,8 @@ def test_the_servers_own_words_lose_its_paths_and_addresses():
 def untouched_page(model):
     with gr.Blocks():
         controls = Controls()
-    return controls.request({control: control.value for control in controls.inputs}, model, [Message("user", "Hello")])
+    options = controls.options({control: control.value for control in controls.inputs}, model)
+    return options.request(model, [], Exchange("Hello"))
 
 
 @pytest.mark.parametrize("server", [Upstream, lambda **more: Upstream("any", **more), ollama, lm_studio])

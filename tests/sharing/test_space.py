@@ -52,7 +52,9 @@ def test_a_dry_run_lists_the_files_and_sends_nothing(point_hub_at, tmp_path):
         point_hub_at(address)
         flags = ["--model", "https://gpus.example/v1", "--remote-key", "sesame", "--public-tokens", 99]
         result = mull("space", "own/demo", *flags, "--dry-run", "--stage", tmp_path / "s", MULL_DEVICE="")
-    assert {"app.py", "README.md", "core/space.py", "assets/page/header.js"} < set(result.stdout.split()) and not sent
+    assert {"app.py", "README.md", "core/sharing/space.py", "assets/page/header.js"} < set(
+        result.stdout.split()
+    ) and not sent
     assert "__pycache__" not in result.stdout and "the secret MULL_REMOTE_KEY" in result.stderr
     settings = json.loads((tmp_path / "s/space.json").read_text())
     assert settings == {"MULL_MODEL": "https://gpus.example/v1", "MULL_PUBLIC_TOKENS": "99"}

@@ -8,8 +8,8 @@ import httpx2
 import pytest
 from typer.testing import CliRunner
 
-from core.accounts import remove_user, set_password, verified
-from core.paths import home
+from core.sharing.accounts import Scrypt, read_accounts, remove_user, set_password, verified
+from core.system.paths import home
 from tests.api.calling import HELLO, client_of, post
 from tests.conftest import host_of, served
 from tests.sharing.visitor import PASSWORD, Visitor
@@ -163,3 +163,12 @@ def test_each_key_has_its_own_cache(team):
 def test_with_no_key_a_teams_api_is_closed(team, loaded):
     with served(host_of(loaded), sign_in=True) as address:
         assert "--api-key" in post(address).json()["error"]["message"]
+
+
+def test_a_password_outlives_a_rise_in_the_cost_of_hashing(tmp_path, monkeypatch):
+    monkeypatch.setenv("MULL_HOME", str(tmp_path))
+    set_password("ada", PASSWORD)
+    monkeypatch.setattr("core.sharing.accounts.COST", Scrypt(n=2**15, r=8, p=1))
+    set_password("ben", PASSWORD)
+    assert [account.scrypt.n for account in read_accounts().users.values()] == [2**14, 2**15]
+    assert [verified(name, PASSWORD) for name in ("ada", "ben")] == ["ada", "ben"]

@@ -13,10 +13,11 @@ import pytest
 from starlette.applications import Starlette
 from starlette.testclient import TestClient
 
-from core.attachment import Attachment
 from core.engine.caps import Capped, Shares
 from core.engine.host import Host
-from core.settings import ModelSettings, ServerSettings
+from core.request.attachment import Attachment
+from core.sharing.policy import policy_for
+from core.system.settings import ModelSettings, ServerSettings
 from core.trials.records import Case
 from core.trials.workshop import workshop_of
 from tests.conftest import eventually, host_of
@@ -78,7 +79,8 @@ def serve(tmp_path):
 
         def serve(host, **settings):
             stack.enter_context(closing(host))
-            return Page(stack.enter_context(closing(Bench(host, tmp_path / "home", ServerSettings(**settings)))))
+            policy = policy_for(ServerSettings(**settings))
+            return Page(stack.enter_context(closing(Bench(host, tmp_path / "home", policy))))
 
         yield serve
 

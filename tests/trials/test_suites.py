@@ -9,7 +9,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from core.errors import MediaError, RequestError
+from core.request.errors import MediaError, RequestError
 from core.trials.exports import write_cases
 from core.trials.inputs import Inputs
 from core.trials.records import Case, EarlierTurn

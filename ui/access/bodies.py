@@ -4,22 +4,7 @@ from starlette.exceptions import HTTPException
 from starlette.requests import Request
 from starlette.types import Message, Receive
 
-from core.settings import ServerSettings
-
 MOST_VALUES = 500_000  # each takes up to 30 times its bytes once it is parsed
-
-
-def upload_bytes(settings: ServerSettings) -> int:
-    return 100_000_000 if settings.public else 8_000_000_000
-
-
-def api_bytes(settings: ServerSettings) -> int:
-    return 50_000_000 if settings.public else 200_000_000
-
-
-def event_bytes(settings: ServerSettings) -> int:
-    """Of what a page sends besides files. Gradio holds on to it while the page is open."""
-    return 500_000 if settings.public else 200_000_000
 
 
 def limited(request: Request, most: int) -> Receive:
@@ -41,7 +26,8 @@ def limited(request: Request, most: int) -> Receive:
 
 
 async def read_body(request: Request, most: int) -> bytes:
-    pieces, values = [], 0
+    pieces = []
+    values = 0
     async for piece in Request(request.scope, limited(request, most)).stream():
         pieces.append(piece)
         if (values := values + sum(map(piece.count, b",[{"))) > MOST_VALUES:

@@ -5,7 +5,7 @@ import time
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 
-from core.logs import log
+from core.system.logs import log
 
 
 @contextmanager

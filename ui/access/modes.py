@@ -1,8 +1,8 @@
 """Whom the server is for: by default one person at this machine, or else those that one flag names."""
 
-from core.accounts import read_accounts
-from core.errors import MullError
-from core.settings import ServerSettings
+from core.request.errors import MullError
+from core.sharing.accounts import read_accounts
+from core.system.settings import ServerSettings
 
 LOOPBACK = ("127.0.0.1", "::1", "localhost")
 CHOICES = "--sign-in (for a team), --public (for anyone, with caps) or --no-sign-in (all share your chats)"

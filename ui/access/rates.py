@@ -12,7 +12,8 @@ from starlette.exceptions import HTTPException
 class Rate:
     def __init__(self, rate: str, what: str, unit: int = 1) -> None:
         """As in `Rate("10 per minute", "tries")`. Costs are counted in parts of which `unit` make one."""
-        self._rate, self._limiter = parse(rate), FixedWindowRateLimiter(MemoryStorage())
+        self._rate = parse(rate)
+        self._limiter = FixedWindowRateLimiter(MemoryStorage())
         self._rate.amount *= unit
         self._limit = rate.replace(" per ", f" {what} per ")
 

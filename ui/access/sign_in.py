@@ -11,12 +11,12 @@ from starlette.requests import Request
 from starlette.responses import HTMLResponse, JSONResponse, RedirectResponse, Response
 from starlette.routing import Route
 
-from core.accounts import end_session, folded, signed_in, start_session
-from core.damage import damage_notices
-from core.errors import MullError
-from core.preferences import read_preferences
-from core.settings import ServerSettings
-from ui.access.bodies import read_body, upload_bytes
+from core.request.errors import MullError
+from core.sharing.accounts import end_session, folded, signed_in, start_session
+from core.sharing.policy import Identity, Policy
+from core.system.damage import damage_notices
+from core.system.preferences import read_preferences
+from ui.access.bodies import read_body
 from ui.access.callers import Callers, address_of
 from ui.access.rates import Rate
 from ui.common.widgets import PAGE
@@ -26,15 +26,18 @@ MOST_FORM_BYTES = 10_000
 
 class SignIn:
     def __init__(self, callers: Callers) -> None:
-        self._callers, self._page = callers, Template((PAGE / "sign-in.html").read_text("utf-8"))
-        self._tries, self._guesses = Rate("60 per minute", "sign-ins"), Rate("10 per 10 minutes", "wrong passwords")
+        self._callers = callers
+        self._page = Template((PAGE / "sign-in.html").read_text("utf-8"))
+        self._tries = Rate("60 per minute", "sign-ins")
+        self._guesses = Rate("10 per 10 minutes", "wrong passwords")
 
     async def answer(self, request: Request) -> Response:
         """The form is shown at the page's own address, and sent there, so a link to a chat still leads to it."""
         if request.method != "POST":
             return self._form(401)
         form = dict(parse_qsl((await read_body(request, MOST_FORM_BYTES)).decode(errors="replace")))
-        typed, address = form.get("name", ""), address_of(request)
+        typed = form.get("name", "")
+        address = address_of(request)
         try:
             self._tries.take(address)
             self._guesses.take(guesser := f"{address}/{folded(typed)}")
@@ -52,24 +55,28 @@ class SignIn:
         return HTMLResponse(page, status)
 
 
-def account_routes(callers: Callers, settings: ServerSettings) -> list[Route]:
+def account_routes(callers: Callers, policy: Policy) -> list[Route]:
+    has_accounts = policy.identity is Identity.ACCOUNT
+
     def who(request: Request) -> Response:
-        user = signed_in(callers.token(request)) if settings.sign_in else None
-        note = f"Only this browser sees your chats. They are erased after {settings.public_minutes:g} idle minutes."
+        user = signed_in(callers.token(request)) if has_accounts else None
+        note = ""
+        if seconds := policy.idle_seconds:
+            note = f"Only this browser sees your chats. They are erased after {seconds / 60:g} idle minutes."
         with suppress(MullError):
             read_preferences()  # which sets a damaged file aside, in time for its notice
         return JSONResponse(
             {
                 "name": user[0] if user else "",
-                "note": note if settings.public else "",
-                "notices": [] if settings.public else damage_notices(),
-                "upload_bytes": upload_bytes(settings),
+                "note": note,
+                "notices": damage_notices() if policy.uses_home else [],
+                "upload_bytes": policy.upload_bytes,
             }
         )
 
     def sign_out(request: Request) -> Response:
         try:
-            if settings.sign_in:
+            if has_accounts:
                 end_session(callers.token(request), everywhere="everywhere" in request.query_params)
         except MullError as error:
             return JSONResponse({"problem": f"You are still signed in. {error}"}, 503)

@@ -8,7 +8,8 @@ from urllib.parse import urlsplit
 from starlette.exceptions import HTTPException
 from starlette.requests import Request
 
-from core.settings import ServerSettings
+from core.sharing.policy import Policy
+from core.system.settings import ServerSettings
 from ui.access.modes import CHOICES
 
 _PROXIED = ("forwarded", "x-forwarded-for", "x-forwarded-host", "x-real-ip")
@@ -19,16 +20,16 @@ def check_origin(request: Request) -> None:
     headers = request.headers
     if site := headers.get("sec-fetch-site"):
         linked = request.method == "GET" and headers.get("sec-fetch-mode") == "navigate"
-        own = site in ("same-origin", "none") or linked
+        allowed = site in ("same-origin", "none") or linked
     else:
-        own = "origin" not in headers or headers["origin"].partition("://")[2] == headers.get("host")
-    if not own:
+        allowed = "origin" not in headers or headers["origin"].partition("://")[2] == headers.get("host")
+    if not allowed:
         raise HTTPException(403, "Mull refuses other sites' pages, unless they send the key given as --api-key.")
 
 
-def check_host(request: Request, settings: ServerSettings) -> None:
+def check_host(request: Request, settings: ServerSettings, policy: Policy) -> None:
     """Without a sign-in, a site could point a name of its own at this machine, and then be the same origin."""
-    if settings.own_machine and any(name in request.headers for name in _PROXIED):
+    if policy.own_machine and any(name in request.headers for name in _PROXIED):
         raise HTTPException(403, f"This came through a proxy, so others can reach Mull: start it with {CHOICES}.")
     name = ""
     with contextlib.suppress(ValueError):

@@ -1,4 +1,4 @@
-"""What the bodies of requests share. `Generation` inherits every setting from the core, so each route has them all."""
+"""What the bodies of requests share. `Generation` holds the core's groups of settings, so each route has them all."""
 
 import hashlib
 import json
@@ -13,6 +13,7 @@ from pydantic import (
     BeforeValidator,
     ConfigDict,
     Field,
+    GetJsonSchemaHandler,
     PrivateAttr,
     StrictBool,
     StrictInt,
@@ -22,21 +23,22 @@ from pydantic import (
 )
 
 from core.engine.base import Engine
-from core.errors import SettingError
-from core.request import (
+from core.request.errors import SettingError
+from core.request.groups import (
     DEFAULT_THINKING_BUDGET,
     GROUPS,
+    RTP_NAMES,
+    SETTINGS,
     Choices,
     Detail,
-    Request,
     Returns,
     Sampling,
-    Setup,
     Speed,
     Stopping,
     Structure,
     Thinking,
 )
+from core.request.request import Request
 from ui.api.errors import body_error, is_wrong_type
 from ui.api.spelling import ALIASES, Respelled
 from ui.api.wire import Many
@@ -88,8 +90,12 @@ class Body(BaseModel):
         return [f"{name!a} has no effect in Mull.{self._hint(name)}" for name in self.model_extra or {}]
 
     def _hint(self, name: str) -> str:
-        close = _INSTEAD.get(name) or next(iter(get_close_matches(name[:50], type(self).model_fields, 1, 0.85)), None)
+        close = _INSTEAD.get(name) or next(iter(get_close_matches(name[:50], self.known_names(), 1, 0.85)), None)
         return f" Try {close}." if close else ""
+
+    @classmethod
+    def known_names(cls) -> list[str]:
+        return list(cls.model_fields)
 
     def sent_as(self, name: str) -> str:
         return name
@@ -119,17 +125,10 @@ class ChosenTool(BaseModel):
     function: ChosenFunction
 
 
-def _describe_aliases(schema: dict[str, Any]) -> None:
-    fields = schema["properties"]
-    fields |= {
-        alias: {**fields[name], "title": alias, "description": f"Another name for `{name}`."}
-        for name, aliases in ALIASES.items()
-        for alias in aliases
-    }
+class Generation(Body):
+    """A body is flat. Its fields here are the API's own, and the rest are sorted into the groups of `settings`."""
 
-
-class Generation(Body, Sampling, Thinking, Stopping, Structure, Choices, Returns, Setup, Detail, Speed):
-    model_config = ConfigDict(extra="allow", json_schema_extra=_describe_aliases)
+    model_config = ConfigDict(extra="allow", allow_inf_nan=False)
     config_keys: ClassVar[tuple[str, ...]] = ("extra_configs",)  # of objects that hold RTP-LLM's fields
     speaks_rtp: ClassVar[bool] = False
 
@@ -138,10 +137,12 @@ class Generation(Body, Sampling, Thinking, Stopping, Structure, Choices, Returns
         default=None, description="`none` is no thinking; then budgets of 64, 256 and 2,048 tokens; `high` sets none."
     )
     response_format: ResponseFormat | None = Field(default=None, description="OpenAI's way to give `json_schema`.")
-    logit_bias: _BiasMap | Many[tuple[StrictInt | str, _Bias]] | None = Field(  # type: ignore[assignment]
+    logit_bias: _BiasMap | Many[tuple[StrictInt | str, _Bias]] | None = Field(
         default=None, description="Added to the scores of these token ids or texts, as a map or pairs; false bans."
     )
-    tool_choice: str | ChosenTool | None = Structure.model_fields["tool_choice"]  # type: ignore[assignment]
+    tool_choice: str | ChosenTool | None = Field(
+        default=None, description=Structure.model_fields["tool_choice"].description
+    )
     extra_configs: dict[str, Any] | None = Field(default=None, description="More settings, by RTP-LLM's conventions.")
     gen_timeline: bool | None = Field(default=None, description="When each phase began, and how long it took.")
     custom_prop: str | None = Field(default=None, description="Sent back as it is.")
@@ -153,54 +154,95 @@ class Generation(Body, Sampling, Thinking, Stopping, Structure, Choices, Returns
     bos_token_id: _Ids | None = None
     using_hf_sampling: bool | None = None
     _sent_as: Mapping[str, str] = PrivateAttr({})
+    _settings: Request = PrivateAttr(Request())
+
+    @property
+    def settings(self) -> Request:
+        """A request that has the body's settings, and no prompt."""
+        return self._settings
+
+    @classmethod
+    def known_names(cls) -> list[str]:
+        return [*SETTINGS, *cls.model_fields]
+
+    @classmethod
+    def __get_pydantic_json_schema__(cls, core_schema: Any, handler: GetJsonSchemaHandler) -> dict[str, Any]:
+        """Describes the flat body: the groups' settings, the API's own fields, and the other names of both."""
+        reference = handler(core_schema)
+        schema = handler.resolve_ref_schema(reference)
+        fields: dict[str, Any] = {}
+        for group in GROUPS.values():
+            fields |= handler.resolve_ref_schema(handler(group.__pydantic_core_schema__))["properties"]
+        fields |= schema["properties"]
+        for name, aliases in ALIASES.items():
+            for alias in aliases:
+                fields[alias] = {**fields[name], "title": alias, "description": f"Another name for `{name}`."}
+        schema["properties"] = fields
+        return reference
 
     @model_validator(mode="wrap")
     @classmethod
-    def _respelled(cls, body: Any, validate: Any) -> Self:
-        """Loose values override those of an object."""
+    def _from_flat_body(cls, body: Any, validate: Any) -> Self:
         if not isinstance(body, dict):
             return validate(body)
-        spelt = Respelled()
+        respelled = cls._respelled(body)
+        values = respelled.body()
+        settings = {name: values.pop(name) for name in SETTINGS if name in values and name not in cls.model_fields}
+        groups, problems = _grouped(settings)
         try:
-            for key in cls.config_keys:
-                if not isinstance(config := body.get(key) or {}, dict):
-                    raise body_error([{"type": "dict_type", "loc": (key,), "msg": "Input should be an object"}])
-                spelt.add(config, rtp=True)
-            spelt.add(body, rtp=cls.speaks_rtp)
-            if not cls.speaks_rtp and isinstance(names := spelt.values.get("adapter_name"), list) and len(names) == 1:
-                spelt.values["adapter_name"] = names[0]
-            if cls.speaks_rtp or body.get("extra_configs"):
-                _check_types(spelt, body if not cls.speaks_rtp else {})
-            found: Self = validate(spelt.body())
+            found: Self = validate(values)
         except ValidationError as error:
-            raise body_error(error.errors(), spelt.sent_as) from error
+            problems += error.errors()
+        if problems:
+            raise body_error(problems, respelled.sent_as)
+        found._settings = Request(**groups)
         stand_ins = {"json_schema": "response_format", "enable_thinking": "reasoning_effort"}
-        found._sent_as = {name: own for name, own in stand_ins.items() if getattr(found, own)} | spelt.sent_as
+        found._sent_as = {name: sent for name, sent in stand_ins.items() if getattr(found, sent)} | respelled.sent_as
         return found
+
+    @classmethod
+    def _respelled(cls, body: dict[str, Any]) -> Respelled:
+        """Gathers the body's values under Mull's names. Loose values override those of an object."""
+        respelled = Respelled()
+        for key in cls.config_keys:
+            config = body.get(key) or {}
+            if not isinstance(config, dict):
+                raise body_error([{"type": "dict_type", "loc": (key,), "msg": "Input should be an object"}])
+            respelled.add(config, rtp=True)
+        respelled.add(body, rtp=cls.speaks_rtp)
+        adapters = respelled.values.get("adapter_name")
+        if cls.speaks_rtp:
+            _check_types(respelled, lenient={})
+        elif body.get("extra_configs"):
+            _check_types(respelled, lenient=body)
+        if not cls.speaks_rtp and isinstance(adapters, list) and len(adapters) == 1:
+            respelled.values["adapter_name"] = adapters[0]
+        return respelled
 
     def sent_as(self, name: str) -> str:
         return self._sent_as.get(name, name)
 
     def request(self, engine: Engine, **given: Any) -> Request:
         """`given` are fields of the request, or settings in place of the body's."""
-        assert given.keys() <= {*Generation.model_fields, *Request.__annotations__}
-        settings = vars(self) | dict(self._translated(engine)) | given
-        groups: dict[str, Any] = {
-            key: group.model_construct(**{name: settings[name] for name in group.model_fields})
-            for key, group in GROUPS.items()
-        }
-        return Request(**groups, **{name: value for name, value in given.items() if name in Request.__annotations__})
+        fields = {key: getattr(self.settings, key) for key in GROUPS}
+        for name, value in (dict(self._translated(engine)) | given).items():
+            if group := SETTINGS.get(name):
+                fields[group] = fields[group].model_copy(update={name: value})
+            else:
+                fields[name] = value
+        return Request(**fields)
 
     def _translated(self, engine: Engine) -> Iterator[tuple[str, Any]]:
+        """Yields the settings that the API's own fields stand for."""
         if effort := self.reasoning_effort:
-            own = Thinking(enable_thinking=effort != "none", reasoning_budget_tokens=EFFORTS[effort])
-            yield from ((name, value) for name, value in own if getattr(self, name) is None)
+            implied = Thinking(enable_thinking=effort != "none", reasoning_budget_tokens=EFFORTS[effort])
+            yield from self.settings.thinking.over(implied)
         if self.response_format and (schema := self.response_format.read()) is not None:
-            if self.json_schema is not None:
+            if self.settings.structure.json_schema is not None:
                 raise SettingError("response_format", "json_schema is sent too: send only one.")
             yield "json_schema", schema
-        if isinstance(self.tool_choice, ChosenTool):
-            yield "tool_choice", self.tool_choice.function.name
+        choice = self.tool_choice
+        yield "tool_choice", choice.function.name if isinstance(choice, ChosenTool) else choice
         if self.logit_bias is not None:
             yield "logit_bias", dict(self._biases(engine))
 
@@ -223,7 +265,11 @@ class Generation(Body, Sampling, Thinking, Stopping, Structure, Choices, Returns
     def config_hash(self) -> str:
         """Length, seed and time-out are left out, so it must never key a cache of replies."""
         ignored = {"max_tokens", "seed", "timeout_ms", "chat_id", "md5_value", "extra_configs", "model"}
-        settings = self.model_dump(include=Generation.model_fields.keys() - ignored, exclude_none=True, warnings=False)
+        settings = self.model_dump(include={*Generation.model_fields, *SETTINGS}, exclude_none=True, warnings=False)
+        for key in GROUPS:
+            settings |= getattr(self.settings, key).model_dump(exclude_none=True)
+        released_names = {name: alias for alias, name in RTP_NAMES.items()}  # so that a hash stays what it was
+        settings = {released_names.get(name, name): value for name, value in settings.items() if name not in ignored}
         rows = [
             {name: value for name, value in row.items() if name != "seed"} for row in settings.pop("per_sequence", ())
         ]
@@ -231,15 +277,28 @@ class Generation(Body, Sampling, Thinking, Stopping, Structure, Choices, Returns
         return hashlib.md5(text.encode(), usedforsecurity=False).hexdigest()
 
 
-class _Strict(Sampling, Thinking, Stopping, Choices, Returns, Detail, Speed):
-    model_config = ConfigDict(extra="ignore", strict=True)
+def _grouped(settings: Mapping[str, Any]) -> tuple[dict[str, Any], list[Any]]:
+    """Returns the groups that the settings make, and what pydantic finds wrong with them."""
+    groups = {}
+    problems = []
+    for key, group in GROUPS.items():
+        try:
+            groups[key] = group.model_validate({name: settings[name] for name in settings if SETTINGS[name] == key})
+        except ValidationError as error:
+            problems += error.errors()
+    return groups, problems
 
 
-def _check_types(spelt: Respelled, lenient: Mapping[str, Any]) -> None:
+def _check_types(respelled: Respelled, lenient: Mapping[str, Any]) -> None:
     """RTP-LLM takes no "5" for 5. Only a wrong type is reported here; any other fault shows in the usual check."""
-    own = {k: v for k, v in spelt.body().items() if spelt.sent_as.get(k) not in lenient and k != "logit_bias"}
-    try:
-        _Strict.model_validate_json(json.dumps(own), strict=True)
-    except ValidationError as error:
-        if wrong := [problem for problem in error.errors() if is_wrong_type(problem)]:
-            raise body_error(wrong, spelt.sent_as) from error
+    values = {name: value for name, value in respelled.body().items() if respelled.sent_as.get(name) not in lenient}
+    values.pop("logit_bias", None)
+    wrong: list[Any] = []
+    for group in (Sampling, Thinking, Stopping, Choices, Returns, Detail, Speed):
+        settings = {name: value for name, value in values.items() if name in group.model_fields}
+        try:
+            group.model_validate_json(json.dumps(settings), strict=True)
+        except ValidationError as error:
+            wrong += filter(is_wrong_type, error.errors())
+    if wrong:
+        raise body_error(wrong, respelled.sent_as)

@@ -6,7 +6,7 @@ from pydantic import BaseModel, Field, StrictBool
 
 from core.engine.base import Engine
 from core.media.urls import UrlReader
-from core.request import Request
+from core.request.request import Request
 from ui.api.bodies import Generation
 from ui.api.messages import ChatMessage, message_notes, read_messages
 from ui.api.wire import Many
@@ -34,10 +34,18 @@ class ChatRequest(Generation):
         return [*super().notes, *message_notes(self.messages)]
 
     def read(self, engine: Engine, urls: UrlReader) -> Request:
-        variables, given = self.chat_template_kwargs or TemplateVariables(), dict[str, Any]()
-        if self.enable_thinking is None and variables.enable_thinking is not None:
+        variables = self.chat_template_kwargs or TemplateVariables()
+        given: dict[str, Any] = {}
+        if self.settings.thinking.enable_thinking is None and variables.enable_thinking is not None:
             given["enable_thinking"] = variables.enable_thinking
-        if self.logprobs is not None:
-            given["top_logprobs"] = self.top_logprobs or 0 if self.logprobs else None
-        messages, extra = read_messages(self.messages, urls), variables.model_extra or {}
-        return self.request(engine, messages=messages, tools=self.tools or (), template_variables=extra, **given)
+        if self.logprobs:
+            given["top_logprobs"] = self.settings.returns.top_logprobs or 0
+        elif self.logprobs is False:
+            given["top_logprobs"] = None
+        return self.request(
+            engine,
+            messages=read_messages(self.messages, urls),
+            tools=self.tools or (),
+            template_variables=variables.model_extra or {},
+            **given,
+        )

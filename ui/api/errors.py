@@ -7,7 +7,8 @@ from fastapi import FastAPI, Request, Response
 from fastapi.exceptions import RequestValidationError
 from starlette.exceptions import HTTPException
 
-from core.errors import (
+from core.reply.json_values import MOST_DEPTH
+from core.request.errors import (
     ContextError,
     MemoryRanOutError,
     MullError,
@@ -18,7 +19,6 @@ from core.errors import (
     UnavailableError,
     UnsupportedError,
 )
-from core.reply.json_values import MOST_DEPTH
 from ui.api.wire import Json, respond
 
 RTP_PATH = "/generate"
@@ -63,7 +63,9 @@ def failure(error: Exception, path: str, *, advised: bool = False) -> tuple[Json
     if isinstance(error, MullError):
         message = error.with_advice if advised else str(error)
     if isinstance(error, HTTPException):
-        status, kind, message = error.status_code, _HTTP_TYPES.get(error.status_code, kind), error.detail
+        status = error.status_code
+        kind = _HTTP_TYPES.get(error.status_code, kind)
+        message = error.detail
     if path.endswith(RTP_PATH):
         return {"error_code": int(code.partition("_")[0]), "error_code_str": code, "message": message}, status
     details: Json = {"param": error.name} if isinstance(error, SettingError) else {}

@@ -12,10 +12,10 @@ import core
 from core.engine.base import Engine
 from core.engine.host import Host
 from core.engine.stream import Reply
-from core.errors import SettingError
-from core.events import Token
 from core.media.urls import UrlReader
 from core.prompt.infill import Infill, infill_stops
+from core.request.errors import SettingError
+from core.request.events import Token
 from ui.api import reports
 from ui.api.bodies import Body, Generation
 from ui.api.chat_request import ChatRequest
@@ -63,10 +63,15 @@ def infill_request(
     body: Generation, engine: Engine, prefix: str, suffix: str, files: Sequence[tuple[str, str]], **given: Any
 ) -> core.Request:
     """The reply gets its `max_tokens` of the context, up to half; or else a quarter."""
-    context, tokenizer = engine.info.context, engine.tokenizer
-    raw = Infill(prefix, suffix, files).tokens(tokenizer, context - min(body.max_tokens or context // 4, context // 2))
+    context = engine.info.context
+    tokenizer = engine.tokenizer
+    for_reply = min(body.settings.stopping.max_tokens or context // 4, context // 2)
+    raw = Infill(prefix, suffix, files).tokens(tokenizer, context - for_reply)
     return body.request(
-        engine, raw=raw, stop_words_list=(*(body.stop_words_list or ()), *infill_stops(tokenizer)), **given
+        engine,
+        raw=raw,
+        stop_words_list=(*(body.settings.stopping.stop_words_list or ()), *infill_stops(tokenizer)),
+        **given,
     )
 
 
@@ -78,9 +83,13 @@ class LlamaApi:
     def router(self) -> APIRouter:
         router = APIRouter()
         posted: dict[str, Callable[..., Any]] = {
-            "/completion": self.complete, "/completions": self.complete, "/infill": self.infill,
-            "/tokenize": self.tokenize, "/detokenize": self.detokenize, "/apply-template": self.apply_template,
-        }  # fmt: skip
+            "/completion": self.complete,
+            "/completions": self.complete,
+            "/infill": self.infill,
+            "/tokenize": self.tokenize,
+            "/detokenize": self.detokenize,
+            "/apply-template": self.apply_template,
+        }
         for path, handler in posted.items():
             router.add_api_route(path, handler, methods=["POST"])
         router.add_api_route("/props", self.props)
@@ -96,7 +105,8 @@ class LlamaApi:
         return await self._answer(body, connection, requests)
 
     async def infill(self, body: InfillRequest, connection: Request) -> Response:
-        prefix, files = body.input_prefix + (body.prompt or ""), [(x.filename, x.text) for x in body.input_extra or ()]
+        prefix = body.input_prefix + (body.prompt or "")
+        files = [(x.filename, x.text) for x in body.input_extra or ()]
         return await self._answer(
             body, connection, lambda engine: [infill_request(body, engine, prefix, body.input_suffix, files, **_ALWAYS)]
         )
@@ -137,7 +147,8 @@ class LlamaApi:
         return respond({"prompt": engine.prompt_text(body.read(engine, self.urls()), MARKER), **reports.notes(body)})
 
     async def props(self) -> Json:
-        info, tokenizer = self.host.engine.info, self.host.engine.tokenizer
+        info = self.host.engine.info
+        tokenizer = self.host.engine.tokenizer
         return {
             "default_generation_settings": {
                 "params": _settings(Generation(), info.sampling.plain),
@@ -168,18 +179,21 @@ class LlamaApi:
 async def _chunks(engine: Engine, body: _Completing, replies: Replies) -> AsyncIterator[Json]:
     written = Counter[int]()
     async for step in replies.steps():
-        tokens, stream = [step.token] if step.token else [], replies.streams[step.index]
+        tokens = [step.token] if step.token else []
+        stream = replies.streams[step.index]
         written[step.index] += len(tokens)
         if tokens or step.text:
-            own = {"index": step.index, "content": step.text, "tokens": [token.id for token in tokens], "stop": False}
+            chunk = {"index": step.index, "content": step.text, "tokens": [token.id for token in tokens], "stop": False}
             counts = {"id_slot": -1, "tokens_predicted": written[step.index], "tokens_evaluated": stream.prompt_tokens}
-            yield own | counts | _probabilities(engine, body, tokens)
+            yield chunk | counts | _probabilities(engine, body, tokens)
         if step.finished:
             yield _result(engine, body, step.index, stream.result())
 
 
 def _result(engine: Engine, body: _Completing, index: int, reply: Reply) -> Json:
-    finished, counts, info = reply.finished, reply.finished.usage, engine.info
+    finished = reply.finished
+    counts = reply.finished.usage
+    info = engine.info
     prompt = finished.prompt.text
     result = {
         "index": index,
@@ -204,23 +218,29 @@ def _result(engine: Engine, body: _Completing, index: int, reply: Reply) -> Json
 
 
 def _probabilities(engine: Engine, body: Generation, tokens: Sequence[Token]) -> Json:
-    if body.top_logprobs is None:
+    if body.settings.returns.top_logprobs is None:
         return {}
     return {"completion_probabilities": [reports.logprob_entry(token, engine) for token in tokens]}
 
 
 def _settings(body: Generation, defaults: core.Sampling) -> Json:
     """The sampling that holds, under llama.cpp's names."""
-    own = {name: getattr(body, name) for name in core.Sampling.model_fields}
-    sampling = {name: value for name, value in (*defaults, *own.items()) if value is not None}
-    limit = -1 if body.max_tokens is None else body.max_tokens
+    given = [*body.settings.sampling, ("logit_bias", body.logit_bias)]
+    sampling = {name: value for name, value in (*defaults, *given) if value is not None}
+    limit = -1 if body.settings.stopping.max_tokens is None else body.settings.stopping.max_tokens
     stopping: Json = {
         "n_predict": limit,
         "max_tokens": limit,
-        "stop": body.stop or [],
-        "ignore_eos": bool(body.ignore_eos),
+        "stop": body.settings.stopping.stop or [],
+        "ignore_eos": bool(body.settings.stopping.ignore_eos),
     }
-    return {"seed": -1, **sampling, **stopping, "stream": bool(body.stream), "n_probs": body.top_logprobs or 0}
+    return {
+        "seed": -1,
+        **sampling,
+        **stopping,
+        "stream": bool(body.stream),
+        "n_probs": body.settings.returns.top_logprobs or 0,
+    }
 
 
 def _kept(result: Json, paths: Sequence[str]) -> Iterable[tuple[str, Any]]:

@@ -1,6 +1,5 @@
 """OpenAI's chat messages, and their translation to ours."""
 
-from collections import defaultdict, deque
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from itertools import pairwise
@@ -17,13 +16,13 @@ from pydantic import (
     model_validator,
 )
 
-from core.attachment import Attachment
-from core.errors import RequestError
 from core.media.documents import parts_of
 from core.media.timeline import FPS
 from core.media.urls import UrlReader
 from core.reply.json_values import read_json
-from core.request import Message, ToolUse
+from core.request.attachment import Attachment
+from core.request.errors import RequestError
+from core.request.messages import Message, ToolUse, pair_by_id
 from ui.api.wire import Many
 
 MOST_NOTES = 20
@@ -186,16 +185,13 @@ def message_notes(messages: Sequence[ChatMessage]) -> list[str]:
 
 
 def read_messages(messages: Sequence[ChatMessage], urls: UrlReader) -> list[Message]:
-    """Templates show no ids, so each assistant's results are put in the order of its calls."""
+    """Clients' ids may be missing or repeated, so the calls get new ones, and each result names its call's."""
     read = [message.read(urls, f"messages.{number}") for number, message in enumerate(messages)]
     for turn, calls, results in _rounds(messages):
-        call_of = _paired(calls, results)
-        in_order = [read[place] for place in sorted(results, key=lambda place: call_of.get(place, len(calls)))]
-        for place, result in zip(results, in_order, strict=True):
-            read[place] = result
-        answered = set(call_of.values())
-        open_last = sorted(range(len(calls)), key=lambda call: call not in answered)
-        read[turn] = replace(read[turn], tool_calls=[read[turn].tool_calls[call] for call in open_last])
+        numbered = [replace(call, id=str(number)) for number, call in enumerate(read[turn].tool_calls)]
+        read[turn] = replace(read[turn], tool_calls=numbered)
+        for place, number in _paired(calls, results).items():
+            read[place] = replace(read[place], tool_call_id=str(number))
     return read
 
 
@@ -208,29 +204,19 @@ def _rounds(messages: Sequence[ChatMessage]) -> Iterator[tuple[int, list[ToolCal
 
 
 def _paired_by_id(calls: Sequence[ToolCall], results: Mapping[int, ChatMessage]) -> dict[int, int]:
-    """Returns the number of each result's call, by the result's place. Some clients give several calls one id."""
-    waiting = defaultdict[str, deque[int]](deque)
-    for number, call in enumerate(calls):
-        if call.id is not None:
-            waiting[str(call.id)].append(number)
-    call_of = {}
-    for place, result in results.items():
-        if result.tool_call_id is not None and (numbers := waiting[str(result.tool_call_id)]):
-            call_of[place] = numbers.popleft()
-    return call_of
+    """Returns the number of each result's call, by the result's place."""
+    result_ids = {place: _as_text(result.tool_call_id) for place, result in results.items()}
+    return pair_by_id([_as_text(call.id) for call in calls], result_ids)
+
+
+def _as_text(call_id: str | int | None) -> str | None:
+    return None if call_id is None else str(call_id)
 
 
 def _paired(calls: Sequence[ToolCall], results: Mapping[int, ChatMessage]) -> dict[int, int]:
-    """The same for all results: first by id, then by the function's name, then in order."""
+    """Pairs by id, and then by the function's name. The core pairs the rest in order."""
     call_of = _paired_by_id(calls, results)
     answered = set(call_of.values())
-    open_calls = {number: call for number, call in enumerate(calls) if number not in answered}
-    by_name = defaultdict[str | None, deque[int]](deque)
-    for number, call in open_calls.items():
-        by_name[call.function.name].append(number)
-    for place, result in results.items():
-        if place not in call_of and (numbers := by_name[result.name or result.tool_name]):
-            call_of[place] = numbers.popleft()
-            del open_calls[call_of[place]]
-    unpaired = [place for place in results if place not in call_of]
-    return call_of | dict(zip(unpaired, open_calls, strict=False))
+    open_names = [None if number in answered else call.function.name for number, call in enumerate(calls)]
+    names = {place: result.name or result.tool_name for place, result in results.items() if place not in call_of}
+    return call_of | pair_by_id(open_names, names)

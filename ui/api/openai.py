@@ -14,10 +14,10 @@ import core
 from core.engine.base import Engine
 from core.engine.host import Host
 from core.engine.stream import Reply
-from core.errors import SettingError
-from core.events import Answer, Reasoning, Token, ToolCall
 from core.media.urls import UrlReader
-from core.request import MOST_RUNNERS_UP
+from core.request.errors import SettingError
+from core.request.events import Answer, Reasoning, Token, ToolCall
+from core.request.groups import MOST_RUNNERS_UP
 from ui.api import reports
 from ui.api.bodies import Generation
 from ui.api.chat_request import ChatRequest, StreamOptions
@@ -35,12 +35,15 @@ class CompletionRequest(Generation):
     stream_options: StreamOptions | None = None
 
     def read(self, engine: Engine, urls: UrlReader) -> Iterator[core.Request]:
-        runners_up = self.top_logprobs if self.logprobs is None else self.logprobs
+        runners_up = self.settings.returns.top_logprobs if self.logprobs is None else self.logprobs
         given: Json = {"top_logprobs": runners_up}
         if self.echo:
             if self.stream or self.suffix:
                 raise SettingError("echo", "it does not go with stream or suffix: leave one out.")
-            given |= {"return_input_ids": True, "calculate_loss": self.calculate_loss if runners_up is None else 2}
+            given |= {
+                "return_input_ids": True,
+                "calculate_loss": self.settings.returns.calculate_loss if runners_up is None else 2,
+            }
         for raw in read_prompts(self.prompt, urls, "prompt"):
             if not self.suffix:
                 yield self.request(engine, raw=raw, **given)
@@ -72,18 +75,28 @@ class OpenAiApi:
         return {"id": self.host.engine.info.name, "object": "model", "created": 0, "owned_by": "mull"}
 
     async def chat(self, body: ChatRequest, connection: Request) -> Response:
-        engine, head = self.host.engine, self._head("chatcmpl")
+        engine = self.host.engine
+        head = self._head("chatcmpl")
         replies = await Replies.start(engine, body, connection, lambda: [body.read(engine, self.urls())])
-        choices = _ChatChoices(engine, body.top_logprobs is not None if body.logprobs is None else body.logprobs)
+        wants_logprobs = body.logprobs
+        if wants_logprobs is None:
+            wants_logprobs = body.settings.returns.top_logprobs is not None
+        choices = _ChatChoices(engine, wants_logprobs)
         if body.stream:
-            opening = [{"index": n, "delta": {"role": "assistant"}, "finish_reason": None} for n in range(body.count)]
+            opening = [
+                {"index": n, "delta": {"role": "assistant"}, "finish_reason": None}
+                for n in range(body.settings.choices.count)
+            ]
             return _streamed(replies, body, head | {"object": "chat.completion.chunk"}, choices.changes, opening)
         return await _whole(replies, body, head | {"object": "chat.completion"}, choices.whole)
 
     async def complete(self, body: CompletionRequest, connection: Request) -> Response:
-        engine, head = self.host.engine, self._head("cmpl") | {"object": "text_completion"}
+        engine = self.host.engine
+        head = self._head("cmpl") | {"object": "text_completion"}
         replies = await Replies.start(engine, body, connection, lambda: body.read(engine, self.urls()))
-        choices = _TextChoices(engine, body.logprobs is not None or body.top_logprobs is not None, bool(body.echo))
+        choices = _TextChoices(
+            engine, body.logprobs is not None or body.settings.returns.top_logprobs is not None, bool(body.echo)
+        )
         return (
             _streamed(replies, body, head, choices.changes)
             if body.stream
@@ -96,7 +109,9 @@ class OpenAiApi:
 
 class _ChatChoices:
     def __init__(self, engine: Engine, logprobs: bool) -> None:
-        self._engine, self._wanted, self._calls = engine, logprobs, Counter[int]()
+        self._engine = engine
+        self._wanted = logprobs
+        self._calls = Counter[int]()
 
     def whole(self, reply: Reply) -> Json:
         message: Json = {
@@ -113,7 +128,9 @@ class _ChatChoices:
         if self._wanted and step.token and step.token.in_answer:
             changes = changes or [{"delta": {}}]
             changes[-1]["logprobs"] = self._logprobs([step.token])
-        yield from changes + [{"delta": {}}] * bool(step.finished)
+        yield from changes
+        if step.finished:
+            yield {"delta": {}}
 
     def _delta(self, index: int, event: Reasoning | Answer | ToolCall) -> Json:
         if not isinstance(event, ToolCall):
@@ -127,7 +144,10 @@ class _ChatChoices:
 
 class _TextChoices:
     def __init__(self, engine: Engine, logprobs: bool, echo: bool) -> None:
-        self._tokenizer, self._wanted, self._echo, self._offsets = engine.tokenizer, logprobs, echo, Counter[int]()
+        self._tokenizer = engine.tokenizer
+        self._wanted = logprobs
+        self._echo = echo
+        self._offsets = Counter[int]()
 
     def whole(self, reply: Reply) -> Json:
         prompt = reply.finished.prompt
@@ -164,25 +184,28 @@ async def _whole(replies: Replies, body: Generation, head: Json, choice: Callabl
 
 
 def _streamed(
-    replies: Replies, body: ChatRequest | CompletionRequest, head: Json, changes: Callable[[Step], Iterable[Json]],
+    replies: Replies,
+    body: ChatRequest | CompletionRequest,
+    head: Json,
+    changes: Callable[[Step], Iterable[Json]],
     opening: Sequence[Json] = (),
-) -> Response:  # fmt: skip
+) -> Response:
     """The last change of a reply carries its reason and its report."""
 
     async def chunks() -> AsyncIterator[Json]:
         for choice in opening:
             yield {**head, "choices": [choice]}
         async for step in replies.steps():
-            own = [
+            step_chunks = [
                 {**head, "choices": [{"index": step.index, **change, "finish_reason": None}]}
                 for change in changes(step)
             ]
             if step.finished:
-                own[-1]["choices"][0]["finish_reason"] = step.finished.reason
-                own[-1] |= reports.report(body, [replies.streams[step.index].result()])
+                step_chunks[-1]["choices"][0]["finish_reason"] = step.finished.reason
+                step_chunks[-1] |= reports.report(body, [replies.streams[step.index].result()])
                 if isinstance(body, CompletionRequest) and not body.stream_options:  # as llama.cpp does
-                    own[-1]["usage"] = reports.usage([step.finished], 1)
-            for chunk in own:
+                    step_chunks[-1]["usage"] = reports.usage([step.finished], 1)
+            for chunk in step_chunks:
                 yield chunk
         if body.stream_options and body.stream_options.include_usage:
             finished = [stream.result().finished for stream in replies.streams]

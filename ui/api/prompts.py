@@ -4,9 +4,9 @@ from typing import Annotated, Any
 
 from pydantic import AliasChoices, BaseModel, Field, StrictInt
 
-from core.errors import SettingError
 from core.media.urls import UrlReader
-from core.request import RawPrompt
+from core.request.errors import SettingError
+from core.request.request import RawPrompt
 from ui.api.wire import Many
 
 MARKER = "<__media__>"
@@ -27,7 +27,7 @@ def read_prompts(given: Prompts, urls: UrlReader, name: str, most: int = MOST_PR
     each: list[Any] = given if isinstance(given, list) and not any(isinstance(x, int) for x in given) else [given]
     if len(each) > most:
         raise SettingError(name, f"there are {len(each):,}: send at most {most:,} at once.")
-    return [_read(own, urls, name if len(each) == 1 else f"{name}.{at}") for at, own in enumerate(each)]
+    return [_read(prompt, urls, name if len(each) == 1 else f"{name}.{at}") for at, prompt in enumerate(each)]
 
 
 def _read(prompt: Any, urls: UrlReader, name: str) -> RawPrompt:

@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from core.request import GROUPS
+from core.request.groups import GROUPS, SETTINGS
 from ui.api.bodies import INERT, Generation
 from ui.api.spelling import ALIASES, PER_SEQUENCE
 
@@ -27,12 +27,12 @@ def _values(schema: Mapping[str, Any]) -> str:
 
 def _rows() -> Iterator[str]:
     fields = Generation.model_json_schema()["properties"]
-    groups = {name: key for key, group in GROUPS.items() for name in group.model_fields}
-    for key in (*GROUPS, _OTHER):
+    sections = {key: list(group.model_fields) for key, group in GROUPS.items()}
+    sections[_OTHER] = [name for name in Generation.model_fields if name not in SETTINGS]
+    for key, settings in sections.items():
         yield f"| **{key.title()}** | | |"
-        order = GROUPS[key].model_fields if key in GROUPS else Generation.model_fields
-        for name in (name for name in order if groups.get(name, _OTHER) == key):
-            names = ", ".join(f"`{own}`" for own in (name, *ALIASES.get(name, ())))
+        for name in settings:
+            names = ", ".join(f"`{spelling}`" for spelling in (name, *ALIASES.get(name, ())))
             meaning = f"No effect: {INERT[name]}." if name in INERT else fields[name]["description"]
             yield f"| {names} | {_values(fields[name])}{' †' * (name in PER_SEQUENCE)} | {meaning} |"
 

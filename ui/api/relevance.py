@@ -12,16 +12,17 @@ from fastapi.concurrency import iterate_in_threadpool
 from pydantic import AliasChoices, Field
 
 from core.engine.host import Host
-from core.errors import RequestError, SettingError
 from core.media.urls import UrlReader
-from core.request import Pooling
+from core.request.errors import RequestError, SettingError
+from core.request.groups import Pooling
 from ui.api import reports
 from ui.api.bodies import Body
 from ui.api.prompts import Prompts, read_prompts
 from ui.api.wire import Json, Many, respond
 
 T = TypeVar("T")
-MOST_INPUTS, MOST_UNPOOLED = 2048, 16
+MOST_INPUTS = 2048
+MOST_UNPOOLED = 16
 
 
 class Embed(Body):
@@ -69,7 +70,8 @@ class RelevanceApi:
         return router
 
     async def _embedded(self, body: Embed, connection: Request) -> list[tuple[list[list[float] | str], int]]:
-        embedder, pooling = self.host.embedder(connection.state.owner), body.pooling or self.host.settings.pooling
+        embedder = self.host.encoders.embedder(self.host.engine, connection.state.owner)
+        pooling = body.pooling or self.host.settings.pooling
 
         def work() -> Generator[tuple[list[list[float] | str], int]]:
             inputs = read_prompts(body.input, self.urls(), "input", MOST_UNPOOLED if pooling == "none" else MOST_INPUTS)
@@ -86,14 +88,16 @@ class RelevanceApi:
     async def embed_for_openai(self, body: Embed, connection: Request) -> Response:
         if (body.pooling or self.host.settings.pooling) == "none":
             raise SettingError("pooling", "this route gives one vector for an input: choose another, or /embeddings.")
-        name, found = self.host.embedder(connection.state.owner).name, await self._embedded(body, connection)
+        name = self.host.encoders.embedder(self.host.engine, connection.state.owner).name
+        found = await self._embedded(body, connection)
         data = [{"object": "embedding", "index": n, "embedding": rows[0]} for n, (rows, _) in enumerate(found)]
         return respond({"object": "list", "model": name, "data": data, **_usage(found), **reports.notes(body)})
 
     async def rerank(self, body: Rerank, connection: Request) -> Response:
         if (body.documents is None) == (body.texts is None):
             raise SettingError("documents", "send either documents or texts, as a list of strings.")
-        ranker, texts = self.host.ranker(connection.state.owner), body.documents or body.texts or []
+        ranker = self.host.encoders.ranker(self.host.engine, connection.state.owner)
+        texts = body.documents or body.texts or []
         found = await _collected(ranker.rank(body.query, texts), connection)
         key = "score" if body.texts else "relevance_score"
         results = [

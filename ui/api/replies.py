@@ -14,14 +14,15 @@ from starlette.background import BackgroundTask
 
 from core.engine.base import Engine
 from core.engine.stream import Reply, Stream
-from core.errors import MullError, SettingError
-from core.events import Answer, Finished, Reasoning, Said, Token, ToolCall
-from core.request import Request
+from core.request.errors import MullError, SettingError
+from core.request.events import Answer, Finished, Reasoning, Said, Token, ToolCall
+from core.request.request import Request
 from ui.api.bodies import Generation
 from ui.api.errors import failure, is_advised
 from ui.api.wire import encoded
 
-MOST_REPLIES, MOST_WITH_VECTORS = 256, 16
+MOST_REPLIES = 256
+MOST_WITH_VECTORS = 16
 
 
 @dataclass
@@ -75,7 +76,8 @@ class Replies:
                 pass
             self.cancel()
 
-        watcher, replies = asyncio.create_task(watch()), []
+        watcher = asyncio.create_task(watch())
+        replies = []
         try:
             for stream in self.streams:
                 await stream.waited()
@@ -135,7 +137,8 @@ class Replies:
 
 
 def _check_size(requests: Sequence[Request]) -> None:
-    returns, count = requests[0].returns, sum(request.choices.count for request in requests)
+    returns = requests[0].returns
+    count = sum(request.choices.count for request in requests)
     vectors = returns.return_all_probs or (
         returns.return_logits and not (returns.select_tokens_id or returns.select_tokens_str)
     )

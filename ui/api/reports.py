@@ -7,27 +7,29 @@ from statistics import fmean
 
 from core.engine.base import Engine
 from core.engine.stream import Reply
-from core.events import Finished, Token, ToolCall
+from core.request.events import Finished, Token, ToolCall
 from ui.api.bodies import Body, Generation
 from ui.api.wire import Json, encoded
 
 
 def usage(finished: Sequence[Finished], per_prompt: int) -> Json:
     """A prompt counts once, however many replies it had."""
-    every = [own.usage for own in finished]
-    read, written = sum(own.prompt_tokens for own in every[::per_prompt]), sum(own.completion_tokens for own in every)
+    every = [ending.usage for ending in finished]
+    read = sum(counts.prompt_tokens for counts in every[::per_prompt])
+    written = sum(counts.completion_tokens for counts in every)
     return {
         "prompt_tokens": read,
         "completion_tokens": written,
         "total_tokens": read + written,
-        "prompt_tokens_details": {"cached_tokens": sum(own.cached_tokens for own in every[::per_prompt])},
-        "completion_tokens_details": {"reasoning_tokens": sum(own.reasoning_tokens for own in every)},
+        "prompt_tokens_details": {"cached_tokens": sum(counts.cached_tokens for counts in every[::per_prompt])},
+        "completion_tokens_details": {"reasoning_tokens": sum(counts.reasoning_tokens for counts in every)},
     }
 
 
 def timings(finished: Finished) -> Json:
     """Under llama.cpp's names."""
-    counts, seconds = finished.usage, finished.timings
+    counts = finished.usage
+    seconds = finished.timings
     read = counts.prompt_tokens - counts.cached_tokens
     report: Json = {
         "cache_n": counts.cached_tokens,
@@ -44,7 +46,9 @@ def timings(finished: Finished) -> Json:
 
 
 def notes(body: Body, finished: Sequence[Finished] = ()) -> Json:
-    engines = (note.partition(" ") for own in finished for note in own.notes)  # which may begin with a setting's name
+    engines = (
+        note.partition(" ") for ending in finished for note in ending.notes
+    )  # which may begin with a setting's name
     found = list(dict.fromkeys([*body.notes, *(f"{body.sent_as(first)} {rest}" for first, _, rest in engines)]))
     return {"notes": found} if found else {}
 
@@ -54,9 +58,9 @@ def report(body: Generation, replies: Sequence[Reply]) -> Json:
     found = {"timings": timings(replies[0].finished), **notes(body, [reply.finished for reply in replies])}
     if asked := merged([outputs(body, reply.tokens, reply.finished) for reply in replies], listed=len(replies) > 1):
         found["extra_outputs"] = asked
-    if any(
-        (body.extra_configs, body.return_cum_log_probs, body.return_softmax_probs, body.gen_timeline, body.custom_prop)
-    ):
+    returns = body.settings.returns
+    wants_probabilities = returns.return_cum_log_probs or returns.return_softmax_probs
+    if wants_probabilities or body.extra_configs or body.gen_timeline or body.custom_prop:
         each = [aux_info(body, reply.tokens, reply.finished) for reply in replies]
         found["aux_info"] = each if len(each) > 1 else each[0]
     return found
@@ -64,37 +68,43 @@ def report(body: Generation, replies: Sequence[Reply]) -> Json:
 
 def outputs(body: Generation, tokens: Sequence[Token], finished: Finished | None) -> Json:
     found: Json = {name: vector.tolist() for token in tokens[-1:] for name, vector in token.vectors.items()}
-    if body.return_output_ids:
+    if body.settings.returns.return_output_ids:
         found["output_ids"] = [token.id for token in tokens]
-    if finished and body.return_input_ids:
+    if finished and body.settings.returns.return_input_ids:
         found["input_ids"] = list(finished.prompt.ids)
-    if finished and body.calculate_loss:
+    if finished and body.settings.returns.calculate_loss:
         losses = [-(token.logprob or 0) for token in finished.prompt.scored]
-        found["loss"] = losses if body.calculate_loss == 2 else math.exp(min(fmean(losses or [0]), 700))
+        found["loss"] = (
+            losses if body.settings.returns.calculate_loss == 2 else math.exp(min(fmean(losses or [0]), 700))
+        )
     return found
 
 
 def merged(each: Sequence[Json], *, listed: bool) -> Json:
     """Several replies' outputs as lists. Ids are lists of lists even for one."""
-    names = dict.fromkeys(name for own in each for name in own)
+    names = dict.fromkeys(name for result in each for name in result)
     return {
-        name: [own.get(name) for own in each] if listed or name.endswith("_ids") else each[0][name] for name in names
+        name: [result.get(name) for result in each] if listed or name.endswith("_ids") else each[0][name]
+        for name in names
     }
 
 
 def aux_info(body: Generation, tokens: Sequence[Token], finished: Finished | None) -> Json:
     logprobs = [token.logprob or 0 for token in tokens]
     found: Json = {"output_len": len(tokens)}
-    if body.return_cum_log_probs:
+    if body.settings.returns.return_cum_log_probs:
         found["cum_log_probs"] = [sum(logprobs)]
-    if body.return_softmax_probs:
+    if body.settings.returns.return_softmax_probs:
         found["softmax_probs"] = list(map(math.exp, logprobs))
     if body.custom_prop is not None:
         found["custom_prop"] = body.custom_prop
     if finished is None:
         return found
-    counts, seconds = finished.usage, finished.timings
-    first, read, written = 1000 * seconds.first_token, 1000 * seconds.prompt, 1000 * seconds.writing
+    counts = finished.usage
+    seconds = finished.timings
+    first = 1000 * seconds.first_token
+    read = 1000 * seconds.prompt
+    written = 1000 * seconds.writing
     if body.gen_timeline:
         phases = (("wait", 0, first - read), ("prompt", first - read, read), ("write", first, written))
         found["timeline"] = [{"phase": name, "start_ms": start, "ms": taken} for name, start, taken in phases]

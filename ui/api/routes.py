@@ -10,10 +10,11 @@ from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 
 from core.engine.host import Host
 from core.engine.metrics import Metrics
-from core.errors import RequestError, UnavailableError, UnsupportedError
 from core.media.urls import UrlReader
 from core.reply.json_values import too_deep
-from core.settings import ServerSettings
+from core.request.errors import RequestError, UnavailableError, UnsupportedError
+from core.sharing.policy import Policy
+from core.system.settings import ServerSettings
 from ui.api.errors import TOO_DEEP, handle_errors
 from ui.api.llama import LlamaApi
 from ui.api.openai import OpenAiApi
@@ -33,10 +34,10 @@ async def _closed_to_the_public() -> None:
     raise UnsupportedError("A public server neither embeds nor ranks: run Mull on your own machine for that.")
 
 
-def api_app(host: Host, settings: ServerSettings, metrics: Metrics) -> FastAPI:
+def api_app(host: Host, settings: ServerSettings, policy: Policy, metrics: Metrics) -> FastAPI:
     # The pages at /docs and /redoc load outside scripts.
     api = FastAPI(title="Mull", openapi_url="/v1/openapi.json", docs_url=None, redoc_url=None, redirect_slashes=False)
-    handle_errors(api, own_machine=settings.own_machine)
+    handle_errors(api, own_machine=policy.own_machine)
 
     @api.get("/health")
     @api.get("/v1/health")
@@ -53,9 +54,9 @@ def api_app(host: Host, settings: ServerSettings, metrics: Metrics) -> FastAPI:
             metrics.ready.set(0)
         return Response(generate_latest(metrics.registry), media_type=CONTENT_TYPE_LATEST)
 
-    urls = partial(UrlReader, settings.media_folder, settings.allow_private_urls, settings.public)
+    urls = partial(UrlReader, settings.media_folder, settings.allow_private_urls, not policy.follows_urls)
     for kind in (OpenAiApi, LlamaApi, RtpApi, RelevanceApi):
-        closed = [Depends(_closed_to_the_public)] if settings.public and kind is RelevanceApi else []
+        closed = [Depends(_closed_to_the_public)] if kind is RelevanceApi and not policy.embeds_and_ranks else []
         api.include_router(
             kind(host, urls).router(),
             dependencies=[*closed, Depends(_check_depth)],

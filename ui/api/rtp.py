@@ -13,10 +13,10 @@ from pydantic import Field, TypeAdapter, ValidationError
 import core
 from core.engine.base import Engine
 from core.engine.host import Host
-from core.errors import SettingError
-from core.events import Finished, Token, ToolCall
 from core.media.urls import UrlReader
-from core.request import Message
+from core.request.errors import SettingError
+from core.request.events import Finished, Token, ToolCall
+from core.request.messages import Message
 from ui.api import reports
 from ui.api.bodies import Generation
 from ui.api.errors import RTP_PATH
@@ -25,7 +25,8 @@ from ui.api.prompts import MARKER, MOST_PROMPTS, with_media
 from ui.api.replies import Replies
 from ui.api.wire import Json, Many, respond
 
-DEFAULT_NEW_TOKENS, SECONDS_BETWEEN_CHUNKS = 1000, 0.1
+DEFAULT_NEW_TOKENS = 1000
+SECONDS_BETWEEN_CHUNKS = 0.1
 _PLACEHOLDER = re.compile(r"<\|vision_start\|><\|(?:image|video)_pad\|><\|vision_end\|>")
 _CHAT: TypeAdapter[list[ChatMessage]] = TypeAdapter(Annotated[Many[ChatMessage], Field(min_length=1)])
 Prompt = str | Many[ChatMessage]
@@ -48,11 +49,15 @@ class Generate(Generation):
         default=None, description="With `chatapi`, a prompt is a list of messages, or the JSON text of one."
     )
     return_incremental: bool | None = Field(default=None, description="A chunk has only what is new, not all so far.")
-    adapter_name: str | Many[str] | None = Field(default=None, description="One, or one for each prompt.")  # type: ignore[assignment]
+    adapter_name: str | Many[str] | None = Field(default=None, description="One, or one for each prompt.")
 
     @property
     def notes(self) -> list[str]:
-        sent = [self.sent_as(name) for name in ("top_logprobs", "reasoning_format") if getattr(self, name) is not None]
+        unused = {
+            "top_logprobs": self.settings.returns.top_logprobs,
+            "reasoning_format": self.settings.thinking.reasoning_format,
+        }
+        sent = [self.sent_as(name) for name, value in unused.items() if value is not None]
         return [*super().notes, *(f"{name} has no effect: this route's replies have no place for it." for name in sent)]
 
     def read(self, engine: Engine, urls: UrlReader) -> Iterator[core.Request]:
@@ -68,18 +73,20 @@ class Generate(Generation):
         for name, values in (("images", each if images else given[0]), ("adapter_name", adapters)):
             if len(values) != len(given[0]):
                 raise SettingError(name, f"give a list with one entry for each of the {len(given[0])} prompts.")
+        choices = self.settings.choices
+        most_tokens = self.settings.stopping.max_tokens
         for at, (prompt, adapter) in enumerate(zip(given[0], adapters, strict=True)):
             yield self.request(
                 engine,
                 **self._source(prompt, each[at] if images else [], urls),
                 adapter_name=adapter,
                 tools=self.tools or (),
-                max_tokens=DEFAULT_NEW_TOKENS if self.max_tokens is None else self.max_tokens,
-                n=self.n if self.per_sequence else max(self.count, self.beams),  # every beam goes into aux_info
+                max_tokens=DEFAULT_NEW_TOKENS if most_tokens is None else most_tokens,
+                n=choices.n if choices.per_sequence else max(choices.count, choices.beams),  # aux_info has every beam
                 return_output_ids=True,
-                implied=frozenset() if self.return_output_ids else frozenset({"return_output_ids"}),
+                implied=frozenset() if self.settings.returns.return_output_ids else frozenset({"return_output_ids"}),
                 top_logprobs=None,
-                every_step=bool(self.stream) and not self.beams,
+                every_step=bool(self.stream) and not self.settings.choices.beams,
             )
 
     def _source(self, prompt: Any, images: list[Any], urls: UrlReader) -> Json:
@@ -152,12 +159,13 @@ async def _chunks(body: Generate, replies: Replies) -> AsyncIterator[Json]:
     written = [_Written(stream.prompt_tokens) for stream in replies.streams]
     sent = -math.inf
     async for step in replies.steps():
-        own = written[step.index]
-        own.text, own.finished = own.text + step.text, step.finished
-        own.tokens += [step.token] if step.token else []
-        own.calls += [reports.call_entry(event) for event in step.said if isinstance(event, ToolCall)]
+        sequence = written[step.index]
+        sequence.text = sequence.text + step.text
+        sequence.finished = step.finished
+        sequence.tokens += [step.token] if step.token else []
+        sequence.calls += [reports.call_entry(event) for event in step.said if isinstance(event, ToolCall)]
         due = len(written) == 1 or time.monotonic() > sent + SECONDS_BETWEEN_CHUNKS
-        if (not body.beams and (due or (step.token and step.token.vectors))) or all(
+        if (not body.settings.choices.beams and (due or (step.token and step.token.vectors))) or all(
             other.finished for other in written
         ):
             yield _batch(body, written, replies.per_prompt)
@@ -169,7 +177,7 @@ async def _chunks(body: Generate, replies: Replies) -> AsyncIterator[Json]:
 def _batch(body: Generate, written: Sequence[_Written], per_prompt: int) -> Json:
     results = [_result(body, written[at : at + per_prompt]) for at in range(0, len(written), per_prompt)]
     notes = (
-        reports.notes(body, [own.finished for own in written if own.finished])
+        reports.notes(body, [sequence.finished for sequence in written if sequence.finished])
         if all(r["finished"] for r in results)
         else {}
     )
@@ -177,13 +185,14 @@ def _batch(body: Generate, written: Sequence[_Written], per_prompt: int) -> Json
 
 
 def _result(body: Generate, written: Sequence[_Written]) -> Json:
-    shown, listed = written[: body.count], body.n is not None
+    shown = written[: body.settings.choices.count]
+    listed = body.settings.choices.n is not None
     each = []
-    for own in shown:
-        aux = {"input_len": own.prompt_tokens, **reports.aux_info(body, own.tokens, own.finished)}
-        if body.beams:
+    for sequence in shown:
+        aux = {"input_len": sequence.prompt_tokens, **reports.aux_info(body, sequence.tokens, sequence.finished)}
+        if body.settings.choices.beams:
             aux["beam_responses"] = [beam.text for beam in written]
-        numbers = reports.outputs(body, own.tokens[own.sent[1] :], own.finished)
-        calls = {"tool_calls": own.calls} if own.calls else {}
-        each.append({"response": own.text[own.sent[0] :], "aux_info": aux, **numbers, **calls})
-    return reports.merged(each, listed=listed) | {"finished": all(own.finished for own in written)}
+        numbers = reports.outputs(body, sequence.tokens[sequence.sent[1] :], sequence.finished)
+        calls = {"tool_calls": sequence.calls} if sequence.calls else {}
+        each.append({"response": sequence.text[sequence.sent[0] :], "aux_info": aux, **numbers, **calls})
+    return reports.merged(each, listed=listed) | {"finished": all(sequence.finished for sequence in written)}

@@ -4,8 +4,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-from core.errors import SettingError
-from core.request import MOST_SEQUENCES
+from core.request.errors import SettingError
+from core.request.groups import MOST_SEQUENCES, RTP_NAMES
 
 ALIASES = {
     "max_tokens": ("max_completion_tokens", "n_predict", "max_new_tokens", "gen_length"),
@@ -20,6 +20,7 @@ ALIASES = {
     "return_logits": ("output_logits",),
     "return_hidden_states": ("output_hidden_states",),
     "return_input_ids": ("output_input_ids",),
+    **{name: (alias,) for alias, name in RTP_NAMES.items()},
 }
 PER_SEQUENCE = (
     "temperature", "top_k", "top_p", "repetition_penalty", "min_new_tokens", "no_repeat_ngram_size", "seed",
@@ -52,7 +53,7 @@ class Respelled:
             self.sent_as[name] = sent
             self.lists.pop(name, None)
             if name in PER_SEQUENCE and _has_several(name, value):
-                self.lists[name] = [_meaning(sent, own, means) for own in value]
+                self.lists[name] = [_meaning(sent, item, means) for item in value]
                 self.values.pop(name, None)
             else:
                 self.values[name] = self._joined(name, _meaning(sent, _listed(name, value), means))
@@ -79,8 +80,8 @@ class Respelled:
 def _has_several(name: str, value: Any) -> bool:
     if name != "bad_words_list":
         return isinstance(value, list)
-    sets = [own for own in value if isinstance(own, list)] if isinstance(value, list) else []
-    return any(isinstance(word, list) for own in sets for word in own)
+    sets = [item for item in value if isinstance(item, list)] if isinstance(value, list) else []
+    return any(isinstance(word, list) for words in sets for word in words)
 
 
 def _listed(name: str, value: Any) -> Any:

@@ -3,6 +3,7 @@
 import json
 import shutil
 import threading
+import time
 from pathlib import Path
 from typing import Any
 
@@ -10,8 +11,8 @@ from cachetools import LRUCache
 from pydantic import BaseModel
 
 from core.engine.host import Host
-from core.errors import RequestError
-from core.settings import ServerSettings
+from core.request.errors import RequestError
+from core.sharing.policy import Policy
 from core.shelf.disk import resolved, typed_path
 from core.trials.inputs import Inputs, files_in, printable
 from core.trials.plans import plan_for, repeated
@@ -19,8 +20,6 @@ from core.trials.records import Case, Kind, Plan, Record
 from core.trials.run import Run, record_path
 from core.trials.variant import Variant
 from core.trials.workshop import Workshop, expire_workshops, workshop_of
-
-PUBLIC_REPLIES = 20  # in one run
 
 
 class Order(BaseModel):
@@ -35,11 +34,14 @@ class Order(BaseModel):
 
 
 class Bench:
-    def __init__(self, host: Host, folder: Path, settings: ServerSettings) -> None:
-        self.host, self._folder, self.own_machine = host, folder, settings.own_machine
-        self._public, self._cap = settings.public, settings.public_tokens if settings.public else None
+    def __init__(self, host: Host, folder: Path, policy: Policy) -> None:
+        self.host = host
+        self.policy = policy
+        self._folder = folder
+        self._cap = policy.quota.reply_tokens if policy.quota else None
         self._active: dict[str, tuple[str, Run, threading.Thread]] = {}  # each owner's latest
-        self._read, self._lock = LRUCache[tuple[Path, int], Run](4), threading.RLock()
+        self._read = LRUCache[tuple[Path, int], Run](4)
+        self._lock = threading.RLock()
 
     def close(self) -> None:
         for _, run, _ in self._active.values():
@@ -48,7 +50,7 @@ class Bench:
             thread.join(5)
 
     def shop(self, owner: str) -> Workshop:
-        return workshop_of(owner, self._folder, expires=self._public)
+        return workshop_of(owner, self._folder, expires=self.policy.idle_seconds is not None)
 
     def expire(self, before: float) -> None:
         with self._lock:
@@ -59,9 +61,16 @@ class Bench:
         name, run, _ = self._active.get(owner, (None, None, None))
         return name if run and run.running else None
 
+    def activity(self, owner: str) -> object:
+        """Returns something that differs whenever the owner's latest run may have more to show."""
+        if owner not in self._active:
+            return None
+        name, run, _ = self._active[owner]
+        return name, time.monotonic() if run.running else id(run)
+
     def opens(self, owner: str, record: Record) -> bool:
         """A shared server keeps closed the runs that read its folders, or that may tell why a model did not load."""
-        if self.own_machine:
+        if self.policy.own_machine:
             return True
         unloaded = {variant.model for at, variant in enumerate(record.plan.variants) if at not in record.used}
         return bool(self.shop(owner).tray_at(record.plan.folder)) and unloaded <= {None, self.host.status.source}
@@ -74,7 +83,7 @@ class Bench:
             if (key := (rows, rows.parent.stat().st_mtime_ns)) not in self._read:
                 if not self.opens(owner, Record.read(record_path(rows))):
                     raise RequestError("This run names the server's own files: it opens only without --no-sign-in.")
-                self._read[key] = Run.read(rows, confined=not self.own_machine)
+                self._read[key] = Run.read(rows, confined=not self.policy.own_machine)
             return self._read[key]
 
     def variant(self, given: dict[str, Any]) -> Variant:
@@ -85,18 +94,19 @@ class Bench:
             except (ValueError, RecursionError) as error:
                 raise RequestError(f"The JSON schema is not valid JSON ({error}): mend it, or empty it.") from error
         if settings.get("model"):
-            if not self.own_machine:
+            if not self.policy.own_machine:
                 raise RequestError("On a shared server nobody can switch models: leave Model empty.")
             settings["model"] = resolved(str(settings["model"]))
         return Variant().changed(settings)
 
     def plan(self, owner: str, order: Order) -> Plan:
-        shop, variants = self.shop(owner), [self.variant(given) for given in order.variants]
+        shop = self.shop(owner)
+        variants = [self.variant(given) for given in order.variants]
         if order.kind == "suite":
             suite = shop.suite(tray := order.tray or "")
             return plan_for("suite", suite.name, shop.tray(tray), suite.checked(), variants, tray)
         if order.folder.strip():
-            if not self.own_machine:
+            if not self.policy.own_machine:
                 raise RequestError("This server reads no folder of its own: drop the files.")
             if not (folder := typed_path(order.folder)).is_dir():
                 raise RequestError(f"There is no folder {folder}: check the path.")
@@ -119,7 +129,7 @@ class Bench:
             old = shop.records().get(shown or "")
             name = shop.new_run()
             try:
-                run = Run(plan, shop.rows(name), confined=not self.own_machine, cap=self._cap)
+                run = Run(plan, shop.rows(name), confined=not self.policy.own_machine, cap=self._cap)
                 if shown and old and _carries_on(plan, old):
                     run.donor = self.run(owner, shown).journal
                 self._set_going(owner, name, run)
@@ -139,7 +149,7 @@ class Bench:
             if old.whole:
                 raise RequestError("This run has finished: press Run or Repeat for a new one.")
             self._check(owner, plan := repeated(old.record))
-            run = Run(plan, old.journal.path, confined=not self.own_machine, cap=self._cap)
+            run = Run(plan, old.journal.path, confined=not self.policy.own_machine, cap=self._cap)
             run.record.started = old.record.started
             self._set_going(owner, name, run)
 
@@ -149,15 +159,15 @@ class Bench:
             raise RequestError("Another run is under way: wait for it, or open it under Runs and stop it.")
         if not status.model and not status.error:
             raise RequestError("The model is still loading: run this when it is ready.")
-        if not self.own_machine and any(variant.model not in (None, status.source) for variant in plan.to_run):
+        if not self.policy.own_machine and any(variant.model not in (None, status.source) for variant in plan.to_run):
             raise RequestError(
                 "This run had another model, and on a shared server nobody can switch models: press Run."
             )
-        if (
-            self._cap
-            and len(Inputs(Path(plan.folder), confined=True).tasks(plan)) * len(plan.variants) > PUBLIC_REPLIES
-        ):
-            raise RequestError(f"A public server writes {PUBLIC_REPLIES} replies in one run: use fewer files or cases.")
+        if quota := self.policy.quota:
+            tasks = Inputs(Path(plan.folder), confined=True).tasks(plan)
+            most = quota.replies_in_a_run
+            if len(tasks) * len(plan.variants) > most:
+                raise RequestError(f"A public server writes {most} replies in one run: use fewer files or cases.")
 
     def _set_going(self, owner: str, name: str, run: Run) -> None:
         self.shop(owner).note_use(name, run.plan.folder)

@@ -5,7 +5,7 @@ from collections.abc import AsyncIterator
 from fastapi import Depends
 from starlette.routing import BaseRoute, Mount
 
-from core.errors import MullError
+from core.request.errors import MullError
 from core.trials.wording import without_folders
 from ui.bench.bench import Bench
 from ui.bench.runs import RunRoutes
@@ -15,7 +15,7 @@ from ui.common.service import service
 
 def bench_routes(bench: Bench) -> list[BaseRoute]:
     app = service()
-    dependencies = [] if bench.own_machine else [Depends(_refusals_without_folders)]
+    dependencies = [] if bench.policy.own_machine else [Depends(_refusals_without_folders)]
     app.include_router(RunRoutes(bench).router(), dependencies=dependencies)
     app.include_router(SuiteRoutes(bench).router(), dependencies=dependencies)
     return [Mount("/page/bench", app)]

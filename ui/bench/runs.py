@@ -11,7 +11,7 @@ import anyio
 from fastapi import APIRouter, Query, Request, Response
 from starlette.requests import ClientDisconnect
 
-from core.errors import MullError, RequestError
+from core.request.errors import MullError, RequestError
 from core.shelf.disk import on_disk
 from core.trials import exports
 from core.trials.changes import Earlier
@@ -35,16 +35,25 @@ class RunRoutes:
     def router(self) -> APIRouter:
         router = APIRouter()
         gets: dict[str, Callable[..., Any]] = {
-            "/means": self.means, "/model": self.model, "/trays/{tray}": self.files, "/runs": self.listed,
+            "/means": self.means,
+            "/trays/{tray}": self.files,
+            "/runs": self.listed,
             "/runs/{name}": self.view,
-            "/runs/{name}/order": self.order, "/runs/{name}/pictures/{number}": self.picture,
+            "/runs/{name}/order": self.order,
+            "/runs/{name}/pictures/{number}": self.picture,
             "/runs/{name}/export/{form}": self.export,
-        }  # fmt: skip
+        }
         posts: dict[str, Callable[..., Any]] = {
-            "/trays": self.new_tray, "/trays/{tray}/files": self.upload, "/preview": self.preview, "/runs": self.start,
-            "/runs/{name}/stop": self.stop, "/runs/{name}/repeat": self.repeat, "/runs/{name}/delete": self.delete,
-            "/runs/{name}/resume": self.resume, "/runs/{name}/captions": self.captions,
-        }  # fmt: skip
+            "/trays": self.new_tray,
+            "/trays/{tray}/files": self.upload,
+            "/preview": self.preview,
+            "/runs": self.start,
+            "/runs/{name}/stop": self.stop,
+            "/runs/{name}/repeat": self.repeat,
+            "/runs/{name}/delete": self.delete,
+            "/runs/{name}/resume": self.resume,
+            "/runs/{name}/captions": self.captions,
+        }
         for method, routes in (("GET", gets), ("POST", posts)):
             for path, handler in routes.items():
                 router.add_api_route(path, handler, methods=[method])
@@ -52,11 +61,8 @@ class RunRoutes:
 
     def means(self, owner: Owner) -> dict[str, Any]:
         self.bench.shop(owner).sweep()
-        models = [found.source for found in on_disk()] if self.bench.own_machine else []
-        return {"own_machine": self.bench.own_machine, "models": models}
-
-    def model(self) -> dict[str, Any]:
-        return {"loading": self.bench.host.status.progress is not None}
+        models = [found.source for found in on_disk()] if self.bench.policy.own_machine else []
+        return {"own_machine": self.bench.policy.own_machine, "models": models}
 
     def new_tray(self, owner: Owner) -> str:
         return self.bench.shop(owner).new_tray()
@@ -87,7 +93,7 @@ class RunRoutes:
         )
         if plan.variants[0].model not in (None, host.status.source):
             raise RequestError("The preview needs the model to be loaded: choose it in the Models tab.")
-        return preview_html(previewed(plan, host, confined=not self.bench.own_machine), host.engine.info.name)
+        return preview_html(previewed(plan, host, confined=not self.bench.policy.own_machine), host.engine.info.name)
 
     def start(self, owner: Owner, order: Order) -> str:
         return self.bench.start(owner, self.bench.plan(owner, order), order.run)
@@ -132,7 +138,7 @@ class RunRoutes:
         else:
             files = [case.file for case in plan.cases[:1] if case.file and tray]
         variants = [variant.flat for variant in plan.variants]
-        if not self.bench.own_machine:
+        if not self.bench.policy.own_machine:
             for variant in variants:
                 variant.pop("model", None)
         return {
@@ -144,8 +150,10 @@ class RunRoutes:
         }
 
     def view(self, owner: Owner, name: str, page: Annotated[int, Query(ge=0)] = 0, against: str = "") -> dict[str, Any]:
-        shop, run = self.bench.shop(owner), self.bench.run(owner, name)
-        running, earlier = run.running, shop.earlier(run.record)  # read first: it may yet end
+        shop = self.bench.shop(owner)
+        run = self.bench.run(owner, name)
+        running = run.running  # read first: it may yet end
+        earlier = shop.earlier(run.record)
         shop.note_use(name, run.plan.folder)
         remarks = []
         if run.kept:
@@ -176,7 +184,6 @@ class RunRoutes:
             "pages": math.ceil(len(run.tasks) / PAGE_ROWS),
             "earlier": [(other, record.started, _models(record)) for other, record in earlier.items()],
             "in_place": not shop.tray_at(run.plan.folder),
-            "model": model.name if (model := self.bench.host.status.model) else "",
         }
 
     def _cases_edited(self, owner: str, run: Run) -> bool:
@@ -192,7 +199,7 @@ class RunRoutes:
         """Say so if the run's form, which leaves the model to the one in use, would now get another."""
         status = self.bench.host.status
         for number, used in run.record.used.items():
-            chosen = self.bench.own_machine and run.plan.variants[number].model
+            chosen = self.bench.policy.own_machine and run.plan.variants[number].model
             if not chosen and status.model and (used.settings.model, used.name) != (status.source, status.model.name):
                 return f"These results are from {used.name}, and the model in use is now {status.model.name}."
         return ""
@@ -212,12 +219,13 @@ class RunRoutes:
         return exports.write_captions(self.bench.run(owner, name))
 
     def export(self, owner: Owner, name: str, form: str, against: str = "") -> Response:
-        run, host = self.bench.run(owner, name), self.bench.host
+        run = self.bench.run(owner, name)
+        host = self.bench.host
 
         def write_report(run: Run, target: Path) -> None:
             preview = None
             if _can_be_previewed(run, host.status.source):
-                preview = previewed(repeated(run.record), host, confined=not self.bench.own_machine)
+                preview = previewed(repeated(run.record), host, confined=not self.bench.policy.own_machine)
             target.write_text(report(run, self._earlier(owner, run, against), preview), "utf-8")
 
         writers: dict[str, Callable[[Run, Path], object]] = {

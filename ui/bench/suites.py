@@ -8,11 +8,12 @@ from typing import Annotated, Any
 from fastapi import APIRouter, Body, Response
 from pydantic import BaseModel, Field
 
-from core.errors import MediaError, RequestError
+from core.request.errors import MediaError, RequestError
+from core.trials.columns import MOST_CASES
 from core.trials.exports import zip_suite
 from core.trials.inputs import Inputs, files_in
 from core.trials.records import Draft
-from core.trials.suites import MOST_CASES, abridged
+from core.trials.suites import abridged
 from core.trials.workshop import Suite
 from ui.bench.bench import Bench
 from ui.common.service import Owner, download
@@ -66,8 +67,10 @@ class SuiteRoutes:
 
     def _state(self, owner: str, tray: str, suite: Suite) -> dict[str, Any]:
         folder = self.bench.shop(owner).tray(tray)
-        inputs = Inputs(folder, confined=not self.bench.own_machine)
-        problems, missing, used = [], [], set()
+        inputs = Inputs(folder, confined=not self.bench.policy.own_machine)
+        problems = []
+        missing = []
+        used = set()
         try:
             suite.checked()
         except RequestError as error:
@@ -91,5 +94,6 @@ class SuiteRoutes:
         self.bench.shop(owner).delete_suite(tray)
 
     def export(self, owner: Owner, tray: str) -> Response:
-        suite, folder = self.bench.shop(owner).suite(tray), self.bench.shop(owner).tray(tray)
+        suite = self.bench.shop(owner).suite(tray)
+        folder = self.bench.shop(owner).tray(tray)
         return download(f"{suite.name}.zip", partial(zip_suite, suite.cases, folder))

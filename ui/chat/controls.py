@@ -1,26 +1,18 @@
-"""The side panel and the switches under the message box, and the request that their values make."""
+"""The side panel and the switches under the message box, and the options for a turn that their values make."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import gradio as gr
 from gradio.components import Component
 from pydantic import ValidationError
 
+from core.conversation.options import TurnOptions, thinking_switch
 from core.engine.base import ModelInfo
-from core.errors import RequestError
 from core.media.sizing import CPU_DETAIL
-from core.request import (
-    DEFAULT_THINKING_BUDGET,
-    DETAIL_LEVELS,
-    THINKING_LEVELS,
-    Detail,
-    Message,
-    Request,
-    Sampling,
-    Thinking,
-    with_system,
-)
+from core.request.errors import RequestError
+from core.request.groups import DEFAULT_THINKING_BUDGET, DETAIL_LEVELS, THINKING_LEVELS, Detail, Sampling, Thinking
+from core.request.request import Request
 from core.sampling.defaults import QWEN
 from ui.common.widgets import widget
 
@@ -98,14 +90,15 @@ class Controls:
 
     def changed(self, values: Values) -> dict[str, Any]:
         """What is worth remembering."""
-        return {name: values[own] for name, own in self._plain.items() if values[own] != own.value} | self._moved(
-            values
-        )
+        plain = {name: values[control] for name, control in self._plain.items() if values[control] != control.value}
+        return plain | self._moved(values)
 
     def restoring(self, remembered: Mapping[str, Any]) -> dict[Any, Any]:
         """Updates that undo `changed`. A slider with no default counts as moved, whatever its value."""
         defaults = {name: None if name in remembered else value for name, value in self.defaults.value.items()}
-        updates = {own: remembered[name] for name, own in (self._plain | self.sliders).items() if name in remembered}
+        updates = {
+            control: remembered[name] for name, control in (self._plain | self.sliders).items() if name in remembered
+        }
         return updates | {self.defaults: defaults}
 
     def _moved(self, values: Values) -> dict[str, Any]:
@@ -119,41 +112,46 @@ class Controls:
         """Updates that show the model's defaults."""
         if model is None:
             return {self.defaults: values[self.defaults]}
-        thinking = values[self.think] != "Off" and model.switches_thinking
-        own = dict(model.sampling.of_mode(thinking=thinking)) | dict(model.detail)
+        thinking = bool(thinking_switch(values[self.think] != "Off", model))
+        usual = dict(model.sampling.of_mode(thinking=thinking)) | dict(model.detail)
         with_media = dict(model.sampling.of_mode(thinking=thinking, media=model.sees))
         moved = self._moved(values) if keep_moved else {}
-        updates: dict[Any, Any] = {self.defaults: {name: None if name in moved else own[name] for name in self.sliders}}
+        updates: dict[Any, Any] = {
+            self.defaults: {name: None if name in moved else usual[name] for name in self.sliders}
+        }
         for name, slider in self.sliders.items():
             if name not in moved:  # the server's settings may lie outside the usual range
                 info = slider.info
-                if with_media.get(name, own[name]) != own[name]:
+                if with_media.get(name, usual[name]) != usual[name]:
                     info = f"{info} Unless you move this, a chat with pictures or video gets {with_media[name]:g}."
                 updates[slider] = gr.update(
                     info=info,
-                    value=own[name],
-                    minimum=min(own[name], slider.minimum),
-                    maximum=max(own[name], slider.maximum),
+                    value=usual[name],
+                    minimum=min(usual[name], slider.minimum),
+                    maximum=max(usual[name], slider.maximum),
                 )
         shown = {self.think: model.switches_thinking, self.detail: model.sees}
         return updates | {switch: gr.update(visible=visible) for switch, visible in shown.items()}
 
-    def request(self, values: Values, model: ModelInfo, messages: Sequence[Message]) -> Request:
-        moved, system, level = self._moved(values), values[self.system], values[self.think]
+    def options(self, values: Values, model: ModelInfo | None) -> TurnOptions:
+        """`model` is None while it loads."""
+        moved = self._moved(values)
+        level = values[self.think]
+        switch_is_hidden = model is not None and not model.switches_thinking
+        budget = values[self.budget] if level == "Auto" else THINKING_LEVELS[level]
         seed = None if values[self.seed] == self.seed.value else values[self.seed]  # untouched, it is not sent
         try:
-            return Request(
-                with_system(system, messages),
-                sampling=Sampling(seed=seed, **{k: v for k, v in moved.items() if k in _SAMPLING}),
-                thinking=Thinking(
-                    enable_thinking=level != "Off" if model.switches_thinking else None,
-                    reasoning_budget_tokens=values[self.budget] if level == "Auto" else THINKING_LEVELS[level],
-                ),
-                detail=Detail(**{k: v for k, v in moved.items() if k in _DETAIL})
-                .over(model.detail)
-                .scaled(DETAIL_LEVELS[values[self.detail]]),
-            )
+            thinking = Thinking(reasoning_budget_tokens=budget)
+            sampling = Sampling(seed=seed, **{name: value for name, value in moved.items() if name in _SAMPLING})
+            detail = Detail(**{name: value for name, value in moved.items() if name in _DETAIL})
         except ValidationError as error:
             problem = error.errors()[0]
             label = self.sliders.get(str(problem["loc"][0]), self.budget).label
             raise RequestError(f"In Settings, {label} cannot be {problem['input']}: {problem['msg']}.") from error
+        return TurnOptions(
+            system=values[self.system],
+            think=level != "Off" or switch_is_hidden,
+            thinking_budget=thinking.reasoning_budget_tokens,
+            detail_scale=DETAIL_LEVELS[values[self.detail]],
+            settings=Request(sampling=sampling, detail=detail),
+        )

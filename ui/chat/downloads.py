@@ -11,16 +11,16 @@ from starlette.responses import FileResponse, Response
 from starlette.routing import Route
 
 from core.chats.archive import as_markdown, missing_files, write_archive
-from core.chats.records import DIGEST
-from ui.chat.desk import Desk
+from core.chats.parts import DIGEST
+from core.conversation.service import ChatService
 from ui.chat.previews import NAMES
 from ui.common.service import download
 
 
-def download_routes(desk: Desk) -> list[Route]:
+def download_routes(service: ChatService) -> list[Route]:
     def media(request: Request) -> Response:
         digest, name = request.path_params["digest"], request.path_params["name"]
-        for store in desk.stores if re.fullmatch(DIGEST, digest) and name in NAMES else ():
+        for store in service.stores if re.fullmatch(DIGEST, digest) and name in NAMES else ():
             if not store.holds(request.state.owner, digest):
                 continue
             original = store.files.path(digest)
@@ -31,13 +31,13 @@ def download_routes(desk: Desk) -> list[Route]:
 
     def export(request: Request) -> Response:
         kind = request.path_params["kind"]
-        if kind not in ("md", "zip") or not (chat := desk.latest(request.state.owner, request.path_params["chat"])):
+        if kind not in ("md", "zip") or not (chat := service.latest(request.state.owner, request.path_params["chat"])):
             raise HTTPException(404, "There is no such chat to export: it may have been deleted.")
         name = f"{chat.title.strip('. ') or 'chat'}.{kind}"
         if kind == "md":
             return download(name, lambda target: target.write_text(as_markdown(chat), "utf-8"))
-        response = download(name, partial(write_archive, desk.kept, chat))
-        if missing := missing_files(desk.kept, chat):
+        response = download(name, partial(write_archive, service.kept, chat))
+        if missing := missing_files(service.kept, chat):
             response.headers["Mull-Missing"] = quote(textwrap.shorten(", ".join(missing.values()), 300))
         return response
 

@@ -8,20 +8,21 @@ from typing import Any
 import gradio as gr
 from gradio.events import Dependency
 
-from core.attachment import Attachment
 from core.engine.cost import cost_of
 from core.engine.host import Host
-from core.errors import MullError
 from core.media.documents import Contents, contents_of
+from core.media.text import USUAL_ENCODINGS
 from core.media.thumbnails import filmstrip, thumbnail
-from core.text import USUAL_ENCODINGS
+from core.request.attachment import Attachment
+from core.request.errors import MullError
 from ui.chat.controls import Controls, Values
 from ui.common.widgets import QUIET, widget
 
 
 class Draft:
     def __init__(self, host: Host, controls: Controls) -> None:
-        self._host, self._controls = host, controls
+        self._host = host
+        self._controls = controls
         self._tray, self._trimmer = widget("tray", {}), widget("trimmer", {})  # each by the upload's path
         with gr.Row(elem_id="box"):
             widget("camera")
@@ -47,7 +48,7 @@ class Draft:
         filled.then(None, self.message, js=tell_files, **QUIET)  # Gradio drops a change that closely follows another
         budgets: Any = [controls.detail, controls.sliders["picture_tokens"], controls.sliders["video_tokens"]]
         values: Any = self.inputs | controls.inputs
-        triggers = [self._tray.input, self._trimmer.input, *(own.change for own in budgets)]
+        triggers = [self._tray.input, self._trimmer.input, *(budget.change for budget in budgets)]
         gr.on(triggers, self.cards, values, self._tray, trigger_mode="always_last", **QUIET)
         for event in model_changes:
             event.then(self.cards, values, self._tray, **QUIET)
@@ -58,7 +59,7 @@ class Draft:
     def cards(self, values: Values) -> dict[str, Any]:
         files = values[self.message]["files"] if values[self.message] else []
         attachments = self.attachments(values) if files else []
-        return {file: self._card(own, values) for file, own in zip(files, attachments, strict=True)}
+        return {file: self._card(attachment, values) for file, attachment in zip(files, attachments, strict=True)}
 
     def _card(self, attachment: Attachment, values: Values) -> dict[str, Any]:
         card: dict[str, Any] = {}
@@ -75,7 +76,7 @@ class Draft:
             if contents.kind == "clip":
                 card |= {"duration": contents.duration, "strip": filmstrip(attachment)}
             if model := self._host.status.model:
-                detail = self._controls.request(values, model, []).detail
+                detail = self._controls.options(values, model).detail(model)
                 cost = cost_of(self._host.engine, attachment, detail)
                 card |= {"tokens": cost.tokens, "seen": cost.seen, "context": model.context}
                 card["notes"] = [*contents.notes, *cost.notes]

@@ -7,10 +7,10 @@ from typing import Any
 from pydantic import BaseModel, Field
 from starlette.routing import Mount
 
-from core.attachment import Span
 from core.chats.drafts import Draft, DraftFile, Drafts
-from core.chats.records import DIGEST
-from core.errors import RequestError
+from core.chats.parts import DIGEST
+from core.request.attachment import Span
+from core.request.errors import RequestError
 from ui.common.service import Owner, service
 from ui.common.uploads import discard_upload, is_upload_of, new_upload_folder
 
@@ -35,7 +35,8 @@ def draft_routes(drafts: Drafts) -> Mount:
     @app.post("/{key}")
     def save(owner: Owner, key: str, unsent: Unsent) -> None:
         """An upload from before a restart is gone, but its path still names the copy that the draft holds."""
-        files, sources = [], {}
+        files = []
+        sources = {}
         for upload in unsent.files:
             path = Path(upload.path)
             digest = path.parent.name
@@ -53,7 +54,8 @@ def draft_routes(drafts: Drafts) -> Mount:
     @app.post("/{key}/restore")
     def restore(owner: Owner, key: str) -> dict[str, Any]:
         """The attachments become uploads again."""
-        draft, files = drafts.read(owner, key), []
+        draft = drafts.read(owner, key)
+        files = []
         for file in draft.files:
             if (kept := drafts.path(owner, key, file.digest)).exists():
                 upload = new_upload_folder(owner) / file.digest / file.name

@@ -4,7 +4,7 @@ import json
 from typing import Any
 
 from core.engine.base import ModelInfo
-from core.paths import ASSETS
+from core.system.paths import ASSETS
 
 FOLDER = ASSETS / "examples"
 _SETS: dict[str, list[dict[str, Any]]] = json.loads((FOLDER / "examples.json").read_bytes())

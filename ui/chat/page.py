@@ -16,17 +16,21 @@ from typing import Any
 import gradio as gr
 from gradio.events import Dependency
 
-from core.attachment import Attachment
 from core.chats.archive import read_archive
+from core.conversation.options import TurnOptions
+from core.conversation.replies import LiveReply
+from core.conversation.service import UNDO_SECONDS, ChatService, Visit
 from core.engine.host import Host
-from core.errors import MullError, memory_explained
 from core.media.documents import contents_of, in_unicode
+from core.request.attachment import Attachment
+from core.request.errors import MullError, RequestError, memory_explained
+from core.sharing.policy import Policy
+from core.trials.workshop import workshop_of
 from ui.chat.controls import Controls, Values
-from ui.chat.desk import UNDO_SECONDS, Desk, Visit
 from ui.chat.draft import Draft
 from ui.chat.examples import FOLDER, examples_for
-from ui.chat.replies import LiveReply
-from ui.chat.transcript import Placed, placed, question_rows, reply_rows
+from ui.chat.state import PageState
+from ui.chat.transcript import Placed, history_rows, placed, reply_rows
 from ui.common.markdown.maths import LATEX_DELIMITERS
 from ui.common.uploads import discard_upload
 from ui.common.widgets import QUIET, widget
@@ -35,6 +39,7 @@ Updates = dict[Any, Any]
 # An update costs the server and the browser some 20 ms each, which a model on few processors would feel.
 REFRESH_SECONDS = 0.08 if (os.cpu_count() or 1) > 8 else 0.25
 MOST_OUTCOMES = 20
+CASES = "From chats"  # the suite that "Save as case" adds to
 _REFUSED_IN_PLACE = {"rename", "delete", "undo", "edit", "case"}  # the list or its dialog shows the reason
 _EACH: dict[str, Any] = {**QUIET, "trigger_mode": "multiple"}
 
@@ -53,14 +58,19 @@ def _chatbot(name: str) -> gr.Chatbot:
 
 
 class ChatTab:
-    def __init__(self, host: Host, desk: Desk, visit: gr.State, controls: Controls) -> None:
+    def __init__(self, host: Host, service: ChatService, policy: Policy, state: gr.State, controls: Controls) -> None:
         """Lays itself out where it is made."""
-        self.host, self.desk, self.visit, self.controls = host, desk, visit, controls
+        self.host = host
+        self.service = service
+        self.policy = policy
+        self.state = state
+        self.controls = controls
         self.chats = widget("chats")
         self.importer = gr.UploadButton("Import", elem_id="importer", file_types=[".zip"])
         with gr.Column(elem_id="scroller", elem_classes="of-chat"):
             self.welcome = widget("welcome", examples_for(None))
-            self.history, self.live = _chatbot("history"), _chatbot("live")
+            self.history = _chatbot("history")
+            self.live = _chatbot("live")
         with gr.Column(elem_id="composer", elem_classes="of-chat"):
             self.problem = widget("problem", "")
             self.draft = Draft(host, controls)
@@ -73,26 +83,26 @@ class ChatTab:
 
     def connect(self, blocks: gr.Blocks, model_changes: Sequence[Dependency]) -> None:
         chat: Any = [self.history, self.live, self.message, self.answer_now, self.problem, self.chats, self.meter]
-        values: Any = {self.visit, self.chats, *self.controls.inputs}
+        values: Any = {self.state, self.chats, *self.controls.inputs}
         changes = [
-            blocks.load(self.arrive, self.visit, chat, **QUIET),
+            blocks.load(self.arrive, self.state, chat, **QUIET),
             self.message.submit(self.send, values | self.draft.inputs, chat, **QUIET),
             self.welcome.select(self.send_example, values, chat, **QUIET),
             self.chats.select(self.act, values, chat, **_EACH),
             self.importer.upload(self.import_chat, values | {self.importer}, chat, **QUIET),
         ]
         for event in changes:
-            event.then(self.follow, self.visit, chat, **_EACH)
-        shown: Any = {self.visit, self.chats}
+            event.then(self.follow, self.state, chat, **_EACH)
+        shown: Any = {self.state, self.chats}
         self.chats.input(self.look, shown, self.chats, **_EACH)
-        self.message.stop(self.stop, self.visit, **QUIET)
-        self.answer_now.click(self.hurry, self.visit, **QUIET)
+        self.message.stop(self.stop, self.state, **QUIET)
+        self.answer_now.click(self.hurry, self.state, **QUIET)
         self.draft.connect(model_changes)
         for event in model_changes:
             event.then(lambda: examples_for(self.host.status.model), None, self.welcome, **QUIET)
 
     @contextmanager
-    def _changing(self, visit: Visit, ticket: str = "") -> Iterator[Updates]:
+    def _changing(self, state: PageState, ticket: str = "") -> Iterator[Updates]:
         """Gives the updates that will show the chat as it is afterwards, with the reason if the change was refused.
 
         A script that waits for the outcome names a ticket. The outcomes of several are sent each time, since of updates
@@ -105,161 +115,190 @@ class ChatTab:
         except MullError as error:
             updates[self.problem] = str(error)
         if ticket:
-            outcomes = [*visit.outcomes.items(), (ticket, updates[self.problem])]
-            visit.outcomes = dict(outcomes[-MOST_OUTCOMES:])
-        visit.view += 1
-        self.desk.note_use(visit.chat)
-        live = self.desk.replies.of(visit.chat)  # before the store is read: an ended reply is saved, and then let go
-        turns, rows = self._placed(visit, live), []
+            outcomes = [*state.outcomes.items(), (ticket, updates[self.problem])]
+            state.outcomes = dict(outcomes[-MOST_OUTCOMES:])
+        state.view += 1
+        updates |= self._whole_chat(state)
+
+    def _whole_chat(self, state: PageState) -> Updates:
+        visit = state.visit
+        self.service.note_use(visit.chat)
+        live = self.service.replies.of(visit.chat)  # before the store is read: an ended reply is saved, and then let go
+        turns = self._placed(visit, live)
         visit.last = turns[-1].turn.id if turns else None
-        for before, own in zip([None, *turns], turns, strict=False):
-            rows += question_rows(own, after_gap=bool(before and before.left_out and not own.left_out))
-            rows += reply_rows(own) if own is not turns[-1] else []
-        latest = reply_rows(turns[-1], live, last=True) if turns else []
-        updates[self.meter] = _meter(turns, live)
-        buttons = self._buttons(busy=bool(live and live.busy))
-        updates |= {self.history: rows, self.live: latest, self.chats: self._list(visit), self.message: buttons}
-        updates[self.answer_now] = gr.update(visible=False)
+        return {
+            self.history: history_rows(turns),
+            self.live: reply_rows(turns[-1], live, last=True) if turns else [],
+            self.meter: _meter(turns, live),
+            self.chats: self._list(state),
+            self.message: self._buttons(busy=bool(live and live.busy)),
+            self.answer_now: gr.update(visible=False),
+        }
 
     def _placed(self, visit: Visit, live: LiveReply | None) -> list[Placed]:
-        if not (chat := self.desk.chat(visit)):
+        if not (chat := self.service.chat(visit)):
             return []
         left_out = (live.turn if live else chat.branch[-1]).reply.left_out
-        return placed(chat, partial(self.desk.attachments, visit), left_out)
+        return placed(chat, partial(self.service.attachments, visit), left_out)
 
     def _rejoin(self, values: Values) -> None:
         """After a restart, only the page knows which chat it shows."""
-        visit, shown = values[self.visit], values[self.chats]
-        if shown and not visit.view:
-            visit.openings = shown["openings"] - 1  # to the user, this is no new opening
-            self.desk.open(visit, str(shown["open"] or ""), temporary=bool(shown["temporary"]))
+        state = values[self.state]
+        shown = values[self.chats]
+        if shown and not state.view:
+            state.visit.openings = shown["openings"] - 1  # to the user, this is no new opening
+            self.service.open(state.visit, str(shown["open"] or ""), temporary=bool(shown["temporary"]))
 
-    def _list(self, visit: Visit) -> dict[str, Any]:
-        self.desk.hear_from(visit)
-        found = self.desk.kept.listed(visit.owner, visit.search, visit.most + 1)
+    def _options(self, values: Values) -> TurnOptions:
+        return self.controls.options(values, self.host.status.model)
+
+    def _list(self, state: PageState) -> dict[str, Any]:
+        visit = state.visit
+        self.service.hear_from(visit)
+        found = self.service.kept.listed(visit.owner, state.search, state.most + 1)
         return {
-            "chats": [chat.model_dump() for chat in found[: visit.most]],
-            "more": len(found) > visit.most,
-            "search": visit.search,
-            "open": visit.chat if not visit.temporary and self.desk.chat(visit) else None,
-            "temporary": visit.temporary,
+            "chats": [chat.model_dump() for chat in found[: state.most]],
+            "more": len(found) > state.most,
+            "search": state.search,
+            "open": visit.chat if not visit.temporary and self.service.chat(visit) else None,
+            "temporary": visit.chat if visit.temporary else None,
             "undo_seconds": UNDO_SECONDS,
             "openings": visit.openings,
-            "outcomes": visit.outcomes,
-            "sent": visit.sent,
+            "outcomes": state.outcomes,
+            "sent": state.sent,
         }
 
-    def arrive(self, visit: Visit, request: gr.Request) -> Updates:
-        with self._changing(visit) as updates:
-            if not self.desk.chat(visit):  # a quick first question may have come before this
+    def arrive(self, state: PageState, request: gr.Request) -> Updates:
+        with self._changing(state) as updates:
+            if not self.service.chat(state.visit):  # a quick first question may have come before this
                 address = dict(request.query_params)
-                self.desk.open(visit, address.get("chat", ""), temporary=address.get("temporary") == "1")
+                self.service.open(state.visit, address.get("chat", ""), temporary=address.get("temporary") == "1")
         return updates
 
     def send(self, values: Values) -> Updates:
-        visit, draft = values[self.visit], values[self.message]
+        state = values[self.state]
+        draft = values[self.message]
         if not draft["text"].strip() and not draft["files"]:
             return {self.problem: ""}
-        with self._changing(visit) as updates:
+        with self._changing(state) as updates:
             self._rejoin(values)
-            attachments = self.draft.attachments(values)
-            branches = self.desk.has_gone_on(visit)
-            with _taking(attachments) as files:
-                self.desk.ask(visit, partial(self.controls.request, values), draft["text"], files)
-            self.desk.drafts.erase(visit.owner, visit.chat)
-            visit.sent = {"id": uuid.uuid4().hex, "text": draft["text"], "paths": draft["files"]}
+            branches = self.service.has_gone_on(state.visit)
+            with _taking(self.draft.attachments(values)) as files:
+                self.service.ask(state.visit, self._options(values), draft["text"], files)
+            self.service.drafts.erase(state.visit.owner, state.visit.chat)
+            state.sent = {"id": uuid.uuid4().hex, "text": draft["text"], "paths": draft["files"]}
             if branches:
                 gr.Info("This chat had gone on in another window, so your message starts a new branch.")
         return updates
 
     def send_example(self, values: Values, event: gr.EventData) -> Updates:
+        state = values[self.state]
         example = examples_for(self.host.status.model)[event.index]
         files = [Attachment.from_path(FOLDER / example["file"])] if "file" in example else []
-        with self._changing(values[self.visit]) as updates:
+        with self._changing(state) as updates:
             self._rejoin(values)
-            self.desk.ask(values[self.visit], partial(self.controls.request, values), example["text"], files)
+            self.service.ask(state.visit, self._options(values), example["text"], files)
         return updates
 
     def act(self, values: Values, event: gr.EventData) -> Updates:
         """A button of the list or of the transcript. `subject` is a chat or a turn; for `undo`, some chats."""
-        desk, visit, settings = self.desk, values[self.visit], partial(self.controls.request, values)
-        subject, text = event.subject, event.text
-        with self._changing(visit, str(event.ticket)) as updates:
+        state = values[self.state]
+        service = self.service
+        visit = state.visit
+        subject = event.subject
+        with self._changing(state, str(event.ticket)) as updates:
             self._rejoin(values)
             match event.action:
                 case "open" | "temporary":
-                    desk.open(visit, subject or "", temporary=event.action == "temporary")
+                    service.open(visit, subject or "", temporary=event.action == "temporary")
                 case "match":
-                    desk.open(visit, subject)
-                    desk.reveal(visit, int(text))
+                    service.open(visit, subject)
+                    service.reveal(visit, int(event.turn))
                 case "rename":
-                    desk.kept.rename(visit.owner, subject, text)
+                    service.kept.rename(visit.owner, subject, event.text)
                 case "delete":
-                    desk.delete(visit, subject)
+                    service.delete(visit, subject)
                 case "undo":
-                    desk.undelete(visit, subject)
-                case "retry" | "edit":
+                    service.undelete(visit, subject)
+                case "retry":
+                    service.ask_again(visit, self._options(values), subject)
+                case "edit":
                     with _taking([Attachment.from_path(file["path"]) for file in event.files]) as added:
-                        desk.ask_again(visit, settings, subject, text, added)
+                        service.ask_again(visit, self._options(values), subject, event.text, added)
                 case "draw":
-                    desk.draw_on(visit, subject, int(text))
+                    service.draw_on(visit, subject, int(event.picture))
                 case "continue":
-                    desk.carry_on(visit, settings, subject)
+                    service.carry_on(visit, self._options(values), subject)
                 case "branch":
-                    desk.show(visit, subject)
+                    service.show(visit, subject)
                 case "case":
-                    desk.save_case(visit, subject, text)
-                    gr.Info("Saved. It is in the Bench tab, under Suites, in From chats.", duration=5)
+                    self._save_case(visit, subject, event.text)
         if event.action in _REFUSED_IN_PLACE:
             updates[self.problem] = ""
         return updates
 
+    def _save_case(self, visit: Visit, turn: int, expected: str) -> None:
+        *earlier, last = self.service.as_asked(visit, turn)
+        turns = [(exchange.question, exchange.files, exchange.reply.answer) for exchange in earlier]
+        try:
+            workshop = workshop_of(visit.owner, self.service.folder)
+            workshop.add_case(CASES, [*turns, (last.question, last.files, expected)])
+        except (ValueError, OSError) as error:
+            raise RequestError(f"{error}.") from error
+        gr.Info(f"Saved. It is in the Bench tab, under Suites, in {CASES}.", duration=5)
+
     def look(self, values: Values, event: gr.EventData) -> dict[str, Any]:
-        visit = values[self.visit]
+        """Searches the list of chats, or lengthens it."""
+        state = values[self.state]
         with suppress(MullError):  # the chat is gone, which the next message will be told
             self._rejoin(values)
-        visit.search, visit.most = str(event.search), max(int(event.most), 1)
-        return self._list(visit)
+        state.search = str(event.search)
+        state.most = max(int(event.most), 1)
+        return self._list(state)
 
     def import_chat(self, values: Values) -> Updates:
-        visit, file = values[self.visit], values[self.importer]
-        with self._changing(visit) as updates:
+        state = values[self.state]
+        visit = state.visit
+        file = Path(values[self.importer])
+        with self._changing(state) as updates:
             self._rejoin(values)
-            chat = read_archive(self.desk.kept, visit.owner, Path(file), packed=not self.desk.public)
-            if visit.temporary and self.desk.chat(visit):
+            chat = read_archive(self.service.kept, visit.owner, file, packed=self.policy.uploads_may_grow)
+            if visit.temporary and self.service.chat(visit):
                 gr.Info("Imported. It is in the list of chats; opening it ends this temporary chat.")
             else:
-                self.desk.open(visit, chat)
-        discard_upload(Path(file))
+                self.service.open(visit, chat)
+        discard_upload(file)
         return updates
 
-    def stop(self, visit: Visit) -> None:
-        if live := self.desk.replies.of(visit.chat):
+    def stop(self, state: PageState) -> None:
+        if live := self.service.replies.of(state.visit.chat):
             live.stop()
 
-    def hurry(self, visit: Visit) -> None:
-        if (live := self.desk.replies.of(visit.chat)) and live.stream:
+    def hurry(self, state: PageState) -> None:
+        live = self.service.replies.of(state.visit.chat)
+        if live and live.stream:
             live.stream.answer_now()
 
-    async def follow(self, visit: Visit) -> AsyncIterator[Updates]:
+    async def follow(self, state: PageState) -> AsyncIterator[Updates]:
         """Show the latest reply as it grows, until the page shows something else."""
-        view, live = visit.view, self.desk.replies.of(visit.chat)
+        view = state.view
+        live = self.service.replies.of(state.visit.chat)
         try:
-            async for updates in self._growth(visit, view, live):
+            async for updates in self._growth(state, view, live):
                 yield updates
         finally:
-            if live and visit.temporary and view == visit.view:  # the page has gone, and nobody can come back
+            if live and state.visit.temporary and view == state.view:  # the page has gone, and nobody can come back
                 live.stop()
 
-    async def _growth(self, visit: Visit, view: int, live: LiveReply | None) -> AsyncIterator[Updates]:
+    async def _growth(self, state: PageState, view: int, live: LiveReply | None) -> AsyncIterator[Updates]:
         shown: dict[Any, str] = {}
-        turns = await asyncio.to_thread(self._placed, visit, live)
-        while view == visit.view:
+        turns = await asyncio.to_thread(self._placed, state.visit, live)
+        while view == state.view:
             busy = bool(live and live.busy)  # read first: the reply may yet end
             now = {
                 self.live: reply_rows(turns[-1], live, last=True) if turns else [],
                 self.meter: _meter(turns, live),
-                self.answer_now: gr.update(visible=bool(busy and live and live.stream and live.stream.thinking)),
+                self.answer_now: gr.update(visible=bool(busy and live and live.thinking)),
                 self.message: self._buttons(busy=busy),
             }
             if not busy:
@@ -288,8 +327,14 @@ def _taking(uploads: Sequence[Attachment]) -> Iterator[Sequence[Attachment]]:
 
 
 def _meter(turns: Sequence[Placed], live: LiveReply | None) -> dict[str, int] | None:
-    replies = [*(own.turn.reply for own in turns), *([live.turn.reply] if live else [])]
-    return next(({"used": own.used, "context": own.context} for own in reversed(replies) if own.context), None)
+    """Returns how full the context was at the latest reply that reached a model."""
+    replies = [place.turn.reply for place in turns]
+    if live:
+        replies.append(live.turn.reply)
+    for reply in reversed(replies):
+        if reply.context:
+            return {"used": reply.used, "context": reply.context}
+    return None
 
 
 async def _pause(live: LiveReply | None) -> None:

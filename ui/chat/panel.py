@@ -11,10 +11,11 @@ import gradio as gr
 from gradio.events import Dependency
 
 from core.engine.host import Host
-from core.errors import MullError, RequestError
-from core.preferences import Person, changing_preferences, read_preferences
+from core.request.errors import MullError, RequestError
+from core.sharing.policy import Policy
+from core.system.preferences import Person, changing_preferences, read_preferences
 from ui.chat.controls import Controls, Values
-from ui.chat.desk import Desk, Visit
+from ui.chat.state import PageState
 from ui.common.widgets import QUIET
 
 Updates = dict[Any, Any]
@@ -23,8 +24,8 @@ Updates = dict[Any, Any]
 @dataclass(frozen=True)
 class Panel:
     host: Host
-    desk: Desk
-    visit: gr.State
+    policy: Policy
+    state: gr.State
     controls: Controls
 
     @property
@@ -33,11 +34,12 @@ class Panel:
         return {*self.controls.inputs, self.controls.prompts}
 
     def on_load(self, blocks: gr.Blocks) -> Dependency:
-        return blocks.load(self.restore, self.visit, self._shown, **QUIET)
+        return blocks.load(self.restore, self.state, self._shown, **QUIET)
 
     def connect(self, model_changes: Sequence[Dependency]) -> None:
-        controls, latest = self.controls, {**QUIET, "trigger_mode": "always_last"}
-        values: Any = {self.visit, *controls.inputs}
+        controls = self.controls
+        latest = {**QUIET, "trigger_mode": "always_last"}
+        values: Any = {self.state, *controls.inputs}
         shown = self._shown
         for event in model_changes:
             event.then(self.show_defaults, values, shown, **QUIET)
@@ -52,27 +54,27 @@ class Panel:
         controls.prompts.select(self.use_prompts, values, shown, **QUIET)
 
     def _person(self, owner: str) -> Person:
-        return Person() if self.desk.public else read_preferences().people.get(owner, Person())
+        return read_preferences().people.get(owner, Person()) if self.policy.uses_home else Person()
 
     @contextmanager
     def _changing(self, owner: str) -> Iterator[Person]:
-        if self.desk.public:
+        if not self.policy.uses_home:
             raise RequestError("A public server keeps no prompts: copy it to keep it.")
         with changing_preferences() as preferences:
             yield preferences.people.setdefault(owner, Person())
 
-    def restore(self, visit: Visit) -> Updates:
-        person = self._person(visit.owner)
-        visit.system_prompt = str(person.settings.get("system", ""))
+    def restore(self, state: PageState) -> Updates:
+        person = self._person(state.visit.owner)
+        state.system_prompt = str(person.settings.get("system", ""))
         return self.controls.restoring(person.settings) | {self.controls.prompts: {"names": sorted(person.prompts)}}
 
     def remember(self, names: Sequence[str], values: Values) -> None:
         """Saves only the settings that the user has just changed, since another window may have changed the rest."""
-        if self.desk.public:
+        if not self.policy.uses_home:
             return
         changed = self.controls.changed(values)
         try:
-            with self._changing(values[self.visit].owner) as person:
+            with self._changing(values[self.state].visit.owner) as person:
                 for name in names:
                     if name in changed:
                         person.settings[name] = changed[name]
@@ -83,9 +85,9 @@ class Panel:
 
     def remember_system(self, values: Values) -> None:
         """The box changes as the page loads too, and that must not undo what another window has saved since."""
-        visit, text = values[self.visit], values[self.controls.system]
-        if text != visit.system_prompt:
-            visit.system_prompt = text
+        state, text = values[self.state], values[self.controls.system]
+        if text != state.system_prompt:
+            state.system_prompt = text
             self.remember(["system"], values)
 
     def show_defaults(self, values: Values) -> Updates:
@@ -98,26 +100,31 @@ class Panel:
 
     def use_prompts(self, values: Values, event: gr.EventData) -> Updates:
         """A named prompt that is deleted or saved over can be brought back, until the next change."""
-        controls, visit = self.controls, values[self.visit]
-        name, system = " ".join(event.name.split()), values[controls.system]
-        updates, problem, undoable = Updates(), "", ""
+        controls = self.controls
+        state = values[self.state]
+        name = " ".join(event.name.split())
+        system = values[controls.system]
+        updates = Updates()
+        problem = ""
+        undoable = ""
         try:
-            with self._changing(visit.owner) as person:
+            with self._changing(state.visit.owner) as person:
                 before = person.prompts.get(name)
                 if event.action == "use" and before is not None:
                     updates[controls.system] = person.settings["system"] = before
                 elif event.action == "delete" and before is not None:
                     del person.prompts[name]
                     undoable = f"{name} was deleted."
-                elif event.action == "undo" and visit.replaced_prompt:
-                    person.prompts.update([visit.replaced_prompt])
+                elif event.action == "undo" and state.replaced_prompt:
+                    person.prompts.update([state.replaced_prompt])
                 elif event.action == "save":
                     if not name or not system.strip():
                         raise RequestError("Write a system prompt and a name for it, and then save.")
                     person.prompts[name] = system
                     undoable = "" if before in (None, system) else f"The earlier {name} was replaced."
-            visit.replaced_prompt = (name, before) if undoable else None
+            state.replaced_prompt = (name, before) if undoable else None
         except MullError as error:
-            problem, undoable = str(error), ""
-        names = sorted(self._person(visit.owner).prompts)
+            problem = str(error)
+            undoable = ""
+        names = sorted(self._person(state.visit.owner).prompts)
         return updates | {controls.prompts: {"names": names, "problem": problem, "undoable": undoable}}

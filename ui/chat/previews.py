@@ -8,14 +8,16 @@ from pathlib import Path
 import av
 from PIL import Image
 
-from core.attachment import Attachment
 from core.media.loader import Clip, open_media
 from core.media.picture import Animation, Picture
 from core.media.pixels import at_most
 from core.media.video import Video
-from core.paths import replacing
+from core.request.attachment import Attachment
+from core.system.paths import replacing
 
-PICTURE_SIDE, VIDEO_SIDE, VIDEO_FRAMES = 1280, 480, 32
+PICTURE_SIDE = 1280
+VIDEO_SIDE = 480
+VIDEO_FRAMES = 32
 _PLAYABLE = {".mp4": ("h264", "av1", "vp9"), ".m4v": ("h264",), ".mov": ("h264",), ".webm": ("vp8", "vp9", "av1")}
 _ANIMATIONS = (".gif", ".webp", ".png", ".avif")
 _STILL, _MOVING = "preview-2.jpg", "preview-2.webm"  # raise the number when files come to be decoded differently
@@ -48,7 +50,8 @@ def plays(shown: Path) -> bool:
 @lru_cache(256)
 def _as_it_is(attachment: Attachment) -> bool:
     """Whether browsers play the file itself, and show what the model sees."""
-    media, suffix = open_media(attachment), Path(attachment.name).suffix.lower()
+    media = open_media(attachment)
+    suffix = Path(attachment.name).suffix.lower()
     if isinstance(media, Video):
         return media.codec in _PLAYABLE.get(suffix, ()) and media.display.ordinary
     return isinstance(media, Animation) and suffix in _ANIMATIONS and media.ordinary
@@ -56,7 +59,8 @@ def _as_it_is(attachment: Attachment) -> bool:
 
 def _slideshow(clip: Clip, target: Path) -> None:
     """A few frames at their true times, for a file that browsers may show wrongly or not at all."""
-    size, unit = at_most(clip.size, VIDEO_SIDE, multiple=2), Fraction(1, 1000)
+    size = at_most(clip.size, VIDEO_SIDE, multiple=2)
+    unit = Fraction(1, 1000)
     with av.open(target, "w") as container:
         stream = container.add_stream("libvpx", options={"deadline": "realtime", "crf": "12", "b": "2M"})
         assert isinstance(stream, av.VideoStream)
@@ -64,6 +68,7 @@ def _slideshow(clip: Clip, target: Path) -> None:
         indices = clip.timeline.spread(min(VIDEO_FRAMES, len(clip.timeline.times)))
         for stamp, pixels in {round(time * 1000): pixels for time, pixels in clip.frames(indices, size)}.items():
             frame = av.VideoFrame.from_ndarray(pixels, format="rgb24")
-            frame.pts, frame.time_base = stamp, unit
+            frame.pts = stamp
+            frame.time_base = unit
             container.mux(stream.encode(frame))
         container.mux(stream.encode())

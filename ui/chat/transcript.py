@@ -1,20 +1,23 @@
-"""A chat as rows of a Gradio Chatbot. Gradio keeps only an element's classes, so a button names its turn in one."""
+"""A chat as rows of a Gradio Chatbot."""
 
 import contextlib
+import json
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from core.attachment import Attachment
+from core.chats.parts import Call, Part, Result, Text, Thought
 from core.chats.records import Chat, SavedReply, Turn
-from core.errors import MediaError
+from core.conversation.replies import LiveReply
 from core.media.documents import Contents, contents_of
-from core.progress import Progress
 from core.reply.marks import marks_to_draw, picture_meant
 from core.reply.markup import literal, marked_picture
+from core.request.attachment import Attachment
+from core.request.errors import MediaError
+from core.request.progress import Progress
 from ui.chat.previews import plays, preview
-from ui.chat.replies import LiveReply
+from ui.common.buttons import button
 from ui.common.markdown.rendering import Clip, rendered
 
 Row = dict[str, Any]
@@ -23,6 +26,8 @@ _ENDINGS = {
     "length": "The reply reached its limit of tokens, and was cut off.",
     "writing": "Mull was closed before this reply was finished.",
 }
+_OUTCOMES = {"ok": "The tool answered", "error": "The tool failed", "refused": "The call was refused"}
+_GAP = "The context was full, so the model no longer sees the messages above. They stay in this chat."
 
 
 @dataclass(frozen=True)
@@ -34,6 +39,7 @@ class Shown:
     address: str = ""  # of a picture's or a clip's preview
     plays: bool = False
     span: tuple[float, float] | None = None
+    digest: str = ""
 
     @property
     def is_picture(self) -> bool:
@@ -71,52 +77,95 @@ def _shown(attachment: Attachment) -> Shown:
         if (contents := contents_of(attachment)).kind in ("text", "pdf"):
             return Shown(attachment.name, contents)
         file = preview(attachment)
-        return Shown(attachment.name, contents, f"media/{file.parent.name}/{file.name}", plays(file), attachment.span)
+        digest = file.parent.name
+        return Shown(attachment.name, contents, f"media/{digest}/{file.name}", plays(file), attachment.span, digest)
     return Shown(attachment.name, None)
 
 
-def question_rows(own: Placed, *, after_gap: bool) -> list[Row]:
-    """`after_gap` if it is the first that the model still sees."""
-    turn, media = own.turn, "".join(map(_file, own.files))
-    actions = _block("actions", _arrows(own) + _button("edit", turn.id, "Edit"))
-    parts = [_block("media", media) * bool(media), _block("typed", literal(turn.question)) * bool(turn.question)]
-    gap = _block("gap", "The context was full, so the model no longer sees the messages above. They stay in this chat.")
-    return [{"role": "assistant", "content": gap}] * after_gap + [
-        {"role": "user", "content": _block("question" + " left-out" * own.left_out, "".join(parts) + actions)}
-    ]
-
-
-def reply_rows(own: Placed, live: LiveReply | None = None, *, last: bool = False) -> list[Row]:
-    turn = live.turn if live else own.turn
-    reply = turn.reply
-    busy = bool(live) and reply.state == "writing"
-    thinking = bool(busy and live and live.stream and live.stream.thinking)
-    clip = Clip(own.clip.address.split("/")[1], own.clip.contents.duration) if own.clip and own.clip.contents else None
+def history_rows(turns: Sequence[Placed]) -> list[Row]:
+    """Returns the rows of all but the latest reply, which has a Chatbot of its own."""
     rows = []
-    if reply.reasoning:
-        thought = rendered(reply.reasoning, clip, growing=thinking)
-        rows.append(_thought(thought, reply.thought_seconds, thinking=thinking))
-    contents = [rendered(reply.answer, clip, growing=busy)] if reply.answer else []
+    after_left_out = False
+    for place in turns:
+        if after_left_out and not place.left_out:
+            rows.append(_assistant_row(_block("gap", _GAP)))
+        after_left_out = place.left_out
+        rows.append(_question_row(place))
+        if place is not turns[-1]:
+            rows += reply_rows(place)
+    return rows
+
+
+def _question_row(place: Placed) -> Row:
+    turn = place.turn
+    inside = ""
+    if place.files:
+        inside += _block("media", "".join(map(_file, place.files)))
+    if turn.question:
+        inside += _block("typed", literal(turn.question))
+    inside += _block("actions", _arrows(place) + button("edit", "Edit", {"turn": turn.id}))
+    return {"role": "user", "content": _block("question left-out" if place.left_out else "question", inside)}
+
+
+def reply_rows(place: Placed, live: LiveReply | None = None, *, last: bool = False) -> list[Row]:
+    turn = live.turn if live else place.turn
+    parts = turn.reply.parts
+    busy = live is not None and turn.reply.state == "writing"
+    thinking = live is not None and busy and live.thinking
+    clip = None
+    if place.clip and place.clip.contents:
+        clip = Clip(place.clip.digest, place.clip.contents.duration)
+    rows = []
+    for part in parts:
+        is_growing = busy and part is parts[-1]
+        rows.append(_part_row(part, clip, growing=is_growing, thinking=is_growing and thinking))
     if not busy:
-        contents.append(_footer(turn, own, live.unsaved if live else "", last=last))
-    elif live and not (live.stream and (live.stream.thinking or reply.answer or reply.reasoning)):
-        contents.append(_waiting(live))
-    return rows + [{"role": "assistant", "content": content} for content in contents]
+        rows.append(_assistant_row(_footer(turn, place, live.unsaved if live else "", last=last)))
+    elif live and not (live.stream and parts):
+        rows.append(_assistant_row(_waiting(live)))
+    return rows
+
+
+def _part_row(part: Part, clip: Clip | None, *, growing: bool, thinking: bool) -> Row:
+    match part:
+        case Text():
+            return _assistant_row(rendered(part.text, clip, growing=growing))
+        case Thought() if thinking:
+            return _pane(f"Thinking… {int(part.seconds)} s", rendered(part.text, clip, growing=True), "pending")
+        case Thought():
+            return _pane(f"Thought for {max(part.seconds, 0.1):.1f} s", rendered(part.text, clip))
+        case Call():
+            call = f"{part.name} {json.dumps(part.arguments, ensure_ascii=False)}"
+            return _pane("Called a tool", _block("written", literal(call)))
+        case Result():
+            lines = [part.text, *(file.name for file in part.files)]
+            return _pane(_OUTCOMES[part.outcome], _block("written", literal("\n".join(lines))))
+
+
+def _assistant_row(content: str) -> Row:
+    return {"role": "assistant", "content": content}
+
+
+def _pane(title: str, content: str, status: str = "done") -> Row:
+    """A row that can be collapsed. It is open while its status is `pending`."""
+    return _assistant_row(content) | {"metadata": {"title": title, "status": status}}
 
 
 def _block(kind: str, inside: str) -> str:
     return f'<div class="{kind}">{inside}</div>'
 
 
-def _button(action: str, turn: int, text: str, classes: str = "") -> str:
-    return f'<button class="{action} turn-{turn} {classes}">{text}</button>'
-
-
-def _arrows(own: Placed) -> str:
-    siblings, at = own.siblings, own.siblings.index(own.turn.id)
-    back = _button("branch", siblings[at - 1], "Previous branch", "back") if at else ""
-    on = _button("branch", siblings[at + 1], "Next branch") if at + 1 < len(siblings) else ""
-    return _block("branches", f"{back}<span>{at + 1} / {len(siblings)}</span>{on}") if back or on else ""
+def _arrows(place: Placed) -> str:
+    siblings = place.siblings
+    if len(siblings) == 1:
+        return ""
+    at = siblings.index(place.turn.id)
+    inside = f"<span>{at + 1} / {len(siblings)}</span>"
+    if at > 0:
+        inside = button("branch", "Previous branch", {"turn": siblings[at - 1]}, look="back") + inside
+    if at + 1 < len(siblings):
+        inside += button("branch", "Next branch", {"turn": siblings[at + 1]})
+    return _block("branches", inside)
 
 
 def _file(file: Shown) -> str:
@@ -130,15 +179,6 @@ def _file(file: Shown) -> str:
         return f'<figure><img src="{file.address}" title="{name}" alt="{name}">{seen}</figure>'
     source = file.address + ("#t={},{}".format(*file.span) if file.span else "")
     return f'<figure><video src="{source}" title="{name}" controls preload="metadata"></video>{seen}</figure>'
-
-
-def _thought(content: str, seconds: float, *, thinking: bool) -> Row:
-    title = f"Thinking… {int(seconds)} s" if thinking else f"Thought for {max(seconds, 0.1):.1f} s"
-    return {
-        "role": "assistant",
-        "content": content,
-        "metadata": {"title": title, "status": "pending" if thinking else "done"},
-    }
 
 
 def _waiting(live: LiveReply) -> str:
@@ -160,11 +200,11 @@ def _footer(turn: Turn, place: Placed, unsaved: str, *, last: bool) -> str:
         items.append(
             f'<button class="copy-reply">Copy</button><span class="source" hidden>{literal(reply.answer)}</span>'
         )
-    items.append(_button("retry", turn.id, "Retry"))
-    if last and reply.state != "stop" and (reply.answer or reply.reasoning):
-        items.append(_button("continue", turn.id, "Continue"))
+    items.append(button("retry", "Retry", {"turn": turn.id}))
+    if last and reply.state != "stop" and reply.parts:
+        items.append(button("continue", "Continue", {"turn": turn.id}))
     if reply.answer:
-        items.append(_button("case", turn.id, "Save as case"))
+        items.append(button("case", "Save as case", {"turn": turn.id}))
     if reply.tokens:
         items.append(f'<span class="figures">{_figures(reply)}</span>')
     return _block("reply-end", "".join(lines) + _block("actions", "".join(items)))
@@ -172,7 +212,8 @@ def _footer(turn: Turn, place: Placed, unsaved: str, *, last: bool) -> str:
 
 def _boxes(turn: Turn, place: Placed) -> str:
     """The picture with the reply's boxes on it, and buttons that move them to another."""
-    reply, pictures = turn.reply, place.pictures
+    reply = turn.reply
+    pictures = place.pictures
     if not pictures or not (marks := marks_to_draw(turn.question, reply.answer, reply.box_scale)):
         return ""
     chosen = reply.boxes_on
@@ -184,7 +225,7 @@ def _boxes(turn: Turn, place: Placed) -> str:
     seen_at = reply.seen_at if chosen == len(pictures) - 1 else ""
     figure = marked_picture(picture.address, picture.name, picture.contents.size, marks, seen_at)
     others = [
-        _button("draw", turn.id, literal(f"{index + 1}. {other.name}"), f"picture-{index}")
+        button("draw", literal(f"{index + 1}. {other.name}"), {"turn": turn.id, "picture": index})
         for index, other in enumerate(pictures)
         if index != chosen
     ]
@@ -193,4 +234,5 @@ def _boxes(turn: Turn, place: Placed) -> str:
 
 def _figures(reply: SavedReply) -> str:
     speeds = f"{reply.first_token_seconds:.2f} s to first token · {reply.tokens_per_second:,.1f} tokens/s"
-    return f"{reply.tokens:,} tokens · {speeds}" + f" · {literal(reply.model)}" * bool(reply.model)
+    figures = f"{reply.tokens:,} tokens · {speeds}"
+    return f"{figures} · {literal(reply.model)}" if reply.model else figures

@@ -8,13 +8,18 @@ from typing import Annotated
 
 import typer
 
-from core.attachment import Attachment
+from core.conversation.exchange import Exchange
+from core.conversation.options import TurnOptions
+from core.conversation.turn import start_turn
 from core.engine.host import Host
 from core.engine.stream import Stream
-from core.errors import RequestError
-from core.events import Answer, Finished, Reasoning
-from core.request import DEFAULT_THINKING_BUDGET, Request, Stopping, Thinking, with_system
-from core.settings import ModelSettings
+from core.media import documents
+from core.request.attachment import Attachment
+from core.request.errors import RequestError
+from core.request.events import Answer, Finished, Reasoning
+from core.request.groups import DEFAULT_THINKING_BUDGET, Stopping
+from core.request.request import Request
+from core.system.settings import ModelSettings
 from ui.cli.terminal import console, load
 
 
@@ -35,8 +40,6 @@ def ask(
     ] = None,
 ) -> None:
     """Ask one question. The answer goes to standard output, and the thinking to standard error."""
-    from core.media import documents
-
     attachments = [Attachment(file, file.name, encoding=encoding) for file in files or []]
     if not question.strip() and not attachments:
         raise RequestError("The question is empty: write one in quotes after `mull ask`.")
@@ -45,16 +48,12 @@ def ask(
         if contents.kind in ("pdf", "text"):
             for note in contents.notes:
                 console.print(note, style="yellow")
+    options = TurnOptions(system, think, thinking_budget, settings=Request(stopping=Stopping(max_tokens=max_tokens)))
     host = Host(model)
     load(host)
     with contextlib.closing(host):
-        switch = think and (host.engine.info.switches_thinking or None)
-        request = Request(
-            with_system(system, [documents.question(question, attachments)]),
-            thinking=Thinking(enable_thinking=switch, reasoning_budget_tokens=thinking_budget),
-            stopping=Stopping(max_tokens=max_tokens),
-        )
-        with host.engine.stream(request) as stream:
+        turn = start_turn(host.engine, options, history=[], last=Exchange(question, attachments))
+        with turn.stream as stream:
             _print(stream)
 
 
@@ -76,5 +75,7 @@ def _print(stream: Stream) -> None:
                 print(text, end="", flush=True)
             case Finished(reason=reason, notes=notes):
                 print(flush=True)
-                for note in (*notes, *(["The reply reached the token limit."] if reason == "length" else [])):
+                if reason == "length":
+                    notes += ("The reply reached the token limit.",)
+                for note in notes:
                     console.print(note, style="yellow")

@@ -11,12 +11,12 @@ from typing import Annotated, Any
 
 import typer
 
-from core.attachment import Attachment
 from core.engine.host import Host
-from core.errors import MullError, RequestError
 from core.media.documents import contents_of
-from core.paths import scratch
-from core.settings import ModelSettings
+from core.request.attachment import Attachment
+from core.request.errors import MullError, RequestError
+from core.system.paths import scratch
+from core.system.settings import ModelSettings
 from core.trials import exports
 from core.trials.changes import Earlier, changes
 from core.trials.inputs import printable
@@ -51,11 +51,15 @@ Copy = Annotated[Path | None, typer.Option(help="Write the rows as JSON Lines, a
 @bench.command()
 @with_flags
 def inspect(
-    model: ModelSettings, asking: AskingSettings, question: Question, files: Files = None,
+    model: ModelSettings,
+    asking: AskingSettings,
+    question: Question,
+    files: Files = None,
     save: Annotated[Path | None, typer.Option(help="A folder for each picture or frame, as it is fed.")] = None,
     run: Annotated[bool, typer.Option(help="Also answer, with times and each token's probability.")] = True,
-    report: Report = None, out: Copy = None,
-) -> None:  # fmt: skip
+    report: Report = None,
+    out: Copy = None,
+) -> None:
     """Show exactly what the model gets, and how its reply goes."""
     plan = _one_case("inspect", question, files or [], asking.variants())
     if not run and (report or out):
@@ -72,12 +76,19 @@ def inspect(
 @bench.command()
 @with_flags
 def compare(
-    model: ModelSettings, asking: AskingSettings, question: Question, files: Files = None,
-    variant: Variants = None, report: Report = None, out: Copy = None,
-) -> None:  # fmt: skip
+    model: ModelSettings,
+    asking: AskingSettings,
+    question: Question,
+    files: Files = None,
+    variant: Variants = None,
+    report: Report = None,
+    out: Copy = None,
+) -> None:
     """Ask one question under up to four variants: by default, with thinking and without."""
     differences = variant or ["think=auto", "think=off"]
-    plan = _one_case("compare", question, files or [], asking.variants([""] * (len(differences) == 1) + differences))
+    if len(differences) == 1:  # it is held against the settings as they are given
+        differences = ["", *differences]
+    plan = _one_case("compare", question, files or [], asking.variants(differences))
     with _working(model, report, out, read=files or []) as host:
         printing.compared(done := _run(plan, host, out))
         _export(done, report)
@@ -86,7 +97,8 @@ def compare(
 @bench.command()
 @with_flags
 def batch(
-    model: ModelSettings, asking: AskingSettings,
+    model: ModelSettings,
+    asking: AskingSettings,
     folder: Annotated[Path, typer.Argument(help="Each file in it and below it is asked about.")],
     prompt: Annotated[str, typer.Option(help="What to ask about each file.")],
     out: Annotated[Path, typer.Option(help="A row for each file; run again to resume.")] = Path("results.jsonl"),
@@ -95,7 +107,7 @@ def batch(
     captions: Annotated[bool, typer.Option("--captions", help="Write each answer in a .txt beside its file.")] = False,
     overwrite: Annotated[bool, typer.Option("--overwrite", help="Replace captions that are there.")] = False,
     report: Report = None,
-) -> None:  # fmt: skip
+) -> None:
     """Ask one question about every file in a folder."""
     if not folder.is_dir():
         raise RequestError(f"There is no folder {folder}: name one that holds the files.")
@@ -120,16 +132,21 @@ def batch(
 @bench.command("test")
 @with_flags
 def run_suite(
-    model: ModelSettings, asking: AskingSettings,
+    model: ModelSettings,
+    asking: AskingSettings,
     suite: Annotated[Path, typer.Argument(help="A CSV, Excel or JSON Lines file of cases, or example.")],
     threshold: Annotated[str, typer.Option(help="Fail under this pass rate: 0.9 or 90%.")] = "100%",
     variant: Variants = None,
     against: Annotated[Path | None, typer.Option(help="An earlier --out; by default, the suite's last run.")] = None,
-    report: Report = None, csv: Table = None, out: Copy = None,
-) -> None:  # fmt: skip
+    report: Report = None,
+    csv: Table = None,
+    out: Copy = None,
+) -> None:
     """Run a suite of cases. The exit status is 1 if a variant passes too few."""
-    least, suite = _share(threshold), EXAMPLE if str(suite) == "example" and not suite.is_file() else suite
-    cases, place = read_suite(suite), printable(str(suite.resolve()))
+    least = _share(threshold)
+    suite = EXAMPLE if str(suite) == "example" and not suite.is_file() else suite
+    cases = read_suite(suite)
+    place = printable(str(suite.resolve()))
     plan = plan_for("suite", printable(suite.stem), suite.parent, cases, asking.variants(variant or []), place)
     if against and not against.is_file():
         raise RequestError(f"There is no file {against}: name the --out of an earlier run.")
@@ -151,11 +168,13 @@ def repeat(
     model: ModelSettings,
     record: Annotated[Path, typer.Argument(help="A .run.json file.")],
     folder: Annotated[Path | None, typer.Option(help="Where the run's files are now.")] = None,
-    report: Report = None, out: Copy = None,
-) -> None:  # fmt: skip
+    report: Report = None,
+    out: Copy = None,
+) -> None:
     """Run again from a record: the same model, settings and seed."""
     old = Record.read(record := record_path(record) if record.suffix == ".jsonl" else record)
-    plan, rows = repeated(old), record.with_name(record.name.removesuffix(".run.json") + ".jsonl")
+    plan = repeated(old)
+    rows = record.with_name(record.name.removesuffix(".run.json") + ".jsonl")
     if not (folder := folder or Path(plan.folder)).is_dir() and plan.has_files:
         raise RequestError(f"There is no folder {folder}: say where the files are with --folder.")
     if model.model:
@@ -245,7 +264,8 @@ def _run(plan: Plan, host: Host, out: Path | None) -> Run:
 def _carried_out(run: Run, host: Host) -> Run:
     if run.tasks and not host.status.model and not all(variant.model for variant in run.plan.variants):
         load(host)
-    thread, told = run.start(host), time.monotonic()
+    thread = run.start(host)
+    told = time.monotonic()
     before = signal.signal(signal.SIGTERM, signal.default_int_handler)
     try:
         with progress_bar() as show:
@@ -258,7 +278,8 @@ def _carried_out(run: Run, host: Host) -> Run:
     except KeyboardInterrupt:
         run.stop()
         thread.join(10)
-        console.print(f"Stopped at {run.progress.stage}." + " The same command resumes." * (run.plan.kind == "batch"))
+        hint = " The same command resumes." if run.plan.kind == "batch" else ""
+        console.print(f"Stopped at {run.progress.stage}.{hint}")
         raise typer.Exit(130) from None
     finally:
         signal.signal(signal.SIGTERM, before)

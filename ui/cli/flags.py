@@ -11,8 +11,8 @@ from pydantic import BaseModel, ValidationError
 from pydantic.fields import FieldInfo
 from pydantic_settings import SettingsError
 
-from core.errors import MullError
-from core.settings import Settings
+from core.request.errors import MullError
+from core.system.settings import Settings
 from ui.cli.terminal import fail
 
 
@@ -75,8 +75,8 @@ def with_flags(command: Callable[..., None]) -> Callable[..., None]:
                 fail(str(error))
 
     call = inspect.Parameter("call", inspect.Parameter.POSITIONAL_OR_KEYWORD, annotation=typer.Context)
-    own = [parameter for name, parameter in parameters.items() if name not in groups]
-    every = [call, *own, *(_parameter(name, field) for name, field in fields.items())]
+    plain = [parameter for name, parameter in parameters.items() if name not in groups]
+    every = [call, *plain, *(_parameter(name, field) for name, field in fields.items())]
     run.__signature__ = inspect.Signature(every)  # type: ignore[attr-defined]
     run.__annotations__ = {parameter.name: parameter.annotation for parameter in every}
     return run

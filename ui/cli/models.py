@@ -8,9 +8,9 @@ from rich.console import Console
 from rich.table import Table
 
 from core.engine.host import Host
-from core.preferences import read_preferences
-from core.progress import gigabytes
-from core.settings import ModelSettings
+from core.request.progress import gigabytes
+from core.system.preferences import read_preferences
+from core.system.settings import ModelSettings
 from ui.cli.flags import with_flags
 from ui.cli.terminal import console, load, progress_bar
 
@@ -27,7 +27,9 @@ def show(model: ModelSettings) -> None:
     from core.shelf.catalogue import OFFERS, fits
     from core.shelf.disk import on_disk
 
-    preferences, found, fit = read_preferences(), on_disk(), fits(model.device)
+    preferences = read_preferences()
+    found = on_disk()
+    fit = fits(model.device)
     here = Table("On this machine", "Size", "", box=None, pad_edge=False)
     for row in found:
         here.add_row(row.source, gigabytes(row.size or 0), "chosen" if row.source == preferences.model else "")

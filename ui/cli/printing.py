@@ -36,7 +36,8 @@ def _line(text: str) -> str:
 
 
 def preview(shown: Preview, save: Path | None) -> None:
-    out, shots = _out(), [part for part in shown.parts if isinstance(part, Shot)]
+    out = _out()
+    shots = [part for part in shown.parts if isinstance(part, Shot)]
     out.print(f"The prompt, {shown.tokens:,} tokens:", style="bold")
     out.print("".join(_safe(part) if isinstance(part, str) else f"[{part.tokens} tokens]" for part in shown.parts))
     for number, shot in enumerate(shots, 1):
@@ -49,19 +50,23 @@ def preview(shown: Preview, save: Path | None) -> None:
 
 
 def inspected(run: Run) -> None:
-    out, row = _out(), next(run.journal.rows())
+    out = _out()
+    row = next(run.journal.rows())
     out.print(f"\nThe reply, {row.reply_tokens:,} tokens:", style="bold")
-    colours = ["red" if own.probability < DOUBTFUL else "yellow" if own.probability < 0.9 else "" for own in row.pieces]
-    out.print(Text.assemble(*((_safe(own.text), colour) for own, colour in zip(row.pieces, colours, strict=True))))
-    for own in sorted(row.pieces, key=lambda piece: piece.probability)[:5]:
-        others = ", ".join(f"{text!r} {probability:.1%}" for text, probability in own.runners_up[:3])
-        out.print(f"  {own.text!r} {own.probability:.1%}; runners-up {others}", style="dim")
+    colours = [
+        "red" if piece.probability < DOUBTFUL else "yellow" if piece.probability < 0.9 else "" for piece in row.pieces
+    ]
+    out.print(Text.assemble(*((_safe(piece.text), colour) for piece, colour in zip(row.pieces, colours, strict=True))))
+    for doubtful in sorted(row.pieces, key=lambda piece: piece.probability)[:5]:
+        others = ", ".join(f"{text!r} {probability:.1%}" for text, probability in doubtful.runners_up[:3])
+        out.print(f"  {doubtful.text!r} {doubtful.probability:.1%}; runners-up {others}", style="dim")
     out.print(", ".join(f"{name} {seconds:.3f} s" for name, seconds in row.timings.items() if seconds is not None))
     _remarks(row)
 
 
 def compared(run: Run) -> None:
-    rows, table = list(run.journal.rows(run.slots)), Table(expand=True, show_lines=True)
+    rows = list(run.journal.rows(run.slots))
+    table = Table(expand=True, show_lines=True)
     for row in rows:
         table.add_column(
             Text(f"{LETTERS[row.variant]}  {_line(run.plan.labels[row.variant])}"), ratio=1, overflow="fold"
@@ -95,7 +100,9 @@ def batched(run: Run) -> None:
     failed = [slot for slot, entry in run.journal.entries.items() if entry.failed]
     for row in run.journal.rows(failed[:10]):
         console.print(f"{_line(row.file)}: {_line(row.error or '')}", style="red")
-    counts = f"{run.kept:,} were done already, " * bool(run.kept) + f"{len(failed):,} with an error"
+    counts = f"{len(failed):,} with an error"
+    if run.kept:
+        counts = f"{run.kept:,} were done already, {counts}"
     console.print(f"{run.record.done:,} rows are in {run.journal.path}: {counts}.")
     if run.set_aside:
         console.print(
@@ -105,7 +112,8 @@ def batched(run: Run) -> None:
 
 def tested(run: Run, since: Mapping[int, Since] | None) -> None:
     """`since` has the changes for each variant, if there is an earlier run."""
-    out, several = _out(), len(run.plan.variants) > 1
+    out = _out()
+    several = len(run.plan.variants) > 1
     names = [f"{LETTERS[at]} ({_line(label)}): " if several else "" for at, label in enumerate(run.plan.labels)]
     for row in sorted(run.journal.rows(run.slots), key=lambda row: bool(row.passed)):
         change = since[row.variant].cases.get(row.case) if since and row.variant in since else None

@@ -12,9 +12,9 @@ from filelock import FileLock, Timeout
 
 from core import VERSION
 from core.engine.host import Host
-from core.errors import LoadError
-from core.paths import home, scratch
-from core.settings import ModelSettings, ServerSettings
+from core.request.errors import LoadError
+from core.system.paths import home, scratch
+from core.system.settings import ModelSettings, ServerSettings
 from ui.cli.terminal import console, load
 from ui.cli.zero_gpu import zero_gpu
 

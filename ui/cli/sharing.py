@@ -7,8 +7,8 @@ from typing import Annotated
 
 import typer
 
-from core.accounts import read_accounts, remove_user, set_password
-from core.settings import ModelSettings, PublicSettings
+from core.sharing.accounts import read_accounts, remove_user, set_password
+from core.system.settings import ModelSettings, PublicSettings
 from ui.cli.flags import with_flags
 from ui.cli.terminal import console
 
@@ -29,7 +29,7 @@ def space(
     private: Annotated[bool, typer.Option("--private", help="Only you and your organisation see it.")] = False,
 ) -> None:
     """Publish Mull as a Hugging Face Space, with the settings given here."""
-    from core import space as spaces
+    from core.sharing import space as spaces
 
     spaces.check_space(name, hardware)
     settings = spaces.variables(model, caps)

@@ -9,8 +9,8 @@ from rich import progress as bars
 from rich.console import Console
 
 from core.engine.host import Host
-from core.errors import LoadError
-from core.progress import Progress, Report
+from core.request.errors import LoadError
+from core.request.progress import Progress, Report
 
 console = Console(stderr=True, markup=False, emoji=False, highlight=False, soft_wrap=True)
 

@@ -8,10 +8,10 @@ from typing import Any
 
 from pydantic import Field
 
-from core.errors import RequestError
-from core.settings import Settings
+from core.media.text import decoded
+from core.request.errors import RequestError
 from core.shelf.disk import resolved
-from core.text import decoded
+from core.system.settings import Settings
 from core.trials.variant import NAMES, Variant
 
 _NEXT = re.compile(r"[,;]\s*(?=[a-z_-]+=)|\s+(?=(?:" + "|".join(NAMES) + ")=)")
@@ -31,9 +31,9 @@ class AskingSettings(Settings):
     json_schema: str | None = Field(default=None, description="A JSON schema for the answer, or a file that holds one.")
 
     def variants(self, differences: Sequence[str] = ()) -> list[Variant]:
-        own = self.model_dump(exclude={"no_think", "json_schema"}, exclude_none=True)
+        given = self.model_dump(exclude={"no_think", "json_schema"}, exclude_none=True)
         shared = Variant().changed(
-            own | {"think": "Off" if self.no_think else "Auto", "json_schema": _schema(self.json_schema)}
+            given | {"think": "Off" if self.no_think else "Auto", "json_schema": _schema(self.json_schema)}
         )
         return [shared.changed(_read(text)) for text in differences] or [shared]
 

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from core.engine.base import Lender
-from core.errors import UnavailableError
+from core.request.errors import UnavailableError
 
 LOAN_SECONDS = 60
 

@@ -12,8 +12,8 @@ from fastapi.responses import FileResponse, JSONResponse
 from starlette.background import BackgroundTask
 from starlette.exceptions import HTTPException
 
-from core.errors import MemoryRanOutError, MullError
-from core.paths import scratch
+from core.request.errors import MemoryRanOutError, MullError
+from core.system.paths import scratch
 
 
 async def _owner(connection: Request) -> str:

@@ -5,8 +5,11 @@ from collections.abc import AsyncIterator
 from dataclasses import dataclass
 from typing import Any
 
-from core.engine.host import THINKER, THINKER_DOWNLOAD_BYTES, Host, Status
-from core.progress import gigabytes
+from core.engine.choice import THINKER, THINKER_DOWNLOAD_BYTES
+from core.engine.host import Host
+from core.engine.status import Status
+from core.request.progress import gigabytes
+from core.sharing.policy import Policy
 
 REFRESH_SECONDS = 0.25
 THINKER_OFFER = f"Watch {THINKER.partition('/')[2]} think ({gigabytes(THINKER_DOWNLOAD_BYTES)} download, text only)"
@@ -39,10 +42,12 @@ def _again(status: Status) -> str | None:
 @dataclass(frozen=True)
 class StatusView:
     host: Host
-    may_load: bool
+    policy: Policy
 
     def value(self, status: Status) -> dict[str, Any]:
-        return _shown(status) | ({} if self.may_load else {"again": None, "thinker": None})
+        if self.policy.own_machine:
+            return _shown(status)
+        return _shown(status.for_visitors()) | {"again": None, "thinker": None}
 
     async def follow(self) -> AsyncIterator[dict[str, Any]]:
         """Until loading has ended."""
@@ -54,9 +59,9 @@ class StatusView:
             await asyncio.sleep(REFRESH_SECONDS)
 
     def try_again(self) -> None:
-        if self.may_load and (self.host.status.fallback or self.host.status.error):
+        if self.policy.own_machine and (self.host.status.fallback or self.host.status.error):
             self.host.try_again()
 
     def use_thinker(self) -> None:
-        if self.may_load and self.host.status.offers_thinker:
+        if self.policy.own_machine and self.host.status.offers_thinker:
             self.host.load_in_background(name=THINKER, remember=True)

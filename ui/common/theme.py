@@ -20,8 +20,7 @@ _STYLES = (
     "results",
     "bench",
 )
-_SCRIPTS = ("common.js", "composer.js", "transcript.js")
-_MODULES = ("connection.js", "draft.js", "sliders.js")
+_MODULES = ("connection.js", "changes.js", "composer.js", "draft.js", "morph.js", "sliders.js", "transcript.js")
 
 
 def appearance() -> dict[str, Any]:
@@ -35,11 +34,11 @@ def appearance() -> dict[str, Any]:
             gr.themes.Font(name) for name in ("ui-monospace", "SF Mono", "Consolas", "DejaVu Sans Mono", "monospace")
         ],
     )
-    scripts = [f"<script>{(PAGE / name).read_text(encoding='utf-8')}</script>" for name in _SCRIPTS]
+    common = f"<script>{(PAGE / 'common.js').read_text(encoding='utf-8')}</script>"
     modules = [f'<script type="module" src="modules/{name}"></script>' for name in _MODULES]
     return {
         "theme": theme,
         "css_paths": [PAGE / f"{name}.css" for name in _STYLES],
-        "head": "".join(scripts + modules),
+        "head": "".join([common, *modules]),
         "favicon_path": PAGE / "icon.svg",
     }

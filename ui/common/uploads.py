@@ -4,8 +4,6 @@ import shutil
 import uuid
 from pathlib import Path
 
-from gradio.route_utils import upload_fn
-from gradio.utils import get_upload_folder
 from python_multipart.exceptions import FormParserError
 from starlette.exceptions import HTTPException
 from starlette.formparsers import MultiPartException
@@ -13,11 +11,12 @@ from starlette.requests import ClientDisconnect, Request
 from starlette.responses import JSONResponse, PlainTextResponse, Response
 from starlette.routing import Route
 
-from core.paths import erase_idle, tag_of
+from core.system.paths import erase_idle, tag_of
+from ui.common.gradio_insides import UPLOAD_PATH, save_uploads, upload_folder
 
 
 def _folder() -> Path:
-    return Path(get_upload_folder()).resolve() / "owners"
+    return upload_folder() / "owners"
 
 
 def new_upload_folder(owner: str) -> Path:
@@ -43,16 +42,18 @@ async def _upload(request: Request) -> Response:
     """A failure leaves nothing."""
     folder = new_upload_folder(request.state.owner)
     try:
-        paths, _, _ = await upload_fn(request, str(folder), float("inf"), None)
-        return JSONResponse(paths)
+        return JSONResponse(await save_uploads(request, folder))
     except HTTPException as error:
-        reason, status = error.detail, error.status_code
+        reason = error.detail
+        status = error.status_code
     except (MultiPartException, FormParserError, ClientDisconnect, TypeError):
-        reason, status = "The upload did not arrive whole: attach the file again.", 400
+        reason = "The upload did not arrive whole: attach the file again."
+        status = 400
     except OSError as error:
-        reason, status = f"The file cannot be saved ({error.strerror}): check its name, and the disk.", 507
+        reason = f"The file cannot be saved ({error.strerror}): check its name, and the disk."
+        status = 507
     shutil.rmtree(folder, ignore_errors=True)
     return PlainTextResponse(reason, status)
 
 
-UPLOAD_ROUTE = Route("/gradio_api/upload", _upload, methods=["POST"])
+UPLOAD_ROUTE = Route(UPLOAD_PATH, _upload, methods=["POST"])

@@ -4,7 +4,7 @@ from typing import Any
 
 import gradio as gr
 
-from core.paths import ASSETS
+from core.system.paths import ASSETS
 
 PAGE = ASSETS / "page"
 QUIET: dict[str, Any] = {"api_visibility": "private", "show_progress": "hidden", "concurrency_limit": None}

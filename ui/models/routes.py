@@ -7,10 +7,11 @@ from typing import Annotated, Any
 from fastapi import Body
 from starlette.routing import BaseRoute, Mount
 
+from core.engine.choice import default_model
 from core.engine.host import Host
-from core.preferences import read_preferences
 from core.shelf.disk import Found, add_folder, elsewhere, on_disk, remove_folder, resolved
 from core.shelf.downloads import Downloads
+from core.system.preferences import read_preferences
 from ui.common.service import service
 
 Typed = Annotated[str, Body(embed=True, max_length=4096)]
@@ -34,7 +35,8 @@ class Rows:
 
     def listed(self) -> tuple[list[Found], str | None]:
         """The rows, and the source of the one in use."""
-        found, running = on_disk(), self.running()
+        found = on_disk()
+        running = self.running()
         others = []
         for source, name in list(self.named.items()):
             row = next((row for row in found if _is_same(row, source, name)), None)
@@ -56,14 +58,16 @@ def _is_same(row: Found, source: str, name: str) -> bool:
     return row.source == source or (same_repository and row.name == name and not Path(source).is_absolute())
 
 
-def model_routes(host: Host) -> list[BaseRoute]:
-    app, downloads, rows = service(), Downloads(host.settings_for), Rows(host)
+def model_routes(host: Host, downloads: Downloads) -> list[BaseRoute]:
+    app = service()
+    rows = Rows(host)
 
     @app.get("/shelf")
     def shelf() -> dict[str, Any]:
         from core.shelf.catalogue import OFFERS, fits  # it imports PyTorch
 
-        fit, usual = fits(host.settings.device), host.default_model()
+        fit = fits(host.settings.device)
+        usual = default_model(host.settings)
         found, running = rows.listed()
         return {
             "offers": [asdict(offer) | {"fit": fit[offer.source], "usual": offer.source == usual} for offer in OFFERS],

@@ -1,6 +1,8 @@
 // Every request of the page passes here, Gradio's too. So the page belongs to one account, and a server that is down
 // is told of in plain words, for as long as it is down.
 
+import { isEventAddress, isUploadAddress } from "./gradio.js";
+
 const DOWN = "Mull does not answer: check that it is running, and try again.";
 const RETRY_MILLISECONDS = 2000;
 const plainFetch = window.fetch.bind(window);
@@ -41,7 +43,8 @@ function startAfresh() {
  * @param {number} status
  */
 function refusal(address, message, status) {
-  if (/\/(upload|export)\b/.test(address) && !address.includes("/page/")) return new Response(message, { status });
+  const isChatExport = address.includes("/export/") && !address.includes("/page/");
+  if (isUploadAddress(address) || isChatExport) return new Response(message, { status });
   return Response.json({ problem: message, detail: message }, { status });
 }
 
@@ -95,7 +98,7 @@ async function send(input, options) {
 window.fetch = async (input, options = {}) => {
   const response = await send(input, options);
   // Gradio shows why an event was refused, but does not tell the script that waits for the outcome.
-  if (!response.ok && String(input).includes("/queue/join")) mull.tell("refused", await reasonOf(response));
+  if (!response.ok && isEventAddress(String(input))) mull.tell("refused", await reasonOf(response));
   return response;
 };
 

@@ -1,14 +1,16 @@
 // The message box holds a draft for each chat, which the server keeps. Only this module empties or fills the box, and
 // it takes out no more than the server has confirmed, so what is typed or attached meanwhile stays.
 
+import { fileData, find } from "./gradio.js";
+
 /** @typedef {{ span?: [number, number] | null, encoding?: string | null }} Choice */
 /** @typedef {{ path: string, orig_name: string, choice?: Choice }} Upload */
 /** @typedef {{ id: string, text: string, paths: string[] }} Sent */
-/** @typedef {{ open: string | null, temporary: boolean, openings: number, sent: Sent | null }} Chats */
+/** @typedef {{ open: string | null, temporary: string | null, openings: number, sent: Sent | null }} Chats */
 
 const SAVE_MILLISECONDS = 400;
 const MOST_KEEPALIVE_BYTES = 60_000; // browsers refuse more from a page that is closing
-const box = () => /** @type {HTMLTextAreaElement} */ (document.querySelector("#message textarea"));
+const box = () => /** @type {HTMLTextAreaElement} */ (find("textBox"));
 
 /** @type {Upload[]} */
 let files = [];
@@ -60,12 +62,7 @@ function setText(text) {
 function setFiles(uploads) {
   if (!uploads.length && !files.length) return;
   const restored = Object.fromEntries(uploads.flatMap(({ path, choice }) => (choice ? [[path, choice]] : [])));
-  files = uploads.map(({ path, orig_name }) => ({
-    path,
-    orig_name,
-    url: `gradio_api/file=${encodeURIComponent(path)}`,
-    meta: { _type: "gradio.FileData" },
-  }));
+  files = uploads.map(({ path, orig_name }) => fileData(path, orig_name));
   boxIsBehind = true;
   mull.tell("set-draft", { ...choices, ...restored });
 }

@@ -9,5 +9,13 @@ declare const mull: {
   follow(name: string, handler: (detail: any) => unknown): void;
   call(path: string, body?: object): Promise<any>;
   bytes(size: number): string;
+  /** Listens on the whole document, before any element does. */
+  listen<K extends keyof DocumentEventMap>(name: K, handler: (event: DocumentEventMap[K]) => unknown): void;
+  showTab(name: string): void;
+
+  // The modules add these.
   nextDraft(): object;
+  attach(files: Iterable<File>): void;
+  morph(element: Element, html: string): void;
+  gradio: object;
 };

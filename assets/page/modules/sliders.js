@@ -1,8 +1,10 @@
 // The server refuses a number past a slider's range, so Gradio hears of a typed one only once it is clamped.
 
+import { around } from "./gradio.js";
+
 /** @param {Event} event */
 function pastItsRange({ target }) {
-  if (!(target instanceof HTMLInputElement) || !target.matches("#settings [type=number]")) return null;
+  if (!(target instanceof HTMLInputElement) || !around("sliderBox", target)) return null;
   return target.validity.rangeOverflow || target.validity.rangeUnderflow ? target : null;
 }
 

@@ -4,7 +4,7 @@ import contextlib
 import hashlib
 from pathlib import Path
 
-from core.paths import home
+from core.system.paths import home
 
 
 def cache_folder() -> Path:

@@ -11,8 +11,8 @@ from safetensors import SafetensorError
 from safetensors.torch import load, save
 from torch import Tensor
 
-from core.disk_space import CACHE_RESERVE, spare_bytes
-from core.logs import log
+from core.system.disk_space import CACHE_RESERVE, spare_bytes
+from core.system.logs import log
 
 
 class DiskCache:
@@ -22,7 +22,8 @@ class DiskCache:
     """
 
     def __init__(self, folder: Path, budget: int) -> None:
-        self._folder, self._budget = folder, budget
+        self._folder = folder
+        self._budget = budget
         self.keys: set[str] = set()
         self._room = 0  # bytes that may be written before the folder is read again
         self._looked = time.monotonic()  # at the disk

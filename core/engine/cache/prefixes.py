@@ -52,10 +52,13 @@ class Prefixes:
 
     def _keys(self, lengths: Iterable[int]) -> dict[int, str]:
         """In one pass over the prompt. Media is taken whole or not at all."""
-        wanted, keys, start = sorted(lengths, reverse=True), {}, 0
+        wanted = sorted(lengths, reverse=True)
+        keys = {}
+        start = 0
         digest = hashlib.sha256(repr((FORMAT, self.scope)).encode())
         for segment in self.prompt.segments:
-            stop, done = start + len(segment.tokens), start
+            stop = start + len(segment.tokens)
+            done = start
             if isinstance(segment, Media):
                 digest.update(repr(segment.digest).encode())
             while wanted and wanted[-1] <= stop:

@@ -14,7 +14,8 @@ class Store:
     """Nobody changes a tensor once it is here. Only the engine's thread calls this."""
 
     def __init__(self, budget: int, disk: DiskCache) -> None:
-        self._budget, self._disk = budget, disk
+        self._budget = budget
+        self._disk = disk
         self._entries = OrderedDict[str, Tensors]()
         self._buffers: dict[str, dict[int, int]] = {}  # for each entry, the size of the memory at each address
         self._sharers = Counter[int]()  # of each address
@@ -43,7 +44,8 @@ class Store:
         """A `lasting` entry goes to disk too: when `write_one` comes to it, or when it leaves memory."""
         storages = (tensor.untyped_storage() for tensor in tensors.values())
         self._release(key)
-        self._entries[key], self._buffers[key] = tensors, {own.data_ptr(): own.nbytes() for own in storages}
+        self._entries[key] = tensors
+        self._buffers[key] = {storage.data_ptr(): storage.nbytes() for storage in storages}
         self.nbytes += sum(size for address, size in self._buffers[key].items() if address not in self._sharers)
         self._sharers.update(self._buffers[key].keys())
         self.touch(key)

@@ -10,7 +10,8 @@ from core.engine.remote.dialects import BY_TEMPLATE
 from core.engine.remote.discovery import Served
 from core.engine.remote.messages import shielded
 from core.engine.remote.server import Json
-from core.request import GROUPS, Detail, Request, Sampling
+from core.request.groups import GROUPS, Detail, Sampling
+from core.request.request import Request
 
 _OURS = {  # Mull sees to these itself, whatever the server
     *Detail.model_fields, "enable_thinking", "reasoning_budget_tokens", "loop_watch", "reasoning_format", "stop",
@@ -43,7 +44,8 @@ def unhonoured(request: Request, served: Served) -> Iterator[str]:
 
 def body_for(request: Request, sampling: Sampling, served: Served, messages: list[Json]) -> Json:
     """`sampling` is that of one reply, with the model's defaults filled in."""
-    dialect, given = served.dialect, settings_of(request) | {k: v for k, v in sampling if v is not None}
+    dialect = served.dialect
+    given = settings_of(request) | {k: v for k, v in sampling if v is not None}
     body: Json = {"model": served.id, "messages": messages, "stream": True, "stream_options": {"include_usage": True}}
     given["top_k"] = given.get("top_k") or dialect.top_k_off
     for name in ("seed", "reasoning_budget_tokens"):

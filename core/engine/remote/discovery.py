@@ -7,7 +7,7 @@ from pathlib import PureWindowsPath
 
 from core.engine.remote.dialects import DIALECTS, LM_STUDIO, OLLAMA, UNKNOWN, Dialect, Switch
 from core.engine.remote.server import Json, Server, reasoning_in
-from core.errors import MullError, RequestError
+from core.request.errors import MullError, RequestError
 
 OLLAMA_CONTEXT = 4096  # on most machines, for an Ollama that does not say
 
@@ -68,7 +68,9 @@ async def discover(server: Server, model: Json) -> Served:
     with server.explained():
         dialect = await _dialect(server, model)
         unasked = await _probe(server, model["id"])
-        switch, thinks_unasked, thinks_inline = None, False, False
+        switch = None
+        thinks_unasked = False
+        thinks_inline = False
         for candidate in dialect.switches:
             on, off = await asyncio.gather(
                 *(_switched(server, model["id"], candidate, thinking=thinking) for thinking in (True, False))

@@ -9,28 +9,31 @@ from collections.abc import Callable, Coroutine
 from functools import partial
 from typing import Any, NoReturn, TypeVar
 
-from core.attachment import Attachment
-from core.engine.base import STOPPING, ModelInfo
+from core.engine.base import STOPPING, ModelInfo, check_single
 from core.engine.remote.body import body_for, unhonoured
 from core.engine.remote.dialects import OLLAMA
 from core.engine.remote.discovery import OLLAMA_CONTEXT, Served, chat_models, chosen, discover
 from core.engine.remote.messages import Messages, estimated_tokens, shielded
 from core.engine.remote.relay import Relay
 from core.engine.remote.server import CHECK_IT_RUNS, CONNECT_SECONDS, Server
-from core.engine.stream import Stream, the_only
-from core.errors import ContextError, LoadError, MullError, SettingError, UnavailableError, UnsupportedError
-from core.logs import log
+from core.engine.stream import Stream
 from core.media.sizing import CPU_DETAIL, GPU_DETAIL
 from core.media.timeline import time_label
 from core.prompt.chat import check_answerable
-from core.prompt.segments import Preview, Shot, Sight
+from core.prompt.segments import Preview, Shot, View
 from core.reply.tools import check_choice, functions_of
-from core.request import Detail, Request
+from core.request.attachment import Attachment
+from core.request.errors import ContextError, LoadError, MullError, SettingError, UnavailableError, UnsupportedError
+from core.request.groups import Detail
+from core.request.request import Request
 from core.sampling.defaults import OTHER, QWEN, for_each_reply
-from core.settings import ModelSettings
+from core.system.logs import log
+from core.system.settings import ModelSettings
 
 T = TypeVar("T")
-PLACES, MOST_REPLIES, TURN_TOKENS = 8, 512, 5
+PLACES = 8
+MOST_REPLIES = 512
+TURN_TOKENS = 5
 PREVIEW_NOTE = "This is what the model's server is sent. It applies its own template, so the count is an estimate."
 TRUNCATED = "The prompt may be longer than the context, and the model's server then drops its start without a word."
 SMALL_CONTEXT = (
@@ -74,17 +77,19 @@ class RemoteEngine:
         raise _only_chats()
 
     def stream(self, request: Request) -> Stream:
-        return the_only(self.streams, request)
+        check_single(request)
+        return self.streams(request)[0]
 
     def streams(self, request: Request) -> list[Stream]:
         """Each of several replies is a request of its own, which every server takes."""
-        arrived, served = time.perf_counter(), self._served
+        arrived = time.perf_counter()
+        served = self._served
         tokens = self.count(request)
         if request.stopping.max_tokens == 0:
             raise SettingError("max_tokens", "the model's server only writes replies: ask for at least 1.")
         check_choice(request.structure.tool_choice, functions_of(request.offered_tools))
         messages = self._messages.written(request.messages, request.detail.over(self.info.detail))
-        latest = (self.sight(own, request.detail) for own in request.messages[-1].attachments)
+        latest = (self.sight(attachment, request.detail) for attachment in request.messages[-1].attachments)
         notes = [*request.notes, *dict.fromkeys(note for sight in latest for note in sight.notes)]
         notes += sorted(unhonoured(request, served))
         if served.dialect.truncates and served.context and tokens > served.context:
@@ -96,12 +101,12 @@ class RemoteEngine:
                 self._server,
                 served,
                 request,
-                body_for(request, own, served, messages),
+                body_for(request, reply_sampling, served, messages),
                 Stream(tokens),
                 notes,
                 arrived=arrived,
             )
-            for own in for_each_reply(request, request.sampling.over(defaults))
+            for reply_sampling in for_each_reply(request, request.sampling.over(defaults))
         ]
         with self._lock:
             if self._closed:
@@ -123,7 +128,8 @@ class RemoteEngine:
             raise _only_chats()
         check_answerable(request.messages)
         texts = [*(message.text for message in request.messages), *map(json.dumps, request.offered_tools)]
-        context, seen = self.info.context, 0
+        context = self.info.context
+        seen = 0
         for attachment in request.attachments:
             if (seen := seen + self.sight(attachment, request.detail).tokens) >= context:
                 break
@@ -137,7 +143,8 @@ class RemoteEngine:
         return estimated_tokens(text)
 
     def preview(self, request: Request) -> Preview:
-        tokens, parts = self.count(request), list[str | Shot]()
+        tokens = self.count(request)
+        parts = list[str | Shot]()
         for message in request.messages:
             parts.append(f"{message.role}:\n")
             for part in message.parts:
@@ -148,14 +155,15 @@ class RemoteEngine:
                     parts += [*map(time_label, shot.times), shot]
         return Preview(parts, tokens, [PREVIEW_NOTE])
 
-    def sight(self, attachment: Attachment, detail: Detail) -> Sight:
-        return self._messages.seen(attachment, detail.over(self.info.detail)).sight
+    def sight(self, attachment: Attachment, detail: Detail) -> View:
+        return self._messages.view(attachment, detail.over(self.info.detail))
 
     def check(self) -> None:
         """Anyone may ask, so the server is asked at most once a second."""
         with self._checking:
             if time.monotonic() > self._checked + 1:
-                before, self._trouble = self._trouble, self._wait(self._current_trouble())
+                before = self._trouble
+                self._trouble = self._wait(self._current_trouble())
                 self._checked = time.monotonic()
                 if str(self._trouble) != str(before):
                     log.warning(self._trouble.with_advice if self._trouble else "The model's server answers again.")
@@ -169,7 +177,8 @@ class RemoteEngine:
         with self._lock:
             if self._closed:
                 return
-            self._closed, streams = reason, list(self._open)
+            self._closed = reason
+            streams = list(self._open)
         for stream in streams:
             stream.interrupt(reason)
         for stream in streams:

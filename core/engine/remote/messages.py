@@ -6,26 +6,28 @@ import re
 import threading
 from collections import deque
 from collections.abc import Sequence
-from dataclasses import dataclass
 from itertools import count
 from typing import Any
 
 from cachetools import LRUCache, cachedmethod
 
-from core.attachment import Attachment
 from core.engine.remote.discovery import Served
-from core.errors import MediaError
 from core.media.loader import open_media
 from core.media.picture import Picture
 from core.media.sizing import Sizing
 from core.media.thumbnails import data_url
 from core.media.timeline import time_label
 from core.prompt.chat import tidied
-from core.prompt.segments import Shot, Sight
+from core.prompt.segments import Shot, View
 from core.prompt.tokenizer import cleaned
-from core.request import Detail, Message
+from core.request.attachment import Attachment
+from core.request.errors import MediaError
+from core.request.groups import Detail
+from core.request.messages import Message, in_call_order
 
-DECODED_BYTES, LABEL_TOKENS, BYTES_PER_TOKEN = 128_000_000, 10, 3.5
+DECODED_BYTES = 128_000_000
+LABEL_TOKENS = 10
+BYTES_PER_TOKEN = 3.5
 _CONTROL = re.compile(r"<(?=\|[^\s|<>]+\|>|/?(?:think|tool_call|tool_response)>|__media)")
 _SIZING = Sizing()
 
@@ -39,28 +41,22 @@ def estimated_tokens(text: str) -> int:
     return math.ceil(len(text.encode(errors="replace")) / BYTES_PER_TOKEN)
 
 
-@dataclass(frozen=True)
-class Seen:
-    sight: Sight
-    parts: Sequence[dict[str, Any]]
-
-    @property
-    def nbytes(self) -> int:
-        return sum(3 * shot.frames[0].nbytes for shot in self.sight.shots)  # with its PNG in base64
+def _bytes_held(view: View) -> int:
+    return sum(3 * shot.frames[0].nbytes for shot in view.shots)  # with its PNG in base64
 
 
 class Messages:
     def __init__(self, served: Served) -> None:
         self._served = served
         self._lock = threading.Lock()
-        self._decoded = LRUCache[Any, Seen](DECODED_BYTES, lambda seen: seen.nbytes)
+        self._decoded = LRUCache[Any, View](DECODED_BYTES, _bytes_held)
 
     @cachedmethod(
         lambda self: self._decoded,
         key=lambda _, attachment, detail: (attachment.identity, attachment.name, detail),
         lock=lambda self: self._lock,
     )
-    def seen(self, attachment: Attachment, detail: Detail) -> Seen:
+    def view(self, attachment: Attachment, detail: Detail) -> View:
         """Servers differ in what they make of a video, so a clip goes as pictures, each after its time."""
         if not self._served.sees:
             advice = "Or have that server run a vision model (a GGUF needs its mmproj)."
@@ -75,21 +71,25 @@ class Messages:
             )
             frames = media.frames(media.timeline.spread(doubled // 2), size)
             shots = [Shot([pixels], (time,), _SIZING.tokens(size), _SIZING.unit) for time, pixels in frames]
-        parts = [part for shot in shots for part in (*(_text(time_label(at)) for at in shot.times), _picture(shot))]
-        return Seen(
-            Sight(sum(shot.tokens + LABEL_TOKENS * len(shot.times) for shot in shots), shots, media.notes), parts
-        )
+        parts = []
+        for shot in shots:
+            parts += [_text(time_label(time)) for time in shot.times]
+            parts.append(_picture(shot))
+        tokens = sum(shot.tokens + LABEL_TOKENS * len(shot.times) for shot in shots)
+        return View(tokens, media.notes, parts, shots=shots)
 
     def written(self, messages: Sequence[Message], detail: Detail) -> list[dict[str, Any]]:
         """Each result of a tool answers the oldest call that has none yet."""
-        written, numbers, unanswered = [], count(), deque[str]()
-        for message in _without_empty_replies(tidied(messages)):
+        written = []
+        numbers = count()
+        unanswered = deque[str]()
+        for message in _without_empty_replies(tidied(in_call_order(messages))):
             entry: dict[str, Any] = {"role": message.role, "content": shielded(message.text)}
             if message.attachments:
                 entry["content"] = [
                     piece
                     for part in message.parts
-                    for piece in ([_text(part)] if isinstance(part, str) else self.seen(part, detail).parts)
+                    for piece in ([_text(part)] if isinstance(part, str) else self.view(part, detail).parts)
                 ]
             if message.role == "assistant" and message.reasoning:
                 entry[self._served.dialect.thought_field] = shielded(message.reasoning)

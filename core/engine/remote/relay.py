@@ -14,10 +14,6 @@ from core.engine.remote.discovery import Served
 from core.engine.remote.messages import shielded
 from core.engine.remote.server import MALFORMED, Json, Server, cut_off, not_understood, reasoning_in
 from core.engine.stream import Stream
-from core.errors import MullError, RequestError, TimeLimitError, timed_out
-from core.events import Event, Finished, Reason, Reasoning, Timings, Token, ToolCall, Usage
-from core.logs import log
-from core.progress import Progress
 from core.reply.calls import CallParser
 from core.reply.format import COMMON_FORMAT
 from core.reply.json_values import read_json
@@ -25,8 +21,12 @@ from core.reply.reader import ReplyReader, style_for
 from core.reply.reasoning import ReasoningParser
 from core.reply.stops import StopStrings
 from core.reply.tools import functions_of
-from core.request import Request
+from core.request.errors import MullError, RequestError, TimeLimitError, timed_out
+from core.request.events import Event, Finished, Reason, Reasoning, Timings, Token, ToolCall, Usage
+from core.request.progress import Progress
+from core.request.request import Request
 from core.sampling.budget import CIRCLING, SPENT
+from core.system.logs import log
 
 WATCH_SECONDS = 0.05
 GRACE_TOKENS = 16  # past the budget, for a server that closes the thought itself
@@ -38,7 +38,8 @@ class Echo:
     """Drops a text from the start of a stream, if the stream repeats it."""
 
     def __init__(self, text: str = "") -> None:
-        self._text, self._held = text.strip(), ""
+        self._text = text.strip()
+        self._held = ""
 
     def feed(self, piece: str) -> str:
         if not self._text:
@@ -46,21 +47,38 @@ class Echo:
         self._held += piece
         if (start := self._held.lstrip()) != self._text and self._text.startswith(start):
             return ""
-        text, self._text = self._text, ""
+        text = self._text
+        self._text = ""
         return start.removeprefix(text) if start.startswith(text) else self._held
 
 
 class Relay:
     def __init__(
-        self, server: Server, served: Served, request: Request, body: Json, stream: Stream, notes: Sequence[str],
-        *, arrived: float,
-    ) -> None:  # fmt: skip
-        self._server, self._served, self._request, self._body, self.stream = server, served, request, body, stream
-        self._notes, self._arrived, self._sent, self._first = list(notes), arrived, time.perf_counter(), 0.0
-        self._messages, self._begun = body["messages"], dict[str, str]()
+        self,
+        server: Server,
+        served: Served,
+        request: Request,
+        body: Json,
+        stream: Stream,
+        notes: Sequence[str],
+        *,
+        arrived: float,
+    ) -> None:
+        self._server = server
+        self._served = served
+        self._request = request
+        self._body = body
+        self.stream = stream
+        self._notes = list(notes)
+        self._arrived = arrived
+        self._sent = time.perf_counter()
+        self._first = 0.0
+        self._messages = body["messages"]
+        self._begun = dict[str, str]()
         if self._messages[-1]["role"] == "assistant" and "tool_calls" not in self._messages[-1]:
             *self._messages, self._begun = self._messages
-        wanted, functions = request.thinking.enable_thinking, functions_of(request.offered_tools)
+        wanted = request.thinking.enable_thinking
+        functions = functions_of(request.offered_tools)
         inline = served.thinks_inline and (served.thinks_unasked if wanted is None else wanted)
         skip = request.structure.skips_bad_calls
         self._reader = ReplyReader(
@@ -95,7 +113,8 @@ class Relay:
 
     async def _watched(self, body: Json, *, closable: bool = True) -> None:
         """Stop must not wait for a server that is silent."""
-        reading, limit = asyncio.create_task(self._read(body, closable)), self._request.stopping.timeout_ms or 0
+        reading = asyncio.create_task(self._read(body, closable))
+        limit = self._request.stopping.timeout_ms or 0
         try:
             while not self.stream.cancelled and not (closable and self.stream.hurried and self._reader.thinking):
                 if 0 < limit < 1000 * (time.perf_counter() - self._arrived):
@@ -132,18 +151,23 @@ class Relay:
 
     def _take(self, chunk: Json, thought_echo: Echo, answer_echo: Echo) -> None:
         choice = (chunk.get("choices") or [{}])[0]
-        delta, thinking = choice.get("delta") or {}, self._reader.thinking
-        thought, answer = thought_echo.feed(reasoning_in(delta)), answer_echo.feed(delta.get("content") or "")
+        delta = choice.get("delta") or {}
+        thinking = self._reader.thinking
+        thought = thought_echo.feed(reasoning_in(delta))
+        answer = answer_echo.feed(delta.get("content") or "")
         text = ""
         if thought and not self._reader.answering:
-            text, self._apart = COMMON_FORMAT.thought_start * (not thinking) + thought, True
+            text = COMMON_FORMAT.thought_start * (not thinking) + thought
+            self._apart = True
         if self._apart and (answer or delta.get("tool_calls")):
-            text, self._apart = text + COMMON_FORMAT.thought_end, False
+            text = text + COMMON_FORMAT.thought_end
+            self._apart = False
         for call in delta.get("tool_calls") or ():
             for key, piece in (call.get("function") or {}).items():
                 self._calls[call.get("index", 0)][key] += piece or ""
         if text or answer or delta.get("tool_calls"):
-            self._first, self._written = self._first or time.perf_counter(), self._written + 1
+            self._first = self._first or time.perf_counter()
+            self._written = self._written + 1
             self._say(self._reader.feed((text + answer).encode(errors="replace")))
         if self._request.returns.top_logprobs is not None:
             self._say([self._token(entry) for entry in (choice.get("logprobs") or {}).get("content") or ()])
@@ -165,18 +189,20 @@ class Relay:
         """Some servers give no ids, and their tokens are numbered downwards from -1."""
         spelt: dict[int, bytes] = {}
 
-        def numbered(own: Json) -> tuple[int, float]:
-            number = own.get("id", -1 - len(spelt))
-            spelt[number] = bytes(own.get("bytes") or own["token"].encode(errors="replace"))
-            return number, own["logprob"]
+        def numbered(candidate: Json) -> tuple[int, float]:
+            number = candidate.get("id", -1 - len(spelt))
+            spelt[number] = bytes(candidate.get("bytes") or candidate["token"].encode(errors="replace"))
+            return number, candidate["logprob"]
 
-        chosen, runners_up = numbered(entry), (entry.get("top_logprobs") or [])[: self._request.returns.top_logprobs]
-        top = [chosen if own["token"] == entry["token"] else numbered(own) for own in runners_up]
+        chosen = numbered(entry)
+        runners_up = (entry.get("top_logprobs") or [])[: self._request.returns.top_logprobs]
+        top = [chosen if runner_up["token"] == entry["token"] else numbered(runner_up) for runner_up in runners_up]
         return Token(*chosen, top, self._reader.answering, spelt=spelt)
 
     def _why_to_close(self) -> str | None:
         """The note for a thought that has to end now."""
-        thinking, most = self._request.thinking, self._body.get("max_tokens")
+        thinking = self._request.thinking
+        most = self._body.get("max_tokens")
         if not self._reader.thinking or self._reason or (most is not None and self._written >= most):
             return None
         if self._reader.watch.circling and thinking.loop_watch is not False:
@@ -190,7 +216,8 @@ class Relay:
     def _closing(self) -> Json:
         """Close the thought, and give the request for the answer."""
         self._say(self._reader.feed(COMMON_FORMAT.thought_end.encode()))
-        self._earlier, self._apart = self._written, False
+        self._earlier = self._written
+        self._apart = False
         if "max_tokens" in self._body:
             self._body["max_tokens"] = max(self._body["max_tokens"] - self._written, 1)
         thought = self._begun.get("reasoning_content", "") + shielded(self.stream.text(Reasoning))
@@ -200,14 +227,17 @@ class Relay:
         return self._unthinking() | {"messages": self._messages}
 
     def _continuing(self, begun: Json, *, closed: bool = False) -> Json:
-        dialect, answering = self._served.dialect, closed or bool(begun["content"])
+        dialect = self._served.dialect
+        answering = closed or bool(begun["content"])
         if not answering and not dialect.continues_thought:
             self._notes.append("The model's server cannot go on from a thought, so it began a new one.")
             return self._body | {"messages": self._messages}
         if dialect.echoes:
-            body, part = self._body, "content" if answering else "reasoning_content"
+            body = self._body
+            part = "content" if answering else "reasoning_content"
         else:
-            body, part = self._unthinking() if answering else self._body, ""
+            body = self._unthinking() if answering else self._body
+            part = ""
         more = {"continue_final_message": part or True, "add_generation_prompt": False}
         return body | more | {"messages": [*self._messages, begun]}
 
@@ -217,12 +247,13 @@ class Relay:
 
     def _finish(self) -> None:
         self._say(self._reader.finish())
-        reader, now = self._reader, time.perf_counter()
+        reader = self._reader
+        now = time.perf_counter()
         reason: Reason = "length" if self._reason == "length" else "stop"
         if self._reason is None and not reader.stops.found:
             reason = "cancelled"
         if reason == "stop":
-            self._say([_call(own) for own in self._calls.values()])
+            self._say([_call(pieces) for pieces in self._calls.values()])
             reason = "tool_calls" if self._calls or (reader.calls and reader.calls.calls) else reason
         if self._overran:
             self._notes.append(UNCLOSABLE)

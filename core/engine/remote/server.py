@@ -8,7 +8,7 @@ from typing import Any
 
 import httpx2
 
-from core.errors import ContextError, LoadError, MullError, RequestError, UnavailableError
+from core.request.errors import ContextError, LoadError, MullError, RequestError, UnavailableError
 
 Json = dict[str, Any]
 CONNECT_SECONDS = 10

@@ -22,7 +22,8 @@ LOWEST = -1e30
 
 @helper
 def _append_head(k: np.ndarray, v: np.ndarray, head: int, start: int, keys: np.ndarray, values: np.ndarray) -> None:
-    size, padded = k.shape[2], values.shape[2] * LANES
+    size = k.shape[2]
+    padded = values.shape[2] * LANES
     bits = np.zeros((2, padded), np.uint16)
     for t in range(len(k)):
         for i in range(size):  # converted apart from being scattered, so that this loop can use vectors
@@ -30,7 +31,8 @@ def _append_head(k: np.ndarray, v: np.ndarray, head: int, start: int, keys: np.n
         for i in range(size):
             bits[1, i] = half_bits(v[t, head, i])
         page, slot = divmod(start + t, PAGE)
-        key, value = keys[page, head, slot // LANES], values[page, head]
+        key = keys[page, head, slot // LANES]
+        value = values[page, head]
         for i in range(size):
             key[i, slot % LANES] = bits[0, i]
         for tile in range(padded // LANES):
@@ -71,12 +73,19 @@ def _weigh(scores: np.ndarray, seen: int, softmax: np.ndarray, sums: np.ndarray)
 
 @helper
 def _attend_rows(
-    q: np.ndarray, ends: np.ndarray, keys: np.ndarray, values: np.ndarray, head: int, pages: tuple[int, int],
-    softmax: np.ndarray, sums: np.ndarray,
-) -> None:  # fmt: skip
+    q: np.ndarray,
+    ends: np.ndarray,
+    keys: np.ndarray,
+    values: np.ndarray,
+    head: int,
+    pages: tuple[int, int],
+    softmax: np.ndarray,
+    sums: np.ndarray,
+) -> None:
     """Let the query rows read a range of one head's pages. Row r sees the positions below `ends[r]`."""
     rows, size = q.shape
-    scores, zero = np.empty((rows, PAGE), np.float32), np.zeros(LANES, np.float32)
+    scores = np.empty((rows, PAGE), np.float32)
+    zero = np.zeros(LANES, np.float32)
     for page in range(pages[0], pages[1]):
         filled = min(PAGE, ends[-1] - page * PAGE)
         for slot in range(0, filled, LANES):
@@ -84,18 +93,31 @@ def _attend_rows(
         for row in range(rows):
             _weigh(scores[row], min(max(ends[row] - page * PAGE, 0), PAGE), softmax[row], sums[row])
         for tile in range(values.shape[2]):
-            target, stride = sums[0, tile * LANES :], sums.strides[0]
+            target = sums[0, tile * LANES :]
+            stride = sums.strides[0]
             times_halves(values[page, head, tile], filled, scores, 4 * PAGE, rows, target, stride, target, stride)
 
 
 @helper
 def _run_task(
-    q: np.ndarray, first: int, count: int, keys: np.ndarray, values: np.ndarray, head: int, length: int, causal: bool,
-    share: int, shares: int, softmax: np.ndarray, sums: np.ndarray,
-) -> None:  # fmt: skip
+    q: np.ndarray,
+    first: int,
+    count: int,
+    keys: np.ndarray,
+    values: np.ndarray,
+    head: int,
+    length: int,
+    causal: bool,
+    share: int,
+    shares: int,
+    softmax: np.ndarray,
+    sums: np.ndarray,
+) -> None:
     """Some tokens' queries for one key head, against one share of the pages."""
-    group, size = q.shape[1] // keys.shape[1], q.shape[2]
-    rows, ends = np.empty((count * group, size), np.float32), np.empty(count * group, np.int64)
+    group = q.shape[1] // keys.shape[1]
+    size = q.shape[2]
+    rows = np.empty((count * group, size), np.float32)
+    ends = np.empty(count * group, np.int64)
     scale = float32(1 / np.sqrt(size))
     for row in range(len(rows)):
         t = first + row // group
@@ -103,7 +125,8 @@ def _run_task(
         source = q[t, head * group + row % group]
         for i in range(size):
             rows[row, i] = source[i] * scale
-        softmax[row, 0], softmax[row, 1] = LOWEST, 0
+        softmax[row, 0] = LOWEST
+        softmax[row, 1] = 0
         for i in range(sums.shape[1]):
             sums[row, i] = 0
     pages = (ends[-1] + PAGE - 1) // PAGE
@@ -115,7 +138,8 @@ def _run_task(
 @helper
 def _merge(softmax: np.ndarray, sums: np.ndarray, head: int, row: int, out: np.ndarray) -> None:
     """Join the shares of one query row."""
-    peak, total = highest(softmax[:, head, row, 0], LOWEST), float32(0)
+    peak = highest(softmax[:, head, row, 0], LOWEST)
+    total = float32(0)
     for share in range(len(sums)):
         total += softmax[share, head, row, 1] * exp(softmax[share, head, row, 0] - peak)
     for i in range(len(out)):
@@ -138,7 +162,8 @@ def attend(
     q: np.ndarray, keys: np.ndarray, values: np.ndarray, length: int, causal: bool, threads: int, out: np.ndarray
 ) -> None:
     """`q` belongs to the last of `length` positions. If the queries do not go round evenly, threads share pages."""
-    tokens, heads = len(q), keys.shape[1]
+    tokens = len(q)
+    heads = keys.shape[1]
     group = q.shape[1] // heads
     span = max(1, QUERY_ROWS // group)
     spans = (tokens + span - 1) // span
@@ -148,7 +173,9 @@ def attend(
     sums = np.empty((shares, heads, tokens * group, values.shape[2] * LANES), np.float32)
     for index in prange(shares * heads * spans):
         task = np.int64(index)
-        share, head, first = task // (heads * spans), task // spans % heads, task % spans * span
+        share = task // (heads * spans)
+        head = task // spans % heads
+        first = task % spans * span
         own_softmax, own_sums = softmax[share, head, first * group :], sums[share, head, first * group :]
         _run_task(
             q,

@@ -24,7 +24,9 @@ class CpuBackend:
 
     def __init__(self, weight_kind: Kind | None = None) -> None:
         """Weights keep their stored type, unless `weight_kind` names another."""
-        self.weight_kind, self.device, self.dtype = weight_kind, torch.device("cpu"), torch.float32
+        self.weight_kind = weight_kind
+        self.device = torch.device("cpu")
+        self.dtype = torch.float32
 
     def matrix(self, *parts: Stored, bias: Tensor | None = None) -> PackedMatrix:
         return PackedMatrix.of([part.converted(self.weight_kind or part.kind) for part in parts], bias)
@@ -60,7 +62,8 @@ class CpuBackend:
         return blocks.empty_state(heads, size)
 
     def attend(self, q: Tensor, k: Tensor, v: Tensor, state: AttentionState | None) -> Tensor:
-        causal, state = state is not None, state or self.attention_state(*k.shape[1:])
+        causal = state is not None
+        state = state or self.attention_state(*k.shape[1:])
         keys, values = blocks.append(_array(k), _array(v), state)
         out = np.empty(q.shape, np.float32)
         attention.attend(_array(q), keys, values, state.length, causal, torch.get_num_threads(), out)
@@ -73,11 +76,21 @@ class CpuBackend:
         return blocks.CpuMlpBlock(weights)
 
     def gated_delta(self, projected: Tensor, weights: DeltaWeights, state: DeltaState) -> Tensor:
-        x, matrix = _array(projected), state.matrix.numpy()
+        x = _array(projected)
+        matrix = state.matrix.numpy()
         assert matrix.shape[1] % 2 == 0 and matrix.shape[2] % LANES == 0
         out = np.empty((len(x), len(matrix) * matrix.shape[2]), np.float32)
         delta.gated_delta(
-            x, weights.conv.numpy(), weights.decay_rate.numpy(), weights.dt_bias.numpy(), weights.norm.numpy(),
-            weights.key_head_of.numpy(), weights.key_heads, weights.eps, state.window.numpy(), matrix, out,
-        )  # fmt: skip
+            x,
+            weights.conv.numpy(),
+            weights.decay_rate.numpy(),
+            weights.dt_bias.numpy(),
+            weights.norm.numpy(),
+            weights.key_head_of.numpy(),
+            weights.key_heads,
+            weights.eps,
+            state.window.numpy(),
+            matrix,
+            out,
+        )
         return torch.from_numpy(out)

@@ -28,7 +28,8 @@ def _product(matrix: Linear) -> OnArrays:
 
 
 def _normaliser(norm: Norm) -> OnArrays:
-    weight, eps = norm.weight.numpy(), norm.eps
+    weight = norm.weight.numpy()
+    eps = norm.eps
     return lambda x: pointwise.rms_norm(x, weight, eps)
 
 
@@ -41,16 +42,19 @@ def empty_state(heads: int, size: int) -> AttentionState:
 def append(k: np.ndarray, v: np.ndarray, state: AttentionState) -> tuple[np.ndarray, np.ndarray]:
     """Add keys and values to the state, and give all that it now has."""
     start = state.extend(len(k))
-    keys, values = state.keys.numpy(), state.values.numpy()
+    keys = state.keys.numpy()
+    values = state.values.numpy()
     attention.append(k, v, start, keys, values)
     return keys, values
 
 
 class CpuAttentionBlock:
     def __init__(self, weights: AttentionWeights) -> None:
-        self._weights, self._head_norms = weights, weights.head_norms.numpy()
+        self._weights = weights
+        self._head_norms = weights.head_norms.numpy()
         self._norm = _normaliser(weights.norm)
-        self._qkv_proj, self._o_proj = _product(weights.qkv_proj), _product(weights.o_proj)
+        self._qkv_proj = _product(weights.qkv_proj)
+        self._o_proj = _product(weights.o_proj)
 
     def new_state(self) -> AttentionState:
         return empty_state(self._weights.key_heads, self._weights.head_size)
@@ -59,7 +63,8 @@ class CpuAttentionBlock:
         rows = np.ascontiguousarray(x.numpy())
         projected = self._qkv_proj(self._norm(rows))
         q, k, v = self._split_heads(projected, batch)
-        out, threads = np.empty_like(q), torch.get_num_threads()
+        out = np.empty_like(q)
+        threads = torch.get_num_threads()
         for span, state in zip(batch.spans, states, strict=True):
             keys, values = append(k[span], v[span], state)
             attention.attend(q[span], keys, values, state.length, True, threads, out[span])
@@ -73,7 +78,8 @@ class CpuAttentionBlock:
             append(k[span], v[span], state)
 
     def _split_heads(self, projected: np.ndarray, batch: Batch) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-        weights, (cos, sin) = self._weights, batch.rotation_arrays
+        weights = self._weights
+        (cos, sin) = batch.rotation_arrays
         heads = projected.reshape(len(projected), weights.projected_heads, weights.head_size)
         return pointwise.split_heads(
             heads, weights.heads, weights.key_heads, self._head_norms, weights.norm.eps, weights.rotates, cos, sin
@@ -83,7 +89,8 @@ class CpuAttentionBlock:
 class CpuMlpBlock:
     def __init__(self, weights: MlpWeights) -> None:
         self._norm = _normaliser(weights.norm)
-        self._gate_up_proj, self._down_proj = _product(weights.gate_up_proj), _product(weights.down_proj)
+        self._gate_up_proj = _product(weights.gate_up_proj)
+        self._down_proj = _product(weights.down_proj)
 
     def __call__(self, x: Tensor) -> Tensor:
         rows = np.ascontiguousarray(x.numpy())

@@ -46,7 +46,9 @@ def _sweep(
 @helper
 def _convolve(x: np.ndarray, first: int, conv: np.ndarray, window: np.ndarray, out: np.ndarray) -> None:
     """Causal convolution and SiLU of the channels from `first` on, into `out`. Moves their window along."""
-    tokens, size, past = len(x), out.shape[1], len(window)
+    tokens = len(x)
+    size = out.shape[1]
+    past = len(window)
     for t in range(tokens):
         row = out[t]
         for i in range(size):
@@ -93,10 +95,20 @@ def _gated_norm(row: np.ndarray, norm: np.ndarray, eps: float, z: np.ndarray, ou
 
 @parallel
 def gated_delta(
-    x: np.ndarray, conv: np.ndarray, decay_rate: np.ndarray, dt_bias: np.ndarray, norm: np.ndarray,
-    key_head_of: np.ndarray, key_heads: int, eps: float, window: np.ndarray, matrix: np.ndarray, out: np.ndarray,
-) -> None:  # fmt: skip
-    tokens, channels = len(x), conv.shape[1]
+    x: np.ndarray,
+    conv: np.ndarray,
+    decay_rate: np.ndarray,
+    dt_bias: np.ndarray,
+    norm: np.ndarray,
+    key_head_of: np.ndarray,
+    key_heads: int,
+    eps: float,
+    window: np.ndarray,
+    matrix: np.ndarray,
+    out: np.ndarray,
+) -> None:
+    tokens = len(x)
+    channels = conv.shape[1]
     heads, key_size, size = matrix.shape
     qk = np.empty((2 * key_heads, tokens + 1, key_size), np.float32)
     for index in prange(2 * key_heads):
@@ -110,7 +122,8 @@ def gated_delta(
         _convolve(x, 2 * key_heads * key_size + head * size, conv, window, v)
         b = channels + heads * size + head
         gates = _gates(x[:, b], x[:, b + heads], decay_rate[head], dt_bias[head])
-        q, k = qk[key_head_of[head]], qk[key_heads + key_head_of[head]]
+        q = qk[key_head_of[head]]
+        k = qk[key_heads + key_head_of[head]]
         for column in range(0, size, LANES):
             start = column * key_size
             _sweep(matrix[head, start // size, start % size :], key_size, tokens, q, k, gates, v[0, column:], 4 * size)

@@ -13,7 +13,9 @@ from core.kernels.state import DeltaState
 from core.weights.stored import Stored
 
 _OPS = CpuBackend()
-_ROWS, _ANGLES, _VECTOR = torch.ones(2, 32), torch.ones(2, 8), torch.ones(32)
+_ROWS = torch.ones(2, 32)
+_ANGLES = torch.ones(2, 8)
+_VECTOR = torch.ones(32)
 
 
 def _weights(kind: Kind) -> Stored:

@@ -13,8 +13,8 @@ import numba
 from numba.core.caching import FunctionCache
 from numba.core.registry import cpu_target
 
-from core.logs import log
-from core.paths import home
+from core.system.logs import log
+from core.system.paths import home
 from core.weights import codes, forms, grids
 
 
@@ -55,10 +55,8 @@ class _Disposable(FunctionCache):  # type: ignore[misc]
 def _compiler(*, cache: bool = False, **options: bool) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
     def decorate(function: Callable[..., Any]) -> Callable[..., Any]:
         config: Any = numba.config
-        others, config.CACHE_DIR = (
-            config.CACHE_DIR,
-            str(cache_folder()),
-        )  # read here and now; other libraries keep their own
+        others = config.CACHE_DIR
+        config.CACHE_DIR = str(cache_folder())  # Numba reads it here and now; other libraries keep their own
         try:
             kernel = numba.njit(nogil=True, fastmath=True, error_model="numpy", **options)(function)
             if cache:

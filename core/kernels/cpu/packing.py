@@ -22,7 +22,8 @@ from core.weights.codes import Codes, Form
 from core.weights.forms import FLOAT_KINDS, form_of, read_codes
 from core.weights.stored import Stored
 
-BLOCK, MOST_PACKERS = 32, 4
+BLOCK = 32
+MOST_PACKERS = 4
 Layout = Form | Kind
 
 
@@ -53,7 +54,8 @@ class Packed:
     @classmethod
     def of(cls, parts: Sequence[Stored]) -> "Packed":
         """Stack parts of one layout. Only the last may end inside a tile."""
-        layout, rows = layout_of(parts[0].kind), sum(part.rows for part in parts)
+        layout = layout_of(parts[0].kind)
+        rows = sum(part.rows for part in parts)
         tiles = aligned_zeros(math.ceil(rows / LANES), tile_bytes(layout, parts[0].columns))
         firsts = accumulate((part.rows for part in parts), initial=0)
         slices = [(part, at, *span) for part, at in zip(parts, firsts, strict=False) for span in part.spans(LANES)]
@@ -76,7 +78,8 @@ class Packed:
         if not isinstance(self.layout, Form):
             numbers = self.tiles.view(_bits_type(self.layout)).reshape(len(self.tiles), -1, LANES)[tile, :, lane]
             return gguf.dequantize(numbers.view(np.uint8), self.layout)
-        form, blocks = self.layout, self.tiles.view(block_type(self.layout))
+        form = self.layout
+        blocks = self.tiles.view(block_type(self.layout))
         codes = _split_words(blocks["words"][tile, :, :, lane], form.bits).view(np.uint8)
         scales = blocks["scales"][tile, :, :, lane][..., None].astype(np.float32)
         levels = np.array(form.table, np.float32)[codes] if form.table else codes.astype(np.float32) - form.zero
@@ -118,7 +121,8 @@ def _join_quads(quads: np.ndarray, bits: int) -> np.ndarray:
     if bits == 4:
         return np.asarray(quads[0::2] | quads[1::2] << 4)
     if bits == 6:
-        words, fourth = np.empty(len(quads) // 4 * 3, np.uint32), quads[3::4].copy()
+        words = np.empty(len(quads) // 4 * 3, np.uint32)
+        fourth = quads[3::4].copy()
         for place in range(3):
             words[place::3] = quads[place::4] | fourth << (6 - 2 * place) & 0xC0C0C0C0
         return words

@@ -33,7 +33,8 @@ def layer_norm(x: np.ndarray, weight: np.ndarray, bias: np.ndarray, eps: float, 
 
 @helper
 def _swiglu_row(gate_up: np.ndarray, out: np.ndarray) -> None:
-    gate, up = gate_up[: len(out)], gate_up[len(out) :]
+    gate = gate_up[: len(out)]
+    up = gate_up[len(out) :]
     for i in range(len(out)):
         out[i] = gate[i] * sigmoid(gate[i]) * up[i]
 
@@ -60,7 +61,8 @@ def gelu_tanh(x: np.ndarray) -> None:
 
 @helper
 def _rotate_head(head: np.ndarray, cos: np.ndarray, sin: np.ndarray) -> None:
-    a, b = head[: len(cos)], head[len(cos) :]
+    a = head[: len(cos)]
+    b = head[len(cos) :]
     for i in range(len(cos)):
         a[i], b[i] = a[i] * cos[i] - b[i] * sin[i], b[i] * cos[i] + a[i] * sin[i]
 

@@ -13,9 +13,9 @@ from functools import cache
 from pathlib import Path
 
 from core.kernels.cpu.jit import cache_folder, machine_tag
-from core.logs import log
-from core.paths import ASSETS
-from core.progress import Progress, Report
+from core.request.progress import Progress, Report
+from core.system.logs import log
+from core.system.paths import ASSETS
 
 STAGE = "Compiling kernels for this processor, once"
 CACHE_BYTES = 20_000_000  # more than the kernels take
@@ -76,7 +76,8 @@ def wait_for_kernels(report: Report) -> None:
 def _compile_all() -> None:
     from core.kernels.cpu.exercises import EXERCISES
 
-    done, total = 0, sum(seconds for _, seconds in EXERCISES)
+    done = 0
+    total = sum(seconds for _, seconds in EXERCISES)
     for exercise, seconds in EXERCISES:
         exercise()
         done += seconds

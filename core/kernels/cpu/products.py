@@ -38,11 +38,14 @@ def _multiply_codes(
     at: int,
 ) -> None:
     """`tiles` is [experts, tiles, bytes]. Expert `used[i]` takes the tokens up to `ends[i]`; `at` is a column."""
-    blocks, stride, first = x.shape[1] // BLOCK, out.strides[0], 0
+    blocks = x.shape[1] // BLOCK
+    stride = out.strides[0]
+    first = 0
     codes = np.empty((min(len(x), TOKEN_GROUP), blocks, BLOCK), np.int8)
     steps = np.empty((len(codes), blocks, STEP_WORDS), np.float32)
     for turn in range(len(used)):
-        own, end = tiles[used[turn]], min(ends[turn], len(x))
+        matrix = tiles[used[turn]]
+        end = min(ends[turn], len(x))
         for start in range(first, end, TOKEN_GROUP):
             count = min(TOKEN_GROUP, end - start)
             if count == 1:
@@ -50,9 +53,11 @@ def _multiply_codes(
             else:
                 for t in prange(count):
                     quantise(x[start + t], blocks, codes[t], steps[t])
-            for tile in prange(len(own)):
+            for tile in prange(len(matrix)):
                 row = at + LANES * np.int64(tile)
-                times_codes(form, table, own[tile], blocks, codes, steps, count, bias[row:], out[start, row:], stride)
+                times_codes(
+                    form, table, matrix[tile], blocks, codes, steps, count, bias[row:], out[start, row:], stride
+                )
         first = end
 
 
@@ -67,15 +72,18 @@ def _multiply_floats(
     out: np.ndarray,
     at: int,
 ) -> None:
-    columns, stride, first = x.shape[1], out.strides[0], 0
+    columns = x.shape[1]
+    stride = out.strides[0]
+    first = 0
     for turn in range(len(used)):
-        own, end = tiles[used[turn]], min(ends[turn], len(x))
+        matrix = tiles[used[turn]]
+        end = min(ends[turn], len(x))
         for start in range(first, end, TOKEN_GROUP):
             count = min(TOKEN_GROUP, end - start)
-            for tile in prange(len(own)):
+            for tile in prange(len(matrix)):
                 row = at + LANES * np.int64(tile)
                 times_floats(
-                    kind, own[tile], columns, x[start], 4 * columns, count, bias[row:], 0, out[start, row:], stride
+                    kind, matrix[tile], columns, x[start], 4 * columns, count, bias[row:], 0, out[start, row:], stride
                 )
         first = end
 
@@ -134,7 +142,8 @@ class PackedMatrix:
             self.rows % (experts * LANES) == 0 and x.shape == (len(chosen), self.columns) and x.dtype == torch.float32
         )
         used, counts = np.unique(chosen.numpy(), return_counts=True)
-        values, out = np.ascontiguousarray(x.numpy()), np.empty((len(x), self.rows // experts), np.float32)
+        values = np.ascontiguousarray(x.numpy())
+        out = np.empty((len(x), self.rows // experts), np.float32)
         kernel(tiles.reshape(experts, -1, tiles.shape[2]), used, counts.cumsum(), self.bias, values, out, 0)
         return torch.from_numpy(out)
 

@@ -19,7 +19,8 @@ from core.kernels.cpu.tiles import SHORT_BATCH, times_shorts
 from core.kernels.cpu.vectors import LANES
 from core.weights.stored import Stored
 
-LENGTH, LARGEST = 46000, 32767
+LENGTH = 46000
+LARGEST = 32767
 GROUP_BYTES = 200_000  # of tokens that pass each tile together, and so should stay in the second cache
 
 
@@ -29,7 +30,8 @@ def _shorten(x: np.ndarray, pairs: np.ndarray, steps: np.ndarray) -> None:
     size = pairs.shape[2]
     for group in prange(len(pairs)):
         shorts, sizes = np.empty(x.shape[1], np.int16), np.empty(x.shape[1], np.float32)
-        own, words = pairs[group], shorts.view(np.int32)
+        group_pairs = pairs[group]
+        words = shorts.view(np.int32)
         for place in range(size):
             t = np.int64(group) * size + place
             row = x[min(t, len(x) - 1)]
@@ -40,14 +42,16 @@ def _shorten(x: np.ndarray, pairs: np.ndarray, steps: np.ndarray) -> None:
             for i in range(len(row)):
                 shorts[i] = np.int32(np.rint(row[i] * factor))
             for i in range(len(words)):
-                own[i, place] = words[i]
+                group_pairs[i, place] = words[i]
 
 
 @parallel
 def _multiply(
     tiles: np.ndarray, scales: np.ndarray, bias: np.ndarray, x: np.ndarray, steps: np.ndarray, out: np.ndarray
 ) -> None:
-    pairs, stride, span = x.shape[1], out.strides[0], max(GROUP_BYTES // x.strides[0], 1)
+    pairs = x.shape[1]
+    stride = out.strides[0]
+    span = max(GROUP_BYTES // x.strides[0], 1)
     for first in range(0, len(x), span):
         for tile in prange(len(tiles)):
             row = LANES * np.int64(tile)
@@ -59,7 +63,8 @@ def _multiply(
 def _shortened(x: np.ndarray, size: int) -> tuple[np.ndarray, np.ndarray]:
     """The rows as integers in groups of `size`, and each row's step."""
     groups = math.ceil(len(x) / size)
-    pairs, steps = np.empty((groups, x.shape[1] // 2, size), np.int32), np.empty(groups * size, np.float32)
+    pairs = np.empty((groups, x.shape[1] // 2, size), np.int32)
+    steps = np.empty(groups * size, np.float32)
     _shorten(np.ascontiguousarray(x), pairs, steps)
     return pairs, steps
 
@@ -72,7 +77,8 @@ class ShortMatrix:
         return stored.kind in (Kind.F16, Kind.BF16) and stored.rows % LANES == 0 and stored.columns % 2 == 0
 
     def __init__(self, stored: Stored, bias: Tensor | None) -> None:
-        self._columns, self._scales = stored.columns, np.empty(stored.rows, np.float32)
+        self._columns = stored.columns
+        self._scales = np.empty(stored.rows, np.float32)
         self._bias = np.zeros(stored.rows, np.float32) if bias is None else bias.numpy()
         self._tiles = aligned_zeros(stored.rows // LANES, 2 * LANES * stored.columns)
         for start, stop in stored.spans(LANES):

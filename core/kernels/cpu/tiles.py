@@ -48,8 +48,10 @@ def quantise(e: Emitter, x: Value, blocks: Value, codes: Value, steps: Value) ->
     with e.loop(blocks) as block:
         halves = [e.load(FLOATS, e.at(x, block, 4 * BLOCK), 64 * half) for half in (0, 1)]
         largest = e.largest_magnitude(halves, floor=1e-20)
-        step, factor = b.fdiv(largest, F32(127)), e.spread(FLOATS, b.fdiv(F32(127), largest))
-        sums, starts = [], []
+        step = b.fdiv(largest, F32(127))
+        factor = e.spread(FLOATS, b.fdiv(F32(127), largest))
+        sums = []
+        starts = []
         for half, values in enumerate(halves):
             rounded = e.rounded(b.fmul(values, factor))
             e.store(b.trunc(rounded, ir.VectorType(I8, LANES)), e.at(e.at(codes, block, BLOCK), half, LANES))
@@ -71,7 +73,8 @@ def _quad(e: Emitter, form: Form, table: Value, block: Value, first: int, index:
         return e.lookup(table, codes) if form.table else codes
     if form.bits == 8:
         return e.load(INTS, block, 64 * index)
-    three, place = 192 * (index // 4), index % 4
+    three = 192 * (index // 4)
+    place = index % 4
     if place < 3:
         return e.field(e.load(INTS, block, three + 64 * place), 0, 63)
     return reduce(e.ir.or_, (e.field(e.load(INTS, block, three + 64 * i), 6 - 2 * i, 3 << 2 * i) for i in range(3)))
@@ -84,7 +87,8 @@ def _add_block(
     groups, quads = BLOCK // form.group, form.group // 4
     for group in range(groups):
         quad = partial(_quad, e, form, table, block, group * quads)
-        inputs, starts = [e.at(x, group, form.group) for x in codes], [e.at(x, 4 + group, 4) for x in steps]
+        inputs = [e.at(x, group, form.group) for x in codes]
+        starts = [e.at(x, 4 + group, 4) for x in steps]
         dots = e.dot(quad, quads, form.value_bits, inputs, starts)
         scale = e.halves(block, 64 * form.bits + 32 * group)
         for dot, step, total in zip(dots, steps, sums, strict=True):
@@ -98,9 +102,18 @@ def _add_block(
 
 @routine
 def times_codes(
-    e: Emitter, form_index: Value, table: Value, tile: Value, blocks: Value, codes: Value, steps: Value, tokens: Value,
-    start: Value, out: Value, out_stride: Value,
-) -> None:  # fmt: skip
+    e: Emitter,
+    form_index: Value,
+    table: Value,
+    tile: Value,
+    blocks: Value,
+    codes: Value,
+    steps: Value,
+    tokens: Value,
+    start: Value,
+    out: Value,
+    out_stride: Value,
+) -> None:
     """out = start + tile x, for activations as `quantise` writes them."""
     entries = e.load(ir.VectorType(I8, 16), table)
     for form in e.cases(form_index, FORMS):
@@ -121,9 +134,18 @@ def times_codes(
 
 
 def _float_product(
-    e: Emitter, kind: Kind, tile: Value, columns: Value, x: Value, x_stride: Value, tokens: Value,
-    start: Value, start_stride: Value, out: Value, out_stride: Value,
-) -> None:  # fmt: skip
+    e: Emitter,
+    kind: Kind,
+    tile: Value,
+    columns: Value,
+    x: Value,
+    x_stride: Value,
+    tokens: Value,
+    start: Value,
+    start_stride: Value,
+    out: Value,
+    out_stride: Value,
+) -> None:
     """out = start + tile x."""
     read = {Kind.F16: e.halves, Kind.BF16: e.brain_halves, Kind.F32: lambda address: e.load(FLOATS, address)}[kind]
     size = LANES * (4 if kind == Kind.F32 else 2)
@@ -135,11 +157,11 @@ def _float_product(
                 e.prefetch(e.at(tile, run[0], size), PREFETCH_BYTES + line)
             for column in run:
                 weights = read(e.at(tile, column, size))
-                for row, own in zip(rows, sums, strict=True):
-                    e.accumulate(own, weights, e.splat(FLOATS, e.at(row, column, I64(4))))
-        for t, own in zip(batch, sums, strict=True):
+                for row, partial_sum in zip(rows, sums, strict=True):
+                    e.accumulate(partial_sum, weights, e.splat(FLOATS, e.at(row, column, I64(4))))
+        for t, partial_sum in zip(batch, sums, strict=True):
             first = e.load(FLOATS, e.at(start, t, start_stride))
-            e.store(e.ir.fadd(e.ir.load(own), first), e.at(out, t, out_stride))
+            e.store(e.ir.fadd(e.ir.load(partial_sum), first), e.at(out, t, out_stride))
 
 
 @routine
@@ -157,17 +179,25 @@ def times_halves(e: Emitter, *arguments: Value) -> None:
 
 @routine
 def times_shorts(
-    e: Emitter, tile: Value, pairs: Value, scales: Value, x: Value, steps: Value, start: Value, out: Value,
+    e: Emitter,
+    tile: Value,
+    pairs: Value,
+    scales: Value,
+    x: Value,
+    steps: Value,
+    start: Value,
+    out: Value,
     out_stride: Value,
-) -> None:  # fmt: skip
+) -> None:
     """out = start + tile x in 16-bit integers, with a scale for each row. `x` is [pairs of columns, SHORT_BATCH, 2]."""
-    b, sums = e.ir, e.accumulators(SHORT_BATCH, INTS)
+    b = e.ir
+    sums = e.accumulators(SHORT_BATCH, INTS)
     for run in e.batches(pairs, (4, 1)):
         for pair in run:
             weights = e.load(INTS, e.at(tile, pair, 64))
-            for t, own in enumerate(sums):
+            for t, token_sums in enumerate(sums):
                 inputs = e.splat(INTS, e.at(x, pair, 4 * SHORT_BATCH), 4 * t)
-                b.store(e.add_pairs(b.load(own), weights, inputs), own)
-    for t, own in enumerate(sums):
+                b.store(e.add_pairs(b.load(token_sums), weights, inputs), token_sums)
+    for t, token_sums in enumerate(sums):
         factors = b.fmul(e.load(FLOATS, scales), e.splat(FLOATS, steps, 4 * t))
-        e.store(e.fma(b.sitofp(b.load(own), FLOATS), factors, e.load(FLOATS, start)), e.at(out, t, out_stride))
+        e.store(e.fma(b.sitofp(b.load(token_sums), FLOATS), factors, e.load(FLOATS, start)), e.at(out, t, out_stride))

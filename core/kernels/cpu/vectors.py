@@ -17,7 +17,11 @@ from numba.extending import intrinsic
 
 Value = Any  # llvmlite carries no annotations
 LANES = 16
-I8, I16, I32, I64, F32 = ir.IntType(8), ir.IntType(16), ir.IntType(32), ir.IntType(64), ir.FloatType()
+I8 = ir.IntType(8)
+I16 = ir.IntType(16)
+I32 = ir.IntType(32)
+I64 = ir.IntType(64)
+F32 = ir.FloatType()
 INTS, FLOATS = ir.VectorType(I32, LANES), ir.VectorType(F32, LANES)
 SHORTS, BYTES = ir.VectorType(I16, 2 * LANES), ir.VectorType(I8, 4 * LANES)
 
@@ -159,8 +163,8 @@ class Emitter:
                         products = self._pairs(codes, self.splat(INTS, address, 4 * i))
                         sums[t] = self._pinned(self.ir.add(sums[t], products))
                 totals = [
-                    self.ir.add(x, self._widen(own, filled(SHORTS, 1 << shift)))
-                    for x, own in zip(totals, sums, strict=True)
+                    self.ir.add(x, self._widen(partial_sum, filled(SHORTS, 1 << shift)))
+                    for x, partial_sum in zip(totals, sums, strict=True)
                 ]
         return totals
 
@@ -176,7 +180,9 @@ class Emitter:
         b = self.ir
         if INSTRUCTION_SET != "portable":
             return self._x86("pmaddubs.w", "pmadd.ub.sw", SHORTS, b.bitcast(codes, BYTES), b.bitcast(x, BYTES))
-        codes, x, eight = b.bitcast(codes, SHORTS), b.bitcast(x, SHORTS), filled(SHORTS, 8)
+        codes = b.bitcast(codes, SHORTS)
+        x = b.bitcast(x, SHORTS)
+        eight = filled(SHORTS, 8)
         low = b.mul(b.and_(codes, filled(SHORTS, 255)), b.ashr(b.shl(x, eight), eight))
         return b.add(low, b.mul(b.lshr(codes, eight), b.ashr(x, eight)))
 
@@ -185,8 +191,9 @@ class Emitter:
         b = self.ir
         if INSTRUCTION_SET != "portable":
             return self._x86("pmaddw.d", "pmadd.wd", INTS, x, y)
-        words, sixteen = [b.bitcast(own, INTS) for own in (x, y)], filled(INTS, 16)
-        low, high = ([b.ashr(own, sixteen) for own in half] for half in ([b.shl(w, sixteen) for w in words], words))
+        words = [b.bitcast(operand, INTS) for operand in (x, y)]
+        sixteen = filled(INTS, 16)
+        low, high = ([b.ashr(lanes, sixteen) for lanes in half] for half in ([b.shl(w, sixteen) for w in words], words))
         return b.add(b.mul(*low), b.mul(*high))
 
     def _pinned(self, value: Value) -> Value:
@@ -205,7 +212,8 @@ class Emitter:
     def _by_register(self, operation: Callable[..., Value], result: Value, *operands: Value) -> Value:
         if WIDE:
             return operation(result, *operands)
-        count, half = operands[0].type.count // 2, ir.VectorType(result.element, result.count // 2)
+        count = operands[0].type.count // 2
+        half = ir.VectorType(result.element, result.count // 2)
         low, high = (operation(half, *(self._pick(x, x, range(at, at + count)) for x in operands)) for at in (0, count))
         return self._pick(low, high, range(result.count))
 

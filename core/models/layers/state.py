@@ -23,9 +23,11 @@ class State:
     def restore(self, saved: Mapping[str, Tensor]) -> None:
         for number, layer in enumerate(self.layers):
             layer.restore({name.partition(".")[2]: x for name, x in saved.items() if name.startswith(f"{number}.")})
-        self.hidden, self.position = saved["hidden"].to(self.hidden.device), int(saved["position"])
+        self.hidden = saved["hidden"].to(self.hidden.device)
+        self.position = int(saved["position"])
 
     def rewind(self, back: int) -> None:
         for layer in self.layers:
             layer.rewind(back)
-        self.hidden, self.position = self.hidden[:-back], self.position - back
+        self.hidden = self.hidden[:-back]
+        self.position = self.position - back

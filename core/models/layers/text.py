@@ -26,7 +26,8 @@ class Layer:
     """Each half norms its input and adds its result to it, so that a backend can do all of a half in one go."""
 
     def __init__(self, config: TextConfig, weights: Weights, mixer: Mixer) -> None:
-        self.mixer, self.mlp = mixer, mlp_block(config, weights)
+        self.mixer = mixer
+        self.mlp = mlp_block(config, weights)
 
     def __call__(self, x: Tensor, batch: Batch, states: Sequence[object]) -> Tensor:  # x: [tokens, hidden]
         return self.mlp(self.mixer(x, batch, states))
@@ -35,7 +36,8 @@ class Layer:
 class TextModel:
     def __init__(self, config: TextConfig, weights: Weights, mixers: Sequence[Mixer]) -> None:
         """There is one of the `mixers` for each layer."""
-        self.ops, self.eps = weights.backend, config.rms_norm_eps
+        self.ops = weights.backend
+        self.eps = config.rms_norm_eps
         self.embed_tokens = weights.matrix("embed_tokens")
         self.rotary = Rotary(config, self.ops.device)
         self.layers = [Layer(config, weights / "layers" / number, mixer) for number, mixer in enumerate(mixers)]

@@ -36,8 +36,10 @@ class BlockNames(NamedTuple):
 
 class LayerNorm:
     def __init__(self, weights: Weights, eps: float) -> None:
-        self.ops, self.eps = weights.backend, eps
-        self.weight, self.bias = weights.vector("weight"), weights.vector("bias")
+        self.ops = weights.backend
+        self.eps = eps
+        self.weight = weights.vector("weight")
+        self.bias = weights.vector("bias")
 
     def __call__(self, x: Tensor) -> Tensor:
         return self.ops.layer_norm(x, self.weight, self.bias, self.eps)
@@ -45,10 +47,14 @@ class LayerNorm:
 
 class VisionBlock:
     def __init__(self, weights: Weights, names: BlockNames, heads: int, eps: float) -> None:
-        self.ops, self.heads = weights.backend, heads
-        self.norm1, self.norm2 = LayerNorm(weights / names.norm1, eps), LayerNorm(weights / names.norm2, eps)
-        self.qkv, self.out = weights.bulk_matrix(*names.qkv), weights.bulk_matrix(names.out)
-        self.up, self.down = weights.bulk_matrix(names.up), weights.bulk_matrix(names.down)
+        self.ops = weights.backend
+        self.heads = heads
+        self.norm1 = LayerNorm(weights / names.norm1, eps)
+        self.norm2 = LayerNorm(weights / names.norm2, eps)
+        self.qkv = weights.bulk_matrix(*names.qkv)
+        self.out = weights.bulk_matrix(names.out)
+        self.up = weights.bulk_matrix(names.up)
+        self.down = weights.bulk_matrix(names.down)
 
     def __call__(self, x: Tensor, rotation: tuple[Tensor, Tensor] | None = None) -> Tensor:  # x: [patches, width]
         """`rotation` holds the cosines and sines of rotary positions, in a tower that has them."""

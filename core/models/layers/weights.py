@@ -27,7 +27,8 @@ class Adapted:
         return self.base(x) + self.up(self.down(x))
 
     def first_rows(self, count: int, *, fine: bool = False) -> Linear:
-        base, up = self.base.first_rows(count, fine=fine), self.up.first_rows(count)
+        base = self.base.first_rows(count, fine=fine)
+        up = self.up.first_rows(count)
         return lambda x: base(x) + up(self.down(x))
 
 
@@ -53,9 +54,13 @@ class Weights:
 
     def matrix(self, *modules: str) -> Matrix:
         """The modules' weights and biases as one matrix."""
-        own = ("embed_tokens",) if modules == ("lm_head",) and "lm_head.weight" not in self else modules  # a tied head
-        base = self._once(own, lambda: self.backend.matrix(*map(self._taken, own), bias=self._bias(own)))
-        return self._with_changes(base, modules, [self._stored(module) for module in own])
+        stored_as = (
+            ("embed_tokens",) if modules == ("lm_head",) and "lm_head.weight" not in self else modules
+        )  # a tied head
+        base = self._once(
+            stored_as, lambda: self.backend.matrix(*map(self._taken, stored_as), bias=self._bias(stored_as))
+        )
+        return self._with_changes(base, modules, [self._stored(module) for module in stored_as])
 
     def bulk_matrix(self, *modules: str) -> Linear:
         def make() -> Linear:

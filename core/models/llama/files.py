@@ -6,10 +6,10 @@ from typing import Any
 
 import numpy as np
 
-from core.errors import NotNativeError
 from core.models.layers.config import TextConfig
 from core.models.native import from_folder, from_gguf
 from core.models.native.checkpoint import Checkpoint, split_experts
+from core.request.errors import NotNativeError
 from core.weights.folder import Folder
 from core.weights.gguf_file import GgufFile
 from core.weights.stored import Stored
@@ -26,7 +26,8 @@ _DEFAULTS: dict[str, dict[str, Any]] = {
     "qwen3": {"head_dim": 128},
     "qwen3_moe": {"norm_topk_prob": False},
 }
-_ATTENTION, _MLP = ("q_proj", "k_proj", "v_proj", "o_proj"), ("gate_proj", "up_proj", "down_proj")
+_ATTENTION = ("q_proj", "k_proj", "v_proj", "o_proj")
+_MLP = ("gate_proj", "up_proj", "down_proj")
 _PERMUTED = ("llama", "smollm3")  # architectures whose converter interleaves the halves of each query and key
 
 
@@ -74,7 +75,8 @@ def _config(settings: dict[str, Any], kind: str) -> TextConfig:
     config = TextConfig.model_validate(settings | {"norms_queries_and_keys": kind.startswith("qwen3")})
     if kind != "smollm3":
         return config
-    interval, layers = settings.get("no_rope_layer_interval", 4), range(config.num_hidden_layers)
+    interval = settings.get("no_rope_layer_interval", 4)
+    layers = range(config.num_hidden_layers)
     rotates = settings.get("no_rope_layers") or [(number + 1) % interval for number in layers]  # 0 where there is none
     return config.model_copy(update={"layers_without_rotary": {n for n, flag in enumerate(rotates) if not flag}})
 

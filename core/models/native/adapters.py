@@ -3,9 +3,9 @@
 from dataclasses import replace
 from typing import Any
 
-from core.errors import LoadError
 from core.models.native.checkpoint import Checkpoint
 from core.models.native.from_folder import own_name
+from core.request.errors import LoadError
 from core.weights.lora import Adapter
 
 

@@ -7,11 +7,11 @@ from typing import Any
 import numpy as np
 import tokenizers
 
-from core.errors import LoadError, NotNativeError
 from core.prompt.gguf_tokenizer import read_tokenizer
 from core.prompt.tokenizer import Tokenizer
 from core.reply.format import ReplyFormat
-from core.request import Sampling
+from core.request.errors import LoadError, NotNativeError
+from core.request.groups import Sampling
 from core.sampling.defaults import hints
 from core.weights.folder import Folder
 from core.weights.gguf_file import GgufFile
@@ -38,14 +38,15 @@ def read_chat_files(source: Folder | GgufFile, reply_format: ReplyFormat) -> Cha
 
 
 def _from_gguf(file: GgufFile, reply_format: ReplyFormat) -> ChatFiles:
-    tokenizer, own = Tokenizer(read_tokenizer(file), reply_format), file.under("tokenizer.ggml.")
-    ids = {name: own.get(f"{key}_token_id", -1) for name, key in _GGUF_TOKENS.items()}
-    ends = [own[key] for key in ("eos_token_id", "eot_token_id", "eom_token_id") if key in own]
+    tokenizer = Tokenizer(read_tokenizer(file), reply_format)
+    metadata = file.under("tokenizer.ggml.")
+    ids = {name: metadata.get(f"{key}_token_id", -1) for name, key in _GGUF_TOKENS.items()}
+    ends = [metadata[key] for key in ("eos_token_id", "eot_token_id", "eom_token_id") if key in metadata]
     return ChatFiles(
         tokenizer=tokenizer,
         template=template_in(file),
         special_tokens={name: tokenizer.text_of(token) for name, token in ids.items() if 0 <= token < tokenizer.size},
-        listed_ends=[*ends, *own.get("eos_token_ids", ())],
+        listed_ends=[*ends, *metadata.get("eos_token_ids", ())],
         hints=hints(file.under("general.sampling.")),
     )
 

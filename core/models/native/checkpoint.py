@@ -9,8 +9,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Generic, Protocol, TypeVar
 
-from core.errors import LoadError
 from core.models.layers.config import Shapes, TextConfig
+from core.request.errors import LoadError
 from core.weights.stored import Stored
 
 # A draft head that is not whole only goes unused, and a trainer's value head has no part in a reply.

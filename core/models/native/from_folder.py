@@ -6,8 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from core.errors import LoadError, NotNativeError
 from core.models.native.checkpoint import split_experts
+from core.request.errors import LoadError, NotNativeError
 from core.weights.folder import Folder
 from core.weights.stored import Stored
 

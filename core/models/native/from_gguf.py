@@ -4,8 +4,8 @@ import re
 from collections.abc import Collection, Mapping
 from typing import Any
 
-from core.errors import LoadError
 from core.models.native.from_folder import Implemented
+from core.request.errors import LoadError
 from core.weights.gguf_file import GgufFile
 from core.weights.stored import Stored
 
@@ -84,13 +84,13 @@ def renamed(tensors: Mapping[str, Stored], names: Names) -> dict[str, Stored]:
 
 def text_settings(file: GgufFile, family_keys: Collection[str] = ()) -> dict[str, Any]:
     """Under the names of `TextConfig`. A setting that is neither here nor among the `family_keys` refuses the file."""
-    own = file.under(f"{file.architecture}.")
+    metadata = file.under(f"{file.architecture}.")
     known = {*_SETTINGS.values(), *_OPTIONAL_SETTINGS.values(), *_WITHOUT_EFFECT, *family_keys}
-    for key, value in own.items():
+    for key, value in metadata.items():
         if key not in known and value not in _IMPLEMENTED.get(key, ()):
             raise unimplemented(file, f"{file.architecture}.{key}")
     settings = {name: file.need(f"{file.architecture}.{key}") for name, key in _SETTINGS.items()}
-    settings |= {name: own[key] for name, key in _OPTIONAL_SETTINGS.items() if own.get(key) not in (None, [])}
+    settings |= {name: metadata[key] for name, key in _OPTIONAL_SETTINGS.items() if metadata.get(key) not in (None, [])}
     # Some files give a number for each layer.
     settings = {name: max(value) if isinstance(value, list) else value for name, value in settings.items()}
     embedding = file.tensors.get("token_embd.weight")

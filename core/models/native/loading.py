@@ -7,7 +7,6 @@ import torch
 from gguf import GGMLQuantizationType as Kind
 from pydantic import ValidationError
 
-from core.errors import LoadError, NotNativeError
 from core.kernels.backend import Backend
 from core.kernels.cpu.precompile import wait_for_kernels
 from core.kernels.twins import TorchBackend
@@ -20,10 +19,11 @@ from core.models.native.chat_files import ChatFiles, read_chat_files
 from core.models.native.checkpoint import Checkpoint
 from core.models.native.packing import kept_on_disk, packed
 from core.models.placement import fits_now, gpu_dtype, place
-from core.progress import Progress, Report, silent
 from core.prompt.builder import PromptBuilder
 from core.prompt.files import chosen_template
-from core.settings import ModelSettings
+from core.request.errors import LoadError, NotNativeError
+from core.request.progress import Progress, Report, silent
+from core.system.settings import ModelSettings
 from core.weights.folder import Folder
 from core.weights.lora import Adapter
 from core.weights.stored import Stored
@@ -122,17 +122,21 @@ def _prompt_builder(
 ) -> PromptBuilder:
     given = settings.template or (None if chat.template else family.spare_template)
     template = chosen_template(name, given, chat.template, chat.special_tokens)
+    processor = None
+    if family.vision and checkpoint.vision:
+        processor = family.vision.processor(chat.tokenizer, checkpoint.vision)
     return PromptBuilder(
         tokenizer=chat.tokenizer,
         template=template,
-        eyes=family.sight.eyes(chat.tokenizer, checkpoint.vision) if family.sight and checkpoint.vision else None,
+        processor=processor,
         reply_format=family.reply_format.as_taught_by(template.source),
         template_defaults=family.template_defaults,
     )
 
 
 def weights_of(name: str, tensors: Mapping[str, Stored], backend: Backend, report: Report = silent) -> Weights:
-    total, done = sum(tensor.size for tensor in tensors.values()), 0
+    total = sum(tensor.size for tensor in tensors.values())
+    done = 0
 
     def loaded(count: int) -> None:
         nonlocal done

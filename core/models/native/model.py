@@ -7,7 +7,6 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from core.errors import LoadError
 from core.kernels.backend import Matrix
 from core.kernels.batch import Batch
 from core.kernels.state import AttentionState, DeltaState
@@ -15,6 +14,7 @@ from core.models.base import Chunk, Output, Run
 from core.models.layers.state import State
 from core.models.layers.text import TextModel
 from core.prompt.segments import Media
+from core.request.errors import LoadError
 
 
 class Embedded(NamedTuple):
@@ -55,7 +55,9 @@ class NativeModel:
         self, text: TextModel, vocabulary: int, visual: Tower | None = None, mtp: Drafts | None = None
     ) -> None:
         """The embedding has spare rows past `vocabulary` that are no token, and get no logits."""
-        self.text, self.visual, self.mtp = text, visual, mtp
+        self.text = text
+        self.visual = visual
+        self.mtp = mtp
         self._lm_head = text.lm_head.first_rows(vocabulary, fine=True)
 
     def warm_up(self) -> None:
@@ -104,22 +106,25 @@ class NativeModel:
 
     def step(self, runs: Sequence[Run]) -> list[Output]:
         inputs = [run.chunk.media or self._embed(run.chunk.tokens) for run in runs]
-        lengths, states = [len(run.chunk.tokens) for run in runs], [run.state for run in runs]
+        lengths = [len(run.chunk.tokens) for run in runs]
+        states = [run.state for run in runs]
         for run in runs:
             for layer in run.state.layers:
                 if isinstance(layer, DeltaState):
                     layer.rewindable = run.rewindable
-        positions = torch.cat([own.offsets + state.position for own, state in zip(inputs, states, strict=True)])
-        embeddings, batch = torch.cat([own.embeddings for own in inputs]), self.text.rotary.batch(positions, lengths)
+        positions = torch.cat([piece.offsets + state.position for piece, state in zip(inputs, states, strict=True)])
+        embeddings = torch.cat([piece.embeddings for piece in inputs])
+        batch = self.text.rotary.batch(positions, lengths)
         hiddens = self.text(embeddings, batch, states).split_with_sizes(lengths)
         if self.mtp:
             before = torch.cat(
-                [x for state, own in zip(states, hiddens, strict=True) for x in (state.hidden[-1:], own[:-1])]
+                [x for state, rows in zip(states, hiddens, strict=True) for x in (state.hidden[-1:], rows[:-1])]
             )
             memories: list[Any] = [state.layers[-1] for state in states]
             self.mtp.remember(embeddings, before, batch, memories)
-        for state, own, hidden in zip(states, inputs, hiddens, strict=True):
-            state.position, state.hidden = state.position + own.advance, hidden
+        for state, piece, hidden in zip(states, inputs, hiddens, strict=True):
+            state.position = state.position + piece.advance
+            state.hidden = hidden
         wanted = torch.cat([hidden[len(hidden) - run.logits :] for hidden, run in zip(hiddens, runs, strict=True)])
         logits = self._lm_head(wanted).float().cpu().numpy()
         return list(map(Output, np.split(logits, np.cumsum([run.logits for run in runs[:-1]], dtype=int)), hiddens))

@@ -10,11 +10,11 @@ from pathlib import Path
 from filelock import FileLock, Timeout
 from gguf import GGMLQuantizationType as Kind
 
-from core.disk_space import CACHE_RESERVE, spare_bytes
 from core.kernels.threads import available_cores
-from core.logs import log
-from core.paths import home, replacing
-from core.progress import Progress, Report
+from core.request.progress import Progress, Report
+from core.system.disk_space import CACHE_RESERVE, spare_bytes
+from core.system.logs import log
+from core.system.paths import home, replacing
 from core.weights.forms import FLOAT_KINDS
 from core.weights.stored import Stored
 
@@ -58,7 +58,8 @@ def kept_on_disk(tensors: Mapping[str, Stored], identity: object, stage: str, re
         return dict(tensors)
     with contextlib.suppress(OSError):
         os.utime(path)
-    kept, offset = {}, 0
+    kept = {}
+    offset = 0
     for name, tensor in tensors.items():
         kept[name] = Stored.in_file(path, offset, tensor.rows, tensor.columns, tensor.kind)
         offset += tensor.nbytes

@@ -8,17 +8,18 @@ import numpy as np
 import torch
 import transformers
 
-from core.attachment import Attachment
-from core.errors import ContextError, LoadError, MediaError, SettingError
 from core.kernels.threads import use_threads
 from core.models.locate import locate
 from core.models.others.loading import read_module
 from core.models.placement import place
 from core.models.pooling import pooled
-from core.progress import Progress, Report
 from core.prompt.tokenizer import cleaned
-from core.request import Pooling, RawPrompt
-from core.settings import ModelSettings
+from core.request.attachment import Attachment
+from core.request.errors import ContextError, LoadError, MediaError, SettingError
+from core.request.groups import Pooling
+from core.request.progress import Progress, Report
+from core.request.request import RawPrompt
+from core.system.settings import ModelSettings
 from core.weights.folder import Folder
 
 BATCH = 16
@@ -37,12 +38,10 @@ class _Encoder:
         files = locate(model, None, report)
         if not isinstance(files.weights, Folder):
             raise LoadError(f"{files.name} is a GGUF: to embed or rank, name a safetensors model.")
-        self.name, self._folder, self._threads, self._lock = (
-            files.name,
-            files.weights,
-            settings.threads,
-            threading.Lock(),
-        )
+        self.name = files.name
+        self._folder = files.weights
+        self._threads = settings.threads
+        self._lock = threading.Lock()
         report(Progress(f"Loading {self.name}"))
         size = 4 * sum(tensor.size for tensor in self._folder.tensors().values())
         source = {"pretrained_model_name_or_path": self._folder.path, "trust_remote_code": False}
@@ -84,9 +83,14 @@ class _Encoder:
 class SentenceEncoder(_Encoder):
     def __init__(self, model: str, settings: ModelSettings, report: Report) -> None:
         super().__init__(transformers.AutoModel, model, settings, report)
-        own, listed = self._folder.settings("1_Pooling/config.json"), self._folder.path / "modules.json"
-        ways = [key.removeprefix("pooling_mode_") for key, on in own.items() if key.startswith("pooling_mode_") and on]
-        way = "+".join(ways) or str(own.get("pooling_mode", "mean"))
+        pooling_config = self._folder.settings("1_Pooling/config.json")
+        listed = self._folder.path / "modules.json"
+        ways = [
+            key.removeprefix("pooling_mode_")
+            for key, on in pooling_config.items()
+            if key.startswith("pooling_mode_") and on
+        ]
+        way = "+".join(ways) or str(pooling_config.get("pooling_mode", "mean"))
         if way not in _POOLINGS or (listed.is_file() and b'.Dense"' in listed.read_bytes()):
             raise LoadError(f"{self.name} pools by {way}, or has a layer after that, which Mull lacks: choose another.")
         self._pooling = _POOLINGS[way]

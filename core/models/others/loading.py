@@ -9,19 +9,19 @@ import torch
 import transformers
 from transformers.models.auto.modeling_auto import MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES
 
-from core.errors import LoadError
 from core.models.base import Adapters, LoadedModel
 from core.models.locate import ModelFiles
 from core.models.native.from_gguf import unimplemented
-from core.models.others.eyes import OtherEyes
 from core.models.others.model import TransformersModel
+from core.models.others.processor import TransformersProcessor
 from core.models.placement import CPU, fits_now, place, transformers_dtype
 from core.prompt.builder import PromptBuilder
 from core.prompt.files import chosen_template
 from core.prompt.tokenizer import Tokenizer
-from core.request import Detail
+from core.request.errors import LoadError
+from core.request.groups import Detail
 from core.sampling.defaults import OTHER, hints
-from core.settings import ModelSettings
+from core.system.settings import ModelSettings
 from core.weights.folder import Folder
 from core.weights.gguf_file import GgufFile
 from core.weights.lora import Adapter
@@ -63,12 +63,12 @@ def load_other(
     with _explained(f"{files.name} {cause}"):
         transformers.AutoConfig.from_pretrained(**source)
         processor = (transformers.AutoProcessor if sees else transformers.AutoTokenizer).from_pretrained(**source)
-        own = processor.tokenizer if sees else processor
-        tokenizer = Tokenizer(own.backend_tokenizer)
-        eyes = OtherEyes(processor, tokenizer) if sees else None
-    sources = processor.chat_template or own.chat_template
+        hub_tokenizer = processor.tokenizer if sees else processor
+        tokenizer = Tokenizer(hub_tokenizer.backend_tokenizer)
+        media_processor = TransformersProcessor(processor, tokenizer) if sees else None
+    sources = processor.chat_template or hub_tokenizer.chat_template
     own_template = sources.get("default") if isinstance(sources, dict) else sources
-    template = chosen_template(files.name, settings.template, own_template, own.special_tokens_map)
+    template = chosen_template(files.name, settings.template, own_template, hub_tokenizer.special_tokens_map)
     if make_room and not fits_now(placement.device, bytes_on(placement.device)):
         make_room()
     with _explained(f"{files.name} {cause}"):
@@ -79,7 +79,7 @@ def load_other(
     for adapter in adapters:
         adapter.check(files.name, linears)
     model = TransformersModel(module.to(placement.device), tokenizer.size)
-    ends = [*np.ravel(module.generation_config.eos_token_id or []), own.eos_token_id]
+    ends = [*np.ravel(module.generation_config.eos_token_id or []), hub_tokenizer.eos_token_id]
     notes = list(placement.notes)
     if because:
         notes.append(
@@ -91,7 +91,7 @@ def load_other(
         name=files.name,
         model=model,
         adapters=Adapters(adapters, model.adapted) if adapters else None,
-        prompts=PromptBuilder(tokenizer, template, eyes),
+        prompts=PromptBuilder(tokenizer, template, media_processor),
         end_ids=frozenset(int(end) for end in ends if end is not None),
         sampling=OTHER.under(hints(module.generation_config.to_diff_dict())),
         detail=(CPU_DETAIL if placement.device == CPU else Detail()).over(placement.detail),

@@ -39,7 +39,8 @@ class TransformersModel:
     rewinds = False
 
     def __init__(self, module: Any, vocabulary: int) -> None:
-        self._module, self._vocabulary = module, vocabulary
+        self._module = module
+        self._vocabulary = vocabulary
         self._takes = inspect.signature(module.forward).parameters
         self._current: list[Run] = []  # shared with the adapted copies of this model
         self._adapter: Mapping[torch.nn.Module, tuple[Tensor, ...]] = {}
@@ -52,7 +53,8 @@ class TransformersModel:
             raise _AbandonedError
 
     def adapted(self, changes: Mapping[str, LowRank]) -> "TransformersModel":
-        model, module = copy.copy(self), self._module
+        model = copy.copy(self)
+        module = self._module
         model._adapter = {
             module.get_submodule(name): tuple(torch.from_numpy(x).to(module.device, module.dtype) for x in change)
             for name, change in changes.items()
@@ -74,7 +76,8 @@ class TransformersModel:
         return saved | {"counts": torch.tensor([state.length, state.position])}
 
     def restore(self, saved: Mapping[str, Tensor]) -> State:
-        cache, device = DynamicCache(), self._module.device
+        cache = DynamicCache()
+        device = self._module.device
         for number in range(len(saved) // 2):
             cache.update(saved[f"keys.{number}"].to(device), saved[f"values.{number}"].to(device), number)
         return State(cache, *saved["counts"].tolist())
@@ -102,7 +105,9 @@ class TransformersModel:
             return [self._output(run) for run in runs]
 
     def _output(self, run: Run) -> Output:
-        state, module, self._current[:] = run.state, self._module, [run]
+        state = run.state
+        module = self._module
+        self._current[:] = [run]
         inputs = {"input_ids": torch.tensor([run.chunk.tokens]), **(run.chunk.media or {})}
         inputs |= self._positions(inputs, state)
         for name in inputs.keys() & {"token_type_ids", "mm_token_type_ids"}:  # attention masks read these by position
@@ -115,7 +120,8 @@ class TransformersModel:
             output = module(**placed, **wanted, cache=state.cache, use_cache=True, output_hidden_states=run.hidden)
         except _AbandonedError:
             return Output(np.empty((0, self._vocabulary), np.float32))
-        state.cache, state.length = output.cache, state.length + len(run.chunk.tokens)
+        state.cache = output.cache
+        state.length = state.length + len(run.chunk.tokens)
         logits = output.logits[0, output.logits.shape[1] - run.logits :, : self._vocabulary]
         return Output(np.asarray(logits.float().cpu()), output.hidden_states[-1][0] if run.hidden else None)
 

@@ -3,7 +3,7 @@
 from typing import Any
 
 from core.models.layers.config import TextConfig
-from core.request import THINKING_LEVELS, Thinking
+from core.request.groups import THINKING_LEVELS, Thinking
 from core.sampling.defaults import QWEN, Defaults, card_row
 
 SMALL = Defaults(

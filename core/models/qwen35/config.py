@@ -38,7 +38,8 @@ class Qwen35Config(TextConfig, frozen=True):
     def mixer_shapes(self, layer: int) -> Shapes:
         if self.layer_types[layer] == "full_attention":
             return self.attention_shapes()
-        width, heads = self.hidden_size, self.linear_num_value_heads
+        width = self.hidden_size
+        heads = self.linear_num_value_heads
         shapes = {
             "in_proj_qkv.weight": (self.linear_channels, width),
             "in_proj_z.weight": (self.linear_values, width),
@@ -94,7 +95,8 @@ class VisionConfig(BaseModel, frozen=True):
         return 3 * self.temporal_patch_size * self.patch_size**2
 
     def shapes(self) -> Shapes:
-        width, merged = self.hidden_size, self.hidden_size * self.spatial_merge_size**2
+        width = self.hidden_size
+        merged = self.hidden_size * self.spatial_merge_size**2
         modules = {
             "patch_embed.proj": (width, self.patch_numbers),
             "merger.norm": (1, width),

@@ -16,11 +16,14 @@ class GatedDeltaNet:
     """Each head keeps a matrix that maps keys to values, and corrects it at every token."""
 
     def __init__(self, config: Qwen35Config, layer: Weights) -> None:
-        self.config, self.ops, weights = config, layer.backend, layer / "linear_attn"
+        self.config = config
+        self.ops = layer.backend
+        weights = layer / "linear_attn"
         self.input_layernorm = layer.norm("input_layernorm", config.rms_norm_eps)
         self.in_proj = weights.matrix("in_proj_qkv", "in_proj_z", "in_proj_b", "in_proj_a")
         self.out_proj = weights.matrix("out_proj")
-        keys, values = config.linear_num_key_heads, config.linear_num_value_heads
+        keys = config.linear_num_key_heads
+        values = config.linear_num_value_heads
         heads = torch.arange(values, device=self.ops.device)
         self.weights = DeltaWeights(
             conv=weights.table("conv1d.weight").T.contiguous(),
@@ -34,7 +37,8 @@ class GatedDeltaNet:
         )
 
     def new_state(self) -> DeltaState:
-        config, zeros = self.config, self.weights.conv.new_zeros
+        config = self.config
+        zeros = self.weights.conv.new_zeros
         return DeltaState(
             window=zeros(config.linear_conv_kernel_dim - 1, config.linear_channels),
             matrix=zeros(config.linear_num_value_heads, config.linear_key_head_dim, config.linear_value_head_dim),

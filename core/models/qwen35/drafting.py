@@ -19,10 +19,13 @@ LONGEST = 4
 
 class DraftHead:
     def __init__(self, config: TextConfig, weights: Weights, text: TextModel, vocabulary: int) -> None:
-        self.ops, self.eps, self.text = weights.backend, config.rms_norm_eps, text
+        self.ops = weights.backend
+        self.eps = config.rms_norm_eps
+        self.text = text
         self.pre_fc_norm_embedding = weights.vector("pre_fc_norm_embedding.weight")
         self.pre_fc_norm_hidden = weights.vector("pre_fc_norm_hidden.weight")
-        self.fc, self.norm = weights.matrix("fc"), weights.vector("norm.weight")
+        self.fc = weights.matrix("fc")
+        self.norm = weights.vector("norm.weight")
         self.attention = attention_block(config, weights / "layers" / 0)
         self.layer = Layer(config, weights / "layers" / 0, self.attention)
         self.lm_head = text.lm_head.first_rows(min(COMMON_TOKENS, vocabulary))
@@ -43,7 +46,9 @@ class DraftHead:
 
     def draft(self, state: State, token: int, count: int) -> list[int]:
         """Tokens to follow `token`, for as long as the head is sure of them. The state is left as it was."""
-        memory, hidden, tokens = state.layers[-1], state.hidden[-1:], [token]
+        memory = state.layers[-1]
+        hidden = state.hidden[-1:]
+        tokens = [token]
         assert isinstance(memory, AttentionState)
         length = memory.length
         for ahead in range(min(count, LONGEST)):

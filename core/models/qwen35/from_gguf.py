@@ -88,12 +88,13 @@ def read_gguf(file: GgufFile, mmproj: GgufFile | None) -> Checkpoint[Qwen35Confi
 
 
 def _text_config(file: GgufFile) -> Qwen35Config:
-    architecture, own = file.architecture, file.under(f"{file.architecture}.")
+    architecture = file.architecture
+    metadata = file.under(f"{file.architecture}.")
     settings = from_gguf.text_settings(file, [*_DELTA_SETTINGS.values(), *_OTHER_KEYS])
     settings |= {name: file.need(f"{architecture}.{key}") for name, key in _DELTA_SETTINGS.items()}
-    layers = settings["num_hidden_layers"] - own.get("nextn_predict_layers", 0)
-    kinds = layer_types(layers, own.get("full_attention_interval", 4))
-    if recurrent := own.get("attention.recurrent_layers"):
+    layers = settings["num_hidden_layers"] - metadata.get("nextn_predict_layers", 0)
+    kinds = layer_types(layers, metadata.get("full_attention_interval", 4))
+    if recurrent := metadata.get("attention.recurrent_layers"):
         kinds = ["linear_attention" if flag else "full_attention" for flag in recurrent[:layers]]
     values = file.need(f"{architecture}.ssm.inner_size")
     derived = {
@@ -101,7 +102,7 @@ def _text_config(file: GgufFile) -> Qwen35Config:
         "num_hidden_layers": len(kinds),
         "mrope_section": file.need(f"{architecture}.rope.dimension_sections")[:3],
         "linear_value_head_dim": values // max(settings["linear_num_value_heads"], 1),
-        "tiled_value_heads": own.get("ssm.v_head_reordered", True),
+        "tiled_value_heads": metadata.get("ssm.v_head_reordered", True),
     }
     return Qwen35Config.model_validate(settings | derived)
 

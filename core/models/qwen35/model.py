@@ -35,7 +35,9 @@ def _mixer(config: Qwen35Config, layer: Weights, kind: str) -> Mixer:
 
 def _tiled(module: str, change: LowRank, config: Qwen35Config) -> LowRank:
     """An adapter in a GGUF's order, which lists value heads by their place in a key head's group first."""
-    keys, values, (down, up) = config.linear_num_key_heads, config.linear_num_value_heads, change
+    keys = config.linear_num_key_heads
+    values = config.linear_num_value_heads
+    (down, up) = change
 
     def reordered(rows: np.ndarray) -> np.ndarray:
         return rows.reshape(keys, values // keys, -1, rows.shape[1]).swapaxes(0, 1).reshape(rows.shape)

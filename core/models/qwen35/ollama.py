@@ -3,9 +3,9 @@
 import re
 from dataclasses import replace
 
-from core.errors import LoadError
 from core.models.native import from_gguf
 from core.models.qwen35.config import VisionConfig
+from core.request.errors import LoadError
 from core.weights.gguf_file import GgufFile
 from core.weights.stored import Stored
 
@@ -63,10 +63,10 @@ def vision_part(file: GgufFile) -> tuple[VisionConfig, dict[str, Stored]]:
             raise LoadError(f"{file.path.name} lacks the tensor {name}: pull the model again.")
         return tensors[name]
 
-    own = file.under(f"{file.architecture}.vision.")
-    settings = {name: own[key] for name, key in _SETTINGS.items() if key in own}
-    if "shortest_edge" in own and "longest_edge" in own:
-        settings["picture_area"] = own["shortest_edge"], own["longest_edge"]
+    metadata = file.under(f"{file.architecture}.vision.")
+    settings = {name: metadata[key] for name, key in _SETTINGS.items() if key in metadata}
+    if "shortest_edge" in metadata and "longest_edge" in metadata:
+        settings["picture_area"] = metadata["shortest_edge"], metadata["longest_edge"]
     sizes = {
         "intermediate_size": need("visual.blocks.0.mlp.linear_fc1.weight").rows,
         "num_position_embeddings": need("visual.pos_embed.weight").rows,

@@ -18,7 +18,8 @@ from core.prompt.segments import Media
 
 class VisionTower:
     def __init__(self, config: VisionConfig, weights: Weights) -> None:
-        self.config, self.ops = config, weights.backend
+        self.config = config
+        self.ops = weights.backend
         self.patch_embed = weights.bulk_matrix("patch_embed.proj")
         side = math.isqrt(config.num_position_embeddings)
         self.pos_embed = weights.table("pos_embed.weight").view(1, side, side, -1).permute(0, 3, 1, 2)
@@ -27,10 +28,8 @@ class VisionTower:
             for number in range(config.depth)
         ]
         self.norm = LayerNorm(weights / "merger.norm", config.layer_norm_eps)
-        self.linear_fc1, self.linear_fc2 = (
-            weights.bulk_matrix("merger.linear_fc1"),
-            weights.bulk_matrix("merger.linear_fc2"),
-        )
+        self.linear_fc1 = weights.bulk_matrix("merger.linear_fc1")
+        self.linear_fc2 = weights.bulk_matrix("merger.linear_fc2")
 
     def __call__(self, frames: np.ndarray) -> Generator[float, None, Tensor]:
         rows, columns = (side // self.config.patch_size for side in frames.shape[1:3])
@@ -53,7 +52,8 @@ class VisionTower:
 
     def patches(self, frames: np.ndarray) -> Tensor:
         """Bytes [1 or 2, height, width, 3] as normalised rows of (channel, time, y, x). A still fills both times."""
-        config, size = self.config, self.config.patch_size
+        config = self.config
+        size = self.config.patch_size
         pixels = normalised(frames, config.image_mean, config.image_std).expand(2, -1, -1, -1)
         grid = pixels.unflatten(2, (-1, size)).unflatten(1, (-1, size))  # [time, row, y, column, x, channel]
         return self._in_blocks(grid.permute(1, 3, 5, 0, 2, 4).flatten(2))

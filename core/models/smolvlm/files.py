@@ -1,11 +1,11 @@
 """Read a SmolVLM2 from safetensors, or from a GGUF and its mmproj."""
 
-from core.errors import NotNativeError
 from core.models.layers.config import TextConfig
 from core.models.llama import files as llama
 from core.models.native import from_folder, from_gguf
 from core.models.native.checkpoint import Checkpoint
 from core.models.smolvlm.config import SiglipConfig
+from core.request.errors import NotNativeError
 from core.weights.folder import Folder
 from core.weights.gguf_file import GgufFile
 from core.weights.stored import Stored

@@ -14,14 +14,16 @@ from core.models.llama.model import text_model
 from core.models.native.checkpoint import Checkpoint
 from core.models.native.model import Embedded, NativeModel
 from core.models.smolvlm.config import BLOCK, SiglipConfig
-from core.models.smolvlm.eyes import PAD
+from core.models.smolvlm.processor import PAD
 from core.prompt.segments import Media
 from core.prompt.tokenizer import Tokenizer
 
 
 class SiglipTower:
     def __init__(self, config: SiglipConfig, weights: Weights, pad_id: int | None) -> None:
-        self.config, self.ops, self.pad_id = config, weights.backend, pad_id
+        self.config = config
+        self.ops = weights.backend
+        self.pad_id = pad_id
         self.patch_embedding = weights.bulk_matrix("embeddings.patch_embedding")
         self.position_embedding = weights.table("embeddings.position_embedding.weight")
         self.blocks = [
@@ -45,7 +47,8 @@ class SiglipTower:
     def patches(self, tile: np.ndarray) -> Tensor:
         """A tile's bytes as normalised rows of (channel, y, x)."""
         config = self.config
-        across, size = config.patches_across, config.patch_size
+        across = config.patches_across
+        size = config.patch_size
         pixels = normalised(tile[: across * size, : across * size], config.image_mean, config.image_std)
         return pixels.reshape(across, size, across, size, 3).permute(0, 2, 4, 1, 3).reshape(across**2, -1)
 

@@ -53,7 +53,8 @@ def _highlighted(code: str, language: str) -> str:
 
 
 def _block(_: Any, tokens: Sequence[Token], index: int, *unused: Any) -> str:
-    code, label = tokens[index].content, tokens[index].info.strip()
+    code = tokens[index].content
+    label = tokens[index].info.strip()
     if label == "math":
         return formula(code, display=True)
     bar = f'<div class="code-bar"><span>{html.escape(label)}</span>{_COPY}</div>'

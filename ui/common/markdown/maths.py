@@ -65,7 +65,8 @@ def _may_become_formula(opener: str, source: str) -> bool:
 def _inline(state: StateInline, silent: bool) -> bool:
     if not (found := _OPENER.match(state.src, state.pos, state.posMax)):
         return False
-    opener, start = found[0], found.end()
+    opener = found[0]
+    start = found.end()
     before = state.src[state.pos - 1 : state.pos]
     if opener in _CLOSERS and not (opener == "$" and before.isascii() and before.isalnum()):  # as in "US$"
         source, end = _up_to_closer(state, opener, start)
@@ -162,7 +163,9 @@ def _push_prose(state: StateBlock, text: str, line: int) -> None:
     if text.strip():
         state.push("paragraph_open", "p", 1)
         token = state.push("inline", "", 0)
-        token.content, token.map, token.children = text.strip(), [line, line + 1], []
+        token.content = text.strip()
+        token.map = [line, line + 1]
+        token.children = []
         state.push("paragraph_close", "p", -1)
 
 

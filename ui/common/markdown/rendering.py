@@ -12,15 +12,14 @@ from markdown_it.token import Token
 from mdit_py_plugins.footnote import footnote_plugin
 
 from core.reply.marks import find_times, seconds_of
+from ui.common.buttons import button
+from ui.common.gradio_insides import unchanged_by_chatbot
 from ui.common.markdown.code import code_plugin
 from ui.common.markdown.emphasis import emphasis_plugin
 from ui.common.markdown.growing import growing_plugin, without_half_markup
 from ui.common.markdown.links import links_plugin
 from ui.common.markdown.maths import DELIMITERS, maths_plugin
 from ui.common.markdown.tables import tables_plugin
-
-# Gradio expands tabs, ends HTML at an empty line, and looks for markers of its own that have "%" or a backtick.
-_ENTITIES = {ord(character): f"&#{ord(character)};" for character in "\n\t%`"}
 
 
 @dataclass(frozen=True)
@@ -43,7 +42,7 @@ def _render(text: str, clip: Clip | None, growing: bool = False) -> str:
     env = {"clip": clip, "growing": growing}
     tokens = _PARSER.parse(re.sub(f"[{DELIMITERS}]", "\ufffd", text), env)
     blocks = (_PARSER.renderer.render(block, _PARSER.options, env).strip() for block in _blocks(tokens))
-    return "\n\n".join(f'<div class="written" dir="auto">{block.translate(_ENTITIES)}</div>' for block in blocks)
+    return "\n\n".join(f'<div class="written" dir="auto">{unchanged_by_chatbot(block)}</div>' for block in blocks)
 
 
 _settled = lru_cache(2048)(_render)
@@ -60,15 +59,18 @@ def _blocks(tokens: Sequence[Token]) -> Iterator[Sequence[Token]]:
 
 def _text(_: Any, tokens: Sequence[Token], index: int, options: Any, env: dict[str, Any]) -> str:
     """Each time that lies in the clip becomes a button."""
-    text, clip = tokens[index].content, env["clip"]
+    text = tokens[index].content
+    clip = env["clip"]
     if not clip or (index and tokens[index - 1].type == "link_open"):
         return html.escape(text)
-    pieces, done = [], 0
+    pieces = []
+    done = 0
     for time in find_times(text):
         if (seconds := seconds_of(time[0])) <= clip.duration + 1:
-            classes = f"seek clip-{clip.digest} at-{round(seconds * 1000)}"
             pieces.append(html.escape(text[done : time.start()]))
-            pieces.append(f'<button class="{classes}" title="Play from here">{html.escape(time[0])}</button>')
+            pieces.append(
+                button("seek", html.escape(time[0]), {"clip": clip.digest, "seconds": seconds}, title="Play from here")
+            )
             done = time.end()
     return "".join(pieces) + html.escape(text[done:])
 

@@ -1,0 +1,98 @@
+// What Gradio's Chatbot lacks: buttons that act, copying a reply as written, and a voice for screen readers.
+
+import { around, find, nameMessages } from "./gradio.js";
+import { followReplies } from "./scrolling.js";
+
+const COPIED_MILLISECONDS = 1500;
+
+/** @param {{ clip: string, seconds: number }} moment */
+function playFrom({ clip, seconds }) {
+  const players = /** @type {NodeListOf<HTMLVideoElement>} */ (document.querySelectorAll(".transcript video"));
+  const video = [...players].findLast((player) => player.src.includes(clip));
+  if (!video) return;
+  video.currentTime = seconds;
+  video.scrollIntoView({ block: "nearest" });
+  video.play().catch(() => {}); // a pause that comes first is no failure
+}
+
+/**
+ * A button's `name` is its action, and its `value` the data as JSON.
+ * @param {HTMLButtonElement} button
+ * @param {number} clicks
+ */
+function press(button, clicks) {
+  const data = JSON.parse(button.value);
+  if (button.name === "seek") return playFrom(data);
+  // A second click would start a reply over; arrows may be clicked as fast as one likes.
+  if (clicks > 1 && button.name !== "branch") return;
+  const question = button.closest(".question")?.querySelector(".typed")?.textContent ?? "";
+  mull.tell("action", { ...data, action: button.name, question, answer: answerBeside(button) });
+}
+
+/**
+ * Returns the reply as the model wrote it.
+ * @param {Element} button
+ */
+function answerBeside(button) {
+  return button.parentElement?.querySelector(".source")?.textContent ?? "";
+}
+
+/** @param {Element} button */
+async function copy(button) {
+  const code = button.closest(".code-block")?.querySelector("code")?.textContent?.replace(/\n$/, "");
+  if (navigator.clipboard) await navigator.clipboard.writeText(code ?? answerBeside(button));
+  button.textContent = navigator.clipboard ? "Copied" : "Copying needs HTTPS";
+  setTimeout(() => {
+    button.textContent = "Copy";
+  }, COPIED_MILLISECONDS);
+}
+
+/** @param {Element} reference */
+function showFootnote(reference) {
+  const labels = around("messageText", reference)?.querySelectorAll(".footnote > sup") ?? [];
+  [...labels].find((label) => label.textContent === reference.textContent)?.scrollIntoView({ block: "center" });
+}
+
+mull.listen("click", ({ target, detail }) => {
+  if (!(target instanceof Element) || !target.closest(".transcript")) return;
+  const button = target.closest("button");
+  if (button?.name) press(button, detail);
+  else if (target.matches(".copy-reply, .copy-code")) copy(target);
+  else if (target.matches(".footnote-ref")) showFootnote(target);
+});
+
+let replying = false;
+
+/** @param {Element} live */
+function announceTheEnd(live) {
+  const ended = live.querySelector(".reply-end");
+  const announcer = document.querySelector("#announcer");
+  if (ended && replying && announcer) {
+    const said = [...ended.querySelectorAll(".source, .note, .failure")].map((part) => part.textContent);
+    announcer.textContent = said.join(" ");
+  }
+  replying = !ended && Boolean(find("row", live));
+}
+
+/** @param {Element} transcript */
+function keepAccessible(transcript) {
+  function tidy() {
+    nameMessages(transcript);
+    if (transcript.id === "live") announceTheEnd(transcript);
+  }
+  new MutationObserver(tidy).observe(transcript, { childList: true, subtree: true, attributeFilter: ["aria-label"] });
+  tidy();
+}
+
+function startOnceDrawn() {
+  const scroller = document.getElementById("scroller");
+  const transcripts = [...document.querySelectorAll("#history, #live")];
+  if (!scroller || transcripts.length < 2) return;
+  drawing.disconnect();
+  transcripts.forEach(keepAccessible);
+  followReplies(scroller, transcripts);
+}
+
+const drawing = new MutationObserver(startOnceDrawn);
+drawing.observe(document.documentElement, { childList: true, subtree: true });
+startOnceDrawn();

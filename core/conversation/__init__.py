@@ -1,0 +1,1 @@
+"""One turn from the question to the stored reply, for the page, `mull ask` and the bench alike."""

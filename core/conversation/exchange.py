@@ -1,0 +1,51 @@
+"""A question with its reply, and the messages by which a model is shown them."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from itertools import groupby
+
+from core.chats.parts import Call, Part, Result, Text, Thought
+from core.chats.records import SavedReply
+from core.media import documents
+from core.request.attachment import Attachment
+from core.request.messages import Message, ToolUse
+
+
+@dataclass(frozen=True)
+class Exchange:
+    question: str
+    files: Sequence[Attachment] = ()
+    reply: SavedReply = field(default_factory=SavedReply)
+    result_files: Mapping[str, Attachment] = field(default_factory=dict)
+    """The files that tools gave, by their digests."""
+
+    def question_message(self) -> Message:
+        return documents.question(self.question, self.files)
+
+    def reply_messages(self) -> list[Message]:
+        """Returns a message for each stretch that the model wrote, and one for each result in between."""
+        messages = []
+        for are_results, group in groupby(self.reply.parts, lambda part: isinstance(part, Result)):
+            if are_results:
+                messages += [self._result_message(part) for part in group if isinstance(part, Result)]
+            else:
+                messages.append(_assistant_message(list(group)))
+        return messages
+
+    def messages(self) -> list[Message]:
+        """As an earlier turn. An empty reply gets a message too, since templates want the roles to take turns."""
+        return [self.question_message(), *(self.reply_messages() or [_assistant_message([])])]
+
+    def _result_message(self, result: Result) -> Message:
+        files = [self.result_files[file.digest] for file in result.files if file.digest in self.result_files]
+        content = documents.question(result.text, files).content
+        return Message("tool", content, tool_call_id=result.id)
+
+
+def _assistant_message(parts: Sequence[Part]) -> Message:
+    return Message(
+        "assistant",
+        "".join(part.text for part in parts if isinstance(part, Text)),
+        reasoning="".join(part.text for part in parts if isinstance(part, Thought)),
+        tool_calls=tuple(ToolUse(part.name, part.arguments, part.id) for part in parts if isinstance(part, Call)),
+    )

@@ -1,0 +1,100 @@
+"""Choose how much of a kept chat the model is shown with its next question."""
+
+import contextlib
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+from core.conversation.exchange import Exchange
+from core.conversation.options import TurnOptions
+from core.engine.base import Engine, ModelInfo
+from core.engine.fitting import turns_to_leave_out
+from core.media.documents import contents_of
+from core.request.attachment import Attachment
+from core.request.errors import MediaError
+from core.request.messages import Message
+from core.request.request import Request
+
+
+@dataclass(frozen=True)
+class History:
+    messages: list[Message]
+    left_out: int  # so many of the oldest turns did not fit in the context
+    seen_at: str  # the size at which the model gets the latest picture
+    notes: tuple[str, ...]  # on what else the model is not shown
+
+
+def fit_history(engine: Engine, options: TurnOptions, earlier: Sequence[Exchange], last: Exchange) -> History:
+    model = engine.info
+    notes = [f"{name} is missing from Mull's folder, so the model was not shown it." for name in _lost_files(earlier)]
+    earlier = [_without_lost_files(exchange) for exchange in earlier]
+
+    def request_without(oldest_turns: int) -> Request:
+        return options.request(model, _messages(earlier[oldest_turns:], model), last)
+
+    left_out_before = _left_out_before([*earlier, last], model)
+    left_out = turns_to_leave_out(engine, request_without, left_out_before, most=len(earlier))
+    shown = earlier[left_out:]
+
+    if not model.sees and any(_has_shown_media(exchange) for exchange in shown):
+        notes.append(f"{model.name} reads only text, so it was not shown this chat's earlier pictures and clips.")
+
+    seen_at = ""
+    with contextlib.suppress(MediaError):  # the turn reports it when it starts
+        if picture := _latest_picture([*shown, last]):
+            view = engine.sight(picture, options.detail(model))
+            seen_at = view.shots[0].size
+    return History(_messages(shown, model), left_out, seen_at, tuple(notes))
+
+
+def _messages(exchanges: Sequence[Exchange], model: ModelInfo) -> list[Message]:
+    messages = []
+    for exchange in exchanges:
+        if exchange.reply.state != "refused":  # the engine would refuse it again, and so spoil every later question
+            messages += exchange.messages()
+    if model.sees:
+        return messages
+    return [replace(message, content=message.text) for message in messages]
+
+
+def _left_out_before(exchanges: Sequence[Exchange], model: ModelInfo) -> int:
+    """Returns how many turns the latest prompt left out. That holds only while the context is of the same size."""
+    for exchange in reversed(exchanges):
+        if _reached_a_model(exchange):
+            return exchange.reply.left_out if exchange.reply.context == model.context else 0
+    return 0
+
+
+def _reached_a_model(exchange: Exchange) -> bool:
+    return exchange.reply.context > 0
+
+
+def _has_shown_media(exchange: Exchange) -> bool:
+    return _reached_a_model(exchange) and any(message.attachments for message in exchange.messages())
+
+
+def _latest_picture(exchanges: Sequence[Exchange]) -> Attachment | None:
+    for exchange in reversed(exchanges):
+        for file in reversed(exchange.files):
+            if contents_of(file).kind == "picture":
+                return file
+    return None
+
+
+def _lost_files(exchanges: Sequence[Exchange]) -> list[str]:
+    names = []
+    for exchange in exchanges:
+        files = [*exchange.files, *exchange.result_files.values()]
+        names += [file.name for file in files if not _exists(file)]
+    return names
+
+
+def _without_lost_files(exchange: Exchange) -> Exchange:
+    return replace(
+        exchange,
+        files=[file for file in exchange.files if _exists(file)],
+        result_files={digest: file for digest, file in exchange.result_files.items() if _exists(file)},
+    )
+
+
+def _exists(file: Attachment) -> bool:
+    return isinstance(file.source, bytes) or file.source.is_file()

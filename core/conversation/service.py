@@ -1,0 +1,262 @@
+"""The chat service: what a user can do with chats. Prompts are built from the store, never from a page."""
+
+import contextlib
+import threading
+import time
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+from functools import lru_cache
+from pathlib import Path
+from tempfile import TemporaryDirectory
+
+from cachetools import LRUCache
+
+from core.chats.drafts import Drafts
+from core.chats.parts import File
+from core.chats.records import Chat, Turn
+from core.chats.store import ChatStore, new_id
+from core.conversation.exchange import Exchange
+from core.conversation.options import TurnOptions
+from core.conversation.replies import LiveReply, Question, Replies
+from core.engine.host import Host
+from core.request.attachment import Attachment
+from core.request.errors import MullError, RequestError
+from core.sharing.policy import Policy
+from core.system.logs import log
+from core.system.paths import scratch
+
+SAVE_SECONDS = 0.5
+UNDO_SECONDS = 15
+SILENT_SECONDS = 3600  # a temporary chat is erased once its page has been gone for so long
+MOST_EXPIRED = 100_000  # chats of which it is remembered why they are gone
+_attachment = lru_cache(256)(Attachment)  # which remembers its file's hash
+
+
+@dataclass
+class Visit:
+    """Where someone is in their chats. A new chat is not in the store until it has a question."""
+
+    owner: str
+    chat: str = field(default_factory=new_id)
+    temporary: bool = False
+    last: int | None = None  # the last turn that is shown; another window may have gone elsewhere in the chat
+    openings: int = 0  # counts the times that the user went to another chat
+
+
+class ChatService:
+    def __init__(self, host: Host, folder: Path, policy: Policy) -> None:
+        self._host = host
+        self._policy = policy
+        self.folder = folder
+        self._scratch = TemporaryDirectory(dir=scratch())
+        self._temporary = ChatStore(Path(self._scratch.name), in_memory=True)
+        self._heard: dict[tuple[str, str], float] = {}  # when each temporary chat's page was last known to be open
+        self._used: dict[str, float] = {}  # where chats expire, when each was last used
+        self._expired = LRUCache[str, bool](MOST_EXPIRED)
+        self.kept = ChatStore(folder / "chats")
+        self.drafts = Drafts(folder / "drafts", may_copy=policy.uploads_may_grow)
+        self.replies = Replies(host)
+        self._closing = threading.Event()
+        self._keeper = threading.Thread(target=self._keep_up, name="chats", daemon=True)
+        self._keeper.start()
+
+    @property
+    def stores(self) -> tuple[ChatStore, ChatStore]:
+        return self.kept, self._temporary
+
+    def close(self) -> None:
+        self._closing.set()
+        self._keeper.join()
+        self.replies.end_all()
+        self._purge(undo_seconds=0)
+        for store in self.stores:
+            store.close()
+        self._scratch.cleanup()
+
+    def expire(self, before: float) -> None:
+        """Erases the chats and drafts that nobody has used since then."""
+        for chat, used in list(self._used.items()):
+            if used < before:
+                del self._used[chat]
+        for store in self.stores:
+            self._expired.update(dict.fromkeys(store.expire(before, self._used), True))
+        self.drafts.expire(before)
+
+    def note_use(self, chat: str) -> None:
+        if self._policy.idle_seconds:
+            self._used[chat] = time.time()
+
+    def store(self, visit: Visit) -> ChatStore:
+        return self._temporary if visit.temporary else self.kept
+
+    def chat(self, visit: Visit) -> Chat | None:
+        return self.store(visit).chat(visit.owner, visit.chat)
+
+    def latest(self, owner: str, chat: str) -> Chat | None:
+        """A kept chat, with what its reply has gained since it was last saved."""
+        live = self.replies.of(chat)  # before the store is read: an ended reply is saved, and then let go
+        if not (found := self.kept.chat(owner, chat)) or not live:
+            return found
+        turns = tuple(live.turn if turn.id == live.before.id else turn for turn in found.turns)
+        return found.model_copy(update={"turns": turns})
+
+    def attachments(self, visit: Visit, turn: Turn) -> list[Attachment]:
+        return [self._attachment(visit, file) for file in turn.files]
+
+    def _attachment(self, visit: Visit, file: File) -> Attachment:
+        return _attachment(self.store(visit).files.path(file.digest), file.name, file.span)
+
+    def open(self, visit: Visit, chat: str = "", *, temporary: bool = False) -> None:
+        """A kept chat, or else a new one."""
+        if visit.temporary:
+            self._drop_temporary(visit.owner, visit.chat)
+        found = self.kept.chat(visit.owner, chat)
+        visit.chat = chat if found else new_id()
+        visit.temporary = temporary and not found
+        visit.last = found.leaf if found else None
+        visit.openings += 1
+        if chat in self._expired:
+            raise RequestError("That chat expired, since it was not used for too long. This is a new one.")
+        if chat and not found:
+            raise RequestError(
+                "There is no chat at this address; it may have been deleted, or be another's. This is a new one."
+            )
+
+    def hear_from(self, visit: Visit) -> None:
+        """A closed page cannot be told from a lost connection, so a temporary chat ends only after a long silence."""
+        if visit.temporary:
+            self._heard[visit.owner, visit.chat] = time.monotonic()
+
+    def keep_alive(self, owner: str, chat: str) -> None:
+        """The page of this temporary chat is still open."""
+        if (owner, chat) in self._heard:
+            self._heard[owner, chat] = time.monotonic()
+
+    def _drop_temporary(self, owner: str, chat: str) -> None:
+        self.replies.end(chat)
+        self._temporary.set_deleted(owner, chat, deleted=True)
+        self._heard.pop((owner, chat), None)
+
+    def delete(self, visit: Visit, chat: str) -> None:
+        if not self.kept.chat(visit.owner, chat):
+            raise RequestError("That chat is gone already.")
+        self.replies.end(chat)
+        self.kept.set_deleted(visit.owner, chat, deleted=True)
+
+    def undelete(self, visit: Visit, chats: Sequence[str]) -> None:
+        back = [self.kept.set_deleted(visit.owner, chat, deleted=False) for chat in chats]
+        if not all(back):
+            raise RequestError("Undo came too late: the chat has been erased.")
+
+    def has_gone_on(self, visit: Visit) -> bool:
+        """Whether another window has added to the branch that this page shows."""
+        chat = self.chat(visit)
+        return bool(chat and visit.last and any(turn.parent == visit.last for turn in chat.turns))
+
+    def ask(self, visit: Visit, options: TurnOptions, text: str, attachments: Sequence[Attachment]) -> None:
+        """A question that is refused changes nothing."""
+        if (live := self.replies.of(visit.chat)) and live.busy and not live.stopped:
+            raise RequestError("The model is still replying: wait for it, or press Stop, and then send this.")
+        earlier = [] if visit.last is None else self._branch(visit, visit.last)
+        self._add(visit, options, earlier, text, attachments)
+
+    def ask_again(
+        self, visit: Visit, options: TurnOptions, turn: int, text: str | None = None, added: Sequence[Attachment] = ()
+    ) -> None:
+        """Make a branch beside a turn: with another text and more files for its question, or the same."""
+        *earlier, old = self._branch(visit, turn, ending=False)
+        files = [*self.attachments(visit, old), *added]
+        if text is not None and not text.strip() and not files:
+            raise RequestError("The edited message is empty: write something, or cancel.")
+        self._add(visit, options, earlier, old.question if text is None else text, files)
+
+    def carry_on(self, visit: Visit, options: TurnOptions, turn: int) -> None:
+        if (chat := self.chat(visit)) and chat.leaf != turn:
+            raise RequestError("This chat has gone on in another window. This is how it stands now.")
+        *earlier, last = self._branch(visit, turn)
+        question = self._question(visit, options, earlier, self._exchange(visit, last))
+        self.replies.keep(visit.chat, LiveReply(self.store(visit), last, question, self.replies.start(question)))
+
+    def show(self, visit: Visit, turn: int) -> None:
+        self.replies.end(visit.chat)
+        if chat := self.chat(visit):
+            self.store(visit).show(chat, turn)
+
+    def reveal(self, visit: Visit, turn: int) -> None:
+        """Shows a branch that has this turn, unless that would stop a reply."""
+        chat = self.chat(visit)
+        live = self.replies.of(visit.chat)
+        if chat and not (live and live.busy) and all(shown.id != turn for shown in chat.branch):
+            self.show(visit, turn)
+
+    def draw_on(self, visit: Visit, turn: int, picture: int) -> None:
+        """Has a reply's boxes drawn on another of the branch's pictures."""
+        if (live := self.replies.of(visit.chat)) and live.before.id == turn:
+            self.replies.end(visit.chat)
+        marked = self._branch(visit, turn, ending=False)[-1]
+        reply = marked.reply.model_copy(update={"boxes_on": max(picture, 0)})
+        self.store(visit).save(marked.model_copy(update={"reply": reply}))
+
+    def as_asked(self, visit: Visit, turn: int) -> list[Exchange]:
+        """Returns a turn, after the earlier ones that the model was shown with it."""
+        *earlier, last = self._branch(visit, turn, ending=False)
+        shown = [before for before in earlier[last.reply.left_out :] if before.reply.state != "refused"]
+        return [self._exchange(visit, kept) for kept in (*shown, last)]
+
+    def _branch(self, visit: Visit, until: int, *, ending: bool = True) -> list[Turn]:
+        """A reply that still runs is ended first, so that it enters the history as it ended."""
+        if ending:
+            self.replies.end(visit.chat)
+        if not (chat := self.chat(visit)) or not (branch := chat.branch_to(until)):
+            expired = visit.chat in self._expired
+            cause = "expired, since it was not used for too long" if expired else "was deleted in another window"
+            raise RequestError(f"This chat {cause}. Send again to start a new one.")
+        return branch
+
+    def _add(
+        self, visit: Visit, options: TurnOptions, earlier: Sequence[Turn], text: str, files: Sequence[Attachment]
+    ) -> None:
+        self.replies.end(visit.chat)
+        store = self.store(visit)
+        if not earlier and not self.chat(visit):
+            visit.chat = new_id()  # the one before may have been deleted in another window
+        parent = earlier[-1].id if earlier else None
+        with contextlib.ExitStack() as unsaved:
+            running = self.replies.start(self._question(visit, options, earlier, Exchange(text, files)))
+            if running:
+                unsaved.callback(running.stop)
+            turn = store.add(visit.owner, visit.chat, parent, text, files)
+            unsaved.pop_all()
+        # If it has to wait for a model, the uploads will be gone by then, so this names the store's copies.
+        question = self._question(visit, options, earlier, self._exchange(visit, turn))
+        self.replies.keep(visit.chat, LiveReply(store, turn, question, running))
+
+    def _exchange(self, visit: Visit, turn: Turn) -> Exchange:
+        result_files = {file.digest: self._attachment(visit, file) for file in turn.reply.files}
+        return Exchange(turn.question, self.attachments(visit, turn), turn.reply, result_files)
+
+    def _question(self, visit: Visit, options: TurnOptions, earlier: Sequence[Turn], last: Exchange) -> Question:
+        request = replace(options.settings, owner=visit.owner, chat=visit.chat, temporary=visit.temporary)
+        history = [self._exchange(visit, turn) for turn in earlier]
+        return Question(replace(options, settings=request), history, last)
+
+    def _keep_up(self) -> None:
+        while not self._closing.wait(SAVE_SECONDS):
+            for chat in self.replies.chats():
+                self.note_use(chat)
+            self.replies.tend()
+            self._purge(UNDO_SECONDS)
+
+    def _purge(self, undo_seconds: float) -> None:
+        try:
+            for (owner, chat), heard in list(self._heard.items()):
+                if time.monotonic() - heard > SILENT_SECONDS:
+                    self._drop_temporary(owner, chat)
+                    self._expired[chat] = True
+            for store in self.stores:
+                grace = undo_seconds if store is self.kept else 0
+                for chat in store.purge(time.time() - grace):
+                    self._host.forget(chat)
+                    self.drafts.erase_of_chat(chat)
+        except MullError as error:
+            log.warning(error)

@@ -1,0 +1,96 @@
+"""Ask the model, and gather what it writes into the parts of a reply."""
+
+import uuid
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from core.chats.parts import Call, Part, Result, Text, Thought
+from core.chats.records import SavedReply
+from core.conversation.exchange import Exchange
+from core.conversation.options import TurnOptions
+from core.engine.base import Engine, ModelInfo
+from core.engine.stream import Stream
+from core.request.events import Answer, Finished, Reasoning, ToolCall
+from core.request.messages import Message
+
+SWITCHED = "The model was switched in mid-reply."
+
+
+@dataclass
+class RunningTurn:
+    stream: Stream
+    model: ModelInfo
+    beginning: SavedReply  # what the reply had before this stream, if it is being continued
+    stopped: bool = False
+    _call_prefix: str = field(default_factory=lambda: f"call_{uuid.uuid4().hex[:16]}")
+
+    def stop(self) -> None:
+        self.stopped = True
+        self.stream.cancel()
+
+    @property
+    def reply(self) -> SavedReply:
+        """The reply as far as it has come."""
+        # The end is looked at before the text, so that a reply that counts as ended has all of its text.
+        error = self.stream.error
+        finished = self.stream.finished
+        fields: dict[str, Any] = {
+            "parts": self._parts(),
+            "model": self.model.name,
+            "context": self.model.context,
+            "box_scale": self.model.reply_format.box_scale,
+            "used": self.stream.prompt_tokens,
+        }
+        if error:
+            fields |= {"state": "failed", "error": str(error)}
+        elif finished:
+            fields |= self._ending(finished)
+        return self.beginning.model_copy(update=fields)
+
+    def _parts(self) -> tuple[Part, ...]:
+        """The stream adds to the thought and the text that came after the latest result of a tool."""
+        settled, unsettled = _split_after_last_result(self.beginning.parts)
+        thoughts = [part for part in unsettled if isinstance(part, Thought)]
+        texts = [part for part in unsettled if isinstance(part, Text)]
+        thought = "".join(part.text for part in thoughts) + self.stream.text(Reasoning)
+        seconds = sum(part.seconds for part in thoughts) + self.stream.thought_seconds
+        text = "".join(part.text for part in texts) + self.stream.text(Answer)
+
+        parts = list(settled)
+        if thought:
+            parts.append(Thought(text=thought, seconds=seconds))
+        if text:
+            parts.append(Text(text=text))
+        parts += [part for part in unsettled if isinstance(part, Call)]
+        calls = [event for event in self.stream.events.copy() if isinstance(event, ToolCall)]
+        for number, call in enumerate(calls):
+            parts.append(Call(id=f"{self._call_prefix}_{number}", name=call.name, arguments=dict(call.arguments)))
+        return tuple(parts)
+
+    def _ending(self, finished: Finished) -> dict[str, Any]:
+        notes = [*self.beginning.notes, *finished.notes]
+        if finished.reason == "cancelled" and not self.stopped:
+            notes.append(SWITCHED)
+        written = finished.usage.completion_tokens
+        return {
+            "state": "stop" if finished.reason == "tool_calls" else finished.reason,
+            "notes": tuple(notes),
+            "tokens": self.beginning.tokens + written,
+            "used": self.stream.prompt_tokens + written,
+            "first_token_seconds": finished.timings.first_token,
+            "tokens_per_second": finished.tokens_per_second,
+        }
+
+
+def start_turn(engine: Engine, options: TurnOptions, history: Sequence[Message], last: Exchange) -> RunningTurn:
+    """A request that is wrong raises here, before there is any reply."""
+    model = engine.info
+    stream = engine.stream(options.request(model, history, last))
+    return RunningTurn(stream, model, beginning=last.reply)
+
+
+def _split_after_last_result(parts: Sequence[Part]) -> tuple[Sequence[Part], Sequence[Part]]:
+    ends = [number for number, part in enumerate(parts, 1) if isinstance(part, Result)]
+    cut = max(ends, default=0)
+    return parts[:cut], parts[cut:]

@@ -1,0 +1,54 @@
+"""Which model to load when none is named, what stands in for it, and which of the flags each model gets."""
+
+import contextlib
+
+from core.request.errors import MullError
+from core.system.preferences import changing_preferences, read_preferences
+from core.system.settings import ModelSettings
+
+CPU_MODEL = "unsloth/Qwen3.5-2B-GGUF:Q4_K_M"
+GPU_MODEL = "Qwen/Qwen3.5-4B"
+GPU_MODEL_BYTES = 10_000_000_000
+STAND_IN = "HuggingFaceTB/SmolVLM2-500M-Video-Instruct"
+SMALLER_STAND_IN = "HuggingFaceTB/SmolVLM2-256M-Video-Instruct"  # which may be on disk when the hub cannot be reached
+FALLBACKS = (STAND_IN, SMALLER_STAND_IN, "demo")
+THINKER = "HuggingFaceTB/SmolLM3-3B"  # the page offers it, since the stand-in does not think
+THINKER_DOWNLOAD_BYTES = 6_170_000_000
+PACKED_BITS = {STAND_IN: 8, SMALLER_STAND_IN: 8, THINKER: 4}  # on a CPU, unless --model names them
+_FOR_ONE_MODEL: dict[str, object] = {"mmproj": None, "template": None, "lora": [], "remote_key": None}
+
+
+def default_model(settings: ModelSettings) -> str:
+    from core.models.placement import gpu, room  # it imports PyTorch
+
+    device = None if settings.device == "cpu" else gpu()
+    if device and room(device) >= GPU_MODEL_BYTES:
+        return GPU_MODEL
+    return CPU_MODEL
+
+
+def candidates(settings: ModelSettings) -> list[str]:
+    """Returns the models to try at the start, in order. One that `--model` names has no stand-in."""
+    if settings.model:
+        return [settings.model]
+    defaults = [default_model(settings), *FALLBACKS]
+    chosen_last = read_preferences().model
+    return [chosen_last, *defaults] if chosen_last else defaults
+
+
+def remember_choice(name: str) -> None:
+    """Has Mull start with this model from now on, if that can be saved."""
+    with contextlib.suppress(MullError), changing_preferences() as preferences:
+        preferences.model = name
+
+
+def settings_for(name: str, settings: ModelSettings) -> ModelSettings:
+    """Some flags were meant for the model that Mull was started with, and no other."""
+    if name == (settings.model or default_model(settings)):
+        return settings
+    from core.models.placement import likely_on_cpu  # it imports PyTorch
+
+    precision_is_open = not settings.pack and settings.dtype == "auto"
+    if name in PACKED_BITS and precision_is_open and likely_on_cpu(settings.device):
+        settings = settings.model_copy(update={"pack": PACKED_BITS[name]})
+    return settings.model_copy(update=_FOR_ONE_MODEL)

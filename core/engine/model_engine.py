@@ -1,0 +1,88 @@
+"""The base of the engines that hold a model themselves. It does the work that needs no pass through the weights."""
+
+from abc import ABC, abstractmethod
+
+from core.engine.base import ModelInfo, check_single
+from core.engine.cache.store import Store
+from core.engine.intake import Intake
+from core.engine.scheduler import CPU_LIMITS, GPU_LIMITS, BatchLimits
+from core.engine.stream import Stream
+from core.models.base import LoadedModel
+from core.prompt.segments import Preview, View
+from core.request.attachment import Attachment
+from core.request.errors import memory_explained
+from core.request.groups import Detail
+from core.request.request import Request
+
+
+class ModelEngine(ABC):
+    """Builds prompts and counts tokens, on the caller's thread. A subclass runs the model, in `streams`."""
+
+    def __init__(self, loaded: LoadedModel, store: Store) -> None:
+        prompts = loaded.prompts
+        template = prompts.template
+        self._loaded = loaded
+        self.tokenizer = prompts.tokenizer
+        # An MLC template may bring limits of its own.
+        usual = CPU_LIMITS if loaded.device == "cpu" else GPU_LIMITS
+        self._limits = BatchLimits(
+            chunk=template.extras.chunk or usual.chunk,
+            drafts=usual.drafts,
+            running=template.extras.batch or usual.running,
+        )
+        self.info = ModelInfo(
+            name=loaded.name,
+            device=loaded.device,
+            context=loaded.context,
+            sees=prompts.processor is not None,
+            switches_thinking=template.switches_thinking,
+            sampling=loaded.sampling,
+            detail=loaded.detail,
+            notes=loaded.notes,
+            template=template.source,
+            shows_tools=template.shows_tools,
+            adapters=loaded.adapters.names if loaded.adapters else (),
+            places=self._limits.running,
+            end_token=_end_token(loaded),
+            files=tuple(loaded.files),
+            reply_format=prompts.reply_format,
+            runtime=loaded.runtime,
+        )
+        self._intake = Intake(loaded, store, self._limits)
+
+    @abstractmethod
+    def streams(self, request: Request) -> list[Stream]: ...
+
+    def stream(self, request: Request) -> Stream:
+        check_single(request)
+        return self.streams(request)[0]
+
+    def check(self) -> None:  # noqa: B027
+        """A loaded model is always at hand."""
+
+    def prompt_text(self, request: Request, marker: str) -> str:
+        return self._intake.text(request, marker)
+
+    def count(self, request: Request) -> int:
+        return len(self._intake.prompt(request))
+
+    def text_tokens(self, text: str) -> int:
+        shielded = self.tokenizer.shield(text)  # as in a message, a typed control token stays text
+        return self.tokenizer.count(shielded, most=self.info.context)
+
+    def preview(self, request: Request) -> Preview:
+        prompt = self._intake.prompt(request)
+        return self._loaded.prompts.preview(prompt)
+
+    @memory_explained()
+    def sight(self, attachment: Attachment, detail: Detail) -> View:
+        return self._loaded.prompts.sight(attachment, detail.over(self._loaded.detail))
+
+
+def _end_token(loaded: LoadedModel) -> str:
+    """Returns the token that ends a reply. Of several, it is the first that the chat template writes."""
+    tokens = [loaded.prompts.tokenizer.text_of(token) for token in sorted(loaded.end_ids)]
+    for token in tokens:
+        if token in loaded.prompts.template.source:
+            return token
+    return tokens[0] if tokens else ""

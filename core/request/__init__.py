@@ -1,0 +1,1 @@
+"""The words that all rooms share: requests, their settings, events and errors."""

@@ -1,0 +1,99 @@
+"""What comes back from a request. ModelEngine ends render these, and never parse the model's text."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Literal
+
+import numpy as np
+
+from core.request.groups import Sampling
+from core.request.messages import ToolUse
+from core.request.progress import Progress
+
+Reason = Literal["stop", "length", "tool_calls", "cancelled"]
+
+
+@dataclass(frozen=True)
+class Reasoning:
+    """The next piece of the thought."""
+
+    text: str
+
+
+@dataclass(frozen=True)
+class Answer:
+    """The next piece of the answer."""
+
+    text: str
+
+
+@dataclass(frozen=True)
+class ToolCall(ToolUse):
+    """A whole call, its arguments typed by the tool's schema."""
+
+
+@dataclass(frozen=True)
+class Token:
+    """One token with the numbers that `Returns` asked for. It follows the text that it completed."""
+
+    id: int
+    logprob: float | None = None
+    top: Sequence[tuple[int, float]] = ()  # ids and log probabilities, likeliest first
+    in_answer: bool = False  # so neither the thought, its closing, nor the end token
+    vectors: Mapping[str, np.ndarray] = field(default_factory=dict, compare=False)  # logits, all_probs, hidden_states
+    spelt: Mapping[int, bytes] = field(default_factory=dict, compare=False)  # its ids, if the engine has no tokenizer
+
+
+@dataclass(frozen=True)
+class Measured:
+    """What was asked about the prompt."""
+
+    ids: Sequence[int] = ()
+    text: str = ""  # comes with the ids
+    scored: Sequence[Token] = ()  # each token but the first
+    embedding: np.ndarray | None = field(default=None, compare=False)  # [1, width]; without pooling, [tokens, width]
+
+
+@dataclass(frozen=True)
+class Usage:
+    prompt_tokens: int
+    cached_tokens: int
+    completion_tokens: int
+    reasoning_tokens: int
+    drafted_tokens: int = 0
+    accepted_tokens: int = 0  # of those drafted
+
+
+@dataclass(frozen=True)
+class Timings:
+    """In seconds."""
+
+    first_token: float  # from the request's arrival, so queueing and decoding media count
+    prompt: float
+    writing: float  # from the first token to the last
+    media: float = 0  # decoding it, and making the prompt
+    vision: float | None = None  # the part of `prompt` that the vision tower took, where that can be told
+
+
+@dataclass(frozen=True)
+class Finished:
+    """The last event of a reply that did not fail."""
+
+    reason: Reason
+    usage: Usage
+    timings: Timings
+    notes: tuple[str, ...] = ()
+    """What the caller might not expect: a budget that closed the thought, a setting without effect, unheard sound."""
+    stop: str | None = None
+    """The text of the stop that ended the reply, if one did."""
+    prompt: Measured = field(default_factory=Measured)
+    sampling: Sampling = field(default_factory=Sampling)
+    """What the reply was sampled with, where the engine knows."""
+
+    @property
+    def tokens_per_second(self) -> float:
+        return max(self.usage.completion_tokens - 1, 0) / self.timings.writing if self.timings.writing else 0.0
+
+
+Said = Reasoning | Answer | ToolCall
+Event = Progress | Said | Token | Finished

@@ -1,0 +1,1 @@
+"""Mull on this machine: its flags, its folder, its log, and the small files that it keeps."""

@@ -1,0 +1,74 @@
+"""Where Mull reads its own files, and where it may write."""
+
+import atexit
+import hashlib
+import os
+import shutil
+import tempfile
+import uuid
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from functools import cache
+from pathlib import Path
+
+import platformdirs
+from filelock import FileLock
+
+ASSETS = Path(__file__).resolve().parents[2] / "assets"
+DEMO = ASSETS / "demo"
+
+
+def home() -> Path:
+    """The folder for everything that Mull keeps: `MULL_HOME`, or the system's place for application data."""
+    return Path(os.environ.get("MULL_HOME") or platformdirs.user_data_path("mull", appauthor=False)).expanduser()
+
+
+def tag_of(owner: str) -> str:
+    """Stands for an owner in a folder's name or an address."""
+    return hashlib.sha256(owner.encode()).hexdigest()[:32]
+
+
+@cache
+def scratch() -> Path:
+    """This process's folder for what must not outlive it. Those that killed processes left are erased here."""
+    for mark in Path(tempfile.gettempdir()).glob("mull-*/locked"):
+        with suppress(OSError):  # it is in use, or another user's
+            with FileLock(mark.with_name("lock"), blocking=False):
+                pass
+            shutil.rmtree(mark.parent)
+    folder = Path(tempfile.mkdtemp(prefix="mull-"))
+    (lock := FileLock(folder / "lock", thread_local=False)).acquire()
+    (folder / "locked").touch()
+    atexit.register(shutil.rmtree, folder, ignore_errors=True)
+    atexit.register(lock.release)
+    return folder
+
+
+@contextmanager
+def replacing(target: Path) -> Iterator[Path]:
+    """Gives a hidden file to write in the target's place, so that the target is whole whenever the process dies."""
+    partial = target.with_name(f".{uuid.uuid4().hex}{target.suffix[:10]}")
+    try:
+        yield partial
+        partial.replace(target)
+    finally:
+        partial.unlink(missing_ok=True)
+
+
+def link_or_copy(source: Path, target: Path) -> None:
+    """On one file system, a second name for the same file costs neither time nor space."""
+    with replacing(target) as partial:
+        try:
+            partial.hardlink_to(source)
+        except OSError:
+            shutil.copyfile(source, partial)
+
+
+def erase_idle(folder: Path, pattern: str, before: float) -> None:
+    """Erase each match in which nothing has changed since then, and the folders that this leaves empty."""
+    for path in list(folder.glob(pattern)):
+        with suppress(OSError):  # it is changing, or its parent holds more
+            if all(inner.stat().st_mtime < before for inner in (path, *path.rglob("*"))):
+                shutil.rmtree(path) if path.is_dir() else path.unlink()
+                for parent in path.relative_to(folder).parents[:-1]:
+                    (folder / parent).rmdir()

@@ -1,0 +1,116 @@
+"""Read the rows of a suite from CSV or Excel. Notes may stand above the row that names the columns."""
+
+import csv
+import io
+import re
+import zipfile
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from itertools import islice
+from typing import Any
+
+from core.trials.columns import MOST_BYTES, MOST_CASES, RawCase, cell_text, find_columns
+
+DELIMITERS = ",;\t|"
+HEADER_WITHIN = 50  # rows
+NO_HEADER = "no row names the columns: begin with one that has file, question and expected"
+_MEDIA_NAME = re.compile(r"\.(jpe?g|png|mp4)$", re.IGNORECASE)
+_FORMULA_GUARD = re.compile(r"^'(?=\s*[-=+@])")  # the apostrophe that keeps a spreadsheet from running a cell
+_END = "\0"  # no text has this character
+
+csv.field_size_limit(MOST_BYTES)
+
+
+@dataclass(frozen=True)
+class Row:
+    line: int
+    cells: list[Any]
+    has_open_quote: bool = False
+
+
+def read_csv(text: str) -> tuple[Iterator[RawCase], str]:
+    """Returns the rows and their delimiter, which is the one under which some row names the columns."""
+    for delimiter in DELIMITERS:
+        rows = _csv_rows(text, delimiter)
+        if header := _skip_to_header(rows):
+            return _cases_below(header, rows), delimiter
+    raise ValueError(NO_HEADER)
+
+
+def read_excel(data: bytes) -> Iterator[RawCase]:
+    """Returns the rows of the first sheet that has the columns."""
+    try:
+        sheets = _excel_sheets(data)
+    except Exception as error:  # openpyxl has no exception of its own
+        raise ValueError(f"the workbook cannot be read ({error}): save it as CSV") from error
+    for sheet in sheets:
+        rows = iter(sheet)
+        if header := _skip_to_header(rows):
+            return _cases_below(header, rows)
+    raise ValueError(NO_HEADER)
+
+
+def _csv_rows(text: str, delimiter: str) -> Iterator[Row]:
+    """A quote that is never closed takes in the rest of the file. An added last line shows when that has happened."""
+    reader = csv.reader(io.StringIO(f"{text}\n{_END}"), delimiter=delimiter, skipinitialspace=True)
+    line = 1
+    for cells in reader:
+        if cells == [_END]:
+            return
+        if cells and cells[-1].endswith(_END):
+            yield Row(line, [], has_open_quote=True)
+        else:
+            yield Row(line, [_FORMULA_GUARD.sub("", cell) for cell in cells])
+        line = reader.line_num + 1
+
+
+def _excel_sheets(data: bytes) -> list[list[Row]]:
+    import openpyxl
+
+    with zipfile.ZipFile(io.BytesIO(data)) as archive:
+        unpacked_bytes = sum(member.file_size for member in archive.infolist())
+    if unpacked_bytes > 10 * MOST_BYTES:
+        raise ValueError("too large")
+    workbook = openpyxl.load_workbook(io.BytesIO(data), read_only=True, data_only=True)
+    sheets = []
+    for sheet in workbook.worksheets:
+        rows = sheet.iter_rows(max_row=2 * MOST_CASES, max_col=64)
+        sheets.append([Row(line, list(map(_excel_value, cells))) for line, cells in enumerate(rows, 1)])
+    return sheets
+
+
+def _excel_value(cell: Any) -> Any:
+    """Excel keeps 25% as 0.25."""
+    if isinstance(cell.value, int | float) and "%" in cell.number_format:
+        return f"{cell.value * 100:.12g}%"
+    return cell.value
+
+
+def _skip_to_header(rows: Iterator[Row]) -> Row | None:
+    """Takes rows up to the one that names the columns, and returns that."""
+    for row in islice(rows, HEADER_WITHIN):
+        columns = find_columns(row.cells)
+        if "question" in columns and "expected" in columns:
+            return row
+    return None
+
+
+def _cases_below(header: Row, rows: Iterable[Row]) -> Iterator[RawCase]:
+    columns = find_columns(header.cells)
+    unknown = [str(name) for at, name in enumerate(header.cells) if cell_text(name) and at not in columns.values()]
+    files_may_be_missed = "file" not in columns and bool(unknown)
+    for row in rows:
+        place = f"line {row.line}"
+        texts = [cell_text(cell) for cell in row.cells]
+        if row.has_open_quote:
+            yield RawCase(place, problem="a quote is never closed: close it")
+        elif any(texts[len(header.cells) :]):
+            yield RawCase(place, problem="it has more cells than there are columns: put quotes around its text")
+        elif files_may_be_missed and any(_MEDIA_NAME.search(text) for text in texts):
+            raise ValueError(f"no column is named file: rename the one of {', '.join(unknown)} that has the files")
+        elif row.cells != header.cells and not _is_comment(texts):  # joined files repeat their header
+            yield RawCase(place, {column: row.cells[at] for column, at in columns.items() if at < len(row.cells)})
+
+
+def _is_comment(texts: list[str]) -> bool:
+    return bool(texts) and texts[0].startswith("#") and not any(texts[1:])

@@ -1,0 +1,156 @@
+"""A turn from the question to the parts of its reply, and back into a prompt."""
+
+import zipfile
+from contextlib import closing
+from dataclasses import replace
+
+import pytest
+
+from core import Attachment, Message, Request, Speed, ToolUse
+from core.chats.archive import as_markdown, read_archive, write_archive
+from core.chats.parts import LOST, Call, File, Result, Text, Thought
+from core.chats.records import SavedReply
+from core.chats.store import ChatStore
+from core.conversation.exchange import Exchange
+from core.conversation.options import TurnOptions, thinking_switch
+from core.conversation.service import ChatService, Visit
+from core.conversation.turn import start_turn
+from core.sharing.policy import Policy
+from tests.api.calling import WEATHER
+from tests.conftest import host_of
+from tests.toy import GREEDY, MEDIA
+from ui.chat.transcript import placed, reply_rows
+
+RED = Attachment.from_path(MEDIA / "red-top.png")
+PARTS = (
+    Thought(text="I should look.", seconds=1.5),
+    Call(id="a", name="zoom", arguments={"label": "<b>top</b>"}),
+    Call(id="b", name="erase"),
+    Result(id="b", outcome="refused", text="Not allowed."),
+    Result(id="a", text="A quokka.", files=(File(name="crop.png", digest=RED.digest),)),
+    Thought(text="Now I know."),
+    Text(text="It is red."),
+)
+
+
+def whole(engine, options, last, history=()):
+    turn = start_turn(engine, options, history, last)
+    turn.stream.wait()
+    return turn
+
+
+def test_a_call_becomes_a_part_and_its_result_is_used(engine):
+    options = TurnOptions(settings=Request(sampling=GREEDY, tools=[WEATHER]))
+    question = "Weather in Oslo for 2 days?"
+    turn = whole(engine, options, Exchange(question))
+    thought, call = turn.reply.parts
+    assert (thought.kind, call.name, call.arguments["city"]) == ("thought", "get_weather", "Oslo")
+    assert turn.reply.parts[1].id == call.id != whole(engine, options, Exchange(question)).reply.parts[1].id
+
+    so_far = (thought, call, Result(id=call.id, text="rain"))
+    reply = whole(engine, options, Exchange(question, reply=SavedReply(parts=so_far))).reply
+    assert reply.parts[:3] == so_far and reply.parts[-1].kind == "text" and "rain" in reply.answer.lower()
+
+
+def test_a_continued_reply_grows_its_last_text(scripted_engine, script):
+    script.say(" Yes.")
+    begun = SavedReply(parts=PARTS, tokens=7)
+    reply = whole(scripted_engine, TurnOptions(), Exchange("Well?", reply=begun)).reply
+    assert reply.parts == (*PARTS[:-1], Text(text="It is red. Yes.")) and reply.tokens > 7
+
+
+def test_results_reach_the_prompt_in_the_order_of_their_calls_with_their_pictures(engine):
+    earlier = Exchange("Look.", reply=SavedReply(parts=PARTS), result_files={RED.digest: RED})
+    text = engine.prompt_text(TurnOptions().request(engine.info, earlier.messages(), Exchange("Thanks")), "[picture]")
+    order = ["zoom", "erase", "[picture]A quokka.", "Not allowed.", "It is red.", "Thanks"]
+    assert sorted(order, key=text.index) == order
+
+
+def test_results_without_ids_pair_in_order_and_an_open_call_goes_last(engine):
+    calls = [ToolUse("first", {}, "1"), ToolUse("second", {}, "2"), ToolUse("third", {}, "3")]
+    results = [Message("tool", "of third", tool_call_id="3"), Message("tool", "of first")]
+    text = engine.prompt_text(Request([Message("user", "Go"), Message("assistant", "", None, calls), *results]), "")
+    order = ["=first", "=third", "=second", "of first", "of third"]
+    assert sorted(order, key=text.index) == order
+
+
+@pytest.mark.parametrize(
+    ("wanted", "has_switch", "sent"),
+    [(True, True, True), (True, False, None), (False, True, False), (False, False, False)],
+)
+def test_thinking_is_asked_for_only_where_there_is_a_switch(engine, wanted, has_switch, sent):
+    assert thinking_switch(wanted, replace(engine.info, switches_thinking=has_switch)) is sent
+
+
+@pytest.fixture
+def store(tmp_path):
+    with closing(ChatStore(tmp_path / "chats")) as store:
+        turn = store.add("ada", "a", None, "Look.", [])
+        store.files.add(RED)
+        store.save(turn.model_copy(update={"reply": SavedReply(state="stop", parts=PARTS)}))
+        yield store
+
+
+def test_parts_are_kept_found_and_exported_and_a_results_file_lives_as_long_as_its_chat(store, tmp_path):
+    chat = store.chat("ada", "a")
+    assert chat.turns[0].reply.parts == PARTS and [found.id for found in store.listed("ada", "quokka")] == ["a"]
+    assert store.holds("ada", RED.digest) and not store.holds("ben", RED.digest)
+    markdown = as_markdown(chat)
+    order = [
+        "> I should look.",
+        '    zoom {"label"',
+        "Result (refused)",
+        "Attached: crop.png",
+        "> Now I know.",
+        "is red",
+    ]
+    assert sorted(order, key=markdown.index) == order
+
+    write_archive(store, chat, tmp_path / "a.zip")
+    store.drop_unused([RED.digest])
+    assert store.files.path(RED.digest).exists()
+    store.set_deleted("ada", "a", deleted=True)
+    store.purge(float("inf"))
+    assert not store.files.path(RED.digest).exists()
+    assert store.chat("ben", read_archive(store, "ben", tmp_path / "a.zip")).turns[0].reply.parts == PARTS
+    assert store.holds("ben", RED.digest) and store.files.path(RED.digest).exists()
+
+
+def test_an_export_gives_no_way_to_a_results_file_that_it_does_not_bring(store, tmp_path):
+    store.files.remove(RED.digest)
+    write_archive(store, store.chat("ada", "a"), tmp_path / "a.zip")
+    with zipfile.ZipFile(tmp_path / "a.zip") as archive:
+        assert archive.namelist() == ["chat.json"]
+    (file,) = store.chat("ben", read_archive(store, "ben", tmp_path / "a.zip")).turns[0].reply.files
+    assert (file.name, file.digest) == ("crop.png", LOST) and not store.holds("ben", RED.digest)
+
+
+def test_the_page_shows_each_part_in_order_and_as_text(store):
+    (place,) = placed(store.chat("ada", "a"), lambda _: [], 0)
+    rows = reply_rows(place)
+    assert [row.get("metadata", {}).get("title") for row in rows[:7]] == [
+        "Thought for 1.5 s",
+        "Called a tool",
+        "Called a tool",
+        "The call was refused",
+        "The tool answered",
+        "Thought for 0.1 s",
+        None,
+    ]
+    assert "top" in rows[1]["content"] and "<b>" not in rows[1]["content"]
+
+
+def test_an_export_has_what_is_not_saved_yet(loaded, tmp_path, monkeypatch):
+    monkeypatch.setattr("core.conversation.service.SAVE_SECONDS", 1000)
+    visit = Visit("")
+    with closing(host_of(loaded)) as host, closing(ChatService(host, tmp_path, Policy())) as service:
+        service.ask(visit, TurnOptions(), "What is 2 + 3?", [])
+        service.replies.of(visit.chat).stream.wait()
+        assert service.chat(visit).turns[0].reply.answer == ""
+        assert as_markdown(service.latest("", visit.chat)).endswith("It is 5.\n")
+
+
+def test_rtp_llms_names_for_speculation_are_still_taken_and_read():
+    speed = Speed(force_disable_sp_run=True, sp_advice_prompt="a").model_copy(update={"sp_edit": True})
+    assert speed == Speed(no_speculation=True, draft_text="a", draft_in_order=True)
+    assert (speed.force_disable_sp_run, speed.sp_advice_prompt, speed.sp_edit) == (True, "a", True)

@@ -1,0 +1,89 @@
+"""Chats that release 1bd2380 stored: a database of format 2, and an export of format 1."""
+
+import json
+import shutil
+import sqlite3
+import subprocess
+import sys
+from contextlib import closing
+
+import pytest
+
+from core.chats.archive import read_archive
+from core.chats.store import ChatStore
+from core.system.paths import ASSETS
+from tests.toy import TOY
+
+RELEASED = TOY / "chats-1bd2380"
+WRITTEN = json.loads((RELEASED / "written.json").read_bytes())  # each chat as that release read it back, by owner
+
+KILLED_HALFWAY = """
+import os, pathlib, sys
+from core.chats import database
+upgrade, count = database._reply_with_parts, iter(range(99))
+database._reply_with_parts = lambda reply: os._exit(9) if next(count) == 3 else upgrade(reply)
+database.connect(pathlib.Path(sys.argv[1]))
+"""
+
+
+@pytest.fixture
+def folder(tmp_path):
+    return shutil.copytree(RELEASED / "chats", tmp_path / "chats")
+
+
+def as_released(chat):
+    """Its turns in the old form, with places in the chat for ids."""
+    if not isinstance(chat, dict):
+        replies = [turn.reply for turn in chat.turns]
+        chat = chat.model_dump(mode="json")
+        for turn, reply in zip(chat["turns"], replies, strict=True):
+            seconds = sum(part.get("seconds", 0) for part in turn["reply"].pop("parts"))
+            turn["reply"] |= {"reasoning": reply.reasoning, "answer": reply.answer, "thought_seconds": seconds}
+            del turn["reply"]["boxes_on"], turn["reply"]["box_scale"]
+    places = {turn["id"]: place for place, turn in enumerate(chat["turns"])} | {None: None}
+    turns = [turn | {"id": places[turn["id"]], "parent": places[turn["parent"]]} for turn in chat["turns"]]
+    return chat["title"], places[chat["leaf"]], turns
+
+
+def check_whole(store):
+    for owner, written in WRITTEN.items():
+        (listed,) = store.listed(owner)
+        chat = store.chat(owner, listed.id)
+        assert as_released(chat) == as_released(written) and chat.updated == written["updated"]
+        assert all(store.files.path(file.digest).exists() for turn in chat.turns for file in turn.files)
+    assert [len(store.listed(owner, "zebra")) for owner in ("user:ada", "user:ben", "")] == [1, 0, 0]
+    assert len(store.listed("user:ben", "世界")) == 1
+
+
+def rows(folder):
+    with closing(sqlite3.connect(folder / "chats.sqlite")) as database:
+        (version,) = database.execute("PRAGMA user_version").fetchone()
+        return version, [json.loads(reply) for (reply,) in database.execute("SELECT reply FROM turns")]
+
+
+def test_branches_files_search_and_owners_come_through(folder):
+    with closing(ChatStore(folder)) as store:
+        check_whole(store)
+    version, replies = rows(folder)
+    assert version == 3 and all("parts" in reply and "answer" not in reply for reply in replies)
+
+
+def test_an_upgrade_that_is_killed_halfway_loses_nothing(folder):
+    before = rows(folder)
+    killed = subprocess.run([sys.executable, "-c", KILLED_HALFWAY, folder / "chats.sqlite"], cwd=ASSETS.parent)
+    assert killed.returncode == 9 and rows(folder) == before
+    with closing(ChatStore(folder)) as store:
+        check_whole(store)
+
+
+def test_a_damaged_old_database_is_carried_over(folder, monkeypatch):
+    monkeypatch.setattr("core.chats.recovery._is_damaged", lambda _: True)
+    with closing(ChatStore(folder)) as store:
+        check_whole(store)
+
+
+def test_the_old_export_imports_whole(tmp_path):
+    with closing(ChatStore(tmp_path / "chats")) as store:
+        chat = store.chat("", read_archive(store, "", RELEASED / "export.zip"))
+        assert as_released(chat) == as_released(WRITTEN["user:ada"])
+        assert store.listed("", "zebra") and store.files.path(chat.turns[0].files[1].digest).exists()
