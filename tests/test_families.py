@@ -115,6 +115,7 @@ def test_a_config_as_older_transformers_saved_it(made, tmp_path):
             "rope_type is 'linear'",
         ),
         ("qwen3", {"rope_parameters": {"rope_type": "yarn", "factor": 4.0, "rope_theta": 1e4}}, "rope_type is 'yarn'"),
+        ("llama", {"sliding_window": 4096}, "sliding_window is 4096"),
         ("qwen2", {"use_sliding_window": True, "sliding_window": 8, "max_window_layers": 0}, "use_sliding_window"),
         ("qwen3_moe", EXPERTS | {"mlp_only_layers": [1]}, "mlp_only_layers is [1]"),
         ("qwen3_moe", EXPERTS | {"decoder_sparse_step": 2}, "decoder_sparse_step is 2"),

@@ -163,7 +163,7 @@ def test_a_fallback_gives_way_once_qwen_can_be_had(host, hub):
     assert stand_in.info.name == "SmolVLM2-500M-Video-Instruct"
     host.load()
     assert host.engine is stand_in
-    assert "no model unsloth/Qwen3.5-2B-GGUF" in host.status.fallback
+    assert "no model unsloth/Qwen3.5-2B-GGUF" in host.status.fallback.reason
     hub.add(CPU_MODEL.partition(":")[0], GGUFS)
     host.load()
     assert (host.engine.info.name, host.status.notices) == ("Toy-Q4_K_M", [])

@@ -45,7 +45,7 @@ def test_continue_keeps_a_public_chat_from_expiring(loaded, script, tmp_path):
         service.ask(visit, settings, "Hello", [])
         service.replies.end(visit.chat)
         asked_at = time.time()
-        service.carry_on(visit, settings, service.chat(visit).leaf)
+        service.continue_reply(visit, settings, service.chat(visit).leaf)
         eventually(lambda: service._used.get(visit.chat, 0) > asked_at)
         service.expire(asked_at)
         assert service.chat(visit)

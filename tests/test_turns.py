@@ -1,6 +1,8 @@
 """A turn from the question to the parts of its reply, and back into a prompt."""
 
+import threading
 import zipfile
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 from dataclasses import replace
 
@@ -15,9 +17,11 @@ from core.conversation.exchange import Exchange
 from core.conversation.options import TurnOptions, thinking_switch
 from core.conversation.service import ChatService, Visit
 from core.conversation.turn import start_turn
+from core.request.errors import RequestError
 from core.sharing.policy import Policy
 from tests.api.calling import WEATHER
-from tests.conftest import host_of
+from tests.conftest import eventually, host_of
+from tests.scripted import FOREVER
 from tests.toy import GREEDY, MEDIA
 from ui.chat.transcript import placed, reply_rows
 
@@ -148,6 +152,46 @@ def test_an_export_has_what_is_not_saved_yet(loaded, tmp_path, monkeypatch):
         service.replies.of(visit.chat).stream.wait()
         assert service.chat(visit).turns[0].reply.answer == ""
         assert as_markdown(service.latest("", visit.chat)).endswith("It is 5.\n")
+
+
+@pytest.fixture
+def endless(loaded, script, tmp_path):
+    """A service whose replies go on until they are stopped, and its host."""
+    script.say(f"a</think>{FOREVER}", pause=0.01)
+    with (
+        closing(host_of(replace(loaded, model=script, identity="scripted"))) as host,
+        closing(ChatService(host, tmp_path, Policy())) as service,
+    ):
+        yield service, host
+
+
+def test_of_two_questions_sent_at_once_one_is_refused(endless):
+    service, _ = endless
+    visit = Visit("")
+    together = threading.Barrier(2)
+
+    def send():
+        together.wait()
+        service.ask(visit, TurnOptions(), "Hello", [RED])
+
+    with ThreadPoolExecutor() as pool:
+        errors = [future.exception() for future in [pool.submit(send), pool.submit(send)]]
+    assert [type(error) for error in errors if error] == [RequestError]
+    assert len(service.kept.listed("")) == len(service.chat(visit).turns) == 1
+
+
+def test_continue_keeps_the_chosen_picture_and_a_shutdown_is_called_one(endless):
+    service, host = endless
+    visit = Visit("")
+    service.ask(visit, TurnOptions(), "Hello", [RED, RED])
+    eventually(lambda: service.replies.of(visit.chat).turn.reply.answer)
+    turn = service.chat(visit).leaf
+    service.draw_on(visit, turn, 1)
+    service.continue_reply(visit, TurnOptions(), turn)
+    host.close()
+    eventually(lambda: not service.replies.of(visit.chat))
+    reply = service.chat(visit).turns[0].reply
+    assert (reply.boxes_on, reply.notes) == (1, ("Mull was shut down in mid-reply.",))
 
 
 def test_rtp_llms_names_for_speculation_are_still_taken_and_read():

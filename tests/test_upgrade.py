@@ -76,6 +76,20 @@ def test_an_upgrade_that_is_killed_halfway_loses_nothing(folder):
         check_whole(store)
 
 
+@pytest.mark.parametrize(
+    ("damaged", "state", "answer"),
+    [(b'{"state": "stop", "answer": "a\xffb"}', "stop", "a\ufffdb"), (b'{"state": "st', "failed", "")],
+)
+def test_a_damaged_reply_costs_neither_the_upgrade_nor_its_chat(folder, damaged, state, answer):
+    with closing(sqlite3.connect(folder / "chats.sqlite")) as database, database:
+        database.execute("UPDATE turns SET reply = CAST(? AS TEXT)", (damaged,))
+    with closing(ChatStore(folder)) as store:
+        (listed,) = store.listed("user:ada")
+        turns = store.chat("user:ada", listed.id).turns
+    assert {(turn.reply.state, turn.reply.answer) for turn in turns} == {(state, answer)}
+    assert [turn.question for turn in turns] == [turn["question"] for turn in WRITTEN["user:ada"]["turns"]]
+
+
 def test_a_damaged_old_database_is_carried_over(folder, monkeypatch):
     monkeypatch.setattr("core.chats.recovery._is_damaged", lambda _: True)
     with closing(ChatStore(folder)) as store:

@@ -36,14 +36,14 @@ class Changes:
         return Route("/page/changes", self._stream)
 
     async def _stream(self, request: Request) -> Response:
-        """A page that shows a temporary chat names it. That chat lasts while the stream is open."""
+        """A page that shows a temporary chat names it. That chat's time is renewed while the stream is open."""
         temporary_chat = request.query_params.get("temporary", "")
         return EventSourceResponse(self._messages(request.state.owner, temporary_chat), sep="\n")
 
     async def _messages(self, owner: str, temporary_chat: str) -> AsyncIterator[str]:
         told = None
         while not self._closed:
-            self._service.keep_alive(owner, temporary_chat)
+            self._service.renew_temporary(owner, temporary_chat)
             versions = {name: self._version(topic(owner)) for name, topic in self._topics.items()}
             if versions != told:
                 yield json.dumps(versions)

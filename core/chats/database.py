@@ -7,6 +7,7 @@ from contextlib import nullcontext
 from pathlib import Path
 
 from filelock import FileLock
+from pydantic import ValidationError
 
 from core.chats.parts import File, with_parts
 from core.chats.records import Chat, SavedReply, Turn
@@ -35,7 +36,7 @@ MIGRATIONS = [
     """,
     "ALTER TABLE files ADD COLUMN span TEXT NOT NULL DEFAULT 'null'",
     """
-    UPDATE turns SET reply = with_parts(reply) WHERE json_valid(reply);
+    UPDATE turns SET reply = with_parts(CAST(reply AS BLOB)) WHERE json_valid(reply);
     CREATE TABLE result_files (turn INTEGER NOT NULL REFERENCES turns (id) ON DELETE CASCADE, digest TEXT NOT NULL);
     CREATE INDEX result_files_by_turn ON result_files (turn);
     CREATE INDEX result_files_by_digest ON result_files (digest);
@@ -48,6 +49,7 @@ def connect(path: Path | None) -> sqlite3.Connection:
     """Without a path, the database is in memory."""
     try:
         database = sqlite3.connect(path or ":memory:", check_same_thread=False)
+        database.text_factory = _decoded
         with FileLock(path.with_suffix(".lock")) if path else nullcontext():  # another Mull may start at the same time
             database.executescript("PRAGMA journal_mode = WAL; PRAGMA foreign_keys = ON; PRAGMA secure_delete = ON")
             database.create_function("with_parts", 1, _reply_with_parts)
@@ -62,8 +64,13 @@ def connect(path: Path | None) -> sqlite3.Connection:
     return database
 
 
-def _reply_with_parts(reply: str) -> str:
-    return json.dumps(with_parts(json.loads(reply)), ensure_ascii=False)
+def _reply_with_parts(reply: bytes) -> str:
+    return json.dumps(with_parts(json.loads(_decoded(reply))), ensure_ascii=False)
+
+
+def _decoded(text: bytes) -> str:
+    """A damaged byte costs one character, and not the chat."""
+    return text.decode(errors="replace")
 
 
 def is_damage(error: Exception) -> bool:
@@ -87,10 +94,17 @@ def read_chat(database: sqlite3.Connection, owner: str, chat: str) -> Chat | Non
             parent=parent,
             question=question,
             files=tuple(files[turn]),
-            reply=SavedReply.model_validate_json(reply),
+            reply=_read_reply(reply),
         )
         for turn, parent, question, reply in database.execute(
             "SELECT id, parent, question, reply FROM turns WHERE chat = ? ORDER BY id", (chat,)
         )
     )
     return Chat(id=chat, title=title, updated=updated, leaf=leaf, turns=turns)
+
+
+def _read_reply(saved: str) -> SavedReply:
+    try:
+        return SavedReply.model_validate_json(saved)
+    except ValidationError:
+        return SavedReply(state="failed", error="This reply is damaged on disk, and cannot be read: press Retry.")

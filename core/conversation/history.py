@@ -19,7 +19,7 @@ from core.request.request import Request
 class History:
     messages: list[Message]
     left_out: int  # so many of the oldest turns did not fit in the context
-    seen_at: str  # the size at which the model gets the latest picture
+    seen_at: str  # the size to which the latest picture is scaled for the model, as text
     notes: tuple[str, ...]  # on what else the model is not shown
 
 
@@ -35,11 +35,11 @@ def fit_history(engine: Engine, options: TurnOptions, earlier: Sequence[Exchange
     left_out = turns_to_leave_out(engine, request_without, left_out_before, most=len(earlier))
     shown = earlier[left_out:]
 
-    if not model.sees and any(_has_shown_media(exchange) for exchange in shown):
+    if not model.sees and any(_was_asked_with_media(exchange) for exchange in shown):
         notes.append(f"{model.name} reads only text, so it was not shown this chat's earlier pictures and clips.")
 
     seen_at = ""
-    with contextlib.suppress(MediaError):  # the turn reports it when it starts
+    with contextlib.suppress(MediaError):  # a picture that cannot be read is refused when the turn starts
         if picture := _latest_picture([*shown, last]):
             view = engine.sight(picture, options.detail(model))
             seen_at = view.shots[0].size
@@ -68,7 +68,7 @@ def _reached_a_model(exchange: Exchange) -> bool:
     return exchange.reply.context > 0
 
 
-def _has_shown_media(exchange: Exchange) -> bool:
+def _was_asked_with_media(exchange: Exchange) -> bool:
     return _reached_a_model(exchange) and any(message.attachments for message in exchange.messages())
 
 

@@ -19,18 +19,19 @@ from core.system.logs import log
 
 
 @dataclass(frozen=True)
-class Question:
+class PendingTurn:
     """All that a chat's next reply is made from. It may have to wait until a model has loaded."""
 
     options: TurnOptions
     earlier: Sequence[Exchange]
     last: Exchange
 
-    def ask(self, engine: Engine) -> RunningTurn:
+    def start(self, engine: Engine) -> RunningTurn:
         history = fit_history(engine, self.options, self.earlier, self.last)
         beginning = SavedReply(
             parts=self.last.reply.parts,
             tokens=self.last.reply.tokens,
+            boxes_on=self.last.reply.boxes_on,
             left_out=history.left_out,
             seen_at=history.seen_at,
             notes=history.notes,
@@ -41,12 +42,12 @@ class Question:
 @dataclass
 class LiveReply:
     store: ChatStore
-    before: Turn  # as it was at the start, so with the beginning of a reply that is being continued
-    question: Question
+    turn_at_start: Turn  # its reply is empty, unless it is being continued
+    pending: PendingTurn
     running: RunningTurn | None  # None while there is no model yet
     error: str = ""  # why it could not start
     stopped: bool = False
-    unsaved: str = ""  # why it cannot be saved
+    save_error: str = ""
 
     @property
     def stream(self) -> Stream | None:
@@ -70,14 +71,15 @@ class LiveReply:
     @property
     def turn(self) -> Turn:
         reply = self.running.reply if self.running else self._unstarted_reply()
-        return self.before.model_copy(update={"reply": reply})
+        return self.turn_at_start.model_copy(update={"reply": reply})
 
     def _unstarted_reply(self) -> SavedReply:
-        parts = self.before.reply.parts
-        tokens = self.before.reply.tokens
+        reply = self.turn_at_start.reply
         if self.error:
-            return SavedReply(state="failed" if parts else "refused", parts=parts, tokens=tokens, error=self.error)
-        return SavedReply(state="cancelled" if self.stopped else "writing", parts=parts, tokens=tokens)
+            state = "failed" if reply.parts else "refused"
+        else:
+            state = "cancelled" if self.stopped else "writing"
+        return reply.model_copy(update={"state": state, "error": self.error, "notes": ()})
 
 
 class Replies:
@@ -94,14 +96,14 @@ class Replies:
     def chats(self) -> list[str]:
         return list(self._live)
 
-    def start(self, question: Question) -> RunningTurn | None:
+    def start(self, pending: PendingTurn) -> RunningTurn | None:
         """Returns None while the model is loading. A request that is wrong raises."""
         status = self._host.status
         if not status.model and not status.error:
             return None
-        return question.ask(self._host.engine)
+        return pending.start(self._host.engine)
 
-    def keep(self, chat: str, live: LiveReply) -> None:
+    def track(self, chat: str, live: LiveReply) -> None:
         with self._lock:
             self._live[chat] = live
 
@@ -118,28 +120,36 @@ class Replies:
             with contextlib.suppress(MullError):
                 self.end(chat)
 
-    def tend(self) -> None:
-        """Start those that waited for the model, and save all. One that cannot be saved stays, for the next try."""
+    def start_and_save(self) -> None:
+        """Starts those that waited for the model, and saves all. One that cannot be saved stays, for the next try."""
         for chat, live in list(self._live.items()):
-            if live.busy and not live.stream:
-                try:
-                    live.running = self.start(live.question)
-                except MullError as error:
-                    live.error = str(error)
-                if live.stopped:
-                    live.stop()
+            if live.busy and not live.running:
+                self._start_waiting(live)
             try:
                 self._save(chat, live)
-                live.unsaved = ""
+                live.save_error = ""
             except MullError as error:
-                if not live.unsaved:
+                if not live.save_error:
                     log.warning(error)
-                live.unsaved = f"{error} Mull keeps this reply, and saves it as soon as it can."
+                live.save_error = f"{error} Mull keeps this reply, and saves it as soon as it can."
+
+    def _start_waiting(self, live: LiveReply) -> None:
+        try:
+            live.running = self.start(live.pending)
+        except MullError as error:
+            live.error = str(error)
+        except Exception as error:
+            log.exception("A reply could not start")
+            live.error = f"The reply could not start ({type(error).__name__}): try again, or see the server's log."
+        if live.running and live.stopped:  # Stop was pressed while it was starting
+            live.running.stop()
 
     def _save(self, chat: str, live: LiveReply) -> None:
+        """Saves the reply, and stops tracking it if it has ended."""
         with self._lock:
-            if self._live.get(chat) is live:
-                turn = live.turn
-                live.store.save(turn)
-                if turn.reply.state != "writing":
-                    del self._live[chat]
+            if self._live.get(chat) is not live:  # another thread has already saved its end
+                return
+            turn = live.turn
+            live.store.save(turn)
+            if turn.reply.state != "writing":
+                del self._live[chat]

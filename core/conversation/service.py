@@ -1,6 +1,5 @@
 """The chat service: what a user can do with chats. Prompts are built from the store, never from a page."""
 
-import contextlib
 import threading
 import time
 from collections.abc import Sequence
@@ -8,6 +7,7 @@ from dataclasses import dataclass, field, replace
 from functools import lru_cache
 from pathlib import Path
 from tempfile import TemporaryDirectory
+from weakref import WeakValueDictionary
 
 from cachetools import LRUCache
 
@@ -17,7 +17,7 @@ from core.chats.records import Chat, Turn
 from core.chats.store import ChatStore, new_id
 from core.conversation.exchange import Exchange
 from core.conversation.options import TurnOptions
-from core.conversation.replies import LiveReply, Question, Replies
+from core.conversation.replies import LiveReply, PendingTurn, Replies
 from core.engine.host import Host
 from core.request.attachment import Attachment
 from core.request.errors import MullError, RequestError
@@ -28,8 +28,8 @@ from core.system.paths import scratch
 SAVE_SECONDS = 0.5
 UNDO_SECONDS = 15
 SILENT_SECONDS = 3600  # a temporary chat is erased once its page has been gone for so long
-MOST_EXPIRED = 100_000  # chats of which it is remembered why they are gone
-_attachment = lru_cache(256)(Attachment)  # which remembers its file's hash
+MOST_EXPIRED = 100_000  # ids that are kept, so that a user who comes back can be told that the chat expired
+_cached_attachment = lru_cache(256)(Attachment)  # each keeps its file's hash, so a file is hashed only once
 
 
 @dataclass
@@ -50,15 +50,17 @@ class ChatService:
         self.folder = folder
         self._scratch = TemporaryDirectory(dir=scratch())
         self._temporary = ChatStore(Path(self._scratch.name), in_memory=True)
-        self._heard: dict[tuple[str, str], float] = {}  # when each temporary chat's page was last known to be open
+        self._last_open: dict[tuple[str, str], float] = {}  # when each temporary chat's page was last known to be open
         self._used: dict[str, float] = {}  # where chats expire, when each was last used
         self._expired = LRUCache[str, bool](MOST_EXPIRED)
         self.kept = ChatStore(folder / "chats")
         self.drafts = Drafts(folder / "drafts", may_copy=policy.uploads_may_grow)
         self.replies = Replies(host)
+        self._chat_locks = WeakValueDictionary[str, threading.Lock]()
+        self._chat_locks_guard = threading.Lock()
         self._closing = threading.Event()
-        self._keeper = threading.Thread(target=self._keep_up, name="chats", daemon=True)
-        self._keeper.start()
+        self._saver = threading.Thread(target=self._save_and_purge_until_closed, name="chats", daemon=True)
+        self._saver.start()
 
     @property
     def stores(self) -> tuple[ChatStore, ChatStore]:
@@ -66,7 +68,7 @@ class ChatService:
 
     def close(self) -> None:
         self._closing.set()
-        self._keeper.join()
+        self._saver.join()
         self.replies.end_all()
         self._purge(undo_seconds=0)
         for store in self.stores:
@@ -97,14 +99,14 @@ class ChatService:
         live = self.replies.of(chat)  # before the store is read: an ended reply is saved, and then let go
         if not (found := self.kept.chat(owner, chat)) or not live:
             return found
-        turns = tuple(live.turn if turn.id == live.before.id else turn for turn in found.turns)
+        turns = tuple(live.turn if turn.id == live.turn_at_start.id else turn for turn in found.turns)
         return found.model_copy(update={"turns": turns})
 
     def attachments(self, visit: Visit, turn: Turn) -> list[Attachment]:
         return [self._attachment(visit, file) for file in turn.files]
 
     def _attachment(self, visit: Visit, file: File) -> Attachment:
-        return _attachment(self.store(visit).files.path(file.digest), file.name, file.span)
+        return _cached_attachment(self.store(visit).files.path(file.digest), file.name, file.span)
 
     def open(self, visit: Visit, chat: str = "", *, temporary: bool = False) -> None:
         """A kept chat, or else a new one."""
@@ -122,20 +124,20 @@ class ChatService:
                 "There is no chat at this address; it may have been deleted, or be another's. This is a new one."
             )
 
-    def hear_from(self, visit: Visit) -> None:
+    def watch_temporary(self, visit: Visit) -> None:
         """A closed page cannot be told from a lost connection, so a temporary chat ends only after a long silence."""
         if visit.temporary:
-            self._heard[visit.owner, visit.chat] = time.monotonic()
+            self._last_open[visit.owner, visit.chat] = time.monotonic()
 
-    def keep_alive(self, owner: str, chat: str) -> None:
+    def renew_temporary(self, owner: str, chat: str) -> None:
         """The page of this temporary chat is still open."""
-        if (owner, chat) in self._heard:
-            self._heard[owner, chat] = time.monotonic()
+        if (owner, chat) in self._last_open:
+            self._last_open[owner, chat] = time.monotonic()
 
     def _drop_temporary(self, owner: str, chat: str) -> None:
         self.replies.end(chat)
         self._temporary.set_deleted(owner, chat, deleted=True)
-        self._heard.pop((owner, chat), None)
+        self._last_open.pop((owner, chat), None)
 
     def delete(self, visit: Visit, chat: str) -> None:
         if not self.kept.chat(visit.owner, chat):
@@ -148,34 +150,43 @@ class ChatService:
         if not all(back):
             raise RequestError("Undo came too late: the chat has been erased.")
 
-    def has_gone_on(self, visit: Visit) -> bool:
+    def has_newer_turns(self, visit: Visit) -> bool:
         """Whether another window has added to the branch that this page shows."""
         chat = self.chat(visit)
         return bool(chat and visit.last and any(turn.parent == visit.last for turn in chat.turns))
 
     def ask(self, visit: Visit, options: TurnOptions, text: str, attachments: Sequence[Attachment]) -> None:
         """A question that is refused changes nothing."""
-        if (live := self.replies.of(visit.chat)) and live.busy and not live.stopped:
-            raise RequestError("The model is still replying: wait for it, or press Stop, and then send this.")
-        earlier = [] if visit.last is None else self._branch(visit, visit.last)
-        self._add(visit, options, earlier, text, attachments)
+        with self._lock_of(visit.chat):
+            live = self.replies.of(visit.chat)
+            if live and live.busy and not live.stopped:
+                raise RequestError("The model is still replying: wait for it, or press Stop, and then send this.")
+            self.replies.end(visit.chat)  # so that a stopped reply enters the history as it ended
+            earlier = [] if visit.last is None else self._branch(visit, visit.last)
+            self._add(visit, options, earlier, text, attachments)
 
     def ask_again(
         self, visit: Visit, options: TurnOptions, turn: int, text: str | None = None, added: Sequence[Attachment] = ()
     ) -> None:
         """Make a branch beside a turn: with another text and more files for its question, or the same."""
-        *earlier, old = self._branch(visit, turn, ending=False)
-        files = [*self.attachments(visit, old), *added]
-        if text is not None and not text.strip() and not files:
-            raise RequestError("The edited message is empty: write something, or cancel.")
-        self._add(visit, options, earlier, old.question if text is None else text, files)
+        with self._lock_of(visit.chat):
+            *earlier, old = self._branch(visit, turn)
+            files = [*self.attachments(visit, old), *added]
+            if text is not None and not text.strip() and not files:
+                raise RequestError("The edited message is empty: write something, or cancel.")
+            self.replies.end(visit.chat)  # first, since a server may limit how many replies one owner has running
+            self._add(visit, options, earlier, old.question if text is None else text, files)
 
-    def carry_on(self, visit: Visit, options: TurnOptions, turn: int) -> None:
-        if (chat := self.chat(visit)) and chat.leaf != turn:
-            raise RequestError("This chat has gone on in another window. This is how it stands now.")
-        *earlier, last = self._branch(visit, turn)
-        question = self._question(visit, options, earlier, self._exchange(visit, last))
-        self.replies.keep(visit.chat, LiveReply(self.store(visit), last, question, self.replies.start(question)))
+    def continue_reply(self, visit: Visit, options: TurnOptions, turn: int) -> None:
+        with self._lock_of(visit.chat):
+            chat = self.chat(visit)
+            if chat and chat.leaf != turn:
+                raise RequestError("This chat has gone on in another window. This is how it stands now.")
+            self.replies.end(visit.chat)
+            *earlier, last = self._branch(visit, turn)
+            pending = self._pending_turn(visit, options, earlier, self._exchange(visit, last))
+            running = self.replies.start(pending)
+            self.replies.track(visit.chat, LiveReply(self.store(visit), last, pending, running))
 
     def show(self, visit: Visit, turn: int) -> None:
         self.replies.end(visit.chat)
@@ -191,22 +202,24 @@ class ChatService:
 
     def draw_on(self, visit: Visit, turn: int, picture: int) -> None:
         """Has a reply's boxes drawn on another of the branch's pictures."""
-        if (live := self.replies.of(visit.chat)) and live.before.id == turn:
+        if (live := self.replies.of(visit.chat)) and live.turn_at_start.id == turn:
             self.replies.end(visit.chat)
-        marked = self._branch(visit, turn, ending=False)[-1]
+        marked = self._branch(visit, turn)[-1]
         reply = marked.reply.model_copy(update={"boxes_on": max(picture, 0)})
         self.store(visit).save(marked.model_copy(update={"reply": reply}))
 
     def as_asked(self, visit: Visit, turn: int) -> list[Exchange]:
         """Returns a turn, after the earlier ones that the model was shown with it."""
-        *earlier, last = self._branch(visit, turn, ending=False)
+        *earlier, last = self._branch(visit, turn)
         shown = [before for before in earlier[last.reply.left_out :] if before.reply.state != "refused"]
         return [self._exchange(visit, kept) for kept in (*shown, last)]
 
-    def _branch(self, visit: Visit, until: int, *, ending: bool = True) -> list[Turn]:
-        """A reply that still runs is ended first, so that it enters the history as it ended."""
-        if ending:
-            self.replies.end(visit.chat)
+    def _lock_of(self, chat: str) -> threading.Lock:
+        """Held while a reply starts, so that two windows cannot each start one in the same chat."""
+        with self._chat_locks_guard:
+            return self._chat_locks.setdefault(chat, threading.Lock())
+
+    def _branch(self, visit: Visit, until: int) -> list[Turn]:
         if not (chat := self.chat(visit)) or not (branch := chat.branch_to(until)):
             expired = visit.chat in self._expired
             cause = "expired, since it was not used for too long" if expired else "was deleted in another window"
@@ -216,41 +229,47 @@ class ChatService:
     def _add(
         self, visit: Visit, options: TurnOptions, earlier: Sequence[Turn], text: str, files: Sequence[Attachment]
     ) -> None:
-        self.replies.end(visit.chat)
+        """Starts a turn and then stores it, so that a question that the engine refuses is never stored."""
         store = self.store(visit)
+        target = visit
         if not earlier and not self.chat(visit):
-            visit.chat = new_id()  # the one before may have been deleted in another window
+            target = replace(visit, chat=new_id())  # the old id may be that of a chat that another window deleted
         parent = earlier[-1].id if earlier else None
-        with contextlib.ExitStack() as unsaved:
-            running = self.replies.start(self._question(visit, options, earlier, Exchange(text, files)))
+        running = self.replies.start(self._pending_turn(target, options, earlier, Exchange(text, files)))
+        try:
+            turn = store.add(target.owner, target.chat, parent, text, files)
+        except BaseException:
             if running:
-                unsaved.callback(running.stop)
-            turn = store.add(visit.owner, visit.chat, parent, text, files)
-            unsaved.pop_all()
-        # If it has to wait for a model, the uploads will be gone by then, so this names the store's copies.
-        question = self._question(visit, options, earlier, self._exchange(visit, turn))
-        self.replies.keep(visit.chat, LiveReply(store, turn, question, running))
+                running.stop()
+            raise
+        # A turn that waits for a model starts after its uploads are gone. So it is given the store's copies.
+        pending = self._pending_turn(target, options, earlier, self._exchange(target, turn))
+        self.replies.track(target.chat, LiveReply(store, turn, pending, running))
+        visit.chat = target.chat
 
     def _exchange(self, visit: Visit, turn: Turn) -> Exchange:
         result_files = {file.digest: self._attachment(visit, file) for file in turn.reply.files}
         return Exchange(turn.question, self.attachments(visit, turn), turn.reply, result_files)
 
-    def _question(self, visit: Visit, options: TurnOptions, earlier: Sequence[Turn], last: Exchange) -> Question:
+    def _pending_turn(self, visit: Visit, options: TurnOptions, earlier: Sequence[Turn], last: Exchange) -> PendingTurn:
         request = replace(options.settings, owner=visit.owner, chat=visit.chat, temporary=visit.temporary)
         history = [self._exchange(visit, turn) for turn in earlier]
-        return Question(replace(options, settings=request), history, last)
+        return PendingTurn(replace(options, settings=request), history, last)
 
-    def _keep_up(self) -> None:
+    def _save_and_purge_until_closed(self) -> None:
         while not self._closing.wait(SAVE_SECONDS):
-            for chat in self.replies.chats():
-                self.note_use(chat)
-            self.replies.tend()
-            self._purge(UNDO_SECONDS)
+            try:
+                for chat in self.replies.chats():
+                    self.note_use(chat)
+                self.replies.start_and_save()
+                self._purge(UNDO_SECONDS)
+            except Exception:  # if this thread ended, no reply would be saved again
+                log.exception("Chats could not be saved")
 
     def _purge(self, undo_seconds: float) -> None:
         try:
-            for (owner, chat), heard in list(self._heard.items()):
-                if time.monotonic() - heard > SILENT_SECONDS:
+            for (owner, chat), last_open in list(self._last_open.items()):
+                if time.monotonic() - last_open > SILENT_SECONDS:
                     self._drop_temporary(owner, chat)
                     self._expired[chat] = True
             for store in self.stores:

@@ -9,12 +9,13 @@ from core.chats.parts import Call, Part, Result, Text, Thought
 from core.chats.records import SavedReply
 from core.conversation.exchange import Exchange
 from core.conversation.options import TurnOptions
-from core.engine.base import Engine, ModelInfo
+from core.engine.base import STOPPING, Engine, ModelInfo
 from core.engine.stream import Stream
 from core.request.events import Answer, Finished, Reasoning, ToolCall
 from core.request.messages import Message
 
 SWITCHED = "The model was switched in mid-reply."
+SHUT_DOWN = "Mull was shut down in mid-reply."
 
 
 @dataclass
@@ -50,19 +51,19 @@ class RunningTurn:
 
     def _parts(self) -> tuple[Part, ...]:
         """The stream adds to the thought and the text that came after the latest result of a tool."""
-        settled, unsettled = _split_after_last_result(self.beginning.parts)
-        thoughts = [part for part in unsettled if isinstance(part, Thought)]
-        texts = [part for part in unsettled if isinstance(part, Text)]
+        earlier_rounds, last_round = _split_after_last_result(self.beginning.parts)
+        thoughts = [part for part in last_round if isinstance(part, Thought)]
+        texts = [part for part in last_round if isinstance(part, Text)]
         thought = "".join(part.text for part in thoughts) + self.stream.text(Reasoning)
         seconds = sum(part.seconds for part in thoughts) + self.stream.thought_seconds
         text = "".join(part.text for part in texts) + self.stream.text(Answer)
 
-        parts = list(settled)
+        parts = list(earlier_rounds)
         if thought:
             parts.append(Thought(text=thought, seconds=seconds))
         if text:
             parts.append(Text(text=text))
-        parts += [part for part in unsettled if isinstance(part, Call)]
+        parts += [part for part in last_round if isinstance(part, Call)]
         calls = [event for event in self.stream.events.copy() if isinstance(event, ToolCall)]
         for number, call in enumerate(calls):
             parts.append(Call(id=f"{self._call_prefix}_{number}", name=call.name, arguments=dict(call.arguments)))
@@ -71,7 +72,7 @@ class RunningTurn:
     def _ending(self, finished: Finished) -> dict[str, Any]:
         notes = [*self.beginning.notes, *finished.notes]
         if finished.reason == "cancelled" and not self.stopped:
-            notes.append(SWITCHED)
+            notes.append(SHUT_DOWN if self.stream.interruption == STOPPING else SWITCHED)
         written = finished.usage.completion_tokens
         return {
             "state": "stop" if finished.reason == "tool_calls" else finished.reason,

@@ -11,7 +11,7 @@ from core.engine.cache.chats import erase_files
 from core.engine.choice import CPU_MODEL, GPU_MODEL, candidates, remember_choice, settings_for
 from core.engine.encoders import Encoders
 from core.engine.starting import is_server, release_memory, start_local, start_remote, wait_for_replies
-from core.engine.status import NO_MODEL, Status
+from core.engine.status import NO_MODEL, QWEN, Fallback, Status
 from core.request.errors import HubError, LoadError, MullError, UnavailableError
 from core.request.progress import Progress, Report, silent
 from core.system.logs import log
@@ -95,7 +95,7 @@ class Host:
         """Makes this the load that is wanted. An earlier one ends the next time that it reports its progress."""
         self._latest_load = load
         self._stopping = False
-        stage = "Waiting for the step that the last load is at" if self._loading.locked() else "Starting"
+        stage = "Cancelling the previous load" if self._loading.locked() else "Starting"
         self.status = replace(self.status, progress=Progress(stage), error=None)
 
     def _carry_out(self, load: _Load) -> None:
@@ -131,10 +131,11 @@ class Host:
         return reason
 
     def _start_first_available(self, names: Sequence[str], report: Report) -> None:
-        fallback = None  # which model was wanted first, and why it does not run
+        """Tries the names in order. If a later one runs, the status says why the first does not."""
+        fallback = None
         for number, name in enumerate(names, 1):
             is_running = self._engine is not None and name == self.status.source
-            if fallback and is_running:
+            if fallback and is_running:  # the model to fall back on is loaded already
                 self.status = replace(self.status, fallback=fallback)
                 return
             try:
@@ -142,15 +143,14 @@ class Host:
                 return
             except LoadError as error:
                 is_qwen = name in (CPU_MODEL, GPU_MODEL)
-                if number == len(names):
-                    raise
-                if is_qwen and not isinstance(error, HubError):  # it gets a stand-in only if the hub does not give it
+                # Only a failed download is passed over for Qwen3.5. Any other failure of it is the user's to see.
+                may_fall_back = isinstance(error, HubError) or not is_qwen
+                if number == len(names) or not may_fall_back:
                     raise
                 if fallback is None:
-                    wanted = "Qwen3.5" if is_qwen else "the model chosen last"
-                    fallback = f"{wanted}. {error}"
+                    fallback = Fallback(wanted=QWEN if is_qwen else "the model chosen last", reason=str(error))
 
-    def _start(self, name: str, report: Report, fallback: str | None) -> None:
+    def _start(self, name: str, report: Report, fallback: Fallback | None) -> None:
         """The model that runs goes on answering until the new one is ready, unless both do not fit in memory."""
         settings = settings_for(name, self.settings)
         if is_server(name):
@@ -167,7 +167,7 @@ class Host:
             release_memory()
 
     def _make_room(self, report: Report) -> None:
-        """The new model may yet fail to load, so the replies under way are not given up for it."""
+        """Frees the memory of the model that runs, once its replies have ended."""
         wait_for_replies(self._engine, report)
         report(Progress("Putting the last model away"))
         self._close_engine(SWITCHING)

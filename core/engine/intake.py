@@ -54,7 +54,7 @@ class Intake:
             model,
             prepared,
             partial(self._prefill, model, scales, prepared),
-            places=self._limits.running,
+            batch_slots=self._limits.running,
             notes=notes,
             sources=partial(self._sources, request, prepared.prompt, self._advice(request)) if speculates else None,
             arrived=arrived,

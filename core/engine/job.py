@@ -27,11 +27,11 @@ class Job:
         read: Callable[[Measures], Prefill],
         *,
         sources: Callable[[], Sequence[Source]] | None,
-        places: int,
+        batch_slots: int,
         notes: Sequence[str],
         arrived: float,
     ) -> None:
-        """Of the batch's `places` a job takes at most half, so that no one request can shut the others out."""
+        """A job takes at most half of the batch's slots, so that no one request can shut the others out."""
         request = prepared.request
         choices = prepared.request.choices
         self.model = model
@@ -42,9 +42,9 @@ class Job:
         self.streams = [Stream(len(prepared.prompt)) for _ in range(choices.count)]
         self.party = (request.owner, request.party)
         self.prefilling = True
-        self.place = 0
-        self.places = min(choices.beams or choices.count, max(places // 2, 1))
-        self.width = choices.beams or self.places  # sequences in a step
+        self._position = 0  # in the queue, as last reported
+        self.slots = min(choices.beams or choices.count, max(batch_slots // 2, 1))
+        self.width = choices.beams or self.slots  # sequences in a step
         self._measures = Measures(request, prepared.prompt)
         self._cached = 0
         self._arrived = self._started = self._first_token = arrived
@@ -103,10 +103,10 @@ class Job:
             if not stream.done:
                 stream.put(progress)
 
-    def wait_at(self, place: int) -> None:
-        if place != self.place:
-            self.place = place
-            self.report(Progress(f"Waiting for other replies: number {place} in the queue"))
+    def wait_at(self, position: int) -> None:
+        if position != self._position:
+            self._position = position
+            self.report(Progress(f"Waiting for other replies: number {position} in the queue"))
 
     def fail(self, error: MullError) -> None:
         for stream in self.streams:

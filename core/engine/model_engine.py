@@ -58,7 +58,7 @@ class ModelEngine(ABC):
         return self.streams(request)[0]
 
     def check(self) -> None:  # noqa: B027
-        """A loaded model is always at hand."""
+        """The health check. It has nothing to do here, since a loaded model cannot be out of reach."""
 
     def prompt_text(self, request: Request, marker: str) -> str:
         return self._intake.text(request, marker)
@@ -76,6 +76,7 @@ class ModelEngine(ABC):
 
     @memory_explained()
     def sight(self, attachment: Attachment, detail: Detail) -> View:
+        """Returns what the model is shown of a file: its pictures or frames, scaled to the token budget."""
         return self._loaded.prompts.sight(attachment, detail.over(self._loaded.detail))
 
 

@@ -55,7 +55,7 @@ class _ChatModel:
 
 def _whole(stream: Stream) -> Reply:
     reply = stream.result()
-    stream.check_whole()
+    stream.raise_if_interrupted()
     return reply
 
 

@@ -21,7 +21,7 @@ MAX_WAITING = 256
 class BatchLimits(NamedTuple):
     chunk: int  # prompt tokens in a step: about as long as Stop and other users should wait
     drafts: int  # drafted tokens in a step, over all jobs
-    running: int = MAX_RUNNING  # sequences that are written at once
+    running: int = MAX_RUNNING  # the batch's slots, each of which writes one sequence
 
 
 CPU_LIMITS = BatchLimits(chunk=192, drafts=11)
@@ -51,17 +51,17 @@ class Scheduler:
             if len(self._waiting) >= MAX_WAITING:
                 raise UnavailableError(f"{MAX_WAITING} requests are waiting already: try again shortly.")
             self._waiting.append(job)
-            place_in_queue = len(self._running) + len(self._waiting) - self._limits.running
-            if place_in_queue > 0:
-                job.wait_at(place_in_queue)
+            position = len(self._running) + len(self._waiting) - self._limits.running
+            if position > 0:
+                job.wait_at(position)
 
     @torch.inference_mode()
     def step(self) -> None:
         for job in self.jobs:
-            with _failing(job):
+            with _failing_on_error(job):
                 job.end_if_unwanted()
         for job in self._admit():
-            with _failing(job):
+            with _failing_on_error(job):
                 job.start()
         scheduled = self._schedule()
         models = dict.fromkeys(job.model for job in scheduled)  # each mix of adapters is a model of its own
@@ -70,18 +70,18 @@ class Scheduler:
             _run(model, batch)
 
     def _admit(self) -> list[Job]:
-        """Gives the free places in the batch to waiting jobs, and returns those jobs."""
+        """Gives the free slots in the batch to waiting jobs, and returns those jobs."""
         admitted = []
         with self._lock:
-            self._running = _without_done(self._running)
-            self._waiting = _without_done(self._waiting)
+            self._running = _release_done(self._running)
+            self._waiting = _release_done(self._waiting)
             while self._waiting:
                 queue = self._fair_queue()
                 first = queue[0]
-                taken = sum(job.places for job in self._running)
-                if taken + first.places > self._limits.running:
-                    for place, job in enumerate(queue, 1):
-                        job.wait_at(place)
+                taken = sum(job.slots for job in self._running)
+                if taken + first.slots > self._limits.running:
+                    for position, job in enumerate(queue, 1):
+                        job.wait_at(position)
                     break
                 self._waiting.remove(first)
                 self._running.append(first)
@@ -89,16 +89,16 @@ class Scheduler:
         return admitted
 
     def _fair_queue(self) -> list[Job]:
-        """Sorts the waiting jobs, so that those of whoever holds the fewest places come first.
+        """Sorts the waiting jobs, so that those of whoever holds the fewest slots come first.
 
         A party is the jobs of one HTTP request or one run of the bench. Among an owner's jobs, the party with the
         fewest running comes first. Ties stay in the order of arrival.
         """
-        places_of_owner = Counter[str]()
+        slots_of_owner = Counter[str]()
         for job in self._running:
-            places_of_owner[job.owner] += job.places
+            slots_of_owner[job.owner] += job.slots
         jobs_of_party = Counter(job.party for job in self._running)
-        return sorted(self._waiting, key=lambda job: (places_of_owner[job.owner], jobs_of_party[job.party]))
+        return sorted(self._waiting, key=lambda job: (slots_of_owner[job.owner], jobs_of_party[job.party]))
 
     def _schedule(self) -> dict[Job, list[Run]]:
         """Chooses the step's work: every job that decodes, and about one chunk from those in prefill."""
@@ -106,16 +106,18 @@ class Scheduler:
         if not jobs:
             return {}
         sequences = sum(job.width for job in jobs)
-        # Drafts pay only while the processor has arithmetic to spare, and a growing batch soon uses that up.
-        most_drafts = self._limits.drafts // sequences**2
+        # Drafts pay only while the processor has arithmetic to spare. So the step's allowance is divided by the
+        # number of sequences, and what is left is shared among them.
+        drafts_in_step = self._limits.drafts // sequences
+        drafts_per_sequence = drafts_in_step // sequences
         prompt_tokens_left = self._limits.chunk
         scheduled = {}
         prefilled = set()
         for job in jobs:
             if job.prefilling and prompt_tokens_left <= 0:
                 continue
-            with _failing(job):
-                runs = job.next_runs(most_drafts)
+            with _failing_on_error(job):
+                runs = job.next_runs(drafts_per_sequence)
                 if runs:
                     scheduled[job] = runs
                 if job.prefilling:
@@ -129,7 +131,7 @@ class Scheduler:
         return scheduled
 
 
-def _without_done(jobs: list[Job]) -> list[Job]:
+def _release_done(jobs: list[Job]) -> list[Job]:
     """Releases the jobs that are done, and returns the rest."""
     unfinished = []
     for job in jobs:
@@ -142,17 +144,17 @@ def _without_done(jobs: list[Job]) -> list[Job]:
 
 def _run(model: Model, batch: dict[Job, list[Run]]) -> None:
     """Sends all the runs through the model at once, and hands each job its outputs."""
-    with _failing(*batch):
+    with _failing_on_error(*batch):
         all_runs = [run for runs in batch.values() for run in runs]
         outputs = iter(model.step(all_runs))
         for job, runs in batch.items():
-            with _failing(job):
+            with _failing_on_error(job):
                 outputs_of_job = list(islice(outputs, len(runs)))
                 job.take(runs, outputs_of_job)
 
 
 @contextlib.contextmanager
-def _failing(*jobs: Job) -> Iterator[None]:
+def _failing_on_error(*jobs: Job) -> Iterator[None]:
     """A failure ends these jobs with a message, and never the engine."""
     try:
         yield

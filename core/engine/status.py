@@ -8,6 +8,15 @@ from core.request.progress import Progress
 
 DEMO_NOTE = "The demo model is a toy that knows only its examples."
 NO_MODEL = "The server could not load its model."
+QWEN = "Qwen3.5"
+
+
+@dataclass(frozen=True)
+class Fallback:
+    """Why the model that runs is not the one that was wanted."""
+
+    wanted: str
+    reason: str = ""
 
 
 @dataclass(frozen=True)
@@ -15,7 +24,7 @@ class Status:
     model: ModelInfo | None = None  # the one that answers, which goes on doing so while another loads
     progress: Progress | None = None
     error: str | None = None
-    fallback: str | None = None  # which model was wanted, and why it does not run
+    fallback: Fallback | None = None
     source: str = ""  # of the model, as `--model` takes it
 
     @property
@@ -36,7 +45,9 @@ class Status:
             return []
         notices = []
         if self.fallback:
-            notices.append(f"Running {self.model.name} in place of {self.fallback}")
+            notices.append(
+                f"Running {self.model.name} in place of {self.fallback.wanted}. {self.fallback.reason}".strip()
+            )
         if self.model.name == "demo":
             notices.append(DEMO_NOTE)
         return [*notices, *self.model.notes]
@@ -47,5 +58,5 @@ class Status:
             model=replace(self.model, notes=(), files=()) if self.model else None,
             progress=Progress("Loading the model", self.progress.fraction) if self.progress else None,
             error=NO_MODEL if self.error and not self.model else None,
-            fallback="the model that was wanted." if self.fallback else None,
+            fallback=Fallback("the model that was wanted") if self.fallback else None,
         )

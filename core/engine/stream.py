@@ -51,8 +51,8 @@ class Stream:
         self.interruption = reason
         self.cancel()
 
-    def check_whole(self) -> None:
-        """For a caller that has no use for part of a reply: raise if the server cut this one off."""
+    def raise_if_interrupted(self) -> None:
+        """For a caller that has no use for a reply that the server cut off."""
         if self.interruption and self.finished and self.finished.reason == "cancelled":
             raise UnavailableError(self.interruption)
 
@@ -125,7 +125,7 @@ class Stream:
                 del self._waiters[wake]
 
     def wait(self, seen: float = math.inf) -> None:
-        """Blocks until the reply has ended, or has more than `seen` events."""
+        """Blocks until the reply has ended. A reader that has `seen` some events is woken by the next one, too."""
         woken = threading.Event()
         with self._watching(seen, woken.set):
             woken.wait()

@@ -6,8 +6,8 @@ from typing import Any
 
 from core.models.base import Model
 from core.models.layers.weights import Weights
-from core.models.llama import files as llama_files
 from core.models.llama import model as llama
+from core.models.llama.files import LLAMA, LlamaReaders
 from core.models.native.checkpoint import Checkpoint
 from core.models.qwen35 import card as qwen35_card
 from core.models.qwen35 import from_folder as qwen35_folder
@@ -38,6 +38,14 @@ class Vision:
 
 
 @dataclass(frozen=True)
+class Readers:
+    """Those of a family that has layers of its own."""
+
+    read_folder: Callable[[Folder], Checkpoint[Any, Any]]
+    read_gguf: Callable[[GgufFile, GgufFile | None], Checkpoint[Any, Any]]
+
+
+@dataclass(frozen=True)
 class Family:
     """The defaults are those of a model with Llama's layers."""
 
@@ -45,9 +53,8 @@ class Family:
     model_types: tuple[str, ...]  # in a config.json
     architectures: tuple[str, ...]  # in a GGUF
     reply_format: ReplyFormat
+    readers: LlamaReaders | Readers
     sampling: Callable[[Any], Defaults] = lambda config: OTHER  # from the text config
-    read_folder: Callable[[Folder], Checkpoint[Any, Any]] = llama_files.read_folder
-    read_gguf: Callable[[GgufFile, GgufFile | None], Checkpoint[Any, Any]] = llama_files.read_gguf
     build: Callable[[Checkpoint[Any, Any], Weights, Tokenizer], Model] = llama.build
     vision: Vision | None = None
     telling_token: str | None = None  # tells its GGUFs from those of a later row with the same architecture
@@ -62,8 +69,7 @@ FAMILIES = (
         architectures=("qwen35", "qwen35moe"),
         reply_format=ReplyFormat(call_syntax="xml", end_tokens=CHATML_ENDS),
         sampling=qwen35_card.sampling,
-        read_folder=qwen35_folder.read_folder,
-        read_gguf=qwen35_gguf.read_gguf,
+        readers=Readers(qwen35_folder.read_folder, qwen35_gguf.read_gguf),
         build=qwen35.build,
         vision=Vision("qwen3vl_merger", QwenProcessor),
         spare_template=str(ASSETS / "templates" / "qwen3_5.jinja"),
@@ -74,8 +80,7 @@ FAMILIES = (
         model_types=("smolvlm",),
         architectures=("llama",),
         reply_format=ReplyFormat(call_syntax="json", end_tokens=("<end_of_utterance>",)),
-        read_folder=smolvlm_files.read_folder,
-        read_gguf=smolvlm_files.read_gguf,
+        readers=Readers(smolvlm_files.read_folder, smolvlm_files.read_gguf),
         build=smolvlm.build,
         vision=Vision("idefics3", SmolVlmProcessor),
         telling_token=AROUND,
@@ -85,12 +90,18 @@ FAMILIES = (
         model_types=("llama",),
         architectures=("llama",),
         reply_format=ReplyFormat(call_syntax="bare_json", end_tokens=("<|eot_id|>", "<|eom_id|>", "<|im_end|>")),
+        readers=LLAMA,
     ),
     Family(
         name="SmolLM3",
         model_types=("smollm3",),
         architectures=("smollm3",),
         reply_format=ReplyFormat(model_opens_thought=True, call_syntax="json", end_tokens=("<|im_end|>",)),
+        readers=LlamaReaders(
+            {"use_sliding_window": False, "tie_word_embeddings": True},
+            has_layers_without_rotary=True,
+            permuted_in_gguf=True,
+        ),
         sampling=lambda config: Defaults(thinking=card_row(0.6, 0.95), plain=card_row(0.6, 0.95)),
     ),
     Family(
@@ -98,12 +109,22 @@ FAMILIES = (
         model_types=("qwen2",),
         architectures=("qwen2",),
         reply_format=ReplyFormat(call_syntax="json", end_tokens=CHATML_ENDS),
+        readers=LlamaReaders({"use_sliding_window": False}, always_biased=("q_proj", "k_proj", "v_proj")),
     ),
     Family(
         name="Qwen3",
-        model_types=("qwen3", "qwen3_moe"),
-        architectures=("qwen3", "qwen3moe"),
+        model_types=("qwen3",),
+        architectures=("qwen3",),
         reply_format=ReplyFormat(model_opens_thought=True, call_syntax="json", end_tokens=CHATML_ENDS),
+        readers=LlamaReaders({"use_sliding_window": False, "head_dim": 128}, norms_queries_and_keys=True),
+        sampling=lambda config: Defaults(thinking=card_row(0.6, 0.95), plain=card_row(0.7, 0.8)),
+    ),
+    Family(
+        name="Qwen3 MoE",
+        model_types=("qwen3_moe",),
+        architectures=("qwen3moe",),
+        reply_format=ReplyFormat(model_opens_thought=True, call_syntax="json", end_tokens=CHATML_ENDS),
+        readers=LlamaReaders({"use_sliding_window": False, "norm_topk_prob": False}, norms_queries_and_keys=True),
         sampling=lambda config: Defaults(thinking=card_row(0.6, 0.95), plain=card_row(0.7, 0.8)),
     ),
 )

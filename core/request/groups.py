@@ -1,4 +1,4 @@
-"""A request's settings. Each is declared here once; the page, the API and the command line derive theirs.
+"""A request's settings. Each is declared here once, and every route of the API takes it from here.
 
 A setting left at None takes the server's value, then the model's own.
 """

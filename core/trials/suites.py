@@ -93,8 +93,8 @@ def _case(cells: dict[str, str], decimal_comma: bool) -> Case:
         raise ValueError("it has no question: write one, or delete the row")
     check = _check_named(cells["check"]) or likely_check(cells["expected"], cells["tolerance"])
     if check == "number":
-        _refuse_unclear_number(cells["expected"], decimal_comma)
-        _refuse_unclear_number(cells["tolerance"], decimal_comma)
+        _check_is_one_number(cells["expected"], decimal_comma)
+        _check_is_one_number(cells["tolerance"], decimal_comma)
     earlier_turns = _earlier_turns(cells["earlier_turns"])
     return Case.model_validate(cells | {"check": check, "earlier_turns": earlier_turns})
 
@@ -110,10 +110,10 @@ def _check_named(name: str) -> str | None:
     raise ValueError(f"there is no check {name}: use {', '.join(get_args(Check))}")
 
 
-def _refuse_unclear_number(text: str, decimal_comma: bool) -> None:
+def _check_is_one_number(text: str, decimal_comma: bool) -> None:
     """Raises `ValueError` for text that is no number, or that could be read as two different ones."""
     if number := text.lstrip("±"):
-        number_of(number, comma_locale=decimal_comma)
+        number_of(number, decimal_comma=decimal_comma)
 
 
 def _earlier_turns(text: str) -> tuple[EarlierTurn, ...]:

@@ -1,5 +1,7 @@
 """What the page's scripts take from Gradio's markup, and what an idle page asks of the server."""
 
+import re
+
 from playwright.sync_api import expect
 
 from tests.conftest import eventually
@@ -59,3 +61,21 @@ def test_an_idle_page_holds_one_stream_and_asks_for_nothing(visit, server):
         page.clock.fast_forward("01:00:00")
         page.evaluate("fetch('icon-192.png').then((response) => response.blob())")
         assert chat.requests[before:] == [f"{server}/icon-192.png"], tab
+
+
+def test_a_hidden_page_holds_no_stream_but_renews_its_temporary_chat(visit, server):
+    page = visit(server).page
+    page.clock.install()
+    page.goto(f"{server}?temporary=1")
+    expect(page.locator(".temporary-mark")).to_be_visible()
+    asked, ended = [], []
+    page.on("request", lambda request: asked.append(request))
+    page.on("requestfailed", lambda request: ended.append(request))
+
+    def renewals():
+        page.clock.run_for(60_000)
+        return [request for request in asked if request in ended and re.search("changes.temporary=.", request.url)]
+
+    page.evaluate("Object.defineProperty(document, 'hidden', {value: true})")
+    page.evaluate("document.dispatchEvent(new Event('visibilitychange'))")
+    eventually(lambda: len(renewals()) >= 2)

@@ -81,7 +81,7 @@ class Replies:
         try:
             for stream in self.streams:
                 await stream.waited()
-                stream.check_whole()
+                stream.raise_if_interrupted()
                 replies.append(stream.result())
         finally:
             watcher.cancel()
@@ -112,7 +112,7 @@ class Replies:
                 elif isinstance(event, Token):
                     step.token = event
                 elif isinstance(event, Finished):
-                    self.streams[index].check_whole()
+                    self.streams[index].raise_if_interrupted()
                     step.finished = event
                 if step.token or step.finished or (step.said and not self.by_token):
                     await queue.put(step)

@@ -154,7 +154,7 @@ class ChatTab:
 
     def _list(self, state: PageState) -> dict[str, Any]:
         visit = state.visit
-        self.service.hear_from(visit)
+        self.service.watch_temporary(visit)
         found = self.service.kept.listed(visit.owner, state.search, state.most + 1)
         return {
             "chats": [chat.model_dump() for chat in found[: state.most]],
@@ -182,7 +182,7 @@ class ChatTab:
             return {self.problem: ""}
         with self._changing(state) as updates:
             self._rejoin(values)
-            branches = self.service.has_gone_on(state.visit)
+            branches = self.service.has_newer_turns(state.visit)
             with _taking(self.draft.attachments(values)) as files:
                 self.service.ask(state.visit, self._options(values), draft["text"], files)
             self.service.drafts.erase(state.visit.owner, state.visit.chat)
@@ -228,7 +228,7 @@ class ChatTab:
                 case "draw":
                     service.draw_on(visit, subject, int(event.picture))
                 case "continue":
-                    service.carry_on(visit, self._options(values), subject)
+                    service.continue_reply(visit, self._options(values), subject)
                 case "branch":
                     service.show(visit, subject)
                 case "case":

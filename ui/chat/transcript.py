@@ -120,7 +120,7 @@ def reply_rows(place: Placed, live: LiveReply | None = None, *, last: bool = Fal
         is_growing = busy and part is parts[-1]
         rows.append(_part_row(part, clip, growing=is_growing, thinking=is_growing and thinking))
     if not busy:
-        rows.append(_assistant_row(_footer(turn, place, live.unsaved if live else "", last=last)))
+        rows.append(_assistant_row(_footer(turn, place, live.save_error if live else "", last=last)))
     elif live and not (live.stream and parts):
         rows.append(_assistant_row(_waiting(live)))
     return rows

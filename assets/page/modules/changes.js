@@ -4,11 +4,14 @@
 import "./connection.js";
 
 const REOPEN_MILLISECONDS = 1000;
+const RENEW_MILLISECONDS = 5 * 60 * 1000;
 
 /** @type {Record<string, string> | undefined} */
 let known;
-/** The id of the temporary chat that is shown. The server keeps it while a stream names it. */
+/** The id of the temporary chat that is shown. The server erases it when no stream has named it for an hour. */
 let temporaryChat = "";
+/** Whether the page is signed out, or the server is down. `connection.js` says when that is over. */
+let cutOff = false;
 /** @type {AbortController | undefined} */
 let current;
 
@@ -27,28 +30,37 @@ function tellOfChanges(versions) {
  */
 async function listen(signal) {
   const response = await fetch(`page/changes?temporary=${temporaryChat}`, { signal });
-  if (!response.ok || !response.body) return; // the page is signed out or cut off; "connection" says when it is back
+  if (!response.ok || !response.body) {
+    known ??= {}; // anything may change before a stream is open
+    return;
+  }
   const reader = response.body.pipeThrough(new TextDecoderStream()).getReader();
   let unfinished = "";
-  try {
-    for (let read = await reader.read(); !read.done; read = await reader.read()) {
-      const lines = (unfinished + read.value).split("\n");
-      unfinished = lines.pop() ?? "";
-      for (const line of lines) {
-        if (line.startsWith("data:")) tellOfChanges(JSON.parse(line.slice("data:".length)));
-      }
+  for (let read = await reader.read(); !read.done; read = await reader.read()) {
+    const lines = (unfinished + read.value).split("\n");
+    unfinished = lines.pop() ?? "";
+    for (const line of lines) {
+      if (line.startsWith("data:")) tellOfChanges(JSON.parse(line.slice("data:".length)));
     }
-  } finally {
-    setTimeout(() => signal.aborted || reopen(), REOPEN_MILLISECONDS);
+    if (document.hidden) return reader.cancel();
   }
 }
 
-/** A browser gives a server only six connections, so a hidden tab does without, unless its chat depends on it. */
-function reopen() {
+/**
+ * A browser gives a server only six connections, so a hidden tab holds no stream. With a temporary chat, it opens one
+ * for a moment now and then, which renews the chat.
+ */
+async function reopen() {
   current?.abort();
+  if (document.hidden) known ??= {};
   if (document.hidden && !temporaryChat) return;
   current = new AbortController();
-  listen(current.signal).catch(() => {}); // it was aborted here, or broke off and is opened again
+  const { signal } = current;
+  await listen(signal).catch(() => {}); // it was aborted above, or it broke off
+  const wait = document.hidden ? RENEW_MILLISECONDS : REOPEN_MILLISECONDS;
+  setTimeout(() => {
+    if (!signal.aborted && !cutOff) reopen();
+  }, wait);
 }
 
 mull.follow("chats", (/** @type {{ temporary: string | null }} */ { temporary }) => {
@@ -56,6 +68,9 @@ mull.follow("chats", (/** @type {{ temporary: string | null }} */ { temporary })
   temporaryChat = temporary ?? "";
   reopen();
 });
-mull.hear("connection", (problem) => problem || reopen());
+mull.hear("connection", (problem) => {
+  cutOff = Boolean(problem);
+  if (!cutOff) reopen();
+});
 document.addEventListener("visibilitychange", reopen);
 reopen();

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Mapping
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
@@ -20,65 +21,71 @@ _IMPLEMENTED: from_folder.Implemented = {
     "partial_rotary_factor": [1],
     "use_sliding_window": [False],
 }
-# What transformers takes for a key that a config leaves out.
-_DEFAULTS: dict[str, dict[str, Any]] = {
-    "llama": {"num_attention_heads": 32, "rms_norm_eps": 1e-6, "rope_theta": 10000},
-    "qwen3": {"head_dim": 128},
-    "qwen3_moe": {"norm_topk_prob": False},
-}
 _ATTENTION = ("q_proj", "k_proj", "v_proj", "o_proj")
 _MLP = ("gate_proj", "up_proj", "down_proj")
-_PERMUTED = ("llama", "smollm3")  # architectures whose converter interleaves the halves of each query and key
 
 
-def read_folder(folder: Folder) -> Checkpoint[TextConfig, Any]:
-    config = folder_config(folder, folder.architecture)
-    tensors = from_folder.read_tensors(folder, config.num_experts, tied_by_default=folder.architecture == "smollm3")
-    return Checkpoint(config, None, tensors)
+@dataclass(frozen=True)
+class LlamaReaders:
+    """The fields are what a family's files leave unsaid."""
 
+    defaults: Mapping[str, Any] = field(default_factory=dict)
+    """What transformers takes for a key that a config.json leaves out."""
+    always_biased: tuple[str, ...] = ()
+    norms_queries_and_keys: bool = False
+    has_layers_without_rotary: bool = False
+    permuted_in_gguf: bool = False
+    """Whether llama.cpp's converter interleaves the halves of each query and key."""
 
-def folder_config(folder: Folder, model_type: str) -> TextConfig:
-    settings = _DEFAULTS.get(model_type, {}) | from_folder.text_settings(folder.config, _IMPLEMENTED)
-    if other := set(settings.get("layer_types", ())) - {"full_attention"}:
-        raise NotNativeError(f"layer_types has {min(other)}")
-    if "num_local_experts" in settings:
-        settings["num_experts"] = settings["num_local_experts"]
-    biased = list(_ATTENTION[:3]) if model_type == "qwen2" else []
-    biased += _ATTENTION if settings.get("attention_bias") else ()
-    biased += _MLP if settings.get("mlp_bias") else ()
-    config = _config(settings | {"biased": biased}, model_type)
-    if settings["rope_type"] == "llama3":
-        return config.model_copy(update={"rope_factors": _llama3_factors(config, settings)})
-    return config
+    def read_folder(self, folder: Folder) -> Checkpoint[TextConfig, Any]:
+        config = self.folder_config(folder)
+        tied = self.defaults.get("tie_word_embeddings", False)
+        return Checkpoint(config, None, from_folder.read_tensors(folder, config.num_experts, tied_by_default=tied))
 
-
-def read_gguf(file: GgufFile, mmproj: GgufFile | None = None) -> Checkpoint[TextConfig, Any]:
-    tensors = from_gguf.renamed(file.tensors, from_gguf.TEXT_NAMES)
-    settings = {"rope_theta": 10000} | from_gguf.text_settings(file)
-    settings["biased"] = {name.split(".")[-2] for name in tensors if name.endswith("_proj.bias")}
-    if "expert_feed_forward_length" not in file.under(f"{file.architecture}.") and settings.get("num_experts"):
-        settings["moe_intermediate_size"] = settings.get("intermediate_size")
-    if factors := tensors.pop("rope_freqs.weight", None):
-        settings["rope_factors"] = factors.floats().ravel().tolist()
-    config = _config(settings, file.architecture)
-    if file.architecture in _PERMUTED:
-        tensors = {name: _unpermuted(name, tensor, config.head_dim) for name, tensor in tensors.items()}
-    return Checkpoint(config, None, split_experts(tensors, config.num_experts))
-
-
-def _config(settings: dict[str, Any], kind: str) -> TextConfig:
-    """`kind` is a config's `model_type` or a GGUF's architecture."""
-    heads = settings.get("num_attention_heads") or 1
-    settings.setdefault("num_key_value_heads", heads)
-    settings.setdefault("head_dim", settings.get("hidden_size", 0) // heads)
-    settings.setdefault("rotary_dim", settings["head_dim"])
-    config = TextConfig.model_validate(settings | {"norms_queries_and_keys": kind.startswith("qwen3")})
-    if kind != "smollm3":
+    def folder_config(self, folder: Folder) -> TextConfig:
+        settings = {**self.defaults, **from_folder.text_settings(folder.config, _IMPLEMENTED)}
+        if other := set(settings.get("layer_types", ())) - {"full_attention"}:
+            raise NotNativeError(f"layer_types has {min(other)}")
+        if settings.get("sliding_window") and settings.get("use_sliding_window", True):
+            raise NotNativeError(f"sliding_window is {settings['sliding_window']}")
+        if "num_local_experts" in settings:
+            settings["num_experts"] = settings["num_local_experts"]
+        biased = list(self.always_biased)
+        biased += _ATTENTION if settings.get("attention_bias") else ()
+        biased += _MLP if settings.get("mlp_bias") else ()
+        config = self._config(settings | {"biased": biased})
+        if settings["rope_type"] == "llama3":
+            return config.model_copy(update={"rope_factors": _llama3_factors(config, settings)})
         return config
-    interval = settings.get("no_rope_layer_interval", 4)
-    layers = range(config.num_hidden_layers)
-    rotates = settings.get("no_rope_layers") or [(number + 1) % interval for number in layers]  # 0 where there is none
-    return config.model_copy(update={"layers_without_rotary": {n for n, flag in enumerate(rotates) if not flag}})
+
+    def read_gguf(self, file: GgufFile, mmproj: GgufFile | None = None) -> Checkpoint[TextConfig, Any]:
+        tensors = from_gguf.renamed(file.tensors, from_gguf.TEXT_NAMES)
+        settings = {"rope_theta": 10000} | from_gguf.text_settings(file)
+        settings["biased"] = {name.split(".")[-2] for name in tensors if name.endswith("_proj.bias")}
+        if "expert_feed_forward_length" not in file.under(f"{file.architecture}.") and settings.get("num_experts"):
+            settings["moe_intermediate_size"] = settings.get("intermediate_size")
+        if factors := tensors.pop("rope_freqs.weight", None):
+            settings["rope_factors"] = factors.floats().ravel().tolist()
+        config = self._config(settings)
+        if self.permuted_in_gguf:
+            tensors = {name: _unpermuted(name, tensor, config.head_dim) for name, tensor in tensors.items()}
+        return Checkpoint(config, None, split_experts(tensors, config.num_experts))
+
+    def _config(self, settings: dict[str, Any]) -> TextConfig:
+        heads = settings.get("num_attention_heads") or 1
+        settings.setdefault("num_key_value_heads", heads)
+        settings.setdefault("head_dim", settings.get("hidden_size", 0) // heads)
+        settings.setdefault("rotary_dim", settings["head_dim"])
+        config = TextConfig.model_validate(settings | {"norms_queries_and_keys": self.norms_queries_and_keys})
+        if not self.has_layers_without_rotary:
+            return config
+        interval = settings.get("no_rope_layer_interval", 4)
+        layers = range(config.num_hidden_layers)
+        rotates = settings.get("no_rope_layers") or [(number + 1) % interval for number in layers]  # 0 means none
+        return config.model_copy(update={"layers_without_rotary": {n for n, flag in enumerate(rotates) if not flag}})
+
+
+LLAMA = LlamaReaders({"num_attention_heads": 32, "rms_norm_eps": 1e-6, "rope_theta": 10000}, permuted_in_gguf=True)
 
 
 def _llama3_factors(config: TextConfig, rope: Mapping[str, Any]) -> tuple[float, ...]:

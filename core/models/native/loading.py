@@ -100,8 +100,8 @@ def _checked(family: Family, files: ModelFiles) -> tuple[Checkpoint[Any, Any], d
 def read_checkpoint(family: Family, files: ModelFiles) -> Checkpoint[Any, Any]:
     try:
         if isinstance(files.weights, Folder):
-            return family.read_folder(files.weights)
-        return family.read_gguf(files.weights, files.mmproj)
+            return family.readers.read_folder(files.weights)
+        return family.readers.read_gguf(files.weights, files.mmproj)
     except ValidationError as error:
         problem = error.errors()[0]
         cause = ": ".join([*map(str, problem["loc"][:1]), problem["msg"].removeprefix("Value error, ")])

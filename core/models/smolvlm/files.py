@@ -1,7 +1,7 @@
 """Read a SmolVLM2 from safetensors, or from a GGUF and its mmproj."""
 
 from core.models.layers.config import TextConfig
-from core.models.llama import files as llama
+from core.models.llama.files import LLAMA
 from core.models.native import from_folder, from_gguf
 from core.models.native.checkpoint import Checkpoint
 from core.models.smolvlm.config import SiglipConfig
@@ -35,7 +35,7 @@ _SETTINGS = {
 def read_folder(folder: Folder) -> Checkpoint[TextConfig, SiglipConfig]:
     text_config = folder.config.get("text_config") or {}
     from_folder.check_implemented(text_config, {"model_type": ["llama"]})
-    text = llama.folder_config(folder, "llama")
+    text = LLAMA.folder_config(folder)
     pictures, _ = from_folder.processor_settings(folder)
     vision = SiglipConfig.model_validate(
         (folder.config.get("vision_config") or {})
@@ -49,7 +49,7 @@ def read_folder(folder: Folder) -> Checkpoint[TextConfig, SiglipConfig]:
 
 
 def read_gguf(file: GgufFile, mmproj: GgufFile | None) -> Checkpoint[TextConfig, SiglipConfig]:
-    language = llama.read_gguf(file)
+    language = LLAMA.read_gguf(file)
     if not mmproj:
         return language
     settings = from_gguf.vision_settings(mmproj, _SETTINGS)
