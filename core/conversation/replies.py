@@ -75,10 +75,11 @@ class LiveReply:
 
     def _unstarted_reply(self) -> SavedReply:
         reply = self.turn_at_start.reply
+        state = "writing"
         if self.error:
             state = "failed" if reply.parts else "refused"
-        else:
-            state = "cancelled" if self.stopped else "writing"
+        elif self.stopped:
+            state = "cancelled"
         return reply.model_copy(update={"state": state, "error": self.error, "notes": ()})
 
 
