@@ -37,7 +37,7 @@ from ui.bench.routes import bench_routes
 from ui.changes import Changes, Topic
 from ui.chat.downloads import download_routes
 from ui.chat.draft_routes import draft_routes
-from ui.common.gradio_insides import report_failures_with, slow_down_polling
+from ui.common.gradio_insides import report_failures_with, slow_down_polling, stop_server
 from ui.common.manifest import manifest_routes
 from ui.common.theme import appearance
 from ui.common.uploads import UPLOAD_ROUTE, expire_uploads
@@ -109,7 +109,7 @@ def serving(host: Host, settings: ServerSettings) -> Iterator[str]:
             footer_links=[],
             **appearance(),
         )
-        last.callback(blocks.close, verbose=False)
+        last.callback(stop_server, blocks)
         last.callback(time.sleep, 0.3)  # open pages get to show that their replies were stopped
         yield f"http://{'localhost' if name in ('0.0.0.0', '[::]') else name}:{settings.port}{settings.root_path}/"
 

@@ -3,6 +3,7 @@
 import os
 import subprocess
 import sys
+import threading
 from dataclasses import replace
 from pathlib import Path
 
@@ -248,6 +249,9 @@ def test_an_open_page_keeps_its_chat_through_a_restart(visit, loaded):
         chat.ask("My name is Ada.")
         temporary = visit(f"{address}?temporary=1")
         expect(temporary.page.locator(".temporary-mark")).to_be_visible()
+        temporary.settle()  # a page whose first events are cut off is reloaded, and this one is to stay
+        temporary.page.get_by_label("Search chats").fill("")
+        expect(temporary.page.locator("#chats .list")).to_contain_text("My name is Ada.")
     with served(host_of(loaded), port=address.rpartition(":")[2]):
         for window in (chat, temporary):
             window.page.get_by_label("Search chats").fill("zebra")
@@ -256,6 +260,31 @@ def test_an_open_page_keeps_its_chat_through_a_restart(visit, loaded):
         temporary.page.goto("about:blank")
         chat.ask("What is my name?")
         expect(chat.answer).to_have_text("Your name is Ada.")
+        chat.page.goto("about:blank")
+
+
+def test_a_page_whose_event_was_cut_off_turns_to_the_next_server(visit, loaded, monkeypatch):
+    began, may_end = threading.Event(), threading.Event()
+
+    def stuck_search(*_):
+        began.set()
+        may_end.wait(30)
+        return []
+
+    with served(host_of(loaded)) as address:
+        chat = visit(address)
+        chat.settle()
+        loads = []
+        chat.page.on("load", lambda page: loads.append(page))
+        monkeypatch.setattr("core.chats.store.ChatStore.listed", stuck_search)
+        chat.page.get_by_label("Search chats").fill("")
+        eventually(lambda: chat.page.evaluate("true") and began.is_set())
+    monkeypatch.undo()
+    may_end.set()
+    with served(host_of(loaded), port=address.rpartition(":")[2]):
+        eventually(lambda: chat.page.wait_for_timeout(20) or loads)  # Gradio reloads a page whose stream broke
+        expect(chat.page.locator("#welcome button").first).to_be_visible()
+        chat.ask("What is 2 + 3?")
         chat.page.goto("about:blank")
 
 

@@ -3,6 +3,7 @@
 `tests/test_gradio_contract.py` fails when Gradio changes any of it. Mull is pinned to the minor version that passed.
 """
 
+import contextlib
 import os
 import re
 import sys
@@ -47,6 +48,15 @@ def slow_down_polling(blocks: gr.Blocks) -> None:
     blocks._queue.sleep_when_free = QUEUE_POLL_SECONDS
     blocks._queue.progress_update_sleep_when_free = PROGRESS_POLL_SECONDS
     os.environ["GRADIO_ANALYTICS_CACHE_FREQUENCY"] = str(sys.maxsize)  # or it sums up all events after each one
+
+
+def stop_server(blocks: gr.Blocks) -> None:
+    """Gradio never ends the stream of a page whose event was cut off, and that page would not turn to a new server."""
+    connections = blocks.server.server_state.connections
+    blocks.close(verbose=False)
+    for connection in connections.copy():
+        with contextlib.suppress(RuntimeError):  # the loop has ended meanwhile
+            connection.loop.call_soon_threadsafe(connection.transport.close)
 
 
 def report_failures_with(report: Callable[[], None]) -> None:
