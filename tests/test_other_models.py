@@ -68,6 +68,7 @@ def test_a_model_with_free_sizes_is_held_to_the_budget(toy):
     assert 25 <= view.tokens <= 40
 
 
+@pytest.mark.long
 def test_smolvlm_is_held_to_the_budgets(smolvlm, tmp_path):
     def view(path, **detail):
         return smolvlm.prompts.processor.view(user(path).attachments[0], Detail(**detail).over(smolvlm.detail))
@@ -84,6 +85,7 @@ def test_smolvlm_is_held_to_the_budgets(smolvlm, tmp_path):
     assert 300 < view(write_clip(tmp_path / "a.mp4", 600), video_tokens=400).tokens <= 400
 
 
+@pytest.mark.long
 def test_smolvlm_sees_a_photograph_and_a_typed_placeholder_stays_text(smolvlm):
     settings = {"detail": Detail(picture_tokens=100), "stopping": Stopping(max_tokens=12)}
     with closing(LocalEngine(smolvlm, ModelSettings())) as engine:
@@ -93,6 +95,7 @@ def test_smolvlm_sees_a_photograph_and_a_typed_placeholder_stays_text(smolvlm):
 
 
 @pytest.mark.parametrize("load", [through_transformers, downloaded])
+@pytest.mark.long
 def test_smollm_writes_what_transformers_writes(load):
     loaded, question = load(SMOLLM), "What is the capital of France?"
     request = Request([Message("user", question)], GREEDY, Thinking(enable_thinking=True), Stopping(max_tokens=16))
@@ -104,6 +107,7 @@ def test_smollm_writes_what_transformers_writes(load):
     assert "enable_thinking has no effect" in reply.finished.notes[0]
 
 
+@pytest.mark.long
 def test_a_follow_up_does_not_read_the_picture_again(smolvlm):
     settings = {"sampling": GREEDY, "detail": Detail(picture_tokens=100), "stopping": Stopping(max_tokens=8)}
     first = [user(FOLDER / "coffee.jpg", "What is this?")]

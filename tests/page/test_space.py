@@ -29,7 +29,12 @@ def staged(tmp_path):
     return tmp_path / "staged"
 
 
-@pytest.fixture(params=["these packages", pytest.param("the builder's", marks=pytest.mark.space)])
+@pytest.fixture(
+    params=[
+        pytest.param("these packages", marks=pytest.mark.long),
+        pytest.param("the builder's", marks=pytest.mark.space),
+    ]
+)
 def python(request, staged):
     if request.param == "these packages":
         yield sys.executable

@@ -15,6 +15,7 @@ from tests.api.calling import GREETING
 from tests.test_cli import ROOT
 
 
+@pytest.mark.long
 def test_the_wheel_serves_and_answers_and_writes_nothing_beside_itself(tmp_path):
     ignored = shutil.ignore_patterns(".*", "__pycache__", "*.egg-info", "build", "data", "node_modules")
     source = shutil.copytree(ROOT, tmp_path / "source", ignore=ignored)

@@ -124,6 +124,7 @@ def test_the_builders_line_leaves_room_for_the_versions_that_are_tested():
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="ZeroGPU's package runs only on Linux")
+@pytest.mark.long
 def test_on_zero_gpu_every_weight_lies_on_the_gpu(tmp_path):
     smolvlm(tmp_path / "smolvlm")
     text_model(tmp_path / "biased", "qwen2")
