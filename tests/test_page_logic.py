@@ -79,3 +79,16 @@ def test_the_server_says_when_the_model_has_changed_and_nothing_about_it(loaded)
         host.load(name="/nowhere")
         second = next(messages)
     assert [topic for topic in first if first[topic] != second[topic]] == ["model"] and "nowhere" not in str(second)
+
+
+def test_work_that_begins_and_ends_between_two_looks_is_told_of(loaded, monkeypatch):
+    monkeypatch.setattr("core.shelf.downloads.fetch", lambda *_: "")
+    host = host_of(loaded)
+    host.load(name="/nowhere")
+    with served(host) as address, Visitor(address).stream("GET", "/page/changes") as stream:
+        messages = (json.loads(line[5:]) for line in stream.iter_lines() if line.startswith("data:"))
+        first = next(messages)
+        assert Visitor(address).post("/page/models/download", json={"text": "some/model"}).is_success
+        assert next(messages)["downloads"] != first["downloads"]
+        host.load(name="/nowhere")
+        assert any(message["model"] != first["model"] for message in messages)

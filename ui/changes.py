@@ -18,7 +18,10 @@ from core.conversation.service import ChatService
 
 LOOK_SECONDS = 0.4  # so a topic that changes all the time, as a download does, is told of only so often
 Topic = Callable[[str], object]
-"""For an owner, returns something whose `repr` differs once the topic has changed. It must not wait for anything."""
+"""For an owner, returns something whose `repr` differs once the topic has changed. It must not wait for anything.
+
+It must differ even if the topic changed and changed back between two looks, since a page may have seen the middle.
+"""
 
 
 class Changes:

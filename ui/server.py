@@ -76,14 +76,14 @@ def serving(host: Host, settings: ServerSettings) -> Iterator[str]:
             Mount("/modules", StaticFiles(directory=ASSETS / "page" / "modules")),
             Mount("/vendor", StaticFiles(directory=ASSETS / "page" / "vendor")),
         ]
-        topics: dict[str, Topic] = {"model": lambda _: host.status.summary}
+        topics: dict[str, Topic] = {"model": lambda _: (host.loads, host.status.summary)}
         if policy.has_bench:
             routes += bench_routes(bench)
             topics["run"] = bench.activity
         if policy.own_machine:
             downloads = Downloads(lambda name: settings_for(name, host.settings))
             routes += model_routes(host, downloads)
-            topics["downloads"] = lambda _: downloads.open.copy()
+            topics["downloads"] = lambda _: (downloads.started, downloads.open.copy())
         changes = parts.enter_context(closing(Changes(topics, service)))
         routes.append(changes.route())
 

@@ -4,6 +4,7 @@ const FITS = { GPU: "Fits the GPU", CPU: "Fits in memory", no: "Too large" };
 let shelf;
 let activity;
 let drawn;
+let refreshing = Promise.resolve();
 
 const button = (text, name, action, subject, more) =>
   make("button", { className: "plain", textContent: text, ariaLabel: `${text} ${name}`, onclick: () => act(action, subject), ...more });
@@ -45,7 +46,10 @@ function showShelf() {
   part(".offers").replaceChildren(...sizes.map((own) => make("li", {}, words(own[0].name, own[0].about), ...own.map(choice))));
 }
 
-async function refresh(all) {
+// One at a time, so that an older answer never replaces a newer one.
+const refresh = (all) => (refreshing = refreshing.then(() => fetchAndShow(all)));
+
+async function fetchAndShow(all) {
   if (document.querySelector("#page").dataset.tab !== "models") return;
   try {
     const now = await call("models/activity");

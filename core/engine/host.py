@@ -39,6 +39,7 @@ class Host:
         self.status = Status(progress=Progress("Starting"))
         self.wrap: Callable[[Engine], Engine] = lambda engine: engine
         """What a server puts around whichever engine runs."""
+        self.loads = 0  # counts those that were asked for, so that one which ended at once is still seen as a change
         self._engine: Engine | None = None
         self._stopping = False
         self._latest_load = _Load()
@@ -94,6 +95,7 @@ class Host:
     def _announce(self, load: _Load) -> None:
         """Makes this the load that is wanted. An earlier one ends the next time that it reports its progress."""
         self._latest_load = load
+        self.loads += 1
         self._stopping = False
         stage = "Cancelling the previous load" if self._loading.locked() else "Starting"
         self.status = replace(self.status, progress=Progress(stage), error=None)

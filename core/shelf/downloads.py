@@ -44,12 +44,14 @@ class Downloads:
         self._settings_for = settings_for
         self.open: dict[str, Download] = {}
         """By source: those under way, and those that failed."""
+        self.started = 0  # counts them all, so that one which ended at once is still seen as a change
 
     def start(self, source: str) -> None:
         if not HUB_NAME.fullmatch(source):
             raise RequestError(f"{source} is not a name on the hub: write it as owner/name or owner/name:Q4_K_M.")
         if source not in self.open or self.open[source].error:
             self.open[source] = download = Download()
+            self.started += 1
             threading.Thread(target=self._fetch, args=(source, download), name="download", daemon=True).start()
 
     def cancel(self, source: str) -> None:

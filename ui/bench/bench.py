@@ -65,8 +65,8 @@ class Bench:
         """Returns something that differs whenever the owner's latest run may have more to show."""
         if owner not in self._active:
             return None
-        name, run, _ = self._active[owner]
-        return name, time.monotonic() if run.running else id(run)
+        name, run, thread = self._active[owner]
+        return name, time.monotonic() if run.running else thread.native_id  # a resumed run has a new thread
 
     def opens(self, owner: str, record: Record) -> bool:
         """A shared server keeps closed the runs that read its folders, or that may tell why a model did not load."""
