@@ -27,6 +27,8 @@ from core.weights.folder import Folder
 from core.weights.gguf_file import GgufFile
 
 CHATML_ENDS = ("<|im_end|>", "<|endoftext|>")
+_QWEN3_FORMAT = ReplyFormat(model_opens_thought=True, call_syntax="json", end_tokens=CHATML_ENDS)
+_QWEN3_SAMPLING = Defaults(thinking=card_row(0.6, 0.95), plain=card_row(0.7, 0.8))
 
 
 @dataclass(frozen=True)
@@ -115,17 +117,17 @@ FAMILIES = (
         name="Qwen3",
         model_types=("qwen3",),
         architectures=("qwen3",),
-        reply_format=ReplyFormat(model_opens_thought=True, call_syntax="json", end_tokens=CHATML_ENDS),
+        reply_format=_QWEN3_FORMAT,
         readers=LlamaReaders({"use_sliding_window": False, "head_dim": 128}, norms_queries_and_keys=True),
-        sampling=lambda config: Defaults(thinking=card_row(0.6, 0.95), plain=card_row(0.7, 0.8)),
+        sampling=lambda config: _QWEN3_SAMPLING,
     ),
     Family(
         name="Qwen3 MoE",
         model_types=("qwen3_moe",),
         architectures=("qwen3moe",),
-        reply_format=ReplyFormat(model_opens_thought=True, call_syntax="json", end_tokens=CHATML_ENDS),
+        reply_format=_QWEN3_FORMAT,
         readers=LlamaReaders({"use_sliding_window": False, "norm_topk_prob": False}, norms_queries_and_keys=True),
-        sampling=lambda config: Defaults(thinking=card_row(0.6, 0.95), plain=card_row(0.7, 0.8)),
+        sampling=lambda config: _QWEN3_SAMPLING,
     ),
 )
 
