@@ -73,3 +73,19 @@ def test_a_question_is_shown_and_sent_as_typed(scripted, script):
 def test_literal_text_comes_back_whole(text):
     assert html.unescape(literal(text)) == text
     assert not set(literal(text)) & set("<>`*_$\\[")
+
+
+def test_on_a_phone_a_table_scrolls_sideways_and_copy_covers_no_code(visit, scripted_server, script):
+    chat = visit(scripted_server, viewport={"width": 375, "height": 700})
+    row = "| Temperature " * 8 + "|\n"
+    say(chat, script, f"{row}{'|-' * 8}|\n{row}\n```python\n{'x' * 80}\n```")
+    table = chat.answer.locator("table")
+    lines_in = "(cell) => { const all = new Range(); all.selectNodeContents(cell); return all.getClientRects().length }"
+    assert table.locator("td").first.evaluate(lines_in) == 1
+    table.hover()
+    chat.page.mouse.wheel(2000, 0)
+    expect(table.locator("td").last).to_be_in_viewport()
+    expect(table.locator("td").first).not_to_be_in_viewport()
+    button = chat.answer.get_by_title("Copy code").bounding_box()
+    code = chat.answer.locator("pre").bounding_box()
+    assert button["y"] + button["height"] <= code["y"]

@@ -224,3 +224,14 @@ def test_a_remote_reply_has_its_pane_stops_and_outlives_its_server(visit):
         chat.page.get_by_role("button", name="Continue").click()
         expect(chat.answer).to_have_text("Half of it.")
         chat.page.goto("about:blank")
+
+
+def test_a_file_past_the_public_limit_is_told_it_in_megabytes(visit, loaded, tmp_path):
+    with (clip := tmp_path / "long.mp4").open("wb") as file:
+        file.truncate(101_000_000)
+    with served(host_of(loaded), public=True) as address:
+        chat = visit(address)
+        chat.settle()
+        chat.page.locator("#message input[type=file]").set_input_files(clip)
+        expect(chat.page.locator(".toast-body")).to_contain_text("This is 101 MB, and this server takes 100 MB")
+        chat.page.goto("about:blank")
