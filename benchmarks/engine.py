@@ -15,24 +15,16 @@ from typing import Any
 
 import torch
 
-from core import Message, Request, Returns, Sampling, Speed, Stopping, Structure, Thinking
+from core import Message, Returns, Sampling, Speed, Structure
 from core.engine.local import LocalEngine
-from core.kernels.cpu.backend import CpuBackend
 from core.kernels.cpu.vectors import INSTRUCTION_SET
-from core.models.families import family_of
 from core.models.loading import load_model
-from core.models.locate import locate
-from core.models.native.loading import read_checkpoint
+from core.models.placement import CPU
 from core.system.settings import ModelSettings
+from core.trials.speed import memory_bandwidth, story, tokens_per_second
 
 TOKENS = 64
-PLAIN = Request(
-    [Message("user", "Tell me a story about the sea.")],
-    Sampling(temperature=0),
-    Thinking(enable_thinking=False),
-    Stopping(max_tokens=TOKENS, ignore_eos=True),
-    speed=Speed(no_speculation=True),
-)
+PLAIN = story(TOKENS)
 WARM = Sampling(temperature=0.7, presence_penalty=0, seed=1)
 PENALTIES = Sampling(
     presence_penalty=1.5, frequency_penalty=0.5, repetition_penalty=1.2, no_repeat_ngram_size=3,
@@ -53,27 +45,6 @@ def compare(label: str, rounds: int, speed: Callable[[], float], baseline: Calla
         f"{label:42} {ours:6.1f} against {theirs:6.1f}   ratio {statistics.median(a / b for a, b in pairs):.2f}",
         flush=True,
     )
-
-
-def read_bandwidth(memory: torch.Tensor) -> float:
-    """Gigabytes a second, for PyTorch's sum over far more than the caches hold."""
-    start = time.perf_counter()
-    for _ in range(8):
-        memory.sum()
-    return 8 * memory.nbytes / (time.perf_counter() - start) / 1e9
-
-
-def bytes_per_token(name: str) -> int:
-    """The packed weights that one token reads."""
-    files = locate(name)
-    if (family := family_of(files.weights)) is None:
-        raise SystemExit(f"{name} runs through transformers, and so has no packed weights to time.")
-    checkpoint = read_checkpoint(family, files)
-    config, tensors = checkpoint.text, checkpoint.needed(name)
-    unread = ("visual.", "mtp.", *(["embed_tokens"] if "lm_head.weight" in tensors else []))
-    sizes = {key: CpuBackend().bytes_for(tensor) for key, tensor in tensors.items() if not key.startswith(unread)}
-    active = config.num_experts_per_tok / max(config.num_experts, 1)
-    return int(sum(size * (active if ".experts." in key else 1) for key, size in sizes.items()))
 
 
 def greedy_tokens(engine: LocalEngine) -> list[int]:
@@ -109,16 +80,20 @@ def main() -> None:
     with closing(LocalEngine(loaded, settings)) as engine:
 
         def speed(**changes: Any) -> Callable[[], float]:
-            return lambda: engine.stream(replace(PLAIN, **changes)).result().finished.tokens_per_second
+            return lambda: tokens_per_second(engine, replace(PLAIN, **changes))
 
         def context(tokens: int) -> Callable[[], float]:
             return speed(messages=[Message("user", "7" * tokens)])  # each digit is a token
 
-        size, memory, right = bytes_per_token(options.model), torch.ones(2**27), greedy_tokens(engine)
+        size = loaded.bytes_per_token
+        right = greedy_tokens(engine)
         # Each pair of the reply's tokens leads to a wrong one.
         wrong = [token for pair in pairwise(right) for token in (0, 0, *pair, 0)]
         rows = {
-            "GB/s of weights, and of a plain sum": (lambda: speed()() * size / 1e9, lambda: read_bandwidth(memory)),
+            "GB/s of weights, and of a plain sum": (
+                lambda: speed()() * size / 1e9,
+                lambda: memory_bandwidth(CPU) / 1e9,
+            ),
             "Tokens/s at 8,000 of context, and at 100": (context(8000), context(100)),
             "Tokens/s with right advice, and with none": (
                 speed(speed=Speed(draft_token_ids=tuple(right))),

@@ -12,6 +12,7 @@ from core.kernels.cpu.backend import CpuBackend
 from core.kernels.state import DeltaState
 from core.kernels.twins import TorchBackend
 from core.weights.forms import FLOAT_KINDS
+from core.weights.random import random_matrix
 from core.weights.stored import Stored
 
 KERNELS, TWINS = CpuBackend(), TorchBackend(torch.device("cpu"), torch.float32)
@@ -22,20 +23,6 @@ KINDS = sorted([*QUANTISED, *FLOAT_KINDS])
 @pytest.fixture(autouse=True)
 def seeded():
     torch.manual_seed(0)
-
-
-def random_matrix(kind, rows, columns):
-    """Random blocks, kept if their scales are of a size that real weights have."""
-    rng = np.random.default_rng(int(kind))
-    if kind in FLOAT_KINDS:
-        return Stored.of(rng.normal(size=(rows, columns))).converted(kind)
-    weights, size = gguf.GGML_QUANT_SIZES[kind]
-    count = rows * columns // weights
-    blocks = rng.integers(0, 256, (200 * count, size), np.uint8)
-    with np.errstate(all="ignore"):
-        largest = np.abs(gguf.dequantize(blocks, kind)).max(-1)
-    data = blocks[(largest > 0.05) & (largest < 50)][:count].reshape(rows, count // rows * size)
-    return Stored(rows, columns, kind, lambda start, stop: data[start:stop])
 
 
 def error(ours, reference):

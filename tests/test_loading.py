@@ -269,6 +269,7 @@ def test_auto_takes_a_gpu_only_if_the_model_fits(monkeypatch):
 
 def test_packing_at_load_saves_memory():
     def size(**settings):
-        return load(TOY / "model", **settings).model.text.layers[0].mixer.out_proj.runs[0].tiles.nbytes * 8 / 256**2
+        matrix = load(TOY / "model", **settings).model.text.layers[0].mixer.weights.out_proj
+        return matrix.runs[0].tiles.nbytes * 8 / 256**2
 
     assert (size(), size(pack=8), size(pack=4)) == (16, 8.5, 5)

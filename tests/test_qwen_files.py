@@ -149,7 +149,7 @@ def test_an_mlx_folder_is_called_one(folder):
     ],
 )
 def test_the_small_sizes_are_sampled_as_their_card_says(loaded, thinking, parts, row):
-    config = loaded.model.text.layers[0].mixer.config
+    config = loaded.model.text.config
     assert card.sampling(config.model_copy(update={"num_hidden_layers": 40, "hidden_size": 2048})) == QWEN
     small = card.sampling(config.model_copy(update={"num_hidden_layers": 24, "hidden_size": 2048}))
     own = replace(loaded, sampling=small.under(Sampling(min_p=0.1)))

@@ -81,7 +81,14 @@ class Samples:
             self._start(sequence)
         written = sequence.writer.tokens
         drafts = sequence.drafter.draft(written, min(most_drafts, sequence.writer.room - 1))
-        return Run(Chunk([written[-1], *drafts]), sequence.state, 1 + len(drafts), bool(drafts), hidden=self._hidden)
+        return Run(
+            Chunk([written[-1], *drafts]),
+            sequence.state,
+            logits=1 + len(drafts),
+            rewindable=bool(drafts),
+            hidden=self._hidden,
+            shortlists=sequence.writer.takes_shortlists,
+        )
 
     def _start(self, sequence: _Sequence) -> None:
         """The last to start needs no copy."""
@@ -96,7 +103,7 @@ class Samples:
         writer = sequence.writer
         events = []
         accepted = 0
-        for logits, draft in zip(output.logits, [*drafts, None], strict=True):
+        for logits, draft in zip(output.shortlists or output.logits, [*drafts, None], strict=True):
             hidden = output.hidden[accepted] if self._hidden and output.hidden is not None else None
             events += writer.write(logits, hidden, hurry=sequence.stream.hurried)
             if writer.reason or writer.tokens[-1] != draft:

@@ -24,7 +24,7 @@ class ModelEngine(ABC):
         self._loaded = loaded
         self.tokenizer = prompts.tokenizer
         # An MLC template may bring limits of its own.
-        usual = CPU_LIMITS if loaded.device == "cpu" else GPU_LIMITS
+        usual = CPU_LIMITS if loaded.device == "cpu" or loaded.layers_on_cpu else GPU_LIMITS
         self._limits = BatchLimits(
             chunk=template.extras.chunk or usual.chunk,
             drafts=usual.drafts,
@@ -47,6 +47,7 @@ class ModelEngine(ABC):
             files=tuple(loaded.files),
             reply_format=prompts.reply_format,
             runtime=loaded.runtime,
+            bytes_per_token=loaded.bytes_per_token,
         )
         self._intake = Intake(loaded, store, self._limits)
 

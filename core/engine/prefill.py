@@ -10,6 +10,8 @@ from core.engine.measures import Measures
 from core.models.base import Chunk, Model, Output, Run
 from core.prompt.segments import Media, Prompt
 
+LONGEST_REWOUND = 256  # tokens: to go back, each recurrent layer keeps its inputs for the whole chunk
+
 
 class Prefill:
     def __init__(
@@ -66,10 +68,18 @@ class Prefill:
             if first < stop and isinstance(segment, Media):
                 yield from self._media_chunks(segment)
             elif first < stop:
-                cuts = {*range(first, stop, self._size), stop, *(() if self._model.rewinds else self._marks)}
-                for a, b in pairwise(sorted(cut for cut in cuts if first <= cut <= stop)):
+                for a, b in pairwise(self._cuts(first, stop)):
                     yield Chunk(segment.tokens[a - start : b - start])
             start = stop
+
+    def _cuts(self, first: int, stop: int) -> list[int]:
+        """Where a text's chunks begin and end. One that cannot be rewound to a snapshot's place ends there."""
+        cuts = {first}
+        for a, b in pairwise([*range(first, stop, self._size), stop]):
+            cuts.add(b)
+            if not self._model.rewinds or b - a > LONGEST_REWOUND:
+                cuts.update(mark for mark in self._marks if a < mark < b)
+        return sorted(cuts)
 
     def _media_chunks(self, media: Media) -> Iterator[Chunk | None]:
         seen = self._cache.seen(media) if self._cache else None

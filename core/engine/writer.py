@@ -24,6 +24,7 @@ from core.sampling.budget import ThinkingBudget
 from core.sampling.guide import Guide
 from core.sampling.sampler import BANNED, Sampler
 from core.sampling.scores import log_probabilities, scored
+from core.sampling.shortlist import Shortlist
 
 
 @dataclass(frozen=True)
@@ -102,14 +103,35 @@ class Writer:
         ids = self._stop_ids.found
         return self._prepared.tokenizer.decode(list(map(ord, ids))) if ids else self.reader.stops.found
 
-    def write(self, logits: np.ndarray, hidden: Tensor | None = None, *, hurry: bool = False) -> list[Event]:
+    @property
+    def takes_shortlists(self) -> bool:
+        """Whether the likeliest few tokens are usually all that `write` needs."""
+        return self._sampler.keeps_to_the_likeliest and not self._guide and not self._prepared.request.returns.tokens
+
+    def write(
+        self, logits: np.ndarray | Shortlist, hidden: Tensor | None = None, *, hurry: bool = False
+    ) -> list[Event]:
         """Add one token. `reason` is set if it is the last. The logits are overwritten."""
+        if isinstance(logits, Shortlist):
+            token = self._drawn_from(logits, hurry=hurry)
+            if token is not None:
+                return self.accept(token, Step(logits.logits))
+            logits = logits.whole()
         returns = self._prepared.request.returns
         step = Step(logits)
         if returns.tokens:
             step = Step(logits.copy(), hidden, log_probabilities(logits) if returns.probabilities else None)
         self.constrain(logits, hurry=hurry)
         return self.accept(self._sampler.draw(logits), step)
+
+    def _drawn_from(self, shortlist: Shortlist, *, hurry: bool) -> int | None:
+        """The token that all the logits would give. None if the shortlist cannot tell which that is."""
+        scores = np.zeros(shortlist.vocabulary, np.float32)  # only the shortlist's places are read again
+        scores[shortlist.ids] = shortlist.logits
+        self.constrain(scores, hurry=hurry)
+        if self._forced:
+            return None
+        return self._sampler.draw_above(shortlist.floor, shortlist.ids, scores[shortlist.ids])
 
     def constrain(self, scores: np.ndarray, *, hurry: bool = False) -> None:
         """Apply to the next token's scores every setting but those of the draw."""

@@ -2,8 +2,9 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -61,13 +62,17 @@ class AttentionWeights:
         return (2 * self.heads if self.gated else self.heads) + 2 * self.key_heads
 
 
-class AttentionBlock(Protocol):
-    """It takes a whole batch, with one state for each request."""
+class Mixer(Protocol):
+    """The half of a layer that lets tokens see each other. It takes a whole batch, with one state for each request."""
 
+    def new_state(self) -> AttentionState | DeltaState: ...
+
+    def __call__(self, x: Tensor, batch: Batch, states: Sequence[Any]) -> Tensor:
+        """x + mix(norm(x))."""
+
+
+class AttentionBlock(Mixer, Protocol):
     def new_state(self) -> AttentionState: ...
-
-    def __call__(self, x: Tensor, batch: Batch, states: Sequence[AttentionState]) -> Tensor:
-        """x + attention(norm(x))."""
 
     def remember(self, x: Tensor, batch: Batch, states: Sequence[AttentionState]) -> None:
         """Only add these tokens' keys and values to the states."""
@@ -86,9 +91,50 @@ class DeltaWeights:
     key_size: int
     eps: float
 
+    def new_state(self) -> DeltaState:
+        taps, channels = self.conv.shape
+        return DeltaState(
+            window=self.conv.new_zeros(taps - 1, channels),
+            matrix=self.conv.new_zeros(len(self.decay_rate), self.key_size, len(self.norm)),
+        )
+
+
+@dataclass(frozen=True)
+class DeltaBlockWeights:
+    norm: Norm
+    in_proj: Linear  # its rows are (q, k, v, z, b, a)
+    out_proj: Linear
+    rule: DeltaWeights
+
+
+class Layer(NamedTuple):
+    """Each half norms its input and adds its result to it, so that a backend can do all of a half in one go."""
+
+    mixer: Mixer
+    mlp: Linear
+
+
+class Stack(Protocol):
+    """Layers that follow each other on one device."""
+
+    def __call__(self, x: Tensor, batch: Batch, states: Sequence[Sequence[Any]]) -> Tensor:
+        """`states` is [layers][requests]. The inputs may lie on any device. The next call may overwrite the result."""
+
+
+class Candidates(NamedTuple):
+    """The likeliest tokens of each row of logits. No other token's logit is above the row's `floor`."""
+
+    ids: np.ndarray  # [rows, candidates]
+    logits: np.ndarray  # [rows, candidates]
+    floor: np.ndarray  # [rows]
+
 
 class Backend(Protocol):
     """Activations have the backend's `device` and `dtype`; norm weights and angles are float32."""
+
+    @property
+    def name(self) -> str:
+        """As users are told it."""
 
     @property
     def device(self) -> torch.device: ...
@@ -125,8 +171,16 @@ class Backend(Protocol):
 
     def attention_block(self, weights: AttentionWeights) -> AttentionBlock: ...
 
+    def delta_block(self, weights: DeltaBlockWeights) -> Mixer: ...
+
     def mlp_block(self, weights: MlpWeights) -> Linear:
         """Computes x + down(swiglu(gate_up(norm(x))))."""
 
     def gated_delta(self, projected: Tensor, weights: DeltaWeights, state: DeltaState) -> Tensor:
         """Convolution, delta rule and gated norm over rows of (q, k, v, z, b, a). Advances `state`."""
+
+    def stack(self, layers: Sequence[Layer]) -> Stack:
+        """Of this backend's own blocks."""
+
+    def candidates(self, logits: Tensor) -> Candidates | None:
+        """Cuts logits down where they lie. None if the host may as well read them all."""

@@ -27,6 +27,9 @@ class Batch:
         """`cos` and `sin` for the CPU kernels."""
         return np.ascontiguousarray(self.cos.numpy()), np.ascontiguousarray(self.sin.numpy())
 
+    def to(self, device: torch.device) -> "Batch":
+        return Batch(self.lengths, self.cos.to(device), self.sin.to(device))
+
     def each(self, operation: Callable[..., Tensor], states: Sequence[Any], *inputs: Tensor) -> Tensor:
         """Apply `operation(*inputs, state)` to each request's own rows."""
         if len(states) == 1:

@@ -1,13 +1,14 @@
-"""Every operation in plain PyTorch: the path for GPUs and for float32, and the reference for the CPU kernels."""
+"""Every operation in plain PyTorch: the reference for all kernels, and the path where none can run."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Any, ClassVar
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from core.kernels.backend import AttentionWeights, DeltaWeights, Linear, MlpWeights
+from core.kernels.backend import AttentionWeights, Backend, DeltaBlockWeights, DeltaWeights, Layer, Linear, MlpWeights
 from core.kernels.batch import Batch
 from core.kernels.state import AttentionState, DeltaState
 from core.weights.stored import Stored
@@ -41,6 +42,7 @@ class DenseMatrix:
 class TorchBackend:
     """See `Backend` for what each operation means. Quantised weights are widened to `dtype`."""
 
+    name: ClassVar[str] = "PyTorch"
     device: torch.device
     dtype: torch.dtype
 
@@ -99,6 +101,15 @@ class TorchBackend:
     def attention_block(self, weights: AttentionWeights) -> "TorchAttentionBlock":
         return TorchAttentionBlock(self, weights)
 
+    def delta_block(self, weights: DeltaBlockWeights) -> "PlainDeltaBlock":
+        return PlainDeltaBlock(self, weights)
+
+    def stack(self, layers: Sequence[Layer]) -> "PlainStack":
+        return PlainStack(self, layers)
+
+    def candidates(self, logits: Tensor) -> None:
+        return None
+
     def mlp_block(self, weights: MlpWeights) -> Linear:
         return lambda x: x + weights.down_proj(self.swiglu(weights.gate_up_proj(self.rms_norm(x, *weights.norm))))
 
@@ -143,7 +154,7 @@ class TorchAttentionBlock:
         return x + self.weights.o_proj(out.flatten(1))
 
     def remember(self, x: Tensor, batch: Batch, states: Sequence[AttentionState]) -> None:
-        _, k, v, _ = self._project(x, batch)
+        _, k, v, _ = self._project(x, batch.to(self.ops.device))
         for span, state in zip(batch.spans, states, strict=True):
             _append(k[span], v[span], state)
 
@@ -162,6 +173,40 @@ class TorchAttentionBlock:
         if weights.rotates:
             q, k = ops.rotary(q, batch.cos, batch.sin), ops.rotary(k, batch.cos, batch.sin)
         return q, k, v, gate
+
+
+@dataclass(frozen=True)
+class PlainDeltaBlock:
+    """Each head keeps a matrix that maps keys to values, and corrects it at every token."""
+
+    ops: Backend
+    weights: DeltaBlockWeights
+
+    def new_state(self) -> DeltaState:
+        return self.weights.rule.new_state()
+
+    def __call__(self, x: Tensor, batch: Batch, states: Sequence[DeltaState]) -> Tensor:
+        projected = self.weights.in_proj(self.ops.rms_norm(x, *self.weights.norm))
+        return x + self.weights.out_proj(batch.each(self._advance, states, projected))
+
+    def _advance(self, projected: Tensor, state: DeltaState) -> Tensor:
+        return state.advance(projected, self._rule)
+
+    def _rule(self, projected: Tensor, state: DeltaState) -> Tensor:
+        return self.ops.gated_delta(projected, self.weights.rule, state)
+
+
+@dataclass(frozen=True)
+class PlainStack:
+    ops: Backend
+    layers: Sequence[Layer]
+
+    def __call__(self, x: Tensor, batch: Batch, states: Sequence[Sequence[Any]]) -> Tensor:
+        x = x.to(self.ops.device, self.ops.dtype)
+        batch = batch.to(self.ops.device)
+        for layer, states_of_layer in zip(self.layers, states, strict=True):
+            x = layer.mlp(layer.mixer(x, batch, states_of_layer))
+        return x
 
 
 def _append(k: Tensor, v: Tensor, state: AttentionState) -> None:

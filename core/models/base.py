@@ -12,6 +12,7 @@ from core.prompt.builder import PromptBuilder
 from core.prompt.segments import Media
 from core.request.groups import Detail
 from core.sampling.defaults import Defaults
+from core.sampling.shortlist import Shortlist
 from core.weights.lora import Adapter, LowRank, mixed
 
 KEPT_MIXES = 8
@@ -36,12 +37,14 @@ class Run:
     abandoned: Callable[[], bool] = lambda: False
     """A model that cannot read media in small steps asks this as it goes, and may then return nothing."""
     hidden: bool = False  # whether the output must have hidden states
+    shortlists: bool = False  # whether the output may have those in place of logits
 
 
 @dataclass(frozen=True)
 class Output:
     logits: np.ndarray  # float32 [asked, vocabulary], the caller's to overwrite
     hidden: Tensor | None = None  # [tokens, width], after the last norm
+    shortlists: Sequence[Shortlist] = ()  # if there are any, `logits` has no rows
 
 
 class Model(Protocol):
@@ -101,9 +104,11 @@ class LoadedModel:
     detail: Detail
     context: int
     device: str
-    runtime: str  # Mull's kernels, PyTorch or transformers
+    runtime: str  # a backend's name, or transformers
     notes: tuple[str, ...] = ()
     identity: str = ""
     """Differs whenever the same prompt could give another state."""
     adapters: Adapters | None = None
     files: Sequence[tuple[str, int, int]] = ()
+    layers_on_cpu: int = 0  # of a model that is otherwise on a card
+    bytes_per_token: int = 0  # as in `ModelInfo`

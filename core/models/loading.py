@@ -66,7 +66,9 @@ def load_model(
         detail=settings.detail.over(loaded.detail),
         notes=notes,
         files=files.identity,
-        identity=repr((files.identity, loaded.device, settings.dtype, settings.pack)),
+        identity=repr(
+            (files.identity, loaded.device, loaded.runtime, loaded.layers_on_cpu, settings.dtype, settings.pack)
+        ),
     )
 
 

@@ -3,7 +3,7 @@
 import torch
 
 from core.models.locate import Expected
-from core.models.native.loading import backend_for
+from core.models.native.backends import backend_for, plan_for
 from core.models.native.packing import packed
 from core.models.placement import place, transformers_dtype
 from core.request.errors import LoadError
@@ -16,15 +16,18 @@ MUCH_WIDER = 1.25  # times the file's size
 def shortage(expected: Expected, settings: ModelSettings) -> str | None:
     """Why the model would not fit in memory, even in place of the one that runs. None if it would."""
 
+    tensors = packed(expected.tensors, settings.pack)
+
     def bytes_on(device: torch.device) -> int:
-        if not expected.native:
-            itemsize = transformers_dtype(device, settings.dtype).itemsize
-            return itemsize * sum(tensor.size for tensor in expected.tensors.values())
-        backend = backend_for(device, settings.dtype)
-        return sum(map(backend.bytes_for, packed(expected.tensors, settings.pack).values()))
+        if expected.native:
+            return sum(map(backend_for(device, settings).bytes_for, tensors.values()))
+        return transformers_dtype(device, settings.dtype).itemsize * sum(tensor.size for tensor in tensors.values())
 
     try:
-        place(expected.name, settings.device, bytes_on, replacing=True)
+        if expected.native:
+            plan_for(expected.name, tensors, settings, replacing=True)
+        else:
+            place(expected.name, settings.device, bytes_on, replacing=True)
     except LoadError as error:
         on_disk = sum(tensor.nbytes for tensor in expected.tensors.values())
         if bytes_on(torch.device("cpu")) < MUCH_WIDER * on_disk:

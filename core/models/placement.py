@@ -3,7 +3,7 @@
 import contextlib
 import ctypes
 import gc
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -11,6 +11,7 @@ import psutil
 import torch
 
 from core.media.sizing import CPU_DETAIL, GPU_DETAIL
+from core.models.cards import gpu, why_no_gpu
 from core.request.errors import LoadError
 from core.request.groups import Detail
 from core.request.progress import gigabytes
@@ -24,6 +25,7 @@ OWN_BYTES = 600_000_000  # Python, PyTorch and the page
 class Placement:
     device: torch.device
     notes: tuple[str, ...] = ()
+    spilled: int = 0  # how many of the model's parts the CPU takes, because the card is too small
 
     @property
     def detail(self) -> Detail:
@@ -33,14 +35,6 @@ class Placement:
 
 def _kind(device: torch.device) -> str:
     return "cpu" if device.type == "cpu" else "gpu"
-
-
-def gpu() -> torch.device | None:
-    for name, present in (("cuda", torch.cuda.is_available()), ("mps", torch.backends.mps.is_available())):
-        with contextlib.suppress(RuntimeError):  # a card may be too old for this build of PyTorch
-            if present and (torch.ones(1, device=name) + 1).item():
-                return torch.device(name)
-    return None
 
 
 def free_bytes(device: torch.device) -> int:
@@ -99,33 +93,57 @@ def likely_on_cpu(wanted: str) -> bool:
     return wanted == "cpu" or (wanted == "auto" and gpu() is None)
 
 
-def place(name: str, wanted: str, weight_bytes: Callable[[torch.device], int], *, replacing: bool = False) -> Placement:
+def place(
+    name: str,
+    wanted: str,
+    weight_bytes: Callable[[torch.device], int],
+    *,
+    replacing: bool = False,
+    part_bytes: Callable[[torch.device], Sequence[int]] = lambda _: (),
+) -> Placement:
     """`auto` takes the GPU if the model fits there, and otherwise says why not.
 
-    When `replacing` a model, the memory that it holds counts as free.
+    When `replacing` a model, the memory that it holds counts as free. `part_bytes` gives the sizes of the parts that
+    may be left to the CPU, first to go first.
     """
 
-    def shortfall(device: torch.device) -> str | None:
-        needed = weight_bytes(device) + WORKING_BYTES[_kind(device)]
-        free = _free_after_release(device) if replacing else free_bytes(device)
+    def free(device: torch.device) -> int:
+        return _free_after_release(device) if replacing else free_bytes(device)
+
+    def shortfall(device: torch.device, weights: int) -> str | None:
+        needed = weights + WORKING_BYTES[_kind(device)]
+        available = free(device)
         memory = "memory" if device == CPU else "GPU memory"
-        return f"{name} needs {gigabytes(needed)} of {memory} and {gigabytes(free)} is free" if needed > free else None
+        if needed <= available:
+            return None
+        return f"{name} needs {gigabytes(needed)} of {memory} and {gigabytes(available)} is free"
 
-    device = (gpu() or CPU) if wanted == "auto" else _named(wanted)
-    if wanted == "auto" and device != CPU and (reason := shortfall(device)):
-        return Placement(
-            place(name, "cpu", weight_bytes, replacing=replacing).device, (f"{reason}, so it runs on the CPU.",)
-        )
-    if reason := shortfall(device):
-        raise LoadError(f"{reason}: close other programs, or choose a smaller model or quantisation.")
-    return Placement(device)
+    device = device_for(wanted)
+    whole = weight_bytes(device)
+    reason = shortfall(device, whole)
+    if reason is None:
+        unused_card = why_no_gpu() if wanted == "auto" else None
+        return Placement(device, (unused_card,) if unused_card else ())
+    if device.type == "cuda":
+        on_card, on_cpu = part_bytes(device), part_bytes(CPU)
+        for spilled in range(1, len(on_card)):
+            if not shortfall(device, whole - sum(on_card[:spilled])) and not shortfall(CPU, sum(on_cpu[:spilled])):
+                return Placement(device, spilled=spilled)
+    if wanted == "auto" and device != CPU:
+        place(name, "cpu", weight_bytes, replacing=replacing)  # which refuses it if it does not fit there either
+        return Placement(CPU, (f"{reason}, so it runs on the CPU.",))
+    raise LoadError(f"{reason}: close other programs, or choose a smaller model or quantisation.")
 
 
-def _named(wanted: str) -> torch.device:
+def device_for(wanted: str) -> torch.device:
+    """The device that the setting stands for, whatever the model."""
+    if wanted == "auto":
+        return gpu() or CPU
     device = torch.device(wanted)
+    if device == CPU:
+        return device
     found = gpu()
-    if device != CPU and (
-        found is None or found.type != device.type or (device.index or 0) >= max(torch.cuda.device_count(), 1)
-    ):
-        raise LoadError(f"PyTorch finds no {wanted} device here: use --device cpu, or install PyTorch for your GPU.")
+    if found is None or found.type != device.type or (device.index or 0) >= max(torch.cuda.device_count(), 1):
+        missing = f"PyTorch finds no {wanted} device here: use --device cpu, or install PyTorch for your GPU."
+        raise LoadError(why_no_gpu() or missing)
     return device

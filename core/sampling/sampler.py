@@ -13,6 +13,7 @@ from core.sampling.truncation import candidates
 
 GREEDY_BELOW = 1e-7
 LOWEST_TOP_P = 1e-6
+MOST_SHORTLISTED = 100  # with a larger top-k, a shortlist would often fall short
 BANNED = -1e30  # finite, so that a grammar that allows only banned tokens still has its way
 _shared_bad_words = lru_cache(1)(BadWords)  # among the sequences of a request
 
@@ -29,7 +30,20 @@ class Sampler:
         self._start = len(prompt)
         self._counts = Tally[int]()
         self._bad_words = _shared_bad_words(settings.bad_words_list or ())
+        self._temperature = 1.0 if settings.temperature is None else settings.temperature
+        self._greedy = self._temperature < GREEDY_BELOW
         self._top_p = self._first_top_p = 1.0 if settings.top_p is None else settings.top_p
+
+    @property
+    def keeps_to_the_likeliest(self) -> bool:
+        """Whether only the best few tokens can be drawn, and `adjust` raises no score."""
+        settings = self.settings
+        raises = (
+            (self._bias > 0).any()
+            or min(settings.presence_penalty or 0, settings.frequency_penalty or 0) < 0
+            or min(settings.repetition_penalty or 1, settings.repeat_penalty or 1) < 1
+        )
+        return not raises and (self._greedy or 0 < (settings.top_k or 0) <= MOST_SHORTLISTED)
 
     def adjust(self, scores: np.ndarray, banned: Collection[int] = ()) -> None:
         """Apply bias, penalties and bans in place."""
@@ -44,12 +58,19 @@ class Sampler:
     def draw(self, scores: np.ndarray) -> int:
         best = best_of(scores)
         settings = self.settings
-        temperature = 1.0 if settings.temperature is None else settings.temperature
-        if temperature < GREEDY_BELOW:
+        if self._greedy:
             return best
-        ids, weights = candidates(scores, temperature, settings.top_k or 0, self._top_p, settings.min_p or 0)
+        ids, weights = candidates(scores, self._temperature, settings.top_k or 0, self._top_p, settings.min_p or 0)
         totals = weights.cumsum(dtype=np.float64)
         return int(ids[np.searchsorted(totals, self._random.random() * totals[-1], side="right")])
+
+    def draw_above(self, floor: float, ids: np.ndarray, scores: np.ndarray) -> int | None:
+        """Draws as if from all tokens, given that no other scores above `floor`. None if too few of these do."""
+        above = np.flatnonzero(scores > floor)
+        if len(above) < (1 if self._greedy else self.settings.top_k or 0):
+            return None
+        above = above[ids[above].argsort()]  # a tie goes to the lower id
+        return int(ids[above[self.draw(scores[above])]])
 
     def record(self, token: int) -> None:
         """Note a token of the reply, whether it was drawn or forced."""

@@ -3,7 +3,9 @@
 from dataclasses import dataclass
 from typing import Literal
 
+from core.models.native.backends import why_no_kernels
 from core.models.placement import CPU, gpu, room
+from core.system.settings import ModelSettings
 
 Fit = Literal["GPU", "CPU", "no"]
 # Billions of weights in the language model and in the vision tower, and what the size is good for.
@@ -26,8 +28,8 @@ class Offer:
     form: str
     about: str
     download: int  # bytes, as are the next two
-    on_cpu: int
-    on_gpu: int
+    on_cpu: int  # packed, as it also is on a card that runs Mull's kernels
+    on_gpu: int  # in plain PyTorch
 
 
 def _offer(size: str, form: str) -> Offer:
@@ -40,9 +42,16 @@ def _offer(size: str, form: str) -> Offer:
 OFFERS = [_offer(size, form) for size in _SIZES for form in _FORMS]
 
 
-def fits(device: str) -> dict[str, Fit]:
-    """Where each offer would run, by its source. `device` is the setting."""
-    card = None if device == "cpu" else gpu()
+def fits(settings: ModelSettings) -> dict[str, Fit]:
+    """Where each offer would run, by its source. One that is split between the two counts as on the CPU."""
+    card = None if settings.device == "cpu" else gpu()
     on_card = room(card) if card else 0
-    in_memory = room(CPU) if device in ("auto", "cpu") else 0
-    return {o.source: "GPU" if o.on_gpu <= on_card else "CPU" if o.on_cpu <= in_memory else "no" for o in OFFERS}
+    in_memory = room(CPU) if settings.device in ("auto", "cpu") else 0
+    stays_packed = card is not None and not why_no_kernels(card, settings)
+
+    def fit(offer: Offer) -> Fit:
+        if (offer.on_cpu if stays_packed else offer.on_gpu) <= on_card:
+            return "GPU"
+        return "CPU" if offer.on_cpu <= in_memory + (max(on_card, 0) if stays_packed else 0) else "no"
+
+    return {offer.source: fit(offer) for offer in OFFERS}

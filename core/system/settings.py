@@ -27,9 +27,12 @@ class ModelSettings(Settings):
     device: str = Field(default="auto", description="auto, cpu, cuda, cuda:N or mps.")
     dtype: Literal["auto", "float32", "bfloat16", "float16"] = Field(
         default="auto",
-        description="auto, float32, bfloat16 or float16. With auto, a CPU keeps weights as they are stored.",
+        description="auto, float32, bfloat16 or float16. With auto, weights stay as they are stored.",
     )
-    pack: int | None = Field(default=None, description="On a CPU, pack 16-bit weights to 8 or 4 bits as they load.")
+    gpu_kernels: Literal["auto", "pytorch"] = Field(
+        default="auto", description="auto takes Mull's own kernels on a GPU where they work. pytorch never does."
+    )
+    pack: int | None = Field(default=None, description="Pack 16-bit weights to 8 or 4 bits as they load.")
     cache_memory: int = Field(default=512, ge=0, description="Megabytes of memory for the prompt cache.")
     cache_disk: int = Field(default=4000, ge=0, description="Megabytes of disk for the prompt cache; 0 writes none.")
     threads: int | None = Field(
@@ -99,6 +102,7 @@ class ModelSettings(Settings):
             "mmproj",
             "device",
             "dtype",
+            "gpu_kernels",
             "pack",
             "cache_memory",
             "cache_disk",

@@ -4,6 +4,7 @@ import typer
 
 from ui.cli.ask import ask
 from ui.cli.bench import bench
+from ui.cli.doctor import doctor
 from ui.cli.flags import with_flags
 from ui.cli.models import models
 from ui.cli.serving import serve
@@ -20,3 +21,4 @@ commands.add_typer(models, name="models")
 commands.add_typer(sharing)
 commands.callback(invoke_without_command=True)(with_flags(serve))
 commands.command()(with_flags(ask))
+commands.command()(with_flags(doctor))

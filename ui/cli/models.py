@@ -29,7 +29,7 @@ def show(model: ModelSettings) -> None:
 
     preferences = read_preferences()
     found = on_disk()
-    fit = fits(model.device)
+    fit = fits(model)
     here = Table("On this machine", "Size", "", box=None, pad_edge=False)
     for row in found:
         here.add_row(row.source, gigabytes(row.size or 0), "chosen" if row.source == preferences.model else "")

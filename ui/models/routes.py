@@ -66,7 +66,7 @@ def model_routes(host: Host, downloads: Downloads) -> list[BaseRoute]:
     def shelf() -> dict[str, Any]:
         from core.shelf.catalogue import OFFERS, fits  # it imports PyTorch
 
-        fit = fits(host.settings.device)
+        fit = fits(host.settings)
         usual = default_model(host.settings)
         found, running = rows.listed()
         return {

@@ -1,17 +1,20 @@
 """The Numba kernels behind the `Backend` protocol."""
 
+from collections.abc import Sequence
+
 import numpy as np
 import torch
 from gguf import GGMLQuantizationType as Kind
 from torch import Tensor
 
-from core.kernels.backend import AttentionWeights, DeltaWeights, Linear, MlpWeights
+from core.kernels.backend import AttentionWeights, DeltaBlockWeights, DeltaWeights, Layer, Linear, MlpWeights
 from core.kernels.cpu import attention, blocks, delta, pointwise
-from core.kernels.cpu.packing import layout_of, tile_bytes
 from core.kernels.cpu.products import PackedMatrix
 from core.kernels.cpu.shorts import ShortMatrix
 from core.kernels.cpu.vectors import LANES
+from core.kernels.packing import packed_bytes
 from core.kernels.state import AttentionState, DeltaState
+from core.kernels.twins import PlainDeltaBlock, PlainStack
 from core.weights.stored import Stored
 
 
@@ -21,6 +24,8 @@ def _array(x: Tensor) -> np.ndarray:
 
 class CpuBackend:
     """See `Backend` for what each operation means."""
+
+    name = "Mull's kernels"
 
     def __init__(self, weight_kind: Kind | None = None) -> None:
         """Weights keep their stored type, unless `weight_kind` names another."""
@@ -35,7 +40,7 @@ class CpuBackend:
         return ShortMatrix(stored, bias) if ShortMatrix.suits(stored) else self.matrix(stored, bias=bias)
 
     def bytes_for(self, stored: Stored) -> int:
-        return stored.rows * tile_bytes(layout_of(self.weight_kind or stored.kind), stored.columns) // LANES
+        return packed_bytes(stored.converted(self.weight_kind or stored.kind))
 
     def rms_norm(self, x: Tensor, weight: Tensor, eps: float) -> Tensor:
         rows = _array(x).reshape(-1, x.shape[-1])
@@ -71,6 +76,15 @@ class CpuBackend:
 
     def attention_block(self, weights: AttentionWeights) -> blocks.CpuAttentionBlock:
         return blocks.CpuAttentionBlock(weights)
+
+    def delta_block(self, weights: DeltaBlockWeights) -> PlainDeltaBlock:
+        return PlainDeltaBlock(self, weights)
+
+    def stack(self, layers: Sequence[Layer]) -> PlainStack:
+        return PlainStack(self, layers)
+
+    def candidates(self, logits: Tensor) -> None:
+        return None
 
     def mlp_block(self, weights: MlpWeights) -> Linear:
         return blocks.CpuMlpBlock(weights)

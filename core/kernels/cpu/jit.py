@@ -13,6 +13,7 @@ import numba
 from numba.core.caching import FunctionCache
 from numba.core.registry import cpu_target
 
+from core.kernels import packing
 from core.system.logs import log
 from core.system.paths import home
 from core.weights import codes, forms, grids
@@ -23,7 +24,7 @@ def cache_folder() -> Path:
     """Numba notices a change in a kernel's own file only, so the folder is named after all the files that shape one."""
     sources = [
         *sorted(Path(__file__).parent.glob("*.py")),
-        *(Path(str(module.__file__)) for module in (codes, forms, grids)),
+        *(Path(str(module.__file__)) for module in (codes, forms, grids, packing)),
     ]
     digest = hashlib.sha256(b"".join(source.read_bytes() for source in sources)).hexdigest()[:16]
     return Path(os.environ.get("NUMBA_CACHE_DIR") or home() / "kernels") / digest

@@ -25,6 +25,11 @@ def _finished_mark() -> Path:
     return cache_folder() / f"compiled-{machine_tag()}"
 
 
+def check_record() -> Path:
+    """The file that lists the checks which these kernels have passed on this processor."""
+    return cache_folder() / f"checked-{machine_tag()}"
+
+
 class _Compilation:
     """The process prints the share that is done, a line at a time."""
 

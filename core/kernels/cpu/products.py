@@ -12,9 +12,9 @@ from torch import Tensor
 
 from core.kernels.backend import Linear
 from core.kernels.cpu.jit import parallel
-from core.kernels.cpu.packing import BLOCK, Layout, Packed, layout_of
 from core.kernels.cpu.tiles import STEP_WORDS, quantise, times_codes, times_floats
 from core.kernels.cpu.vectors import LANES
+from core.kernels.packing import BLOCK, Layout, Packed
 from core.weights.codes import Form
 from core.weights.forms import EIGHT_BITS, FLOAT_KINDS, FORMS
 from core.weights.stored import Stored
@@ -106,13 +106,7 @@ class PackedMatrix:
 
     @classmethod
     def of(cls, parts: Sequence[Stored], bias: Tensor | None) -> "PackedMatrix":
-        groups: list[list[Stored]] = []
-        for before, part in zip([None, *parts], parts, strict=False):
-            if before and before.rows % LANES == 0 and layout_of(before.kind) == layout_of(part.kind):
-                groups[-1].append(part)
-            else:
-                groups.append([part])
-        runs = [Packed.of(group) for group in groups]
+        runs = Packed.runs(parts)
         rows = sum(run.rows for run in runs)
         padded = np.zeros(rows + LANES * any(run.rows % LANES for run in runs), np.float32)
         if bias is not None:

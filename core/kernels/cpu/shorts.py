@@ -13,10 +13,10 @@ from numba import float32, prange
 from torch import Tensor
 
 from core.kernels.cpu.jit import parallel
-from core.kernels.cpu.packing import aligned_zeros
 from core.kernels.cpu.scalars import highest, inverse_root
 from core.kernels.cpu.tiles import SHORT_BATCH, times_shorts
 from core.kernels.cpu.vectors import LANES
+from core.kernels.packing import aligned_zeros
 from core.weights.stored import Stored
 
 LENGTH = 46000

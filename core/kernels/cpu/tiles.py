@@ -9,7 +9,6 @@ from functools import partial, reduce
 from gguf import GGMLQuantizationType as Kind
 from llvmlite import ir
 
-from core.kernels.cpu.packing import BLOCK, block_type
 from core.kernels.cpu.vectors import (
     F32,
     FLOATS,
@@ -26,6 +25,7 @@ from core.kernels.cpu.vectors import (
     filled,
     routine,
 )
+from core.kernels.packing import BLOCK, block_type
 from core.weights.codes import Form
 from core.weights.forms import FLOAT_KINDS, FORMS
 

@@ -15,8 +15,9 @@ from numba.core import cgutils
 from numba.core.registry import cpu_target
 from numba.extending import intrinsic
 
+from core.kernels.packing import LANES
+
 Value = Any  # llvmlite carries no annotations
-LANES = 16
 I8 = ir.IntType(8)
 I16 = ir.IntType(16)
 I32 = ir.IntType(32)

@@ -37,10 +37,11 @@ class Weights:
     """The tensors under one prefix."""
 
     tensors: Mapping[str, Stored]
-    backend: Backend
+    main_backend: Backend
     loaded: Callable[[int], None]  # told how many more weights are in place
     prefix: str = ""
     changes: Mapping[str, LowRank] = field(default_factory=dict)
+    spilled: Mapping[str, Backend] = field(default_factory=dict)  # by prefix: what did not fit on the card
     _made: dict[object, Any] = field(default_factory=dict)
 
     def __truediv__(self, name: str | int) -> "Weights":
@@ -48,6 +49,10 @@ class Weights:
 
     def __contains__(self, name: str) -> bool:
         return self.prefix + name in self.tensors
+
+    @property
+    def backend(self) -> Backend:
+        return self._backend_of("")
 
     def adapted(self, changes: Mapping[str, LowRank]) -> "Weights":
         return replace(self, changes=changes)
@@ -57,9 +62,8 @@ class Weights:
         stored_as = (
             ("embed_tokens",) if modules == ("lm_head",) and "lm_head.weight" not in self else modules
         )  # a tied head
-        base = self._once(
-            stored_as, lambda: self.backend.matrix(*map(self._taken, stored_as), bias=self._bias(stored_as))
-        )
+        backend = self._backend_of(f"{stored_as[0]}.")
+        base = self._once(stored_as, lambda: backend.matrix(*map(self._taken, stored_as), bias=self._bias(stored_as)))
         return self._with_changes(base, modules, [self._stored(module) for module in stored_as])
 
     def bulk_matrix(self, *modules: str) -> Linear:
@@ -78,6 +82,12 @@ class Weights:
 
     def norm(self, module: str, eps: float) -> Norm:
         return Norm(self.vector(f"{module}.weight"), eps)
+
+    def _backend_of(self, name: str) -> Backend:
+        for prefix, backend in self.spilled.items():
+            if (self.prefix + name).startswith(prefix):
+                return backend
+        return self.main_backend
 
     def _once(self, key: object, make: Callable[[], T]) -> T:
         if (self.prefix, key) not in self._made:

@@ -1,24 +1,24 @@
 """Put a model of a known family together from its files."""
 
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
-import torch
-from gguf import GGMLQuantizationType as Kind
 from pydantic import ValidationError
 
 from core.kernels.backend import Backend
-from core.kernels.cpu.precompile import wait_for_kernels
 from core.kernels.twins import TorchBackend
 from core.models.base import Adapters, LoadedModel
 from core.models.families import Family
+from core.models.layers.config import TextConfig
 from core.models.layers.weights import Weights
 from core.models.locate import ModelFiles
 from core.models.native.adapters import fitted
+from core.models.native.backends import checked_plan
 from core.models.native.chat_files import ChatFiles, read_chat_files
 from core.models.native.checkpoint import Checkpoint
 from core.models.native.packing import kept_on_disk, packed
-from core.models.placement import fits_now, gpu_dtype, place
+from core.models.placement import fits_now
 from core.prompt.builder import PromptBuilder
 from core.prompt.files import chosen_template
 from core.request.errors import LoadError, NotNativeError
@@ -28,7 +28,9 @@ from core.weights.folder import Folder
 from core.weights.lora import Adapter
 from core.weights.stored import Stored
 
-PACK_NOTE = "A GPU holds weights in 16 bits, so --pack saves no memory there: add --device cpu, or leave it out."
+PACK_NOTE = (
+    "Plain PyTorch widens packed weights again, so --pack saves no memory here: add --device cpu, or leave it out."
+)
 
 
 def load_native(
@@ -47,23 +49,17 @@ def load_native(
     prompts = _prompt_builder(family, name, checkpoint, chat, settings)
     adapters = [fitted(adapter, name, checkpoint) for adapter in adapters]
     tensors = packed(stored, settings.pack)
-
-    def backend_on(device: torch.device) -> Backend:
-        return backend_for(device, settings.dtype, files.weights.dtype if isinstance(files.weights, Folder) else None)
-
-    def bytes_on(device: torch.device) -> int:
-        return sum(map(backend_on(device).bytes_for, tensors.values()))
-
-    placement = place(name, settings.device, bytes_on, replacing=make_room is not None)
-    backend = backend_on(placement.device)
+    stored_dtype = files.weights.dtype if isinstance(files.weights, Folder) else None
+    plan = checked_plan(name, tensors, settings, stored_dtype, report, replacing=make_room is not None)
+    placement = plan.placement
     if changed := {key: tensor for key, tensor in tensors.items() if tensor is not stored[key]}:
         tensors |= kept_on_disk(changed, files.identity, f"Packing {name} to {settings.pack} bits, once", report)
-    plain_torch = isinstance(backend, TorchBackend)
-    if not plain_torch:
-        wait_for_kernels(report)
-    if make_room and not fits_now(placement.device, bytes_on(placement.device)):
+    if make_room and (plan.spilled or not fits_now(placement.device, plan.weight_bytes)):
         make_room()
-    weights = weights_of(name, tensors, backend, report)
+    weights = replace(weights_of(name, tensors, plan.backend, report), spilled=plan.spilled)
+    notes = list(plan.notes)
+    if settings.pack and isinstance(plan.backend, TorchBackend):
+        notes.append(PACK_NOTE)
 
     # A file's hints were written for the mode that its template takes unasked.
     hinted_modes = [prompts.thinks_unasked] if prompts.template.switches_thinking else [True, False]
@@ -79,9 +75,18 @@ def load_native(
         detail=placement.detail,
         context=checkpoint.text.max_position_embeddings,
         device=placement.device.type,
-        runtime="PyTorch" if plain_torch else "Mull's kernels",
-        notes=(*placement.notes, *([PACK_NOTE] if settings.pack and placement.device.type != "cpu" else [])),
+        runtime=plan.backend.name,
+        notes=tuple(notes),
+        layers_on_cpu=plan.layers_on_cpu,
+        bytes_per_token=0 if plan.layers_on_cpu else _bytes_per_token(checkpoint.text, tensors, plan.backend),
     )
+
+
+def _bytes_per_token(config: TextConfig, tensors: Mapping[str, Stored], backend: Backend) -> int:
+    unread = ("visual.", "mtp.", *(["embed_tokens"] if "lm_head.weight" in tensors else []))
+    sizes = {key: backend.bytes_for(tensor) for key, tensor in tensors.items() if not key.startswith(unread)}
+    share_of_experts = config.num_experts_per_tok / max(config.num_experts, 1)
+    return int(sum(size * (share_of_experts if ".experts." in key else 1) for key, size in sizes.items()))
 
 
 def _checked(family: Family, files: ModelFiles) -> tuple[Checkpoint[Any, Any], dict[str, Stored]]:
@@ -144,12 +149,3 @@ def weights_of(name: str, tensors: Mapping[str, Stored], backend: Backend, repor
         report(Progress(f"Loading {name}", done / total))
 
     return Weights(tensors, backend, loaded)
-
-
-def backend_for(device: torch.device, wanted: str, stored: str | None = None) -> Backend:
-    """On a CPU, float32 means plain PyTorch; a 16-bit type is how the kernels then keep every weight."""
-    if device.type != "cpu" or wanted == "float32":
-        return TorchBackend(device, gpu_dtype(device, stored) if wanted == "auto" else getattr(torch, wanted))
-    from core.kernels.cpu.backend import CpuBackend
-
-    return CpuBackend({"bfloat16": Kind.BF16, "float16": Kind.F16}.get(wanted))

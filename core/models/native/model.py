@@ -1,13 +1,14 @@
 """A model of our own layers, behind the engine's `Model` protocol."""
 
 from collections.abc import Generator, Iterator, Mapping, Sequence
+from itertools import accumulate, pairwise
 from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from core.kernels.backend import Matrix
+from core.kernels.backend import Candidates, Matrix
 from core.kernels.batch import Batch
 from core.kernels.state import AttentionState, DeltaState
 from core.models.base import Chunk, Output, Run
@@ -15,6 +16,7 @@ from core.models.layers.state import State
 from core.models.layers.text import TextModel
 from core.prompt.segments import Media
 from core.request.errors import LoadError
+from core.sampling.shortlist import Shortlist
 
 
 class Embedded(NamedTuple):
@@ -98,13 +100,14 @@ class NativeModel:
     def chunks(self, media: Media, seen: Tensor | None, size: int) -> Iterator[Chunk]:
         """The position stays where the media begins until its last chunk is read."""
         assert self.visual and seen is not None
-        whole = self.visual.embed(media, seen.to(self.text.ops.device), self.text.embed_tokens)
+        whole = self.visual.embed(media, seen, self.text.embed_tokens)
         for start in range(0, len(media.tokens), size):
             part = slice(start, start + size)
             advance = whole.advance if part.stop >= len(media.tokens) else 0
             yield Chunk(media.tokens[part], Embedded(whole.embeddings[part], whole.offsets[part], advance))
 
     def step(self, runs: Sequence[Run]) -> list[Output]:
+        ops = self.text.ops
         inputs = [run.chunk.media or self._embed(run.chunk.tokens) for run in runs]
         lengths = [len(run.chunk.tokens) for run in runs]
         states = [run.state for run in runs]
@@ -113,7 +116,7 @@ class NativeModel:
                 if isinstance(layer, DeltaState):
                     layer.rewindable = run.rewindable
         positions = torch.cat([piece.offsets + state.position for piece, state in zip(inputs, states, strict=True)])
-        embeddings = torch.cat([piece.embeddings for piece in inputs])
+        embeddings = torch.cat([piece.embeddings.to(ops.device, ops.dtype) for piece in inputs])
         batch = self.text.rotary.batch(positions, lengths)
         hiddens = self.text(embeddings, batch, states).split_with_sizes(lengths)
         if self.mtp:
@@ -126,8 +129,27 @@ class NativeModel:
             state.position = state.position + piece.advance
             state.hidden = hidden
         wanted = torch.cat([hidden[len(hidden) - run.logits :] for hidden, run in zip(hiddens, runs, strict=True)])
-        logits = self._lm_head(wanted).float().cpu().numpy()
-        return list(map(Output, np.split(logits, np.cumsum([run.logits for run in runs[:-1]], dtype=int)), hiddens))
+        logits = self._lm_head(wanted).float()
+        spans = [slice(*ends) for ends in pairwise(accumulate((run.logits for run in runs), initial=0))]
+        candidates = ops.candidates(logits) if any(run.shortlists for run in runs) else None
+        outputs = []
+        for run, span, hidden in zip(runs, spans, hiddens, strict=True):
+            if candidates and run.shortlists:
+                shortlists = [_shortlist(candidates, logits, row) for row in range(span.start, span.stop)]
+                outputs.append(Output(np.empty((0, logits.shape[1]), np.float32), hidden, shortlists))
+            else:
+                outputs.append(Output(logits[span].cpu().numpy(), hidden))
+        return outputs
 
     def _embed(self, tokens: Sequence[int]) -> Embedded:
         return Embedded.of_text(self.text.embed_tokens.lookup(tokens))
+
+
+def _shortlist(candidates: Candidates, logits: Tensor, row: int) -> Shortlist:
+    return Shortlist(
+        ids=candidates.ids[row],
+        logits=candidates.logits[row],
+        floor=float(candidates.floor[row]),
+        vocabulary=logits.shape[1],
+        whole=lambda: logits[row].cpu().numpy(),
+    )

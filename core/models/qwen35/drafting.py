@@ -3,12 +3,14 @@
 import torch
 from torch import Tensor
 
+from core.kernels.backend import Layer
 from core.kernels.batch import Batch
 from core.kernels.state import AttentionState
 from core.models.layers.attention import attention_block
 from core.models.layers.config import TextConfig
+from core.models.layers.mlp import mlp_block
 from core.models.layers.state import State
-from core.models.layers.text import Layer, TextModel
+from core.models.layers.text import TextModel
 from core.models.layers.weights import Weights
 
 # The whole output head would cost a third of a step for each draft. Low ids are the common tokens.
@@ -27,13 +29,14 @@ class DraftHead:
         self.fc = weights.matrix("fc")
         self.norm = weights.vector("norm.weight")
         self.attention = attention_block(config, weights / "layers" / 0)
-        self.layer = Layer(config, weights / "layers" / 0, self.attention)
+        self.stack = self.ops.stack([Layer(self.attention, mlp_block(config, weights / "layers" / 0))])
         self.lm_head = text.lm_head.first_rows(min(COMMON_TOKENS, vocabulary))
 
     def new_state(self) -> AttentionState:
         return self.attention.new_state()
 
     def _joined(self, embeddings: Tensor, hidden: Tensor) -> Tensor:
+        embeddings = embeddings.to(self.ops.device, self.ops.dtype)
         normed = (
             self.ops.rms_norm(embeddings, self.pre_fc_norm_embedding, self.eps),
             self.ops.rms_norm(hidden, self.pre_fc_norm_hidden, self.eps),
@@ -53,7 +56,7 @@ class DraftHead:
         length = memory.length
         for ahead in range(min(count, LONGEST)):
             batch = self.text.rotary.batch(torch.full((1, 3), state.position + ahead), [1])
-            x = self.layer(self._joined(self.text.embed_tokens.lookup(tokens[-1:]), hidden), batch, [memory])
+            x = self.stack(self._joined(self.text.embed_tokens.lookup(tokens[-1:]), hidden), batch, [[memory]])
             hidden = self.ops.rms_norm(x, self.norm, self.eps)
             sureness, best = self.lm_head(hidden)[0].float().softmax(0).max(0)
             if sureness < SURE_ENOUGH:

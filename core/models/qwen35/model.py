@@ -4,13 +4,14 @@ from dataclasses import replace
 
 import numpy as np
 
+from core.kernels.backend import Mixer
 from core.models.layers.attention import attention_block
-from core.models.layers.text import Mixer, TextModel
+from core.models.layers.text import TextModel
 from core.models.layers.weights import Weights
 from core.models.native.checkpoint import Checkpoint
 from core.models.native.model import NativeModel
 from core.models.qwen35.config import Qwen35Config, VisionConfig
-from core.models.qwen35.delta_net import GatedDeltaNet
+from core.models.qwen35.delta_net import delta_block
 from core.models.qwen35.drafting import DraftHead
 from core.models.qwen35.vision import VisionTower
 from core.prompt.tokenizer import Tokenizer
@@ -30,7 +31,7 @@ def build(checkpoint: Checkpoint[Qwen35Config, VisionConfig], weights: Weights, 
 
 
 def _mixer(config: Qwen35Config, layer: Weights, kind: str) -> Mixer:
-    return GatedDeltaNet(config, layer) if kind == "linear_attention" else attention_block(config, layer)
+    return delta_block(config, layer) if kind == "linear_attention" else attention_block(config, layer)
 
 
 def _tiled(module: str, change: LowRank, config: Qwen35Config) -> LowRank:

@@ -61,9 +61,9 @@ class SiglipTower:
     def embed(self, media: Media, seen: Tensor, embed_tokens: Matrix) -> Embedded:
         """A picture's tokens are pads, which take what the tower saw, and the marks between its tiles."""
         tokens: Sequence[int] = media.tokens
-        embedded = Embedded.of_text(embed_tokens.lookup(tokens))
-        embedded.embeddings[torch.tensor(tokens) == self.pad_id] = seen
-        return embedded
+        embeddings = embed_tokens.lookup(tokens)
+        embeddings[torch.tensor(tokens) == self.pad_id] = seen.to(embeddings.device, embeddings.dtype)
+        return Embedded.of_text(embeddings)
 
 
 def build(checkpoint: Checkpoint[TextConfig, SiglipConfig], weights: Weights, tokenizer: Tokenizer) -> NativeModel:

@@ -1,4 +1,5 @@
-"""How weights lie in memory: in tiles of 16 rows, so that one vector holds the same columns of all 16.
+"""How weights lie in memory, a processor's or a card's: in tiles of 16 rows, so that one vector holds
+the same columns of all 16.
 
 A float tile is [columns, 16]. A quantised tile is a row of blocks of 32 columns. A block holds `bits` vectors of
 codes, then a vector of float16 scales for each group, then as many of offsets if the form has them. A quad is four
@@ -16,12 +17,12 @@ import gguf
 import numpy as np
 from gguf import GGMLQuantizationType as Kind
 
-from core.kernels.cpu.vectors import LANES
 from core.kernels.threads import available_cores
 from core.weights.codes import Codes, Form
 from core.weights.forms import FLOAT_KINDS, form_of, read_codes
 from core.weights.stored import Stored
 
+LANES = 16
 BLOCK = 32
 MOST_PACKERS = 4
 Layout = Form | Kind
@@ -41,6 +42,10 @@ def tile_bytes(layout: Layout, columns: int) -> int:
     if isinstance(layout, Form):
         return columns // BLOCK * block_type(layout).itemsize
     return columns * LANES * gguf.GGML_QUANT_SIZES[layout][1]
+
+
+def packed_bytes(stored: Stored) -> int:
+    return stored.rows * tile_bytes(layout_of(stored.kind), stored.columns) // LANES
 
 
 @dataclass(frozen=True)
@@ -71,6 +76,17 @@ class Packed:
         with ThreadPoolExecutor(min(available_cores(), MOST_PACKERS)) as packers:  # NumPy lets go of Python's lock
             list(packers.map(fill, *zip(*slices, strict=True)))
         return cls(layout, rows, tiles)
+
+    @classmethod
+    def runs(cls, parts: Sequence[Stored]) -> list["Packed"]:
+        """Stack parts in as few runs of one layout as their mix of types allows."""
+        groups: list[list[Stored]] = []
+        for before, part in zip([None, *parts], parts, strict=False):
+            if before and before.rows % LANES == 0 and layout_of(before.kind) == layout_of(part.kind):
+                groups[-1].append(part)
+            else:
+                groups.append([part])
+        return [cls.of(group) for group in groups]
 
     def floats(self, rows: Sequence[int]) -> np.ndarray:
         """The given rows as float32: an embedding, and the reference for the products."""

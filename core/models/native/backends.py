@@ -1,0 +1,168 @@
+"""Choose a model's backend: the fastest that works here, on the card as far as the model fits there."""
+
+import importlib.util
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+
+import torch
+from gguf import GGMLQuantizationType as Kind
+
+from core.kernels.backend import Backend
+from core.kernels.check import fault_of
+from core.kernels.cpu.precompile import check_record, wait_for_kernels
+from core.kernels.twins import TorchBackend
+from core.models.placement import CPU, Placement, gpu_dtype, place
+from core.request.progress import Report
+from core.system.settings import ModelSettings
+from core.weights.stored import Stored
+
+NO_TRITON = "Triton is not installed: install triton, or on Windows triton-windows"
+_WEIGHT_KINDS = {"bfloat16": Kind.BF16, "float16": Kind.F16}
+
+
+@dataclass(frozen=True)
+class Plan:
+    placement: Placement
+    backend: Backend
+    weight_bytes: int  # on that backend
+    spilled: Mapping[str, Backend] = field(default_factory=dict)  # by the prefix of tensors: what the CPU takes
+    notes: tuple[str, ...] = ()
+
+    @property
+    def layers_on_cpu(self) -> int:
+        return sum(prefix.startswith("layers.") for prefix in self.spilled)
+
+    @property
+    def backends(self) -> list[Backend]:
+        return [self.backend, *list(self.spilled.values())[:1]]
+
+
+def why_no_kernels(device: torch.device, settings: ModelSettings) -> str | None:
+    """Why plain PyTorch does the arithmetic on this device, if it does."""
+    if settings.dtype == "float32":
+        return "--dtype is float32"
+    if device == CPU:
+        return None
+    if device.type != "cuda":
+        return f"Mull has no kernels for {device.type}"
+    if settings.gpu_kernels != "auto":
+        return f"--gpu-kernels is {settings.gpu_kernels}"
+    return None if importlib.util.find_spec("triton") else NO_TRITON
+
+
+def backend_for(
+    device: torch.device, settings: ModelSettings, stored_dtype: str | None = None, faulty: Collection[str] = ()
+) -> Backend:
+    """`faulty` names the types of device whose kernels have failed their check.
+
+    To kernels, a 16-bit `dtype` says how they keep every weight.
+    """
+    if device.type in faulty or why_no_kernels(device, settings):
+        if device == CPU:
+            return TorchBackend(device, torch.float32)
+        dtype = gpu_dtype(device, stored_dtype) if settings.dtype == "auto" else getattr(torch, settings.dtype)
+        return TorchBackend(device, dtype)
+    if device == CPU:
+        from core.kernels.cpu.backend import CpuBackend
+
+        return CpuBackend(_WEIGHT_KINDS.get(settings.dtype))
+    from core.kernels.gpu.backend import TritonBackend
+
+    return TritonBackend(device, _WEIGHT_KINDS.get(settings.dtype))
+
+
+def plan_for(
+    name: str,
+    tensors: Mapping[str, Stored],
+    settings: ModelSettings,
+    stored_dtype: str | None = None,
+    faulty: Collection[str] = (),
+    *,
+    replacing: bool,
+) -> Plan:
+    """Refuses a model that would not fit."""
+    parts = _movable_parts(tensors)
+
+    def bytes_on(device: torch.device, some: Collection[Stored] = tensors.values()) -> int:
+        return sum(map(backend_for(device, settings, stored_dtype, faulty).bytes_for, some))
+
+    def part_bytes_on(device: torch.device) -> list[int]:
+        return [bytes_on(device, part) for part in parts.values()]
+
+    placement = place(name, settings.device, bytes_on, replacing=replacing, part_bytes=part_bytes_on)
+    device = placement.device
+    plan = Plan(
+        placement=placement,
+        backend=backend_for(device, settings, stored_dtype, faulty),
+        weight_bytes=bytes_on(device) - sum(part_bytes_on(device)[: placement.spilled]),
+        spilled=dict.fromkeys(list(parts)[: placement.spilled], backend_for(CPU, settings, stored_dtype, faulty))
+        if placement.spilled
+        else {},
+    )
+    notes = list(placement.notes)
+    if why_no_kernels(device, settings) == NO_TRITON:
+        notes.append(f"Plain PyTorch runs on the GPU, slower and with weights in 16 bits, because {NO_TRITON}.")
+    if plan.layers_on_cpu:
+        layers = sum(prefix.startswith("layers.") for prefix in parts)
+        notes.append(
+            f"{name} does not fit in the GPU's free memory, "
+            f"so the CPU runs {plan.layers_on_cpu} of its {layers} layers. A smaller quantisation would be faster."
+        )
+    return replace(plan, notes=tuple(notes))
+
+
+def _movable_parts(tensors: Mapping[str, Stored]) -> dict[str, list[Stored]]:
+    """By prefix, in the order in which they leave a card that is too small.
+
+    An embedding that is not also the output head goes first, since a token reads only one row of it.
+    """
+    layers: dict[int, list[Stored]] = {}
+    for key, tensor in tensors.items():
+        if key.startswith("layers."):
+            layers.setdefault(int(key.split(".")[1]), []).append(tensor)
+    parts = {}
+    if "lm_head.weight" in tensors and "embed_tokens.weight" in tensors:
+        parts["embed_tokens."] = [tensors["embed_tokens.weight"]]
+    return parts | {f"layers.{number}.": layers[number] for number in sorted(layers)}
+
+
+def checked_plan(
+    name: str,
+    tensors: Mapping[str, Stored],
+    settings: ModelSettings,
+    stored_dtype: str | None,
+    report: Report,
+    *,
+    replacing: bool,
+) -> Plan:
+    """Kernels that fail their check give way to plain PyTorch, and the model is placed anew."""
+    kinds = {tensor.kind for tensor in tensors.values()}
+    faults: dict[str, str] = {}
+    while True:
+        plan = plan_for(name, tensors, settings, stored_dtype, faults, replacing=replacing)
+        found = {backend.device.type: note for backend in plan.backends if (note := fault_note(backend, kinds, report))}
+        if not found:
+            return replace(plan, notes=(*faults.values(), *plan.notes))
+        faults |= found
+
+
+def fault_note(backend: Backend, kinds: Collection[Kind], report: Report, *, afresh: bool = False) -> str | None:
+    """Checks kernels that have not run on this machine before, or any `afresh`."""
+    if isinstance(backend, TorchBackend):
+        return None
+    if backend.device == CPU:
+        wait_for_kernels(report)
+    fault = fault_of(backend, kinds, None if afresh else _record_of(backend.device), report)
+    if fault is None:
+        return None
+    cure = "install a C compiler" if "C compiler" in fault else "report this with the output of `mull doctor`"
+    return f"{backend.name} failed their check: {fault}. Plain PyTorch, which is slower, takes their place: {cure}."
+
+
+def _record_of(device: torch.device) -> Path:
+    if device == CPU:
+        return check_record()
+    from core.kernels.gpu import launching
+
+    return launching.check_record(device)

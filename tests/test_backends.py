@@ -1,0 +1,169 @@
+"""Which backend a model gets: the self-check, a card that is too small or unusable, and `mull doctor`."""
+
+import os
+import re
+from contextlib import closing
+
+import pytest
+import torch
+from gguf import GGMLQuantizationType as Kind
+
+import core
+from core import LoadError
+from core.kernels.check import fault_of
+from core.kernels.cpu.backend import CpuBackend
+from core.kernels.cpu.vectors import INSTRUCTION_SET
+from core.models import cards, placement
+from core.models.native import backends
+from core.shelf import catalogue
+from core.system.settings import ModelSettings
+from core.weights.stored import Stored
+from tests.test_cli import mull
+from tests.toy import asking
+
+CARD = torch.device("cuda")
+
+
+def raising(message):
+    def fail(*_, **__):
+        raise RuntimeError(message)
+
+    return fail
+
+
+@pytest.fixture
+def unchecked(monkeypatch, tmp_path):
+    monkeypatch.setattr(backends, "check_record", lambda: tmp_path / "record")
+
+
+def test_a_trial_that_has_passed_is_not_run_again(tmp_path, monkeypatch):
+    assert fault_of(CpuBackend(), [Kind.Q4_K], tmp_path / "record") is None
+    monkeypatch.setattr(CpuBackend, "matrix", raising("Broken"))
+    assert fault_of(CpuBackend(), [Kind.Q4_K], tmp_path / "record") is None
+    for _ in range(2):  # a failure is not recorded
+        assert fault_of(CpuBackend(), [Kind.Q6_K], tmp_path / "record") == "the Q6_K products could not run (Broken)"
+
+
+@pytest.mark.parametrize(
+    ("broken", "replacement", "said"),
+    [
+        ("delta.gated_delta", lambda *arguments: arguments[-1].fill(0), r"the layers came out wrong by \d+%.*doctor"),
+        ("attention.attend", lambda *arguments: arguments[-1].fill(float("nan")), "the layers came out wrong"),
+        ("pointwise.gelu_tanh", lambda x: None, "the vision tower's steps came out wrong"),
+        ("pointwise.swiglu", raising("Failed to find C compiler."), "could not run.*install a C compiler"),
+    ],
+)
+def test_kernels_that_fail_their_check_give_way_to_pytorch(unchecked, monkeypatch, broken, replacement, said):
+    monkeypatch.setattr(f"core.kernels.cpu.{broken}", replacement)
+    with closing(core.load("demo")) as engine:
+        assert engine.info.runtime == "PyTorch"
+        assert re.search(said, engine.info.notes[0])
+        assert engine.stream(asking("Hello")).result().answer == "Hello! How can I help?"
+
+
+def with_card(monkeypatch, card_bytes, memory_bytes=10**11):
+    def free(device):
+        return card_bytes + placement.WORKING_BYTES["gpu"] if device == CARD else memory_bytes
+
+    for module in (placement, catalogue):
+        monkeypatch.setattr(module, "gpu", lambda: CARD)
+    monkeypatch.setattr(placement, "free_bytes", free)
+    monkeypatch.setattr(placement, "_free_after_release", free)
+
+
+def plan(**settings):
+    """For twelve tensors of 100 MB each in 16 bits. Triton is not imported, since other tests say how it runs."""
+    names = ["embed_tokens.weight", "lm_head.weight", *(f"layers.{number}.weight" for number in range(10))]
+    tensors = dict.fromkeys(names, Stored(50_000, 1000, Kind.F16, raising("It is not read")))
+    settings = ModelSettings(**{"device": "auto", "gpu_kernels": "pytorch", "dtype": "float16"} | settings)
+    return backends.plan_for("m", tensors, settings, replacing=False)
+
+
+@pytest.mark.parametrize("device", ["auto", "cuda"])
+def test_a_small_card_gives_up_the_embedding_and_then_the_first_layers(monkeypatch, device):
+    with_card(monkeypatch, 1150 * 10**6)
+    assert (list(plan(device=device).spilled), plan(device=device).notes) == (["embed_tokens."], ())
+    with_card(monkeypatch, 850 * 10**6)
+    split = plan(device=device)
+    assert list(split.spilled) == ["embed_tokens.", "layers.0.", "layers.1.", "layers.2."]
+    assert [backend.device.type for backend in split.backends] == ["cuda", "cpu"]
+    assert split.weight_bytes == 800 * 10**6
+    assert "the CPU runs 3 of its 10 layers" in split.notes[0]
+
+
+def test_a_card_without_room_for_one_layer_is_left_out(monkeypatch):
+    with_card(monkeypatch, 150 * 10**6)
+    assert (plan().backend.device.type, plan().spilled) == ("cpu", {})
+    assert plan().notes[0].endswith("so it runs on the CPU.")
+
+
+def test_a_model_that_card_and_memory_cannot_hold_together_is_refused(monkeypatch):
+    with_card(monkeypatch, 850 * 10**6, memory_bytes=800 * 10**6)
+    with pytest.raises(LoadError, match="choose a smaller model"):
+        plan()
+
+
+def test_without_triton_the_card_runs_pytorch_and_says_so(monkeypatch):
+    with_card(monkeypatch, 10**10)
+    monkeypatch.setattr("importlib.util.find_spec", lambda name: None)
+    found = plan(gpu_kernels="auto")
+    assert (found.backend.name, found.backend.device) == ("PyTorch", CARD)
+    assert "install triton" in found.notes[0]
+
+
+def test_a_quantised_model_fits_a_card_by_its_packed_size(monkeypatch):
+    with_card(monkeypatch, 8 * 10**9)
+    monkeypatch.setattr("importlib.util.find_spec", lambda name: object())
+    nine = "unsloth/Qwen3.5-9B-GGUF:Q4_K_M"
+    assert catalogue.fits(ModelSettings(device="auto"))[nine] == "GPU"
+    assert catalogue.fits(ModelSettings(device="auto", gpu_kernels="pytorch"))[nine] == "CPU"
+
+
+@pytest.mark.parametrize(
+    ("listed", "cuda", "visible", "cure"),
+    [
+        ("NVIDIA GeForce RTX 4060, 8.9, 581.15", None, "0", "built without CUDA: install one with it"),
+        ("NVIDIA GeForce GTX 1080, 6.1, 581.15", "13.0", "0", "too old for CUDA 13: install PyTorch for CUDA 12.6"),
+        (
+            "NVIDIA GeForce RTX 3060, 8.6, 550.54",
+            "13.0",
+            "0",
+            "driver, 550.54, is too old for CUDA 13: update it to 580",
+        ),
+        ("NVIDIA GeForce RTX 3060, 8.6, 581.15", "13.0", "", "CUDA_VISIBLE_DEVICES hides it"),
+        ("NVIDIA A100, [N/A], [N/A]", "13.0", "0", "cannot start it"),
+    ],
+)
+def test_a_card_that_cannot_be_used_is_named_with_the_cure(monkeypatch, tmp_path, listed, cuda, visible, cure):
+    program = tmp_path / "nvidia-smi"
+    program.write_text(f"#!/bin/sh\necho '{listed}'\n")
+    program.chmod(0o755)
+    monkeypatch.setenv("PATH", f"{tmp_path}{os.pathsep}{os.environ['PATH']}")
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", visible)
+    monkeypatch.setattr(torch.version, "cuda", cuda)
+    for module in (cards, placement):
+        monkeypatch.setattr(module, "gpu", lambda: None)
+    (note,) = placement.place("m", "auto", lambda _: 1).notes
+    assert listed.partition(",")[0] in note and cure in note
+    assert placement.place("m", "cpu", lambda _: 1).notes == ()
+    with pytest.raises(LoadError, match=cure):
+        placement.place("m", "cuda", lambda _: 1)
+
+
+def test_the_doctor_describes_the_machine_and_times_a_model():
+    result = mull("doctor", "--bench", "--model", "demo")
+    rows = {line[:12].strip(): line[12:] for line in result.stdout.splitlines()}
+    assert result.exit_code == 0
+    assert rows["Processor"].endswith(INSTRUCTION_SET)
+    assert re.fullmatch(r"[\d.]+ [GM]B free of [\d.]+ GB, read at \d+ GB/s", rows["Memory"])
+    assert rows["Backend"] == "Mull's kernels on cpu, because --device is cpu"
+    assert rows["Self-check"].startswith("Mull's kernels agree")
+    assert rows["Fits CPU"].startswith("Qwen3.5-0.8B in Q4_K_M")
+    assert re.fullmatch(r"[\d.]+ tokens/s, which reads .* \d+% of the bandwidth", rows["Decoding"])
+
+
+def test_the_doctor_checks_afresh_and_fails_if_the_kernels_do(monkeypatch):
+    monkeypatch.setattr("core.kernels.cpu.pointwise.swiglu", raising("Illegal instruction"))
+    result = mull("doctor")
+    assert result.exit_code == 1
+    assert "the layers could not run (Illegal instruction)" in result.stdout
