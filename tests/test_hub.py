@@ -2,6 +2,7 @@
 
 import json
 import shutil
+import threading
 from contextlib import closing
 from dataclasses import replace
 from types import SimpleNamespace
@@ -326,6 +327,16 @@ def test_a_model_that_fails_only_once_loaded_does_not_stop_the_reply_under_way(s
     assert "its weights are damaged" in scripted_host.status.error and not stream.done
     stream.answer_now()
     assert stream.result().answer == "Done."
+
+
+@pytest.mark.parametrize("stage", ["Loading", "Warming up"])
+def test_closing_the_host_ends_a_load(stage):
+    host = Host(ModelSettings(model="demo"))
+    engines_before = sum(thread.name == "engine" for thread in threading.enumerate())
+    host.load(lambda progress: host.close() if progress.stage.startswith(stage) else None)
+    with pytest.raises(UnavailableError):
+        host.engine.stream(asking("Hello"))
+    assert sum(thread.name == "engine" for thread in threading.enumerate()) <= engines_before
 
 
 def test_without_room_for_both_a_switch_waits_for_the_reply_and_the_last_model_returns(

@@ -46,7 +46,7 @@ def test_continue_keeps_a_public_chat_from_expiring(loaded, script, tmp_path):
         service.replies.end(visit.chat)
         asked_at = time.time()
         service.continue_reply(visit, settings, service.chat(visit).leaf)
-        eventually(lambda: service._used.get(visit.chat, 0) > asked_at)
+        eventually(lambda: service._last_used.get(visit.chat, 0) > asked_at)
         service.expire(asked_at)
         assert service.chat(visit)
         service.replies.end(visit.chat)

@@ -194,6 +194,27 @@ def test_continue_keeps_the_chosen_picture_and_a_shutdown_is_called_one(endless)
     assert (reply.boxes_on, reply.notes) == (1, ("Mull was shut down in mid-reply.",))
 
 
+def test_closing_the_service_says_that_mull_was_shut_down(loaded, script, tmp_path):
+    script.say(f"a</think>{FOREVER}", pause=0.01)
+    visit = Visit("")
+    with closing(host_of(replace(loaded, model=script, identity="scripted"))) as host:
+        with closing(ChatService(host, tmp_path, Policy())) as service:
+            service.ask(visit, TurnOptions(), "Hello", [])
+            eventually(lambda: service.replies.of(visit.chat).turn.reply.answer)
+        with closing(ChatService(host, tmp_path, Policy())) as service:
+            reply = service.chat(visit).turns[0].reply
+    assert "hmm" in reply.answer and reply.notes == ("Mull was shut down in mid-reply.",)
+
+
+def test_a_second_question_follows_the_first_without_a_page(loaded, tmp_path):
+    visit = Visit("")
+    with closing(host_of(loaded)) as host, closing(ChatService(host, tmp_path, Policy())) as service:
+        for question in ("My name is Ada.", "What is my name?"):
+            service.ask(visit, TurnOptions(), question, [])
+            eventually(lambda: not service.replies.of(visit.chat))
+        assert service.chat(visit).branch[-1].reply.answer == "Your name is Ada."
+
+
 def test_rtp_llms_names_for_speculation_are_still_taken_and_read():
     speed = Speed(force_disable_sp_run=True, sp_advice_prompt="a").model_copy(update={"sp_edit": True})
     assert speed == Speed(no_speculation=True, draft_text="a", draft_in_order=True)

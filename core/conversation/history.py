@@ -20,7 +20,7 @@ class History:
     messages: list[Message]
     left_out: int  # so many of the oldest turns did not fit in the context
     seen_at: str  # the size to which the latest picture is scaled for the model, as text
-    notes: tuple[str, ...]  # on what else the model is not shown
+    notes: tuple[str, ...]  # for the user, about files that the model was not shown
 
 
 def fit_history(engine: Engine, options: TurnOptions, earlier: Sequence[Exchange], last: Exchange) -> History:
@@ -31,8 +31,8 @@ def fit_history(engine: Engine, options: TurnOptions, earlier: Sequence[Exchange
     def request_without(oldest_turns: int) -> Request:
         return options.request(model, _messages(earlier[oldest_turns:], model), last)
 
-    left_out_before = _left_out_before([*earlier, last], model)
-    left_out = turns_to_leave_out(engine, request_without, left_out_before, most=len(earlier))
+    left_out_last_time = _left_out_last_time([*earlier, last], model)
+    left_out = turns_to_leave_out(engine, request_without, left_out_last_time, most=len(earlier))
     shown = earlier[left_out:]
 
     if not model.sees and any(_was_asked_with_media(exchange) for exchange in shown):
@@ -56,7 +56,7 @@ def _messages(exchanges: Sequence[Exchange], model: ModelInfo) -> list[Message]:
     return [replace(message, content=message.text) for message in messages]
 
 
-def _left_out_before(exchanges: Sequence[Exchange], model: ModelInfo) -> int:
+def _left_out_last_time(exchanges: Sequence[Exchange], model: ModelInfo) -> int:
     """Returns how many turns the latest prompt left out. That holds only while the context is of the same size."""
     for exchange in reversed(exchanges):
         if _reached_a_model(exchange):

@@ -11,7 +11,7 @@ from core.conversation.exchange import Exchange
 from core.conversation.history import fit_history
 from core.conversation.options import TurnOptions
 from core.conversation.turn import RunningTurn, start_turn
-from core.engine.base import Engine
+from core.engine.base import STOPPING, Engine
 from core.engine.host import Host
 from core.engine.stream import Stream
 from core.request.errors import MullError
@@ -77,6 +77,7 @@ class LiveReply:
         reply = self.turn_at_start.reply
         state = "writing"
         if self.error:
+            # A reply that was being continued keeps its text, so it has failed. A new question has reached no model.
             state = "failed" if reply.parts else "refused"
         elif self.stopped:
             state = "cancelled"
@@ -117,11 +118,17 @@ class Replies:
             self._save(chat, live)
 
     def end_all(self) -> None:
-        for chat in self.chats():
+        """Cuts every reply off because Mull is shutting down, and saves it with a note that says so."""
+        for chat, live in list(self._live.items()):
+            if live.stream:
+                live.stream.interrupt(STOPPING)
+                live.stream.wait()
+            else:
+                live.stop()
             with contextlib.suppress(MullError):
-                self.end(chat)
+                self._save(chat, live)
 
-    def start_and_save(self) -> None:
+    def start_waiting_and_save_all(self) -> None:
         """Starts those that waited for the model, and saves all. One that cannot be saved stays, for the next try."""
         for chat, live in list(self._live.items()):
             if live.busy and not live.running:

@@ -50,8 +50,8 @@ class ChatService:
         self.folder = folder
         self._scratch = TemporaryDirectory(dir=scratch())
         self._temporary = ChatStore(Path(self._scratch.name), in_memory=True)
-        self._last_open: dict[tuple[str, str], float] = {}  # when each temporary chat's page was last known to be open
-        self._used: dict[str, float] = {}  # where chats expire, when each was last used
+        self._temporary_page_seen: dict[tuple[str, str], float] = {}  # by owner and chat
+        self._last_used: dict[str, float] = {}  # by chat; filled only on a server that expires chats
         self._expired = LRUCache[str, bool](MOST_EXPIRED)
         self.kept = ChatStore(folder / "chats")
         self.drafts = Drafts(folder / "drafts", may_copy=policy.uploads_may_grow)
@@ -77,16 +77,16 @@ class ChatService:
 
     def expire(self, before: float) -> None:
         """Erases the chats and drafts that nobody has used since then."""
-        for chat, used in list(self._used.items()):
+        for chat, used in list(self._last_used.items()):
             if used < before:
-                del self._used[chat]
+                del self._last_used[chat]
         for store in self.stores:
-            self._expired.update(dict.fromkeys(store.expire(before, self._used), True))
+            self._expired.update(dict.fromkeys(store.expire(before, self._last_used), True))
         self.drafts.expire(before)
 
     def note_use(self, chat: str) -> None:
         if self._policy.idle_seconds:
-            self._used[chat] = time.time()
+            self._last_used[chat] = time.time()
 
     def store(self, visit: Visit) -> ChatStore:
         return self._temporary if visit.temporary else self.kept
@@ -96,7 +96,8 @@ class ChatService:
 
     def latest(self, owner: str, chat: str) -> Chat | None:
         """A kept chat, with what its reply has gained since it was last saved."""
-        live = self.replies.of(chat)  # before the store is read: an ended reply is saved, and then let go
+        # The live reply is fetched first. If it ends in between, the store already has it.
+        live = self.replies.of(chat)
         if not (found := self.kept.chat(owner, chat)) or not live:
             return found
         turns = tuple(live.turn if turn.id == live.turn_at_start.id else turn for turn in found.turns)
@@ -125,19 +126,22 @@ class ChatService:
             )
 
     def watch_temporary(self, visit: Visit) -> None:
-        """A closed page cannot be told from a lost connection, so a temporary chat ends only after a long silence."""
+        """Starts or resets a temporary chat's timer.
+
+        A closed page cannot be told from a lost connection, so the chat ends only after a long silence.
+        """
         if visit.temporary:
-            self._last_open[visit.owner, visit.chat] = time.monotonic()
+            self._temporary_page_seen[visit.owner, visit.chat] = time.monotonic()
 
     def renew_temporary(self, owner: str, chat: str) -> None:
-        """The page of this temporary chat is still open."""
-        if (owner, chat) in self._last_open:
-            self._last_open[owner, chat] = time.monotonic()
+        """Resets a temporary chat's timer, if it is running, because the chat's page is still open."""
+        if (owner, chat) in self._temporary_page_seen:
+            self._temporary_page_seen[owner, chat] = time.monotonic()
 
     def _drop_temporary(self, owner: str, chat: str) -> None:
         self.replies.end(chat)
         self._temporary.set_deleted(owner, chat, deleted=True)
-        self._last_open.pop((owner, chat), None)
+        self._temporary_page_seen.pop((owner, chat), None)
 
     def delete(self, visit: Visit, chat: str) -> None:
         if not self.kept.chat(visit.owner, chat):
@@ -188,17 +192,18 @@ class ChatService:
             running = self.replies.start(pending)
             self.replies.track(visit.chat, LiveReply(self.store(visit), last, pending, running))
 
-    def show(self, visit: Visit, turn: int) -> None:
+    def switch_branch(self, visit: Visit, turn: int) -> None:
+        """Stops the chat's reply, and shows a branch that has this turn."""
         self.replies.end(visit.chat)
         if chat := self.chat(visit):
             self.store(visit).show(chat, turn)
 
-    def reveal(self, visit: Visit, turn: int) -> None:
+    def switch_branch_if_idle(self, visit: Visit, turn: int) -> None:
         """Shows a branch that has this turn, unless that would stop a reply."""
         chat = self.chat(visit)
         live = self.replies.of(visit.chat)
         if chat and not (live and live.busy) and all(shown.id != turn for shown in chat.branch):
-            self.show(visit, turn)
+            self.switch_branch(visit, turn)
 
     def draw_on(self, visit: Visit, turn: int, picture: int) -> None:
         """Has a reply's boxes drawn on another of the branch's pictures."""
@@ -209,7 +214,7 @@ class ChatService:
         self.store(visit).save(marked.model_copy(update={"reply": reply}))
 
     def as_asked(self, visit: Visit, turn: int) -> list[Exchange]:
-        """Returns a turn, after the earlier ones that the model was shown with it."""
+        """Returns the exchanges that the model saw for this turn, ending with the turn itself."""
         *earlier, last = self._branch(visit, turn)
         shown = [before for before in earlier[last.reply.left_out :] if before.reply.state != "refused"]
         return [self._exchange(visit, kept) for kept in (*shown, last)]
@@ -231,7 +236,7 @@ class ChatService:
     ) -> None:
         """Starts a turn and then stores it, so that a question that the engine refuses is never stored."""
         store = self.store(visit)
-        target = visit
+        target = visit  # `visit` itself changes only at the end, so a refused question leaves it as it was
         if not earlier and not self.chat(visit):
             target = replace(visit, chat=new_id())  # the old id may be that of a chat that another window deleted
         parent = earlier[-1].id if earlier else None
@@ -246,6 +251,7 @@ class ChatService:
         pending = self._pending_turn(target, options, earlier, self._exchange(target, turn))
         self.replies.track(target.chat, LiveReply(store, turn, pending, running))
         visit.chat = target.chat
+        visit.last = turn.id
 
     def _exchange(self, visit: Visit, turn: Turn) -> Exchange:
         result_files = {file.digest: self._attachment(visit, file) for file in turn.reply.files}
@@ -261,15 +267,15 @@ class ChatService:
             try:
                 for chat in self.replies.chats():
                     self.note_use(chat)
-                self.replies.start_and_save()
+                self.replies.start_waiting_and_save_all()
                 self._purge(UNDO_SECONDS)
             except Exception:  # if this thread ended, no reply would be saved again
                 log.exception("Chats could not be saved")
 
     def _purge(self, undo_seconds: float) -> None:
         try:
-            for (owner, chat), last_open in list(self._last_open.items()):
-                if time.monotonic() - last_open > SILENT_SECONDS:
+            for (owner, chat), seen in list(self._temporary_page_seen.items()):
+                if time.monotonic() - seen > SILENT_SECONDS:
                     self._drop_temporary(owner, chat)
                     self._expired[chat] = True
             for store in self.stores:

@@ -50,7 +50,7 @@ class RunningTurn:
         return self.beginning.model_copy(update=fields)
 
     def _parts(self) -> tuple[Part, ...]:
-        """The stream adds to the thought and the text that came after the latest result of a tool."""
+        """Returns the saved parts and the stream's. Its thought and text extend those after the last tool result."""
         earlier_rounds, last_round = _split_after_last_result(self.beginning.parts)
         thoughts = [part for part in last_round if isinstance(part, Thought)]
         texts = [part for part in last_round if isinstance(part, Text)]

@@ -39,7 +39,7 @@ class Host:
         self.status = Status(progress=Progress("Starting"))
         self.wrap: Callable[[Engine], Engine] = lambda engine: engine
         """What a server puts around whichever engine runs."""
-        self.loads = 0  # counts those that were asked for, so that one which ended at once is still seen as a change
+        self.loads = 0  # requested so far. Pages watch this count, so they notice even a load that fails at once.
         self._engine: Engine | None = None
         self._stopping = False
         self._latest_load = _Load()
@@ -60,12 +60,13 @@ class Host:
 
         Without a name it is the one in the settings, or else the last one chosen, or the best default to be had.
         """
+        # On a thread of its own, the load's OpenMP threads end with it, and do not slow replies afterwards.
         self.load_in_background(report, name, remember=remember).join()
 
     def load_in_background(
         self, report: Report = silent, name: str | None = None, *, remember: bool = False
     ) -> threading.Thread:
-        """Each load has a thread of its own, so that its OpenMP threads end with it and do not slow replies."""
+        """Starts `load`, and returns the thread that carries it out."""
         load = _Load(name, remember, report)
         self._announce(load)
         thread = threading.Thread(target=self._carry_out, args=(load,), name="loader", daemon=True)
@@ -73,7 +74,7 @@ class Host:
         return thread
 
     def load_on_this_thread(self) -> None:
-        """For ZeroGPU, which sees weights go to the GPU only on the thread that imported it."""
+        """For ZeroGPU, where weights can be put on the GPU only by the thread that imported `spaces`."""
         load = _Load()
         self._announce(load)
         self._carry_out(load)
@@ -89,6 +90,7 @@ class Host:
             engine.forget(chat)
 
     def close(self) -> None:
+        """Closes the engine, and ends a load that is under way."""
         self._stopping = True
         self._close_engine(STOPPING)
 
@@ -102,7 +104,7 @@ class Host:
 
     def _carry_out(self, load: _Load) -> None:
         def report(progress: Progress) -> None:
-            if load is not self._latest_load:
+            if load is not self._latest_load or self._stopping:
                 raise _Superseded
             self.status = replace(self.status, progress=progress)
             load.report(progress)
@@ -145,7 +147,7 @@ class Host:
                 return
             except LoadError as error:
                 is_qwen = name in (CPU_MODEL, GPU_MODEL)
-                # Only a failed download is passed over for Qwen3.5. Any other failure of it is the user's to see.
+                # Qwen3.5 falls back only if its download fails. Other models fall back on any `LoadError`.
                 may_fall_back = isinstance(error, HubError) or not is_qwen
                 if number == len(names) or not may_fall_back:
                     raise
@@ -160,6 +162,9 @@ class Host:
         else:
             make_room = partial(self._make_room, report) if self._engine else None
             engine = start_local(name, settings, report, self.lender, make_room)
+        if self._stopping:  # the host was closed while the model warmed up
+            engine.close(STOPPING)
+            raise _Superseded
         previous = self._engine
         self._engine = engine
         self.status = Status(engine.info, self.status.progress, fallback=fallback, source=name)

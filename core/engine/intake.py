@@ -54,7 +54,7 @@ class Intake:
             model,
             prepared,
             partial(self._prefill, model, scales, prepared),
-            batch_slots=self._limits.running,
+            batch_slots=self._limits.slots,
             notes=notes,
             sources=partial(self._sources, request, prepared.prompt, self._advice(request)) if speculates else None,
             arrived=arrived,

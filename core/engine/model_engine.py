@@ -28,7 +28,7 @@ class ModelEngine(ABC):
         self._limits = BatchLimits(
             chunk=template.extras.chunk or usual.chunk,
             drafts=usual.drafts,
-            running=template.extras.batch or usual.running,
+            slots=template.extras.batch or usual.slots,
         )
         self.info = ModelInfo(
             name=loaded.name,
@@ -42,7 +42,7 @@ class ModelEngine(ABC):
             template=template.source,
             shows_tools=template.shows_tools,
             adapters=loaded.adapters.names if loaded.adapters else (),
-            places=self._limits.running,
+            places=self._limits.slots,
             end_token=_end_token(loaded),
             files=tuple(loaded.files),
             reply_format=prompts.reply_format,
@@ -82,7 +82,7 @@ class ModelEngine(ABC):
 
 
 def _end_token(loaded: LoadedModel) -> str:
-    """Returns the token that ends a reply. Of several, it is the first that the chat template writes."""
+    """Returns the token that ends a reply. Of several, the one with the lowest id that the template mentions."""
     tokens = [loaded.prompts.tokenizer.text_of(token) for token in sorted(loaded.end_ids)]
     for token in tokens:
         if token in loaded.prompts.template.source:

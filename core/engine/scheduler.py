@@ -20,8 +20,8 @@ MAX_WAITING = 256
 
 class BatchLimits(NamedTuple):
     chunk: int  # prompt tokens in a step: about as long as Stop and other users should wait
-    drafts: int  # drafted tokens in a step, over all jobs
-    running: int = MAX_RUNNING  # the batch's slots, each of which writes one sequence
+    drafts: int  # the most drafted tokens in a step, when one sequence runs
+    slots: int = MAX_RUNNING  # each writes one sequence
 
 
 CPU_LIMITS = BatchLimits(chunk=192, drafts=11)
@@ -51,7 +51,7 @@ class Scheduler:
             if len(self._waiting) >= MAX_WAITING:
                 raise UnavailableError(f"{MAX_WAITING} requests are waiting already: try again shortly.")
             self._waiting.append(job)
-            position = len(self._running) + len(self._waiting) - self._limits.running
+            position = len(self._running) + len(self._waiting) - self._limits.slots
             if position > 0:
                 job.wait_at(position)
 
@@ -79,7 +79,7 @@ class Scheduler:
                 queue = self._fair_queue()
                 first = queue[0]
                 taken = sum(job.slots for job in self._running)
-                if taken + first.slots > self._limits.running:
+                if taken + first.slots > self._limits.slots:
                     for position, job in enumerate(queue, 1):
                         job.wait_at(position)
                     break
@@ -106,10 +106,8 @@ class Scheduler:
         if not jobs:
             return {}
         sequences = sum(job.width for job in jobs)
-        # Drafts pay only while the processor has arithmetic to spare. So the step's allowance is divided by the
-        # number of sequences, and what is left is shared among them.
-        drafts_in_step = self._limits.drafts // sequences
-        drafts_per_sequence = drafts_in_step // sequences
+        # Drafts pay less as the batch fills. On a CPU, one sequence gets 11, two get 2 each, and four get none.
+        drafts_per_sequence = self._limits.drafts // sequences**2
         prompt_tokens_left = self._limits.chunk
         scheduled = {}
         prefilled = set()
@@ -159,8 +157,9 @@ def _failing_on_error(*jobs: Job) -> Iterator[None]:
     try:
         yield
     except Exception as error:
+        failure = explained(error)
         for job in jobs:
-            job.fail(explained(error))
+            job.fail(failure)
 
 
 def explained(error: Exception) -> MullError:

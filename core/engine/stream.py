@@ -98,7 +98,10 @@ class Stream:
             self._wake()
 
     def when_done(self, act: Callable[["Stream"], object]) -> None:
-        """`act` is called once, on whichever thread ends the reply, and must not wait for anything."""
+        """Calls `act` once when the reply ends, or at once if it has ended.
+
+        It runs under the stream's lock, so it must not block or raise.
+        """
         with self._lock:
             self._done_callbacks.append(act)
             self._wake()
@@ -125,12 +128,12 @@ class Stream:
                 del self._waiters[wake]
 
     def wait(self, seen: float = math.inf) -> None:
-        """Blocks until the reply has ended. A reader that has `seen` some events is woken by the next one, too."""
+        """Blocks until the reply ends or has more than `seen` events. By default, only the end wakes it."""
         woken = threading.Event()
         with self._watching(seen, woken.set):
             woken.wait()
 
-    async def waited(self, seen: float = math.inf) -> None:
+    async def wait_async(self, seen: float = math.inf) -> None:
         """The same as `wait`, for a coroutine."""
         loop = asyncio.get_running_loop()
         woken = asyncio.Event()
@@ -141,6 +144,8 @@ class Stream:
 
         with self._watching(seen, wake):
             await woken.wait()
+
+    waited = wait_async  # its earlier name, which programs may still use
 
     def _has_more(self, seen: int) -> bool:
         return not self.done or seen < len(self.events)
@@ -158,7 +163,7 @@ class Stream:
     async def __aiter__(self) -> AsyncIterator[Event]:
         seen = 0
         while self._has_more(seen):
-            await self.waited(seen)
+            await self.wait_async(seen)
             for event in self.events[seen:]:
                 seen += 1
                 yield event

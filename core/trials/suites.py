@@ -26,7 +26,7 @@ _CHECK_SYNONYMS = {
     "box": ("bbox", "iou", "boxoverlap"),
 }
 _ZIP_SIGNATURE = b"PK\x03\x04"  # an Excel workbook is a zip
-_CODE_FENCE = re.compile(r"\A\s*```\w*|```\s*\Z")  # around text that was copied from a chat
+_OPENING_FENCE = re.compile(r"\s*```\w*")
 _EARLIER_TURNS = TypeAdapter(tuple[EarlierTurn, ...])
 
 
@@ -52,12 +52,20 @@ def _parse(data: bytes) -> list[Case]:
     text = decoded(data)
     if text is None:
         raise ValueError("the bytes are not text: save it as CSV, .xlsx or JSON Lines")
-    text = _CODE_FENCE.sub("", text)
+    text = _without_code_fence(text)
     if looks_like_json(text):
         return cases_of(read_json_cases(text))
     rows, delimiter = read_csv(text)
     # Spreadsheets write semicolons between cells in the countries where 1,5 means one and a half.
     return cases_of(rows, decimal_comma=delimiter == ";")
+
+
+def _without_code_fence(text: str) -> str:
+    """Text that was copied from a chat may still have its fence around it."""
+    opening = _OPENING_FENCE.match(text)
+    if not opening:
+        return text
+    return text[opening.end() :].rstrip().removesuffix("```")
 
 
 def cases_of(rows: Iterable[RawCase], *, decimal_comma: bool = False) -> list[Case]:
@@ -91,26 +99,26 @@ def abridged(problems: list[str]) -> list[str]:
 def _case(cells: dict[str, str], decimal_comma: bool) -> Case:
     if not cells["question"]:
         raise ValueError("it has no question: write one, or delete the row")
-    check = _check_named(cells["check"]) or likely_check(cells["expected"], cells["tolerance"])
+    check = _parse_check(cells["check"]) or likely_check(cells["expected"], cells["tolerance"])
     if check == "number":
-        _check_is_one_number(cells["expected"], decimal_comma)
-        _check_is_one_number(cells["tolerance"], decimal_comma)
+        _require_unambiguous_number(cells["expected"], decimal_comma)
+        _require_unambiguous_number(cells["tolerance"], decimal_comma)
     earlier_turns = _earlier_turns(cells["earlier_turns"])
     return Case.model_validate(cells | {"check": check, "earlier_turns": earlier_turns})
 
 
-def _check_named(name: str) -> str | None:
-    """Returns None if the cell names no check."""
-    word = keyword(name)
-    if not word:
+def _parse_check(name: str) -> str | None:
+    """Returns None if the cell is blank, or holds only a dash."""
+    if not name.strip("-–— "):
         return None
+    word = keyword(name)
     for check, synonyms in _CHECK_SYNONYMS.items():
         if word == check or word in synonyms:
             return check
     raise ValueError(f"there is no check {name}: use {', '.join(get_args(Check))}")
 
 
-def _check_is_one_number(text: str, decimal_comma: bool) -> None:
+def _require_unambiguous_number(text: str, decimal_comma: bool) -> None:
     """Raises `ValueError` for text that is no number, or that could be read as two different ones."""
     if number := text.lstrip("±"):
         number_of(number, decimal_comma=decimal_comma)

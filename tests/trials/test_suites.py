@@ -76,6 +76,8 @@ def test_a_workbook_is_read_as_it_is_shown(tmp_path):
         ("file,question,expected\n\na.png,Red?,", "line 3: it has no expected value"),
         ("shot,question,expected\na.png,Red?,yes", "no column is named file"),
         ("question,expected,check\nA?,b,fuzzy", "there is no check fuzzy"),
+        ("question,expected,check\nA?,5,>=", "there is no check >="),
+        ("question,expected,check\nA?,b,(exact)", "there is no check"),
         ("question,expected,check\nA?,(,pattern", "not a regular expression"),
         ("question,expected,check\nA?,(a{999}){999},pattern", "repeats too much"),
         ('question,expected,check\nA?,"1,234",number', "may mean 1234 or 1.234"),
@@ -144,3 +146,9 @@ def test_a_path_from_another_machine_finds_its_file(tmp_path):
     for name, message in (("x.png", "could be a/x.png or b/x.png"), ("../outside.png", "There is no file")):
         with pytest.raises(MediaError, match=message):
             inputs.named(name)
+
+
+def test_backticks_are_a_fence_only_if_one_was_opened(read):
+    assert read("question,expected,check\nWhich mark?,a ```,contains")[0].expected == "a ```"
+    assert read("question,check,expected\nWhich mark?,-,a ```")[0].expected == "a ```"
+    assert read("```csv\nquestion,expected\nWhich mark?,a\n```\n")[0].expected == "a"

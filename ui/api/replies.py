@@ -80,7 +80,7 @@ class Replies:
         replies = []
         try:
             for stream in self.streams:
-                await stream.waited()
+                await stream.wait_async()
                 stream.raise_if_interrupted()
                 replies.append(stream.result())
         finally:

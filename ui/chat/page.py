@@ -123,7 +123,8 @@ class ChatTab:
     def _whole_chat(self, state: PageState) -> Updates:
         visit = state.visit
         self.service.note_use(visit.chat)
-        live = self.service.replies.of(visit.chat)  # before the store is read: an ended reply is saved, and then let go
+        # The live reply is fetched first. If it ends in between, the store already has it.
+        live = self.service.replies.of(visit.chat)
         turns = self._placed(visit, live)
         visit.last = turns[-1].turn.id if turns else None
         return {
@@ -213,7 +214,7 @@ class ChatTab:
                     service.open(visit, subject or "", temporary=event.action == "temporary")
                 case "match":
                     service.open(visit, subject)
-                    service.reveal(visit, int(event.turn))
+                    service.switch_branch_if_idle(visit, int(event.turn))
                 case "rename":
                     service.kept.rename(visit.owner, subject, event.text)
                 case "delete":
@@ -230,7 +231,7 @@ class ChatTab:
                 case "continue":
                     service.continue_reply(visit, self._options(values), subject)
                 case "branch":
-                    service.show(visit, subject)
+                    service.switch_branch(visit, subject)
                 case "case":
                     self._save_case(visit, subject, event.text)
         if event.action in _REFUSED_IN_PLACE:
@@ -340,4 +341,4 @@ def _meter(turns: Sequence[Placed], live: LiveReply | None) -> dict[str, int] | 
 async def _pause(live: LiveReply | None) -> None:
     """Until the next update is due, or the reply has ended."""
     with suppress(TimeoutError):
-        await asyncio.wait_for(live.stream.waited() if live and live.stream else asyncio.Future(), REFRESH_SECONDS)
+        await asyncio.wait_for(live.stream.wait_async() if live and live.stream else asyncio.Future(), REFRESH_SECONDS)
