@@ -1,4 +1,7 @@
+import functools
+import gc
 import os
+import ssl
 import tempfile
 import time
 from contextlib import closing, contextmanager
@@ -33,6 +36,16 @@ from tests.scripted import ScriptedModel
 
 hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=200)
 hypothesis.settings.load_profile("seeded")
+
+# Each HTTP client would read all of the system's certificates again, which takes longer than most requests.
+ssl.create_default_context = functools.cache(ssl.create_default_context)
+
+
+@pytest.fixture(scope="module", autouse=True)
+def old_objects_set_aside():
+    """Each load of a model collects garbage, which would go through the millions of objects that imports have left."""
+    gc.collect()
+    gc.freeze()
 
 
 def eventually(condition, seconds=30):

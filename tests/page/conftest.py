@@ -11,6 +11,13 @@ from tests.sharing.visitor import PASSWORD
 expect.set_options(timeout=20000)
 FAKE_CAMERA = ["--use-fake-device-for-media-stream", "--use-fake-ui-for-media-stream"]
 NO_GPU = ["--disable-gpu", "--disable-software-rasterizer"]  # emulating one takes a fifth of a test's time
+# A test's page lives for seconds, so optimising its scripts, or passing frames between processes, costs a third more.
+SHORT_LIVED = [
+    "--js-flags=--no-opt --no-maglev --min-semi-space-size=64 --initial-heap-size=256",
+    "--enable-features=NetworkServiceInProcess2",
+    "--in-process-gpu",
+    "--disable-threaded-compositing",
+]
 
 _TRANSFER = """([kind, files]) => {
     const data = new DataTransfer();
@@ -92,7 +99,7 @@ def chromium():
 def browser():
     path = chromium()
     with sync_playwright() as playwright:
-        yield playwright.chromium.launch(executable_path=path, args=[*FAKE_CAMERA, *NO_GPU])
+        yield playwright.chromium.launch(executable_path=path, args=[*FAKE_CAMERA, *NO_GPU, *SHORT_LIVED])
 
 
 @pytest.fixture

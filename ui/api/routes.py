@@ -6,6 +6,7 @@ from collections.abc import Callable
 from functools import partial
 
 from fastapi import Depends, FastAPI, Request, Response
+from fastapi.routing import iter_route_contexts
 from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 
 from core.engine.host import Host
@@ -66,5 +67,5 @@ def api_app(host: Host, settings: ServerSettings, policy: Policy, metrics: Metri
 
 
 def paths_of(api: FastAPI) -> Callable[[str], bool]:
-    paths = {"/metrics", *api.openapi()["paths"]}
+    paths = {route.path for route in iter_route_contexts(api.routes)}
     return lambda path: path in paths or path.startswith("/v1/")
