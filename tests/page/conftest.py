@@ -11,12 +11,11 @@ from tests.sharing.visitor import PASSWORD
 expect.set_options(timeout=20000)
 FAKE_CAMERA = ["--use-fake-device-for-media-stream", "--use-fake-ui-for-media-stream"]
 NO_GPU = ["--disable-gpu", "--disable-software-rasterizer"]  # emulating one takes a fifth of a test's time
-# A test's page lives for seconds, so optimising its scripts, or passing frames between processes, costs a third more.
+# A test's page lives for seconds, so optimising its scripts, and passing its data between processes, does not pay.
 SHORT_LIVED = [
     "--js-flags=--no-opt --no-maglev --min-semi-space-size=64 --initial-heap-size=256",
     "--enable-features=NetworkServiceInProcess2",
     "--in-process-gpu",
-    "--disable-threaded-compositing",
 ]
 
 _TRANSFER = """([kind, files]) => {
