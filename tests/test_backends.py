@@ -2,6 +2,7 @@
 
 import os
 import re
+import sys
 from contextlib import closing
 
 import pytest
@@ -105,15 +106,25 @@ def test_a_model_that_card_and_memory_cannot_hold_together_is_refused(monkeypatc
 
 def test_without_triton_the_card_runs_pytorch_and_says_so(monkeypatch):
     with_card(monkeypatch, 10**10)
-    monkeypatch.setattr("importlib.util.find_spec", lambda name: None)
+    monkeypatch.setattr(backends, "triton_fault", backends.triton_fault.__wrapped__)
+    monkeypatch.setitem(sys.modules, "core.kernels.gpu.backend", None)  # which makes its import fail
     found = plan(gpu_kernels="auto")
     assert (found.backend.name, found.backend.device) == ("PyTorch", CARD)
     assert "install triton" in found.notes[0]
 
 
+def test_a_fault_that_takes_the_card_down_names_the_way_round_it(monkeypatch):
+    backend = CpuBackend()
+    backend.device = CARD
+    monkeypatch.setattr(backends, "fault_of", lambda *_: "the layers could not run (an illegal memory access)")
+    monkeypatch.setattr("torch.cuda.synchronize", raising("an illegal memory access"))
+    with pytest.raises(LoadError, match=r"illegal memory access.*--gpu-kernels pytorch"):
+        backends.fault_note(backend, [], print, afresh=True)
+
+
 def test_a_quantised_model_fits_a_card_by_its_packed_size(monkeypatch):
     with_card(monkeypatch, 8 * 10**9)
-    monkeypatch.setattr("importlib.util.find_spec", lambda name: object())
+    monkeypatch.setattr(backends, "triton_fault", lambda: None)
     nine = "unsloth/Qwen3.5-9B-GGUF:Q4_K_M"
     assert catalogue.fits(ModelSettings(device="auto"))[nine] == "GPU"
     assert catalogue.fits(ModelSettings(device="auto", gpu_kernels="pytorch"))[nine] == "CPU"

@@ -2,9 +2,7 @@
 
 import threading
 from concurrent.futures import Future
-from contextlib import AbstractContextManager, nullcontext
 
-import numba
 import torch
 
 from core.engine.base import STOPPING
@@ -14,7 +12,7 @@ from core.engine.cache.store import Store
 from core.engine.model_engine import ModelEngine
 from core.engine.scheduler import Scheduler
 from core.engine.stream import Stream
-from core.kernels.threads import use_threads
+from core.kernels.threads import turn_at_kernels, use_threads
 from core.models.base import LoadedModel
 from core.request.errors import UnavailableError
 from core.request.request import Request
@@ -22,7 +20,6 @@ from core.system.settings import ModelSettings
 
 QUIET_SECONDS = 1.0  # with no request for this long, snapshots go to disk
 DISK_WATCH_SECONDS = 5.0  # between looks at how full the disk is
-_KERNELS = threading.Lock()
 
 
 class LocalEngine(ModelEngine):
@@ -70,7 +67,7 @@ class LocalEngine(ModelEngine):
     def _drive(self, threads: int | None, warm: Future[None]) -> None:
         try:
             use_threads(threads)
-            with _turn_at_kernels(), torch.inference_mode():
+            with turn_at_kernels(), torch.inference_mode():
                 self._loaded.model.warm_up()
         except Exception as error:
             warm.set_exception(error)
@@ -88,14 +85,9 @@ class LocalEngine(ModelEngine):
                 self._store.forget(ending(chat := self._forgotten.pop()))
                 erase_files(chat)
             elif self._scheduler.busy:
-                with _turn_at_kernels():
+                with turn_at_kernels():
                     self._scheduler.step()
                 patience = QUIET_SECONDS
             elif self._store.unwritten:
                 self._store.write_one()
                 patience = 0
-
-
-def _turn_at_kernels() -> AbstractContextManager[object]:
-    """A new model warms up while the last one answers. Numba's own threads, used without OpenMP, cannot serve both."""
-    return _KERNELS if numba.threading_layer() == "workqueue" else nullcontext()

@@ -12,6 +12,7 @@ from torch import Tensor
 
 from core.kernels.backend import AttentionWeights, Backend, DeltaBlockWeights, DeltaWeights, Layer, MlpWeights, Norm
 from core.kernels.batch import Batch
+from core.kernels.threads import turn_at_kernels
 from core.kernels.twins import TorchBackend
 from core.request.progress import Progress, Report, silent
 from core.system.logs import log
@@ -39,7 +40,7 @@ class _Numbers:
 def _products(kind: Kind, backend: Backend) -> list[Tensor]:
     numbers = _Numbers(backend)
     matrix = backend.matrix(random_matrix(kind, 32, WIDTH))
-    return [matrix.lookup([31, 2]), *(matrix(numbers(tokens, WIDTH)) for tokens in (1, 3, 150))]
+    return [matrix.lookup([31, 2]), *(matrix(numbers(tokens, WIDTH)) for tokens in (1, 3, 20, 150))]
 
 
 def _layers(backend: Backend) -> list[Tensor]:
@@ -93,10 +94,31 @@ def _vision(backend: Backend) -> list[Tensor]:
     return [backend.attend(backend.rotary(q, angles.cos(), angles.sin()), k, v, None)]
 
 
+def _experts(backend: Backend) -> list[Tensor]:
+    numbers = _Numbers(backend)
+    matrix = backend.matrix(random_matrix(Kind.Q4_K, 4 * 16, WIDTH))
+    routes = (torch.tensor(chosen, device=backend.device) for chosen in ([0, 3], [1] * 140 + [2, 3]))
+    return [matrix.by_experts(numbers(len(chosen), WIDTH), 4, chosen) for chosen in routes]
+
+
+def _candidates(backend: Backend) -> list[Tensor]:
+    """The ids of the likeliest tokens."""
+    logits = _Numbers(backend)(1, 20_000)
+    found = backend.candidates(logits)
+    if found is None:
+        return [logits[0].topk(8).indices.float()]
+    return [torch.from_numpy(found.ids[0, (-found.logits[0]).argsort()[:8]]).float()]
+
+
 def trials_for(kinds: Collection[Kind]) -> dict[str, Trial]:
     """By name, for a model whose weights are of these types."""
     products: dict[str, Trial] = {f"{kind.name} products": partial(_products, kind) for kind in sorted(kinds)}
-    return products | {"layers": _layers, "vision tower's steps": _vision}
+    return products | {
+        "layers": _layers,
+        "experts": _experts,
+        "candidates": _candidates,
+        "vision tower's steps": _vision,
+    }
 
 
 @torch.inference_mode()
@@ -113,7 +135,8 @@ def fault_of(backend: Backend, kinds: Collection[Kind], record: Path | None, rep
     for done, (name, trial) in enumerate(trials.items()):
         report(Progress(f"Checking {backend.name}, once", done / len(trials)))
         try:
-            found = distance(backend, trial)
+            with turn_at_kernels():
+                found = distance(backend, trial)
         except Exception as error:  # whatever a compiler or a driver raises
             log.warning("%s failed on the %s", backend.name, name, exc_info=error)
             return f"the {name} could not run ({_last_line(error)})"

@@ -3,11 +3,14 @@
 import contextlib
 import functools
 import math
+import threading
 from pathlib import Path
 
 import numba
 import psutil
 import torch
+
+_KERNELS = threading.Lock()
 
 
 @functools.cache
@@ -29,3 +32,9 @@ def use_threads(count: int | None) -> None:
     count = min(count or available_cores(), _usable_processors())
     numba.set_num_threads(count)
     torch.set_num_threads(count)
+
+
+def turn_at_kernels() -> contextlib.AbstractContextManager[object]:
+    """A new model is tried while the last one answers. Numba's own threads, used without OpenMP, cannot serve both."""
+    numba.get_num_threads()  # which starts them
+    return _KERNELS if numba.threading_layer() == "workqueue" else contextlib.nullcontext()

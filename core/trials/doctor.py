@@ -19,6 +19,7 @@ from core.kernels.twins import TorchBackend
 from core.models.cards import gpu, nvidia_cards, why_no_gpu
 from core.models.native.backends import backend_for, fault_note, why_no_kernels
 from core.models.placement import CPU, device_for, free_bytes
+from core.request.errors import LoadError
 from core.request.progress import Report, gigabytes
 from core.shelf.catalogue import OFFERS, fits
 from core.system.settings import ModelSettings
@@ -52,14 +53,18 @@ def examine(settings: ModelSettings, report: Report) -> Findings:
     if device.type == "cuda":
         findings.rows.append(("GPU memory", _memory(device, torch.cuda.mem_get_info(device)[1], findings)))
     findings.rows.append(("Backend", _backend_and_why(device, settings)))
+    fitting = _models_that_fit(settings)  # first, since a failed check may leave the card unusable
     for each in devices:
         backend = backend_for(each, settings)
         if isinstance(backend, TorchBackend):
             continue
-        fault = fault_note(backend, USUAL_KINDS, report, afresh=True)
+        try:
+            fault = fault_note(backend, USUAL_KINDS, report, afresh=True)
+        except LoadError as error:
+            fault = str(error)
         findings.rows.append(("Self-check", fault or f"{backend.name} agree with plain PyTorch"))
         findings.healthy &= fault is None
-    findings.rows += _models_that_fit(settings)
+    findings.rows += fitting
     return findings
 
 

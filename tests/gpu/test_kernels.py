@@ -11,7 +11,7 @@ from core.kernels.backend import AttentionWeights, DeltaWeights, MlpWeights, Nor
 from core.kernels.batch import Batch
 from core.kernels.check import TWINS, distance, trials_for
 from core.weights.random import random_matrix
-from tests.gpu.conftest import DEVICE
+from tests.gpu.conftest import DEVICE, ON_CARD
 from tests.test_kernels import KERNELS, KINDS
 
 pytestmark = pytest.mark.triton
@@ -118,7 +118,7 @@ def test_the_delta_rule_matches_in_any_chunks(kernels, taps, key_size, value_siz
     weights = DeltaWeights(**tensors, key_heads=2, key_size=key_size, eps=1e-6)
     on_card = replace(weights, **{name: tensor.to(DEVICE) for name, tensor in tensors.items()})
     ours, theirs = on_card.new_state(), weights.new_state()
-    for tokens in (1, 2, 70, 1):
+    for tokens in (1, 2, 70 if ON_CARD else 9, 1):
         x = torch.randn(tokens, channels + 4 * value_size + 8)
         assert error(kernels.gated_delta(x.to(DEVICE), on_card, ours), TWINS.gated_delta(x, weights, theirs)) < 1e-4
 
@@ -141,5 +141,5 @@ def test_an_overflow_reaches_the_candidates(kernels):
 
 
 @pytest.mark.parametrize("name", trials_for([Kind.Q4_K]))
-def test_the_self_check_passes_with_room_to_spare(kernels, name):
+def test_the_self_check_passes_with_room_to_spare(kernels, large_tiles, name):
     assert distance(kernels, trials_for([Kind.Q4_K])[name]) < 0.005

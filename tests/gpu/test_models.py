@@ -19,7 +19,7 @@ from tests.gpu.conftest import ON_CARD
 from tests.test_logits import built, load, prompt_of
 from tests.toy import ANSWERS, MEDIA, MMPROJ, TOY, request_for
 
-pytestmark = pytest.mark.triton
+pytestmark = [pytest.mark.triton, pytest.mark.usefixtures("large_tiles")]
 PARTS = [MEDIA / "red-top.png", "Describe the picture."]
 Q4_K_M = TOY / "gguf/toy-Q4_K_M.gguf"
 

@@ -9,8 +9,8 @@ from torch import Tensor
 
 from core.kernels.backend import AttentionWeights
 from core.kernels.batch import Batch
+from core.kernels.gpu import tuning
 from core.kernels.gpu.launching import (
-    INTERPRETED,
     Pointer,
     Scalar,
     count_tiles,
@@ -24,10 +24,6 @@ from core.kernels.gpu.slots import CardMixer, LayerStep, Slot, state_of, tokens_
 from core.kernels.state import AttentionState
 
 PAGE = 256
-MOST_SPLITS = 4 if INTERPRETED else 32
-WANTED_PROGRAMS = 256  # two for each multiprocessor of a large card
-TOKENS_AT_ONCE = 256 if INTERPRETED else 4  # in the small kernels
-KEYS_AT_ONCE = 128 if INTERPRETED else 32
 
 
 @triton.jit
@@ -230,12 +226,12 @@ class CardAttentionBlock(CardMixer):
         queries = projected.new_empty(len(projected), weights.heads, weights.head_size, dtype=torch.float16)
         launch(
             _split_heads,
-            (count_tiles(step.longest, TOKENS_AT_ONCE), len(step.table), weights.heads + weights.key_heads),
+            (count_tiles(step.longest, tuning.SMALL_STEP_ROWS), len(step.table), weights.heads + weights.key_heads),
             *(projected, step.table, *self._head_norms, weights.norm.eps, step.cos, step.sin, queries),
             **self._shape,
             GATED=weights.gated,
             PAIRS=step.cos.shape[1] if weights.rotates else 0,
-            TOKENS=TOKENS_AT_ONCE,
+            TOKENS=tuning.SMALL_STEP_ROWS,
         )
         return queries
 
@@ -247,7 +243,7 @@ class CardAttentionBlock(CardMixer):
         at_once = 64 if per_key_head > 64 and large_tiles else 16
         query_tiles = count_tiles(per_key_head, at_once)
         programs = count_tiles(len(queries) * weights.heads, at_once * weights.key_heads) * weights.key_heads
-        splits = min(count_tiles(WANTED_PROGRAMS, programs), MOST_SPLITS)
+        splits = min(count_tiles(tuning.WANTED_PROGRAMS, programs), tuning.MOST_SPLITS)
         parts = step.cos.new_empty(len(queries), weights.heads, splits, weights.head_size)
         part_weights = parts.new_empty(parts.shape[:-1])
         launch(
@@ -256,7 +252,7 @@ class CardAttentionBlock(CardMixer):
             *(queries, step.table, weights.head_size**-0.5, splits, parts, part_weights),
             **self._shape,
             QUERIES=at_once,
-            KEYS=KEYS_AT_ONCE if large_tiles else 16,
+            KEYS=tuning.ATTENTION_KEYS if large_tiles else 16,
             num_stages=1,
         )
         return parts, part_weights
@@ -264,14 +260,14 @@ class CardAttentionBlock(CardMixer):
     def _joined(self, parts: Tensor, part_weights: Tensor, projected: Tensor) -> Tensor:
         tokens, heads, splits, size = parts.shape
         out = parts.new_empty(tokens, heads * size)
-        at_once = TOKENS_AT_ONCE if splits == 1 or INTERPRETED else 1
+        at_once = tuning.SMALL_STEP_ROWS if splits == 1 else 1
         launch(
             _join_and_gate,
             (count_tiles(tokens * heads, at_once),),
             *(parts, part_weights, splits, projected, tokens * heads, out),
             **self._shape,
             GATED=self._weights.gated,
-            SPLITS=1 if splits == 1 else MOST_SPLITS,
+            SPLITS=1 if splits == 1 else tuning.MOST_SPLITS,
             QUERIES=at_once,
         )
         return out

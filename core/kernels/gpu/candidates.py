@@ -6,12 +6,12 @@ import triton.language as tl
 from torch import Tensor
 
 from core.kernels.backend import Candidates
-from core.kernels.gpu.launching import INTERPRETED, Pointer, Scalar, count_tiles, launch, padded, take_turn
+from core.kernels.gpu.launching import Pointer, Scalar, count_tiles, launch, padded, take_turn
 
 GROUPS = 256
 """Tokens are dealt into groups in turn, since the likely ones crowd among the low ids."""
 BEST_OF_GROUP = 5
-GROUPS_AT_ONCE = GROUPS if INTERPRETED else 4
+GROUPS_AT_ONCE = 4
 
 
 @triton.jit

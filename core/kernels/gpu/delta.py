@@ -8,14 +8,11 @@ import triton.language as tl
 from torch import Tensor
 
 from core.kernels.backend import DeltaBlockWeights, DeltaWeights
-from core.kernels.gpu.launching import INTERPRETED, Pointer, Scalar, count_tiles, launch, padded, take_turn
+from core.kernels.gpu import tuning
+from core.kernels.gpu.launching import Pointer, Scalar, count_tiles, launch, padded, take_turn
 from core.kernels.gpu.matrix import product
 from core.kernels.gpu.slots import CardMixer, LayerStep, Slot, state_of, table_of, tokens_of
 from core.kernels.state import DeltaState
-
-TOKENS_AT_ONCE = 256 if INTERPRETED else 4
-VALUES_AT_ONCE = 128 if INTERPRETED else 8
-HEADS_AT_ONCE = 1024 if INTERPRETED else 4
 
 
 @triton.jit
@@ -162,27 +159,27 @@ def _gated_delta(projected: Tensor, weights: DeltaWeights, table: Tensor, longes
     mixed = projected.new_empty(tokens, channels)
     out = projected.new_empty(tokens, heads * value_size)
 
-    at_once = TOKENS_AT_ONCE if taps - 1 <= TOKENS_AT_ONCE else padded(taps)
+    at_once = tuning.SMALL_STEP_ROWS if taps - 1 <= tuning.SMALL_STEP_ROWS else padded(taps)
     grid = (count_tiles(longest, at_once), len(table), count_tiles(channels, weights.key_size))
     launch(_convolve, grid, projected, table, weights.conv, mixed, **rows, **keys, TAPS=taps, TOKENS=at_once)
     launch(
         _recur,
-        (count_tiles(value_size, VALUES_AT_ONCE), heads, len(table)),
+        (count_tiles(value_size, tuning.DELTA_COLUMNS), heads, len(table)),
         *(mixed, projected, table, weights.decay_rate, weights.dt_bias, weights.key_head_of, out),
         **rows,
         **keys,
         **values,
-        VALUES=VALUES_AT_ONCE,
+        VALUES=tuning.DELTA_COLUMNS,
         num_warps=1,
     )
     launch(
         _norm_and_gate,
-        (count_tiles(tokens * heads, HEADS_AT_ONCE),),
+        (count_tiles(tokens * heads, tuning.SMALL_STEP_ROWS),),
         *(out, projected, weights.norm, weights.eps, tokens * heads),
         **rows,
         **values,
         WIDTH=padded(value_size),
-        AT_ONCE=HEADS_AT_ONCE,
+        AT_ONCE=tuning.SMALL_STEP_ROWS,
     )
     return out
 
@@ -210,8 +207,7 @@ class CardDeltaBlock(CardMixer):
     def run(self, x: Tensor, step: LayerStep) -> Tensor:
         weights = self._weights
         projected = product(weights.in_proj, x, norm=weights.norm)
-        if step.keeps_trail:
-            step.trail = projected
+        step.trail = projected
         return product(weights.out_proj, _gated_delta(projected, weights.rule, step.table, step.longest), residual=x)
 
     def replay(self, projected: Tensor, state: DeltaState) -> Tensor:

@@ -8,10 +8,9 @@ import triton.language as tl
 from torch import Tensor
 
 from core.kernels.backend import Norm
+from core.kernels.gpu import tuning
 from core.kernels.gpu.launching import Pointer, Scalar, count_tiles, launch, padded, take_turn
 from core.kernels.packing import BLOCK
-
-BLOCKS_AT_ONCE = 16
 
 
 class Rounded(NamedTuple):
@@ -115,9 +114,9 @@ def rounded(x: Tensor, columns: int, norm: Norm | None, swiglu: bool) -> Rounded
         steps=x.new_empty(tokens, 3, blocks),
     )
     weight, eps = norm or (None, 0.0)
-    grid = (tokens, count_tiles(blocks, BLOCKS_AT_ONCE))
+    grid = (tokens, count_tiles(blocks, tuning.ROUNDED_BLOCKS))
     width = padded(columns) if norm else 0
-    launch(_round, grid, x, weight, eps, *out, columns, swiglu, width, BLOCKS_AT_ONCE)
+    launch(_round, grid, x, weight, eps, *out, columns, swiglu, width, tuning.ROUNDED_BLOCKS)
     return out
 
 

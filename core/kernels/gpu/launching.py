@@ -16,14 +16,12 @@ from torch import Tensor
 from triton.language import target_info
 from triton.language.extra import cuda
 
+from core.kernels import packing
 from core.system.paths import home
 
 # What a kernel's arguments are. To Triton they are all tensors.
 Pointer: TypeAlias = tl.tensor
 Scalar: TypeAlias = tl.tensor
-
-INTERPRETED = bool(triton.knobs.runtime.interpret)
-"""Whether NumPy stands in for a card. It runs one program after another, so it gets few programs with large tiles."""
 
 
 @triton.jit
@@ -71,7 +69,7 @@ def launch(kernel: Any, grid: tuple[int, ...], *arguments: Any, **options: Any) 
 
 def check_record(device: torch.device) -> Path:
     """The file that lists the checks which this version of the kernels has passed on such a card."""
-    sources = [path.read_bytes() for path in sorted(Path(__file__).parent.glob("*.py"))]
+    sources = [path.read_bytes() for path in (*sorted(Path(__file__).parent.glob("*.py")), Path(packing.__file__))]
     described = (sources, torch.cuda.get_device_name(device), torch.__version__, triton.__version__)
     return home() / "kernels" / f"checked-{hashlib.sha256(repr(described).encode()).hexdigest()[:16]}"
 

@@ -121,7 +121,7 @@ class CardMatrix:
 
     def _times_few(self, run: Run, x: inputs.Rounded, chosen: Tensor | None, start: Tensor, out: Tensor) -> None:
         tokens = len(out)
-        tiles = tuning.tiles_for_few(tokens if chosen is None else 1, run.rows, floats=not run.form["GROUPS"])
+        tiles = tuning.tiles_for_few(tokens if chosen is None else 1, floats=not run.form["GROUPS"])
         launch(
             products.times_few,
             (count_tiles(tokens, tiles["TOKENS"]), count_tiles(run.rows, tiles["ROWS"])),

@@ -5,7 +5,7 @@ So no launch names a request's memory, and one CUDA graph serves whichever reque
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -51,8 +51,7 @@ class LayerStep:
     longest: int  # of the requests' numbers of tokens
     cos: Tensor
     sin: Tensor
-    keeps_trail: bool
-    trail: Tensor | None = field(default=None, init=False)  # what the layer needs to go back, if it `keeps_trail`
+    trail: Tensor | None = None  # a recurrent layer leaves here, for each token, what it needs to go back
 
 
 class CardMixer(ABC):
@@ -73,4 +72,4 @@ class CardMixer(ABC):
         slots = list(map(self.reserve, states, batch.lengths))
         table = table_of(batch.lengths, [slots])[0]
         table, cos, sin = (part.to(device, non_blocking=True) for part in (table, batch.cos, batch.sin))
-        return LayerStep(table, max(batch.lengths), cos, sin, keeps_trail=False)
+        return LayerStep(table, max(batch.lengths), cos, sin)

@@ -1,5 +1,6 @@
 """Layers on the card. A short step is captured as a CUDA graph, since launching it takes longer than running it."""
 
+import contextlib
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -23,11 +24,12 @@ class _Inputs(NamedTuple):
     table: Tensor
     cos: Tensor
     sin: Tensor
+    trail_rows: Tensor  # the tokens of the requests that may go back
 
 
 class _Outputs(NamedTuple):
     x: Tensor
-    trails: list[Tensor | None]  # for each layer
+    trails: dict[int, Tensor]  # by recurrent layer, for the `trail_rows`
 
 
 class _Shape(NamedTuple):
@@ -36,7 +38,7 @@ class _Shape(NamedTuple):
     requests: int
     tokens: int
     longest: int
-    keeps_trail: bool
+    trail_rows: int
 
 
 @dataclass(frozen=True)
@@ -57,41 +59,53 @@ class CardStack:
         self._device = device
         self._mixers = [layer.mixer for layer in layers if isinstance(layer.mixer, CardMixer)]
         self._mlps = [layer.mlp for layer in layers]
+        self._recurrent = {n: mixer for n, mixer in enumerate(self._mixers) if isinstance(mixer, CardDeltaBlock)}
+        self._short_trails: dict[int, Tensor] = {}
         self._graphs = LRUCache[_Shape, _Graph](KEPT_GRAPHS)
         self._seen_shapes = set[_Shape]()
-        # Graphs run one at a time, so they share their working memory. PyTorch reuses it only on the same stream.
         self._capture_stream = torch.cuda.Stream(device) if device.type == "cuda" else None
-        self._pool = torch.cuda.graph_pool_handle() if self._capture_stream else None
 
     def __call__(self, x: Tensor, batch: Batch, states: Sequence[Sequence[Any]]) -> Tensor:
-        copies = _copies_to_go_back_to(states)
+        copies = self._copies_to_go_back_to(states)
+        trail_rows = [row for request in copies for row in range(len(x))[batch.spans[request]]]
         slots = [list(map(mixer.reserve, own, batch.lengths)) for mixer, own in zip(self._mixers, states, strict=True)]
-        inputs = _Inputs(x.float(), table_of(batch.lengths, slots), batch.cos, batch.sin)
-        shape = _Shape(len(batch.lengths), len(x), max(batch.lengths), keeps_trail=bool(copies))
-        outputs = self._step(inputs, shape)
-        for (layer, request), before in copies.items():
-            mixer = self._mixers[layer]
-            trail = outputs.trails[layer]
-            assert isinstance(mixer, CardDeltaBlock) and trail is not None
-            states[layer][request].trail = (before, trail[batch.spans[request]], mixer.replay)
+        table = table_of(batch.lengths, slots)
+        inputs = _Inputs(x.float(), table, batch.cos, batch.sin, torch.tensor(trail_rows, dtype=torch.int64))
+        outputs = self._step(inputs, _Shape(len(batch.lengths), len(x), max(batch.lengths), len(trail_rows)))
+        for layer, trail in outputs.trails.items():
+            parts = trail.split_with_sizes([batch.lengths[request] for request in copies])
+            for request, part in zip(copies, parts, strict=True):
+                states[layer][request].trail = (copies[request][layer], part, self._recurrent[layer].replay)
         return outputs.x
+
+    def _copies_to_go_back_to(self, states: Sequence[Sequence[Any]]) -> dict[int, dict[int, DeltaState]]:
+        """Drops the last step's trails, and copies the states that want a new one, by request and layer."""
+        copies: dict[int, dict[int, DeltaState]] = {}
+        for layer in self._recurrent:
+            for request, state in enumerate(states[layer]):
+                state.trail = None
+                if state.rewindable:
+                    copies.setdefault(request, {})[layer] = state.copy()
+        return copies
 
     def _step(self, inputs: _Inputs, shape: _Shape) -> _Outputs:
         """A shape's first step compiles what it needs, and its second is captured."""
+        if shape in self._seen_shapes and shape not in self._graphs:
+            with contextlib.suppress(torch.OutOfMemoryError):  # a capture runs nothing, so the step can still be taken
+                self._graphs[shape] = self._captured(inputs, shape)
         if shape in self._graphs:
-            return self._graphs[shape](inputs)
-        if shape in self._seen_shapes:
-            self._graphs[shape] = self._captured(inputs, shape)
             return self._graphs[shape](inputs)
         if self._capture_stream and shape.tokens <= MOST_GRAPH_TOKENS:
             self._seen_shapes.add(shape)
         return self._run(_Inputs(*(part.to(self._device, non_blocking=True) for part in inputs)), shape)
 
     def _captured(self, inputs: _Inputs, shape: _Shape) -> _Graph:
+        """Graphs run one at a time, so they share their working memory. PyTorch reuses it only on the same stream."""
         own_inputs = _Inputs(*(torch.empty(part.shape, dtype=part.dtype, device=self._device) for part in inputs))
+        pool = next((other.graph.pool() for other in self._graphs.values()), None)
         graph = torch.cuda.CUDAGraph()
         with torch.cuda.stream(self._capture_stream):
-            graph.capture_begin(self._pool, capture_error_mode="thread_local")  # another thread may load a model
+            graph.capture_begin(pool, capture_error_mode="thread_local")  # another thread may be loading a model
             try:
                 outputs = self._run(own_inputs, shape)
             finally:
@@ -100,21 +114,18 @@ class CardStack:
 
     def _run(self, inputs: _Inputs, shape: _Shape) -> _Outputs:
         x = inputs.x
-        trails = []
-        for mixer, mlp, table in zip(self._mixers, self._mlps, inputs.table, strict=True):
-            step = LayerStep(table, shape.longest, inputs.cos, inputs.sin, shape.keeps_trail)
+        trails = {}
+        for layer, (mixer, mlp) in enumerate(zip(self._mixers, self._mlps, strict=True)):
+            step = LayerStep(inputs.table[layer], shape.longest, inputs.cos, inputs.sin)
             x = mlp(mixer.run(x, step))
-            trails.append(step.trail)
+            if step.trail is not None and shape.trail_rows:
+                trails[layer] = self._kept(layer, step.trail, inputs.trail_rows)
         return _Outputs(x, trails)
 
-
-def _copies_to_go_back_to(states: Sequence[Sequence[Any]]) -> dict[tuple[int, int], DeltaState]:
-    """Drops the last step's trails, and copies the states that want a new one, by layer and request."""
-    copies = {}
-    for layer, states_of_layer in enumerate(states):
-        for request, state in enumerate(states_of_layer):
-            if isinstance(state, DeltaState):
-                state.trail = None
-                if state.rewindable:
-                    copies[layer, request] = state.copy()
-    return copies
+    def _kept(self, layer: int, trail: Tensor, rows: Tensor) -> Tensor:
+        """Short trails share one buffer for each layer, or every graph would hold on to its own."""
+        if len(rows) > MOST_GRAPH_TOKENS:
+            return trail.index_select(0, rows)
+        if layer not in self._short_trails:
+            self._short_trails[layer] = trail.new_empty(MOST_GRAPH_TOKENS, trail.shape[1])
+        return torch.index_select(trail, 0, rows, out=self._short_trails[layer][: len(rows)])

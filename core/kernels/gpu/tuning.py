@@ -1,13 +1,21 @@
-"""The sizes of the products' tiles. They were chosen by timing an H100, and fit the shared memory of every target."""
+"""The sizes of the kernels' tiles. They fit the registers and the shared memory of every card from sm_75 on."""
 
 from typing import Any
 
 from torch import Tensor
 
-from core.kernels.gpu.launching import INTERPRETED, has_tensor_cores
+from core.kernels.gpu.launching import has_tensor_cores
 
 MOST_FEW_TOKENS = 8
 MOST_FEW_ROUTED = 128  # on their way to experts, where few share a matrix
+WANTED_PROGRAMS = 256  # two for each multiprocessor of a large card
+MOST_SPLITS = 32  # of one request's keys among programs
+
+# What one program takes at a time.
+ROUNDED_BLOCKS = 16
+SMALL_STEP_ROWS = 4
+ATTENTION_KEYS = 32
+DELTA_COLUMNS = 8
 
 
 def are_few(x: Tensor, most: int) -> bool:
@@ -15,19 +23,13 @@ def are_few(x: Tensor, most: int) -> bool:
     return len(x) <= most or not has_tensor_cores(x.device)
 
 
-def tiles_for_few(tokens: int, rows: int, *, floats: bool) -> dict[str, Any]:
-    at_once = tokens if tokens <= 2 else 4
-    if INTERPRETED:
-        return {"TOKENS": at_once, "ROWS": 1024, "DEPTH": 256 if floats else 8, "PREFETCH": 0}
+def tiles_for_few(tokens: int, *, floats: bool) -> dict[str, Any]:
     warps = 8
-    # Each thread loads 16 bytes: one word of four rows, or one float of eight.
-    depth = 64 * warps if floats else 8 * warps
-    return {"TOKENS": at_once, "ROWS": 16, "DEPTH": depth, "PREFETCH": 65536, "num_warps": warps}
+    depth = 64 * warps if floats else 8 * warps  # a thread loads 16 bytes: one word of four rows, or a float of eight
+    return {"TOKENS": tokens if tokens <= 2 else 4, "ROWS": 16, "DEPTH": depth, "PREFETCH": 65536, "num_warps": warps}
 
 
 def tiles_for_many(tokens: int) -> dict[str, Any]:
-    if INTERPRETED:
-        return {"TOKENS": 128, "ROWS": 1024, "COLUMNS": 256}
     if tokens <= 128:
         return {"TOKENS": 32, "ROWS": 64, "COLUMNS": 128, "num_warps": 4, "num_stages": 2}
     return {"TOKENS": 128, "ROWS": 128, "COLUMNS": 64, "num_warps": 8, "num_stages": 2}

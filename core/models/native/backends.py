@@ -1,8 +1,10 @@
 """Choose a model's backend: the fastest that works here, on the card as far as the model fits there."""
 
-import importlib.util
+import importlib
+import re
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field, replace
+from functools import cache
 from pathlib import Path
 
 import torch
@@ -13,11 +15,12 @@ from core.kernels.check import fault_of
 from core.kernels.cpu.precompile import check_record, wait_for_kernels
 from core.kernels.twins import TorchBackend
 from core.models.placement import CPU, Placement, gpu_dtype, place
+from core.request.errors import LoadError
 from core.request.progress import Report
 from core.system.settings import ModelSettings
 from core.weights.stored import Stored
 
-NO_TRITON = "Triton is not installed: install triton, or on Windows triton-windows"
+_NEEDS_COMPILER = re.compile(r"C compiler|gcc|clang|Python\.h")
 _WEIGHT_KINDS = {"bfloat16": Kind.BF16, "float16": Kind.F16}
 
 
@@ -48,7 +51,16 @@ def why_no_kernels(device: torch.device, settings: ModelSettings) -> str | None:
         return f"Mull has no kernels for {device.type}"
     if settings.gpu_kernels != "auto":
         return f"--gpu-kernels is {settings.gpu_kernels}"
-    return None if importlib.util.find_spec("triton") else NO_TRITON
+    return triton_fault()
+
+
+@cache
+def triton_fault() -> str | None:
+    try:
+        importlib.import_module("core.kernels.gpu.backend")
+    except (ImportError, AttributeError, OSError) as error:  # it is missing, too old, or lacks a library
+        return f"Triton 3.5 or later cannot be imported ({error}): install triton, or on Windows triton-windows"
+    return None
 
 
 def backend_for(
@@ -101,8 +113,9 @@ def plan_for(
         else {},
     )
     notes = list(placement.notes)
-    if why_no_kernels(device, settings) == NO_TRITON:
-        notes.append(f"Plain PyTorch runs on the GPU, slower and with weights in 16 bits, because {NO_TRITON}.")
+    reason = why_no_kernels(device, settings)
+    if reason and reason.startswith("Triton"):  # the other reasons are the user's own choices
+        notes.append(f"Plain PyTorch runs on the GPU, slower and with weights in 16 bits, because {reason}.")
     if plan.layers_on_cpu:
         layers = sum(prefix.startswith("layers.") for prefix in parts)
         notes.append(
@@ -156,8 +169,24 @@ def fault_note(backend: Backend, kinds: Collection[Kind], report: Report, *, afr
     fault = fault_of(backend, kinds, None if afresh else _record_of(backend.device), report)
     if fault is None:
         return None
-    cure = "install a C compiler" if "C compiler" in fault else "report this with the output of `mull doctor`"
+    if backend.device.type == "cuda" and not _still_answers(backend.device):
+        raise LoadError(
+            f"{backend.name} failed their check: {fault}. The GPU is of no more use to this process: "
+            "start Mull again with --gpu-kernels pytorch, and report this."
+        )
+    cure = "report this with the output of `mull doctor`"
+    if _NEEDS_COMPILER.search(fault):
+        cure = "install a C compiler and Python's headers"
     return f"{backend.name} failed their check: {fault}. Plain PyTorch, which is slower, takes their place: {cure}."
+
+
+def _still_answers(card: torch.device) -> bool:
+    """After a kernel has touched memory that is not its own, CUDA refuses all further work."""
+    try:
+        torch.cuda.synchronize(card)
+    except RuntimeError:
+        return False
+    return True
 
 
 def _record_of(device: torch.device) -> Path:

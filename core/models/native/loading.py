@@ -8,6 +8,7 @@ from pydantic import ValidationError
 
 from core.kernels.backend import Backend
 from core.kernels.twins import TorchBackend
+from core.media.sizing import CPU_DETAIL
 from core.models.base import Adapters, LoadedModel
 from core.models.families import Family
 from core.models.layers.config import TextConfig
@@ -72,7 +73,7 @@ def load_native(
         prompts=prompts,
         end_ids=chat.end_ids(family.reply_format),
         sampling=family.sampling(checkpoint.text).under(chat.hints, hinted_modes),
-        detail=placement.detail,
+        detail=CPU_DETAIL if plan.layers_on_cpu else placement.detail,
         context=checkpoint.text.max_position_embeddings,
         device=placement.device.type,
         runtime=plan.backend.name,
