@@ -12,6 +12,7 @@ from pathlib import Path
 os.environ.setdefault("NUMBA_CACHE_DIR", str(Path(__file__).parent.parent / ".pytest_cache" / "kernels"))
 if "PYTEST_XDIST_WORKER" in os.environ:
     os.environ["OMP_WAIT_POLICY"] = "PASSIVE"  # a thread that spins would take the other worker's core
+    os.environ["MULL_THREADS"] = "1"  # for engines; the tests of kernels and logits use all cores
 _scratch = tempfile.TemporaryDirectory()
 os.environ |= {
     "MULL_HOME": f"{_scratch.name}/home",

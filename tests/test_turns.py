@@ -200,7 +200,7 @@ def test_closing_the_service_says_that_mull_was_shut_down(loaded, script, tmp_pa
     with closing(host_of(replace(loaded, model=script, identity="scripted"))) as host:
         with closing(ChatService(host, tmp_path, Policy())) as service:
             service.ask(visit, TurnOptions(), "Hello", [])
-            eventually(lambda: service.replies.of(visit.chat).turn.reply.answer)
+            eventually(lambda: "hmm" in service.replies.of(visit.chat).turn.reply.answer)
         with closing(ChatService(host, tmp_path, Policy())) as service:
             reply = service.chat(visit).turns[0].reply
     assert "hmm" in reply.answer and reply.notes == ("Mull was shut down in mid-reply.",)

@@ -9,8 +9,11 @@ import subprocess
 import sys
 import threading
 import time
+from collections import deque
 from functools import cache
 from pathlib import Path
+
+from filelock import FileLock, Timeout
 
 from core.kernels.cpu.jit import cache_folder, machine_tag
 from core.request.progress import Progress, Report
@@ -83,9 +86,16 @@ def _compile_all() -> None:
 
     done = 0
     total = sum(seconds for _, seconds in EXERCISES)
-    for exercise, seconds in EXERCISES:
-        exercise()
-        done += seconds
+    waiting = deque(enumerate(EXERCISES))
+    while waiting:
+        number, (exercise, seconds) = waiting.popleft()
+        try:
+            with FileLock(cache_folder() / f"compiling-{number}", timeout=0.2):
+                exercise()
+        except Timeout:  # another Mull is compiling this one, which can then be read from the cache
+            waiting.append((number, (exercise, seconds)))
+        else:
+            done += seconds
         print(done / total, flush=True)  # which also ends this process if Mull has gone
     _finished_mark().touch()
 
