@@ -339,6 +339,19 @@ def test_closing_the_host_ends_a_load(stage):
     assert sum(thread.name == "engine" for thread in threading.enumerate()) <= engines_before
 
 
+def test_a_load_that_is_superseded_while_it_warms_up_is_dropped(scripted_host):
+    running, later_loads = scripted_host.engine, []
+
+    def choose_another(progress):
+        if progress.stage == "Warming up":
+            later_loads.append(scripted_host.load_in_background(name="models/nothing.gguf"))
+
+    scripted_host.load(choose_another, name="demo")
+    later_loads[0].join()
+    assert "There is no file" in scripted_host.status.error
+    assert scripted_host.engine is running
+
+
 def test_without_room_for_both_a_switch_waits_for_the_reply_and_the_last_model_returns(
     scripted_host, script, noise, monkeypatch
 ):

@@ -151,7 +151,7 @@ def test_an_export_has_what_is_not_saved_yet(loaded, tmp_path, monkeypatch):
         service.ask(visit, TurnOptions(), "What is 2 + 3?", [])
         service.replies.of(visit.chat).stream.wait()
         assert service.chat(visit).turns[0].reply.answer == ""
-        assert as_markdown(service.latest("", visit.chat)).endswith("It is 5.\n")
+        assert as_markdown(service.chat_with_live_reply("", visit.chat)).endswith("It is 5.\n")
 
 
 @pytest.fixture

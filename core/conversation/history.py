@@ -49,11 +49,11 @@ def fit_history(engine: Engine, options: TurnOptions, earlier: Sequence[Exchange
 def _messages(exchanges: Sequence[Exchange], model: ModelInfo) -> list[Message]:
     messages = []
     for exchange in exchanges:
-        if exchange.reply.state != "refused":  # the engine would refuse it again, and so spoil every later question
+        if exchange.reply.state != "refused":  # it reached no model, and might get every later question refused
             messages += exchange.messages()
     if model.sees:
         return messages
-    return [replace(message, content=message.text) for message in messages]
+    return [replace(message, content=message.text) for message in messages]  # without pictures and clips
 
 
 def _left_out_last_time(exchanges: Sequence[Exchange], model: ModelInfo) -> int:

@@ -28,6 +28,7 @@ class PendingTurn:
 
     def start(self, engine: Engine) -> RunningTurn:
         history = fit_history(engine, self.options, self.earlier, self.last)
+        # A continued reply keeps its text, its token count and its chosen picture. Its old ending is dropped.
         beginning = SavedReply(
             parts=self.last.reply.parts,
             tokens=self.last.reply.tokens,
@@ -77,7 +78,7 @@ class LiveReply:
         reply = self.turn_at_start.reply
         state = "writing"
         if self.error:
-            # A reply that was being continued keeps its text, so it has failed. A new question has reached no model.
+            # Refused turns are left out of later prompts, so one that already has text is marked as failed.
             state = "failed" if reply.parts else "refused"
         elif self.stopped:
             state = "cancelled"

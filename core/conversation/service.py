@@ -94,7 +94,7 @@ class ChatService:
     def chat(self, visit: Visit) -> Chat | None:
         return self.store(visit).chat(visit.owner, visit.chat)
 
-    def latest(self, owner: str, chat: str) -> Chat | None:
+    def chat_with_live_reply(self, owner: str, chat: str) -> Chat | None:
         """A kept chat, with what its reply has gained since it was last saved."""
         # The live reply is fetched first. If it ends in between, the store already has it.
         live = self.replies.of(chat)
@@ -110,7 +110,10 @@ class ChatService:
         return _cached_attachment(self.store(visit).files.path(file.digest), file.name, file.span)
 
     def open(self, visit: Visit, chat: str = "", *, temporary: bool = False) -> None:
-        """A kept chat, or else a new one."""
+        """Moves the visit to a kept chat, or to a new one. A temporary chat that it leaves is erased.
+
+        If `chat` is not found, it opens a new one and then raises, to tell the user.
+        """
         if visit.temporary:
             self._drop_temporary(visit.owner, visit.chat)
         found = self.kept.chat(visit.owner, chat)
@@ -172,7 +175,7 @@ class ChatService:
     def ask_again(
         self, visit: Visit, options: TurnOptions, turn: int, text: str | None = None, added: Sequence[Attachment] = ()
     ) -> None:
-        """Make a branch beside a turn: with another text and more files for its question, or the same."""
+        """Retries a turn on a new branch. `text` replaces its question, and `added` joins its files."""
         with self._lock_of(visit.chat):
             *earlier, old = self._branch(visit, turn)
             files = [*self.attachments(visit, old), *added]
@@ -208,7 +211,7 @@ class ChatService:
     def draw_on(self, visit: Visit, turn: int, picture: int) -> None:
         """Has a reply's boxes drawn on another of the branch's pictures."""
         if (live := self.replies.of(visit.chat)) and live.turn_at_start.id == turn:
-            self.replies.end(visit.chat)
+            self.replies.end(visit.chat)  # or its next save would overwrite `boxes_on`
         marked = self._branch(visit, turn)[-1]
         reply = marked.reply.model_copy(update={"boxes_on": max(picture, 0)})
         self.store(visit).save(marked.model_copy(update={"reply": reply}))
@@ -247,7 +250,7 @@ class ChatService:
             if running:
                 running.stop()
             raise
-        # A turn that waits for a model starts after its uploads are gone. So it is given the store's copies.
+        # Built again from the store's copies: if it must wait for a model, the uploads are deleted before it starts.
         pending = self._pending_turn(target, options, earlier, self._exchange(target, turn))
         self.replies.track(target.chat, LiveReply(store, turn, pending, running))
         visit.chat = target.chat

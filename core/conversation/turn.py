@@ -22,7 +22,7 @@ SHUT_DOWN = "Mull was shut down in mid-reply."
 class RunningTurn:
     stream: Stream
     model: ModelInfo
-    beginning: SavedReply  # what the reply had before this stream, if it is being continued
+    beginning: SavedReply  # what is known before the stream starts: notes on the history, and any text to continue
     stopped: bool = False
     _call_prefix: str = field(default_factory=lambda: f"call_{uuid.uuid4().hex[:16]}")
 
@@ -50,7 +50,10 @@ class RunningTurn:
         return self.beginning.model_copy(update=fields)
 
     def _parts(self) -> tuple[Part, ...]:
-        """Returns the saved parts and the stream's. Its thought and text extend those after the last tool result."""
+        """Returns the saved parts plus the stream's.
+
+        New thought and text are appended to the thought and the text that follow the last tool result.
+        """
         earlier_rounds, last_round = _split_after_last_result(self.beginning.parts)
         thoughts = [part for part in last_round if isinstance(part, Thought)]
         texts = [part for part in last_round if isinstance(part, Text)]

@@ -98,7 +98,7 @@ class Host:
         """Makes this the load that is wanted. An earlier one ends the next time that it reports its progress."""
         self._latest_load = load
         self.loads += 1
-        self._stopping = False
+        self._stopping = False  # a load after `close` opens the host again
         stage = "Cancelling the previous load" if self._loading.locked() else "Starting"
         self.status = replace(self.status, progress=Progress(stage), error=None)
 
@@ -139,7 +139,7 @@ class Host:
         fallback = None
         for number, name in enumerate(names, 1):
             is_running = self._engine is not None and name == self.status.source
-            if fallback and is_running:  # the model to fall back on is loaded already
+            if fallback and is_running:  # on Try again: the wanted model has failed again, and its stand-in runs
                 self.status = replace(self.status, fallback=fallback)
                 return
             try:
@@ -155,16 +155,21 @@ class Host:
                     fallback = Fallback(wanted=QWEN if is_qwen else "the model chosen last", reason=str(error))
 
     def _start(self, name: str, report: Report, fallback: Fallback | None) -> None:
-        """The model that runs goes on answering until the new one is ready, unless both do not fit in memory."""
+        """Loads the named model, and puts it in place of the one that runs.
+
+        That one goes on answering until the new one is ready, unless both do not fit in memory.
+        """
         settings = settings_for(name, self.settings)
         if is_server(name):
             engine = start_remote(name, settings, report, on_change=self._refresh_model_info)
         else:
             make_room = partial(self._make_room, report) if self._engine else None
             engine = start_local(name, settings, report, self.lender, make_room)
-        if self._stopping:  # the host was closed while the model warmed up
+        try:
+            report(Progress("Starting"))  # raises if this load was superseded while the model warmed up
+        except _Superseded:
             engine.close(STOPPING)
-            raise _Superseded
+            raise
         previous = self._engine
         self._engine = engine
         self.status = Status(engine.info, self.status.progress, fallback=fallback, source=name)

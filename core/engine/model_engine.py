@@ -42,7 +42,7 @@ class ModelEngine(ABC):
             template=template.source,
             shows_tools=template.shows_tools,
             adapters=loaded.adapters.names if loaded.adapters else (),
-            places=self._limits.slots,
+            places=self._limits.slots,  # the name under which slots were released
             end_token=_end_token(loaded),
             files=tuple(loaded.files),
             reply_format=prompts.reply_format,

@@ -19,9 +19,9 @@ MAX_WAITING = 256
 
 
 class BatchLimits(NamedTuple):
-    chunk: int  # prompt tokens in a step: about as long as Stop and other users should wait
+    chunk: int  # prompt tokens in a step; few enough that Stop and other users do not wait long
     drafts: int  # the most drafted tokens in a step, when one sequence runs
-    slots: int = MAX_RUNNING  # each writes one sequence
+    slots: int = MAX_RUNNING  # the most sequences that are decoded at once
 
 
 CPU_LIMITS = BatchLimits(chunk=192, drafts=11)
@@ -51,6 +51,7 @@ class Scheduler:
             if len(self._waiting) >= MAX_WAITING:
                 raise UnavailableError(f"{MAX_WAITING} requests are waiting already: try again shortly.")
             self._waiting.append(job)
+            # An estimate, since a job may take several slots. `_admit` reports the true place.
             position = len(self._running) + len(self._waiting) - self._limits.slots
             if position > 0:
                 job.wait_at(position)
@@ -101,7 +102,10 @@ class Scheduler:
         return sorted(self._waiting, key=lambda job: (slots_of_owner[job.owner], jobs_of_party[job.party]))
 
     def _schedule(self) -> dict[Job, list[Run]]:
-        """Chooses the step's work: every job that decodes, and about one chunk from those in prefill."""
+        """Chooses the step's work: every job that decodes, and about one chunk from those in prefill.
+
+        A job that has come to a picture runs one block of the vision tower here, and returns no runs.
+        """
         jobs = [job for job in self._running if not job.done]
         if not jobs:
             return {}

@@ -39,7 +39,8 @@ class Stream:
         self._lock = threading.Lock()
         self._thought_began: float | None = None
         self._thought_ended: float | None = None
-        self._waiters: dict[Callable[[], object], float] = {}  # how to wake each, and how many events it has seen
+        # How to wake each waiter, and how many events it has seen: infinity, if only the end should wake it.
+        self._waiters: dict[Callable[[], object], float] = {}
         self._done_callbacks: list[Callable[[Stream], object]] = []
 
     def cancel(self) -> None:
@@ -82,7 +83,7 @@ class Stream:
         with self._lock:
             if isinstance(event, Reasoning):
                 self._thought_began = self._thought_began or time.monotonic()
-            elif self.thinking and not isinstance(event, Token):
+            elif self.thinking and not isinstance(event, Token):  # a `Token` has only numbers about earlier text
                 self._thought_ended = time.monotonic()
             self.events.append(event)
             self.done = isinstance(event, Finished)

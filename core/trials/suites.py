@@ -56,7 +56,7 @@ def _parse(data: bytes) -> list[Case]:
     if looks_like_json(text):
         return cases_of(read_json_cases(text))
     rows, delimiter = read_csv(text)
-    # Spreadsheets write semicolons between cells in the countries where 1,5 means one and a half.
+    # Semicolons suggest a country where 1.234 may mean 1234, so such a number is then refused as ambiguous.
     return cases_of(rows, decimal_comma=delimiter == ";")
 
 

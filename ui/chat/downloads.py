@@ -31,7 +31,9 @@ def download_routes(service: ChatService) -> list[Route]:
 
     def export(request: Request) -> Response:
         kind = request.path_params["kind"]
-        if kind not in ("md", "zip") or not (chat := service.latest(request.state.owner, request.path_params["chat"])):
+        if kind not in ("md", "zip") or not (
+            chat := service.chat_with_live_reply(request.state.owner, request.path_params["chat"])
+        ):
             raise HTTPException(404, "There is no such chat to export: it may have been deleted.")
         name = f"{chat.title.strip('. ') or 'chat'}.{kind}"
         if kind == "md":
