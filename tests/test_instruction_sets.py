@@ -77,6 +77,7 @@ def test_kernels_and_whole_replies(name):
         )
 
 
+@pytest.mark.long
 def test_a_damaged_kernel_is_compiled_again(tmp_path):
     (tmp_path / "own.py").write_text("from core.kernels.cpu.jit import serial\n@serial\ndef twice(n): return 2 * n")
     code = "import logging, sys, own; logging.basicConfig(stream=sys.stdout); print(own.twice(21))"

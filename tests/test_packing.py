@@ -77,6 +77,7 @@ def test_any_rows_of_a_stacked_reordered_and_reshaped_matrix_are_the_right_ones(
     assert np.array_equal(stored.floats(start, stop), values.reshape(6, 4, 3)[:, order].reshape(12, 6)[start:stop])
 
 
+@pytest.mark.long
 def test_after_the_compiler_has_run_a_reply_compiles_nothing(loaded):
     code = """
 import core, numba.core.event, pathlib

@@ -32,6 +32,7 @@ ENDLESS = {"max_tokens": 30_000, "ignore_eos": True, "loop_watch": False}
 
 
 @pytest.mark.skipif(sys.platform == "win32", reason="needs SIGTERM")
+@pytest.mark.long
 def test_sigterm_ends_every_reply_in_an_error_that_says_so():
     cases = [(path, body | ENDLESS | {"stream": stream}) for path, body in ROUTES.items() for stream in (False, True)]
     with running() as mull, ThreadPoolExecutor(len(cases)) as callers:

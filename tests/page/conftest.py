@@ -1,12 +1,10 @@
 import base64
 import os
 import shutil
-import socket
 
 import pytest
 from playwright.sync_api import expect, sync_playwright
 
-from benchmarks.process import free_port
 from core.system.paths import home
 from tests.sharing.visitor import PASSWORD
 
@@ -103,70 +101,24 @@ def browser():
         yield playwright.chromium.launch(executable_path=path, args=[*FAKE_CAMERA, *NO_GPU, *SHORT_LIVED])
 
 
-@pytest.fixture(scope="package")
-def spare_contexts(browser):
-    """Browser profiles that earlier tests have left empty. Only their cache of Gradio's scripts is still warm."""
-    return []
-
-
-@pytest.fixture(scope="package")
-def usual_port():
-    return free_port()
-
-
-@pytest.fixture(autouse=True)
-def same_port_as_the_last_test(usual_port, monkeypatch):
-    """A browser's cache serves only the address that filled it."""
-
-    def port():
-        try:
-            socket.create_server(("127.0.0.1", usual_port)).close()
-        except OSError:
-            return free_port()
-        return usual_port
-
-    monkeypatch.setattr("tests.conftest.free_port", port)
-
-
-def _emptied(context, urls):
-    session = context.new_cdp_session(blank := context.new_page())
-    for page in context.pages:
-        if page is not blank:
-            page.close()
-    for origin in {"/".join(url.split("/")[:3]) for url in urls if url.startswith("http")}:
-        session.send("Storage.clearDataForOrigin", {"origin": origin, "storageTypes": "all"})
-    context.clear_cookies()
-    return context
-
-
 @pytest.fixture
-def visit(browser, spare_contexts, request):
-    chats, reusable = [], []
+def visit(browser):
+    chats = []
     (home() / "preferences.json").unlink(missing_ok=True)
-
-    def new_page(options):
-        plain = not options and not request.node.get_closest_marker("changes_the_clock")
-        if plain and spare_contexts:
-            reusable.append(spare_contexts.pop())
-            return reusable[-1].pages[0]
-        context = browser.new_context(permissions=["clipboard-read", "clipboard-write"], **options)
-        if plain:
-            reusable.append(context)
-        return context.new_page()
 
     def visit(address, name=None, beside=None, **options):
         """In a browser of its own, or in another tab beside an earlier visit."""
-        chats.append(Chat(beside.page.context.new_page() if beside else new_page(options), address, name))
+        clipboard = ["clipboard-read", "clipboard-write"]
+        options["extra_http_headers"] = {"Accept-Encoding": "identity"}  # or Gradio compresses each script anew
+        context = beside.page.context if beside else browser.new_context(permissions=clipboard, **options)
+        chats.append(Chat(context.new_page(), address, name))
         return chats[-1]
 
     yield visit
-    urls = [url for chat in chats for url in chat.requests]
-    spare_contexts += [_emptied(context, urls) for context in reversed(reusable)]
     for chat in chats:
-        if chat.page.context not in reusable:
-            chat.page.context.close()
+        chat.page.context.close()
         assert not chat.errors
-    assert not [url for url in urls if not url.startswith(("http://127.0.0.1:", "data:", "blob:"))]
+        assert not [url for url in chat.requests if not url.startswith(("http://127.0.0.1:", "data:", "blob:"))]
 
 
 @pytest.fixture

@@ -302,6 +302,7 @@ with serving(host, ServerSettings(port=sys.argv[2], no_browser=True)) as address
 """
 
 
+@pytest.mark.long
 def test_a_killed_server_has_lost_under_two_seconds(visit, loaded, tmp_path, monkeypatch):
     command = [sys.executable, "-c", ENDLESS, str(tmp_path), str(free_port())]
     with subprocess.Popen(

@@ -101,7 +101,6 @@ def test_what_is_added_during_a_send_or_an_edit_is_kept(visit, loaded, script, h
         page.goto("about:blank")
 
 
-@pytest.mark.changes_the_clock
 def test_an_import_spares_a_temporary_chat_and_each_deletion_has_its_time(visit, loaded):
     with served(host_of(loaded)) as address:
         chat = visit(f"{address}?temporary=1")

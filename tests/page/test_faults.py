@@ -26,6 +26,7 @@ app.main()
 """
 
 
+@pytest.mark.long
 def test_a_full_disk_a_second_copy_and_ctrl_c(visit, tmp_path):
     def room(size):
         resource.prlimit(first.process.pid, resource.RLIMIT_FSIZE, (size, resource.RLIM_INFINITY))

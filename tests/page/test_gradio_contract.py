@@ -2,7 +2,6 @@
 
 import re
 
-import pytest
 from playwright.sync_api import expect
 
 from tests.conftest import eventually
@@ -36,7 +35,6 @@ def test_every_part_that_the_scripts_look_for_is_on_the_page_at_some_time(script
     assert retry.evaluate("(button) => [button.name, Object.keys(JSON.parse(button.value))]") == ["retry", ["turn"]]
 
 
-@pytest.mark.changes_the_clock
 def test_an_idle_page_holds_one_stream_and_asks_for_nothing(visit, server):
     """The browser's clock is run on by an hour, on each tab and in a temporary chat."""
     chat = visit(server)
@@ -65,7 +63,6 @@ def test_an_idle_page_holds_one_stream_and_asks_for_nothing(visit, server):
         assert chat.requests[before:] == [f"{server}/icon-192.png"], tab
 
 
-@pytest.mark.changes_the_clock
 def test_a_hidden_page_holds_no_stream_but_renews_its_temporary_chat(visit, server):
     page = visit(server).page
     page.clock.install()

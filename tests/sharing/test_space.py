@@ -51,7 +51,9 @@ def test_a_dry_run_lists_the_files_and_sends_nothing(point_hub_at, tmp_path):
     with http_server(type("Hub", (SpacesHub,), {"sent": (sent := {}), "status": 200})) as address:
         point_hub_at(address)
         flags = ["--model", "https://gpus.example/v1", "--remote-key", "sesame", "--public-tokens", 99]
-        result = mull("space", "own/demo", *flags, "--dry-run", "--stage", tmp_path / "s", MULL_DEVICE="")
+        result = mull(
+            "space", "own/demo", *flags, "--dry-run", "--stage", tmp_path / "s", MULL_DEVICE="", MULL_THREADS=""
+        )
     assert {"app.py", "README.md", "core/sharing/space.py", "assets/page/header.js"} < set(
         result.stdout.split()
     ) and not sent

@@ -12,7 +12,10 @@ from benchmarks.process import running
 from benchmarks.soak import KINDS, metrics, soak
 from tests.api.calling import GREETING, picture_at, post
 
-pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="needs Linux, to cap a process's memory")
+pytestmark = [
+    pytest.mark.long,
+    pytest.mark.skipif(sys.platform != "linux", reason="needs Linux, to cap a process's memory"),
+]
 
 
 @pytest.fixture(scope="module")

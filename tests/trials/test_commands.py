@@ -76,6 +76,7 @@ def test_another_prompt_model_or_setting_is_run_again(folder, change):
     assert len(rows()) == 4 and rows("results.jsonl.old") == before
 
 
+@pytest.mark.long
 def test_a_killed_batch_resumes_without_redoing_or_losing_a_row(tmp_path):
     (folder := tmp_path / "many").mkdir()
     for number in range(60):
