@@ -109,7 +109,6 @@ def visit(browser):
     def visit(address, name=None, beside=None, **options):
         """In a browser of its own, or in another tab beside an earlier visit."""
         clipboard = ["clipboard-read", "clipboard-write"]
-        options["extra_http_headers"] = {"Accept-Encoding": "identity"}  # or Gradio compresses each script anew
         context = beside.page.context if beside else browser.new_context(permissions=clipboard, **options)
         chats.append(Chat(context.new_page(), address, name))
         return chats[-1]
