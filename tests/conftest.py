@@ -23,6 +23,7 @@ os.environ |= {
 
 import hypothesis
 import pytest
+import torch
 
 import core
 from benchmarks.process import free_port
@@ -34,6 +35,9 @@ from core.request.errors import HubError
 from core.system.settings import ModelSettings, ServerSettings
 from tests.hub import Hub, http_server
 from tests.scripted import ScriptedModel
+
+if not torch.cuda.is_available():
+    os.environ["TRITON_INTERPRET"] = "1"  # here, since other tests import Triton before those in `gpu` do
 
 hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=200)
 hypothesis.settings.load_profile("seeded")

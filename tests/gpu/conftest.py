@@ -1,14 +1,11 @@
 """These tests run on a card if there is one, and otherwise in Triton's interpreter."""
 
-import os
 
 import pytest
 import torch
 
 ON_CARD = torch.cuda.is_available()
 DEVICE = torch.device("cuda" if ON_CARD else "cpu")
-if not ON_CARD:
-    os.environ["TRITON_INTERPRET"] = "1"  # before Triton is imported
 
 
 @pytest.fixture(scope="session")
