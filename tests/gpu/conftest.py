@@ -1,6 +1,5 @@
 """These tests run on a card if there is one, and otherwise in Triton's interpreter."""
 
-
 import pytest
 import torch
 

@@ -93,7 +93,6 @@ def times_few(
     ROWS: tl.constexpr,
     DEPTH: tl.constexpr,
     PREFETCH: tl.constexpr,
-    STAGES: tl.constexpr = 1,
 ) -> None:
     """A program takes TOKENS tokens through ROWS rows, DEPTH blocks at a time (or as many columns of floats).
 
@@ -104,18 +103,17 @@ def times_few(
     row = tl.program_id(1) * ROWS + tl.arange(0, ROWS)
     blocks = tl.cdiv(columns, 32)
     tile_bytes = columns * 2 * BITS if GROUPS == 0 else blocks * 4 * block_words(BITS, GROUPS, OFFSETS)
-    tile_bytes_start = tiles.to(tl.pointer_type(tl.uint8))
+    matrix_start = tiles.to(tl.pointer_type(tl.uint8))
     if experts is None and PREFETCH:
-        _prefetch(
-            tile_bytes_start + tile_of(tl.program_id(1) * ROWS, rows) * tile_bytes, tl.minimum(tile_bytes, PREFETCH)
-        )
+        own_tile = matrix_start + tile_of(tl.program_id(1) * ROWS, rows) * tile_bytes
+        _prefetch(own_tile, tl.minimum(tile_bytes, PREFETCH))
     wait_for_earlier_kernels()
     if experts is not None:
-        tiles = (tile_bytes_start + tl.load(experts + first_token) * (rows // 16) * tile_bytes).to(tiles.dtype)
+        tiles = (matrix_start + tl.load(experts + first_token) * (rows // 16) * tile_bytes).to(tiles.dtype)
         tiles = tl.multiple_of(tiles, 16)
 
     sums = (tl.zeros((DEPTH, ROWS), tl.float32),) * TOKENS
-    for first in tl.range(0, columns if GROUPS == 0 else blocks, DEPTH, num_stages=STAGES):
+    for first in range(0, columns if GROUPS == 0 else blocks, DEPTH):
         depth = first + tl.arange(0, DEPTH)[:, None]
         if GROUPS == 0:
             places = (tile_of(row, rows)[None, :] * columns + depth) * 16 + (row % 16)[None, :]

@@ -59,7 +59,7 @@ class CardStack:
         self._device = device
         self._mixers = [layer.mixer for layer in layers if isinstance(layer.mixer, CardMixer)]
         self._mlps = [layer.mlp for layer in layers]
-        self._recurrent = {n: mixer for n, mixer in enumerate(self._mixers) if isinstance(mixer, CardDeltaBlock)}
+        self._recurrent = {n: layer.mixer for n, layer in enumerate(layers) if isinstance(layer.mixer, CardDeltaBlock)}
         self._short_trails: dict[int, Tensor] = {}
         self._graphs = LRUCache[_Shape, _Graph](KEPT_GRAPHS)
         self._seen_shapes = set[_Shape]()
