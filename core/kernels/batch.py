@@ -11,6 +11,11 @@ import torch
 from torch import Tensor
 
 
+def spans_of(lengths: Sequence[int]) -> list[slice]:
+    """Where runs of these lengths lie when they are laid end to end."""
+    return [slice(*ends) for ends in pairwise(accumulate(lengths, initial=0))]
+
+
 @dataclass(frozen=True)
 class Batch:
     lengths: Sequence[int]
@@ -20,7 +25,7 @@ class Batch:
     @cached_property
     def spans(self) -> list[slice]:
         """Each request's rows."""
-        return [slice(*ends) for ends in pairwise(accumulate(self.lengths, initial=0))]
+        return spans_of(self.lengths)
 
     @cached_property
     def rotation_arrays(self) -> tuple[np.ndarray, np.ndarray]:

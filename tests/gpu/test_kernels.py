@@ -10,6 +10,7 @@ from gguf import GGMLQuantizationType as Kind
 from core.kernels.backend import AttentionWeights, DeltaWeights, MlpWeights, Norm
 from core.kernels.batch import Batch
 from core.kernels.check import TWINS, distance, trials_for
+from core.models.layers.weights import Adapted
 from core.weights.random import random_matrix
 from tests.gpu.conftest import DEVICE, ON_CARD
 from tests.test_kernels import KERNELS, KINDS
@@ -74,6 +75,17 @@ def test_experts_match(kernels, kind, routes):
     stored, x, chosen = random_matrix(kind, 5 * 48, 256), torch.randn(len(routes), 256), torch.tensor(routes)
     ours = kernels.matrix(stored).by_experts(x.to(DEVICE), 5, chosen.to(DEVICE))
     assert error(ours, TWINS.matrix(stored).by_experts(x, 5, chosen)) < 2e-3
+
+
+def test_a_layer_with_adapters_beside_its_matrices_matches(kernels):
+    shapes = [(64, 48), (4, 48), (64, 4), (48, 32), (4, 32), (48, 4)]
+    stored, norm, x = [random_matrix(Kind.F16, *shape) for shape in shapes], torch.rand(48) / 8, torch.randn(3, 48)
+    results = []
+    for ops in (kernels, TWINS):
+        matrices = list(map(ops.matrix, stored))
+        weights = MlpWeights(Norm(norm.to(ops.device), 1e-6), Adapted(*matrices[:3]), Adapted(*matrices[3:]))
+        results.append(ops.mlp_block(weights)(x.to(ops.device)))
+    assert error(*results) < 1e-3
 
 
 def test_a_token_outside_the_embedding_is_refused(kernels):

@@ -5,7 +5,6 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from gguf import GGMLQuantizationType as Kind
 from torch import Tensor
 
@@ -13,6 +12,7 @@ from core.kernels.backend import Linear, Norm
 from core.kernels.gpu import inputs, products, tuning
 from core.kernels.gpu.launching import count_tiles, launch
 from core.kernels.packing import BLOCK, LANES, Packed
+from core.kernels.twins import TorchBackend
 from core.weights.codes import Form
 from core.weights.stored import Stored
 
@@ -153,9 +153,9 @@ def product(
     """As `CardMatrix.__call__`, also for a matrix that has an adapter beside it."""
     if isinstance(matrix, CardMatrix):
         return matrix(x, norm=norm, swiglu=swiglu, residual=residual)
+    twins = TorchBackend(x.device, x.dtype)
     if norm:
-        x = F.rms_norm(x, norm.weight.shape, norm.weight, norm.eps)
+        x = twins.rms_norm(x, *norm)
     if swiglu:
-        gate, up = x.chunk(2, -1)
-        x = F.silu(gate) * up
+        x = twins.swiglu(x)
     return matrix(x) if residual is None else residual + matrix(x)

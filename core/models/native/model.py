@@ -1,7 +1,6 @@
 """A model of our own layers, behind the engine's `Model` protocol."""
 
 from collections.abc import Generator, Iterator, Mapping, Sequence
-from itertools import accumulate, pairwise
 from typing import Any, NamedTuple, Protocol
 
 import numpy as np
@@ -9,7 +8,7 @@ import torch
 from torch import Tensor
 
 from core.kernels.backend import Candidates, Matrix
-from core.kernels.batch import Batch
+from core.kernels.batch import Batch, spans_of
 from core.kernels.state import AttentionState, DeltaState
 from core.models.base import Chunk, Output, Run
 from core.models.layers.state import State
@@ -130,7 +129,7 @@ class NativeModel:
             state.hidden = hidden
         wanted = torch.cat([hidden[len(hidden) - run.logits :] for hidden, run in zip(hiddens, runs, strict=True)])
         logits = self._lm_head(wanted).float()
-        spans = [slice(*ends) for ends in pairwise(accumulate((run.logits for run in runs), initial=0))]
+        spans = spans_of([run.logits for run in runs])
         candidates = ops.candidates(logits) if any(run.shortlists for run in runs) else None
         outputs = []
         for run, span, hidden in zip(runs, spans, hiddens, strict=True):
