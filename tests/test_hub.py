@@ -392,3 +392,12 @@ def test_a_download_leaves_room_for_chats(hub, monkeypatch):
     with pytest.raises(LoadError, match="kept for chats"):
         locate("a/toy")
     assert not hub.downloads
+
+
+def test_a_stand_in_that_is_restored_keeps_its_notice(host, hub):
+    hub.add(FALLBACKS[0], folder_files(TOY / "model"))
+    host.load()
+    before = host.status
+    host.load(name="demo")
+    host.restore(before)
+    assert host.status.notices[0].startswith("Running SmolVLM2-500M-Video-Instruct in place of Qwen3.5")

@@ -49,7 +49,8 @@ def fit_history(engine: Engine, options: TurnOptions, earlier: Sequence[Exchange
 def _messages(exchanges: Sequence[Exchange], model: ModelInfo) -> list[Message]:
     messages = []
     for exchange in exchanges:
-        if exchange.reply.state != "refused":  # it reached no model, and might get every later question refused
+        # A refused question is skipped, since sending it again could make every later request fail too.
+        if exchange.reply.state != "refused":
             messages += exchange.messages()
     if model.sees:
         return messages

@@ -33,7 +33,7 @@ class RunningTurn:
     @property
     def reply(self) -> SavedReply:
         """The reply as far as it has come."""
-        # The end is looked at before the text, so that a reply that counts as ended has all of its text.
+        # `error` and `finished` are read before the text, so that an ended reply never lacks its last words.
         error = self.stream.error
         finished = self.stream.finished
         fields: dict[str, Any] = {

@@ -58,7 +58,7 @@ class Host:
     def load(self, report: Report = silent, name: str | None = None, *, remember: bool = False) -> None:
         """Loads a model in place of the one that runs or loads. A failure goes into `status`, and the old one stays.
 
-        Without a name it is the one in the settings, or else the last one chosen, or the best default to be had.
+        Without a name, it loads `--model` if that is given. Otherwise it tries the model chosen last, then defaults.
         """
         # On a thread of its own, the load's OpenMP threads end with it, and do not slow replies afterwards.
         self.load_in_background(report, name, remember=remember).join()
@@ -78,6 +78,12 @@ class Host:
         load = _Load()
         self._announce(load)
         self._carry_out(load)
+
+    def restore(self, before: Status, report: Report = silent) -> None:
+        """Loads the model of an earlier status again, with its notice if it was a stand-in."""
+        self.load(report, before.source)
+        if self.status.source == before.source:
+            self.status = replace(self.status, fallback=before.fallback)
 
     def try_again(self) -> None:
         """Repeats the latest load."""
@@ -130,8 +136,10 @@ class Host:
             log.debug("Loading failed", exc_info=error)
             reason = f"The model could not be loaded ({error!r}): check its files."
         if before.source and not self._engine:  # the old model was closed to make room, so it is brought back
-            with contextlib.suppress(Exception):
+            try:
                 self._start(before.source, report, before.fallback)
+            except Exception as error:
+                log.warning(f"{before.source} could not be loaded again ({error}).")
         return reason
 
     def _start_first_available(self, names: Sequence[str], report: Report) -> None:
@@ -157,7 +165,7 @@ class Host:
     def _start(self, name: str, report: Report, fallback: Fallback | None) -> None:
         """Loads the named model, and puts it in place of the one that runs.
 
-        That one goes on answering until the new one is ready, unless both do not fit in memory.
+        The old model answers until the new one is ready, unless there is no memory for both.
         """
         settings = settings_for(name, self.settings)
         if is_server(name):

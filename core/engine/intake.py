@@ -1,6 +1,7 @@
 """Make a job of a request, on the caller's thread. Whatever is wrong with it shows here, and so harms no other."""
 
 import time
+from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
 
@@ -23,6 +24,8 @@ from core.request.groups import Setup, Stopping
 from core.request.request import Request
 from core.sampling.defaults import NEUTRAL, for_each_reply
 from core.sampling.guide import Guides
+
+DRAFT_CHARACTERS_PER_TOKEN = 8  # about twice what prose has
 
 
 class Intake:
@@ -56,7 +59,7 @@ class Intake:
             partial(self._prefill, model, scales, prepared),
             batch_slots=self._limits.slots,
             notes=notes,
-            sources=partial(self._sources, request, prepared.prompt, self._advice(request)) if speculates else None,
+            sources=partial(_draft_sources, request, prepared.prompt, self._draft(request)) if speculates else None,
             arrived=arrived,
         )
 
@@ -71,12 +74,13 @@ class Intake:
         return loaded.prompts.build(replace(request, detail=request.detail.over(loaded.detail)), loaded.context)
 
     def _prepared(self, request: Request, prompt: Prompt) -> Prepared:
-        """With every default filled in, and every text that stands for tokens made into them."""
+        """Fills in every default, and encodes the settings that give tokens as text."""
         loaded = self._loaded
         tokenizer = self._tokenizer
         returns = request.returns
         usual = loaded.sampling.of_mode(thinking=prompt.thought != "closed", media=bool(request.attachments))
         sampling = request.sampling.over(NEUTRAL if request.choices.beams else usual)
+        # The request's own ids have been checked already, so a wrong one comes from the flag.
         tokenizer.check("--sampling", sampling.logit_bias or ())
         selected = [token for text in returns.select_tokens_str or () for token in tokenizer.encode(cleaned(text))]
         complete = replace(
@@ -85,8 +89,8 @@ class Intake:
             returns=returns.model_copy(update={"select_tokens_id": (*(returns.select_tokens_id or ()), *selected)}),
             stopping=self._stopping(request),
         )
-        added = loaded.prompts.template.extras.end_ids if request.raw is None else ()
-        usual_ends = {*loaded.end_ids, *(token for token in added if token < tokenizer.size)}
+        template_ends = loaded.prompts.template.extras.end_ids if request.raw is None else ()
+        usual_ends = {*loaded.end_ids, *(token for token in template_ends if token < tokenizer.size)}
         ends = usual_ends if request.stopping.eos_token_id is None else set(request.stopping.eos_token_id)
         return Prepared(
             request=complete,
@@ -103,10 +107,14 @@ class Intake:
         stopping = request.stopping
         tokenizer = self._tokenizer
         texts = (*(stopping.stop or ()), *(self._loaded.prompts.template.extras.stops if request.raw is None else ()))
-        unseen = [run for text in texts if not all(map(tokenizer.piece, run := tokenizer.encode(cleaned(text))))]
+        encoded = [tokenizer.encode(cleaned(text)) for text in texts]
+        as_ids = [ids for ids in encoded if self._has_control_token(ids)]
         return stopping.model_copy(
-            update={"stop": texts, "stop_words_list": (*(stopping.stop_words_list or ()), *unseen)}
+            update={"stop": texts, "stop_words_list": (*(stopping.stop_words_list or ()), *as_ids)}
         )
+
+    def _has_control_token(self, ids: Sequence[int]) -> bool:
+        return any(not self._tokenizer.piece(token) for token in ids)
 
     def _scales(self, setup: Setup) -> tuple[float, ...]:
         """One for each adapter."""
@@ -132,18 +140,27 @@ class Intake:
         prompt = prepared.prompt
         adapters = (loaded.adapters.identity, scales) if loaded.adapters and any(scales) else ()
         scope = repr((loaded.identity, request.owner, *adapters))
-        cached = request.speed.cache_prompt is not False and not measures.need_every_token
-        cache = Prefixes(self._store, prompt, scope, not request.temporary, request.chat) if cached else None
+        cache = None
+        if request.speed.cache_prompt is not False and not measures.need_every_token:
+            cache = Prefixes(self._store, prompt, scope, lasting=not request.temporary, chat=request.chat)
         think_id = self._tokenizer.id_of(loaded.prompts.reply_format.thought_start)
         marks = partial(snapshot_marks, prompt, loaded.end_ids, think_id)
         size = min(self._limits.chunk, SCORED_CHUNK) if measures.scores else self._limits.chunk
         return Prefill(model, prompt, size, cache, marks, measures)
 
-    def _advice(self, request: Request) -> tuple[int, ...]:
-        if text := request.speed.draft_text:  # cut, as no reply can follow more than a context of it
-            return tuple(self._tokenizer.encode(cleaned(text[: 8 * self._loaded.context])))
+    def _draft(self, request: Request) -> tuple[int, ...]:
+        """Returns the tokens that the caller expects in the reply. More than fit in the context are of no use."""
+        if text := request.speed.draft_text:
+            most_characters = DRAFT_CHARACTERS_PER_TOKEN * self._loaded.context
+            return tuple(self._tokenizer.encode(cleaned(text[:most_characters])))
         return request.speed.draft_token_ids or ()
 
-    def _sources(self, request: Request, prompt: Prompt, advice: tuple[int, ...]) -> list[Source]:
-        edit = bool(request.speed.draft_in_order)
-        return [Lookup(advice, match=2, from_start=True, forward_only=edit), Lookup(prompt.tokens, match=3)]
+
+def _draft_sources(request: Request, prompt: Prompt, draft: tuple[int, ...]) -> list[Source]:
+    """Speculation copies from the caller's draft first, and then from the prompt.
+
+    `match` is how many of the reply's last tokens must be found there.
+    """
+    from_draft = Lookup(draft, match=2, from_start=True, forward_only=bool(request.speed.draft_in_order))
+    from_prompt = Lookup(prompt.tokens, match=3)
+    return [from_draft, from_prompt]

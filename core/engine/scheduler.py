@@ -90,10 +90,11 @@ class Scheduler:
         return admitted
 
     def _fair_queue(self) -> list[Job]:
-        """Sorts the waiting jobs, so that those of whoever holds the fewest slots come first.
+        """Sorts the waiting jobs by three things in turn, the least first.
 
-        A party is the jobs of one HTTP request or one run of the bench. Among an owner's jobs, the party with the
-        fewest running comes first. Ties stay in the order of arrival.
+        1. The slots that the job's owner holds.
+        2. The running jobs of its party, which is one HTTP request or one run of the bench.
+        3. Its time of arrival.
         """
         slots_of_owner = Counter[str]()
         for job in self._running:

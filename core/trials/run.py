@@ -161,11 +161,11 @@ class Run:
         self._stop.set()
 
     def _carry_out(self, host: Host, owner: str, restore: bool) -> None:
-        before = host.status.source
+        before = host.status
         try:
             with _explained(self.journal.path):
                 try:
-                    self._ask_all(host, owner, before)
+                    self._ask_all(host, owner, before.source)
                 finally:
                     for pending in self.pending.values():
                         pending.stream.cancel()
@@ -175,8 +175,8 @@ class Run:
             if not isinstance(error, MullError):
                 log.error("A run failed", exc_info=error)
             self.record.problem = str(error) if isinstance(error, MullError) else "The run failed: see Mull's log."
-        if restore and before and host.status.source != before and host.status.model:
-            host.load(self._loading, before)
+        if restore and before.source and host.status.source != before.source and host.status.model:
+            host.restore(before, self._loading)
         self._stage = None
         try:
             self._save()
@@ -216,6 +216,8 @@ class Run:
             self._stage = None
             if host.status.error:
                 raise LoadError(host.status.error)
+            if source and host.status.source != source:
+                raise UnavailableError("Another model was chosen while this run's was loading: run it again to go on.")
         return host.engine
 
     def _loading(self, progress: Progress) -> None:

@@ -11,7 +11,12 @@ import numpy as np
 import pytest
 from PIL import Image
 
+from core.engine.host import Host
 from core.models.qwen35.vision import VisionTower
+from core.system.settings import ModelSettings
+from core.trials.records import Case, Plan
+from core.trials.run import Run
+from core.trials.variant import Variant
 from core.trials.workshop import EXAMPLE
 from tests.conftest import eventually
 from tests.test_cli import ROOT, mull
@@ -214,3 +219,16 @@ def test_an_output_overwrites_nothing_but_an_earlier_run_of_its_kind(folder, tmp
     assert "named twice" in mull("test", suite, "--csv", "a", "--report", "a").stderr
     assert "holds something else" in mull("test", suite, "--out", rows).stderr
     assert (suite.read_bytes(), rows.read_bytes()) == before
+
+
+def test_a_run_stops_if_another_model_is_chosen_while_its_own_loads(folder, tmp_path, monkeypatch):
+    host = Host(ModelSettings())
+    host.load()
+    plan = Plan(kind="batch", name="a", folder=str(folder), cases=[Case()], variants=[Variant(model=str(Q8_0))])
+    run = Run(plan, tmp_path / "rows.jsonl")
+    chosen = []
+    monkeypatch.setattr(run, "_loading", lambda _: chosen or chosen.append(host.load_in_background(name="demo")))
+    run.start(host).join()
+    chosen[0].join()
+    host.close()
+    assert "Another model was chosen" in run.record.problem and run.record.done == 0
