@@ -31,12 +31,13 @@ from ui.access.gate import Api, Gate
 from ui.access.modes import check_mode
 from ui.access.sign_in import account_routes
 from ui.api.errors import refusal
-from ui.api.routes import KEYLESS, api_app, paths_of
+from ui.api.routes import KEYLESS, TAKES_FORMS, api_app, paths_of
 from ui.bench.bench import Bench
 from ui.bench.routes import bench_routes
 from ui.changes import Changes, Topic
 from ui.chat.downloads import download_routes
 from ui.chat.draft_routes import draft_routes
+from ui.chat.upload_routes import upload_routes
 from ui.common.gradio_insides import report_failures_with, slow_down_polling, stop_server
 from ui.common.manifest import manifest_routes
 from ui.common.theme import appearance
@@ -71,6 +72,7 @@ def serving(host: Host, settings: ServerSettings) -> Iterator[str]:
             *account_routes(callers, policy),
             *download_routes(service),
             draft_routes(service.drafts),
+            upload_routes(host),
             *manifest_routes(),
             Mount("/examples", StaticFiles(directory=ASSETS / "examples")),
             Mount("/modules", StaticFiles(directory=ASSETS / "page" / "modules")),
@@ -88,7 +90,9 @@ def serving(host: Host, settings: ServerSettings) -> Iterator[str]:
         routes.append(changes.route())
 
         api = api_app(host, settings, policy, metrics)
-        gate = Middleware(Gate, Api(api, paths_of(api), KEYLESS, refusal), callers, settings, policy, metrics)
+        gate = Middleware(
+            Gate, Api(api, paths_of(api), KEYLESS, TAKES_FORMS, refusal), callers, settings, policy, metrics
+        )
         blocks = build_page(host, service, policy).queue(max_size=MOST_EVENTS)
         slow_down_polling(blocks)
         name = f"[{settings.host}]" if ":" in settings.host else settings.host

@@ -17,7 +17,7 @@ from ui.common.widgets import QUIET, widget
 def build_page(host: Host, service: ChatService, policy: Policy) -> gr.Blocks:
     with Page(title="Mull", fill_height=True, fill_width=True, analytics_enabled=False) as blocks:
         state = gr.State(PageState())
-        controls = Controls()
+        controls = Controls(listens=not host.settings.no_listening)
         status = StatusView(host, policy)
         with gr.Column(elem_id="page"):
             header = widget("header", status.value(host.status))

@@ -9,6 +9,10 @@ function forget({ isTrusted }) {
 }
 mull.listen("input", (event) => event.target.closest("#composer, #settings") && forget(event));
 mull.listen("click", (event) => event.target.closest("#tray .remove") && forget(event));
+mull.hear("trouble", (reason) => {
+  props.value = reason;
+  show();
+});
 mull.hear("unsaved", (reason) => {
   const known = !reason || reason === mull.told.get("connection"); // the banner says so
   element.querySelector(".unsaved").textContent = known ? "" : `This draft is not saved. ${reason}`;

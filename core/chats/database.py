@@ -42,6 +42,7 @@ MIGRATIONS = [
     CREATE INDEX result_files_by_digest ON result_files (digest);
     CREATE VIEW used_files AS SELECT turn, digest FROM files UNION ALL SELECT turn, digest FROM result_files;
     """,
+    "ALTER TABLE files ADD COLUMN choice TEXT NOT NULL DEFAULT '{}'",
 ]
 
 
@@ -85,9 +86,10 @@ def read_chat(database: sqlite3.Connection, owner: str, chat: str) -> Chat | Non
         return None
     title, updated, leaf = row
     files = defaultdict(list)
-    attached = "SELECT turn, name, digest, span FROM files JOIN turns ON turn = id WHERE chat = ? ORDER BY files.rowid"
-    for turn, name, digest, span in database.execute(attached, (chat,)):
-        files[turn].append(File(name=name, digest=digest, span=json.loads(span)))
+    attached = "SELECT files.* FROM files JOIN turns ON turn = id WHERE chat = ? ORDER BY files.rowid"
+    for turn, name, digest, span, *later in database.execute(attached, (chat,)):
+        choice = json.loads(later[0]) if later else {}  # a damaged database is read in the format that it has
+        files[turn].append(File(name=name, digest=digest, span=json.loads(span), **choice))
     turns = tuple(
         Turn(
             id=turn,

@@ -15,6 +15,11 @@ class Files:
     def path(self, digest: str) -> Path:
         return self.folder / digest / "original"
 
+    def folder_of(self, attachment: Attachment) -> Path | None:
+        """For what is made from a file, and so is erased with it. None if the file is not kept here."""
+        original = self.path(attachment.digest)
+        return original.parent if original.exists() else None
+
     def add(self, attachment: Attachment) -> None:
         if (target := self.path(attachment.digest)).exists():
             return

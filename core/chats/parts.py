@@ -1,10 +1,10 @@
 """The parts of a reply. These are stored and exported as JSON, so a new field needs a default."""
 
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, Self
 
 from pydantic import BaseModel, Field
 
-from core.request.attachment import Span
+from core.request.attachment import Attachment, Form, Region, Span
 
 DIGEST = r"[0-9a-f]{64}"
 LOST = "0" * 64  # the digest of a file that was missing when its chat was exported
@@ -14,10 +14,28 @@ class Record(BaseModel, frozen=True, allow_inf_nan=False):
     pass
 
 
-class File(Record, frozen=True):
+class Choice(Record, frozen=True):
+    """What the user has chosen to take of a file. The fields are those of `Attachment`."""
+
+    span: Span | None = None
+    pages: tuple[int, ...] | None = Field(default=None, max_length=10_000)
+    form: Form | None = None
+    region: Region | None = None
+
+    @property
+    def chosen(self) -> dict[str, Any]:
+        return {name: getattr(self, name) for name in Choice.model_fields}
+
+
+class File(Choice, frozen=True):
     name: str
     digest: str = Field(pattern=f"^{DIGEST}$")
-    span: Span | None = None
+
+    @classmethod
+    def of(cls, attachment: Attachment) -> Self:
+        name = attachment.name.encode(errors="replace").decode()  # a browser can send half of a character
+        chosen = {field: getattr(attachment, field) for field in Choice.model_fields}
+        return cls(name=name, digest=attachment.digest, **chosen)
 
 
 class Thought(Record, frozen=True):

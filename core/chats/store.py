@@ -98,7 +98,7 @@ class ChatStore:
         with self._transaction() as database:
             for attachment in attachments:
                 self.files.add(attachment)
-            files = tuple(File(name=_text(file.name), digest=file.digest, span=file.span) for file in attachments)
+            files = tuple(map(File.of, attachments))
             if parent is None and not database.execute("SELECT 1 FROM chats WHERE id = ?", (chat,)).fetchone():
                 self._create(owner, chat, question.strip() or ", ".join(file.name for file in files))
             turn = self._insert(chat, Turn(id=0, parent=parent, question=_text(question), files=files))
@@ -201,10 +201,10 @@ class ChatStore:
         values = (chat, turn.parent, turn.question, turn.reply.model_dump_json())
         made = self._database.execute("INSERT INTO turns (chat, parent, question, reply) VALUES (?, ?, ?, ?)", values)
         turn = turn.model_copy(update={"id": made.lastrowid})
-        self._database.executemany(
-            "INSERT INTO files VALUES (?, ?, ?, ?)",
-            [(turn.id, f.name, f.digest, json.dumps(f.span)) for f in turn.files],
-        )
+        for file in turn.files:
+            choice = file.model_dump_json(exclude={"name", "digest", "span"}, exclude_none=True)
+            row = (turn.id, file.name, file.digest, json.dumps(file.span), choice)
+            self._database.execute("INSERT INTO files VALUES (?, ?, ?, ?, ?)", row)
         self._index_turn(turn)
         return turn
 

@@ -1,7 +1,7 @@
 """A question with its reply, and the messages by which a model is shown them."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from itertools import groupby
 
 from core.chats.parts import Call, Part, Result, Text, Thought
@@ -18,6 +18,10 @@ class Exchange:
     reply: SavedReply = field(default_factory=SavedReply)
     result_files: Mapping[str, Attachment] = field(default_factory=dict)
     """The files that tools gave, by their digests."""
+
+    def in_words(self) -> "Exchange":
+        """For a model that cannot see."""
+        return replace(self, files=[documents.in_words(file) for file in self.files])
 
     def question_message(self) -> Message:
         return documents.question(self.question, self.files)

@@ -35,7 +35,7 @@ def fit_history(engine: Engine, options: TurnOptions, earlier: Sequence[Exchange
     left_out = turns_to_leave_out(engine, request_without, left_out_last_time, most=len(earlier))
     shown = earlier[left_out:]
 
-    if not model.sees and any(_was_asked_with_media(exchange) for exchange in shown):
+    if not model.sees and any(_was_asked_with_media(exchange.in_words()) for exchange in shown):
         notes.append(f"{model.name} reads only text, so it was not shown this chat's earlier pictures and clips.")
 
     seen_at = ""
@@ -51,7 +51,7 @@ def _messages(exchanges: Sequence[Exchange], model: ModelInfo) -> list[Message]:
     for exchange in exchanges:
         # A refused question is skipped, since sending it again could make every later request fail too.
         if exchange.reply.state != "refused":
-            messages += exchange.messages()
+            messages += (exchange if model.sees else exchange.in_words()).messages()
     if model.sees:
         return messages
     return [replace(message, content=message.text) for message in messages]  # without pictures and clips
@@ -76,7 +76,7 @@ def _was_asked_with_media(exchange: Exchange) -> bool:
 def _latest_picture(exchanges: Sequence[Exchange]) -> Attachment | None:
     for exchange in reversed(exchanges):
         for file in reversed(exchange.files):
-            if contents_of(file).kind == "picture":
+            if contents_of(file).is_one_picture:
                 return file
     return None
 
@@ -85,17 +85,17 @@ def _lost_files(exchanges: Sequence[Exchange]) -> list[str]:
     names = []
     for exchange in exchanges:
         files = [*exchange.files, *exchange.result_files.values()]
-        names += [file.name for file in files if not _exists(file)]
+        names += [file.name for file in files if not exists(file)]
     return names
 
 
 def _without_lost_files(exchange: Exchange) -> Exchange:
     return replace(
         exchange,
-        files=[file for file in exchange.files if _exists(file)],
-        result_files={digest: file for digest, file in exchange.result_files.items() if _exists(file)},
+        files=[file for file in exchange.files if exists(file)],
+        result_files={digest: file for digest, file in exchange.result_files.items() if exists(file)},
     )
 
 
-def _exists(file: Attachment) -> bool:
+def exists(file: Attachment) -> bool:
     return isinstance(file.source, bytes) or file.source.is_file()

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field, replace
 
 from core.conversation.exchange import Exchange
 from core.engine.base import ModelInfo
+from core.media.documents import notes_on_words
 from core.request.groups import Detail, Thinking
 from core.request.messages import Message
 from core.request.request import Request
@@ -28,6 +29,8 @@ class TurnOptions:
     """Multiplies the token budgets of pictures and video."""
     settings: Request = field(default_factory=Request)
     """Holds every other setting, and the owner. Its messages and its `thinking` are not used."""
+    listen: bool = True
+    """Whether a clip's speech goes into the prompt with its frames."""
 
     def detail(self, model: ModelInfo) -> Detail:
         return self.settings.detail.over(model.detail).scaled(self.detail_scale)
@@ -35,6 +38,7 @@ class TurnOptions:
     def request(self, model: ModelInfo, history: Sequence[Message], last: Exchange) -> Request:
         """If `last` has the beginning of a reply, the request continues that."""
         system = [Message("system", self.system)] if self.system.strip() else []
+        last = last if model.sees else last.in_words()
         thinking = Thinking(
             enable_thinking=thinking_switch(self.think, model),
             reasoning_budget_tokens=self.thinking_budget,
@@ -44,4 +48,5 @@ class TurnOptions:
             messages=[*system, *history, last.question_message(), *last.reply_messages()],
             thinking=thinking,
             detail=self.detail(model),
+            notes=(*self.settings.notes, *notes_on_words(last.files)),
         )

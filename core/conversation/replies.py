@@ -2,29 +2,55 @@
 
 import contextlib
 import threading
-from collections.abc import Sequence
+import time
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 
 from core.chats.records import SavedReply, Turn
 from core.chats.store import ChatStore
 from core.conversation.exchange import Exchange
-from core.conversation.history import fit_history
+from core.conversation.history import exists, fit_history
 from core.conversation.options import TurnOptions
 from core.conversation.turn import RunningTurn, start_turn
 from core.engine.base import STOPPING, Engine
 from core.engine.host import Host
 from core.engine.stream import Stream
+from core.request.attachment import Attachment
 from core.request.errors import MullError
+from core.request.progress import Progress, Report
+from core.speech.transcripts import Transcripts
 from core.system.logs import log
+
+WAITING_FOR_MODEL = Progress("Waiting for the model to load")
+LOOK_SECONDS = 0.1
 
 
 @dataclass(frozen=True)
 class PendingTurn:
-    """All that a chat's next reply is made from. It may have to wait until a model has loaded."""
+    """All that a chat's next reply is made from. It may have to wait for a model, or for a transcript."""
 
     options: TurnOptions
     earlier: Sequence[Exchange]
     last: Exchange
+    transcripts: Transcripts
+
+    def with_known_speech(self) -> "PendingTurn":
+        return self._with_speech(self.transcripts.known)
+
+    def with_all_speech(self, report: Report) -> "PendingTurn":
+        return self._with_speech(lambda files: self.transcripts.heard(files, report))
+
+    @property
+    def lacks_speech(self) -> bool:
+        shown = [exchange for exchange in self.earlier if _may_be_shown(exchange)]
+        return any(self.transcripts.lacks_speech(file) for exchange in (*shown, self.last) for file in exchange.files)
+
+    def _with_speech(self, add_speech: Callable[[Sequence[Attachment]], Sequence[Attachment]]) -> "PendingTurn":
+        earlier = [
+            replace(exchange, files=add_speech(exchange.files)) if _may_be_shown(exchange) else exchange
+            for exchange in self.earlier
+        ]
+        return replace(self, earlier=earlier, last=replace(self.last, files=add_speech(self.last.files)))
 
     def start(self, engine: Engine) -> RunningTurn:
         history = fit_history(engine, self.options, self.earlier, self.last)
@@ -40,15 +66,24 @@ class PendingTurn:
         return start_turn(engine, self.options, history.messages, replace(self.last, reply=beginning))
 
 
+def _may_be_shown(exchange: Exchange) -> bool:
+    return exchange.reply.state != "refused" and all(map(exists, exchange.files))
+
+
+class _Stopped(BaseException):
+    """Ends the wait of a reply that the user has stopped."""
+
+
 @dataclass
 class LiveReply:
     store: ChatStore
     turn_at_start: Turn  # its reply is empty, unless it is being continued
     pending: PendingTurn
-    running: RunningTurn | None  # None while there is no model yet
+    running: RunningTurn | None  # None while it waits to start
     error: str = ""  # why it could not start
     stopped: bool = False
     save_error: str = ""
+    waiting_for: Progress = WAITING_FOR_MODEL
 
     @property
     def stream(self) -> Stream | None:
@@ -100,15 +135,23 @@ class Replies:
         return list(self._live)
 
     def start(self, pending: PendingTurn) -> RunningTurn | None:
-        """Returns None while the model is loading. A request that is wrong raises."""
-        status = self._host.status
-        if not status.model and not status.error:
+        """Returns None if the model is loading, or a sound must first be listened to. A wrong request raises."""
+        pending = pending.with_known_speech()
+        if self._awaits_model or pending.lacks_speech:
             return None
         return pending.start(self._host.engine)
 
+    @property
+    def _awaits_model(self) -> bool:
+        status = self._host.status
+        return not status.model and not status.error
+
     def track(self, chat: str, live: LiveReply) -> None:
+        """A reply that has not started does so as soon as it can."""
         with self._lock:
             self._live[chat] = live
+        if not live.running:
+            threading.Thread(target=self._start_when_ready, args=(live,), name="reply", daemon=True).start()
 
     def end(self, chat: str) -> None:
         """Stop the chat's reply, and save it as it ended."""
@@ -129,11 +172,9 @@ class Replies:
             with contextlib.suppress(MullError):
                 self._save(chat, live)
 
-    def start_waiting_and_save_all(self) -> None:
-        """Starts those that waited for the model, and saves all. One that cannot be saved stays, for the next try."""
+    def save_all(self) -> None:
+        """One that cannot be saved stays, for the next try."""
         for chat, live in list(self._live.items()):
-            if live.busy and not live.running:
-                self._start_waiting(live)
             try:
                 self._save(chat, live)
                 live.save_error = ""
@@ -142,9 +183,21 @@ class Replies:
                     log.warning(error)
                 live.save_error = f"{error} Mull keeps this reply, and saves it as soon as it can."
 
-    def _start_waiting(self, live: LiveReply) -> None:
+    def _start_when_ready(self, live: LiveReply) -> None:
+        def report(progress: Progress) -> None:
+            if live.stopped:
+                raise _Stopped
+            live.waiting_for = progress
+
         try:
-            live.running = self.start(live.pending)
+            pending = live.pending.with_all_speech(report)
+            while self._awaits_model:
+                report(WAITING_FOR_MODEL)
+                time.sleep(LOOK_SECONDS)
+            report(Progress("Starting"))
+            live.running = pending.start(self._host.engine)
+        except _Stopped:
+            return
         except MullError as error:
             live.error = str(error)
         except Exception as error:

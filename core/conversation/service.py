@@ -22,6 +22,7 @@ from core.engine.host import Host
 from core.request.attachment import Attachment
 from core.request.errors import MullError, RequestError
 from core.sharing.policy import Policy
+from core.speech.transcripts import Transcripts
 from core.system.logs import log
 from core.system.paths import scratch
 
@@ -107,7 +108,7 @@ class ChatService:
         return [self._attachment(visit, file) for file in turn.files]
 
     def _attachment(self, visit: Visit, file: File) -> Attachment:
-        return _cached_attachment(self.store(visit).files.path(file.digest), file.name, file.span)
+        return _cached_attachment(self.store(visit).files.path(file.digest), file.name, **file.chosen)
 
     def open(self, visit: Visit, chat: str = "", *, temporary: bool = False) -> None:
         """Moves the visit to a kept chat, or to a new one. A temporary chat that it leaves is erased.
@@ -252,6 +253,8 @@ class ChatService:
             raise
         # Built again from the store's copies: if it must wait for a model, the uploads are deleted before it starts.
         pending = self._pending_turn(target, options, earlier, self._exchange(target, turn))
+        if running:
+            pending.transcripts.known(pending.last.files)  # which now keeps their transcripts beside them
         self.replies.track(target.chat, LiveReply(store, turn, pending, running))
         visit.chat = target.chat
         visit.last = turn.id
@@ -263,14 +266,15 @@ class ChatService:
     def _pending_turn(self, visit: Visit, options: TurnOptions, earlier: Sequence[Turn], last: Exchange) -> PendingTurn:
         request = replace(options.settings, owner=visit.owner, chat=visit.chat, temporary=visit.temporary)
         history = [self._exchange(visit, turn) for turn in earlier]
-        return PendingTurn(replace(options, settings=request), history, last)
+        transcripts = Transcripts(self._host.listener, visit.owner, options.listen, self.store(visit).files.folder_of)
+        return PendingTurn(replace(options, settings=request), history, last, transcripts)
 
     def _save_and_purge_until_closed(self) -> None:
         while not self._closing.wait(SAVE_SECONDS):
             try:
                 for chat in self.replies.chats():
                     self.note_use(chat)
-                self.replies.start_waiting_and_save_all()
+                self.replies.save_all()
                 self._purge(UNDO_SECONDS)
             except Exception:  # if this thread ended, no reply would be saved again
                 log.exception("Chats could not be saved")

@@ -14,6 +14,7 @@ from core.engine.starting import is_server, release_memory, start_local, start_r
 from core.engine.status import NO_MODEL, QWEN, Fallback, Status
 from core.request.errors import HubError, LoadError, MullError, UnavailableError
 from core.request.progress import Progress, Report, silent
+from core.speech.listener import Listener
 from core.system.logs import log
 from core.system.settings import ModelSettings
 
@@ -36,6 +37,7 @@ class Host:
         self.settings = settings
         self.lender = lender
         self.encoders = Encoders(settings)
+        self.listener = Listener(settings)
         self.status = Status(progress=Progress("Starting"))
         self.wrap: Callable[[Engine], Engine] = lambda engine: engine
         """What a server puts around whichever engine runs."""

@@ -1,49 +1,51 @@
-"""Whatever someone attaches, as the parts of a message. Text files and PDFs become text, and pictures of scans."""
+"""Whatever someone attaches, as the parts of a message. Documents and recordings become text, and pictures of pages."""
 
 import mimetypes
-import re
 import threading
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from pathlib import PurePath
-from typing import Literal
 
 from cachetools import LRUCache, cached
 
-from core.media.loader import Clip, find_media, open_media
-from core.media.pdf import is_pdf, read_pages
+from core.media.containers import has_only_sound
+from core.media.contents import Contents
+from core.media.formats import document_of, is_paged
+from core.media.loader import Clip, check_span, find_media, open_media
+from core.media.notation import clock_time, length_of
+from core.media.paging import laid_out
 from core.media.picture import Picture
-from core.media.pixels import Size
-from core.media.text import check_encoding, decoded, encoding_of
+from core.media.sections import Look, Piece
+from core.media.sound import open_sound
+from core.media.storyboard import lines_of, transcript
+from core.media.text import MAX_TEXT_BYTES, decoded
+from core.media.tiles import tiles_of
+from core.media.video import Video
 from core.request.attachment import Attachment
 from core.request.errors import MediaError
 from core.request.messages import Message
 
-MAX_TEXT_BYTES = 10_000_000
 _CODE = (".ts", ".mts", ".m3u", ".m3u8", ".svg")  # text, though their registered types are media
-_MEDIA = (".heic", ".heif", ".avif", ".webp", ".mkv", ".webm")  # not every system has these registered
-
-
-@dataclass(frozen=True)
-class Contents:
-    kind: Literal["picture", "clip", "text", "pdf"]
-    parts: Sequence[str | int | None]  # text, a page to look at, or None for the file itself
-    summary: str
-    notes: Sequence[str] = ()
-    size: Size | None = None
-    duration: float = 0
-    encoding: str | None = None  # in which a text file was read
-
-    @property
-    def text(self) -> str:
-        return "".join(part for part in self.parts if isinstance(part, str))
+_MEDIA = (".heic", ".heif", ".avif", ".webp", ".mkv", ".webm", ".m4a", ".flac", ".ogg")  # not registered everywhere
 
 
 def parts_of(attachment: Attachment) -> list[str | Attachment]:
-    return [
-        attachment if part is None else part if isinstance(part, str) else _page(attachment, part)
-        for part in contents_of(attachment).parts
-    ]
+    return as_parts(contents_of(attachment).pieces, attachment)
+
+
+def as_parts(pieces: Sequence[Piece], attachment: Attachment) -> list[str | Attachment]:
+    parts: list[str | Attachment] = []
+    for piece in pieces:
+        if piece == Look():
+            parts.append(attachment)
+        elif isinstance(piece, Look):
+            page = piece.page or attachment.page
+            parts.append(attachment.but(page=page, region=piece.region, pages=None, form=None))
+        elif isinstance(piece, str) and parts and isinstance(parts[-1], str):
+            parts[-1] += piece
+        else:
+            parts.append(piece)
+    return parts
 
 
 def in_unicode(attachment: Attachment) -> Attachment:
@@ -51,7 +53,19 @@ def in_unicode(attachment: Attachment) -> Attachment:
     if not attachment.encoding or contents_of(attachment).kind != "text":
         return attachment
     with attachment.open() as file:
-        return Attachment(file.read().decode(attachment.encoding).encode("utf-8-sig"), attachment.name)
+        return replace(attachment, source=file.read().decode(attachment.encoding).encode("utf-8-sig"), encoding=None)
+
+
+def in_words(attachment: Attachment) -> Attachment:
+    """For a model that cannot see: a document as its text, and a clip as what is said in it, where there is any."""
+    if attachment.form or attachment.page:
+        return attachment
+    contents = contents_of(attachment)
+    if contents.kind == "clip":
+        has_words = bool(lines_of(attachment))
+    else:
+        has_words = bool(contents.unit) and any(section.text.strip() for section in document_of(attachment).sections)
+    return attachment.but(form="text") if has_words else attachment
 
 
 def question(text: str, attachments: Sequence[Attachment]) -> Message:
@@ -59,22 +73,31 @@ def question(text: str, attachments: Sequence[Attachment]) -> Message:
     return Message("user", [*(part for attachment in attachments for part in parts_of(attachment)), text])
 
 
-@cached(
-    LRUCache(4 * MAX_TEXT_BYTES, lambda contents: len(contents.text) + 100_000),
-    key=lambda attachment: (attachment.identity, attachment.name, attachment.encoding),
-    lock=threading.Lock(),
-)
+def notes_on_words(attachments: Sequence[Attachment]) -> list[str]:
+    """Returns the notes of the files that become text. The engine gives those of pictures and frames itself."""
+    every = map(contents_of, attachments)
+    return [note for contents in every if contents.pieces != [Look()] for note in contents.notes]
+
+
+def _size(contents: Contents) -> int:
+    embedded = (piece.source for piece in contents.pieces if isinstance(piece, Attachment))
+    return 2 * len(contents.text) + sum(len(source) for source in embedded if isinstance(source, bytes)) + 100_000
+
+
+@cached(LRUCache(10 * MAX_TEXT_BYTES, _size), key=lambda attachment: attachment.key, lock=threading.Lock())
 def contents_of(attachment: Attachment) -> Contents:
     """Each turn of a chat brings its files again, so they are remembered."""
-    if is_pdf(attachment) and not attachment.page:
-        return _from_pdf(attachment)
-    media = open_media(attachment) if _named_as_media(attachment.name) else _media_unless_text(attachment)
+    if not attachment.page and is_paged(attachment):
+        return laid_out(document_of(attachment), attachment)
+    is_media = bool(attachment.page) or _named_as_media(attachment.name)
+    if not is_media and _begins_as_text(attachment):
+        return laid_out(document_of(attachment), attachment)
+    if has_only_sound(attachment):
+        return _recording(attachment)
+    media = open_media(attachment) if is_media else find_media(attachment)
     if media is None:
-        return _from_text(attachment)
-    if isinstance(media, Picture):
-        return Contents("picture", [None], f"{media.size.width} × {media.size.height}", media.notes, media.size)
-    duration = media.timeline.duration
-    return Contents("clip", [None], f"{duration:.1f} s", media.notes, media.size, duration)
+        return laid_out(document_of(attachment), attachment)
+    return _picture(media) if isinstance(media, Picture) else _clip(media)
 
 
 def _named_as_media(name: str) -> bool:
@@ -84,64 +107,52 @@ def _named_as_media(name: str) -> bool:
     return suffix in _MEDIA or (suffix not in _CODE and kind.startswith(("image/", "video/", "audio/")))
 
 
-def _media_unless_text(attachment: Attachment) -> Picture | Clip | None:
-    """Text that happens to begin with a format's mark, such as `BM`, looks like a damaged picture."""
+def _begins_as_text(attachment: Attachment) -> bool:
+    """Text that happens to begin with a format's mark, such as `BM`, would look like a damaged picture."""
     with attachment.open() as file:
         start = file.read(4096)
-    return None if start and decoded(start) else find_media(attachment)
+    return bool(start and decoded(start))
 
 
-def _from_text(attachment: Attachment) -> Contents:
-    with attachment.open() as file:
-        data = file.read(MAX_TEXT_BYTES + 1)
-    if len(data) > MAX_TEXT_BYTES:
-        most = f"{MAX_TEXT_BYTES // 10**6} MB"
-        raise MediaError(
-            f"{attachment.name} is no picture, video or PDF, and over {most}: attach the text that matters."
-        )
-    if attachment.encoding:
-        check_encoding(attachment.encoding)
-    encoding = attachment.encoding or encoding_of(data)
-    text = decoded(data, encoding)
-    if text is None and attachment.encoding:
-        raise MediaError(f"{attachment.name} is not text in {encoding}: name another encoding, or none.")
-    if text is None:
-        raise MediaError(
-            f"{attachment.name} is not a file that Mull can read: save it as a PDF, plain text, a picture or a video."
-        )
-    text = text.rstrip("\n")
-    fence = "`" * max(3, *(len(run) + 1 for run in re.findall("`+|$", text)))
-    notes = []
-    guessed = not attachment.encoding and not encoding.lower().startswith("utf")
-    if guessed and (word := re.search(r"\w{0,12}[^\0-\x7f]\S{0,12}", text)):
-        notes.append(f"{attachment.name} was read as {encoding}. If “{word[0]}” looks wrong, choose its encoding.")
-    parts = [f"File: {attachment.name}\n{fence}\n{text}\n{fence}\n\n"]
-    return Contents("text", parts, _counted(text.count("\n") + 1, "line"), notes, encoding=encoding)
+def _picture(picture: Picture) -> Contents:
+    attachment = picture.attachment
+    size = picture.size
+    summary = f"{size.width} × {size.height}" + (" region" if attachment.region else "")
+    tiles = tiles_of(size, attachment.region)
+    if not tiles:
+        return Contents("picture", [Look()], summary, picture.notes, size)
+    way = "top to bottom" if size.height > size.width else "left to right"
+    pieces: list[Piece] = [f"File: {attachment.name}, in {len(tiles)} overlapping tiles from {way}\n"]
+    for tile in tiles:
+        pieces += [Look(region=tile), "\n"]
+    return Contents("picture", pieces, f"{summary}, in {len(tiles)} tiles", picture.notes, size)
 
 
-def _from_pdf(attachment: Attachment) -> Contents:
-    pages = dict(enumerate(read_pages(attachment), 1))
-    scans = [number for number, page in pages.items() if page.scan]
-    if not scans and not any(page.text for page in pages.values()):
-        raise MediaError(f"{attachment.name} has only blank pages: check the file.")
-    parts: list[str | int] = []
-    for number, page in pages.items():
-        heading = f"File: {attachment.name}, page {number} of {len(pages)}\n"
-        parts += [heading, number, "\n\n"] if page.scan else [f"{heading}{page.text or '(blank)'}\n\n"]
-    unseen = [str(number) for number, page in pages.items() if page.has_pictures and not page.scan]
-    where = f"page {unseen[0]}" if len(unseen) == 1 else f"{len(unseen)} pages"
-    notes = []
-    if unseen:
-        notes.append(f"The model reads the text of {attachment.name}, but does not see the pictures on {where}.")
-    summary = _counted(len(pages), "page") + (", scanned" if len(scans) == len(pages) else f", {len(scans)} scanned")
-    return Contents("pdf", [1] if scans == [1] == list(pages) else parts, summary.removesuffix(", 0 scanned"), notes)
+def _clip(clip: Clip) -> Contents:
+    attachment = clip.attachment
+    duration = clip.timeline.duration
+    has_sound = isinstance(clip, Video) and clip.has_sound
+    contents = Contents("clip", [Look()], length_of(duration), clip.notes, clip.size, duration, has_sound)
+    if attachment.form != "text":
+        return contents
+    unseen = f"The model reads what is said in {attachment.name}, but does not see it."
+    return replace(contents, pieces=[_transcript(attachment, duration)], notes=[*clip.notes, unseen])
 
 
-def _page(attachment: Attachment, number: int) -> Attachment:
-    page = replace(attachment, page=number)
-    vars(page)["digest"] = attachment.digest  # or each page would hash the file again
-    return page
+def _recording(attachment: Attachment) -> Contents:
+    name = attachment.name
+    sound = open_sound(attachment)
+    if sound is None:
+        raise MediaError(f"{name} is damaged, or uses a codec that Mull cannot decode: convert it to MP3 or WAV.")
+    check_span(attachment, sound.duration)
+    notes = list(sound.notes)
+    if attachment.speech and not lines_of(attachment):
+        notes.append(f"No speech was found in {name}, and the model cannot hear other sounds.")
+    pieces = [_transcript(attachment, sound.duration)]
+    return Contents("sound", pieces, length_of(sound.duration), notes, duration=sound.duration, has_sound=True)
 
 
-def _counted(count: int, noun: str) -> str:
-    return f"{count:,} {noun}{'s' * (count != 1)}"
+def _transcript(attachment: Attachment, duration: float) -> str:
+    start, end = attachment.span or (0, duration)
+    heading = f"File: {attachment.name}, what is said from {clock_time(start)} to {clock_time(min(end, duration))}"
+    return f"{heading}\n{transcript(lines_of(attachment)) or '(no speech)'}\n\n"

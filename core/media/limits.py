@@ -11,10 +11,24 @@ class MediaLimits:
     animation_pixels: int = 10_000_000_000  # over all frames, each of which must be decoded to reach the next
     frame_pixels: int = 70_000_000  # above 11K
     frames: int = 1_000_000  # over nine hours at 30 a second
-    pages: int = 1000
+    pages: int = 1000  # or slides
+    sound_seconds: int = 12 * 3600
+    unpacked_bytes: int = 300_000_000  # of an Office file
+    markup_bytes: int = 20_000_000  # of a docx. A pptx or an xlsx is read more thriftily, and may have twice as much.
+    cells: int = 500_000
 
 
-PUBLIC = MediaLimits(70_000_000, 500_000_000, 9_000_000, 40_000, 50)
+PUBLIC = MediaLimits(
+    picture_pixels=70_000_000,
+    animation_pixels=500_000_000,
+    frame_pixels=9_000_000,
+    frames=40_000,
+    pages=50,
+    sound_seconds=600,
+    unpacked_bytes=100_000_000,
+    markup_bytes=3_000_000,
+    cells=50_000,
+)
 _in_force = [MediaLimits()]
 
 

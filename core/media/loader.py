@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from core.media.pdf import open_page
+from core.media.pdf.file import open_page
 from core.media.picture import Animation, Picture, open_picture
 from core.media.slides import FrameList, Slides, open_slides
 from core.media.video import Video, open_video
@@ -26,20 +26,36 @@ def open_media(attachment: Attachment) -> Picture | Clip:
 def find_media(attachment: Attachment) -> Picture | Clip | None:
     """None if the bytes are something else."""
     media = open_slides(attachment) if isinstance(attachment, FrameList) else _open_file(attachment)
+    if isinstance(media, Picture):
+        _check_region(media)
     if media and max(media.size) > MAX_ASPECT * min(media.size):
         raise MediaError(
             f"{attachment.name} is {media.size.width} by {media.size.height}, "
             f"over {MAX_ASPECT} times as long as wide: crop it."
         )
-    if not attachment.span or not isinstance(media, Clip):
-        return media
-    start_time, end_time = attachment.span
-    if not 0 <= start_time < min(end_time, media.timeline.duration):
+    if isinstance(media, Clip) and attachment.span:
+        check_span(attachment, media.timeline.duration)
+        return replace(media, timeline=media.timeline.within(attachment.span))
+    return media
+
+
+def check_span(attachment: Attachment, duration: float) -> None:
+    start, end = attachment.span or (0, duration)
+    if attachment.span and not 0 <= start < min(end, duration):
         raise MediaError(
-            f"{attachment.name} has nothing from {start_time:g} to {end_time:g} s: "
-            f"choose a range within its {media.timeline.duration:.1f} seconds."
+            f"{attachment.name} has nothing from {start:g} to {end:g} s: "
+            f"choose a range within its {duration:.1f} seconds."
         )
-    return replace(media, timeline=media.timeline.within(attachment.span))
+
+
+def _check_region(picture: Picture) -> None:
+    width, height = picture.whole
+    left, top, right, bottom = picture.attachment.region or (0, 0, width, height)
+    if not (0 <= left < right <= width and 0 <= top < bottom <= height):
+        raise MediaError(
+            f"{picture.attachment.name} has no region from ({left}, {top}) to ({right}, {bottom}): "
+            f"choose one within its {width} by {height} pixels."
+        )
 
 
 def _open_file(attachment: Attachment) -> Picture | Clip | None:

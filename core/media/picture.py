@@ -5,6 +5,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import closing, contextmanager, suppress
 from dataclasses import dataclass
 from itertools import accumulate
+from typing import ClassVar
 
 import numpy as np
 import pi_heif
@@ -17,7 +18,7 @@ from core.media.pixels import HUGE_PIXELS, Size, resized
 from core.media.timeline import Timeline
 from core.request.attachment import Attachment
 from core.request.errors import MediaError
-from core.request.groups import Detail
+from core.request.groups import DETAIL_LEVELS, Detail
 
 LEAST_FRAME_COST = 100_000  # pixels that a tiny frame counts as
 FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF", "AVIF", "HEIF")
@@ -25,6 +26,10 @@ _ANIMATED = ("GIF", "WEBP", "PNG", "AVIF")
 # Pillow does not pass on these formats' colour tags: a code for the primaries, then one for the transfer curve.
 _TAGS = {"PNG": re.compile(rb"\0\0\0\x04cICP(.)(.)", re.DOTALL), "AVIF": re.compile(rb"colrnclx\0(.)\0(.)", re.DOTALL)}
 HEADER_BYTES = 200_000
+STRIP_ASPECT = 3  # a phone's screen is under this
+STRIP_LENGTH = 2000
+REGION_BUDGETS = 2
+READABLE_SCALE = 0.6  # text of 16 pixels then has about 10
 
 pi_heif.register_heif_opener()
 Image.MAX_IMAGE_PIXELS = limits().picture_pixels
@@ -48,23 +53,49 @@ def _opened(attachment: Attachment) -> Iterator[Image.Image]:
         raise MediaError(f"{attachment.name} is cut off or damaged: save or export it again.") from error
 
 
+def is_strip(size: Size) -> bool:
+    """Whether a picture is so tall or wide that text in it is lost when it is scaled to a usual budget."""
+    return max(size) >= max(STRIP_ASPECT * min(size), STRIP_LENGTH)
+
+
 @dataclass(frozen=True)
 class Picture:
+    budgets: ClassVar[int] = 1
     attachment: Attachment
-    size: Size  # upright
+    whole: Size  # upright, before any region is cut from it
     notes: tuple[str, ...]
 
+    @property
+    def size(self) -> Size:
+        left, top, right, bottom = self.attachment.region or (0, 0, *self.whole)
+        return Size(right - left, bottom - top)
+
     def budget(self, detail: Detail) -> int:
-        assert detail.picture_tokens
-        return detail.picture_tokens
+        """A region or a tile is looked at for its small things, and so gets more."""
+        budgets = max(self.budgets, REGION_BUDGETS if self.attachment.region else 1)
+        tokens = detail.scaled(budgets * DETAIL_LEVELS[(self.attachment.detail or "normal").title()]).picture_tokens
+        assert tokens
+        return tokens
+
+    def notes_at(self, seen: Size) -> list[str]:
+        """Returns the notes for a model that gets the picture at this size."""
+        scale = max(seen) / max(self.size)
+        name = self.attachment.name
+        if scale >= READABLE_SCALE or not (self.attachment.region or is_strip(self.whole)):
+            return list(self.notes)
+        cure = "raise Detail, or choose a smaller region" if self.attachment.region else "send it with detail high"
+        return [*self.notes, f"At this token budget, {name} is scaled down too far for small text to be read: {cure}."]
 
     def pixels(self, size: Size) -> np.ndarray:
         with _opened(self.attachment) as image:
             colours = _colour_space(self.attachment, image)
-            if image.width * image.height > HUGE_PIXELS:
+            if image.width * image.height > HUGE_PIXELS and not self.attachment.region:
                 image.draft(None, (2 * max(size), 2 * max(size)))
             ImageOps.exif_transpose(image, in_place=True)
-            return resized(image, size, colours)
+            return resized(self.cropped(image), size, colours)
+
+    def cropped(self, image: Image.Image) -> Image.Image:
+        return image.crop(self.attachment.region) if self.attachment.region else image
 
 
 @dataclass(frozen=True)

@@ -5,8 +5,10 @@ from contextlib import suppress
 
 import chardet
 
+from core.request.attachment import Attachment
 from core.request.errors import MediaError
 
+MAX_TEXT_BYTES = 10_000_000
 # What Windows, Excel and editors write. Other code pages must be named, since bytes cannot tell them from these:
 # Central Europe's has Ł where Western Europe's has £.
 _DETECTED = (
@@ -52,3 +54,24 @@ def decoded(data: bytes, encoding: str | None = None) -> str | None:
     except UnicodeError:
         return None
     return None if "\0" in text else text.removeprefix("\ufeff").replace("\r\n", "\n").replace("\r", "\n")
+
+
+def read_text(attachment: Attachment) -> tuple[str, str]:
+    """Returns a text file's text, and the encoding in which it was read."""
+    name = attachment.name
+    with attachment.open() as file:
+        data = file.read(MAX_TEXT_BYTES + 1)
+    if len(data) > MAX_TEXT_BYTES:
+        most = f"{MAX_TEXT_BYTES // 10**6} MB"
+        raise MediaError(
+            f"{name} is no picture, video, sound or document, and over {most}: attach the text that matters."
+        )
+    if attachment.encoding:
+        check_encoding(attachment.encoding)
+    encoding = attachment.encoding or encoding_of(data)
+    text = decoded(data, encoding)
+    if text is None and attachment.encoding:
+        raise MediaError(f"{name} is not text in {encoding}: name another encoding, or none.")
+    if text is None:
+        raise MediaError(f"{name} is not a file that Mull can read: save it as a PDF, docx, xlsx, pptx or plain text.")
+    return text, encoding

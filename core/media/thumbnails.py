@@ -3,20 +3,22 @@
 import base64
 import io
 import threading
-from dataclasses import replace
 
 import numpy as np
 from cachetools import LRUCache, cached
 from PIL import Image
 
-from core.media.documents import contents_of
+from core.media.documents import contents_of, parts_of
 from core.media.loader import open_media
 from core.media.picture import Picture
 from core.media.pixels import at_most
+from core.media.scenes import scenes_of
+from core.media.storyboard import LONG_SECONDS, is_long
 from core.request.attachment import Attachment
 
 SIDE = 160
 STRIP_FRAMES = 8
+MOST_SCENES = 40
 
 
 def data_url(pixels: np.ndarray, *, exact: bool = False) -> str:
@@ -27,24 +29,39 @@ def data_url(pixels: np.ndarray, *, exact: bool = False) -> str:
 
 
 def thumbnail(attachment: Attachment, side: int = SIDE) -> str | None:
-    """Of a picture, a clip's first frame or a PDF's first page."""
-    kind = contents_of(attachment).kind
-    return None if kind == "text" else _frames(replace(attachment, page=1) if kind == "pdf" else attachment, 1, side)[0]
+    """Of a picture or its first tile, of a clip's first frame, or of a PDF's first page."""
+    contents = contents_of(attachment)
+    if contents.kind == "pdf":
+        attachment = attachment.but(page=min(contents.sections))
+    elif contents.kind == "picture":
+        attachment = next(part for part in parts_of(attachment) if isinstance(part, Attachment))
+    elif contents.kind != "clip":
+        return None
+    return _frames(attachment, 1, side)[0][1]
 
 
-def filmstrip(attachment: Attachment) -> list[str]:
-    """From all of a clip, trimmed or not."""
-    return _frames(replace(attachment, span=None), STRIP_FRAMES, SIDE)
+def scene_strip(attachment: Attachment) -> list[tuple[float, str]]:
+    """Returns times and small frames from all of a clip, trimmed or not: a long one's scenes, or evenly spaced ones."""
+    whole = attachment.but(span=None)
+    contents = contents_of(whole)
+    if contents.kind != "clip":
+        return []
+    return _frames(whole, MOST_SCENES if contents.duration > LONG_SECONDS else STRIP_FRAMES, SIDE)
+
+
+def _characters(frames: list[tuple[float, str]]) -> int:
+    return sum(len(url) for _, url in frames)
 
 
 @cached(
-    LRUCache(20_000_000, lambda urls: sum(map(len, urls))),
+    LRUCache(20_000_000, _characters),
     key=lambda attachment, count, side: (attachment.identity, count, side),
     lock=threading.Lock(),
 )
-def _frames(attachment: Attachment, count: int, side: int) -> list[str]:
+def _frames(attachment: Attachment, count: int, side: int) -> list[tuple[float, str]]:
     media = open_media(attachment)
     size = at_most(media.size, side)
     if isinstance(media, Picture):
-        return [data_url(media.pixels(size))]
-    return [data_url(pixels) for _, pixels in media.frames(media.timeline.spread(count), size)]
+        return [(0, data_url(media.pixels(size)))]
+    indices = scenes_of(media).most_distinct(count) if count > 1 and is_long(media) else media.timeline.spread(count)
+    return [(time, data_url(pixels)) for time, pixels in media.frames(indices, size)]

@@ -48,7 +48,13 @@ class Timeline:
         return replace(self, span=(span[0], min(span[1], self.duration)))
 
     @property
-    def _taken(self) -> range:
+    def seconds(self) -> float:
+        """The length of the span, or else of the whole."""
+        start, end = self.span or (0, self.duration)
+        return end - start
+
+    @property
+    def taken(self) -> range:
         """The frames that are on screen at some time in the span."""
         start, end = self.span or (0, math.inf)
         first = max(bisect_right(self.times, start + 1e-6) - 1, 0)
@@ -58,20 +64,19 @@ class Timeline:
         """How many frames may be taken, before any token budget, if the clip has so many."""
         if detail.video_frames and detail.video_fps:
             raise RequestError("video_frames and video_fps both set the number of frames: give only one.")
-        start, end = self.span or (0, self.duration)
-        wanted = detail.video_frames or max(math.floor((end - start) * (detail.video_fps or FPS)), MIN_FRAMES)
+        wanted = detail.video_frames or max(math.floor(self.seconds * (detail.video_fps or FPS)), MIN_FRAMES)
         return min(wanted, detail.video_max_frames or MAX_FRAMES)
 
     def count(self, detail: Detail) -> int:
         """How many frames to take, before any token budget."""
-        return min(self.allowance(detail), len(self._taken))
+        return min(self.allowance(detail), len(self.taken))
 
     def spread(self, count: int) -> list[int]:
         """Indices of frames evenly spaced in time, from the first to the last. A frame that lingers comes once."""
-        first = self._taken[0]
-        last = self._taken[-1]
-        if count >= len(self._taken):
-            return list(self._taken)
+        first = self.taken[0]
+        last = self.taken[-1]
+        if count >= len(self.taken):
+            return list(self.taken)
         if self.steady:
             return [round(index) for index in np.linspace(first, last, count)]
         times = np.linspace(self.time_of(first), self.times[last], count)

@@ -1,18 +1,20 @@
 """Videos, through PyAV. One pass over the packets, decoding none, gives the true times; then only seeks are decoded."""
 
 import contextlib
+import math
 import os
 from bisect import bisect_right
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import av
 import numpy as np
 from av.container import InputContainer
-from av.stream import Disposition, Stream
+from av.video.reformatter import VideoReformatter
 from av.video.stream import VideoStream
 
+from core.media.containers import moving_tracks, open_container, packets_of, pixel_bound
 from core.media.display import Display
 from core.media.limits import limits
 from core.media.memory import DECODING
@@ -21,8 +23,6 @@ from core.media.timeline import NEAR, Timeline
 from core.request.attachment import Attachment
 from core.request.errors import MediaError
 
-# Self-contained formats only: a playlist or a concat script could make the decoder open other files.
-_OPTIONS = {"format_whitelist": "mov,matroska,avi,mpegts,mpeg,flv,asf,ogg,ivf,mxf,h264,hevc,m4v,yuv4mpegpipe"}
 _ALPHA_DECODERS = {"vp8": "libvpx", "vp9": "libvpx-vp9"}  # FFmpeg's own skip a WebM's transparency
 FRAMES_HELD = 4  # about so many frames' worth of RGB are in memory while a video is decoded
 _SEGMENT = b"\x18\x53\x80\x67\x01"  # opens a Matroska file's contents, whose length follows in seven bytes
@@ -32,23 +32,18 @@ UNDECLARED_FRAMES = 250_000  # a file that does not say how long it is must be c
 
 @contextlib.contextmanager
 def _opened(attachment: Attachment) -> Iterator[tuple[InputContainer, VideoStream]]:
-    bound = {"max_pixels": str(limits().frame_pixels)}  # for the decoders too, since a stream may change its size
-    with attachment.open() as file, av.open(file, "r", options=_OPTIONS | bound, metadata_errors="ignore") as container:
-        moving = [s for s in container.streams.video if not s.disposition & Disposition.attached_pic]
-        if not moving:
-            raise MediaError(f"{attachment.name} has no picture track, and the model cannot hear: attach a video.")
+    with open_container(attachment) as container:
+        if not (moving := moving_tracks(container)):
+            raise MediaError(
+                f"{attachment.name} has no picture track, and the model cannot hear: attach a video. "
+                "For a transcript of a recording, send it as a file."
+            )
         if moving[0].codec_context is None:
             raise MediaError(f"{attachment.name} uses a codec that Mull cannot decode: convert it to H.264.")
         moving[0].thread_type = "AUTO"
-        moving[0].codec_context.options = bound
+        moving[0].codec_context.options = pixel_bound()
         with DECODING.holding(FRAMES_HELD * moving[0].width * moving[0].height):
             yield container, moving[0]
-
-
-def _packets(container: InputContainer, *streams: Stream) -> Iterator["av.Packet[Any]"]:
-    """As far as the file can be read."""
-    with contextlib.suppress(av.FFmpegError):
-        yield from (packet for packet in container.demux(streams) if packet.size and not packet.is_corrupt)
 
 
 def _decoder(stream: VideoStream) -> av.VideoCodecContext:
@@ -57,14 +52,17 @@ def _decoder(stream: VideoStream) -> av.VideoCodecContext:
         return stream.codec_context
     decoder = av.CodecContext.create(_ALPHA_DECODERS[stream.codec.canonical_name], "r")
     assert isinstance(decoder, av.VideoCodecContext)
-    decoder.options = {"max_pixels": str(limits().frame_pixels)}
+    decoder.options = pixel_bound()
     return decoder
 
 
 def _decoded(container: InputContainer, stream: VideoStream) -> Iterator[av.VideoFrame]:
     """The frames from here on, without the damaged ones."""
-    decoder = _decoder(stream)
-    for packet in _packets(container, stream):
+    return _frames_of(packets_of(container, stream), _decoder(stream))
+
+
+def _frames_of(packets: Iterable["av.Packet[Any]"], decoder: av.VideoCodecContext) -> Iterator[av.VideoFrame]:
+    for packet in packets:
         with contextlib.suppress(av.FFmpegError):
             yield from decoder.decode(packet)
     with contextlib.suppress(av.FFmpegError):
@@ -81,6 +79,7 @@ class Video:
     length: int  # in frames
     stamps: Sequence[int]  # each frame's time in the stream's own unit; empty if the stream has none
     keys: Sequence[int]  # the stamps at which decoding can begin
+    has_sound: bool
 
     @property
     def size(self) -> Size:
@@ -99,11 +98,53 @@ class Video:
                     at, frame = following
                 yield self.timeline.time_of(index if at == wanted else at), self.display.pixels(frame, size)
 
+    def skim(self, step: float, unseen: float, size: Size) -> Iterator[tuple[int, np.ndarray]]:
+        """Yields the indices and rough pixels of frames, at least `step` seconds apart.
+
+        Where key frames are no more than `unseen` seconds apart, nothing else is decoded.
+        """
+        timeline = self.timeline
+        first, last = timeline.taken[0], min(timeline.taken[-1], self.length - 1)
+        scaler = VideoReformatter()
+        with _opened(self.attachment) as (container, stream):
+            decoder = stream.codec_context
+            packets = packets_of(container, stream)
+            if self.stamps and self.keys:
+                decoder.skip_frame = "NONREF" if timeline.steady else "DEFAULT"  # there, one frame may be a slide
+                if self._key_before(first) > 0:
+                    container.seek(self.keys[self._key_before(first) - 1], stream=stream)
+                packets = self._worth_decoding(packets, unseen / float(stream.time_base or 1), first)
+            due = -math.inf
+            for index, frame in self._with_indices(_frames_of(packets, decoder)):
+                if index > last:
+                    return
+                time = timeline.times[index]
+                lingers = index + 1 == len(timeline.times) or timeline.times[index + 1] - time >= step
+                if index >= first and (time >= due or lingers):
+                    due = time + step
+                    yield index, scaler.reformat(frame, *size, "rgb24", interpolation="AREA").to_ndarray()
+
+    def _worth_decoding(
+        self, packets: Iterable["av.Packet[Any]"], unseen_stamps: float, first: int
+    ) -> Iterator["av.Packet[Any]"]:
+        """Passes on key frames, and all that follows one if the next is far off, or if the stretch begins there."""
+        ends = [*self.keys[1:], self.stamps[-1]]
+        passing = True
+        for packet in packets:
+            if packet.is_keyframe and packet.pts is not None:
+                end = ends[max(bisect_right(self.keys, packet.pts) - 1, 0)]
+                passing = end - packet.pts > 1.002 * unseen_stamps or packet.pts < self.stamps[first] < end
+            if passing or packet.is_keyframe:
+                yield packet
+
     def _key_before(self, index: int) -> int:
         return bisect_right(self.keys, self.stamps[index]) - 1
 
     def _numbered(self, container: InputContainer, stream: VideoStream) -> Iterator[tuple[int, av.VideoFrame]]:
-        for count, frame in enumerate(_decoded(container, stream)):
+        return self._with_indices(_decoded(container, stream))
+
+    def _with_indices(self, frames: Iterable[av.VideoFrame]) -> Iterator[tuple[int, av.VideoFrame]]:
+        for count, frame in enumerate(frames):
             index = bisect_right(self.stamps, frame.pts or 0) - 1 if self.stamps else count
             yield min(max(index, 0), self.length - 1), frame
 
@@ -164,7 +205,7 @@ def _listed(attachment: Attachment, container: InputContainer, stream: VideoStre
     most = min(limits().frames, max(UNDECLARED_FRAMES, round(2 * _declared_frames(container, stream))))
     packets = []
     others_end = 0.0
-    for packet in _packets(container, stream, *container.streams.audio, *container.streams.subtitles):
+    for packet in packets_of(container, stream, *container.streams.audio, *container.streams.subtitles):
         if packet.stream is stream:
             packets.append(_Packet(packet.pts, packet.duration or 0, packet.is_keyframe, packet.is_discard))
             _check_length(attachment, len(packets), most)
@@ -197,8 +238,10 @@ def _indexed(attachment: Attachment, display: Display, container: InputContainer
     notes = []
     if declared > end + NEAR:
         notes.append(f"{attachment.name} ends early; only its first {timeline.duration:.1f} seconds were read.")
-    if container.streams.audio:
-        notes.append(f"The model sees {attachment.name} but does not hear its sound.")
+    speech = attachment.speech
+    if container.streams.audio and (speech is None or speech.problem):
+        why = f" {speech.problem}" if speech else ""
+        notes.append(f"The model sees {attachment.name} but does not hear its sound.{why}")
     return Video(
         attachment=attachment,
         display=display,
@@ -208,6 +251,7 @@ def _indexed(attachment: Attachment, display: Display, container: InputContainer
         length=len(stamps or packets),
         stamps=stamps,
         keys=sorted(packet.stamp for packet in packets if packet.key and packet.stamp is not None),
+        has_sound=bool(container.streams.audio),
     )
 
 

@@ -4,6 +4,8 @@ from collections.abc import Sequence
 
 from core.media.loader import Clip
 from core.media.picture import Picture
+from core.media.pixels import Size
+from core.media.storyboard import Storyboard
 from core.prompt.segments import Media, Segment, View, with_media
 from core.prompt.tokenizer import Tokenizer
 from core.request.errors import MediaError
@@ -30,22 +32,28 @@ def frame_label(seconds: float) -> str:
     return f"\nFrame from {int(seconds // 60):02}:{int(seconds % 60):02}:"
 
 
-def picture_view(picture: Picture, piece: Media, budget: int) -> View:
+def picture_view(picture: Picture, piece: Media, budget: int, seen: Size) -> View:
     tokens = len(piece.tokens)
-    return View(tokens, _notes(picture, tokens, budget), [{"type": "image"}], [piece])
+    notes = picture.notes_at(seen) + _over_budget(picture, tokens, budget)
+    return View(tokens, notes, [{"type": "image"}], [piece])
 
 
-def frames_view(clip: Clip, introduction: str, pieces: Sequence[Media], budget: int, tokenizer: Tokenizer) -> View:
+def frames_view(board: Storyboard, introduction: str, pieces: Sequence[Media], tokenizer: Tokenizer) -> View:
+    said = [tokenizer.shield(words) for words in board.words_after([piece.times[0] for piece in pieces])]
     parts = [{"type": "text", "text": introduction}]
-    for piece in pieces:
+    for piece, words in zip(pieces, said, strict=True):
         parts += [{"type": "text", "text": frame_label(piece.times[0])}, {"type": "image"}]
+        if words:
+            parts.append({"type": "text", "text": words})
     parts.append({"type": "text", "text": "\n\n"})
     tokens = sum(len(piece.tokens) for piece in pieces)
     tokens += sum(len(tokenizer.encode(part.get("text", ""))) for part in parts)
-    return View(tokens, _notes(clip, tokens, budget), parts, pieces)
+    without_speech = tokens - sum(len(tokenizer.encode(words)) for words in said)
+    notes = board.notes(len(pieces)) + _over_budget(board.clip, without_speech, board.tokens)
+    return View(tokens, notes, parts, pieces)
 
 
-def _notes(media: Picture | Clip, tokens: int, budget: int) -> list[str]:
+def _over_budget(media: Picture | Clip, tokens: int, budget: int) -> list[str]:
     if tokens <= budget:
-        return list(media.notes)
-    return [*media.notes, f"This model cannot see {media.attachment.name} in {budget} tokens; it took {tokens}."]
+        return []
+    return [f"This model cannot see {media.attachment.name} in {budget} tokens; it took {tokens}."]

@@ -296,7 +296,7 @@ class PromptBuilder:
 
     @cachedmethod(
         lambda self: self._decoded,
-        key=lambda _, processor, attachment, detail: (attachment.identity, attachment.name, detail),
+        key=lambda _, processor, attachment, detail: (attachment.key, detail),
         lock=lambda self: self._lock,
     )
     def _view(self, processor: MediaProcessor, attachment: Attachment, detail: Detail) -> View:

@@ -2,33 +2,53 @@
 
 import hashlib
 import io
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
-from typing import BinaryIO
+from typing import Any, BinaryIO, Literal, Self
 
 from core.request.errors import MediaError
+from core.request.speech import Speech
 
 Span = tuple[float, float]
 """From and to, in seconds."""
+Region = tuple[int, int, int, int]
+"""Left, top, right and bottom, in pixels of the upright picture."""
+Form = Literal["text", "pictures", "both"]
 
 
 @dataclass(frozen=True)
 class Attachment:
-    """A picture, a video or a document. Its bytes say which; the name is only for messages."""
+    """A picture, a video, a recording or a document. Its bytes say which; the name is only for messages."""
 
     source: Path | bytes = field(repr=False)
     name: str
     span: Span | None = None
-    """Of a clip, only this stretch is seen."""
+    """Of a clip or a recording, only this stretch is taken."""
     page: int | None = None
     """Of a PDF, this page is seen as a picture. The first is 1."""
     encoding: str | None = None
     """Of a text file, such as `windows-1250`. Without it, the encoding is detected."""
+    pages: tuple[int, ...] | None = None
+    """Of a document, only these pages, slides, sheets or parts are taken. The first is 1."""
+    form: Form | None = None
+    """Whether the model gets a document's or a clip's words, its pictures, or both. By default, what it needs."""
+    region: Region | None = None
+    """Of a picture, only this part is seen. It is cut from the original."""
+    detail: Literal["low", "high"] | None = None
+    """A picture gets a quarter of its token budget, or four times as much."""
+    speech: Speech | None = field(default=None, repr=False)
+    """What is said in a clip or a recording. The model reads it beside the frames."""
 
     @classmethod
     def from_path(cls, path: str | Path) -> "Attachment":
         return cls(Path(path), Path(path).name)
+
+    def but(self, **changes: Any) -> Self:
+        """Returns the same file with other choices. It is not hashed again."""
+        changed = replace(self, **changes)
+        vars(changed)["digest"] = self.digest
+        return changed
 
     def open(self) -> BinaryIO:
         if isinstance(self.source, bytes):
@@ -49,4 +69,10 @@ class Attachment:
     @property
     def identity(self) -> str:
         """Differs whenever the pixels may."""
-        return self.digest + (f" page {self.page}" if self.page else "") + (f" {self.span}" if self.span else "")
+        choices = [f"page {self.page}" if self.page else None, self.span, self.region]
+        return " ".join([self.digest, *(str(choice) for choice in choices if choice)])
+
+    @property
+    def key(self) -> tuple[object, ...]:
+        """Differs whenever anything may that a model gets of it. Two copies of a file have the same."""
+        return self.identity, self.name, self.encoding, self.pages, self.form, self.detail, self.speech

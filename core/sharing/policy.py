@@ -38,7 +38,8 @@ class Policy:
     uploads_may_grow: bool = True
     """Whether an upload may be copied or unpacked, and so take more of the disk than was sent."""
     follows_urls: bool = True
-    embeds_and_ranks: bool = True
+    serves_other_models: bool = True
+    """Whether the API embeds, ranks and transcribes. No quota counts those."""
     has_bench: bool = True
     may_be_framed: bool = False
     upload_bytes: int = 8_000_000_000
@@ -61,7 +62,7 @@ def policy_for(settings: ServerSettings, *, lent_gpu: bool = False) -> Policy:
             uses_home=False,
             uploads_may_grow=False,
             follows_urls=False,
-            embeds_and_ranks=False,
+            serves_other_models=False,
             may_be_framed=True,
             upload_bytes=100_000_000,
             api_bytes=50_000_000,

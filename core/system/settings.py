@@ -62,6 +62,13 @@ class ModelSettings(Settings):
     pooling: Pooling | None = Field(
         default=None, description="mean, last, cls or none. By default, the embedding model's own way, or mean."
     )
+    speech_model: str = Field(
+        default="openai/whisper-base", description="A folder or owner/name of a Whisper. It is fetched at first need."
+    )
+    speech_language: str | None = Field(
+        default=None, description="The language that is spoken, such as en or de. By default, it is detected."
+    )
+    no_listening: bool = Field(default=False, description="Show the model a clip's frames without its speech.")
 
     remote_key: str | None = Field(
         default=None, repr=False, description="The API key of the server that --model names."

@@ -1,11 +1,12 @@
 """The files that a run is about: all those in a folder, or those that cases name as people write paths."""
 
 import hashlib
+import mimetypes
 import os
 import re
 import unicodedata
 from collections import Counter, defaultdict
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path, PurePosixPath
@@ -14,14 +15,16 @@ from urllib.parse import unquote
 from core.chats.parts import Text
 from core.chats.records import SavedReply
 from core.conversation.exchange import Exchange
+from core.media.notation import split_choices
+from core.media.subtitles import SUFFIXES
 from core.request.attachment import Attachment
 from core.request.errors import MediaError, RequestError
 from core.request.messages import Message
 from core.trials.records import Case, Plan
 
+AddSpeech = Callable[[Sequence[Attachment]], Sequence[Attachment]]
 MOST_FILES = 200_000
 _LITTER = re.compile(r"\..*|thumbs\.db|desktop\.ini|__macosx|@eadir|.*\.run\.json|.*\.jsonl\.old", re.IGNORECASE)
-_SPAN = re.compile(r"(.+)#t=(\d+(?:\.\d+)?),(\d+(?:\.\d+)?)")
 
 
 @dataclass(frozen=True, slots=True)
@@ -61,6 +64,13 @@ def _without_captions(paths: list[str]) -> Iterator[str]:
     return (path for path in paths if not (path.endswith(".txt") and path.removesuffix(".txt") in captioned))
 
 
+def _subtitles_of(path: Path) -> list[Path]:
+    """In a batch, `talk.srt` goes with `talk.mp4`, and has no row of its own."""
+    if not (mimetypes.guess_type(path.name)[0] or "").startswith(("video/", "audio/")):
+        return []
+    return [beside for suffix in SUFFIXES if (beside := path.with_suffix(suffix)).is_file()]
+
+
 def _folded(path: str) -> tuple[str, ...]:
     return PurePosixPath(unicodedata.normalize("NFC", path.replace("\\", "/")).casefold()).parts
 
@@ -78,7 +88,9 @@ class Inputs:
                 for path in plan.outputs
                 if Path(path).is_relative_to(self.folder)
             }
-            paths = _without_captions([path for path in files_in(self.folder) if path not in outputs])
+            paths = list(_without_captions([path for path in files_in(self.folder) if path not in outputs]))
+            subtitles = {beside for path in paths for beside in _subtitles_of(self.folder / path)}
+            paths = [path for path in paths if self.folder / path not in subtitles]
             return [Task(_id(printable(path)), printable(path), plan.cases[0], path) for path in paths]
         repeats = Counter[str]()
         tasks = []
@@ -93,16 +105,17 @@ class Inputs:
         tasks = {id_: present.get(id_) or Task(id_, file, plan.cases[0], file) for id_, file in files.items()}
         return sorted((present | tasks if with_new else tasks).values(), key=lambda task: _natural(task.path or ""))
 
-    def history(self, task: Task) -> list[Message]:
+    def history(self, task: Task, add_speech: AddSpeech, *, sees: bool) -> list[Message]:
         """Returns the messages of a task's earlier turns. The model is shown them all, or the case fails."""
         messages = []
         for turn in task.case.earlier_turns:
             reply = SavedReply(parts=(Text(text=turn.answer),))
-            messages += Exchange(turn.question, self.named(turn.file), reply).messages()
+            exchange = Exchange(turn.question, add_speech(self.named(turn.file)), reply)
+            messages += (exchange if sees else exchange.in_words()).messages()
         return messages
 
-    def question(self, task: Task, text: str) -> Exchange:
-        return Exchange(text, self._with_question(task))
+    def question(self, task: Task, text: str, add_speech: AddSpeech) -> Exchange:
+        return Exchange(text, add_speech(self._with_question(task)))
 
     def attachments(self, task: Task) -> list[Attachment]:
         """Find the files of all its turns, in their order."""
@@ -114,14 +127,16 @@ class Inputs:
             return self.named(task.case.file)
         if not (self.folder / task.path).is_file():  # opening a pipe would wait for ever
             raise MediaError(f"{task.file} is gone, or is not an ordinary file: check it.")
-        return [Attachment(self.folder / task.path, task.file.rpartition("/")[2])]
+        path = self.folder / task.path
+        subtitles = [Attachment(beside, printable(beside.name)) for beside in _subtitles_of(path)]
+        return [Attachment(path, task.file.rpartition("/")[2]), *subtitles[:1]]
 
     def named(self, file: str) -> list[Attachment]:
         attachments = []
         for name in [file] if self._as_written(file) else filter(None, map(str.strip, file.split("|"))):
-            timed = None if self._as_written(name) else _SPAN.fullmatch(name)
-            path = self._find(timed[1] if timed else name)
-            attachments.append(Attachment(path, printable(path.name), timed and (float(timed[2]), float(timed[3]))))
+            plain_name, choices = (name, {}) if self._as_written(name) else split_choices(name)
+            path = self._find(plain_name)
+            attachments.append(Attachment(path, printable(path.name), **choices))
         return attachments
 
     def _as_written(self, name: str) -> Path | None:

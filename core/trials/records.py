@@ -25,7 +25,7 @@ class Draft(BaseModel, frozen=True):
     """A case as it is being written, which need not be fit to run."""
 
     file: str = ""
-    """Several are joined by `|`. A clip's may end in `#t=START,END`."""
+    """Several are joined by `|`. Each may end in choices, such as `#t=START,END` or `#pages=1-3`."""
     question: str = ""
     expected: str = ""
     check: Check | None = None

@@ -59,7 +59,7 @@ def picture_of(run: Run, number: int, side: int) -> str:
     """A data URL; empty if there is nothing to show. Of several files, it is the one that boxes refer to."""
     if attachments := run.files_as_run(run.tasks[number]):
         with contextlib.suppress(MediaError):
-            pictures = [attachment for attachment in attachments if contents_of(attachment).kind == "picture"]
+            pictures = [attachment for attachment in attachments if contents_of(attachment).is_one_picture]
             return thumbnail((pictures or attachments)[-1], side) or ""
     return ""
 

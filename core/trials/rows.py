@@ -20,8 +20,8 @@ RUNNERS_UP = 5
 def about_files(attachments: Sequence[Attachment]) -> dict[str, Any]:
     """Boxes refer to the last picture."""
     contents = [contents_of(attachment) for attachment in attachments]
-    sizes = [content.size for content in contents if content.kind == "picture"]
-    return {"size": sizes[-1] if sizes else None, "notes": [note for content in contents for note in content.notes]}
+    sizes = [content.size for content in contents if content.is_one_picture]
+    return {"size": sizes[-1] if sizes else None}
 
 
 def about_reply(reply: Reply, case: Case, files: dict[str, Any], engine: Engine, *, bound: bool) -> dict[str, Any]:
@@ -36,7 +36,7 @@ def about_reply(reply: Reply, case: Case, files: dict[str, Any], engine: Engine,
     return {
         "answer": reply.answer,
         "reasoning": reply.reasoning,
-        "notes": list(dict.fromkeys([*files["notes"], *finished.notes, *cut])),
+        "notes": list(dict.fromkeys([*finished.notes, *cut])),
         "parsed": json_in(reply.answer) if bound and not cut else None,
         "error": "The JSON was cut off at the token limit: raise max_tokens." if bound and cut else None,
         "boxes": [Box(label=mark.label, pixels=mark.pixels(*size)) for mark in marks],

@@ -7,6 +7,7 @@ from collections import deque
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -23,8 +24,10 @@ from core.request.attachment import Attachment
 from core.request.errors import LoadError, MediaError, MullError, RequestError, SettingError, UnavailableError
 from core.request.groups import Returns
 from core.request.progress import Progress
+from core.speech.transcripts import Transcripts
 from core.system.logs import log
 from core.system.paths import home, replacing
+from core.system.settings import ModelSettings
 from core.trials.inputs import Inputs, Task, digests
 from core.trials.journal import Journal, Slot
 from core.trials.records import Plan, Record, Row, Used
@@ -32,6 +35,7 @@ from core.trials.rows import RUNNERS_UP, about_files, about_reply
 from core.trials.variant import Variant
 
 LOADING = {"mmproj", "device", "dtype", "pack", "context", "template"}
+LISTENING = {"speech_model", "speech_language", "no_listening"}
 
 
 @dataclass(frozen=True)
@@ -46,14 +50,24 @@ def record_path(rows: Path) -> Path:
     return rows.with_name(f"{rows.stem}.run.json")
 
 
-def previewed(plan: Plan, host: Host, *, confined: bool = False) -> Preview:
+def previewed(plan: Plan, host: Host, owner: str = "", *, confined: bool = False) -> Preview:
     """Of the first case under the first variant, made by the steps that a run takes."""
     engine = host.engine
     inputs = Inputs(Path(plan.folder), confined=confined)
     variant = plan.to_run[0].complete(engine.info, host.status.source, media=plan.has_files)
     task = inputs.tasks(plan)[0]
-    question = inputs.question(task, variant.asking(task.case.question))
-    return engine.preview(variant.options().request(engine.info, inputs.history(task), question))
+    add_speech = _transcripts(host, owner).heard
+    question = inputs.question(task, variant.asking(task.case.question), add_speech)
+    history = inputs.history(task, add_speech, sees=engine.info.sees)
+    return engine.preview(variant.options().request(engine.info, history, question))
+
+
+def _transcripts(host: Host, owner: str) -> Transcripts:
+    return Transcripts(host.listener, owner, hears_clips=not host.settings.no_listening)
+
+
+class _Stopped(BaseException):
+    """Ends the listening to a file, when the run is stopped."""
 
 
 class Run:
@@ -203,12 +217,12 @@ class Run:
             self.record.used[number] = Used(
                 name=engine.info.name,
                 files=list(engine.info.files),
-                loading=settings_for(host.status.source, host.settings).model_dump(mode="json", include=LOADING),
+                loading=_loading_flags(settings_for(host.status.source, host.settings)),
                 template_sha256=_hashed(engine.info.template),
                 settings=variant,
             )
             self._save()
-            self._ask(engine, number, variant, owner)
+            self._ask(engine, number, variant, _transcripts(host, owner))
 
     def _engine(self, host: Host, source: str) -> Engine:
         if not host.status.model or source != host.status.source:
@@ -223,7 +237,7 @@ class Run:
     def _loading(self, progress: Progress) -> None:
         self._stage = progress
 
-    def _ask(self, engine: Engine, number: int, variant: Variant, owner: str) -> None:
+    def _ask(self, engine: Engine, number: int, variant: Variant, transcripts: Transcripts) -> None:
         used = self.record.used[number].model_dump_json(exclude={"name": True, "settings": {"model"}})
         keys = {task.id: _hashed(used + task.case.model_dump_json())[:16] for task in self.tasks}
         self.set_aside += self.journal.set_aside(lambda slot, entry: slot[0] == number and entry.key != keys[slot[1]])
@@ -233,7 +247,7 @@ class Run:
             self._collect(engine, variant, room=engine.info.places - 1)
             if self._stop.is_set():
                 return
-            self._begin(engine, task, self._row(number, task, engine.info.name, keys[task.id]), variant, owner)
+            self._begin(engine, task, self._row(number, task, engine.info.name, keys[task.id]), variant, transcripts)
         self._collect(engine, variant, room=0)
 
     def _take_over(self, number: int, keys: dict[str, str]) -> None:
@@ -261,7 +275,8 @@ class Run:
             key=key,
         )
 
-    def _begin(self, engine: Engine, task: Task, row: Row, variant: Variant, owner: str) -> None:
+    def _begin(self, engine: Engine, task: Task, row: Row, variant: Variant, transcripts: Transcripts) -> None:
+        add_speech = partial(transcripts.heard, report=self._listening)
         try:
             attachments = self.inputs.attachments(task)
             row.sha256 = digests(attachments)
@@ -272,16 +287,26 @@ class Run:
                 return
             options = variant.options(
                 returns=Returns(top_logprobs=RUNNERS_UP + 1 if self.plan.kind == "inspect" else None),
-                owner=owner,
+                owner=transcripts.owner,
                 party=str(self.journal.path),
             )
             files = about_files(attachments)
-            turn = start_turn(engine, options, self.inputs.history(task), self.inputs.question(task, row.question))
+            history = self.inputs.history(task, add_speech, sees=engine.info.sees)
+            turn = start_turn(engine, options, history, self.inputs.question(task, row.question, add_speech))
             self.pending[row.variant, row.case] = Pending(task, row, files, turn.stream)
+        except _Stopped:
+            return
         except (SettingError, UnavailableError):  # no other row would fare better
             raise
         except (MullError, MemoryError) as error:
             self._add(row, error=str(error) or f"Memory ran out on {task.file}: scale it down.")
+        finally:
+            self._stage = None
+
+    def _listening(self, progress: Progress) -> None:
+        if self._stop.is_set():
+            raise _Stopped
+        self._stage = progress
 
     def _collect(self, engine: Engine, variant: Variant, room: int) -> None:
         """Write down what has ended, until no more than `room` are under way."""
@@ -314,8 +339,8 @@ class Run:
         self._latest = now
 
     def _save(self) -> None:
-        with replacing(record_path(self.journal.path)) as partial:
-            partial.write_text(self.record.model_dump_json(indent=1), "utf-8")
+        with replacing(record_path(self.journal.path)) as unfinished:
+            unfinished.write_text(self.record.model_dump_json(indent=1), "utf-8")
 
 
 @contextmanager
@@ -326,6 +351,12 @@ def _explained(path: Path) -> Iterator[None]:
         raise MullError(
             f"{path} cannot be written ({error.strerror}): check the folder and the disk, and run it again to go on."
         ) from error
+
+
+def _loading_flags(settings: ModelSettings) -> dict[str, Any]:
+    """Those for speech are left out unless they were changed, so that the rows of an older run keep their keys."""
+    speech = settings.model_dump(mode="json", include=LISTENING, exclude_defaults=True)
+    return settings.model_dump(mode="json", include=LOADING) | speech
 
 
 def _hashed(text: str) -> str:

@@ -16,6 +16,7 @@ from typing import Literal
 from filelock import FileLock
 from pydantic import BaseModel
 
+from core.media.notation import written_choices
 from core.request.attachment import Attachment
 from core.request.errors import RequestError
 from core.system.paths import ASSETS, erase_idle, home, replacing, tag_of
@@ -240,7 +241,7 @@ class Workshop:
             with attachment.open() as source, partial.open("wb") as copy:
                 shutil.copyfileobj(source, copy)
             path = self.keep(tray, f"{attachment.digest[:8]}/{safe}", partial)
-        return path + ("#t={:.3f},{:.3f}".format(*attachment.span) if attachment.span else "")
+        return path + written_choices(attachment)
 
 
 def workshop_of(owner: str, root: Path | None = None, *, expires: bool = False) -> Workshop:

@@ -6,8 +6,12 @@ from hypothesis import strategies as st
 
 from core.media.urls import UrlReader
 from core.request.messages import in_call_order
+from core.speech.listener import Listener
+from core.speech.transcripts import Transcripts
+from core.system.settings import ModelSettings
 from tests.api.calling import HELLO, answer, encoded
 from ui.api.chat_request import ChatRequest
+from ui.api.media import MediaReader
 from ui.api.messages import read_messages
 
 CITIES = ["Oslo", "Lima", "Pune", "Kiev"]
@@ -47,7 +51,11 @@ def test_each_result_stands_where_its_call_does(turns):
         messages.append(asked(*CITIES))
         for city, has_id in zip(order[:count], by_id, strict=False):
             messages.append(result(city, **{"tool_call_id": city.lower()} if has_id else {"name": f"in_{city}"}))
-    read = in_call_order(read_messages(ChatRequest(messages=messages).messages, UrlReader()))
+    read = in_call_order(
+        read_messages(
+            ChatRequest(messages=messages).messages, MediaReader(UrlReader(), Transcripts(Listener(ModelSettings())))
+        )
+    )
     assert [message.role for message in read] == [message["role"] for message in messages]
     for message in read[1:]:
         if message.role == "assistant":

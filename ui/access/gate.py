@@ -40,6 +40,7 @@ class Api:
     app: ASGIApp
     has: Callable[[str], bool]
     keyless: tuple[str, ...]
+    takes_forms: tuple[str, ...]
     refusal: Callable[[Exception, str], Response]  # for a path
 
 
@@ -105,6 +106,8 @@ class Gate:
             return self._api.app, replaying(request, b"")
         if to_api:
             request.state.owner = self._callers.of_api(request)
+            if path in self._api.takes_forms:  # a form's file goes to disk as it arrives
+                return self._api.app, limited(request, policy.api_bytes)
             return self._api.app, replaying(request, await self._body(request, policy.api_bytes))
         if path == settings.root_path:
             return RedirectResponse(f"{path}/"), request.receive

@@ -143,6 +143,9 @@ class Generation(Body):
     tool_choice: str | ChosenTool | None = Field(
         default=None, description=Structure.model_fields["tool_choice"].description
     )
+    video_sound: bool | None = Field(
+        default=None, description="Put the speech of a message's videos beside their frames."
+    )
     extra_configs: dict[str, Any] | None = Field(default=None, description="More settings, by RTP-LLM's conventions.")
     gen_timeline: bool | None = Field(default=None, description="When each phase began, and how long it took.")
     custom_prop: str | None = Field(default=None, description="Sent back as it is.")
@@ -230,6 +233,8 @@ class Generation(Body):
                 fields[group] = fields[group].model_copy(update={name: value})
             else:
                 fields[name] = value
+        if self.video_sound and fields.get("raw") is not None:
+            fields["notes"] = (*fields.get("notes", ()), "video_sound has no effect: it needs messages.")
         return Request(**fields)
 
     def _translated(self, engine: Engine) -> Iterator[tuple[str, Any]]:

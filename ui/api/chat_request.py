@@ -5,9 +5,9 @@ from typing import Any
 from pydantic import BaseModel, Field, StrictBool
 
 from core.engine.base import Engine
-from core.media.urls import UrlReader
 from core.request.request import Request
 from ui.api.bodies import Generation
+from ui.api.media import MediaReader
 from ui.api.messages import ChatMessage, message_notes, read_messages
 from ui.api.wire import Many
 
@@ -33,7 +33,7 @@ class ChatRequest(Generation):
     def notes(self) -> list[str]:
         return [*super().notes, *message_notes(self.messages)]
 
-    def read(self, engine: Engine, urls: UrlReader) -> Request:
+    def read(self, engine: Engine, media: MediaReader) -> Request:
         variables = self.chat_template_kwargs or TemplateVariables()
         given: dict[str, Any] = {}
         if self.settings.thinking.enable_thinking is None and variables.enable_thinking is not None:
@@ -42,9 +42,11 @@ class ChatRequest(Generation):
             given["top_logprobs"] = self.settings.returns.top_logprobs or 0
         elif self.logprobs is False:
             given["top_logprobs"] = None
+        messages = read_messages(self.messages, media)
         return self.request(
             engine,
-            messages=read_messages(self.messages, urls),
+            messages=messages,
+            notes=tuple(media.notes),
             tools=self.tools or (),
             template_variables=variables.model_extra or {},
             **given,

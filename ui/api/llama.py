@@ -19,6 +19,7 @@ from core.request.events import Token
 from ui.api import reports
 from ui.api.bodies import Body, Generation
 from ui.api.chat_request import ChatRequest
+from ui.api.media import MediaReader
 from ui.api.prompts import MARKER, Mixed, Prompts, read_prompts
 from ui.api.replies import Replies
 from ui.api.wire import Json, Many, respond
@@ -142,9 +143,10 @@ class LlamaApi:
         tokenizer.check("tokens", body.tokens or ())
         return respond({"content": tokenizer.decode(body.tokens or ()), **reports.notes(body)})
 
-    def apply_template(self, body: ChatRequest) -> Response:
+    def apply_template(self, body: ChatRequest, connection: Request) -> Response:
         engine = self.host.engine
-        return respond({"prompt": engine.prompt_text(body.read(engine, self.urls()), MARKER), **reports.notes(body)})
+        media = MediaReader.of(self.host, self.urls(), connection, video_sound=body.video_sound)
+        return respond({"prompt": engine.prompt_text(body.read(engine, media), MARKER), **reports.notes(body)})
 
     async def props(self) -> Json:
         info = self.host.engine.info

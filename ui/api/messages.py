@@ -16,16 +16,17 @@ from pydantic import (
     model_validator,
 )
 
-from core.media.documents import parts_of
+from core.media.containers import has_only_sound
 from core.media.timeline import FPS
 from core.media.urls import UrlReader
 from core.reply.json_values import read_json
-from core.request.attachment import Attachment
-from core.request.errors import RequestError
+from core.request.errors import MediaError, RequestError
 from core.request.messages import Message, ToolUse, pair_by_id
+from ui.api.media import MediaReader, Sent
 from ui.api.wire import Many
 
 MOST_NOTES = 20
+PICTURE_DETAILS: dict[str, Literal["low", "high"]] = {"low": "low", "high": "high", "original": "high"}
 _ONLY_FOR = {  # the role in which a field has an effect
     "refusal": "assistant",
     "reasoning_content": "assistant",
@@ -56,6 +57,14 @@ _Rate = Annotated[Annotated[float, Field(ge=0.001, le=1000)] | None, _Lenient]
 class Source(BaseModel):
     url: str | None = None
     data: str | None = None
+    detail: Annotated[Literal["auto", "low", "high", "original"] | None, _Lenient] = Field(
+        default=None, description="A picture gets a quarter of its token budget with `low`, and four times with `high`."
+    )
+
+
+class Audio(BaseModel):
+    data: str
+    format: str | None = Field(default=None, description="The bytes say what it is.")
 
 
 _Source = Annotated[Source | None, BeforeValidator(lambda value: {"url": value} if isinstance(value, str) else value)]
@@ -69,13 +78,14 @@ class File(BaseModel):
 class Part(BaseModel):
     """Text or media, under the key that its type names. The bytes decide between picture and video."""
 
-    type: Literal["text", "image_url", "image", "video_url", "video", "input_video", "file"]
+    type: Literal["text", "image_url", "image", "video_url", "video", "input_video", "input_audio", "file"]
     text: str | None = None
     image_url: _Source = None
     image: _Source = None
     video_url: _Source = None
     video: Many[str] | _Source = None
     input_video: _Source = None
+    input_audio: Audio | None = None
     file: File | None = None
     fps: _Rate = Field(FPS, description="Frames a second, of a video that is sent as its frames.")
 
@@ -86,15 +96,21 @@ class Part(BaseModel):
             raise ValueError(f"a part of type {self.type} needs the key {self.type}, and no other content")
         return self
 
-    def read(self, urls: UrlReader, name: str) -> list[str | Attachment]:
+    def read(self, urls: UrlReader, name: str) -> str | Sent:
         if self.text is not None:
-            return [self.text]
+            return self.text
         if self.file:
-            return parts_of(urls.read(self.file.file_data, self.file.filename or name))
+            return Sent(urls.read(self.file.file_data, self.file.filename or name), is_document=True)
+        if self.input_audio:
+            sound = urls.read(self.input_audio.data, name)
+            if not has_only_sound(sound):
+                raise MediaError(f"{name} is no recording that Mull can read: send MP3, M4A, WAV, Ogg or FLAC.")
+            return Sent(sound, is_document=True)
         if isinstance(self.video, list):
-            return [urls.read_frames(self.video, name, self.fps or FPS)]
+            return Sent(urls.read_frames(self.video, name, self.fps or FPS), is_document=False)
         source: Source = getattr(self, self.type)
-        return [urls.read(source.url or source.data or "", name, self.fps or FPS)]
+        media = urls.read(source.url or source.data or "", name, self.fps or FPS)
+        return Sent(replace(media, detail=PICTURE_DETAILS.get(source.detail or "auto")), is_document=False)
 
 
 def _decoded(arguments: Any) -> Any:
@@ -141,13 +157,13 @@ class ChatMessage(BaseModel):
         message._unread = [*misplaced, *_unknown_fields(sent, message)]
         return message
 
-    def read(self, urls: UrlReader, name: str) -> Message:
+    def read(self, media: MediaReader, name: str) -> Message:
         """`name` says where the message stands in the request, for errors."""
         if self.content is None and self.role != "assistant":
             raise RequestError(f"{name}.content is missing: a {self.role} message needs text or a list of parts.")
         content: Any = self.content or ""
         if isinstance(content, list):
-            content = [piece for at, part in enumerate(content) for piece in part.read(urls, f"{name}.content.{at}")]
+            content = media.parts([part.read(media.urls, f"{name}.content.{at}") for at, part in enumerate(content)])
         if self.role != "assistant":
             return Message("system" if self.role == "developer" else self.role, content)
         if self.refusal:
@@ -184,9 +200,9 @@ def message_notes(messages: Sequence[ChatMessage]) -> list[str]:
     return notes[:MOST_NOTES]
 
 
-def read_messages(messages: Sequence[ChatMessage], urls: UrlReader) -> list[Message]:
+def read_messages(messages: Sequence[ChatMessage], media: MediaReader) -> list[Message]:
     """Clients' ids may be missing or repeated, so the calls get new ones, and each result names its call's."""
-    read = [message.read(urls, f"messages.{number}") for number, message in enumerate(messages)]
+    read = [message.read(media, f"messages.{number}") for number, message in enumerate(messages)]
     for turn, calls, results in _rounds(messages):
         numbered = [replace(call, id=str(number)) for number, call in enumerate(read[turn].tool_calls)]
         read[turn] = replace(read[turn], tool_calls=numbered)

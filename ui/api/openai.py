@@ -22,6 +22,7 @@ from ui.api import reports
 from ui.api.bodies import Generation
 from ui.api.chat_request import ChatRequest, StreamOptions
 from ui.api.llama import infill_request
+from ui.api.media import MediaReader
 from ui.api.prompts import Prompts, read_prompts
 from ui.api.replies import Replies, Step
 from ui.api.wire import Json, respond
@@ -77,7 +78,8 @@ class OpenAiApi:
     async def chat(self, body: ChatRequest, connection: Request) -> Response:
         engine = self.host.engine
         head = self._head("chatcmpl")
-        replies = await Replies.start(engine, body, connection, lambda: [body.read(engine, self.urls())])
+        media = MediaReader.of(self.host, self.urls(), connection, video_sound=body.video_sound)
+        replies = await Replies.start(engine, body, connection, lambda: [body.read(engine, media)])
         wants_logprobs = body.logprobs
         if wants_logprobs is None:
             wants_logprobs = body.settings.returns.top_logprobs is not None

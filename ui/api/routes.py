@@ -16,6 +16,7 @@ from core.reply.json_values import too_deep
 from core.request.errors import RequestError, UnavailableError, UnsupportedError
 from core.sharing.policy import Policy
 from core.system.settings import ServerSettings
+from ui.api.audio import TRANSCRIPTIONS, AudioApi
 from ui.api.errors import TOO_DEEP, handle_errors
 from ui.api.llama import LlamaApi
 from ui.api.openai import OpenAiApi
@@ -23,16 +24,19 @@ from ui.api.relevance import RelevanceApi
 from ui.api.rtp import RtpApi
 
 KEYLESS = ("/health", "/v1/health", "/v1/openapi.json")
+TAKES_FORMS = (TRANSCRIPTIONS,)
 
 
 async def _check_depth(connection: Request) -> None:
+    if connection.scope["path"] in TAKES_FORMS:
+        return
     with contextlib.suppress(ValueError, RecursionError):  # a body that is no JSON is reported as such
         if too_deep(await connection.json()):
             raise RequestError(TOO_DEEP)
 
 
 async def _closed_to_the_public() -> None:
-    raise UnsupportedError("A public server neither embeds nor ranks: run Mull on your own machine for that.")
+    raise UnsupportedError("A public server neither embeds nor ranks, nor transcribes: for that, run your own Mull.")
 
 
 def api_app(host: Host, settings: ServerSettings, policy: Policy, metrics: Metrics) -> FastAPI:
@@ -56,8 +60,9 @@ def api_app(host: Host, settings: ServerSettings, policy: Policy, metrics: Metri
         return Response(generate_latest(metrics.registry), media_type=CONTENT_TYPE_LATEST)
 
     urls = partial(UrlReader, settings.media_folder, settings.allow_private_urls, not policy.follows_urls)
-    for kind in (OpenAiApi, LlamaApi, RtpApi, RelevanceApi):
-        closed = [Depends(_closed_to_the_public)] if kind is RelevanceApi and not policy.embeds_and_ranks else []
+    for kind in (OpenAiApi, LlamaApi, RtpApi, RelevanceApi, AudioApi):
+        is_closed = kind in (RelevanceApi, AudioApi) and not policy.serves_other_models
+        closed = [Depends(_closed_to_the_public)] if is_closed else []
         api.include_router(
             kind(host, urls).router(),
             dependencies=[*closed, Depends(_check_depth)],

@@ -20,6 +20,7 @@ from core.request.messages import Message
 from ui.api import reports
 from ui.api.bodies import Generation
 from ui.api.errors import RTP_PATH
+from ui.api.media import MediaReader
 from ui.api.messages import ChatMessage, message_notes, read_messages
 from ui.api.prompts import MARKER, MOST_PROMPTS, with_media
 from ui.api.replies import Replies
@@ -60,7 +61,7 @@ class Generate(Generation):
         sent = [self.sent_as(name) for name, value in unused.items() if value is not None]
         return [*super().notes, *(f"{name} has no effect: this route's replies have no place for it." for name in sent)]
 
-    def read(self, engine: Engine, urls: UrlReader) -> Iterator[core.Request]:
+    def read(self, engine: Engine, media: MediaReader) -> Iterator[core.Request]:
         forms: list[Any] = [[self.prompt], [self.messages], self.prompt_batch or [None]]
         given = [prompts for prompts in forms if prompts[0] is not None]
         if len(given) != 1:
@@ -78,7 +79,7 @@ class Generate(Generation):
         for at, (prompt, adapter) in enumerate(zip(given[0], adapters, strict=True)):
             yield self.request(
                 engine,
-                **self._source(prompt, each[at] if images else [], urls),
+                **self._source(prompt, each[at] if images else [], media),
                 adapter_name=adapter,
                 tools=self.tools or (),
                 max_tokens=DEFAULT_NEW_TOKENS if most_tokens is None else most_tokens,
@@ -89,20 +90,20 @@ class Generate(Generation):
                 every_step=bool(self.stream) and not self.settings.choices.beams,
             )
 
-    def _source(self, prompt: Any, images: list[Any], urls: UrlReader) -> Json:
+    def _source(self, prompt: Any, images: list[Any], media: MediaReader) -> Json:
         """Pictures go to their markers, or else in front of the prompt or the last question."""
         if not all(isinstance(image, str) for image in images):
             raise SettingError("images", "give one list of URLs, or with prompt_batch one for each prompt.")
         if isinstance(prompt, str) and self.request_format != "chatapi":
             text = _PLACEHOLDER.sub(MARKER, prompt) if images else prompt
             marked = text if MARKER in text else MARKER * len(images) + text
-            return {"raw": with_media(marked, images, urls, "images"), "reasoning_format": None}
+            return {"raw": with_media(marked, images, media.urls, "images"), "reasoning_format": None}
         sent = _parsed(prompt) if isinstance(prompt, str) else prompt
-        messages = read_messages(sent, urls)
+        messages = read_messages(sent, media)
         for at in [at for at, message in enumerate(messages) if message.role == "user"][-1:] if images else ():
-            pictures = [urls.read(image, f"images.{number}") for number, image in enumerate(images)]
+            pictures = [media.urls.read(image, f"images.{number}") for number, image in enumerate(images)]
             messages[at] = Message("user", [*pictures, *messages[at].parts])
-        return {"messages": messages, "reasoning_format": "none", "notes": tuple(message_notes(sent))}
+        return {"messages": messages, "reasoning_format": "none", "notes": (*message_notes(sent), *media.notes)}
 
 
 def _parsed(text: str) -> list[ChatMessage]:
@@ -136,7 +137,8 @@ class RtpApi:
 
     async def generate(self, body: Generate, connection: Request) -> Response:
         engine = self.host.engine
-        replies = await Replies.start(engine, body, connection, lambda: body.read(engine, self.urls()))
+        media = MediaReader.of(self.host, self.urls(), connection, video_sound=body.video_sound)
+        replies = await Replies.start(engine, body, connection, lambda: body.read(engine, media))
         if body.stream and body.sent_as("stream") == "stream":
             return replies.streamed(_chunks(body, replies), frame=b"data: %s\r\n\r\n")
         if body.stream:

@@ -93,7 +93,9 @@ class RunRoutes:
         )
         if plan.variants[0].model not in (None, host.status.source):
             raise RequestError("The preview needs the model to be loaded: choose it in the Models tab.")
-        return preview_html(previewed(plan, host, confined=not self.bench.policy.own_machine), host.engine.info.name)
+        return preview_html(
+            previewed(plan, host, owner, confined=not self.bench.policy.own_machine), host.engine.info.name
+        )
 
     def start(self, owner: Owner, order: Order) -> str:
         return self.bench.start(owner, self.bench.plan(owner, order), order.run)
@@ -225,7 +227,7 @@ class RunRoutes:
         def write_report(run: Run, target: Path) -> None:
             preview = None
             if _can_be_previewed(run, host.status.source):
-                preview = previewed(repeated(run.record), host, confined=not self.bench.policy.own_machine)
+                preview = previewed(repeated(run.record), host, owner, confined=not self.bench.policy.own_machine)
             target.write_text(report(run, self._earlier(owner, run, against), preview), "utf-8")
 
         writers: dict[str, Callable[[Run, Path], object]] = {

@@ -41,7 +41,7 @@ def _switch(label: str, choices: Iterable[str], value: str) -> gr.Radio:
 class Controls:
     """Sliders show the model's own values, which change with thinking. Only those that were moved are sent."""
 
-    def __init__(self) -> None:
+    def __init__(self, *, listens: bool = True) -> None:
         self.think = _switch("Think", THINKING_LEVELS, "Auto")
         self.detail = _switch("Detail", DETAIL_LEVELS, "Normal")
         first = dict(QWEN.thinking) | dict(CPU_DETAIL)
@@ -51,6 +51,9 @@ class Controls:
                 "", label="System prompt", lines=3, placeholder="How should the model behave?", elem_id="system"
             )
             self.prompts = widget("prompts", {"names": [], "problem": ""})
+            self.listen = gr.Checkbox(
+                listens, label="Listen to clips", info="Give the model a clip's speech with its frames."
+            )
             budget = f"The most tokens of thought on Auto. Brief allows {THINKING_LEVELS['Brief']}, and Long any."
             self.budget = gr.Number(
                 DEFAULT_THINKING_BUDGET, label="Thinking budget", info=budget, precision=0, step=128
@@ -78,7 +81,7 @@ class Controls:
     @property
     def _plain(self) -> dict[str, Component]:
         """Those whose default does not depend on the model."""
-        return {name: getattr(self, name) for name in ("think", "detail", "system", "budget", "seed")}
+        return {name: getattr(self, name) for name in ("think", "detail", "listen", "system", "budget", "seed")}
 
     @property
     def editable(self) -> dict[str, Component]:
@@ -154,4 +157,5 @@ class Controls:
             thinking_budget=thinking.reasoning_budget_tokens,
             detail_scale=DETAIL_LEVELS[values[self.detail]],
             settings=Request(sampling=sampling, detail=detail),
+            listen=values[self.listen],
         )

@@ -20,7 +20,7 @@ from ui.common.service import download
 def download_routes(service: ChatService) -> list[Route]:
     def media(request: Request) -> Response:
         digest, name = request.path_params["digest"], request.path_params["name"]
-        for store in service.stores if re.fullmatch(DIGEST, digest) and name in NAMES else ():
+        for store in service.stores if re.fullmatch(DIGEST, digest) and NAMES.fullmatch(name) else ():
             if not store.holds(request.state.owner, digest):
                 continue
             original = store.files.path(digest)

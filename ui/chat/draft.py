@@ -1,21 +1,20 @@
 """The message box, and the tray above it that shows what each attachment will cost."""
 
-import re
-from collections.abc import Sequence
-from pathlib import Path
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import gradio as gr
 from gradio.events import Dependency
 
-from core.engine.cost import cost_of
 from core.engine.host import Host
-from core.media.documents import Contents, contents_of
 from core.media.text import USUAL_ENCODINGS
-from core.media.thumbnails import filmstrip, thumbnail
 from core.request.attachment import Attachment
 from core.request.errors import MullError
+from core.speech.transcripts import Transcripts, clip_for
+from ui.chat.cards import Card, card_of, with_cost
+from ui.chat.choices import Upload
 from ui.chat.controls import Controls, Values
+from ui.common.gradio_insides import event_owner
 from ui.common.widgets import QUIET, widget
 
 
@@ -23,9 +22,11 @@ class Draft:
     def __init__(self, host: Host, controls: Controls) -> None:
         self._host = host
         self._controls = controls
-        self._tray, self._trimmer = widget("tray", {}), widget("trimmer", {})  # each by the upload's path
+        self._tray = widget("tray", {})  # both by the upload's path
+        self._chooser = widget("chooser", {})
         with gr.Row(elem_id="box"):
             widget("camera")
+            widget("microphone")
             self.message = gr.MultimodalTextbox(
                 elem_id="message",
                 label="Message",
@@ -36,7 +37,7 @@ class Draft:
                 container=False,
                 autofocus=True,
             )
-        self.inputs = {self.message, self._trimmer}
+        self.inputs = {self.message, self._chooser}
 
     def connect(self, model_changes: Sequence[Dependency]) -> None:
         controls = self._controls
@@ -46,60 +47,49 @@ class Draft:
             None, None, self.message, js="() => mull.nextDraft()", trigger_mode="multiple", **QUIET
         )
         filled.then(None, self.message, js=tell_files, **QUIET)  # Gradio drops a change that closely follows another
-        budgets: Any = [controls.detail, controls.sliders["picture_tokens"], controls.sliders["video_tokens"]]
+        budgets: Any = [
+            controls.detail,
+            controls.listen,
+            controls.sliders["picture_tokens"],
+            controls.sliders["video_tokens"],
+        ]
         values: Any = self.inputs | controls.inputs
-        triggers = [self._tray.input, self._trimmer.input, *(budget.change for budget in budgets)]
+        triggers = [self._tray.input, self._chooser.input, *(budget.change for budget in budgets)]
         gr.on(triggers, self.cards, values, self._tray, trigger_mode="always_last", **QUIET)
         for event in model_changes:
             event.then(self.cards, values, self._tray, **QUIET)
 
     def attachments(self, values: Values) -> list[Attachment]:
-        return [_as_chosen(Path(file), values[self._trimmer].get(file, {})) for file in values[self.message]["files"]]
+        choices = values[self._chooser]
+        return [Upload(path=file, **choices.get(file, {})).attachment() for file in values[self.message]["files"]]
 
-    def cards(self, values: Values) -> dict[str, Any]:
-        files = values[self.message]["files"] if values[self.message] else []
-        attachments = self.attachments(values) if files else []
-        return {file: self._card(attachment, values) for file, attachment in zip(files, attachments, strict=True)}
+    def cards(self, values: Values) -> Iterator[dict[str, Card]]:
+        """If a long clip must be scanned, this first yields the cards without their costs."""
+        attachments = self.attachments(values) if values[self.message] else []
+        transcripts = Transcripts(self._host.listener, event_owner(), hears_clips=values[self._controls.listen])
+        files = {}
+        cards: dict[str, Card] = {}
+        for attachment in attachments:
+            path = str(attachment.source)
+            try:
+                if clip := clip_for(attachment, attachments):
+                    cards[path] = {"kind": "subtitles", "summary": f"Subtitles for {clip.name}"}
+                else:
+                    files[path] = transcripts.known_of(attachment, attachments)
+                    cards[path] = card_of(files[path], transcripts)
+            except MullError as error:
+                files.pop(path, None)
+                cards[path] = {"error": str(error)} | ({"encodings": USUAL_ENCODINGS} if attachment.encoding else {})
+        if any("pending" in card for card in cards.values()):
+            yield cards
+        for path, file in files.items():
+            cards = cards | {path: self._with_cost(cards[path] | {"pending": ""}, file, values)}
+        yield cards
 
-    def _card(self, attachment: Attachment, values: Values) -> dict[str, Any]:
-        card: dict[str, Any] = {}
+    def _with_cost(self, card: Card, file: Attachment, values: Values) -> Card:
+        if not (model := self._host.status.model):
+            return card
         try:
-            contents = contents_of(attachment)
-            card |= {"kind": contents.kind, "summary": contents.summary, "notes": contents.notes}
-            card["picture"] = thumbnail(attachment)
-            if contents.encoding and (
-                attachment.encoding or not contents.encoding.lower().startswith(("utf", "ascii"))
-            ):
-                card["encodings"] = USUAL_ENCODINGS
-            if contents.encoding and attachment.encoding:
-                card["sample"] = _sample(contents)
-            if contents.kind == "clip":
-                card |= {"duration": contents.duration, "strip": filmstrip(attachment)}
-            if model := self._host.status.model:
-                detail = self._controls.options(values, model).detail(model)
-                cost = cost_of(self._host.engine, attachment, detail)
-                card |= {"tokens": cost.tokens, "seen": cost.seen, "context": model.context}
-                card["notes"] = [*contents.notes, *cost.notes]
+            return with_cost(card, file, self._host.engine, self._controls.options(values, model).detail(model))
         except MullError as error:
-            card["error"] = str(error)
-            if attachment.encoding:
-                card["encodings"] = USUAL_ENCODINGS
-        return card
-
-
-def _sample(text_file: Contents) -> str:
-    """Returns the first word that is not ASCII, by which the user can judge an encoding."""
-    _heading, _, text = str(text_file.parts[0]).partition("\n")
-    word = re.search(r"\w{0,12}[^\0-\x7f]\S{0,12}", text)
-    return word[0] if word else ""
-
-
-def _as_chosen(upload: Path, choice: dict[str, Any]) -> Attachment:
-    """Returns the upload with the stretch or the encoding that the user chose for it."""
-    span = choice.get("span")
-    return Attachment(
-        upload,
-        upload.name,
-        span=(float(span[0]), float(span[1])) if span else None,
-        encoding=str(choice["encoding"]) if choice.get("encoding") else None,
-    )
+            return card | {"error": str(error)}

@@ -9,18 +9,12 @@ from starlette.routing import Mount
 
 from core.chats.drafts import Draft, DraftFile, Drafts
 from core.chats.parts import DIGEST
-from core.request.attachment import Span
 from core.request.errors import RequestError
+from ui.chat.choices import Upload
 from ui.common.service import Owner, service
 from ui.common.uploads import discard_upload, is_upload_of, new_upload_folder
 
 MOST_FILES = 500
-
-
-class Upload(BaseModel):
-    path: str
-    span: Span | None = None
-    encoding: str | None = Field(default=None, max_length=40)
 
 
 class Unsent(BaseModel):
@@ -42,7 +36,7 @@ def draft_routes(drafts: Drafts) -> Mount:
             digest = path.parent.name
             if not re.fullmatch(DIGEST, digest) or path.name == ".." or "\0" in upload.path:
                 raise RequestError("An attached file is not one of your uploads: remove it, and attach it again.")
-            files.append(DraftFile(name=path.name, digest=digest, span=upload.span, encoding=upload.encoding))
+            files.append(DraftFile(name=path.name, digest=digest, encoding=upload.encoding, **upload.chosen))
             if is_upload_of(owner, upload.path):
                 sources[digest] = path
         text = unsent.text.encode(errors="replace").decode()  # a browser can send half of a character
@@ -61,7 +55,7 @@ def draft_routes(drafts: Drafts) -> Mount:
                 upload = new_upload_folder(owner) / file.digest / file.name
                 upload.parent.mkdir(parents=True)
                 drafts.duplicate(kept, upload)
-                choice = {"span": file.span, "encoding": file.encoding}
+                choice = file.chosen | {"encoding": file.encoding}
                 files.append({"path": str(upload), "orig_name": file.name, "choice": choice})
         return {"text": draft.text, "files": files}
 

@@ -1,5 +1,6 @@
 """What the page shows of an attachment: something that every browser can display, the way up that the model sees it."""
 
+import re
 from dataclasses import replace
 from fractions import Fraction
 from functools import lru_cache
@@ -8,6 +9,7 @@ from pathlib import Path
 import av
 from PIL import Image
 
+from core.media.documents import contents_of
 from core.media.loader import Clip, open_media
 from core.media.picture import Animation, Picture
 from core.media.pixels import at_most
@@ -21,20 +23,24 @@ VIDEO_FRAMES = 32
 _PLAYABLE = {".mp4": ("h264", "av1", "vp9"), ".m4v": ("h264",), ".mov": ("h264",), ".webm": ("vp8", "vp9", "av1")}
 _ANIMATIONS = (".gif", ".webp", ".png", ".avif")
 _STILL, _MOVING = "preview-2.jpg", "preview-2.webm"  # raise the number when files come to be decoded differently
-NAMES = {_STILL, _MOVING, *(f"original{suffix}" for suffix in (*_PLAYABLE, *_ANIMATIONS))}
+_ORIGINALS = "|".join(re.escape(suffix) for suffix in (*_PLAYABLE, *_ANIMATIONS))
+NAMES = re.compile(rf"{re.escape(_STILL)}|{re.escape(_MOVING)}|region(-\d+){{4}}\.jpg|original({_ORIGINALS})?")
 
 
 def preview(attachment: Attachment) -> Path:
     """One of `NAMES`, beside a stored file; with `original`, the suffix only gives that file's type."""
     path = attachment.source
     assert isinstance(path, Path)
-    for made in (path.with_name(_STILL), path.with_name(_MOVING)):
+    if contents_of(attachment).kind == "sound":
+        return path
+    still = path.with_name("region-{}-{}-{}-{}.jpg".format(*attachment.region) if attachment.region else _STILL)
+    for made in (still, path.with_name(_MOVING)):
         if made.exists():
             return made
     if _as_it_is(attachment):
         return path.with_suffix(Path(attachment.name).suffix.lower())
     media = open_media(replace(attachment, span=None))
-    target = path.with_name(_STILL if isinstance(media, Picture) else _MOVING)
+    target = still if isinstance(media, Picture) else path.with_name(_MOVING)
     with replacing(target) as partial:
         if isinstance(media, Picture):
             Image.fromarray(media.pixels(at_most(media.size, PICTURE_SIDE))).save(partial, quality=88)
@@ -44,7 +50,7 @@ def preview(attachment: Attachment) -> Path:
 
 
 def plays(shown: Path) -> bool:
-    return shown.suffix in _PLAYABLE
+    return shown.suffix in _PLAYABLE or not shown.suffix  # a recording has none
 
 
 @lru_cache(256)

@@ -10,7 +10,9 @@ from typing import Any
 from core.chats.parts import Call, Part, Result, Text, Thought
 from core.chats.records import Chat, SavedReply, Turn
 from core.conversation.replies import LiveReply
-from core.media.documents import Contents, contents_of
+from core.media.contents import Contents
+from core.media.documents import contents_of
+from core.media.notation import clock_time
 from core.reply.marks import marks_to_draw, picture_meant
 from core.reply.markup import literal, marked_picture
 from core.request.attachment import Attachment
@@ -43,7 +45,7 @@ class Shown:
 
     @property
     def is_picture(self) -> bool:
-        return bool(self.contents and self.contents.kind == "picture")
+        return bool(self.contents and self.contents.is_one_picture)
 
 
 @dataclass(frozen=True)
@@ -74,7 +76,8 @@ def placed(chat: Chat, attachments: Callable[[Turn], Sequence[Attachment]], left
 
 def _shown(attachment: Attachment) -> Shown:
     with contextlib.suppress(MediaError, OSError):
-        if (contents := contents_of(attachment)).kind in ("text", "pdf"):
+        contents = contents_of(attachment)
+        if contents.unit:  # a document
             return Shown(attachment.name, contents)
         file = preview(attachment)
         digest = file.parent.name
@@ -174,15 +177,30 @@ def _file(file: Shown) -> str:
         return _block("failure", f"{name} is missing from Mull's folder, or damaged.")
     if not file.address:
         return _block("document", f"<b>{name}</b><span>{file.contents.summary}</span>")
-    seen = "<figcaption>Trimmed to {:.1f}–{:.1f} s</figcaption>".format(*file.span) if file.span else ""
     if not file.plays:
-        return f'<figure><img src="{file.address}" title="{name}" alt="{name}">{seen}</figure>'
+        region = ""
+        if file.contents.kind == "picture":
+            region = _block(
+                "actions", button("region", "Ask about a region", {"digest": file.digest, "name": file.name})
+            )
+        return f'<figure><img src="{file.address}" title="{name}" alt="{name}">{_caption(file)}{region}</figure>'
+    player = "audio" if file.contents.kind == "sound" else "video"
     source = file.address + ("#t={},{}".format(*file.span) if file.span else "")
-    return f'<figure><video src="{source}" title="{name}" controls preload="metadata"></video>{seen}</figure>'
+    element = f'<{player} src="{source}" title="{name}" controls preload="metadata"></{player}>'
+    return f"<figure>{element}{_caption(file)}</figure>"
+
+
+def _caption(file: Shown) -> str:
+    words = [literal(file.name)] if file.contents and file.contents.kind == "sound" else []
+    if file.span:
+        start, end = file.span
+        stretch = f"{start:.1f}–{end:.1f} s" if end < 60 else f"{clock_time(start)}–{clock_time(end)}"
+        words.append(f"Trimmed to {stretch}")
+    return f"<figcaption>{' · '.join(words)}</figcaption>" if words else ""
 
 
 def _waiting(live: LiveReply) -> str:
-    progress = Progress("Waiting for the model to load")
+    progress = live.waiting_for
     if live.stream:
         progress = next((e for e in reversed(live.stream.events) if isinstance(e, Progress)), Progress("Starting"))
     share = f" {progress.fraction:.0%}" if progress.fraction else ""

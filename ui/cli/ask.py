@@ -14,20 +14,26 @@ from core.conversation.turn import start_turn
 from core.engine.host import Host
 from core.engine.stream import Stream
 from core.media import documents
+from core.media.notation import split_choices
 from core.request.attachment import Attachment
 from core.request.errors import RequestError
 from core.request.events import Answer, Finished, Reasoning
 from core.request.groups import DEFAULT_THINKING_BUDGET, Stopping
 from core.request.request import Request
+from core.speech.transcripts import Transcripts, in_home
 from core.system.settings import ModelSettings
-from ui.cli.terminal import console, load
+from ui.cli.terminal import console, load, progress_bar
 
 
 def ask(
     model: ModelSettings,
     question: Annotated[str, typer.Argument(help="What to ask.")],
     files: Annotated[
-        list[Path] | None, typer.Argument(help="Pictures, videos, PDFs and text files.", show_default=False)
+        list[Path] | None,
+        typer.Argument(
+            help="Pictures, videos, recordings and documents. Take a part with FILE#t=1:00,2:30 or FILE#pages=1-3.",
+            show_default=False,
+        ),
     ] = None,
     system: Annotated[str, typer.Option(help="A system prompt.", show_default=False)] = "",
     think: Annotated[bool, typer.Option(help="Think before answering, if the model can.")] = True,
@@ -40,21 +46,27 @@ def ask(
     ] = None,
 ) -> None:
     """Ask one question. The answer goes to standard output, and the thinking to standard error."""
-    attachments = [Attachment(file, file.name, encoding=encoding) for file in files or []]
+    attachments = [_as_chosen(file, encoding) for file in files or []]
     if not question.strip() and not attachments:
         raise RequestError("The question is empty: write one in quotes after `mull ask`.")
     check_order(question, files or [])
-    for contents in map(documents.contents_of, attachments):  # a wrong file shows before the wait
-        if contents.kind in ("pdf", "text"):
-            for note in contents.notes:
-                console.print(note, style="yellow")
+    for attachment in attachments:
+        documents.contents_of(attachment)  # a wrong file shows before the wait
     options = TurnOptions(system, think, thinking_budget, settings=Request(stopping=Stopping(max_tokens=max_tokens)))
     host = Host(model)
+    with progress_bar() as report:
+        transcripts = Transcripts(host.listener, hears_clips=not model.no_listening, folder_for=in_home)
+        attachments = transcripts.heard(attachments, report)
     load(host)
     with contextlib.closing(host):
         turn = start_turn(host.engine, options, history=[], last=Exchange(question, attachments))
         with turn.stream as stream:
             _print(stream)
+
+
+def _as_chosen(file: Path, encoding: str | None) -> Attachment:
+    name, choices = (str(file), {}) if os.path.exists(file) else split_choices(str(file))  # noqa: PTH110 (as below)
+    return Attachment(Path(name), Path(name).name, encoding=encoding, **choices)
 
 
 def check_order(question: str, files: Sequence[Path]) -> None:

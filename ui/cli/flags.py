@@ -72,7 +72,7 @@ def with_flags(command: Callable[..., None]) -> Callable[..., None]:
             try:
                 command(**arguments, **{name: _settings(kind, given) for name, kind in groups.items()})
             except MullError as error:
-                fail(str(error))
+                fail(error.with_advice)
 
     call = inspect.Parameter("call", inspect.Parameter.POSITIONAL_OR_KEYWORD, annotation=typer.Context)
     plain = [parameter for name, parameter in parameters.items() if name not in groups]

@@ -15,12 +15,26 @@ _STYLES = (
     "code",
     "composer",
     "tray",
+    "chooser",
     "chats",
     "models",
     "results",
     "bench",
 )
-_MODULES = ("connection.js", "changes.js", "composer.js", "draft.js", "morph.js", "sliders.js", "transcript.js")
+_MODULES = (
+    "connection.js",
+    "changes.js",
+    "composer.js",
+    "dictation.js",
+    "draft.js",
+    "listening.js",
+    "pages.js",
+    "region.js",
+    "stretch.js",
+    "morph.js",
+    "sliders.js",
+    "transcript.js",
+)
 
 
 def appearance() -> dict[str, Any]:

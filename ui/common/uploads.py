@@ -2,6 +2,7 @@
 
 import shutil
 import uuid
+from contextlib import suppress
 from pathlib import Path
 
 from python_multipart.exceptions import FormParserError
@@ -31,7 +32,8 @@ def is_upload_of(owner: str, path: str) -> bool:
 def discard_upload(path: Path) -> None:
     """So that no copy outlives its use. A page names the file, so nothing but an upload is ever deleted."""
     if path.resolve().is_relative_to(_folder()):
-        path.unlink(missing_ok=True)
+        with suppress(PermissionError):  # on Windows, while it is being listened to; a restart erases it
+            path.unlink(missing_ok=True)
 
 
 def expire_uploads(before: float) -> None:

@@ -13,7 +13,8 @@ _PART = "const part = (name) => element.querySelector(name);\n"  # for every wid
 
 
 def widget(name: str, value: Any = None) -> gr.HTML:
-    """The component made of `NAME.html` and `NAME.js`, which may have parts named `NAME-….js` before it."""
+    """The component made of `NAME.html` and any `NAME.js`, which may have parts named `NAME-….js` before it."""
     template = (PAGE / f"{name}.html").read_text("utf-8")
-    script = "\n".join(path.read_text("utf-8") for path in (*sorted(PAGE.glob(f"{name}-*.js")), PAGE / f"{name}.js"))
+    parts = (*sorted(PAGE.glob(f"{name}-*.js")), *PAGE.glob(f"{name}.js"))
+    script = "\n".join(path.read_text("utf-8") for path in parts)
     return gr.HTML(value, html_template=template, js_on_load=_PART + script, elem_id=name, apply_default_css=False)

@@ -2,6 +2,7 @@
 // one, as "model-changed", "run-changed" and "downloads-changed". So none of them has to keep asking.
 
 import "./connection.js";
+import { linesOf } from "./lines.js";
 
 const REOPEN_MILLISECONDS = 1000;
 const RENEW_MILLISECONDS = 5 * 60 * 1000;
@@ -34,15 +35,9 @@ async function listen(signal) {
     known ??= {}; // anything may change before a stream is open
     return;
   }
-  const reader = response.body.pipeThrough(new TextDecoderStream()).getReader();
-  let unfinished = "";
-  for (let read = await reader.read(); !read.done; read = await reader.read()) {
-    const lines = (unfinished + read.value).split("\n");
-    unfinished = lines.pop() ?? "";
-    for (const line of lines) {
-      if (line.startsWith("data:")) tellOfChanges(JSON.parse(line.slice("data:".length)));
-    }
-    if (document.hidden) return reader.cancel();
+  for await (const line of linesOf(response.body)) {
+    if (line.startsWith("data:")) tellOfChanges(JSON.parse(line.slice("data:".length)));
+    if (document.hidden) return;
   }
 }
 

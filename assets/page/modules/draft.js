@@ -3,7 +3,7 @@
 
 import { fileData, find } from "./gradio.js";
 
-/** @typedef {{ span?: [number, number] | null, encoding?: string | null }} Choice */
+/** @typedef {import("./choosing.js").Choice} Choice */
 /** @typedef {{ path: string, orig_name: string, choice?: Choice }} Upload */
 /** @typedef {{ id: string, text: string, paths: string[] }} Sent */
 /** @typedef {{ open: string | null, temporary: string | null, openings: number, sent: Sent | null }} Chats */
@@ -138,6 +138,11 @@ mull.follow("chats", (/** @type {Chats} */ now) => {
 mull.follow("draft", (/** @type {Upload[]} */ now) => {
   if (!boxIsBehind) files = now;
   saveSoon();
+});
+mull.hear("dictated", (/** @type {string} */ words) => {
+  const before = box().value;
+  setText(before + (/\S$/.test(before) ? " " : "") + words);
+  box().focus();
 });
 mull.hear("chosen", (now) => {
   choices = now;

@@ -11,11 +11,17 @@ declare const mull: {
   bytes(size: number): string;
   /** Listens on the whole document, before any element does. */
   listen<K extends keyof DocumentEventMap>(name: K, handler: (event: DocumentEventMap[K]) => unknown): void;
+  make<K extends keyof HTMLElementTagNameMap>(
+    tag: K,
+    properties?: Partial<HTMLElementTagNameMap[K]>,
+    ...children: (Node | string)[]
+  ): HTMLElementTagNameMap[K];
   showTab(name: string): void;
 
   // The modules add these.
   nextDraft(): object;
   attach(files: Iterable<File>): void;
   morph(element: Element, html: string): void;
+  clockTime(seconds: number): string;
   gradio: object;
 };

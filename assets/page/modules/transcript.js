@@ -7,7 +7,9 @@ const COPIED_MILLISECONDS = 1500;
 
 /** @param {{ clip: string, seconds: number }} moment */
 function playFrom({ clip, seconds }) {
-  const players = /** @type {NodeListOf<HTMLVideoElement>} */ (document.querySelectorAll(".transcript video"));
+  const players = /** @type {NodeListOf<HTMLMediaElement>} */ (
+    document.querySelectorAll(".transcript :is(video, audio)")
+  );
   const video = [...players].findLast((player) => player.src.includes(clip));
   if (!video) return;
   video.currentTime = seconds;
@@ -23,6 +25,7 @@ function playFrom({ clip, seconds }) {
 function press(button, clicks) {
   const data = JSON.parse(button.value);
   if (button.name === "seek") return playFrom(data);
+  if (button.name === "region") return mull.tell("region-of", data);
   // A second click would start a reply over; arrows may be clicked as fast as one likes.
   if (clicks > 1 && button.name !== "branch") return;
   const question = button.closest(".question")?.querySelector(".typed")?.textContent ?? "";

@@ -15,6 +15,7 @@ from core.engine.remote.discovery import Served
 from core.media.loader import open_media
 from core.media.picture import Picture
 from core.media.sizing import Sizing
+from core.media.storyboard import Storyboard
 from core.media.thumbnails import data_url
 from core.media.timeline import time_label
 from core.prompt.chat import tidied
@@ -53,7 +54,7 @@ class Messages:
 
     @cachedmethod(
         lambda self: self._decoded,
-        key=lambda _, attachment, detail: (attachment.identity, attachment.name, detail),
+        key=lambda _, attachment, detail: (attachment.key, detail),
         lock=lambda self: self._lock,
     )
     def view(self, attachment: Attachment, detail: Detail) -> View:
@@ -61,22 +62,21 @@ class Messages:
         if not self._served.sees:
             advice = "Or have that server run a vision model (a GGUF needs its mmproj)."
             raise MediaError(f"The model's server cannot see {attachment.name}: leave it out.", advice=advice)
-        if isinstance(media := open_media(attachment), Picture):
+        media = open_media(attachment)
+        if isinstance(media, Picture):
             size = _SIZING.picture(media.size, media.budget(detail))
-            shots = [Shot([media.pixels(size)], (), _SIZING.tokens(size), _SIZING.unit)]
-        else:  # each frame costs what a pair does here
-            assert detail.video_tokens
-            doubled, size = _SIZING.clip(
-                media.size, 2 * media.timeline.count(detail), detail.video_tokens, LABEL_TOKENS
-            )
-            frames = media.frames(media.timeline.spread(doubled // 2), size)
-            shots = [Shot([pixels], (time,), _SIZING.tokens(size), _SIZING.unit) for time, pixels in frames]
+            shot = Shot([media.pixels(size)], (), _SIZING.tokens(size), _SIZING.unit)
+            return View(shot.tokens, media.notes_at(size), [_picture(shot)], shots=[shot])
+        board = Storyboard.of(media, detail)
+        doubled, size = _SIZING.clip(media.size, 2 * board.count, board.tokens, LABEL_TOKENS)  # a frame costs a pair
+        frames = media.frames(board.indices(doubled // 2), size)
+        shots = [Shot([pixels], (time,), _SIZING.tokens(size), _SIZING.unit) for time, pixels in frames]
         parts = []
-        for shot in shots:
-            parts += [_text(time_label(time)) for time in shot.times]
-            parts.append(_picture(shot))
-        tokens = sum(shot.tokens + LABEL_TOKENS * len(shot.times) for shot in shots)
-        return View(tokens, media.notes, parts, shots=shots)
+        tokens = 0
+        for shot, words in zip(shots, board.words_after([shot.times[0] for shot in shots]), strict=True):
+            parts += [_text(time_label(shot.times[0])), _picture(shot), *([_text(words)] if words else [])]
+            tokens += LABEL_TOKENS + shot.tokens + estimated_tokens(words)
+        return View(tokens, board.notes(len(shots)), parts, shots=shots)
 
     def written(self, messages: Sequence[Message], detail: Detail) -> list[dict[str, Any]]:
         """Each result of a tool answers the oldest call that has none yet."""

@@ -16,6 +16,7 @@ from core.media.loader import Clip, open_media
 from core.media.picture import Picture
 from core.media.pixels import Size
 from core.media.sizing import PAIR_FLOOR
+from core.media.storyboard import Storyboard
 from core.models.frames import FrameProcessor, frame_label, frames_view, picture_view
 from core.prompt.segments import Media, Shot, View
 from core.prompt.tokenizer import Tokenizer
@@ -46,23 +47,24 @@ class TransformersProcessor(FrameProcessor):
             return self._view_clip(media, detail)
         budget = media.budget(detail)
         pixels = media.pixels(_within(media.size, budget * TOKEN_AREA))
-        return picture_view(media, self._fit(pixels, budget, attachment.identity)[1], budget)
+        setting, piece = self._fit(pixels, budget, attachment.identity)
+        return picture_view(media, piece, budget, setting.size)
 
     def _view_clip(self, clip: Clip, detail: Detail) -> View:
-        assert detail.video_tokens
+        board = Storyboard.of(clip, detail)
         introduction = f"Here are frames from a video of {clip.timeline.duration:.0f} seconds."
-        room = detail.video_tokens - len(self.tokenizer.encode(introduction)) - 2
+        room = board.tokens - len(self.tokenizer.encode(introduction)) - 2
         label = len(self.tokenizer.encode(frame_label(clip.timeline.duration)))
-        count = clip.timeline.count(detail)
+        count = board.count
         allowance = max(room // count - label, PAIR_FLOOR)
         size = _within(clip.size, allowance * TOKEN_AREA)
         setting, trial = self._fit(next(clip.frames([0], size))[1], allowance, "")
         count = max(min(count, room // (len(trial.tokens) + label)), 1)
         pieces = [
             replace(self._process(pixels, setting, f"{clip.attachment.digest} {time}"), times=(time,))
-            for time, pixels in clip.frames(clip.timeline.spread(count), size)
+            for time, pixels in clip.frames(board.indices(count), size)
         ]
-        return frames_view(clip, introduction, pieces, detail.video_tokens, self.tokenizer)
+        return frames_view(board, introduction, pieces, self.tokenizer)
 
     def _fit(self, pixels: np.ndarray, budget: int, source: str) -> tuple[_Setting, Media]:
         """The richest setting that fits the budget or, if none does, the richest of the cheapest."""

@@ -8,6 +8,7 @@ import numpy as np
 from core.media.loader import Clip, open_media
 from core.media.picture import Picture
 from core.media.sizing import Sizing
+from core.media.storyboard import Storyboard
 from core.media.timeline import time_label
 from core.models.qwen35.config import VisionConfig
 from core.prompt.segments import Media, Segment, Shot, View, with_media
@@ -37,25 +38,27 @@ class QwenProcessor:
         media = open_media(attachment)
         if not isinstance(media, Picture):
             return self._view_clip(media, detail)
-        frames = media.pixels(self._sizing.picture(media.size, media.budget(detail)))[None]
-        piece = self._piece("image", frames, attachment.identity)
-        return View(len(piece.tokens), media.notes, [{"type": "image"}], [piece], self.placeholder("image"))
+        size = self._sizing.picture(media.size, media.budget(detail))
+        piece = self._piece("image", media.pixels(size)[None], attachment.identity)
+        return View(len(piece.tokens), media.notes_at(size), [{"type": "image"}], [piece], self.placeholder("image"))
 
     def _view_clip(self, clip: Clip, detail: Detail) -> View:
-        assert detail.video_tokens
+        board = Storyboard.of(clip, detail)
         longest_label = time_label(clip.timeline.duration) + START + END  # each digit is a token
         label_tokens = len(self._tokenizer.encode(longest_label))
-        count, size = self._sizing.clip(clip.size, clip.timeline.count(detail), detail.video_tokens, label_tokens)
-        frames = list(clip.frames(clip.timeline.spread(count), size))
-        if len(frames) % 2:  # the model takes them in pairs
+        copies = 2 if board.scenes else 1  # the model takes frames in pairs, and two scenes must not be blended
+        count, size = self._sizing.clip(clip.size, copies * board.count, board.tokens, label_tokens)
+        frames = [frame for frame in clip.frames(board.indices(count // copies), size) for _ in range(copies)]
+        if len(frames) % 2:
             frames.append(frames[-1])
+        said = board.words_after([time for time, _ in frames[::2]])
         text = ""
         pieces = []
-        for (early, first), (late, second) in zip(frames[::2], frames[1::2], strict=True):
-            text += time_label((early + late) / 2) + self.placeholder("video")
+        for (early, first), (late, second), words in zip(frames[::2], frames[1::2], said, strict=True):
+            text += time_label((early + late) / 2) + self.placeholder("video") + self._tokenizer.shield(words)
             pieces.append(self._piece("video", np.stack([first, second]), clip.attachment.digest, (early, late)))
         tokens = len(self._tokenizer.encode(text)) + sum(len(piece.tokens) - 1 for piece in pieces)
-        return View(tokens, clip.notes, [{"type": "video"}], pieces, text)
+        return View(tokens, board.notes(len(pieces)), [{"type": "video"}], pieces, text)
 
     def _piece(self, kind: str, frames: np.ndarray, source: str, times: tuple[float, ...] = ()) -> Media:
         _, height, width, _ = frames.shape

@@ -11,6 +11,7 @@ from PIL import Image
 from core.media.loader import Clip, open_media
 from core.media.picture import Picture
 from core.media.pixels import Size, at_most
+from core.media.storyboard import Storyboard
 from core.models.frames import FrameProcessor, frame_label, frames_view, picture_view
 from core.models.smolvlm.config import SiglipConfig
 from core.prompt.segments import Media, Shot, View
@@ -52,7 +53,7 @@ class SmolVlmProcessor(FrameProcessor):
             corners = [(x * side, y * side) for y in range(grid.height) for x in range(grid.width)]
             tiles = [*(image.crop((x, y, x + side, y + side)) for x, y in corners), *tiles]
         piece = Media(self._tokens(grid), f"{picture.attachment.identity} {grid}", np.array(tiles))
-        return picture_view(picture, piece, budget)
+        return picture_view(picture, piece, budget, scaled)
 
     def _tiles_across(self, size: Size, budget: int) -> int:
         """The model's own number if the budget allows it. Otherwise as many as fit and the picture has pixels for."""
@@ -77,20 +78,19 @@ class SmolVlmProcessor(FrameProcessor):
         return self.tokenizer.encode(f"{text}{AROUND}{OVERVIEW}{pads}{AROUND}")
 
     def _view_clip(self, clip: Clip, detail: Detail) -> View:
-        assert detail.video_tokens
+        board = Storyboard.of(clip, detail, FPS)
         timeline = clip.timeline
         side = self._config.image_size
         tokens = self._tokens(Size(1, 1))
-        wanted = timeline.count(detail if detail.video_frames else detail.over(Detail(video_fps=FPS)))
-        room = detail.video_tokens - len(self.tokenizer.encode(_introduction(wanted, timeline.duration) + "\n\n"))
+        room = board.tokens - len(self.tokenizer.encode(_introduction(board.count, timeline.duration) + "\n\n"))
         each = len(tokens) + len(self.tokenizer.encode(frame_label(timeline.duration)))
-        indices = timeline.spread(max(min(wanted, room // each), 1))
+        indices = board.indices(max(min(board.count, room // each), 1))
         pieces = []
         for time, pixels in clip.frames(indices, at_most(clip.size, 2 * side)):
             tile = _resized(Image.fromarray(pixels), Size(side, side))
             pieces.append(Media(tokens, f"{clip.attachment.digest} {time}", np.array([tile]), (time,)))
         introduction = _introduction(len(pieces), timeline.duration)
-        return frames_view(clip, introduction, pieces, detail.video_tokens, self.tokenizer)
+        return frames_view(board, introduction, pieces, self.tokenizer)
 
 
 def _introduction(frames: int, seconds: float) -> str:

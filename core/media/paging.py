@@ -1,0 +1,126 @@
+"""Lay a document's chosen sections out for a model, each as text, as pictures or as both."""
+
+import re
+from collections.abc import Mapping, Sequence
+
+from core.media.contents import Contents
+from core.media.sections import Document, Look, Piece, Section, counted, named
+from core.request.attachment import Attachment, Form
+from core.request.errors import MediaError
+
+MOST_PICTURES = 8  # unless the user asks for more. Each costs as much as two pages of text, and takes far longer.
+
+
+def laid_out(document: Document, attachment: Attachment) -> Contents:
+    name = attachment.name
+    chosen = _chosen(document, attachment)
+    if document.kind == "text":
+        return _text_file(document, attachment, chosen)
+    if document.kind == "pdf":
+        bodies, unseen = _pages(chosen, attachment.form)
+    else:
+        bodies, unseen = _with_embedded_pictures(chosen, attachment.form)
+    is_blank = not any(isinstance(p, Look | Attachment) or p.strip() for body in bodies.values() for p in body)
+    if unseen and is_blank:
+        raise MediaError(f"{name} has only pictures, and is taken as text: choose pictures, and a model that sees.")
+    sections = {}
+    for number, body in bodies.items():
+        title = "" if chosen[number].title == "part 1 of 1" else f", {chosen[number].title}"
+        blank = "(a picture, which is left out)" if number in unseen else "(blank)"
+        sections[number] = [f"File: {name}{title}\n", *(_trimmed(body) or [blank]), "\n\n"]
+    pieces = [piece for section in sections.values() for piece in section]
+    if len(document.sections) == 1 and bodies[1] == [Look(page=1)]:  # one scan, which is as good as a picture
+        pieces = [Look(page=1)]
+    notes = list(document.notes)
+    if unseen:
+        cure = "" if attachment.form else " Choose fewer, or choose text and pictures for all."
+        where = named(unseen, document.unit)
+        notes.append(f"The model reads the text of {name}, but does not see the pictures or layout on {where}.{cure}")
+    summary = _summary(document, attachment)
+    if scans := sum(section.picture_is == "all" for section in chosen.values()):
+        summary += ", scanned" if scans == len(chosen) else f", {scans} scanned"
+    return Contents(document.kind, pieces, summary, notes, unit=document.unit, sections=sections)
+
+
+def _chosen(document: Document, attachment: Attachment) -> dict[int, Section]:
+    count = len(document.sections)
+    numbers = sorted(set(attachment.pages or range(1, count + 1)))
+    if missing := [number for number in numbers if not 1 <= number <= count]:
+        raise MediaError(f"{attachment.name} has no {document.unit} {missing[0]}: it has {count}.")
+    return {number: document.sections[number - 1] for number in numbers}
+
+
+def _summary(document: Document, attachment: Attachment) -> str:
+    count = len(document.sections)
+    if attachment.pages:
+        return f"{named(sorted(set(attachment.pages)), document.unit).capitalize()} of {count:,}"
+    if document.kind == "text":
+        return counted(sum(section.text.count("\n") for section in document.sections) + 1, "line")
+    if document.kind == "docx":
+        return counted(sum(len(section.text.split()) for section in document.sections), "word")
+    return counted(count, document.unit)
+
+
+def _text_file(document: Document, attachment: Attachment, chosen: Mapping[int, Section]) -> Contents:
+    name = attachment.name
+    sections = {number: [_fenced(f"{name}, {section.title}", section.text)] for number, section in chosen.items()}
+    if attachment.pages:
+        pieces = [piece for section in sections.values() for piece in section]
+    else:
+        pieces = [_fenced(name, "".join(section.text for section in chosen.values()))]
+    summary = _summary(document, attachment)
+    return Contents(
+        "text", pieces, summary, document.notes, encoding=document.encoding, unit=document.unit, sections=sections
+    )
+
+
+def _fenced(title: str, text: str) -> str:
+    fence = "`" * max(3, *(len(run) + 1 for run in re.findall("`+|$", text)))
+    return f"File: {title}\n{fence}\n{text.rstrip(chr(10))}\n{fence}\n\n"
+
+
+def _pages(chosen: Mapping[int, Section], form: Form | None) -> tuple[dict[int, list[Piece]], list[int]]:
+    """Returns each page's pieces, and the numbers of those that should have had a picture and have none."""
+
+    def those(need: str) -> list[int]:
+        return [number for number, page in chosen.items() if page.picture_is == need]
+
+    scans = those("all")
+    illustrated = [*those("needed"), *those("helpful")]
+    pictured = {"text": [], None: [*scans, *illustrated[:MOST_PICTURES]]}.get(form, list(chosen))
+    bodies: dict[int, list[Piece]] = {}
+    for number, page in chosen.items():
+        is_picture_alone = form == "pictures" or (form is None and number in scans)
+        bodies[number] = [Look(page=number)] if number in pictured else []
+        if page.text and not is_picture_alone:
+            bodies[number].append(f"\n{page.text}" if bodies[number] else page.text)
+    return bodies, sorted({*scans, *illustrated} - set(pictured))
+
+
+def _with_embedded_pictures(
+    chosen: Mapping[int, Section], form: Form | None
+) -> tuple[dict[int, list[Piece]], list[int]]:
+    """The same for an Office file, whose text is always taken."""
+    allowed = {"text": 0, None: 3 * MOST_PICTURES}.get(form, float("inf"))  # each costs a third of a page
+    bodies: dict[int, list[Piece]] = {number: [] for number in chosen}
+    unseen = set()
+    for number, section in chosen.items():
+        for piece in section.pieces:
+            if isinstance(piece, str):
+                bodies[number].append(piece)
+            elif allowed > 0:
+                bodies[number].append(piece)
+                allowed -= 1
+            else:
+                unseen.add(number)
+    return bodies, sorted(unseen)
+
+
+def _trimmed(body: Sequence[Piece]) -> list[Piece]:
+    """Without the line ends at its close."""
+    pieces = list(body)
+    while pieces and isinstance(last := pieces[-1], str):
+        pieces.pop()
+        if last.strip():
+            return [*pieces, last.rstrip()]
+    return pieces

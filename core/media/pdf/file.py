@@ -1,0 +1,68 @@
+"""Open a PDF, and render its pages."""
+
+import threading
+from collections.abc import Iterator
+from contextlib import closing, contextmanager
+from dataclasses import dataclass
+from typing import Any, ClassVar
+
+import numpy as np
+import pypdfium2 as pdfium
+
+from core.media.pdf.drawings import IMAGE, pictured_share
+from core.media.picture import Picture
+from core.media.pixels import Size, resized
+from core.request.attachment import Attachment
+from core.request.errors import MediaError
+
+MOST_DPI = 150
+MOST_SIDE = 4096
+PDFIUM = threading.RLock()  # it is not safe across threads, even for different files
+
+
+@dataclass(frozen=True)
+class PagePicture(Picture):
+    budgets: ClassVar[int] = 3  # print needs more pixels than a photograph does
+
+    def pixels(self, size: Size) -> np.ndarray:
+        with _page(self.attachment) as page:
+            image = page.render(scale=self.whole.width / page.get_width()).to_pil().convert("RGB")
+        return resized(self.cropped(image), size)
+
+
+def is_pdf(attachment: Attachment) -> bool:
+    with attachment.open() as file:
+        start = file.read(1024)
+    return start.startswith(b"%PDF-") or (b"%PDF-" in start and attachment.name.lower().endswith(".pdf"))
+
+
+@contextmanager
+def opened(attachment: Attachment) -> Iterator[Any]:
+    try:
+        with PDFIUM, attachment.open() as file, closing(pdfium.PdfDocument(file)) as document:
+            if document.get_formtype() != pdfium.raw.FORMTYPE_XFA_FULL:
+                document.init_forms()
+            yield document
+    except pdfium.PdfiumError as error:
+        if error.err_code in (pdfium.raw.FPDF_ERR_PASSWORD, pdfium.raw.FPDF_ERR_SECURITY):
+            raise MediaError(f"{attachment.name} is locked with a password: save a copy without one.") from error
+        raise MediaError(f"{attachment.name} is cut off or damaged: save or export it again.") from error
+
+
+@contextmanager
+def _page(attachment: Attachment) -> Iterator[Any]:
+    with opened(attachment) as document:
+        if not 1 <= (number := attachment.page or 1) <= len(document):
+            raise MediaError(f"{attachment.name} has no page {number}: it has {len(document)}.")
+        yield document[number - 1]
+
+
+def open_page(attachment: Attachment) -> PagePicture:
+    """A scan has its own size, since more pixels would show no more."""
+    with _page(attachment) as page:
+        width, height = page.get_size()
+        scale = min(MOST_DPI / 72, MOST_SIDE / max(width, height))
+        images = list(page.get_objects([IMAGE]))
+        if len(images) == 1 and pictured_share(page) > 0.9:
+            scale = min(scale, max(images[0].get_px_size()) / max(width, height))
+    return PagePicture(attachment, Size(max(round(width * scale), 1), max(round(height * scale), 1)), ())

@@ -1,0 +1,176 @@
+"""Gather a page's letters into rows of runs, by where they stand. A run is a line of prose, or a cell of a table."""
+
+import ctypes
+import math
+import statistics
+import unicodedata
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass
+from itertools import groupby, pairwise
+from typing import Any, NamedTuple
+
+import pypdfium2 as pdfium
+import regex
+
+from core.media.pdf.drawings import Box, Shapes
+
+# Each of these is a share of a letter's height.
+SAME_ROW = 0.45
+WORD_GAP = 0.14
+CELL_GAP = 0.8
+JUSTIFIED_GAP = 1.6  # what one typed space may be stretched to
+RAISED = 0.12
+
+_ARABIC_OR_HEBREW = r"\p{bc=R}\p{bc=AL}"  # and the other scripts of their bidirectional classes
+RIGHT_TO_LEFT = regex.compile(f"[{_ARABIC_OR_HEBREW}]")
+JOINED_SCRIPTS = regex.compile(r"\p{Spacing_Mark}")  # as in India. PDFium puts spaces into their words.
+_LEFT_TO_RIGHT_RUN = regex.compile(rf"\p{{bc=L}}(?:[^{_ARABIC_OR_HEBREW}()]*[\p{{bc=L}}\d])?|\d+(?:[.,:/]\d+)*")
+_RIGHT_TO_LEFT_RUN = regex.compile(rf"[{_ARABIC_OR_HEBREW}][{_ARABIC_OR_HEBREW}\p{{M}} ]*(?<! )")
+_BULLET = regex.compile(r"[^\w]|\(?(\d{1,3}|\p{L}|[ivx]+)[.)]")
+
+
+class Letter(NamedTuple):
+    text: str
+    order: int  # in the file
+    left: float
+    right: float
+    baseline: float
+    height: float
+    typed_spaces: int  # before it, in the file
+
+
+@dataclass(frozen=True)
+class Run:
+    text: str
+    order: int
+    left: float
+    right: float
+    is_mended: bool  # whether PDFium's own text would have it wrong
+
+
+@dataclass(frozen=True)
+class Lettering:
+    rows: list[list[Run]]  # from the top, each from the left
+    slanted: str  # the letters that are not upright, such as those of an axis or a stamp
+
+
+def lettering_of(text_page: Any, shapes: Shapes) -> Lettering:
+    letters, slanted = _letters(text_page)
+    return Lettering([_runs(row, shapes) for row in _rows(letters)], slanted)
+
+
+def _letters(text_page: Any) -> tuple[list[Letter], str]:
+    """Returns the letters that stand the way most do, with the page turned to suit them, and the text of the rest."""
+    raw = pdfium.raw
+    page = text_page.raw
+    count = text_page.count_chars()
+    turns = [round(math.degrees(raw.FPDFText_GetCharAngle(page, index)) / 30) % 12 for index in range(count)]
+    usual = Counter(turns).most_common(1)[0][0] if turns else 0
+    cos, sin = math.cos(usual * math.pi / 6), math.sin(usual * math.pi / 6)
+    box, x, y = raw.FS_RECTF(), ctypes.c_double(), ctypes.c_double()
+    letters = []
+    slanted = ""
+    spaces = 0
+    for index in range(count):
+        code = raw.FPDFText_GetUnicode(page, index)
+        text = "-" if code == 2 else chr(code) if code <= 0x10FFFF else "\ufffd"  # 2 is a hyphen at a line's end
+        if text.isspace():
+            spaces += not raw.FPDFText_IsGenerated(page, index)
+            slanted += " " if slanted[-1:].strip() else ""
+        elif turns[index] != usual:
+            slanted += text
+        else:
+            raw.FPDFText_GetLooseCharBox(page, index, box)
+            raw.FPDFText_GetCharOrigin(page, index, x, y)
+            left, right = sorted((box.left * cos - box.bottom * sin, box.right * cos - box.top * sin))
+            height = abs((box.right - box.left) * sin + (box.top - box.bottom) * cos)
+            letters.append(Letter(text, index, left, right, x.value * sin + y.value * cos, max(height, 1), spaces))
+            spaces = 0
+    return letters, slanted.strip()
+
+
+def _rows(letters: Sequence[Letter]) -> list[list[Letter]]:
+    rows: list[list[Letter]] = []
+    tallest = None  # of the last row
+    for letter in sorted(letters, key=lambda letter: -letter.baseline):
+        if tallest is None or tallest.baseline - letter.baseline > SAME_ROW * max(tallest.height, letter.height):
+            rows.append([])
+            tallest = letter
+        elif letter.height > tallest.height:
+            tallest = letter
+        rows[-1].append(letter)
+    return [sorted(row, key=lambda letter: letter.left + letter.right) for row in rows]
+
+
+def _runs(row: Sequence[Letter], shapes: Shapes) -> list[Run]:
+    baseline = row[0].baseline
+    borders = [rule.left for rule in shapes.down if rule.bottom <= baseline <= rule.top]
+    groups = [[row[0]]]
+    for before, letter in pairwise(row):
+        gap = (letter.left - before.right) / max(before.height, letter.height)
+        is_ruled_off = gap > 0 and any(before.right - 1 <= border <= letter.left for border in borders)
+        if is_ruled_off or gap > (JUSTIFIED_GAP if letter.typed_spaces == 1 else CELL_GAP):
+            groups.append([])
+        groups[-1].append(letter)
+    if len(groups) == 2 and _BULLET.fullmatch("".join(letter.text for letter in groups[0])):
+        groups = [list(row)]
+    return [_run(group, shapes.across) for group in groups]
+
+
+def _run(letters: Sequence[Letter], rules: Sequence[Box]) -> Run:
+    if any(RIGHT_TO_LEFT.match(letter.text) for letter in letters):
+        text = _in_reading_order(letters)
+        is_mended = True
+    else:
+        text, is_mended = _with_styles(sorted(letters, key=lambda letter: letter.order), rules)
+    text = text.encode("utf-16", "surrogatepass").decode("utf-16", "replace")  # PDFium gives an emoji in halves
+    return Run(text, min(letter.order for letter in letters), letters[0].left, letters[-1].right, is_mended)
+
+
+def _with_styles(letters: Sequence[Letter], rules: Sequence[Box]) -> tuple[str, bool]:
+    """Returns the text, and whether it is mended. Raised, lowered and struck-out letters are marked: 10² is not 102."""
+    height = max(letter.height for letter in letters)
+    baseline = statistics.median(letter.baseline for letter in letters if letter.height > 0.85 * height)
+    strokes = [rule for rule in rules if 0.12 * height < (rule.bottom + rule.top) / 2 - baseline < 0.42 * height]
+
+    def style(letter: Letter) -> str:
+        if any(stroke.left < (letter.left + letter.right) / 2 < stroke.right for stroke in strokes):
+            return "~~{}~~"
+        shift = (letter.baseline - baseline) / height
+        if letter.height > 0.9 * height or abs(shift) < RAISED / 2 or unicodedata.combining(letter.text):
+            return "{}"
+        return "^({})" if shift > 0 else "_({})"
+
+    text = ""
+    right = letters[0].left
+    is_styled = False
+    for form, group in groupby(letters, style):
+        words = ""
+        for letter in group:
+            is_apart = letter.left - right > WORD_GAP * height and not unicodedata.category(letter.text).startswith("M")
+            words += f" {letter.text}" if letter.typed_spaces or is_apart else letter.text
+            right = max(right, letter.right)
+        text += (" " if words.startswith(" ") else "") + form.format(words.lstrip())
+        is_styled |= form != "{}"
+    return text.strip(), is_styled or bool(JOINED_SCRIPTS.search(text))
+
+
+def _in_reading_order(letters: Sequence[Letter]) -> str:
+    """Of a run with Arabic or Hebrew in it. The order and the spaces in the file cannot be trusted, but places can."""
+    bases = [letter for letter in letters if not unicodedata.combining(letter.text)] or list(letters)
+    vowels = dict.fromkeys(bases, "")
+    for mark in set(letters) - set(bases):
+        vowels[min(bases, key=lambda base: abs(base.left + base.right - mark.left - mark.right))] += mark.text
+    seen = ""  # from left to right
+    right = bases[0].left
+    height = max(letter.height for letter in bases)
+    for letter in bases:
+        seen += (" " if letter.left - right > WORD_GAP * height else "") + vowels[letter] + letter.text
+        right = max(right, letter.right)
+    if 2 * len(RIGHT_TO_LEFT.findall(seen)) < sum(map(str.isalpha, seen)):  # a few such words, in another language
+        text = _RIGHT_TO_LEFT_RUN.sub(lambda run: run[0][::-1], seen)
+    else:
+        text = _LEFT_TO_RIGHT_RUN.sub(lambda run: run[0][::-1], seen[::-1])
+        text = regex.sub(r"[()]([^()]*)[()]", r"(\1)", text)  # some programs store brackets mirrored, and some do not
+    return unicodedata.normalize("NFKC", text)  # plain letters, in place of their joined forms

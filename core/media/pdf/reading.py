@@ -1,0 +1,91 @@
+"""Read each page's text, and judge what a picture of the page would add."""
+
+import unicodedata
+from contextlib import closing
+from typing import Any
+
+import pypdfium2 as pdfium
+import regex
+
+from core.media.limits import limits
+from core.media.pdf.drawings import annotations_of, pictured_share, shapes_of
+from core.media.pdf.file import opened
+from core.media.pdf.letters import JOINED_SCRIPTS, RIGHT_TO_LEFT, lettering_of
+from core.media.pdf.tables import tables_in, written
+from core.media.pdf.xfa import form_text
+from core.media.sections import Document, Section
+from core.request.attachment import Attachment
+from core.request.errors import MediaError
+
+MAX_CHARACTERS = 10_000_000
+STAMP_CHARACTERS = 300  # a scan may carry this much real text: a header, a stamp, a scanner's name
+LOGO_SHARE = 0.01  # of a page; a smaller picture is passed over
+_MATHS = regex.compile(r"[∑∏∫√∂\U0001d400-\U0001d7ff]")
+
+
+def read_pdf(attachment: Attachment) -> Document:
+    name = attachment.name
+    with opened(attachment) as document:
+        if document.get_formtype() == pdfium.raw.FORMTYPE_XFA_FULL:
+            return _xfa_form(document, name)
+        count = len(document)
+        if count > limits().pages:
+            raise MediaError(f"{name} has over {limits().pages:,} pages: attach the part that matters.")
+        _check_characters(document, name)
+        sections = []
+        for index in range(count):
+            with closing(document[index]) as page:
+                sections.append(_section(page, f"page {index + 1} of {count}"))
+    if not any(section.text or section.picture_is != "spare" for section in sections):
+        raise MediaError(f"{name} has only blank pages: check the file.")
+    return Document("pdf", "page", sections)
+
+
+def _xfa_form(document: Any, name: str) -> Document:
+    cure = "print it to a PDF in Adobe's reader"
+    if not (text := form_text(document)):
+        raise MediaError(f"{name} is an XFA form whose contents cannot be read: {cure}.")
+    note = f"{name} is an XFA form. The model gets its wording and its values, but not its layout: for that, {cure}."
+    return Document("text", "part", [Section("part 1 of 1", [text])], [note])
+
+
+def _check_characters(document: Any, name: str) -> None:
+    """Counting is quick, and working out a layout is not."""
+    characters = 0
+    for index in range(len(document)):
+        with closing(document[index]) as page, closing(page.get_textpage()) as text_page:
+            characters += text_page.count_chars()
+        if characters > MAX_CHARACTERS:
+            raise MediaError(f"{name} has too much text for any model: attach the part that matters.")
+
+
+def _section(page: Any, title: str) -> Section:
+    shapes = shapes_of(page)
+    pictured = pictured_share(page)
+    annotations = annotations_of(page)
+    with closing(page.get_textpage()) as text_page:
+        text = text_page.get_text_bounded().replace("\r\n", "\n").replace("\x02", "").strip()  # 2 is a soft hyphen
+        if _is_garbled(text):
+            return Section(title, [], "all")
+        lettering = lettering_of(text_page, shapes)
+    is_drawn = any(True for _ in page.get_objects()) or annotations.are_drawn
+    is_scan = (is_drawn and not text) or (pictured >= 0.25 and len("".join(text.split())) < STAMP_CHARACTERS)
+    tables = tables_in(lettering.rows)
+    if tables or any(run.is_mended for row in lettering.rows for run in row):
+        text = f"{written(lettering.rows, tables)}\n{lettering.slanted}".strip()
+    pieces = ["\n".join(filter(None, [text, *annotations.comments]))]
+
+    has_picture = LOGO_SHARE <= pictured < 0.9  # one that fills the page is a scan, and the text is a reading of it
+    is_ruled_figure = not tables and len(shapes.across) > 2 and len(shapes.down) > 2
+    if is_scan:
+        return Section(title, pieces, "all")
+    if has_picture or shapes.has_figure or is_ruled_figure or annotations.are_drawn or _MATHS.search(text):
+        return Section(title, pieces, "needed")
+    if tables or RIGHT_TO_LEFT.search(text) or JOINED_SCRIPTS.search(text):
+        return Section(title, pieces, "helpful")
+    return Section(title, pieces)
+
+
+def _is_garbled(text: str) -> bool:
+    marks = "".join(text.split())
+    return 3 * sum(mark == "\ufffd" or unicodedata.category(mark)[0] == "C" for mark in marks) > len(marks)

@@ -1,0 +1,94 @@
+"""Subtitles, from a clip's own track or from a file beside it. They take the place of listening."""
+
+import contextlib
+import html
+import re
+from collections.abc import Iterable, Sequence
+from pathlib import PurePath
+
+import av
+import pysubs2
+from av.stream import Disposition
+from av.subtitles.subtitle import AssSubtitle
+
+from core.media.containers import open_container, packets_of, start_of
+from core.media.text import read_text
+from core.request.attachment import Attachment
+from core.request.errors import MediaError
+from core.request.speech import Line, Speech
+
+SUFFIXES = (".srt", ".vtt", ".ass", ".ssa")
+MOST_LINES = 100_000
+_TEXT_CODECS = ("subrip", "srt", "ass", "ssa", "mov_text", "webvtt", "text")  # the others are pictures of text
+_CUE_NUMBER = re.compile(r"(?m)^(?:NOTE\b.*(?:\n.+)*|(?<=\n\n).+(?=\n.*-->))\n")  # or a VTT's name or comment
+
+
+def is_subtitles(name: str) -> bool:
+    return PurePath(name).suffix.lower() in SUFFIXES
+
+
+def belong_together(subtitles: str, clip: str) -> bool:
+    """Whether the names match, as `talk.srt` and `talk.en.vtt` do with `talk.mp4`."""
+    return subtitles.casefold().startswith(f"{PurePath(clip).stem.casefold()}.")
+
+
+def read_subtitles(attachment: Attachment) -> Speech:
+    text, _ = read_text(attachment)
+    lines = []
+    with contextlib.suppress(pysubs2.Pysubs2Error, ValueError, IndexError, TypeError):
+        if "[events]" in text.lower():
+            cues = pysubs2.SSAFile.from_string(text, "ass")
+        else:  # pysubs2's reader of VTT takes SRT too, but would take a cue's name for the end of the last one
+            cues = pysubs2.SSAFile.from_string(_CUE_NUMBER.sub("", text + "\n"), "vtt")
+        lines = [Line(cue.start / 1000, cue.end / 1000, cue.plaintext) for cue in cues if cue.is_text]
+    if not (speech := _as_speech(lines)).lines:
+        raise MediaError(f"{attachment.name} has no subtitles with times: save it as SRT or VTT, or leave it out.")
+    return speech
+
+
+def embedded_subtitles(attachment: Attachment) -> Speech | None:
+    """Of the main track that is text. A forced track has only the lines in another language, and is passed over."""
+    lines = []
+    with contextlib.suppress(av.FFmpegError, OSError), open_container(attachment) as container:
+        tracks = [
+            track
+            for track in container.streams.subtitles
+            if track.codec_context and track.name in _TEXT_CODECS and not track.disposition & Disposition.forced
+        ]
+        if not tracks:
+            return None
+        track = max(tracks, key=lambda track: bool(track.disposition & Disposition.default))
+        unit = float(track.time_base or 0)
+        for packet in packets_of(container, track):
+            start = max((packet.pts or 0) * unit - start_of(container), 0)
+            texts = [cue.dialogue.decode(errors="replace") for cue in packet.decode() if isinstance(cue, AssSubtitle)]
+            lines.append(Line(start, start + (packet.duration or 0) * unit, "\n".join(texts)))
+            if len(lines) > MOST_LINES:
+                raise MediaError(f"{attachment.name} has over {MOST_LINES:,} subtitles: cut out the part that matters.")
+    speech = _as_speech(lines)
+    return speech if speech.lines else None
+
+
+def _as_speech(cues: Iterable[Line]) -> Speech:
+    """Captions that roll upwards repeat the last cue's bottom row, which is taken once."""
+    lines: list[Line] = []
+    shown: Sequence[str] = ()
+    shown_until = 0.0
+    for cue in sorted(cues, key=lambda cue: cue.start):
+        rows = [" ".join(row.split()) for row in html.unescape(re.sub(r"<[\d:.]+>", "", cue.text)).splitlines()]
+        rows = [row for row in rows if row]
+        rolls = rows[:1] == shown[-1:] and cue.start <= shown_until and (len(rows) > 1 or len(shown) > 1)
+        if text := " ".join(rows[1:] if rolls else rows):
+            lines.append(Line(cue.start, cue.end, text))
+        shown = rows
+        shown_until = cue.end
+    return Speech(tuple(lines), from_subtitles=True)
+
+
+def write_subtitles(speech: Speech, kind: str) -> str:
+    """`kind` is `srt` or `vtt`."""
+    cues = pysubs2.SSAFile()
+    for line in speech.lines:
+        text = html.escape(line.text, quote=False) if kind == "vtt" else line.text
+        cues.append(pysubs2.SSAEvent(round(line.start * 1000), round(line.end * 1000), text))
+    return cues.to_string(kind)

@@ -1,0 +1,1 @@
+"""Whisper, which writes down speech."""

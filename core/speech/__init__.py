@@ -1,0 +1,1 @@
+"""Speech to text: what is said in clips and recordings, from their subtitles or from Whisper."""
