@@ -5,6 +5,8 @@ import io
 import json
 import struct
 import time
+import wave
+import zipfile
 import zlib
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -75,6 +77,28 @@ def _pdf(pages: int) -> bytes:
     return file.getvalue()
 
 
+def _office(folder: str, part: str, piece: bytes, times: int) -> bytes:
+    with zipfile.ZipFile(file := io.BytesIO(), "w", zipfile.ZIP_DEFLATED, compresslevel=1) as archive:
+        archive.writestr("[Content_Types].xml", "")
+        with archive.open(f"{folder}/{part}", "w") as member:
+            for _ in range(times):
+                member.write(piece)
+    return file.getvalue()
+
+
+def _long_sound() -> bytes:
+    """Thirteen hours of silence, at ten samples a second."""
+    with wave.open(file := io.BytesIO(), "w") as sound:
+        sound.setparams((1, 1, 10, 0, "NONE", ""))
+        sound.writeframes(bytes(13 * 36_000))
+    return file.getvalue()
+
+
+def _with_file(name: str, file: bytes) -> dict[str, Any]:
+    part = {"type": "file", "file": {"filename": name, "file_data": base64.b64encode(file).decode()}}
+    return {"messages": [{"role": "user", "content": [part]}]}
+
+
 def _about(file: bytes) -> dict[str, Any]:
     return {"messages": [{"role": "user", "content": [{"type": "image", "image": base64.b64encode(file).decode()}]}]}
 
@@ -84,6 +108,11 @@ def _bodies() -> Iterator[tuple[str, dict[str, Any] | str, str]]:
     yield "an animation's pixels", _about(_animation()), "too long an animation"
     yield "a frame's pixels", _about(_clip(2, 9000)), "70 megapixels"
     yield "frames", _about(_long_clip()), "250,000 frames"
+    yield "a sound's hours", _with_file("a.wav", _long_sound()), "12:00:00"
+    yield "an unpacked zip", _with_file("a.pptx", _office("ppt", "a.bin", bytes(10**6), 301)), "300 MB"
+    yield "a docx's markup", _with_file("a.docx", _office("word", "document.xml", b"<p/>" * 10**6, 6)), "20 MB"
+    cells = _office("xl", "worksheets/sheet1.xml", b"<c><v>1</v></c>" * 10**5, 100)
+    yield "cells", _with_file("a.xlsx", cells), "500,000 cells"
     yield "a request's size", " " * 200_000_001, "200 MB"
     yield "a request's values", json.dumps({"messages": [[]] * 5_000_000}), "500,000 commas"
     yield "wrong messages", {"messages": [0] * 499_000}, "messages.0"

@@ -46,3 +46,38 @@ def write_clip(path, count=None, *, rate=30, times=None, end=None, codec="libx26
             last.duration = round(end / unit) - last.pts
         container.mux(packets)
     return path
+
+
+def write_show(path, picture_at, seconds, *, rate=2, key_every=20, size=(128, 72)):
+    """`picture_at` gives the pixels for a time. Key frames come only every so many frames, whatever happens."""
+    with av.open(str(path), "w") as container:
+        options = {"g": str(key_every), "sc_threshold": "0", "preset": "veryfast"}
+        stream = container.add_stream("libx264", rate=rate, options=options)
+        stream.width, stream.height = size
+        for number in range(seconds * rate):
+            container.mux(stream.encode(av.VideoFrame.from_ndarray(picture_at(number / rate), format="rgb24")))
+        container.mux(stream.encode())
+    return path
+
+
+def write_sound(path, samples, codec, rate=16000):
+    with av.open(str(path), "w") as container:
+        stream = container.add_stream(codec, rate=48000 if codec == "libopus" else rate, layout="mono")
+        frame = av.AudioFrame.from_ndarray(np.float32(samples)[None], "fltp", "mono")
+        frame.sample_rate, frame.pts = rate, 0
+        container.mux([*stream.encode(frame), *stream.encode()])
+    return path
+
+
+def combined(path, *sources):
+    """The tracks of several files in one, as they are."""
+    with av.open(str(path), "w") as container:
+        inputs = [av.open(str(source)) for source in sources]
+        tracks = [container.add_stream_from_template(source.streams[0]) for source in inputs]
+        for source, track in zip(inputs, tracks, strict=True):
+            for packet in source.demux(source.streams[0]):
+                if packet.size:
+                    packet.stream = track
+                    container.mux(packet)
+            source.close()
+    return path

@@ -64,7 +64,8 @@ def test_a_text_cannot_close_its_own_fence():
     ("data", "name", "message"),
     [
         (b"<html>Not found</html>", "cat.jpg", "not a picture"),
-        (b"PK\x03\x04" + bytes(100), "a.docx", "save it as a PDF"),
+        (b"PK\x03\x04" + bytes(100), "a.zip", "save it as a PDF"),
+        (b"PK\x03\x04" + bytes(100), "a.docx", "cut off or damaged"),
         (b"", "a.txt", "is empty"),
         (b"%PDF-1.7\n1 0 obj", "a.pdf", "cut off or damaged"),
         (b"word " * 2_000_001, "a.log", "over 10 MB"),

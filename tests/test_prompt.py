@@ -19,6 +19,7 @@ from core.prompt.tokenizer import SLICE_CHARACTERS, Tokenizer
 from core.request.errors import ContextError
 from core.request.messages import ToolUse
 from core.weights.gguf_file import read_gguf
+from tests.api.calling import media_reader
 from tests.toy import MEDIA, TOY, user
 from ui.api.chat_request import ChatRequest
 
@@ -77,7 +78,7 @@ def theirs():
 @pytest.mark.parametrize("tools", [None, [TOOL]])
 @pytest.mark.parametrize("chat", CHATS)
 def test_prompts_equal_transformers(loaded, theirs, source, chat, tools, thinking):
-    request = ChatRequest(messages=CHATS[chat], tools=tools, chat_template_kwargs=thinking).read(None, None)
+    request = ChatRequest(messages=CHATS[chat], tools=tools, chat_template_kwargs=thinking).read(None, media_reader())
     prompt = replace(loaded.prompts, template=Template(source)).build(request, 10000)
     text = theirs.apply_chat_template(
         CHATS[chat], tools, chat_template=source, add_generation_prompt=True, tokenize=False, **thinking

@@ -170,7 +170,7 @@ def test_a_playlist_cannot_open_other_files(look, tmp_path):
 def test_an_hour_is_not_decoded_whole(look, tmp_path, monkeypatch):
     path, decoded, original = write_clip(tmp_path / "a.mp4", 18000, rate=5), [], video._decoded
     monkeypatch.setattr(video, "_decoded", lambda *opened: (decoded.append(1) or frame for frame in original(*opened)))
-    numbers, times, view = look(path, video_tokens=200)
+    numbers, times, view = look(path, video_tokens=200, video_fps=2)  # so evenly, and not by scenes
     assert view.tokens <= 200
     assert (numbers[0], numbers[-1]) == (0, 17999)
     assert times == pytest.approx([(a + b) / 10 for a, b in zip(numbers[::2], numbers[1::2], strict=True)], abs=0.06)

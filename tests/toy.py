@@ -28,3 +28,7 @@ def request_for(row, *, thinking=True):
     history = [Message(**message) for message in row.get("history", [])]
     detail = Detail(picture_tokens=row.get("picture_tokens"))
     return Request([*history, user(*files, row["question"])], GREEDY, Thinking(enable_thinking=thinking), detail=detail)
+
+
+DOCUMENTS = MEDIA.parent / "documents"
+MEETING = MEDIA / "meeting.ogg"

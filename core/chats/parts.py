@@ -14,13 +14,17 @@ class Record(BaseModel, frozen=True, allow_inf_nan=False):
     pass
 
 
+def _is_none(value: object) -> bool:
+    return value is None
+
+
 class Choice(Record, frozen=True):
     """What the user has chosen to take of a file. The fields are those of `Attachment`."""
 
     span: Span | None = None
-    pages: tuple[int, ...] | None = Field(default=None, max_length=10_000)
-    form: Form | None = None
-    region: Region | None = None
+    pages: tuple[int, ...] | None = Field(default=None, max_length=10_000, exclude_if=_is_none)
+    form: Form | None = Field(default=None, exclude_if=_is_none)
+    region: Region | None = Field(default=None, exclude_if=_is_none)
 
     @property
     def chosen(self) -> dict[str, Any]:

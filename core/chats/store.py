@@ -202,7 +202,7 @@ class ChatStore:
         made = self._database.execute("INSERT INTO turns (chat, parent, question, reply) VALUES (?, ?, ?, ?)", values)
         turn = turn.model_copy(update={"id": made.lastrowid})
         for file in turn.files:
-            choice = file.model_dump_json(exclude={"name", "digest", "span"}, exclude_none=True)
+            choice = file.model_dump_json(exclude={"name", "digest", "span"})
             row = (turn.id, file.name, file.digest, json.dumps(file.span), choice)
             self._database.execute("INSERT INTO files VALUES (?, ?, ?, ?, ?)", row)
         self._index_turn(turn)

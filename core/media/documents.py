@@ -11,7 +11,7 @@ from cachetools import LRUCache, cached
 from core.media.containers import has_only_sound
 from core.media.contents import Contents
 from core.media.formats import document_of, is_paged
-from core.media.loader import Clip, check_span, find_media, open_media
+from core.media.loader import Clip, check_span, find_media, unknown_format
 from core.media.notation import clock_time, length_of
 from core.media.paging import laid_out
 from core.media.picture import Picture
@@ -94,17 +94,23 @@ def contents_of(attachment: Attachment) -> Contents:
         return laid_out(document_of(attachment), attachment)
     if has_only_sound(attachment):
         return _recording(attachment)
-    media = open_media(attachment) if is_media else find_media(attachment)
-    if media is None:
-        return laid_out(document_of(attachment), attachment)
-    return _picture(media) if isinstance(media, Picture) else _clip(media)
+    if media := find_media(attachment):
+        return _picture(media) if isinstance(media, Picture) else _clip(media)
+    if _type_of(attachment.name).startswith("audio/") and is_media:
+        raise MediaError(f"{attachment.name} is not a sound that Mull can read: use MP3, M4A, WAV, Ogg or FLAC.")
+    if is_media:
+        raise unknown_format(attachment)
+    return laid_out(document_of(attachment), attachment)
+
+
+def _type_of(name: str) -> str:
+    return mimetypes.guess_type(f"file{PurePath(name).suffix.lower()}")[0] or ""
 
 
 def _named_as_media(name: str) -> bool:
     """An error page that was saved as `cat.jpg` must not pass for a document."""
     suffix = PurePath(name).suffix.lower()
-    kind = mimetypes.guess_type(f"file{suffix}")[0] or ""
-    return suffix in _MEDIA or (suffix not in _CODE and kind.startswith(("image/", "video/", "audio/")))
+    return suffix in _MEDIA or (suffix not in _CODE and _type_of(name).startswith(("image/", "video/", "audio/")))
 
 
 def _begins_as_text(attachment: Attachment) -> bool:

@@ -16,11 +16,15 @@ MAX_ASPECT = 200
 def open_media(attachment: Attachment) -> Picture | Clip:
     """Learn the kind, size and times. Pixels are decoded later, at the size that a model wants."""
     if (media := find_media(attachment)) is None:
-        raise MediaError(
-            f"{attachment.name} is not a picture or a video that Mull can read: "
-            "use JPEG, PNG, WebP, GIF, BMP, TIFF, AVIF or HEIC, or a video such as MP4, MOV, WebM or MKV."
-        )
+        raise unknown_format(attachment)
     return media
+
+
+def unknown_format(attachment: Attachment) -> MediaError:
+    return MediaError(
+        f"{attachment.name} is not a picture or a video that Mull can read: "
+        "use JPEG, PNG, WebP, GIF, BMP, TIFF, AVIF or HEIC, or a video such as MP4, MOV, WebM or MKV."
+    )
 
 
 def find_media(attachment: Attachment) -> Picture | Clip | None:

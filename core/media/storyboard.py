@@ -38,14 +38,14 @@ class Storyboard:
     def indices(self, count: int) -> list[int]:
         return self.scenes.most_distinct(count) if self.scenes else self.clip.timeline.spread(count)
 
-    def notes(self, shown: int) -> list[str]:
-        notes = list(self.clip.notes)
-        if self.scenes and shown < len(self.scenes):
-            notes.append(
-                f"The model sees the {shown} most distinct of {len(self.scenes):,} scenes in "
-                f"{self.clip.attachment.name}. For more, raise Detail or choose a stretch."
-            )
-        return notes
+    def notes(self, shown: int) -> tuple[str, ...]:
+        if not self.scenes or shown == len(self.scenes):
+            return self.clip.notes
+        return (
+            *self.clip.notes,
+            f"The model sees the {shown} most distinct of {len(self.scenes):,} scenes in {self.clip.attachment.name}. "
+            "For more, raise Detail or choose a stretch.",
+        )
 
     def words_after(self, times: Sequence[float]) -> list[str]:
         """For each frame's time, returns the lines that begin before the next frame. They are not shielded."""

@@ -20,7 +20,8 @@ from core.request.speech import Line, Speech
 SUFFIXES = (".srt", ".vtt", ".ass", ".ssa")
 MOST_LINES = 100_000
 _TEXT_CODECS = ("subrip", "srt", "ass", "ssa", "mov_text", "webvtt", "text")  # the others are pictures of text
-_CUE_NUMBER = re.compile(r"(?m)^(?:NOTE\b.*(?:\n.+)*|(?<=\n\n).+(?=\n.*-->))\n")  # or a VTT's name or comment
+# In a VTT. pysubs2 would take either for the end of the cue before it.
+_NAME_OR_NOTE = re.compile(r"(?m)(?<=\n\n)(?:NOTE\b.*(?:\n.+)*|.+(?=\n.*-->))\n")
 
 
 def is_subtitles(name: str) -> bool:
@@ -36,10 +37,8 @@ def read_subtitles(attachment: Attachment) -> Speech:
     text, _ = read_text(attachment)
     lines = []
     with contextlib.suppress(pysubs2.Pysubs2Error, ValueError, IndexError, TypeError):
-        if "[events]" in text.lower():
-            cues = pysubs2.SSAFile.from_string(text, "ass")
-        else:  # pysubs2's reader of VTT takes SRT too, but would take a cue's name for the end of the last one
-            cues = pysubs2.SSAFile.from_string(_CUE_NUMBER.sub("", text + "\n"), "vtt")
+        kind = "vtt" if text.lstrip().startswith("WEBVTT") else "ass" if "[events]" in text.lower() else "srt"
+        cues = pysubs2.SSAFile.from_string(_NAME_OR_NOTE.sub("", text) if kind == "vtt" else text, kind)
         lines = [Line(cue.start / 1000, cue.end / 1000, cue.plaintext) for cue in cues if cue.is_text]
     if not (speech := _as_speech(lines)).lines:
         raise MediaError(f"{attachment.name} has no subtitles with times: save it as SRT or VTT, or leave it out.")

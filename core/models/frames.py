@@ -49,7 +49,7 @@ def frames_view(board: Storyboard, introduction: str, pieces: Sequence[Media], t
     tokens = sum(len(piece.tokens) for piece in pieces)
     tokens += sum(len(tokenizer.encode(part.get("text", ""))) for part in parts)
     without_speech = tokens - sum(len(tokenizer.encode(words)) for words in said)
-    notes = board.notes(len(pieces)) + _over_budget(board.clip, without_speech, board.tokens)
+    notes = [*board.notes(len(pieces)), *_over_budget(board.clip, without_speech, board.tokens)]
     return View(tokens, notes, parts, pieces)
 
 

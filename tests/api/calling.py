@@ -6,7 +6,12 @@ import json
 import httpx2
 import openai
 
+from core.media.urls import UrlReader
+from core.speech.listener import Listener
+from core.speech.transcripts import Transcripts
+from core.system.settings import ModelSettings
 from tests.toy import MEDIA
+from ui.api.media import MediaReader
 
 HELLO, GREETING = [{"role": "user", "content": "Hello"}], "Hello! How can I help?"
 WEATHER = {
@@ -22,6 +27,10 @@ WEATHER = {
     },
 }
 CLIENT = httpx2.Client(timeout=60, headers={"Content-Type": "application/json"})
+
+
+def media_reader():
+    return MediaReader(UrlReader(), Transcripts(Listener(ModelSettings())))
 
 
 def client_of(address, key="none"):
@@ -50,6 +59,10 @@ def post(address, **body):
 
 def encoded(name):
     return base64.b64encode((MEDIA / name).read_bytes()).decode()
+
+
+def as_url(path):
+    return f"data:;base64,{base64.b64encode(path.read_bytes()).decode()}"
 
 
 def about(part, question="Describe the picture."):

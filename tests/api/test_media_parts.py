@@ -2,13 +2,16 @@
 
 import base64
 
+import numpy as np
+import openai
 import pytest
 
 from core.media.loader import open_media
 from core.media.urls import UrlReader
-from tests.api.calling import about, answer, encoded, post
+from tests.api.calling import about, answer, as_url, client_of, encoded, post
 from tests.clips import number_of, numbered
 from tests.test_pictures import saved
+from tests.toy import DOCUMENTS, MEDIA
 from ui.api.messages import Part
 
 FRAMES = [base64.b64encode(saved(numbered(number), "JPEG")).decode() for number in range(4)]
@@ -17,7 +20,7 @@ JOINED = "data:video/jpeg;base64," + ",".join(FRAMES)
 
 
 def read(part):
-    return Part.model_validate(part).read(UrlReader(), "part")[0]
+    return Part.model_validate(part).read(UrlReader(), "part").attachment
 
 
 @pytest.mark.parametrize(
@@ -68,3 +71,49 @@ def test_a_wrong_frame_is_named(server, frames, message):
 def test_a_file_is_read_in_its_urls_charset(server, url):
     messages = about({"type": "file", "file": {"file_data": url, "filename": "towns.csv"}})
     assert "File: towns.csv\n```\nŁódź,5\n```" in answer(server, "/apply-template", messages=messages)["prompt"]
+
+
+def sent(address, part, **fields):
+    return answer(address, "/v1/chat/completions", messages=about(part), max_tokens=0, **fields)
+
+
+def test_a_pictures_detail_scales_its_budget_and_high_cuts_a_tall_one_into_tiles(server):
+    def reply(size, detail):
+        url = "data:image/png;base64," + base64.b64encode(saved(np.zeros((*size, 3), np.uint8), "PNG")).decode()
+        return sent(server, {"type": "image_url", "image_url": {"url": url, "detail": detail}})
+
+    low, usual, high = (reply((640, 640), detail) for detail in ("low", "auto", "high"))
+    tokens = [own["usage"]["prompt_tokens"] - usual["usage"]["prompt_tokens"] for own in (low, high)]
+    assert tokens == [25 - 100, 400 - 100] and "notes" not in high
+    assert "too far for small text to be read: send it with detail high" in reply((2400, 200), "auto")["notes"][0]
+    assert "notes" not in reply((2400, 200), "high")
+
+
+@pytest.mark.parametrize(
+    ("name", "words"),
+    [("report.docx", "reopens in June"), ("fees.xlsx", "£1,234.50"), ("regatta.pptx", "Notes: Mention the kettle")],
+)
+def test_an_office_file_is_a_file_part(server, name, words):
+    part = {"type": "file", "file": {"filename": name, "file_data": as_url(DOCUMENTS / name)}}
+    assert words in answer(server, "/apply-template", messages=about(part))["prompt"]
+
+
+def test_a_documents_notes_reach_the_reply(server):
+    data = base64.b64encode("Où est le café ? À gauche.".encode("cp1252")).decode()
+    reply = sent(server, {"type": "file", "file": {"filename": "a.txt", "file_data": data}})
+    assert reply["notes"][0].startswith("a.txt was read as")
+
+
+def test_subtitles_go_with_a_clip_only_if_its_sound_is_asked_for(server):
+    cue = base64.b64encode(b"1\n00:00:00,100 --> 00:00:00,900\nUp it goes\n").decode()
+    clip = {"type": "video_url", "video_url": {"url": as_url(MEDIA / "blue-up.mp4")}}
+    messages = [{"role": "user", "content": [clip, {"type": "file", "file": {"filename": "a.srt", "file_data": cue}}]}]
+    assert "File: a.srt" in answer(server, "/apply-template", messages=messages)["prompt"]
+    assert "File: a.srt" not in answer(server, "/apply-template", messages=messages, video_sound=True)["prompt"]
+
+
+def test_what_is_no_sound_is_refused_as_one(server):
+    part = {"type": "input_audio", "input_audio": {"data": encoded("red-top.png"), "format": "wav"}}
+    assert "is no recording" in post(server, messages=about(part)).json()["error"]["message"]
+    with pytest.raises(openai.BadRequestError, match=r"red-top\.png has no sound"):
+        client_of(server).audio.transcriptions.create(model="", file=MEDIA / "red-top.png")

@@ -4,14 +4,9 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from core.media.urls import UrlReader
 from core.request.messages import in_call_order
-from core.speech.listener import Listener
-from core.speech.transcripts import Transcripts
-from core.system.settings import ModelSettings
-from tests.api.calling import HELLO, answer, encoded
+from tests.api.calling import HELLO, answer, encoded, media_reader
 from ui.api.chat_request import ChatRequest
-from ui.api.media import MediaReader
 from ui.api.messages import read_messages
 
 CITIES = ["Oslo", "Lima", "Pune", "Kiev"]
@@ -51,11 +46,7 @@ def test_each_result_stands_where_its_call_does(turns):
         messages.append(asked(*CITIES))
         for city, has_id in zip(order[:count], by_id, strict=False):
             messages.append(result(city, **{"tool_call_id": city.lower()} if has_id else {"name": f"in_{city}"}))
-    read = in_call_order(
-        read_messages(
-            ChatRequest(messages=messages).messages, MediaReader(UrlReader(), Transcripts(Listener(ModelSettings())))
-        )
-    )
+    read = in_call_order(read_messages(ChatRequest(messages=messages).messages, media_reader()))
     assert [message.role for message in read] == [message["role"] for message in messages]
     for message in read[1:]:
         if message.role == "assistant":
@@ -95,7 +86,7 @@ def test_a_field_of_an_unusual_shape_is_taken_with_a_note(server, field):
 
 
 def test_any_other_field_that_holds_something_gets_a_note(server):
-    picture = {"type": "image_url", "image_url": {"url": encoded("red-top.png"), "detail": "low"}}
+    picture = {"type": "image_url", "image_url": {"url": encoded("red-top.png"), "detail": "lavish"}}
     messages = [
         {"role": "user", "content": [picture], "name": "ada", "reasoning": "Hm."},
         {"role": "assistant", "function_call": {"name": "f"}, "audio": None, "annotations": []},

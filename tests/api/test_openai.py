@@ -136,7 +136,7 @@ def test_roles_and_tool_history_reach_the_prompt(scripted_server, script):
         ({"messages": [{"role": "wizard", "content": "a"}]}, "messages.0.role"),
         ({"messages": [{"role": "user"}]}, "messages.0.content is missing"),
         ({"messages": [{"role": "system", "content": "a"}]}, "at least one user message"),
-        ({"messages": about({"type": "input_audio"})}, "messages.0.content.0.type"),
+        ({"messages": about({"type": "input_smell"})}, "messages.0.content.0.type"),
         ({"messages": about({"type": "image_url"})}, "needs the key image_url"),
         ({"messages": picture_at("data:image/png;base64,AAAA")}, "messages.0.content.0 is not a picture"),
         ({"messages": picture_at("file:///picture.png")}, "--media-folder"),

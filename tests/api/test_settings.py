@@ -142,7 +142,8 @@ def result(address, body):
 
 
 def test_the_table_is_complete():
-    assert {*CHANGES, *INERT, "model", "md5_value"} == {*Generation.model_fields, *SETTINGS}
+    """`video_sound` needs media, and is tested with them."""
+    assert {*CHANGES, *INERT, "model", "md5_value", "video_sound"} == {*Generation.model_fields, *SETTINGS}
 
 
 @pytest.mark.parametrize("name", CHANGES)

@@ -22,6 +22,8 @@ def test_several_files_all_reach_the_prompt_and_show(scripted, script, tmp_path)
     script.say("a</think>b")
     scripted.attach(MEDIA / "sideways.heic", write_clip(tmp_path / "old.avi", 30, codec="mpeg4", sound=True), by="drop")
     scripted.attach(MEDIA / "red-top.png", by="drop")
+    scripted.page.locator("#settings .toggle-button").click()
+    scripted.page.get_by_label("Listen to clips").uncheck()
     scripted.ask("Well?")
     assert (
         script.prompt().count("<|vision_start|><|image_pad|>")

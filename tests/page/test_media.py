@@ -29,7 +29,7 @@ def test_a_trimmed_clip_keeps_its_times_and_a_click_plays_from_one(scripted, scr
     page = scripted.page
     scripted.attach(write_clip(tmp_path / "long.mp4", 600))
     page.get_by_label("Trim long.mp4").click()
-    page.get_by_role("spinbutton", name="From").fill("10")
+    page.get_by_role("textbox", name="From").fill("0:10")
     page.locator("#stretch .time").last.fill("9")
     page.keyboard.press("Enter")
     expect(page.locator("#stretch")).to_be_visible()

@@ -77,6 +77,8 @@ def _number(value: float, tokens: list[str]) -> str:
             whole = int(number) if places else 0
             texts[place] = _fraction(number - whole, fraction[1])
             number = Decimal(whole)
+            if not whole and not texts[place]:
+                return "0"
         elif re.fullmatch("e[+-]0+", token, re.IGNORECASE):
             power = number.adjusted() if number else 0
             texts[place] = f"E{power:+0{len(token) - 1}}"
@@ -93,12 +95,11 @@ def _number(value: float, tokens: list[str]) -> str:
 
 
 def _fraction(part: Decimal, below: str) -> str:
-    if not part:
-        return ""
     if below.isdecimal() and int(below):
-        return f"{round(part * int(below))}/{below}"
-    nearest = Fraction(part).limit_denominator(10 ** len(below) - 1)
-    return f"{nearest.numerator}/{nearest.denominator}"
+        numerator, denominator = round(part * int(below)), int(below)
+    else:
+        numerator, denominator = Fraction(part).limit_denominator(10 ** len(below) - 1).as_integer_ratio()
+    return f"{numerator}/{denominator}" if numerator else ""
 
 
 def _digits(number: Decimal, pattern: str) -> str:

@@ -66,8 +66,9 @@ def _shapes(shapes: Iterable[Any], slide: Any, package: Package) -> Iterator[Pie
                     yield f"{'  ' * paragraph.level}{text}\n"
         if getattr(shape, "has_table", False):
             yield from (table_row(cell.text for cell in row.cells) + "\n" for row in shape.table.rows)
+            yield "\n"
         for chart in shape.element.iter("{*}chart"):
-            yield chart_text(parsed(related(chart, "id"))) + "\n"
+            yield chart_text(parsed(related(chart, "id"))) + "\n\n"
         for diagram in shape.element.iter("{*}relIds"):
             yield f"Diagram: {words_in(parsed(related(diagram, 'dm')))}\n"
         for picture in shape.element.iter("{*}blip"):

@@ -11,7 +11,7 @@ from core.media.office.package import Package, chart_text, opened, words_in
 from core.media.sections import Document, Piece, in_parts, table_row
 from core.request.attachment import Attachment
 
-_STYLES = "comment-reference => sup\np[style-name='Title'] => h1:fresh"
+_STYLES = "comment-reference => span\np[style-name='Title'] => h1:fresh"
 _AROUND = {"strong": ("**", "**"), "s": ("~~", "~~"), "sup": ("^(", ")"), "sub": ("_(", ")")}
 _BLOCKS = ("p", "li", "dt", "dd", "tr", "td", "th")
 MOST_SPAN = 63  # Word has no more columns

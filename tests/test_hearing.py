@@ -1,0 +1,155 @@
+"""Whisper on real speech. These download `openai/whisper-base`."""
+
+import contextlib
+import difflib
+import re
+from dataclasses import replace
+
+import numpy as np
+import openai
+import pytest
+import torch
+
+from benchmarks.hearing import words_of
+from core import Attachment
+from core.conversation.options import TurnOptions
+from core.conversation.service import ChatService, Visit
+from core.kernels.cpu.backend import CpuBackend
+from core.kernels.twins import TorchBackend
+from core.media.sound import RATE, open_sound
+from core.media.subtitles import read_subtitles
+from core.models.whisper.model import Whisper
+from core.sharing.policy import Policy
+from core.speech.listener import Listener
+from core.speech.transcripts import Transcripts
+from core.system.settings import ModelSettings
+from tests.api.calling import as_url
+from tests.clips import combined, write_clip, write_sound
+from tests.conftest import eventually, fetched, host_of
+from tests.test_cli import mull
+from tests.toy import MEETING
+
+pytestmark = pytest.mark.long
+SAID = words_of(MEETING.with_suffix(".txt").read_text())
+
+
+@pytest.fixture(scope="module", autouse=True)
+def folder():
+    return fetched(ModelSettings().speech_model).weights
+
+
+@pytest.fixture(scope="module")
+def samples():
+    return np.concatenate(list(open_sound(Attachment.from_path(MEETING)).samples(0, 99)))
+
+
+@pytest.fixture(scope="module")
+def opening(samples, tmp_path_factory):
+    """The first sentence."""
+    return write_sound(tmp_path_factory.mktemp("sound") / "opening.mp3", samples[: 5 * RATE], "libmp3lame")
+
+
+@pytest.fixture
+def transcripts():
+    return Transcripts(Listener(ModelSettings()))
+
+
+def likeness(speech):
+    return difflib.SequenceMatcher(None, words_of(speech.text), SAID, autojunk=False).ratio()
+
+
+def test_the_logits_are_those_of_transformers(folder, samples):
+    from transformers import WhisperFeatureExtractor, WhisperForConditionalGeneration
+
+    sound = samples[: 9 * RATE]
+    tokens = [50258, 50259, 50359, 50364, 2205, 2446]
+    features = WhisperFeatureExtractor()(sound, sampling_rate=RATE, return_tensors="pt").input_features
+    with torch.inference_mode():
+        reference = WhisperForConditionalGeneration.from_pretrained(folder.path)
+        wanted = reference(features, decoder_input_ids=torch.tensor([tokens])).logits[0].log_softmax(-1)
+        plain = Whisper(folder, TorchBackend(torch.device("cpu"), torch.float32), packed=False)
+        for model, most in ((plain, 1e-5), (Whisper(folder, CpuBackend()), 5e-3)):
+            states = model.encode(sound)
+            ours = torch.tensor(np.array([model.step(token, states) for token in tokens])).log_softmax(-1)
+            assert (wanted.exp() * (wanted - ours)).sum(-1).max() < most
+
+
+def test_speech_after_a_long_noise_keeps_its_times_and_gains_no_words(transcripts, samples, tmp_path):
+    noise = np.random.default_rng(0).normal(0, 0.03, 70 * RATE)
+    file = write_sound(tmp_path / "a.flac", np.concatenate([noise, samples, noise]), "flac")
+    speech = transcripts.listen(Attachment.from_path(file))
+    assert likeness(speech) > 0.95 and speech.language == "en"
+    assert 69.5 < speech.lines[0].start < 70.5 and 149 < speech.lines[-1].end < 152
+    assert [line.start for line in speech.lines] == sorted(line.start for line in speech.lines)
+
+
+def test_listening_pauses_when_it_is_stopped_and_goes_on_from_there(transcripts):
+    file = Attachment.from_path(MEETING)
+    with transcripts.following(file) as hearing:
+        eventually(lambda: hearing.lines, 120)
+    eventually(lambda: not hearing.has_worker)
+    first = hearing.lines[0]
+    assert not hearing.ended.is_set()
+    speech = transcripts.listen(file)
+    assert speech.lines[0] is first and likeness(speech) > 0.95
+    assert transcripts.known([Attachment(MEETING.read_bytes(), "copy.ogg", span=(5, 9))])[0].speech is speech
+    assert replace(transcripts, owner="another").known([file])[0].speech is None
+
+
+def test_the_openai_client_transcribes(server, opening):
+    transcribe = openai.OpenAI(base_url=f"{server}/v1", api_key="none").audio.transcriptions.create
+    text = transcribe(model="whisper-1", file=opening).text
+    assert words_of(text)[:7] == SAID[:7]
+    assert transcribe(model="", file=opening, response_format="text") == f"{text}\n"
+    verbose = transcribe(model="", file=opening, response_format="verbose_json", timestamp_granularities=["segment"])
+    assert (verbose.language, round(verbose.duration), verbose.segments[0].start < 0.5) == ("en", 5, True)
+    for kind, start in (("srt", r"1\n00:00:00,\d+ --> "), ("vtt", r"WEBVTT\n\n")):
+        written = transcribe(model="", file=opening, response_format=kind)
+        assert re.match(start, written) and read_subtitles(Attachment(written.encode(), "a.srt")).text == text
+    assert list(transcribe(model="", file=opening, stream=True))[-1].text == text
+    assert transcribe(model="", file=opening, prompt="GOOD MORNING, ALL OF YOU. WELCOME HERE.").text != text
+    for wrong, message in (
+        ({"language": "xx"}, "no language 'xx'"),
+        ({"timestamp_granularities": ["word"]}, "segment"),
+    ):
+        with pytest.raises(openai.BadRequestError, match=message):
+            transcribe(model="", file=opening, **wrong)
+
+
+def test_a_request_hears_a_recording_and_a_clip_only_if_it_asks(scripted_server, script, opening, tmp_path):
+    def prompt(part, **fields):
+        script.say("a</think>b")
+        client = openai.OpenAI(base_url=f"{scripted_server}/v1", api_key="none")
+        client.chat.completions.create(model="", messages=[{"role": "user", "content": [part]}], extra_body=fields)
+        return script.prompt()
+
+    recording = {"data": as_url(opening).partition(",")[2], "format": "mp3"}
+    assert "[0:00] Good morning" in prompt({"type": "input_audio", "input_audio": recording})
+    clip = combined(tmp_path / "a.mkv", write_clip(tmp_path / "a.mp4", 150), opening)
+    part = {"type": "video_url", "video_url": {"url": as_url(clip)}}
+    assert "morning" not in prompt(part)
+    assert "Speech:\n[0:00] Good morning" in prompt(part, video_sound=True)
+
+
+def test_a_chat_keeps_a_transcript_for_as_long_as_its_file(loaded, script, opening, tmp_path):
+    script.say("a</think>b")
+    host = host_of(replace(loaded, model=script, identity="scripted"))
+    with contextlib.closing(host), contextlib.closing(ChatService(host, tmp_path, Policy())) as service:
+        service.ask(visit := Visit(""), TurnOptions(), "Well?", [Attachment.from_path(opening)])
+        eventually(lambda: service.chat(visit).turns[0].reply.answer, 120)
+        assert "Good morning" in script.prompt() and len(list(tmp_path.rglob("speech-*.json"))) == 1
+        host.listener = Listener(host.settings)  # as after a restart
+        service.ask(visit, TurnOptions(), "And?", [])
+        assert service.replies.of(visit.chat).running
+        service.delete(visit, visit.chat)
+    assert not list(tmp_path.rglob("speech-*.json"))
+
+
+def test_mull_ask_listens_once_and_not_when_told_not_to(opening, tmp_path, monkeypatch):
+    monkeypatch.setenv("MULL_HOME", str(tmp_path))
+    clip = combined(tmp_path / "a.mkv", write_clip(tmp_path / "a.mp4", 150), opening)
+    ask = ("ask", "Well?", clip, "--model", "demo", "--max-tokens", "1")
+    assert "does not hear its sound" in mull(*ask, "--no-listening").stderr
+    assert "does not hear" not in mull(*ask).stderr
+    (kept,) = tmp_path.glob("transcripts/*/*")
+    assert "Good morning" in kept.read_text()
