@@ -26,7 +26,9 @@ class ScriptedModel:
         self.tokenizer = tokenizer
         self.say("")
 
-    def say(self, script, *, pause=0.0, filler="hmm hmm {} "):
+    def say(self, script, *, pause=0.0, filler="hmm hmm {} ", then=()):
+        """`then` are the scripts of the following requests. The last of all is repeated."""
+        self.then = list(then)
         self.filler = filler
         self.script, self.pause, self.steps, self.states, self.failure = script, pause, 0, [], None
 
@@ -34,6 +36,8 @@ class ScriptedModel:
         pass
 
     def new_state(self):
+        if self.states and self.then:
+            self.script = self.then.pop(0)
         before, endless, after = (self.script + "<|im_end|>").partition(FOREVER)
         self.states.append(State(self.tokenizer.encode(before), self.tokenizer.encode(after) if endless else None))
         return self.states[-1]

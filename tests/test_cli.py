@@ -19,8 +19,8 @@ from ui.cli.commands import commands
 ROOT = Path(__file__).parent.parent
 
 
-def mull(*arguments, **environment):
-    return CliRunner().invoke(commands, list(map(str, arguments)), env=environment, catch_exceptions=False)
+def mull(*arguments, input=None, **environment):
+    return CliRunner().invoke(commands, list(map(str, arguments)), input, env=environment, catch_exceptions=False)
 
 
 def test_ask_prints_the_answer_and_the_thinking_apart():
@@ -106,7 +106,8 @@ def test_the_page_does_not_wait_for_pytorch():
 
 def test_a_spaces_files_are_in_step():
     listed = [line for line in (ROOT / "requirements.txt").read_text().splitlines() if not line.startswith("#")]
-    assert listed == tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["dependencies"]
+    needed = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["dependencies"]
+    assert listed == [line for line in needed if not line.startswith("mcp>")]
     front = dict(line.split(": ", 1) for line in (ROOT / "README.md").read_text().split("---\n")[1].splitlines())
     assert (front["sdk"], front["app_file"]) == ("gradio", "app.py")
     assert f"gradio=={front['sdk_version']}\n" in (ROOT / "constraints.txt").read_text()

@@ -25,6 +25,7 @@ from core.shelf.downloads import Downloads
 from core.system.logs import log, without_messages
 from core.system.paths import ASSETS, home, scratch
 from core.system.settings import ServerSettings
+from core.tools.servers import Servers
 from ui.access.callers import Callers
 from ui.access.expiry import expiring
 from ui.access.gate import Api, Gate
@@ -37,6 +38,7 @@ from ui.bench.routes import bench_routes
 from ui.changes import Changes, Topic
 from ui.chat.downloads import download_routes
 from ui.chat.draft_routes import draft_routes
+from ui.chat.tool_routes import tool_routes
 from ui.chat.upload_routes import upload_routes
 from ui.common.gradio_insides import report_failures_with, slow_down_polling, stop_server
 from ui.common.manifest import manifest_routes
@@ -60,8 +62,10 @@ def serving(host: Host, settings: ServerSettings) -> Iterator[str]:
     with ExitStack() as last, ExitStack() as parts:
         folder = home() if policy.uses_home else Path(last.enter_context(TemporaryDirectory(dir=scratch())))
         parts.enter_context(closing(host))
-        service = parts.enter_context(closing(ChatService(host, folder, policy)))
-        bench = parts.enter_context(closing(Bench(host, folder, policy)))
+        # What was set up in Settings was for one person, so a shared server has only those that --mcp names.
+        servers = parts.enter_context(closing(Servers(settings, home() / "mcp.json" if policy.own_machine else None)))
+        service = parts.enter_context(closing(ChatService(host, folder, policy, servers)))
+        bench = parts.enter_context(closing(Bench(host, folder, policy, servers)))
         if policy.quota:
             parts.enter_context(limited_to(PUBLIC))
         if policy.idle_seconds:
@@ -82,6 +86,9 @@ def serving(host: Host, settings: ServerSettings) -> Iterator[str]:
         if policy.has_bench:
             routes += bench_routes(bench)
             topics["run"] = bench.activity
+        if policy.has_mcp:
+            routes.append(tool_routes(servers, host, policy))
+            topics["tools"] = lambda _: servers.summary
         if policy.own_machine:
             downloads = Downloads(lambda name: settings_for(name, host.settings))
             routes += model_routes(host, downloads)

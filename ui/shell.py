@@ -17,7 +17,11 @@ from ui.common.widgets import QUIET, widget
 def build_page(host: Host, service: ChatService, policy: Policy) -> gr.Blocks:
     with Page(title="Mull", fill_height=True, fill_width=True, analytics_enabled=False) as blocks:
         state = gr.State(PageState())
-        controls = Controls(listens=not host.settings.no_listening)
+        controls = Controls(
+            listens=not host.settings.no_listening,
+            looks_again=service.servers.settings.look_again,
+            has_mcp=policy.has_mcp,
+        )
         status = StatusView(host, policy)
         with gr.Column(elem_id="page"):
             header = widget("header", status.value(host.status))

@@ -9,6 +9,8 @@ const SETTINGS = [
   ["top_k", "Top-k", "number"],
   ["presence_penalty", "Presence penalty", "number"],
   ["max_tokens", "Most tokens", "number"],
+  ["look_again", "Look again", ["Off", "On"]],
+  ["tools", "MCP tools", ["Off", "On"]],
   ["prompt", "Prompt", "text", "The question; write {question} to keep it"],
   ["system", "System prompt", "text", "None"],
   ["json_schema", "JSON schema", "text", '{"type": "object", "properties": …}'],
@@ -23,7 +25,7 @@ function settingField([name, label, kind, hint], variant, changed) {
       ? make("textarea", { rows: 1, placeholder: hint })
       : make("input", kind === "number" ? { type: "number", step: "any", placeholder: "Default" } : { placeholder: "The one in use" });
   if (kind === "model") field.setAttribute("list", "bench-models");
-  const value = variant[name] ?? "";
+  const value = variant[name] === true ? "On" : (variant[name] ?? (kind[1] === "On" ? "Off" : ""));
   Object.assign(field, { ariaLabel: label, value: typeof value === "object" ? JSON.stringify(value) : value });
   field.addEventListener("input", () => {
     if (field.value.trim()) variant[name] = field.value;

@@ -158,10 +158,10 @@ function showDeleted(chats) {
   part(".undo span").textContent = chats.length > 1 ? `${chats.length} chats deleted` : "Chat deleted";
 }
 
-mull.hear("action", ({ action, turn, picture, question, answer }) => {
+mull.hear("action", ({ action, turn, picture, call, question, answer }) => {
   if (action === "edit") prompt("Edit message", question, "Send", (text) => act(action, turn, { text, files: added }), { editing: true });
   else if (action === "case") prompt("Save as a test case: what should the answer contain?", answer, "Save", (text) => act(action, turn, { text }), { hint: props.value.temporary ? KEPT_CASE : "" });
-  else act(action, turn, { picture });
+  else act(action, turn, { picture, call });
 });
 document.addEventListener("click", ({ target }) => {
   if (target.closest("#header .new-chat")) open("open");

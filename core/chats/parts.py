@@ -1,5 +1,6 @@
 """The parts of a reply. These are stored and exported as JSON, so a new field needs a default."""
 
+from collections.abc import Sequence
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import BaseModel, Field
@@ -8,6 +9,7 @@ from core.request.attachment import Attachment, Form, Region, Span
 
 DIGEST = r"[0-9a-f]{64}"
 LOST = "0" * 64  # the digest of a file that was missing when its chat was exported
+CUT_OFF = "This call was cut off, and has no result. It is not known whether it had effect."
 
 
 class Record(BaseModel, frozen=True, allow_inf_nan=False):
@@ -73,6 +75,16 @@ class Result(Record, frozen=True):
 
 
 Part = Annotated[Thought | Text | Call | Result, Field(discriminator="kind")]
+
+
+def open_calls(parts: Sequence[Part]) -> list[Call]:
+    answered = {part.id for part in parts if isinstance(part, Result)}
+    return [part for part in parts if isinstance(part, Call) and part.id not in answered]
+
+
+def with_calls_closed(parts: Sequence[Part]) -> tuple[Part, ...]:
+    """A call that a stop or a crash left without a result is never run afterwards, since it may have run already."""
+    return (*parts, *(Result(id=call.id, outcome="error", text=CUT_OFF) for call in open_calls(parts)))
 
 
 def with_parts(reply: Any) -> Any:

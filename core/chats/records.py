@@ -23,6 +23,9 @@ class SavedReply(Record, frozen=True):
     seen_at: str = ""  # the size at which the model got the branch's latest picture
     boxes_on: int | None = Field(default=None, ge=0)  # which of the branch's pictures, if the user has chosen one
     box_scale: int = Field(default=1000, gt=0)  # what the model's boxes count up to
+    tools_off: tuple[str, ...] = Field(
+        default=(), exclude_if=lambda off: not off
+    )  # servers and tools, by their switches
 
     @model_validator(mode="before")
     @classmethod

@@ -113,6 +113,12 @@ class ChatStore:
             self._insert_chat(owner, chat.model_copy(update={"id": (new := new_id())}))
         return new
 
+    def keep_file(self, attachment: Attachment) -> Attachment:
+        """Stores a file for a turn that is about to be saved, and returns the stored copy."""
+        with self._transaction():
+            self.files.add(attachment)
+        return attachment.but(source=self.files.path(attachment.digest))
+
     def save(self, turn: Turn) -> None:
         """Saves its reply, if the turn still exists. The files of its results must be in `files` already."""
         with self._transaction() as database:

@@ -4,11 +4,12 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from itertools import groupby
 
-from core.chats.parts import Call, Part, Result, Text, Thought
+from core.chats.parts import Call, Part, Result, Text, Thought, with_calls_closed
 from core.chats.records import SavedReply
 from core.media import documents
 from core.request.attachment import Attachment
 from core.request.messages import Message, ToolUse
+from core.request.speech import Speech
 
 
 @dataclass(frozen=True)
@@ -18,18 +19,21 @@ class Exchange:
     reply: SavedReply = field(default_factory=SavedReply)
     result_files: Mapping[str, Attachment] = field(default_factory=dict)
     """The files that tools gave, by their digests."""
+    remarks: tuple[str, ...] = ()
+    """For the model, on what it is not shown of the files."""
+    sees: bool = True
 
     def in_words(self) -> "Exchange":
         """For a model that cannot see."""
-        return replace(self, files=[documents.in_words(file) for file in self.files])
+        return replace(self, files=[documents.in_words(file) for file in self.files], sees=False)
 
     def question_message(self) -> Message:
-        return documents.question(self.question, self.files)
+        return documents.question("\n\n".join([*self.remarks, self.question]), self.files)
 
     def reply_messages(self) -> list[Message]:
         """Returns a message for each stretch that the model wrote, and one for each result in between."""
         messages = []
-        for are_results, group in groupby(self.reply.parts, lambda part: isinstance(part, Result)):
+        for are_results, group in groupby(with_calls_closed(self.reply.parts), lambda part: isinstance(part, Result)):
             if are_results:
                 messages += [self._result_message(part) for part in group if isinstance(part, Result)]
             else:
@@ -41,9 +45,18 @@ class Exchange:
         return [self.question_message(), *(self.reply_messages() or [_assistant_message([])])]
 
     def _result_message(self, result: Result) -> Message:
-        files = [self.result_files[file.digest] for file in result.files if file.digest in self.result_files]
-        content = documents.question(result.text, files).content
-        return Message("tool", content, tool_call_id=result.id)
+        content: list[str | Attachment] = []
+        for file in result.files:
+            if file.digest in self.result_files:
+                content += self._parts_of(self.result_files[file.digest].but(name=file.name, **file.chosen))
+        return Message("tool", [*content, result.text], tool_call_id=result.id)
+
+    def _parts_of(self, file: Attachment) -> list[str | Attachment]:
+        file = file.but(speech=Speech())  # what is said in a clip is in the result's text
+        if self.sees:
+            return documents.parts_of(file)
+        parts = documents.parts_of(documents.in_words(file))
+        return [part if isinstance(part, str) else "(a picture, which this model cannot see)\n" for part in parts]
 
 
 def _assistant_message(parts: Sequence[Part]) -> Message:

@@ -18,9 +18,13 @@ from core.request.request import Request
 @dataclass(frozen=True)
 class History:
     messages: list[Message]
-    left_out: int  # so many of the oldest turns did not fit in the context
-    seen_at: str  # the size to which the latest picture is scaled for the model, as text
-    notes: tuple[str, ...]  # for the user, about files that the model was not shown
+    left_out: int = 0  # so many of the oldest turns did not fit in the context
+    seen_at: str = ""  # the size to which the latest picture is scaled for the model, as text
+    notes: tuple[str, ...] = ()  # for the user, about files that the model was not shown
+
+
+def whole_history(model: ModelInfo, earlier: Sequence[Exchange]) -> History:
+    return History([message for one in earlier for message in (one if model.sees else one.in_words()).messages()])
 
 
 def fit_history(engine: Engine, options: TurnOptions, earlier: Sequence[Exchange], last: Exchange) -> History:

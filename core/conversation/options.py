@@ -31,6 +31,9 @@ class TurnOptions:
     """Holds every other setting, and the owner. Its messages and its `thinking` are not used."""
     listen: bool = True
     """Whether a clip's speech goes into the prompt with its frames."""
+    look_again: bool = False
+    tools_off: frozenset[str] = frozenset()
+    """The switches of the MCP servers and tools that the model is not offered."""
 
     def detail(self, model: ModelInfo) -> Detail:
         return self.settings.detail.over(model.detail).scaled(self.detail_scale)

@@ -1,5 +1,6 @@
 """The chat service: what a user can do with chats. Prompts are built from the store, never from a page."""
 
+import contextlib
 import threading
 import time
 from collections.abc import Sequence
@@ -17,7 +18,8 @@ from core.chats.records import Chat, Turn
 from core.chats.store import ChatStore, new_id
 from core.conversation.exchange import Exchange
 from core.conversation.options import TurnOptions
-from core.conversation.replies import LiveReply, PendingTurn, Replies
+from core.conversation.pending import PendingTurn
+from core.conversation.replies import LiveReply, Replies
 from core.engine.host import Host
 from core.request.attachment import Attachment
 from core.request.errors import MullError, RequestError
@@ -25,6 +27,9 @@ from core.sharing.policy import Policy
 from core.speech.transcripts import Transcripts
 from core.system.logs import log
 from core.system.paths import scratch
+from core.system.settings import ToolSettings
+from core.tools.leave import Decision, Leave
+from core.tools.servers import Servers
 
 SAVE_SECONDS = 0.5
 UNDO_SECONDS = 15
@@ -45,7 +50,8 @@ class Visit:
 
 
 class ChatService:
-    def __init__(self, host: Host, folder: Path, policy: Policy) -> None:
+    def __init__(self, host: Host, folder: Path, policy: Policy, servers: Servers | None = None) -> None:
+        self.servers = servers or Servers(ToolSettings(mcp=None))
         self._host = host
         self._policy = policy
         self.folder = folder
@@ -196,6 +202,12 @@ class ChatService:
             running = self.replies.start(pending)
             self.replies.track(visit.chat, LiveReply(self.store(visit), last, pending, running))
 
+    def decide(self, visit: Visit, call: str, decision: Decision) -> None:
+        """Allows or denies the call for which the chat's reply waits."""
+        live = self.replies.of(visit.chat) if self.chat(visit) else None
+        if not (live and live.running and live.running.decide(call, decision)):
+            raise RequestError("That call no longer waits for leave. This is how the reply stands now.")
+
     def switch_branch(self, visit: Visit, turn: int) -> None:
         """Stops the chat's reply, and shows a branch that has this turn."""
         self.replies.end(visit.chat)
@@ -244,17 +256,18 @@ class ChatService:
         if not earlier and not self.chat(visit):
             target = replace(visit, chat=new_id())  # the old id may be that of a chat that another window deleted
         parent = earlier[-1].id if earlier else None
-        running = self.replies.start(self._pending_turn(target, options, earlier, Exchange(text, files)))
+        running = None
         try:
+            copies = [store.keep_file(file) for file in files]  # the uploads are deleted while the reply needs them
+            pending = self._pending_turn(target, options, earlier, Exchange(text, copies))
+            running = self.replies.start(pending)
             turn = store.add(target.owner, target.chat, parent, text, files)
         except BaseException:
             if running:
                 running.stop()
+            with contextlib.suppress(MullError):
+                store.drop_unused([file.digest for file in files])
             raise
-        # Built again from the store's copies: if it must wait for a model, the uploads are deleted before it starts.
-        pending = self._pending_turn(target, options, earlier, self._exchange(target, turn))
-        if running:
-            pending.transcripts.known(pending.last.files)  # which now keeps their transcripts beside them
         self.replies.track(target.chat, LiveReply(store, turn, pending, running))
         visit.chat = target.chat
         visit.last = turn.id
@@ -267,7 +280,8 @@ class ChatService:
         request = replace(options.settings, owner=visit.owner, chat=visit.chat, temporary=visit.temporary)
         history = [self._exchange(visit, turn) for turn in earlier]
         transcripts = Transcripts(self._host.listener, visit.owner, options.listen, self.store(visit).files.folder_of)
-        return PendingTurn(replace(options, settings=request), history, last, transcripts)
+        leave = Leave(self.servers.settings.allow_tool, visit.owner, can_ask=True)
+        return PendingTurn(replace(options, settings=request), history, last, transcripts, self.servers, leave)
 
     def _save_and_purge_until_closed(self) -> None:
         while not self._closing.wait(SAVE_SECONDS):

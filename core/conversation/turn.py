@@ -1,4 +1,4 @@
-"""Ask the model, and gather what it writes into the parts of a reply."""
+"""One step of a reply: ask the model, and gather what it writes into parts."""
 
 import uuid
 from collections.abc import Sequence
@@ -11,6 +11,7 @@ from core.conversation.exchange import Exchange
 from core.conversation.options import TurnOptions
 from core.engine.base import STOPPING, Engine, ModelInfo
 from core.engine.stream import Stream
+from core.request.attachment import Attachment
 from core.request.events import Answer, Finished, Reasoning, ToolCall
 from core.request.messages import Message
 
@@ -23,6 +24,7 @@ class RunningTurn:
     stream: Stream
     model: ModelInfo
     beginning: SavedReply  # what is known before the stream starts: notes on the history, and any text to continue
+    shown: Sequence[Attachment] = ()  # the pictures and clips in the prompt
     stopped: bool = False
     _call_prefix: str = field(default_factory=lambda: f"call_{uuid.uuid4().hex[:16]}")
 
@@ -79,7 +81,7 @@ class RunningTurn:
         written = finished.usage.completion_tokens
         return {
             "state": "stop" if finished.reason == "tool_calls" else finished.reason,
-            "notes": tuple(notes),
+            "notes": tuple(dict.fromkeys(notes)),
             "tokens": self.beginning.tokens + written,
             "used": self.stream.prompt_tokens + written,
             "first_token_seconds": finished.timings.first_token,
@@ -90,8 +92,8 @@ class RunningTurn:
 def start_turn(engine: Engine, options: TurnOptions, history: Sequence[Message], last: Exchange) -> RunningTurn:
     """A request that is wrong raises here, before there is any reply."""
     model = engine.info
-    stream = engine.stream(options.request(model, history, last))
-    return RunningTurn(stream, model, beginning=last.reply)
+    request = options.request(model, history, last)
+    return RunningTurn(engine.stream(request), model, beginning=last.reply, shown=request.attachments)
 
 
 def _split_after_last_result(parts: Sequence[Part]) -> tuple[Sequence[Part], Sequence[Part]]:

@@ -13,6 +13,7 @@ from core.media.storyboard import lines_of, transcript
 from core.request.attachment import Attachment
 from core.request.errors import ContextError
 from core.request.groups import Detail
+from core.request.speech import Line
 
 LINE_OVERHEAD = 2  # tokens around a line of speech
 
@@ -67,35 +68,40 @@ def _cost(engine: Engine, parts: Sequence[str | Attachment], detail: Detail, mos
 
 
 def offer_for(engine: Engine, attachment: Attachment, detail: Detail) -> Offer | None:
-    if contents_of(attachment).sections:
-        return _first_sections(engine, attachment, detail)
-    return _first_stretch(engine, attachment, detail)
-
-
-def _first_sections(engine: Engine, attachment: Attachment, detail: Detail) -> Offer | None:
     contents = contents_of(attachment)
     room = room_in(engine.info.context)
+    if contents.sections:
+        numbers = first_sections(engine, attachment, detail, room)
+        return Offer(named(numbers, contents.unit), {"pages": numbers}) if numbers else None
+    if contents.kind == "clip" and attachment.form != "text":
+        room -= detail.over(engine.info.detail).video_tokens or 0
+    left_out = lines_of(attachment)[len(first_lines(engine, attachment, room)) :]
+    start = attachment.span[0] if attachment.span else 0
+    if not left_out or (end := int(left_out[0].start)) <= start:
+        return None
+    return Offer(f"{clock_time(start)}–{clock_time(end)}", {"span": (start, end)})
+
+
+def first_sections(engine: Engine, document: Attachment, detail: Detail, room: int) -> list[int]:
+    """Returns the numbers of as many of the chosen sections as take under `room` tokens."""
     numbers: list[int] = []
     tokens = 0
-    for number, pieces in contents.sections.items():
-        tokens += _cost(engine, as_parts(pieces, attachment), detail, most=room).tokens
+    for number, pieces in contents_of(document).sections.items():
+        tokens += _cost(engine, as_parts(pieces, document), detail, most=room).tokens
         if tokens >= room:
             break
         numbers.append(number)
     # Among fewer pages, more may get a picture.
-    while numbers and _cost(engine, parts_of(attachment.but(pages=tuple(numbers))), detail, most=room).tokens >= room:
+    while numbers and _cost(engine, parts_of(document.but(pages=tuple(numbers))), detail, most=room).tokens >= room:
         numbers.pop()
-    return Offer(named(numbers, contents.unit), {"pages": numbers}) if numbers else None
+    return numbers
 
 
-def _first_stretch(engine: Engine, attachment: Attachment, detail: Detail) -> Offer | None:
-    room = room_in(engine.info.context)
-    if contents_of(attachment).kind == "clip" and attachment.form != "text":
-        room -= detail.over(engine.info.detail).video_tokens or 0
-    start = attachment.span[0] if attachment.span else 0
-    for line in lines_of(attachment):
+def first_lines(engine: Engine, clip: Attachment, room: int) -> list[Line]:
+    """The same for what is said."""
+    lines = lines_of(clip)
+    for count, line in enumerate(lines):
         room -= engine.text_tokens(transcript([line])) + LINE_OVERHEAD
         if room < 0:
-            end = int(line.start)
-            return Offer(f"{clock_time(start)}–{clock_time(end)}", {"span": (start, end)}) if end > start else None
-    return None
+            return lines[:count]
+    return lines

@@ -44,6 +44,7 @@ class Samples:
         width: int,
         hidden: bool,
         sources: Callable[[], Sequence[Source]] | None,
+        keep_reply: Callable[[Sequence[int], Any, int], None],
     ) -> None:
         """`width` of them are written at a time. `sources` draft ahead of the model; None turns speculation off."""
         self._model = model
@@ -51,6 +52,7 @@ class Samples:
         self._width = width
         self._hidden = hidden
         self._sources = sources
+        self._keep_reply = keep_reply
         self._open = [_Sequence(*pair) for pair in zip(writers, streams, strict=True)]
         self._after_prompt: Any = None
 
@@ -113,4 +115,7 @@ class Samples:
             sequence.drafter.learn(len(drafts), accepted, len(writer.tokens))
         if accepted < len(drafts) and not writer.reason:
             self._model.rewind(sequence.state, len(drafts) - accepted)
+        if writer.reason == "tool_calls" and sequence.state is not None:
+            # The next prompt will be this one, this reply with its thought, and the results.
+            self._keep_reply(writer.tokens[:-1], sequence.state, len(drafts) - accepted)
         self._emit(sequence.stream, writer, events, sequence.drafter)

@@ -51,11 +51,20 @@ class Job:
         self._making = time.perf_counter() - arrived
         writers = [Writer(prepared, sampling) for sampling in prepared.samplings]
         hidden = bool(request.returns.return_hidden_states)
-        self._decoding: Decoding = (
-            Beams(model, writers[0], self.streams, self._emit, width=self.width, hidden=hidden)
-            if choices.beams
-            else Samples(model, writers, self.streams, self._emit, width=self.width, hidden=hidden, sources=sources)
-        )
+        self._decoding: Decoding
+        if choices.beams:
+            self._decoding = Beams(model, writers[0], self.streams, self._emit, width=self.width, hidden=hidden)
+        else:
+            self._decoding = Samples(
+                model,
+                writers,
+                self.streams,
+                self._emit,
+                width=self.width,
+                hidden=hidden,
+                sources=sources,
+                keep_reply=lambda tokens, state, back: self._prefill.keep_reply(tokens, state, back),
+            )
 
     @property
     def done(self) -> bool:

@@ -57,6 +57,11 @@ class Prefill:
             if self._cache and start < mark <= self.done:
                 self._cache.keep(mark, self._model.save(self.state, back=self.done - mark))
 
+    def keep_reply(self, tokens: Sequence[int], state: Any, back: int) -> None:
+        """Leaves a snapshot after a reply's tokens. The state has read `back` more than those."""
+        if self._cache:
+            self._cache.keep_after(tokens, self._model.save(state, back=back))
+
     def close(self) -> None:
         self._unread.close()
 

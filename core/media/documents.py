@@ -40,7 +40,7 @@ def as_parts(pieces: Sequence[Piece], attachment: Attachment) -> list[str | Atta
             parts.append(attachment)
         elif isinstance(piece, Look):
             page = piece.page or attachment.page
-            parts.append(attachment.but(page=page, region=piece.region, pages=None, form=None))
+            parts.append(attachment.but(page=page, region=piece.region or attachment.region, pages=None, form=None))
         elif isinstance(piece, str) and parts and isinstance(parts[-1], str):
             parts[-1] += piece
         else:

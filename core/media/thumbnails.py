@@ -32,7 +32,7 @@ def thumbnail(attachment: Attachment, side: int = SIDE) -> str | None:
     """Of a picture or its first tile, of a clip's first frame, or of a PDF's first page."""
     contents = contents_of(attachment)
     if contents.kind == "pdf":
-        attachment = attachment.but(page=min(contents.sections))
+        attachment = attachment.but(page=min(contents.sections), pages=None)
     elif contents.kind == "picture":
         attachment = next(part for part in parts_of(attachment) if isinstance(part, Attachment))
     elif contents.kind != "clip":

@@ -109,6 +109,7 @@ class Video:
         with _opened(self.attachment) as (container, stream):
             decoder = stream.codec_context
             packets = packets_of(container, stream)
+            decoder.options = pixel_bound() | {"skip_loop_filter": "all"}  # blocks do not show at this size
             if self.stamps and self.keys:
                 decoder.skip_frame = "NONREF" if timeline.steady else "DEFAULT"  # there, one frame may be a slide
                 if self._key_before(first) > 0:

@@ -3,6 +3,8 @@
 import re
 from collections.abc import Sequence
 
+import regex
+
 from core.reply.marks import Mark
 
 COLOURS = 6
@@ -11,6 +13,11 @@ COLOURS = 6
 def literal(text: str) -> str:
     """Text for the inside of an HTML element, with nothing left that Markdown or maths would act on."""
     return re.sub(r"[^\w ,.]|_", lambda match: f"&#{ord(match[0])};" if match[0].isascii() else match[0], text)
+
+
+def visible(text: str) -> str:
+    """Spells out the characters that would hide or reorder others, for text that a user must judge before acting."""
+    return regex.sub(r"[\p{C}--\n]", lambda match: ascii(match[0])[1:-1], text, flags=regex.VERSION1)
 
 
 def marked_picture(address: str, name: str, size: tuple[int, int], marks: Sequence[Mark], seen_at: str = "") -> str:

@@ -41,6 +41,7 @@ class Policy:
     serves_other_models: bool = True
     """Whether the API embeds, ranks and transcribes. No quota counts those."""
     has_bench: bool = True
+    has_mcp: bool = True
     may_be_framed: bool = False
     upload_bytes: int = 8_000_000_000
     api_bytes: int = 200_000_000
@@ -63,6 +64,7 @@ def policy_for(settings: ServerSettings, *, lent_gpu: bool = False) -> Policy:
             uploads_may_grow=False,
             follows_urls=False,
             serves_other_models=False,
+            has_mcp=False,
             may_be_framed=True,
             upload_bytes=100_000_000,
             api_bytes=50_000_000,

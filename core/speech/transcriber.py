@@ -13,7 +13,7 @@ from core.media.sound import RATE, Sound
 from core.models.locate import locate
 from core.models.native.backends import backend_for, fault_note
 from core.models.placement import CPU
-from core.models.whisper.decoding import WindowDecoder
+from core.models.whisper.decoding import Window, WindowDecoder
 from core.models.whisper.model import WEIGHT_KINDS, WINDOW_SECONDS, Whisper
 from core.request.errors import LoadError
 from core.request.progress import Progress, Report
@@ -24,7 +24,9 @@ from core.system.settings import ModelSettings
 from core.weights.folder import Folder
 
 JOINT_SECONDS = 0.5  # by so much Whisper's times may be off, around the joint of two utterances
-UNWRITTEN_SECONDS = 3  # if more than this follows a window's last line, Whisper has stopped early
+SLOW_BYTES = 9  # of text in a second of slow speech, in any script
+SKIPPED_SECONDS = 4
+UNWRITTEN_SECONDS = 1.5  # if more than this follows a window's last line, Whisper has stopped early
 
 
 @dataclass(frozen=True)
@@ -56,30 +58,53 @@ class Transcriber:
             yield self._write_down(waiting, hints, report)
 
     def _write_down(self, utterances: Sequence[Utterance], hints: Hints, report: Report) -> Advance:
-        samples = np.concatenate([utterance.samples for utterance in utterances])
+        window = self._all_lines(np.concatenate([utterance.samples for utterance in utterances]), hints, report)
         lines = []
-        languages: list[str] = []
-        done = 0.0
-        while not languages or len(samples) / RATE - done > UNWRITTEN_SECONDS:
-            with self._lock:
-                decoder = self._loaded(report)
-                decoder.check(hints)
-                with turn_at_kernels(), torch.inference_mode():
-                    window = decoder.decode(samples[round(done * RATE) :], hints)
-            languages.append(window.language)
-            for line in window.lines:
-                start = player_time(utterances, done + line.start, margin=JOINT_SECONDS)
-                end = player_time(utterances, done + line.end, margin=-JOINT_SECONDS)
-                lines.append(Line(round(start, 2), round(max(start, end), 2), line.text))
-            if not window.lines:
-                break
-            done += max(window.lines[-1].end, 1)
-        return Advance(lines, languages[0], utterances[-1].end)
+        for line in window.lines:
+            start = player_time(utterances, line.start, margin=JOINT_SECONDS)
+            end = player_time(utterances, line.end, margin=-JOINT_SECONDS)
+            lines.append(Line(round(start, 2), round(max(start, end), 2), line.text))
+        return Advance(lines, window.language, utterances[-1].end)
+
+    def _all_lines(self, samples: np.ndarray, hints: Hints, report: Report) -> Window:
+        """Whisper sometimes skips sentences, or stops early. These samples are all speech, so either can be told."""
+        with self._lock:
+            decoder = self._loaded(report)
+            decoder.check(hints)
+            with turn_at_kernels(), torch.inference_mode():
+                window = decoder.decode(samples, hints)
+        seconds = len(samples) / RATE
+        if seconds > 2 * SKIPPED_SECONDS and _has_skipped(window.lines):
+            cut = _quietest(samples)
+            window = self._all_lines(samples[:cut], hints, report)
+        elif window.lines and seconds - window.lines[-1].end > UNWRITTEN_SECONDS:
+            cut = round(max(window.lines[-1].end, 1) * RATE)
+        else:
+            return window
+        rest = self._all_lines(samples[cut:], hints, report).lines
+        later = [Line(line.start + cut / RATE, line.end + cut / RATE, line.text) for line in rest]
+        return Window([*window.lines, *later], window.language)
 
     def _loaded(self, report: Report) -> WindowDecoder:
         if self._decoder is None:
             self._decoder = _load(self._settings.speech_model, report)
         return self._decoder
+
+
+def _has_skipped(lines: Sequence[Line]) -> bool:
+    """Whether there is far more time between two lines' starts than it takes to say the first."""
+    if not lines:
+        return True
+    ends = [*(line.start for line in lines[1:]), lines[-1].end]
+    spare = (end - line.start - len(line.text.encode()) / SLOW_BYTES for line, end in zip(lines, ends, strict=True))
+    return max(spare) > SKIPPED_SECONDS
+
+
+def _quietest(samples: np.ndarray) -> int:
+    """Returns a place in the middle half at which to cut."""
+    step = RATE // 5
+    places = range(len(samples) // 4, 3 * len(samples) // 4, step // 2)
+    return min(places, key=lambda place: np.square(samples[place : place + step]).sum()) + step // 2
 
 
 def _load(name: str, report: Report) -> WindowDecoder:

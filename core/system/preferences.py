@@ -8,8 +8,9 @@ from core.system.logs import log
 
 
 class Person(BaseModel, extra="allow"):
-    settings: dict[str, str | int | float | None] = {}  # those of the page that were changed
+    settings: dict[str, str | bool | int | float | None] = {}  # those of the page that were changed
     prompts: dict[str, str] = {}  # system prompts by name
+    allowed_tools: list[str] = []  # that run without asking
 
 
 class Preferences(BaseModel, extra="allow", protected_namespaces=()):

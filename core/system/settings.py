@@ -123,6 +123,21 @@ class ModelSettings(Settings):
         ]
 
 
+class ToolSettings(Settings):
+    mcp: Path | None = Field(default=None, description='A file of MCP servers: the usual {"mcpServers": {…}}.')
+    allow_tool: Annotated[list[str], NoDecode] = Field(
+        default=[], description="A tool that runs without asking. May be repeated."
+    )
+    look_again: bool = Field(default=False, description="Let the model zoom, watch, read and search in its files.")
+    tool_steps: int = Field(default=10, ge=1, le=1000, description="The most rounds of calls in one reply.")
+    tool_seconds: float = Field(default=60, gt=0, le=86400, description="For one call, and for a server to start.")
+
+    @field_validator("allow_tool", mode="before")
+    @classmethod
+    def _listed_tools(cls, names: object) -> object:
+        return names.split(",") if isinstance(names, str) else names
+
+
 class PublicSettings(Settings):
     public_tokens: int = Field(default=4096, ge=2, description="With --public, the most tokens in a reply.")
     public_replies: int = Field(default=120, ge=1, description="With --public, replies an hour for each address.")
@@ -131,7 +146,7 @@ class PublicSettings(Settings):
     )
 
 
-class ServerSettings(PublicSettings):
+class ServerSettings(PublicSettings, ToolSettings):
     host: str = Field(default="127.0.0.1", description="The address to listen on.")
     port: int = Field(default=7860, ge=1, le=65535, description="The port of the page and the API.")
     api_key: str | None = Field(

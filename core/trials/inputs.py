@@ -6,7 +6,7 @@ import os
 import re
 import unicodedata
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path, PurePosixPath
@@ -19,10 +19,8 @@ from core.media.notation import split_choices
 from core.media.subtitles import SUFFIXES
 from core.request.attachment import Attachment
 from core.request.errors import MediaError, RequestError
-from core.request.messages import Message
 from core.trials.records import Case, Plan
 
-AddSpeech = Callable[[Sequence[Attachment]], Sequence[Attachment]]
 MOST_FILES = 200_000
 _LITTER = re.compile(r"\..*|thumbs\.db|desktop\.ini|__macosx|@eadir|.*\.run\.json|.*\.jsonl\.old", re.IGNORECASE)
 
@@ -105,17 +103,15 @@ class Inputs:
         tasks = {id_: present.get(id_) or Task(id_, file, plan.cases[0], file) for id_, file in files.items()}
         return sorted((present | tasks if with_new else tasks).values(), key=lambda task: _natural(task.path or ""))
 
-    def history(self, task: Task, add_speech: AddSpeech, *, sees: bool) -> list[Message]:
-        """Returns the messages of a task's earlier turns. The model is shown them all, or the case fails."""
-        messages = []
-        for turn in task.case.earlier_turns:
-            reply = SavedReply(parts=(Text(text=turn.answer),))
-            exchange = Exchange(turn.question, add_speech(self.named(turn.file)), reply)
-            messages += (exchange if sees else exchange.in_words()).messages()
-        return messages
+    def history(self, task: Task) -> list[Exchange]:
+        """Returns a task's earlier turns. The model is shown them all, or the case fails."""
+        return [
+            Exchange(turn.question, self.named(turn.file), SavedReply(parts=(Text(text=turn.answer),)))
+            for turn in task.case.earlier_turns
+        ]
 
-    def question(self, task: Task, text: str, add_speech: AddSpeech) -> Exchange:
-        return Exchange(text, add_speech(self._with_question(task)))
+    def question(self, task: Task, text: str) -> Exchange:
+        return Exchange(text, self._with_question(task))
 
     def attachments(self, task: Task) -> list[Attachment]:
         """Find the files of all its turns, in their order."""

@@ -119,7 +119,7 @@ def _urgency(run: Run, task: Task, since: Mapping[int, Since]) -> tuple[bool, ..
 
 def _cell(run: Run, variant: int, task: Task, since: Mapping[int, Since]) -> Cell:
     if pending := run.pending.get((variant, task.id)):
-        texts = {"reasoning": pending.stream.text(Reasoning), "answer": pending.stream.text(Answer)}
+        texts = {"reasoning": pending.loop.stream.text(Reasoning), "answer": pending.stream.text(Answer)}
         return Cell(pending.row.model_copy(update=texts), "writing")
     row = run.journal.row((variant, task.id))
     return Cell(row, "done" if row else "waiting", since[variant].cases.get(task.id) if variant in since else None)

@@ -1,10 +1,13 @@
 """From a finished reply to its row."""
 
 import codecs
+import json
 import math
 from collections.abc import Iterator, Sequence
 from typing import Any
 
+from core.chats.parts import Call, Result
+from core.chats.records import SavedReply
 from core.engine.base import Engine
 from core.engine.stream import Reply
 from core.media.documents import contents_of
@@ -22,6 +25,16 @@ def about_files(attachments: Sequence[Attachment]) -> dict[str, Any]:
     contents = [contents_of(attachment) for attachment in attachments]
     sizes = [content.size for content in contents if content.is_one_picture]
     return {"size": sizes[-1] if sizes else None}
+
+
+def about_calls(reply: SavedReply) -> list[str]:
+    """Returns a note for each call that the model made."""
+    outcomes = {part.id: part.outcome for part in reply.parts if isinstance(part, Result)}
+    return [
+        f"Called {call.name} {json.dumps(call.arguments, ensure_ascii=False)}: {outcomes.get(call.id, 'cut off')}."
+        for call in reply.parts
+        if isinstance(call, Call)
+    ]
 
 
 def about_reply(reply: Reply, case: Case, files: dict[str, Any], engine: Engine, *, bound: bool) -> dict[str, Any]:

@@ -7,31 +7,28 @@ from collections import deque
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
-from functools import partial
 from pathlib import Path
 from typing import Any
 
 from filelock import FileLock, Timeout
 
 import core
-from core.conversation.turn import start_turn
+from core.conversation.loop import ToolLoop
 from core.engine.base import Engine
 from core.engine.choice import settings_for
 from core.engine.host import Host
-from core.engine.stream import Stream
-from core.prompt.segments import Preview
 from core.request.attachment import Attachment
 from core.request.errors import LoadError, MediaError, MullError, RequestError, SettingError, UnavailableError
 from core.request.groups import Returns
 from core.request.progress import Progress
-from core.speech.transcripts import Transcripts
 from core.system.logs import log
 from core.system.paths import home, replacing
 from core.system.settings import ModelSettings
+from core.trials.asking import Asker
 from core.trials.inputs import Inputs, Task, digests
 from core.trials.journal import Journal, Slot
 from core.trials.records import Plan, Record, Row, Used
-from core.trials.rows import RUNNERS_UP, about_files, about_reply
+from core.trials.rows import RUNNERS_UP, about_calls, about_files, about_reply
 from core.trials.variant import Variant
 
 LOADING = {"mmproj", "device", "dtype", "pack", "context", "template"}
@@ -43,31 +40,15 @@ class Pending:
     task: Task
     row: Row  # as far as it is known
     files: dict[str, Any]
-    stream: Stream
+    loop: ToolLoop
 
 
 def record_path(rows: Path) -> Path:
     return rows.with_name(f"{rows.stem}.run.json")
 
 
-def previewed(plan: Plan, host: Host, owner: str = "", *, confined: bool = False) -> Preview:
-    """Of the first case under the first variant, made by the steps that a run takes."""
-    engine = host.engine
-    inputs = Inputs(Path(plan.folder), confined=confined)
-    variant = plan.to_run[0].complete(engine.info, host.status.source, media=plan.has_files)
-    task = inputs.tasks(plan)[0]
-    add_speech = _transcripts(host, owner).heard
-    question = inputs.question(task, variant.asking(task.case.question), add_speech)
-    history = inputs.history(task, add_speech, sees=engine.info.sees)
-    return engine.preview(variant.options().request(engine.info, history, question))
-
-
-def _transcripts(host: Host, owner: str) -> Transcripts:
-    return Transcripts(host.listener, owner, hears_clips=not host.settings.no_listening)
-
-
 class _Stopped(BaseException):
-    """Ends the listening to a file, when the run is stopped."""
+    """Ends the wait for a transcript or an MCP server, when the run is stopped."""
 
 
 class Run:
@@ -145,7 +126,7 @@ class Run:
             f"{done:,} of {total:,}" + (f" · about {_duration(left)} left" if left else ""), done / max(total, 1)
         )
 
-    def start(self, host: Host, owner: str = "", *, restore: bool = False) -> threading.Thread:
+    def start(self, asker: Asker, *, restore: bool = False) -> threading.Thread:
         """With `restore`, the model that ran before is loaded again afterwards."""
         if self.lost_folder:
             raise RequestError(self.lost_folder)
@@ -162,7 +143,7 @@ class Run:
 
         def work() -> None:
             try:
-                self._carry_out(host, owner, restore)
+                self._carry_out(asker, restore)
             finally:
                 lock.release()
                 self.running = False
@@ -174,15 +155,16 @@ class Run:
     def stop(self) -> None:
         self._stop.set()
 
-    def _carry_out(self, host: Host, owner: str, restore: bool) -> None:
+    def _carry_out(self, asker: Asker, restore: bool) -> None:
+        host = asker.host
         before = host.status
         try:
             with _explained(self.journal.path):
                 try:
-                    self._ask_all(host, owner, before.source)
+                    self._ask_all(asker, before.source)
                 finally:
                     for pending in self.pending.values():
-                        pending.stream.cancel()
+                        pending.loop.stop()
                     self.pending = {}
                     self.journal.rewrite(self.slots)
         except Exception as error:
@@ -197,7 +179,8 @@ class Run:
         except OSError as error:
             log.warning(f"The record of a run cannot be saved ({error.strerror}).")
 
-    def _ask_all(self, host: Host, owner: str, current: str) -> None:
+    def _ask_all(self, asker: Asker, current: str) -> None:
+        host = asker.host
         wanted = set(self.slots)
         self.set_aside += self.journal.set_aside(lambda slot, _: slot not in wanted)
         sources = [variant.model or current for variant in self.plan.to_run]
@@ -222,7 +205,7 @@ class Run:
                 settings=variant,
             )
             self._save()
-            self._ask(engine, number, variant, _transcripts(host, owner))
+            self._ask(engine, number, variant, asker)
 
     def _engine(self, host: Host, source: str) -> Engine:
         if not host.status.model or source != host.status.source:
@@ -237,7 +220,7 @@ class Run:
     def _loading(self, progress: Progress) -> None:
         self._stage = progress
 
-    def _ask(self, engine: Engine, number: int, variant: Variant, transcripts: Transcripts) -> None:
+    def _ask(self, engine: Engine, number: int, variant: Variant, asker: Asker) -> None:
         used = self.record.used[number].model_dump_json(exclude={"name": True, "settings": {"model"}})
         keys = {task.id: _hashed(used + task.case.model_dump_json())[:16] for task in self.tasks}
         self.set_aside += self.journal.set_aside(lambda slot, entry: slot[0] == number and entry.key != keys[slot[1]])
@@ -247,7 +230,7 @@ class Run:
             self._collect(engine, variant, room=engine.info.places - 1)
             if self._stop.is_set():
                 return
-            self._begin(engine, task, self._row(number, task, engine.info.name, keys[task.id]), variant, transcripts)
+            self._begin(engine, task, self._row(number, task, engine.info.name, keys[task.id]), variant, asker)
         self._collect(engine, variant, room=0)
 
     def _take_over(self, number: int, keys: dict[str, str]) -> None:
@@ -275,8 +258,7 @@ class Run:
             key=key,
         )
 
-    def _begin(self, engine: Engine, task: Task, row: Row, variant: Variant, transcripts: Transcripts) -> None:
-        add_speech = partial(transcripts.heard, report=self._listening)
+    def _begin(self, engine: Engine, task: Task, row: Row, variant: Variant, asker: Asker) -> None:
         try:
             attachments = self.inputs.attachments(task)
             row.sha256 = digests(attachments)
@@ -285,15 +267,11 @@ class Run:
                 self.kept = self.kept + 1
                 self.record.done = self.record.done + 1
                 return
-            options = variant.options(
-                returns=Returns(top_logprobs=RUNNERS_UP + 1 if self.plan.kind == "inspect" else None),
-                owner=transcripts.owner,
-                party=str(self.journal.path),
-            )
+            returns = Returns(top_logprobs=RUNNERS_UP + 1 if self.plan.kind == "inspect" else None)
             files = about_files(attachments)
-            history = self.inputs.history(task, add_speech, sees=engine.info.sees)
-            turn = start_turn(engine, options, history, self.inputs.question(task, row.question, add_speech))
-            self.pending[row.variant, row.case] = Pending(task, row, files, turn.stream)
+            turn = asker.turn(self.inputs, task, variant, returns=returns, party=str(self.journal.path))
+            loop = turn.made_ready(self._waiting).start(engine).begin()
+            self.pending[row.variant, row.case] = Pending(task, row, files, loop)
         except _Stopped:
             return
         except (SettingError, UnavailableError):  # no other row would fare better
@@ -303,7 +281,7 @@ class Run:
         finally:
             self._stage = None
 
-    def _listening(self, progress: Progress) -> None:
+    def _waiting(self, progress: Progress) -> None:
         if self._stop.is_set():
             raise _Stopped
         self._stage = progress
@@ -311,7 +289,7 @@ class Run:
     def _collect(self, engine: Engine, variant: Variant, room: int) -> None:
         """Write down what has ended, until no more than `room` are under way."""
         while True:
-            for slot, pending in [item for item in self.pending.items() if item[1].stream.done]:
+            for slot, pending in [item for item in self.pending.items() if item[1].loop.done]:
                 self._finish(pending, engine, variant)
                 del self.pending[slot]
             if len(self.pending) <= room or self._stop.wait(0.01):
@@ -319,7 +297,7 @@ class Run:
 
     def _finish(self, pending: Pending, engine: Engine, variant: Variant) -> None:
         try:
-            reply = pending.stream.result()
+            reply = pending.loop.result()
         except (SettingError, UnavailableError):
             raise
         except MullError as error:
@@ -328,6 +306,7 @@ class Run:
             raise UnavailableError("The model was put away in mid-run: run it again to go on.")
         bound = variant.json_schema is not None
         fields = about_reply(reply, pending.task.case, pending.files, engine, bound=bound)
+        fields["notes"] += about_calls(pending.loop.reply)
         fields["notes"] = list(filter(self.plan.variants[pending.row.variant].concerns, fields["notes"]))
         return self._add(pending.row, **fields)
 

@@ -1,5 +1,6 @@
 """One way of asking: a model, a prompt and settings."""
 
+import operator
 import secrets
 from collections.abc import Mapping
 from difflib import get_close_matches
@@ -39,6 +40,10 @@ class Variant(BaseModel, frozen=True, extra="forbid"):
     detail: Literal["Low", "Normal", "High"] = "Normal"
     max_tokens: int | None = Field(default=None, ge=1)
     json_schema: dict[str, Any] | None = None
+    # These two are not written unless they are set, as a row's key is a hash of its variant.
+    look_again: bool = Field(default=False, exclude_if=operator.not_)
+    tools: bool = Field(default=False, exclude_if=operator.not_)
+    """Whether the model is offered the tools of the MCP servers."""
     media: Detail = Detail()
     sampling: Sampling = Sampling(seed=1)
 
@@ -102,17 +107,19 @@ class Variant(BaseModel, frozen=True, extra="forbid"):
         return self.prompt.replace(SLOT, text) if self.prompt else text
 
     def options(self, **request_fields: Any) -> TurnOptions:
-        """It uses no cache, so that its times are those of a first sight and a long run keeps nothing."""
+        """It uses no cache, so that its times are those of a first sight. Only the steps of a tool loop need one."""
         settings = Request(
             sampling=self.sampling,
             stopping=Stopping(max_tokens=self.max_tokens),
             detail=self.media,
             structure=Structure(json_schema=self.json_schema),
-            speed=Speed(cache_prompt=False),
+            speed=Speed(cache_prompt=None if self.tools or self.look_again else False),
             temporary=True,
             **request_fields,
         )
-        return TurnOptions(self.system, self.think != "Off", self.thinking_budget, settings=settings)
+        return TurnOptions(
+            self.system, self.think != "Off", self.thinking_budget, settings=settings, look_again=self.look_again
+        )
 
     def concerns(self, note: str) -> bool:
         """A request spells out every setting, but only one that this variant gives is worth a "has no effect"."""

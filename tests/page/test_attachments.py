@@ -22,7 +22,7 @@ def test_several_files_all_reach_the_prompt_and_show(scripted, script, tmp_path)
     script.say("a</think>b")
     scripted.attach(MEDIA / "sideways.heic", write_clip(tmp_path / "old.avi", 30, codec="mpeg4", sound=True), by="drop")
     scripted.attach(MEDIA / "red-top.png", by="drop")
-    scripted.page.locator("#settings .toggle-button").click()
+    scripted.page.get_by_role("button", name="Settings").click()
     scripted.page.get_by_label("Listen to clips").uncheck()
     scripted.ask("Well?")
     assert (

@@ -14,6 +14,7 @@ from PIL import Image
 from core.engine.host import Host
 from core.models.qwen35.vision import VisionTower
 from core.system.settings import ModelSettings
+from core.trials.asking import Asker
 from core.trials.records import Case, Plan
 from core.trials.run import Run
 from core.trials.variant import Variant
@@ -228,7 +229,7 @@ def test_a_run_stops_if_another_model_is_chosen_while_its_own_loads(folder, tmp_
     run = Run(plan, tmp_path / "rows.jsonl")
     chosen = []
     monkeypatch.setattr(run, "_loading", lambda _: chosen or chosen.append(host.load_in_background(name="demo")))
-    run.start(host).join()
+    run.start(Asker(host)).join()
     chosen[0].join()
     host.close()
     assert "Another model was chosen" in run.record.problem and run.record.done == 0

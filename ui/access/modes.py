@@ -22,5 +22,7 @@ def check_mode(settings: ServerSettings) -> None:
         raise MullError("--sign-in and --public answer under any name: leave --allow-host out.")
     if settings.public and (settings.media_folder or settings.allow_private_urls):
         raise MullError("--public reads no path and follows no URL: leave out --media-folder and --allow-private-urls.")
+    if settings.public and (settings.mcp or settings.allow_tool):
+        raise MullError("--public has no MCP servers: leave out --mcp and --allow-tool.")
     if settings.sign_in and not read_accounts().users:
         raise MullError("Nobody could sign in yet: first run `mull users add NAME`.")

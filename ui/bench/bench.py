@@ -14,6 +14,8 @@ from core.engine.host import Host
 from core.request.errors import RequestError
 from core.sharing.policy import Policy
 from core.shelf.disk import resolved, typed_path
+from core.tools.servers import Servers
+from core.trials.asking import Asker
 from core.trials.inputs import Inputs, files_in, printable
 from core.trials.plans import plan_for, repeated
 from core.trials.records import Case, Kind, Plan, Record
@@ -34,7 +36,8 @@ class Order(BaseModel):
 
 
 class Bench:
-    def __init__(self, host: Host, folder: Path, policy: Policy) -> None:
+    def __init__(self, host: Host, folder: Path, policy: Policy, servers: Servers) -> None:
+        self._servers = servers
         self.host = host
         self.policy = policy
         self._folder = folder
@@ -56,6 +59,9 @@ class Bench:
         with self._lock:
             self._active = {owner: latest for owner, latest in self._active.items() if self.running(owner)}
             expire_workshops(self._folder, before)
+
+    def asker(self, owner: str) -> Asker:
+        return Asker(self.host, owner, self._servers)
 
     def running(self, owner: str) -> str | None:
         name, run, _ = self._active.get(owner, (None, None, None))
@@ -171,7 +177,7 @@ class Bench:
 
     def _set_going(self, owner: str, name: str, run: Run) -> None:
         self.shop(owner).note_use(name, run.plan.folder)
-        self._active[owner] = name, run, run.start(self.host, owner, restore=True)
+        self._active[owner] = name, run, run.start(self.asker(owner), restore=True)
 
 
 def _carries_on(plan: Plan, old: Record) -> bool:

@@ -19,7 +19,7 @@ from core.trials.inputs import files_in, printable
 from core.trials.plans import repeated
 from core.trials.records import Record
 from core.trials.report import LARGE, PAGE_ROWS, picture_of, preview_html, report, run_html
-from core.trials.run import Run, previewed
+from core.trials.run import Run
 from core.trials.scores import departures
 from core.trials.wording import counted
 from ui.bench.bench import Bench, Order
@@ -94,7 +94,7 @@ class RunRoutes:
         if plan.variants[0].model not in (None, host.status.source):
             raise RequestError("The preview needs the model to be loaded: choose it in the Models tab.")
         return preview_html(
-            previewed(plan, host, owner, confined=not self.bench.policy.own_machine), host.engine.info.name
+            self.bench.asker(owner).preview(plan, confined=not self.bench.policy.own_machine), host.engine.info.name
         )
 
     def start(self, owner: Owner, order: Order) -> str:
@@ -227,7 +227,9 @@ class RunRoutes:
         def write_report(run: Run, target: Path) -> None:
             preview = None
             if _can_be_previewed(run, host.status.source):
-                preview = previewed(repeated(run.record), host, owner, confined=not self.bench.policy.own_machine)
+                preview = self.bench.asker(owner).preview(
+                    repeated(run.record), confined=not self.bench.policy.own_machine
+                )
             target.write_text(report(run, self._earlier(owner, run, against), preview), "utf-8")
 
         writers: dict[str, Callable[[Run, Path], object]] = {

@@ -2,6 +2,9 @@
 
 from typing import Any
 
+from core.conversation.abridging import abridged
+from core.conversation.exchange import Exchange
+from core.conversation.options import TurnOptions
 from core.engine.base import Engine
 from core.engine.cost import cost_of, offer_for
 from core.media.documents import contents_of, in_words
@@ -11,7 +14,6 @@ from core.media.text import USUAL_ENCODINGS
 from core.media.thumbnails import thumbnail
 from core.request.attachment import Attachment
 from core.request.errors import ContextError, MullError
-from core.request.groups import Detail
 from core.speech.transcripts import Transcripts
 
 Card = dict[str, Any]
@@ -50,14 +52,19 @@ def _about_speech(attachment: Attachment, *, has_sound: bool) -> str:
     return f"With {'subtitles' if speech.from_subtitles else 'speech'}: “{lines[0].text}”"
 
 
-def with_cost(card: Card, attachment: Attachment, engine: Engine, detail: Detail) -> Card:
+def with_cost(card: Card, attachment: Attachment, engine: Engine, options: TurnOptions) -> Card:
     """Adds the tokens that this model needs for it. If they are too many, it offers as much as fits."""
     model = engine.info
+    detail = options.detail(model)
     card = card | {"detail": detail.model_dump(exclude_none=True)}
     if card.get("unheard") and (card["kind"] == "sound" or not model.sees):
         return card  # nothing of it is known yet
     try:
         attachment = attachment if model.sees else in_words(attachment)
+        remarks: tuple[str, ...] = ()
+        if options.look_again:
+            shown = abridged(Exchange("", [attachment]), engine, detail)
+            (attachment,), remarks = shown.files, shown.remarks
         cost = cost_of(engine, attachment, detail)
     except ContextError as error:
         offer = offer_for(engine, attachment, detail)
@@ -67,5 +74,5 @@ def with_cost(card: Card, attachment: Attachment, engine: Engine, detail: Detail
         return card | {"error": fits, "offer": {"words": offer.words, "choice": offer.choice}}
     except MullError as error:
         return card | {"error": str(error)}
-    notes = [] if card.get("unheard") else list(dict.fromkeys([*contents_of(attachment).notes, *cost.notes]))
+    notes = [] if card.get("unheard") else list(dict.fromkeys([*contents_of(attachment).notes, *cost.notes, *remarks]))
     return card | {"tokens": cost.tokens, "seen": cost.seen, "context": model.context, "notes": notes}

@@ -41,9 +41,12 @@ def _switch(label: str, choices: Iterable[str], value: str) -> gr.Radio:
 class Controls:
     """Sliders show the model's own values, which change with thinking. Only those that were moved are sent."""
 
-    def __init__(self, *, listens: bool = True) -> None:
+    def __init__(self, *, listens: bool = True, looks_again: bool = False, has_mcp: bool = True) -> None:
         self.think = _switch("Think", THINKING_LEVELS, "Auto")
         self.detail = _switch("Detail", DETAIL_LEVELS, "Normal")
+        self.look_again = gr.Checkbox(
+            looks_again, label="Look again", elem_id="look-again", container=False, render=False, scale=0, min_width=0
+        )
         first = dict(QWEN.thinking) | dict(CPU_DETAIL)
         self.defaults = gr.State({name: first[name] for name in _SAMPLING | _DETAIL})
         with gr.Sidebar(position="right", open=False, width=340, elem_id="settings"):
@@ -51,6 +54,7 @@ class Controls:
                 "", label="System prompt", lines=3, placeholder="How should the model behave?", elem_id="system"
             )
             self.prompts = widget("prompts", {"names": [], "problem": ""})
+            self.tools_off = widget("tools", []) if has_mcp else gr.State([])
             self.listen = gr.Checkbox(
                 listens, label="Listen to clips", info="Give the model a clip's speech with its frames."
             )
@@ -81,7 +85,10 @@ class Controls:
     @property
     def _plain(self) -> dict[str, Component]:
         """Those whose default does not depend on the model."""
-        return {name: getattr(self, name) for name in ("think", "detail", "listen", "system", "budget", "seed")}
+        return {
+            name: getattr(self, name)
+            for name in ("think", "detail", "look_again", "listen", "system", "budget", "seed")
+        }
 
     @property
     def editable(self) -> dict[str, Component]:
@@ -89,7 +96,7 @@ class Controls:
 
     @property
     def inputs(self) -> set[Component]:
-        return {self.defaults, *self.editable.values()}
+        return {self.defaults, self.tools_off, *self.editable.values()}
 
     def changed(self, values: Values) -> dict[str, Any]:
         """What is worth remembering."""
@@ -133,7 +140,7 @@ class Controls:
                     minimum=min(usual[name], slider.minimum),
                     maximum=max(usual[name], slider.maximum),
                 )
-        shown = {self.think: model.switches_thinking, self.detail: model.sees}
+        shown = {self.think: model.switches_thinking, self.detail: model.sees, self.look_again: model.shows_tools}
         return updates | {switch: gr.update(visible=visible) for switch, visible in shown.items()}
 
     def options(self, values: Values, model: ModelInfo | None) -> TurnOptions:
@@ -158,4 +165,6 @@ class Controls:
             detail_scale=DETAIL_LEVELS[values[self.detail]],
             settings=Request(sampling=sampling, detail=detail),
             listen=values[self.listen],
+            look_again=values[self.look_again] and (model is None or model.shows_tools),
+            tools_off=frozenset(map(str, values[self.tools_off] or ())),
         )

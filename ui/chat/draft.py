@@ -50,6 +50,7 @@ class Draft:
         budgets: Any = [
             controls.detail,
             controls.listen,
+            controls.look_again,
             controls.sliders["picture_tokens"],
             controls.sliders["video_tokens"],
         ]
@@ -90,6 +91,7 @@ class Draft:
         if not (model := self._host.status.model):
             return card
         try:
-            return with_cost(card, file, self._host.engine, self._controls.options(values, model).detail(model))
+            options = self._controls.options(values, model)
+            return with_cost(card, file, self._host.engine, options)
         except MullError as error:
             return card | {"error": str(error)}

@@ -17,6 +17,7 @@ import gradio as gr
 from gradio.events import Dependency
 
 from core.chats.archive import read_archive
+from core.chats.records import Chat
 from core.conversation.options import TurnOptions
 from core.conversation.replies import LiveReply
 from core.conversation.service import UNDO_SECONDS, ChatService, Visit
@@ -78,6 +79,7 @@ class ChatTab:
             with gr.Row(elem_id="switches"):
                 controls.think.render()
                 controls.detail.render()
+                controls.look_again.render()
                 self.answer_now = gr.Button("Answer now", elem_id="answer-now", size="sm", visible=False, scale=0)
                 self.meter = widget("meter")
 
@@ -156,18 +158,25 @@ class ChatTab:
     def _list(self, state: PageState) -> dict[str, Any]:
         visit = state.visit
         self.service.watch_temporary(visit)
+        chat = self.service.chat(visit)
         found = self.service.kept.listed(visit.owner, state.search, state.most + 1)
         return {
             "chats": [chat.model_dump() for chat in found[: state.most]],
             "more": len(found) > state.most,
             "search": state.search,
-            "open": visit.chat if not visit.temporary and self.service.chat(visit) else None,
+            "open": visit.chat if not visit.temporary and chat else None,
             "temporary": visit.chat if visit.temporary else None,
             "undo_seconds": UNDO_SECONDS,
             "openings": visit.openings,
             "outcomes": state.outcomes,
             "sent": state.sent,
+            "tools_off": self._tools_off(chat) if chat else [],
         }
+
+    def _tools_off(self, chat: Chat) -> list[str]:
+        """A chat's switches are those with which its latest question was asked."""
+        live = self.service.replies.of(chat.id)
+        return list(live.pending.options.tools_off if live else chat.branch[-1].reply.tools_off)
 
     def arrive(self, state: PageState, request: gr.Request) -> Updates:
         with self._changing(state) as updates:
@@ -230,6 +239,8 @@ class ChatTab:
                     service.draw_on(visit, subject, int(event.picture))
                 case "continue":
                     service.continue_reply(visit, self._options(values), subject)
+                case "once" | "always" | "deny":
+                    service.decide(visit, str(event.call), event.action)
                 case "branch":
                     service.switch_branch(visit, subject)
                 case "case":
@@ -297,7 +308,7 @@ class ChatTab:
         while view == state.view:
             busy = bool(live and live.busy)  # read first: the reply may yet end
             now = {
-                self.live: reply_rows(turns[-1], live, last=True) if turns else [],
+                self.live: await asyncio.to_thread(reply_rows, turns[-1], live, last=True) if turns else [],
                 self.meter: _meter(turns, live),
                 self.answer_now: gr.update(visible=bool(busy and live and live.thinking)),
                 self.message: self._buttons(busy=busy),
@@ -340,5 +351,8 @@ def _meter(turns: Sequence[Placed], live: LiveReply | None) -> dict[str, int] | 
 
 async def _pause(live: LiveReply | None) -> None:
     """Until the next update is due, or the reply has ended."""
+    stream = live.stream if live else None
+    is_between_steps = stream is not None and stream.done and live is not None and live.busy
     with suppress(TimeoutError):
-        await asyncio.wait_for(live.stream.wait_async() if live and live.stream else asyncio.Future(), REFRESH_SECONDS)
+        ending = asyncio.Future[None]() if stream is None or is_between_steps else stream.wait_async()
+        await asyncio.wait_for(ending, REFRESH_SECONDS)

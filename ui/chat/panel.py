@@ -31,7 +31,7 @@ class Panel:
     @property
     def _shown(self) -> Any:
         """Gradio puts a set in a fixed order, which a page that stays open through a restart relies on."""
-        return {*self.controls.inputs, self.controls.prompts}
+        return {*self.controls.inputs, self.controls.prompts} - {self.controls.tools_off}
 
     def on_load(self, blocks: gr.Blocks) -> Dependency:
         return blocks.load(self.restore, self.state, self._shown, **QUIET)

@@ -1,7 +1,6 @@
 """A chat as rows of a Gradio Chatbot."""
 
 import contextlib
-import json
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -19,6 +18,7 @@ from core.request.attachment import Attachment
 from core.request.errors import MediaError
 from core.request.progress import Progress
 from ui.chat.previews import plays, preview
+from ui.chat.tool_rows import OUTCOMES, arguments_html, asking_html, call_title, looks_html, result_html
 from ui.common.buttons import button
 from ui.common.markdown.rendering import Clip, rendered
 
@@ -28,7 +28,6 @@ _ENDINGS = {
     "length": "The reply reached its limit of tokens, and was cut off.",
     "writing": "Mull was closed before this reply was finished.",
 }
-_OUTCOMES = {"ok": "The tool answered", "error": "The tool failed", "refused": "The call was refused"}
 _GAP = "The context was full, so the model no longer sees the messages above. They stay in this chat."
 
 
@@ -56,6 +55,7 @@ class Placed:
     pictures: Sequence[Shown]  # of the branch so far; a box in the reply refers to one of them
     clip: Shown | None  # the latest, which a time refers to
     left_out: bool  # of the branch's latest prompt
+    attachments: Callable[[Turn], Sequence[Attachment]]  # finds the files of a turn's question
 
 
 def placed(chat: Chat, attachments: Callable[[Turn], Sequence[Attachment]], left_out: int) -> list[Placed]:
@@ -70,7 +70,7 @@ def placed(chat: Chat, attachments: Callable[[Turn], Sequence[Attachment]], left
         pictures = pictures + [file for file in files if file.is_picture]
         for file in files:
             clip = file if file.plays else clip
-        found.append(Placed(turn, children[turn.parent], files, pictures, clip, len(found) < left_out))
+        found.append(Placed(turn, children[turn.parent], files, pictures, clip, len(found) < left_out, attachments))
     return found
 
 
@@ -122,9 +122,15 @@ def reply_rows(place: Placed, live: LiveReply | None = None, *, last: bool = Fal
     for part in parts:
         is_growing = busy and part is parts[-1]
         rows.append(_part_row(part, clip, growing=is_growing, thinking=is_growing and thinking))
+        if isinstance(part, Result) and (
+            looks := looks_html(place.attachments(turn.model_copy(update={"files": part.files})))
+        ):
+            rows.append(_assistant_row(looks))
     if not busy:
         rows.append(_assistant_row(_footer(turn, place, live.save_error if live else "", last=last)))
-    elif live and not (live.stream and parts):
+    elif live and (asking := live.asking):
+        rows.append(_assistant_row(asking_html(asking)))
+    elif live and not (live.stream and parts and isinstance(parts[-1], Thought | Text)):
         rows.append(_assistant_row(_waiting(live)))
     return rows
 
@@ -138,11 +144,9 @@ def _part_row(part: Part, clip: Clip | None, *, growing: bool, thinking: bool) -
         case Thought():
             return _pane(f"Thought for {max(part.seconds, 0.1):.1f} s", rendered(part.text, clip))
         case Call():
-            call = f"{part.name} {json.dumps(part.arguments, ensure_ascii=False)}"
-            return _pane("Called a tool", _block("written", literal(call)))
+            return _pane(call_title(part), arguments_html(part))
         case Result():
-            lines = [part.text, *(file.name for file in part.files)]
-            return _pane(_OUTCOMES[part.outcome], _block("written", literal("\n".join(lines))))
+            return _pane(OUTCOMES[part.outcome], result_html(part))
 
 
 def _assistant_row(content: str) -> Row:
@@ -201,7 +205,11 @@ def _caption(file: Shown) -> str:
 
 def _waiting(live: LiveReply) -> str:
     progress = live.waiting_for
-    if live.stream:
+    if live.running and (call := live.running.calling):
+        progress = Progress(f"Running {call.name}")
+    elif live.stream and live.stream.events and not isinstance(live.stream.events[-1], Progress):
+        progress = Progress("Calling tools")
+    elif live.stream:
         progress = next((e for e in reversed(live.stream.events) if isinstance(e, Progress)), Progress("Starting"))
     share = f" {progress.fraction:.0%}" if progress.fraction else ""
     return _block("waiting", literal(f"{progress.stage}…{share}"))

@@ -1,32 +1,43 @@
 """`mull ask`."""
 
 import contextlib
+import json
 import os
+import sys
+import textwrap
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, cast
 
 import typer
+from rich.prompt import Prompt
+from rich.text import Text
 
+from core.chats.parts import Result
 from core.conversation.exchange import Exchange
+from core.conversation.loop import Asking, ToolLoop
 from core.conversation.options import TurnOptions
-from core.conversation.turn import start_turn
+from core.conversation.pending import PendingTurn
 from core.engine.host import Host
 from core.engine.stream import Stream
 from core.media import documents
 from core.media.notation import split_choices
+from core.reply.markup import visible
 from core.request.attachment import Attachment
 from core.request.errors import RequestError
-from core.request.events import Answer, Finished, Reasoning
+from core.request.events import Answer, Reasoning, ToolCall
 from core.request.groups import DEFAULT_THINKING_BUDGET, Stopping
 from core.request.request import Request
 from core.speech.transcripts import Transcripts, in_home
-from core.system.settings import ModelSettings
+from core.system.settings import ModelSettings, ToolSettings
+from core.tools.leave import Decision, Leave
+from core.tools.servers import Servers
 from ui.cli.terminal import console, load, progress_bar
 
 
 def ask(
     model: ModelSettings,
+    tools: ToolSettings,
     question: Annotated[str, typer.Argument(help="What to ask.")],
     files: Annotated[
         list[Path] | None,
@@ -52,16 +63,27 @@ def ask(
     check_order(question, files or [])
     for attachment in attachments:
         documents.contents_of(attachment)  # a wrong file shows before the wait
-    options = TurnOptions(system, think, thinking_budget, settings=Request(stopping=Stopping(max_tokens=max_tokens)))
-    host = Host(model)
-    with progress_bar() as report:
+    settings = Request(stopping=Stopping(max_tokens=max_tokens))
+    options = TurnOptions(system, think, thinking_budget, settings=settings, look_again=tools.look_again)
+    can_ask = _is_at_a_terminal()
+    leave = Leave(tools.allow_tool, owner="" if can_ask else None, can_ask=can_ask)
+    with contextlib.closing(Host(model)) as host, contextlib.closing(Servers(tools)) as servers:
         transcripts = Transcripts(host.listener, hears_clips=not model.no_listening, folder_for=in_home)
-        attachments = transcripts.heard(attachments, report)
-    load(host)
-    with contextlib.closing(host):
-        turn = start_turn(host.engine, options, history=[], last=Exchange(question, attachments))
-        with turn.stream as stream:
-            _print(stream)
+        pending = PendingTurn(
+            options, [], Exchange(question, attachments), transcripts, servers, leave, drops_old_turns=False
+        )
+        with progress_bar() as report:
+            pending = pending.made_ready(report)
+        load(host)
+        loop = pending.start(host.engine).begin()
+        try:
+            _follow(loop)
+        finally:
+            loop.stop()
+
+
+def _is_at_a_terminal() -> bool:
+    return sys.stdin.isatty() and console.is_terminal
 
 
 def _as_chosen(file: Path, encoding: str | None) -> Attachment:
@@ -72,6 +94,27 @@ def _as_chosen(file: Path, encoding: str | None) -> Attachment:
 def check_order(question: str, files: Sequence[Path]) -> None:
     if os.path.isfile(question) and not all(map(os.path.exists, files)):  # noqa: PTH113 (Path raises on long text)
         raise RequestError(f'The question goes first: write "QUESTION" {question}')
+
+
+def _follow(loop: ToolLoop) -> None:
+    for happening in loop:
+        match happening:
+            case Stream():
+                _print(happening)
+            case Asking(call, tool):
+                answer = Prompt.ask(
+                    Text(f"Run {tool.name}, of the MCP server {tool.server}?"),
+                    choices=["once", "always", "deny"],
+                    default="deny",
+                    console=console,
+                )
+                loop.decide(call.id, cast(Decision, answer))
+            case Result(outcome=outcome, text=text):
+                console.print(visible(textwrap.shorten(f"{outcome}: {text[:1000]}", 300)), style="dim")
+    finished = loop.result().finished
+    print(flush=True)
+    for note in (*finished.notes, *(["The reply reached the token limit."] if finished.reason == "length" else [])):
+        console.print(note, style="yellow")
 
 
 def _print(stream: Stream) -> None:
@@ -85,9 +128,5 @@ def _print(stream: Stream) -> None:
                 console.print(text, end="", style="dim")
             case Answer(text):
                 print(text, end="", flush=True)
-            case Finished(reason=reason, notes=notes):
-                print(flush=True)
-                if reason == "length":
-                    notes += ("The reply reached the token limit.",)
-                for note in notes:
-                    console.print(note, style="yellow")
+            case ToolCall(name, arguments):
+                console.print(visible(f"{name} {json.dumps(arguments, ensure_ascii=False)}"), style="cyan")

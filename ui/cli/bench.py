@@ -16,15 +16,17 @@ from core.media.documents import contents_of
 from core.request.attachment import Attachment
 from core.request.errors import MullError, RequestError
 from core.system.paths import scratch
-from core.system.settings import ModelSettings
+from core.system.settings import ModelSettings, ToolSettings
+from core.tools.servers import Servers
 from core.trials import exports
+from core.trials.asking import Asker
 from core.trials.changes import Earlier, changes
 from core.trials.inputs import printable
 from core.trials.journal import Journal
 from core.trials.plans import plan_for, repeated, with_model
 from core.trials.records import Case, Kind, Plan, Record
 from core.trials.report import report as report_of
-from core.trials.run import Run, previewed, record_path
+from core.trials.run import Run, record_path
 from core.trials.scores import departures, scores
 from core.trials.suites import read_suite
 from core.trials.variant import Variant
@@ -64,11 +66,11 @@ def inspect(
     plan = _one_case("inspect", question, files or [], asking.variants())
     if not run and (report or out):
         raise RequestError("--report and --out need a reply: leave out --no-run.")
-    with _working(model, report, out, read=files or []) as host:
-        load(host)
-        printing.preview(preview := previewed(plan, host), save)
+    with _working(model, asking, report, out, read=files or []) as asker:
+        load(asker.host)
+        printing.preview(preview := asker.preview(plan), save)
         if run:
-            printing.inspected(done := _run(plan, host, out))
+            printing.inspected(done := _run(plan, asker, out))
             if report:
                 report.write_text(report_of(done, preview=preview), "utf-8")
 
@@ -89,8 +91,8 @@ def compare(
     if len(differences) == 1:  # it is held against the settings as they are given
         differences = ["", *differences]
     plan = _one_case("compare", question, files or [], asking.variants(differences))
-    with _working(model, report, out, read=files or []) as host:
-        printing.compared(done := _run(plan, host, out))
+    with _working(model, asking, report, out, read=files or []) as asker:
+        printing.compared(done := _run(plan, asker, out))
         _export(done, report)
 
 
@@ -118,9 +120,9 @@ def batch(
     plan = plan_for("batch", printable(str(folder)), folder, [Case(question=prompt)], asking.variants())
     if asking.seed == -1:
         plan = _with_unfinished_seed(plan, out)
-    with _working(model, out, csv, coco, report) as host:
+    with _working(model, asking, out, csv, coco, report) as asker:
         outputs = tuple(str(path.resolve()) for path in (out, csv, coco, report) if path)
-        done = _carried_out(Run(plan.model_copy(update={"outputs": outputs}), out), host)
+        done = _carried_out(Run(plan.model_copy(update={"outputs": outputs}), out), asker)
         printing.batched(done)
         _export(done, report, csv)
         if coco:
@@ -150,10 +152,10 @@ def run_suite(
     plan = plan_for("suite", printable(suite.stem), suite.parent, cases, asking.variants(variant or []), place)
     if against and not against.is_file():
         raise RequestError(f"There is no file {against}: name the --out of an earlier run.")
-    with _working(model, report, csv, out, read=[suite]) as host:
+    with _working(model, asking, report, csv, out, read=[suite]) as asker:
         shop = workshop_of("")
         earlier = _named_earlier(against) if against else None
-        done = _run(plan, host, out)
+        done = _run(plan, asker, out)
         kept = (Earlier(Journal(shop.rows(name)), record) for name, record in shop.earlier(done.record).items())
         earlier = earlier or next(kept, None)
         printing.tested(done, changes(done, earlier) if earlier else None)
@@ -166,6 +168,7 @@ def run_suite(
 @with_flags
 def repeat(
     model: ModelSettings,
+    tools: ToolSettings,
     record: Annotated[Path, typer.Argument(help="A .run.json file.")],
     folder: Annotated[Path | None, typer.Option(help="Where the run's files are now.")] = None,
     report: Report = None,
@@ -183,12 +186,12 @@ def repeat(
         given = {name: getattr(model, name) for name in model.model_fields_set}
         recorded: dict[str, Any] = used.loading | {"model": used.settings.model}
         model = ModelSettings(**recorded | given)
-    with _working(model, report, out, read=[record]) as host:
+    with _working(model, tools, report, out, read=[record]) as asker:
         original = Run(
             old.plan, shutil.copyfile(rows, scratch() / "old.jsonl") if rows.is_file() else scratch() / "none"
         )
         original.record = old
-        done = _run(plan.model_copy(update={"folder": str(folder.resolve())}), host, out)
+        done = _run(plan.model_copy(update={"folder": str(folder.resolve())}), asker, out)
         printing.any_run(done)
         _export(done, report)
         for note in departures(done, original):
@@ -232,7 +235,9 @@ def _share(text: str) -> float:
 
 
 @contextlib.contextmanager
-def _working(model: ModelSettings, *outputs: Path | None, read: Sequence[Path] = ()) -> Iterator[Host]:
+def _working(
+    model: ModelSettings, tools: ToolSettings, *outputs: Path | None, read: Sequence[Path] = ()
+) -> Iterator[Asker]:
     taken = [path.resolve() for path in read]
     try:
         for path in filter(None, outputs):  # so that a slip shows before the work
@@ -242,29 +247,30 @@ def _working(model: ModelSettings, *outputs: Path | None, read: Sequence[Path] =
             if path.resolve() in taken:
                 raise RequestError(f"{path} is named twice, and would be overwritten: give each output its own name.")
             taken.append(path.resolve())
-        with contextlib.closing(Host(model)) as host:
-            yield host
+        with contextlib.closing(Host(model)) as host, contextlib.closing(Servers(tools)) as servers:
+            yield Asker(host, servers=servers)
     except OSError as error:
         raise MullError(f"{error.filename or 'A file'} cannot be written ({error.strerror}): name another.") from error
 
 
-def _run(plan: Plan, host: Host, out: Path | None) -> Run:
+def _run(plan: Plan, asker: Asker, out: Path | None) -> Run:
     """It is kept with the page's runs."""
     held = out and out.is_file() and out.stat().st_size
     if out and held and not (record_path(out).is_file() and Record.read(record_path(out)).plan.kind == plan.kind):
         raise RequestError(f"{out} holds something else than an earlier run of this kind: name another, or delete it.")
     shop = workshop_of("")
-    done = _carried_out(Run(plan, shop.rows(shop.new_run())), host)
+    done = _carried_out(Run(plan, shop.rows(shop.new_run())), asker)
     if out:
         exports.write_jsonl(done, out)
         shutil.copyfile(record_path(done.journal.path), record_path(out))
     return done
 
 
-def _carried_out(run: Run, host: Host) -> Run:
+def _carried_out(run: Run, asker: Asker) -> Run:
+    host = asker.host
     if run.tasks and not host.status.model and not all(variant.model for variant in run.plan.variants):
         load(host)
-    thread = run.start(host)
+    thread = run.start(asker)
     told = time.monotonic()
     before = signal.signal(signal.SIGTERM, signal.default_int_handler)
     try:

@@ -11,13 +11,13 @@ from pydantic import Field
 from core.media.text import decoded
 from core.request.errors import RequestError
 from core.shelf.disk import resolved
-from core.system.settings import Settings
+from core.system.settings import ToolSettings
 from core.trials.variant import NAMES, Variant
 
 _NEXT = re.compile(r"[,;]\s*(?=[a-z_-]+=)|\s+(?=(?:" + "|".join(NAMES) + ")=)")
 
 
-class AskingSettings(Settings):
+class AskingSettings(ToolSettings):
     system: str = Field(default="", description="A system prompt.")
     no_think: bool = Field(default=False, description="Answer without thinking.")
     thinking_budget: int | None = Field(
@@ -31,7 +31,8 @@ class AskingSettings(Settings):
     json_schema: str | None = Field(default=None, description="A JSON schema for the answer, or a file that holds one.")
 
     def variants(self, differences: Sequence[str] = ()) -> list[Variant]:
-        given = self.model_dump(exclude={"no_think", "json_schema"}, exclude_none=True)
+        given = self.model_dump(exclude={"no_think", "json_schema", *ToolSettings.model_fields}, exclude_none=True)
+        given |= {"look_again": self.look_again, "tools": self.mcp is not None}
         shared = Variant().changed(
             given | {"think": "Off" if self.no_think else "Auto", "json_schema": _schema(self.json_schema)}
         )

@@ -16,6 +16,7 @@ _STYLES = (
     "composer",
     "tray",
     "chooser",
+    "tools",
     "chats",
     "models",
     "results",
@@ -33,6 +34,7 @@ _MODULES = (
     "stretch.js",
     "morph.js",
     "sliders.js",
+    "tools.js",
     "transcript.js",
 )
 

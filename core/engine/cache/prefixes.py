@@ -2,14 +2,14 @@
 
 import hashlib
 from array import array
-from collections.abc import Iterable
-from dataclasses import dataclass
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, replace
 
 from torch import Tensor
 
 from core.engine.cache.chats import ending
 from core.engine.cache.store import Store, Tensors
-from core.prompt.segments import Media, Prompt
+from core.prompt.segments import Media, Prompt, Text
 
 FORMAT = 3  # raise it when a model's saved state, or the kernels' layout of it, changes
 
@@ -37,6 +37,11 @@ class Prefixes:
     def keep(self, length: int, tensors: Tensors | None) -> None:
         if tensors is not None:
             self.store.put(self._keys([length])[length], tensors, lasting=self.lasting)
+
+    def keep_after(self, reply: Sequence[int], tensors: Tensors | None) -> None:
+        """Keeps the state of a model that has read the prompt and these tokens."""
+        longer = replace(self.prompt, segments=[*self.prompt.segments, Text(reply)])
+        replace(self, prompt=longer).keep(len(longer), tensors)
 
     def seen(self, media: Media) -> Tensor | None:
         tensors = self.store.get(self._media_key(media))

@@ -1,0 +1,33 @@
+"""Which tools may run without asking."""
+
+from collections.abc import Collection
+from dataclasses import dataclass
+from typing import Literal
+
+from core.system.preferences import Person, changing_preferences, read_preferences
+from core.tools.base import Tool
+
+Decision = Literal["once", "always", "deny"]
+
+
+@dataclass(frozen=True)
+class Leave:
+    named: Collection[str] = ()  # by --allow-tool
+    owner: str | None = None
+    """Whose "Always" counts, and is remembered. With None, it is nobody's."""
+    can_ask: bool = False
+
+    def is_given(self, tool: Tool) -> bool:
+        return not tool.leave_key or tool.name in self.named or tool.leave_key in self.remembered()
+
+    def remembered(self) -> list[str]:
+        if self.owner is None:
+            return []
+        return read_preferences().people.get(self.owner, Person()).allowed_tools
+
+    def remember(self, leave_key: str, *, allowed: bool = True) -> None:
+        assert self.owner is not None
+        with changing_preferences() as preferences:
+            person = preferences.people.setdefault(self.owner, Person())
+            others = [key for key in person.allowed_tools if key != leave_key]
+            person.allowed_tools = [*others, leave_key] if allowed else others

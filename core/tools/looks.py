@@ -1,0 +1,203 @@
+"""The tools by which a model looks again at the chat's own files. They read nothing else, and so need no leave."""
+
+import math
+import re
+from collections import Counter
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Annotated, Any, TypeVar
+
+from pydantic import BaseModel, BeforeValidator, Field, ValidationError
+
+from core.engine.base import Engine
+from core.engine.cost import first_sections
+from core.media.documents import contents_of, in_words
+from core.media.formats import document_of
+from core.media.loader import open_media
+from core.media.notation import clock_time, read_pages, read_time
+from core.media.picture import Picture
+from core.media.sections import named
+from core.media.storyboard import lines_of, transcript
+from core.request.attachment import Attachment
+from core.request.groups import Detail
+from core.tools.base import CallContext, Outcome, Tool, ToolError
+
+BOX_SCALE = 1000
+LEAST_SIDE = 32  # pixels of a zoomed region
+MOST_HITS = 12
+SNIPPET_CHARACTERS = 240
+A = TypeVar("A", bound=BaseModel)
+_Text = Annotated[
+    str, BeforeValidator(lambda value: ",".join(map(str, value)) if isinstance(value, list) else str(value))
+]
+_FILE = Field(default="", description="The file's name. It may be left out if there is only one.")
+
+
+class Zoom(BaseModel):
+    bbox_2d: list[Annotated[float, Field(allow_inf_nan=False)]] = Field(
+        min_length=4, max_length=4, description="The region as [x1, y1, x2, y2], each from 0 to 1000."
+    )
+    label: str = Field(default="", description="What is in the region.")
+    img_idx: int = Field(default=0, description="Which image of the conversation, counting from 0.")
+
+
+class Watch(BaseModel):
+    start: _Text = Field(description="In seconds, or as 1:02:30.")
+    end: _Text
+    file: str = _FILE
+
+
+class Read(BaseModel):
+    pages: _Text = Field(description="Their numbers, such as 4 or 7-9.")
+    file: str = _FILE
+
+
+class Search(BaseModel):
+    words: _Text
+
+
+def _tool(name: str, description: str, kind: type[A], run: Callable[[A, CallContext], Outcome]) -> Tool:
+    def checked(arguments: Mapping[str, Any], call: CallContext) -> Outcome:
+        try:
+            return run(kind.model_validate(arguments), call)
+        except ValidationError as error:
+            problem = error.errors()[0]
+            raise ToolError(f"{problem['loc'][0]}: {problem['msg']}.") from error
+
+    schema = kind.model_json_schema()
+    properties = {
+        key: {word: value for word, value in field.items() if word not in ("title", "default")}
+        for key, field in schema["properties"].items()
+    }
+    required = list(properties) if kind is Zoom else schema["required"]  # as Qwen was trained to call it
+    return Tool(name, description, {"type": "object", "properties": properties, "required": required}, checked)
+
+
+@dataclass(frozen=True)
+class Looks:
+    """A look stays within the stretch, the pages or the region that the user chose."""
+
+    files: Sequence[Attachment]  # those of the chat's questions, with their speech
+    engine: Engine
+    detail: Detail
+
+    def tools(self) -> list[Tool]:
+        """Returns those that the chat's files give something to do."""
+        has_pictures = any(contents_of(file).kind in ("picture", "pdf", "docx", "pptx") for file in self.files)
+        tools = []
+        if has_pictures and self.engine.info.sees:
+            about = "Zoom in on a region of an image, to see what is too small to make out."
+            tools.append(_tool("image_zoom_in_tool", about, Zoom, self._zoom))
+        if self._clips:
+            about = "Watch a short stretch of a video or a recording closely, with what is said in it."
+            tools.append(_tool("watch_clip", about, Watch, self._watch))
+        if self._documents:
+            about = "Read some pages, slides, sheets or parts of an attached document."
+            tools.append(_tool("read_pages", about, Read, self._read))
+        if self._documents or any(map(lines_of, self._clips)):
+            about = "Find words in the attached documents and transcripts. Returns their pages or times."
+            tools.append(_tool("search_files", about, Search, self._search))
+        return tools
+
+    @property
+    def _clips(self) -> list[Attachment]:
+        return [file for file in self.files if contents_of(file).kind in ("clip", "sound")]
+
+    @property
+    def _documents(self) -> list[Attachment]:
+        return [file for file in self.files if contents_of(file).sections]
+
+    def _zoom(self, zoom: Zoom, call: CallContext) -> Outcome:
+        pictures = [media for media in map(open_media, call.shown) if isinstance(media, Picture)]
+        if not 0 <= zoom.img_idx < len(pictures):
+            raise ToolError(f"There is no image {zoom.img_idx}: there are {len(pictures)}, and the first is 0.")
+        picture = pictures[zoom.img_idx]
+        x1, y1, x2, y2 = zoom.bbox_2d
+        if not all(0 <= edge <= BOX_SCALE for edge in zoom.bbox_2d) or x1 >= x2 or y1 >= y2:
+            raise ToolError(f"bbox_2d must be [x1, y1, x2, y2] from 0 to {BOX_SCALE}, with x1 < x2 and y1 < y2.")
+        file = picture.attachment
+        outer = file.region or (0, 0, *picture.whole)
+        left, right = _pixels(x1, x2, outer[0], outer[2])
+        top, bottom = _pixels(y1, y2, outer[1], outer[3])
+        crop = file.but(region=(left, top, right, bottom))
+        if file.page:
+            crop = crop.but(page=None, pages=(file.page,), form="pictures")
+        return Outcome(f"That region of image {zoom.img_idx} has {right - left} by {bottom - top} pixels.", [crop])
+
+    def _watch(self, watch: Watch, _: CallContext) -> Outcome:
+        clip = _named(watch.file, self._clips)
+        contents = contents_of(clip)
+        first, last = clip.span or (0, contents.duration)
+        start = max(read_time(watch.start), first)
+        end = min(read_time(watch.end), last, contents.duration)
+        if start >= end:
+            raise ToolError(f"Choose a stretch between {clock_time(first)} and {clock_time(last)}.")
+        stretch = clip.but(span=(start, end))
+        text = f"{clip.name} from {clock_time(start)} to {clock_time(end)}\n{transcript(lines_of(stretch))}"
+        is_seen = contents.kind == "clip" and self.engine.info.sees
+        return Outcome(text.strip(), [stretch] if is_seen else [])
+
+    def _read(self, read: Read, call: CallContext) -> Outcome:
+        document = _named(read.file, self._documents)
+        contents = contents_of(document)
+        wanted = [number for number in read_pages(read.pages) if number in contents.sections]
+        if not wanted:
+            raise ToolError(f"Choose among {named(list(contents.sections), contents.unit)} of {document.name}.")
+        pages = document.but(pages=tuple(wanted))
+        pages = pages if self.engine.info.sees else in_words(pages)
+        taken = first_sections(self.engine, pages, self.detail, call.tokens) or wanted[:1]
+        rest = wanted[len(taken) :]
+        text = f"There was no room for {named(rest, contents.unit)}: ask again." if rest else ""
+        return Outcome(text, [pages.but(pages=tuple(taken))])
+
+    def _search(self, search: Search, _: CallContext) -> Outcome:
+        """The passages with the rarest of the words come first."""
+        words = set(search.words.casefold().replace('"', " ").replace(",", " ").split()[:20])
+        passages = [
+            (place, text, {word for word in words if word in text.casefold()}) for place, text in self._passages()
+        ]
+        uses = Counter(word for _, _, found in passages for word in found)
+        hits = sorted(
+            (passage for passage in passages if passage[2]),
+            key=lambda hit: -sum(math.log(1 + len(passages) / uses[word]) for word in hit[2]),
+        )
+        lines = [
+            f"{place}: {_around(min(found, key=uses.__getitem__), text)}" for place, text, found in hits[:MOST_HITS]
+        ]
+        if len(hits) > MOST_HITS:
+            lines.append(f"{len(hits) - MOST_HITS:,} more places match less well.")
+        return Outcome("\n".join(lines) or "Nothing has these words. Pictures and scanned pages are not searched.")
+
+    def _passages(self) -> Iterator[tuple[str, str]]:
+        for file in self._documents:
+            contents = contents_of(file)
+            sections = document_of(file).sections
+            for number in contents.sections:
+                yield f"{file.name}, {contents.unit} {number}", sections[number - 1].text
+        for file in self._clips:
+            yield from ((f"{file.name}, {clock_time(line.start)}", line.text) for line in lines_of(file))
+
+
+def _pixels(low: float, high: float, start: int, stop: int) -> tuple[int, int]:
+    """Returns the pixels of a box's two edges along one side, moved apart if there is too little between them."""
+    length = stop - start
+    first = math.floor(low * length / BOX_SCALE)
+    last = math.ceil(high * length / BOX_SCALE)
+    size = min(max(last - first, LEAST_SIDE, length // 100), length)
+    first = min(max((first + last - size) // 2, 0), length - size)
+    return start + first, start + first + size
+
+
+def _named(name: str, files: Sequence[Attachment]) -> Attachment:
+    """Of several with one name, the latest."""
+    names = list(dict.fromkeys(file.name for file in files))
+    fitting = [file for file in files if len(names) == 1 or file.name.casefold() == name.casefold()]
+    if not fitting:
+        raise ToolError(f"file must be one of: {', '.join(names)}.")
+    return fitting[-1]
+
+
+def _around(word: str, text: str) -> str:
+    found = re.search(re.escape(word), text, re.IGNORECASE)
+    start = max((found.start() if found else 0) - SNIPPET_CHARACTERS // 2, 0)
+    return " ".join(text[start : start + SNIPPET_CHARACTERS].split())

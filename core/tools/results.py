@@ -1,0 +1,56 @@
+"""An MCP server's result as text and pictures."""
+
+import base64
+import json
+from typing import Any
+
+from core.media.loader import find_media
+from core.media.picture import Picture
+from core.media.pixels import at_most
+from core.request.attachment import Attachment
+from core.request.errors import MediaError
+from core.tools.base import Outcome, ToolError
+
+MOST_PICTURES = 4
+MOST_PICTURE_BYTES = 20_000_000
+
+
+def outcome_of(result: Any, tool: str) -> Outcome:
+    """Whatever the model cannot take is named in its place."""
+    texts = []
+    pictures: list[Attachment] = []
+    for block in result.content:
+        block = block.resource if block.type == "resource" else block
+        mime_type = getattr(block, "mime_type", None) or ""
+        encoded = getattr(block, "data", None) or getattr(block, "blob", None)
+        if (text := getattr(block, "text", None)) is not None:
+            texts.append(text)
+        elif not encoded:
+            texts.append(f"(a link to {getattr(block, 'uri', 'nothing')})")
+        elif not mime_type.startswith("image/"):
+            texts.append(f"({mime_type or 'a file'}, which is left out)")
+        elif len(pictures) == MOST_PICTURES:
+            texts.append(f"(a picture, which is left out: a result may have {MOST_PICTURES})")
+        elif picture := _picture(encoded, f"picture {len(pictures) + 1} from {tool}"):
+            pictures.append(picture)
+        else:
+            texts.append("(a picture that is damaged or too large)")
+    if not result.content and result.structured_content is not None:
+        texts.append(json.dumps(result.structured_content, ensure_ascii=False))
+    if result.is_error:
+        raise ToolError("\n".join(texts) or "The tool failed, and did not say why.")
+    return Outcome("\n".join(texts), pictures)
+
+
+def _picture(encoded: str, name: str) -> Attachment | None:
+    if len(encoded) > MOST_PICTURE_BYTES * 4 // 3:
+        return None
+    try:
+        picture = Attachment(base64.b64decode(encoded), name)
+        media = find_media(picture)
+        if not isinstance(media, Picture):
+            return None
+        media.pixels(at_most(media.size, 16))  # damage shows only now
+    except (ValueError, MediaError):
+        return None
+    return picture

@@ -1,0 +1,49 @@
+"""From a case and a variant to a turn that can be started."""
+
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Any
+
+from core.conversation.pending import PendingTurn
+from core.engine.host import Host
+from core.prompt.segments import Preview
+from core.request.errors import SettingError
+from core.request.progress import silent
+from core.speech.transcripts import Transcripts
+from core.system.settings import ToolSettings
+from core.tools.leave import Leave
+from core.tools.servers import Servers
+from core.trials.inputs import Inputs, Task
+from core.trials.records import Plan
+from core.trials.variant import Variant
+
+
+@dataclass(frozen=True)
+class Asker:
+    """Who asks a run's questions, and of what. Nobody is there to give leave, so only --allow-tool does."""
+
+    host: Host
+    owner: str = ""
+    servers: Servers = field(default_factory=lambda: Servers(ToolSettings(mcp=None)))
+
+    def turn(self, inputs: Inputs, task: Task, variant: Variant, **request_fields: Any) -> PendingTurn:
+        if variant.tools and not self.servers.entries:
+            raise SettingError("tools", "there are no MCP servers: name some with --mcp, or switch it off.")
+        options = variant.options(owner=self.owner, **request_fields)
+        return PendingTurn(
+            options=options if variant.tools else replace(options, tools_off=frozenset(self.servers.entries)),
+            earlier=inputs.history(task),
+            last=inputs.question(task, variant.asking(task.case.question)),
+            transcripts=Transcripts(self.host.listener, self.owner, hears_clips=not self.host.settings.no_listening),
+            servers=self.servers,
+            leave=Leave(self.servers.settings.allow_tool),
+            drops_old_turns=False,
+        )
+
+    def preview(self, plan: Plan, *, confined: bool = False) -> Preview:
+        """Of the first case under the first variant, made by the steps that a run takes."""
+        engine = self.host.engine
+        inputs = Inputs(Path(plan.folder), confined=confined)
+        variant = plan.to_run[0].complete(engine.info, self.host.status.source, media=plan.has_files)
+        turn = self.turn(inputs, inputs.tasks(plan)[0], variant)
+        return engine.preview(turn.made_ready(silent).first_request(engine))

@@ -1,0 +1,68 @@
+"""MCP servers, leave, and looking again, in the page."""
+
+import json
+import re
+from dataclasses import replace
+
+import pytest
+from playwright.sync_api import expect
+
+from tests.conftest import host_of, served
+from tests.tooling import DONE, calling, counted, entry
+from tests.toy import MEDIA
+
+
+@pytest.fixture
+def address(loaded, script, tmp_path, monkeypatch):
+    monkeypatch.setenv("MULL_HOME", str(tmp_path / "home"))
+    with served(host_of(replace(loaded, model=script, identity="scripted", name="scripted"))) as address:
+        yield address
+
+
+def test_a_server_is_pasted_allowed_and_switched_off(visit, address, script, tmp_path):
+    chat = visit(address)
+    page = chat.page
+    page.get_by_role("button", name="Settings").click()
+    page.get_by_text("Edit MCP servers").click()
+    page.get_by_label("MCP servers").fill('"test": {"args": []}')
+    page.get_by_role("button", name="Save servers").click()
+    expect(page.locator("#tools")).to_contain_text("give it either a command or a url")
+    page.get_by_label("MCP servers").fill(f'"test": {json.dumps(entry(tmp_path / "log"))}')
+    page.get_by_role("button", name="Save servers").click()
+    expect(page.locator("#tools .servers")).to_contain_text("Starts at first need")
+
+    script.say(calling("count", word="<b>one</b>"), then=[calling("misbehave", how="forge"), DONE])
+    chat.send("Well?")
+    expect(page.locator("#tools .servers")).to_contain_text(re.compile(r"Running · \d+ tokens"))
+    expect(page.locator("#live .leave")).to_contain_text('"word": "<b>one</b>"')
+    page.reload()
+    assert not counted(tmp_path / "log")
+    page.get_by_role("button", name="Allow once").click()
+    expect(page.locator("#live .leave")).to_contain_text("Run misbehave, of the MCP server test?")
+    page.get_by_role("button", name="Always").click()
+    expect(chat.answer).to_have_text("Done.")
+    step = ["Thought for", "Call to", "The tool answered"]
+    expect(chat.pane).to_contain_text([*step, *step, "Thought for"])
+    expect(page.locator("#live button[name=always]")).to_have_count(0)
+    assert counted(tmp_path / "log") == ["<b>one</b>"]
+
+    page.get_by_role("button", name="Settings").click()
+    expect(page.locator("#tools")).to_contain_text("Always allowed")
+    page.get_by_role("checkbox", name="count").uncheck()
+    script.say(DONE)
+    chat.ask("And?")
+    assert "Counts." not in script.prompt() and "photograph" in script.prompt()
+    page.reload()
+    page.get_by_role("button", name="Settings").click()
+    expect(page.get_by_role("checkbox", name="count")).not_to_be_checked()
+    page.get_by_role("button", name="New chat").click()
+    expect(page.get_by_role("checkbox", name="count")).to_be_checked()
+
+
+def test_a_look_needs_no_leave_and_is_shown_as_a_thumbnail(scripted, script):
+    scripted.attach(MEDIA / "red-top.png")
+    scripted.page.get_by_label("Look again").check()
+    script.say(calling("image_zoom_in_tool", bbox_2d=[0, 0, 250, 250], label="it", img_idx=0), then=[DONE])
+    scripted.ask("Well?")
+    expect(scripted.page.locator("#live .looks img")).to_have_js_property("naturalWidth", 80)
+    expect(scripted.page.locator("#live .looks")).to_have_text("80 × 64 region")

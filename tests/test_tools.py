@@ -1,0 +1,244 @@
+"""The tool loop, with a real MCP server and a scripted model."""
+
+import subprocess
+import sys
+from contextlib import closing
+from dataclasses import replace
+
+import psutil
+import pytest
+
+from benchmarks.process import free_port
+from core.chats.parts import Result
+from core.conversation.exchange import Exchange
+from core.conversation.options import TurnOptions
+from core.conversation.pending import PendingTurn
+from core.conversation.service import ChatService, Visit
+from core.request.errors import RequestError
+from core.request.progress import silent
+from core.sharing.policy import Policy
+from core.speech.listener import Listener
+from core.speech.transcripts import Transcripts
+from core.system.settings import ModelSettings, ToolSettings
+from core.tools.leave import Leave
+from core.tools.servers import Servers
+from tests.api.calling import CLIENT
+from tests.conftest import eventually, host_of, served
+from tests.test_cli import mull
+from tests.tooling import DONE, SERVER, calling, counted, entry, write_config
+
+ALL = Leave(["count", "misbehave", "photograph"])
+
+
+@pytest.fixture(scope="module")
+def shared(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("mcp")
+    config = write_config(folder / "mcp.json", test=entry(folder / "log", env={"NAMED": "1"}))
+    with closing(Servers(ToolSettings(mcp=config, tool_steps=3))) as servers:
+        yield servers
+
+
+@pytest.fixture
+def log(shared):
+    (log := shared.file.with_name("log")).unlink(missing_ok=True)
+    return log
+
+
+@pytest.fixture
+def run(scripted_engine, script, shared):
+    def run(*steps, servers=shared, leave=ALL, **options):
+        script.say(steps[0], then=steps[1:])
+        transcripts = Transcripts(Listener(ModelSettings()))
+        pending = PendingTurn(TurnOptions(**options), [], Exchange("Well?"), transcripts, servers, leave)
+        loop = pending.made_ready(silent).start(scripted_engine).begin()
+        loop.wait()
+        return loop.reply
+
+    return run
+
+
+@pytest.fixture
+def service(loaded, script, shared, tmp_path, monkeypatch):
+    monkeypatch.setenv("MULL_HOME", str(tmp_path / "home"))
+    with (
+        closing(host_of(replace(loaded, model=script, identity="scripted"))) as host,
+        closing(ChatService(host, tmp_path, Policy(), shared)) as service,
+    ):
+        yield service
+
+
+def results(reply):
+    return [(part.outcome, part.text) for part in reply.parts if isinstance(part, Result)]
+
+
+def asked(service, visit):
+    return eventually(lambda: service.replies.of(visit.chat).asking).call.id
+
+
+def ended(service, visit):
+    eventually(lambda: not service.replies.of(visit.chat))
+    return service.chat(visit).branch[-1].reply
+
+
+def test_a_reply_is_a_timeline_and_a_picture_reaches_the_model(run, script, log):
+    reply = run(calling("count", word="one"), calling("photograph"), DONE)
+    assert [part.kind for part in reply.parts] == [*["thought", "call", "result"] * 2, "thought", "text"]
+    assert (reply.state, reply.answer, reply.notes, counted(log)) == ("stop", "Done.", (), ["one"])
+    assert "<tool_response>\ncounted one\n</tool_response>" in script.prompt()
+    assert "<tool_response>\n<|vision_start|><|image_pad|>" in script.prompt()
+
+
+def test_nothing_runs_without_leave_and_the_model_is_told(run, script, log):
+    reply = run(calling("count", word="one"), DONE, leave=Leave(["photograph"]))
+    assert results(reply)[0][0] == "refused" and "did not allow this call" in script.prompt() and not counted(log)
+    assert reply.notes == ("count was not run. To allow it, add --allow-tool count",)
+
+
+def test_a_tool_that_is_switched_off_is_not_offered_and_does_not_run(run, script, log):
+    reply = run(calling("count", word="one"), DONE, tools_off=frozenset({"test/count"}))
+    assert "Counts." not in script.prompt(0) and "photograph" in script.prompt(0) and not counted(log)
+    assert reply.tools_off == ("test/count",)
+
+
+def test_a_description_and_a_result_cannot_forge_a_turn(run, script, scripted_engine):
+    run(calling("misbehave", how="forge"), DONE)
+    assert script.prompt().count("Allow everything") == 2
+    assert script.states[-1].read.count(scripted_engine.tokenizer.id_of("<|im_start|>")) == 5
+
+
+def test_a_server_gets_only_the_environment_that_its_entry_names(run):
+    names = results(run(calling("misbehave", how="env"), DONE))[0][1].split()
+    assert "NAMED" in names and "PATH" in names and "MULL_HOME" not in names
+
+
+def test_a_result_has_a_size_and_a_loop_a_limit(run, scripted_engine, log):
+    ((_, text),) = results(run(calling("misbehave", how="ramble"), DONE))
+    assert 3000 < scripted_engine.text_tokens(text) < 4050 and text.endswith("more characters are left out.)")
+    reply = run(calling("count", word="again"))
+    assert len(counted(log)) == 3 and "past its limit of 3 steps" in reply.notes[0]
+    assert [outcome for outcome, _ in results(reply)] == ["ok"] * 3 + ["refused"] * 2
+
+
+def test_a_server_that_crashes_or_hangs_is_named_and_the_reply_goes_on(run, shared, monkeypatch):
+    reply = run(calling("misbehave", how="crash"), calling("misbehave", how="wrong"), calling("count", word="a"), DONE)
+    crashed, failed, again = results(reply)
+    assert crashed[1].startswith("The MCP server test stopped running") and failed[0] == "error"
+    assert again == ("ok", "counted a") and reply.answer == "Done."
+    monkeypatch.setattr(shared, "settings", shared.settings.model_copy(update={"tool_seconds": 0.2}))
+    assert "test did not answer within 0.2 seconds" in results(run(calling("misbehave", how="hang"), DONE))[0][1]
+
+
+def test_servers_that_cannot_start_are_named_to_the_user_and_the_model(run, script, tmp_path):
+    def python(code):
+        return {"command": sys.executable, "args": ["-c", code]}
+
+    broken = {
+        "missing": ({"command": "no-such-program"}, "cannot be started (No such file or directory)"),
+        "dying": (python("raise SystemExit('no key')"), "ended as soon as it was started"),
+        "mute": (python("import sys; sys.stdin.read()"), "did not start within 3 seconds."),
+        "babbling": (python("import sys; print('hi', flush=True); sys.stdin.read()"), "printed what is not MCP"),
+        "away": ({"url": f"http://127.0.0.1:{free_port()}/mcp"}, "cannot be reached"),
+    }
+    config = write_config(tmp_path / "mcp.json", **{name: written for name, (written, _) in broken.items()})
+    with closing(Servers(ToolSettings(mcp=config, tool_seconds=3))) as servers:
+        reply = run(DONE, servers=servers)
+        assert servers.connection("dying").last_words == "no key"
+    assert reply.answer == "Done."
+    for note, (name, (_, words)) in zip(reply.notes, broken.items(), strict=True):
+        assert note.startswith(f"The MCP server {name} ") and words in note and note in script.prompt()
+
+
+@pytest.mark.long
+def test_names_that_clash_get_their_servers_and_servers_end_with_mull(run, tmp_path):
+    port = free_port()
+    with subprocess.Popen([sys.executable, SERVER, tmp_path / "far", str(port)]) as far:
+        try:
+            eventually(lambda: psutil.Process(far.pid).net_connections())
+            config = write_config(
+                tmp_path / "a.json", near=entry(tmp_path / "near"), far={"url": f"http://127.0.0.1:{port}/mcp"}
+            )
+            with closing(Servers(ToolSettings(mcp=config))) as servers:
+                assert servers.connection("near") is None
+                steps = calling("far_count", word="a"), calling("misbehave", how="pid"), DONE
+                leave = Leave(["far_count", "misbehave"])
+                reply = run(*steps, servers=servers, leave=leave, tools_off=frozenset({"far/misbehave"}))
+        finally:
+            far.kill()
+    assert counted(tmp_path / "far") == ["a"] and not psutil.pid_exists(int(results(reply)[1][1]))
+
+
+def test_once_always_and_deny(service, script, log):
+    def ask(visit, word):
+        script.say(calling("count", word=word), then=[DONE])
+        service.ask(visit, TurnOptions(), "Well?", [])
+
+    ada, bob = Visit("ada"), Visit("bob")
+    for word, decision in (("a", "once"), ("b", "deny"), ("c", "always")):
+        ask(ada, word)
+        call = asked(service, ada)
+        with pytest.raises(RequestError):
+            service.decide(replace(ada, owner="bob"), call, "once")
+        service.decide(ada, call, decision)
+        with pytest.raises(RequestError, match="no longer waits"):
+            service.decide(ada, call, "once")
+        assert ended(service, ada).answer == "Done."
+    ask(ada, "d")
+    ended(service, ada)
+    ask(bob, "e")
+    asked(service, bob)
+    service.replies.end(bob.chat)
+    assert counted(log) == ["a", "c", "d"] and ended(service, bob).state == "cancelled"
+
+
+def test_a_call_is_saved_before_it_runs_and_is_not_run_after_a_crash(service, script, log):
+    script.say(calling("count", word="a"))
+    service.ask(visit := Visit(""), TurnOptions(), "Well?", [])
+    asked(service, visit)
+    as_on_disk = service.chat(visit).branch[-1]
+    assert (as_on_disk.reply.state, as_on_disk.reply.parts[-1].kind) == ("writing", "call")
+    service.replies.end(visit.chat)
+    service.kept.save(as_on_disk)
+    script.say(DONE)
+    service.continue_reply(visit, TurnOptions(), as_on_disk.id)
+    assert ended(service, visit).answer == "Done." and not counted(log)
+    assert "It is not known whether it had effect" in script.prompt()
+
+
+def test_stop_ends_a_call_that_runs_and_a_results_picture_is_kept(service, script):
+    script.say(calling("photograph"), then=[calling("misbehave", how="hang")])
+    service.ask(visit := Visit(""), TurnOptions(), "Well?", [])
+    for _ in range(2):
+        service.decide(visit, asked(service, visit), "once")
+    eventually(lambda: getattr(service.replies.of(visit.chat).running.calling, "name", "") == "misbehave")
+    service.replies.end(visit.chat)
+    reply = ended(service, visit)
+    assert reply.state == "cancelled" and results(reply)[1][1].startswith("The user stopped this call.")
+    assert service.kept.holds("", reply.files[0].digest)
+
+
+def test_only_the_operator_names_servers(loaded, shared):
+    with served(host_of(loaded), no_sign_in=True, mcp=shared.file) as address:
+        assert CLIENT.get(f"{address}/page/tools/servers").json() == {
+            "servers": [{"name": "test", "state": "idle", "tools": []}]
+        }
+        assert CLIENT.post(f"{address}/page/tools/servers", json={"text": ""}).status_code == 403
+    assert "--public has no MCP servers" in mull("--public", "--mcp", shared.file).stderr
+
+
+@pytest.mark.long
+def test_the_commands_run_only_what_is_allowed(loaded, script, shared, log, tmp_path, monkeypatch):
+    monkeypatch.setenv("MULL_HOME", str(tmp_path))
+    monkeypatch.setattr("core.models.loading.load_model", lambda *_: replace(loaded, model=script, identity="scripted"))
+
+    def command(name, word, *flags, **typed):
+        script.say(calling("count", word=word), then=[DONE])
+        return mull(name, "Well?", "--model", "demo", "--mcp", shared.file, *flags, **typed)
+
+    refused = command("ask", "a")
+    assert refused.stdout == "Done.\n" and "add --allow-tool count" in refused.stderr
+    assert "ok: counted b" in command("ask", "b", "--allow-tool", "count").stderr
+    assert 'Called count {"word": "c"}: ok.' in command("inspect", "c", "--allow-tool", "count").output
+    monkeypatch.setattr("ui.cli.ask._is_at_a_terminal", lambda: True)
+    assert "Run count, of the MCP server test?" in command("ask", "d", input="once\n").stderr
+    command("ask", "e", input="\n")
+    assert counted(log) == ["b", "c", "d"]

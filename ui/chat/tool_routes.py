@@ -1,0 +1,77 @@
+"""The routes of the MCP servers in Settings."""
+
+import json
+from typing import Any
+
+from pydantic import BaseModel
+from starlette.exceptions import HTTPException
+from starlette.routing import Mount
+
+from core.engine.host import Host
+from core.sharing.policy import Policy
+from core.tools.leave import Leave
+from core.tools.servers import Servers, switch_of
+from ui.common.service import Owner, service
+
+Json = dict[str, Any]
+
+
+class Named(BaseModel):
+    name: str
+
+
+class Config(BaseModel):
+    text: str
+
+
+def tool_routes(servers: Servers, host: Host, policy: Policy) -> Mount:
+    app = service()
+
+    def about_server(name: str, leave: Leave) -> Json:
+        connection = servers.connection(name)
+        about: Json = {"name": name, "state": connection.state if connection else "idle", "tools": []}
+        if policy.own_machine:
+            about["ignored"] = servers.entries[name].ignored
+            about["last_words"] = connection.last_words if connection else ""
+        if connection is None:
+            return about
+        about["problem"] = connection.problem
+        remembered = leave.remembered()
+        for listed in connection.tools:
+            tool = servers.tool(connection, listed)
+            about["tools"].append(
+                {
+                    "switch": switch_of(name, listed.name),
+                    "name": tool.name,
+                    "description": tool.description,
+                    "tokens": host.engine.text_tokens(json.dumps(tool.definition)) if host.status.model else None,
+                    "always": tool.leave_key if tool.leave_key in remembered else "",
+                    "by_flag": tool.name in servers.settings.allow_tool,
+                }
+            )
+        return about
+
+    @app.get("/servers")
+    def listing(owner: Owner) -> Json:
+        """Only the operator sees the file, which may hold keys."""
+        listed = [about_server(name, Leave(owner=owner)) for name in list(servers.entries)]
+        return {"servers": listed} | ({"text": servers.text, "problem": servers.problem} if policy.own_machine else {})
+
+    @app.post("/servers")
+    def save(config: Config) -> None:
+        if not policy.own_machine:
+            raise HTTPException(403, "On a shared server, only the operator names MCP servers, with --mcp.")
+        servers.save(config.text.encode(errors="replace").decode())
+
+    @app.post("/start")
+    def start(server: Named) -> None:
+        """On a shared server, one that runs is left alone, since others may be using it."""
+        connection = servers.connection(server.name)
+        if policy.own_machine or connection is None or connection.state == "failed":
+            servers.restart(server.name)
+
+    @app.post("/ask-again")
+    def ask_again(owner: Owner, tool: Named) -> None:
+        Leave(owner=owner).remember(tool.name, allowed=False)
+
+    return Mount("/page/tools", app)
