@@ -134,8 +134,8 @@ def test_the_page_shows_each_part_in_order_and_as_text(store):
     rows = reply_rows(place)
     assert [row.get("metadata", {}).get("title") for row in rows[:7]] == [
         "Thought for 1.5 s",
-        "Called a tool",
-        "Called a tool",
+        "Call to zoom",
+        "Call to erase",
         "The call was refused",
         "The tool answered",
         "Thought for 0.1 s",

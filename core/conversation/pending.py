@@ -20,7 +20,6 @@ from core.request.attachment import Attachment
 from core.request.progress import Report
 from core.request.request import Request
 from core.speech.transcripts import Transcripts
-from core.system.settings import ToolSettings
 from core.tools.base import Tool
 from core.tools.leave import Leave
 from core.tools.looks import Looks
@@ -36,7 +35,7 @@ class PendingTurn:
     earlier: Sequence[Exchange]
     last: Exchange
     transcripts: Transcripts
-    servers: Servers = field(default_factory=lambda: Servers(ToolSettings(mcp=None)))
+    servers: Servers = field(default_factory=Servers)
     leave: Leave = field(default_factory=Leave)
     drops_old_turns: bool = True
     """Without it, a history that does not fit is refused."""

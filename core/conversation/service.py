@@ -27,7 +27,6 @@ from core.sharing.policy import Policy
 from core.speech.transcripts import Transcripts
 from core.system.logs import log
 from core.system.paths import scratch
-from core.system.settings import ToolSettings
 from core.tools.leave import Decision, Leave
 from core.tools.servers import Servers
 
@@ -51,7 +50,7 @@ class Visit:
 
 class ChatService:
     def __init__(self, host: Host, folder: Path, policy: Policy, servers: Servers | None = None) -> None:
-        self.servers = servers or Servers(ToolSettings(mcp=None))
+        self.servers = servers or Servers()
         self._host = host
         self._policy = policy
         self.folder = folder

@@ -30,9 +30,9 @@ def switch_of(server: str, tool: str) -> str:
 
 
 class Servers:
-    def __init__(self, settings: ToolSettings, usual_file: Path | None = None) -> None:
+    def __init__(self, settings: ToolSettings | None = None, usual_file: Path | None = None) -> None:
         """`usual_file` is read if there is no `--mcp`. A mistake in that one is only shown, to be mended."""
-        self.settings = settings
+        self.settings = settings = settings or ToolSettings(mcp=None)
         self.file = settings.mcp or usual_file
         self.entries: dict[str, Entry] = {}
         self.text = ""

@@ -10,7 +10,6 @@ from core.prompt.segments import Preview
 from core.request.errors import SettingError
 from core.request.progress import silent
 from core.speech.transcripts import Transcripts
-from core.system.settings import ToolSettings
 from core.tools.leave import Leave
 from core.tools.servers import Servers
 from core.trials.inputs import Inputs, Task
@@ -24,7 +23,7 @@ class Asker:
 
     host: Host
     owner: str = ""
-    servers: Servers = field(default_factory=lambda: Servers(ToolSettings(mcp=None)))
+    servers: Servers = field(default_factory=Servers)
 
     def turn(self, inputs: Inputs, task: Task, variant: Variant, **request_fields: Any) -> PendingTurn:
         if variant.tools and not self.servers.entries:

@@ -18,7 +18,6 @@ from core.prompt.segments import Preview
 from core.reply.marks import Mark
 from core.reply.markup import marked_picture
 from core.request.errors import MediaError
-from core.request.events import Answer, Reasoning
 from core.system.paths import ASSETS
 from core.trials.changes import NO_TWIN, Change, Earlier, Since, changes
 from core.trials.differences import marked_rows
@@ -119,7 +118,8 @@ def _urgency(run: Run, task: Task, since: Mapping[int, Since]) -> tuple[bool, ..
 
 def _cell(run: Run, variant: int, task: Task, since: Mapping[int, Since]) -> Cell:
     if pending := run.pending.get((variant, task.id)):
-        texts = {"reasoning": pending.loop.stream.text(Reasoning), "answer": pending.stream.text(Answer)}
+        reply = pending.loop.reply
+        texts = {"reasoning": reply.reasoning, "answer": reply.answer}
         return Cell(pending.row.model_copy(update=texts), "writing")
     row = run.journal.row((variant, task.id))
     return Cell(row, "done" if row else "waiting", since[variant].cases.get(task.id) if variant in since else None)

@@ -36,8 +36,8 @@ class Order(BaseModel):
 
 
 class Bench:
-    def __init__(self, host: Host, folder: Path, policy: Policy, servers: Servers) -> None:
-        self._servers = servers
+    def __init__(self, host: Host, folder: Path, policy: Policy, servers: Servers | None = None) -> None:
+        self._servers = servers or Servers()
         self.host = host
         self.policy = policy
         self._folder = folder
