@@ -39,6 +39,7 @@ class ModelInfo:
     reply_format: ReplyFormat = COMMON_FORMAT
     runtime: str = ""  # what does the arithmetic, if that is on this machine
     bytes_per_token: int = 0  # the weights that decoding reads, if they all lie in one device's memory
+    end_ids: tuple[int, ...] = ()
 
 
 class Engine(Protocol):

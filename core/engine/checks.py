@@ -103,6 +103,8 @@ def without_effect(sent: Request, prepared: Prepared, template: ChatTemplate, *,
         yield from (
             f"{name} has no effect: {reason}." for name in names if holds and getattr(group, name) not in (None, ())
         )
+    if sent.after_sampling and (sent.choices.beams or not returns.probabilities):
+        yield "post_sampling_probs has no effect: it needs n_probs, and no beams."
     if sent.tools and raw:
         yield "tools has no effect: a raw prompt has no template to show them."
     elif sent.offered_tools and not template.shows_tools:

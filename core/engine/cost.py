@@ -58,12 +58,16 @@ def _cost(engine: Engine, parts: Sequence[str | Attachment], detail: Detail, mos
         else:
             sight = engine.sight(part, detail)
             frames = len({time for shot in sight.shots for time in shot.times})
-            count = counted(frames, "frame") if frames else "pages" if part.page else ""
+            count = counted(frames, "frame") if frames else ""
             seen = " of ".join(filter(None, [count, sight.shots[0].size]))
             tokens += sight.tokens
             notes += sight.notes
         if tokens >= most:
             break
+    pictures = [part for part in parts if isinstance(part, Attachment)]
+    if pictures and len(parts) > 1:
+        are_tiles = all(picture.region and not picture.page for picture in pictures)
+        seen = counted(len(pictures), "tile") if are_tiles else f"text and {counted(len(pictures), 'picture')}"
     return Cost(tokens, seen, notes)
 
 

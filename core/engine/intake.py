@@ -6,6 +6,7 @@ from dataclasses import replace
 from functools import partial
 
 from core.engine.cache.marks import snapshot_marks
+from core.engine.cache.openings import Openings
 from core.engine.cache.prefixes import Prefixes
 from core.engine.cache.store import Store
 from core.engine.checks import check, check_sizes, without_effect
@@ -33,6 +34,7 @@ class Intake:
         self._loaded = loaded
         self._store = store
         self._limits = limits
+        self._openings = Openings()
         self._tokenizer = loaded.prompts.tokenizer
         self._guides = Guides(self._tokenizer, loaded.end_ids, loaded.prompts.reply_format)
 
@@ -144,7 +146,8 @@ class Intake:
         if request.speed.cache_prompt is not False and not measures.need_every_token:
             cache = Prefixes(self._store, prompt, scope, lasting=not request.temporary, chat=request.chat)
         think_id = self._tokenizer.id_of(loaded.prompts.reply_format.thought_start)
-        marks = partial(snapshot_marks, prompt, loaded.end_ids, think_id)
+        checkpoints = self._openings.checkpoints(scope, prompt.tokens[: prompt.instructions]) if cache else set()
+        marks = partial(snapshot_marks, prompt, loaded.end_ids, think_id, checkpoints=checkpoints)
         size = min(self._limits.chunk, SCORED_CHUNK) if measures.scores else self._limits.chunk
         return Prefill(model, prompt, size, cache, marks, measures)
 

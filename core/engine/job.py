@@ -13,7 +13,7 @@ from core.engine.writer import Prepared, Writer
 from core.models.base import Model, Output, Run
 from core.request.errors import MullError, timed_out
 from core.request.events import Event, Finished, Timings, Usage
-from core.request.progress import Progress
+from core.request.progress import Progress, PromptProgress
 from core.sampling.budget import SPENT
 
 
@@ -93,8 +93,8 @@ class Job:
         reading = self._prefill
         (output,) = outputs
         reading.advance(runs[0].chunk, output)
+        self._report_prefill()
         if reading.done < reading.length:
-            self._report_prefill()
             return
         self.prefilling = False
         self._first_token = time.perf_counter()
@@ -137,11 +137,18 @@ class Job:
         return self._overdue() or all(stream.cancelled for stream in self.streams)
 
     def _report_prefill(self) -> None:
-        self.report(Progress("Reading the prompt", self._prefill.fraction))
+        prefill = self._prefill
+        seconds = time.perf_counter() - self._started
+        self.report(
+            PromptProgress(
+                "Reading the prompt", prefill.fraction, prefill.length, prefill.cached, prefill.done, seconds
+            )
+        )
 
     def _emit(self, stream: Stream, writer: Writer, events: Sequence[Event], drafter: Drafter | None) -> None:
         if stream.done:
             return
+        stream.written = len(writer.tokens)
         for event in events:
             stream.put(event)
         if writer.reason:

@@ -12,6 +12,7 @@ _SECONDS = (0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 120, 300)
 class Metrics:
     def __init__(self) -> None:
         self.registry = registry = CollectorRegistry()
+        self._owners: dict[Stream, str] = {}  # of the replies under way
         ProcessCollector(registry=registry)
         self.ready = Gauge("mull_model_ready", "1 while a model answers.", registry=registry)
         self.responses = Counter("mull_http_responses", "HTTP responses.", ["status"], registry=registry)
@@ -23,11 +24,16 @@ class Metrics:
         )
         self._writing = Counter("mull_writing_seconds", "From first to last token, of all replies.", registry=registry)
 
-    def follow(self, stream: Stream) -> None:
+    def under_way(self, owner: str) -> list[Stream]:
+        return [stream for stream, its_owner in list(self._owners.items()) if its_owner == owner]
+
+    def follow(self, stream: Stream, owner: str) -> None:
+        self._owners[stream] = owner
         self._open.inc()
         stream.when_done(self._count)
 
     def _count(self, stream: Stream) -> None:
+        del self._owners[stream]
         self._open.dec()
         last = stream.finished
         if stream.error or last is None:
@@ -47,5 +53,5 @@ class Counted(Wrapped):
 
     def streams(self, request: Request) -> list[Stream]:
         for stream in (streams := self.inner.streams(request)):
-            self._metrics.follow(stream)
+            self._metrics.follow(stream, request.owner)
         return streams

@@ -44,6 +44,7 @@ class ModelEngine(ABC):
             adapters=loaded.adapters.names if loaded.adapters else (),
             places=self._limits.slots,  # the name under which slots were released
             end_token=_end_token(loaded),
+            end_ids=tuple(sorted(loaded.end_ids)),
             files=tuple(loaded.files),
             reply_format=prompts.reply_format,
             runtime=loaded.runtime,

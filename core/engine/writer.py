@@ -122,6 +122,8 @@ class Writer:
         if returns.tokens:
             step = Step(logits.copy(), hidden, log_probabilities(logits) if returns.probabilities else None)
         self.constrain(logits, hurry=hurry)
+        if self._prepared.request.after_sampling and returns.probabilities:
+            step = replace(step, logprobs=self._sampler.log_chances(logits))
         return self.accept(self._sampler.draw(logits), step)
 
     def _drawn_from(self, shortlist: Shortlist, *, hurry: bool) -> int | None:

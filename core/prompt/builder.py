@@ -28,7 +28,7 @@ from core.prompt.tokenizer import MARK, SLICE_CHARACTERS, Tokenizer, cleaned
 from core.reply.format import COMMON_FORMAT, ReplyFormat
 from core.reply.reasoning import split_reasoning
 from core.request.attachment import Attachment
-from core.request.errors import ContextError, MediaError, RequestError, SettingError
+from core.request.errors import ContextError, NoVisionError, RequestError, SettingError
 from core.request.groups import Detail, Thinking
 from core.request.messages import Message, in_call_order
 from core.request.request import RawPrompt, Request
@@ -288,7 +288,7 @@ class PromptBuilder:
 
     def _processor_for(self, attachment: Attachment) -> MediaProcessor:
         if self.processor is None:
-            raise MediaError(
+            raise NoVisionError(
                 f"This model has no vision weights, so it cannot see {attachment.name}: leave it out.",
                 advice="Or choose a vision model (a GGUF needs its mmproj).",
             )

@@ -2,12 +2,15 @@
 
 import hashlib
 import io
+import os
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any, BinaryIO, Literal, Self
 
-from core.request.errors import MediaError
+from PIL import Image
+
+from core.request.errors import MediaError, RequestError
 from core.request.speech import Speech
 
 Span = tuple[float, float]
@@ -76,3 +79,21 @@ class Attachment:
     def key(self) -> tuple[object, ...]:
         """Differs whenever anything may that a model gets of it. Two copies of a file have the same."""
         return self.identity, self.name, self.encoding, self.pages, self.form, self.detail, self.speech
+
+
+def as_attachment(media: object) -> Attachment:
+    """Takes a path, a file's bytes, or a Pillow picture."""
+    if isinstance(media, Attachment):
+        return media
+    if isinstance(media, os.PathLike):
+        return Attachment.from_path(Path(media).expanduser())
+    if isinstance(media, bytes | bytearray | memoryview):
+        return Attachment(bytes(media), "the file")
+    if isinstance(media, Image.Image):
+        file = io.BytesIO()
+        kind = "png" if media.mode in ("1", "L", "LA", "P", "RGB", "RGBA", "I;16") else "tiff"  # both lose nothing
+        media.save(file, kind, exif=media.getexif(), compress_level=1)
+        return Attachment(file.getvalue(), "the picture")
+    raise RequestError(
+        f"A message cannot hold a {type(media).__name__}: give text, a Path, bytes, a Pillow picture or an Attachment."
+    )

@@ -42,6 +42,10 @@ class MediaError(RequestError):
     """An attachment cannot be used."""
 
 
+class NoVisionError(MediaError):
+    """The model cannot see."""
+
+
 class ContextError(RequestError):
     """The prompt does not fit the context."""
 

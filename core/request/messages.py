@@ -1,12 +1,12 @@
 """The messages of a chat, as a request holds them."""
 
 from collections import defaultdict, deque
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from itertools import pairwise
 from typing import Any, Literal
 
-from core.request.attachment import Attachment
+from core.request.attachment import Attachment, as_attachment
 
 
 @dataclass(frozen=True)
@@ -24,12 +24,21 @@ class Message:
     """The messages of role `tool` after an assistant's calls are their results, paired by id or else in order."""
 
     role: Literal["system", "user", "assistant", "tool"]
-    content: str | Sequence[str | Attachment]
+    content: str | Sequence[Any]
     reasoning: str | None = None
     """An assistant's thinking. With None, a thought inlined in `content` is split off."""
     tool_calls: Sequence[ToolUse] = ()
     tool_call_id: str | None = None
     """In a result, the id of the call that it answers."""
+
+    def __post_init__(self) -> None:
+        """A Path, bytes or a Pillow picture in the content becomes an attachment. Any other type is refused."""
+        if isinstance(self.content, str):
+            return
+        is_several = isinstance(self.content, Iterable) and not isinstance(self.content, bytes | bytearray | Mapping)
+        given: Iterable[object] = self.content if is_several else [self.content]
+        parts = [part if isinstance(part, str) else as_attachment(part) for part in given]
+        object.__setattr__(self, "content", tuple(parts) if isinstance(self.content, tuple) else parts)
 
     @property
     def parts(self) -> Sequence[str | Attachment]:

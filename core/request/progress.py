@@ -12,6 +12,16 @@ class Progress:
     fraction: float | None = None
 
 
+@dataclass(frozen=True)
+class PromptProgress(Progress):
+    """Of a prefill, in tokens."""
+
+    total: int = 0
+    cached: int = 0
+    processed: int = 0  # with those that were cached
+    seconds: float = 0
+
+
 Report = Callable[[Progress], None]
 
 

@@ -47,6 +47,8 @@ class Request:
     """Said in place of the usual note, if the thought reaches its budget."""
     implied: frozenset[str] = frozenset()
     """The settings that Mull filled in, and not the caller. No note says that one of them has no effect."""
+    after_sampling: bool = False
+    """Probabilities are those that each token was drawn with, and not the model's own."""
 
     @property
     def attachments(self) -> list[Attachment]:

@@ -64,6 +64,18 @@ class Sampler:
         totals = weights.cumsum(dtype=np.float64)
         return int(ids[np.searchsorted(totals, self._random.random() * totals[-1], side="right")])
 
+    def log_chances(self, scores: np.ndarray) -> np.ndarray:
+        """Returns the log probability with which `draw` takes each token."""
+        settings = self.settings
+        chances = np.zeros(len(scores))
+        if self._greedy:
+            chances[best_of(scores)] = 1
+        else:
+            ids, weights = candidates(scores, self._temperature, settings.top_k or 0, self._top_p, settings.min_p or 0)
+            chances[ids] = weights / weights.sum(dtype=np.float64)
+        with np.errstate(divide="ignore"):
+            return np.log(chances)
+
     def draw_above(self, floor: float, ids: np.ndarray, scores: np.ndarray) -> int | None:
         """Draws as if from all tokens, given that no other scores above `floor`. None if too few of these do."""
         above = np.flatnonzero(scores > floor)

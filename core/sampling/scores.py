@@ -15,4 +15,6 @@ def log_probabilities(logits: np.ndarray) -> np.ndarray:
 
 def scored(token: int, logprobs: np.ndarray, runners_up: int | None) -> Token:
     best = likeliest(logprobs, runners_up).tolist() if runners_up else []
-    return Token(token, float(logprobs[token]), [(other, float(logprobs[other])) for other in best])
+    return Token(
+        token, float(logprobs[token]), [(other, float(logprobs[other])) for other in best if logprobs[other] > -np.inf]
+    )

@@ -26,6 +26,7 @@ from core.weights.folder import Folder
 JOINT_SECONDS = 0.5  # by so much Whisper's times may be off, around the joint of two utterances
 SLOW_BYTES = 9  # of text in a second of slow speech, in any script
 SKIPPED_SECONDS = 4
+ORPHAN_WORDS = 3
 UNWRITTEN_SECONDS = 1.5  # if more than this follows a window's last line, Whisper has stopped early
 
 
@@ -64,7 +65,7 @@ class Transcriber:
             start = player_time(utterances, line.start, margin=JOINT_SECONDS)
             end = player_time(utterances, line.end, margin=-JOINT_SECONDS)
             lines.append(Line(round(start, 2), round(max(start, end), 2), line.text))
-        return Advance(lines, window.language, utterances[-1].end)
+        return Advance(_without_orphans(lines), window.language, utterances[-1].end)
 
     def _all_lines(self, samples: np.ndarray, hints: Hints, report: Report) -> Window:
         """Whisper sometimes skips sentences, or stops early. These samples are all speech, so either can be told."""
@@ -89,6 +90,18 @@ class Transcriber:
         if self._decoder is None:
             self._decoder = _load(self._settings.speech_model, report)
         return self._decoder
+
+
+def _without_orphans(lines: Sequence[Line]) -> list[Line]:
+    """Whisper breaks lines as subtitles do, and often leaves a sentence's last word alone."""
+    joined: list[Line] = []
+    for line in lines:
+        last = joined[-1] if joined else None
+        if last and last.text[-1].isalnum() and line.text[0].islower() and len(line.text.split()) <= ORPHAN_WORDS:
+            joined[-1] = Line(last.start, line.end, f"{last.text} {line.text}")
+        else:
+            joined.append(line)
+    return joined
 
 
 def _has_skipped(lines: Sequence[Line]) -> bool:

@@ -31,9 +31,12 @@ class Callers:
         self._cookie = f"mull-{settings.port}"  # a browser sends a host's cookies to all its ports
 
     def by_key(self, request: Request) -> Owner | None:
-        sent = request.headers.get("authorization", "").partition(" ")[2].strip().encode("latin-1")
-        known = any(secrets.compare_digest(sent, key.encode()) for key in self._settings.api_keys)
-        return Owner.of_api_key(sent) if known else None
+        bearer = request.headers.get("authorization", "").partition(" ")[2]
+        for header in (bearer, request.headers.get("x-api-key", "")):
+            sent = header.strip().encode("latin-1")
+            if any(secrets.compare_digest(sent, key.encode()) for key in self._settings.api_keys):
+                return Owner.of_api_key(sent)
+        return None
 
     def of_api(self, request: Request) -> Owner:
         if owner := self.by_key(request):

@@ -1,7 +1,7 @@
 """OpenAI's transcriptions: speech to text."""
 
 import shutil
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -14,7 +14,6 @@ from pydantic import Field
 from core.engine.host import Host
 from core.media.sound import open_sound
 from core.media.subtitles import write_subtitles
-from core.media.urls import UrlReader
 from core.request.attachment import Attachment
 from core.request.errors import MediaError
 from core.request.speech import Hints, Speech
@@ -40,7 +39,6 @@ class TranscriptionRequest(Body):
 @dataclass(frozen=True)
 class AudioApi:
     host: Host
-    urls: Callable[[], UrlReader]
 
     def router(self) -> APIRouter:
         router = APIRouter()

@@ -41,7 +41,7 @@ from core.request.groups import (
 from core.request.request import Request
 from ui.api.errors import body_error, is_wrong_type
 from ui.api.spelling import ALIASES, Respelled
-from ui.api.wire import Many
+from ui.api.wire import Lenient, Many
 
 MOST_BIAS_CHARACTERS = 100_000
 EFFORTS = {"none": None, "minimal": 64, "low": 256, "medium": DEFAULT_THINKING_BUDGET, "high": None, "xhigh": None}
@@ -143,7 +143,7 @@ class Generation(Body):
     tool_choice: str | ChosenTool | None = Field(
         default=None, description=Structure.model_fields["tool_choice"].description
     )
-    video_sound: bool | None = Field(
+    video_sound: Annotated[bool | None, Lenient] = Field(
         default=None, description="Put the speech of a message's videos beside their frames."
     )
     extra_configs: dict[str, Any] | None = Field(default=None, description="More settings, by RTP-LLM's conventions.")
@@ -246,10 +246,13 @@ class Generation(Body):
             if self.settings.structure.json_schema is not None:
                 raise SettingError("response_format", "json_schema is sent too: send only one.")
             yield "json_schema", schema
-        choice = self.tool_choice
-        yield "tool_choice", choice.function.name if isinstance(choice, ChosenTool) else choice
+        yield "tool_choice", self._tool_choice()
         if self.logit_bias is not None:
             yield "logit_bias", dict(self._biases(engine))
+
+    def _tool_choice(self) -> str | None:
+        choice = self.tool_choice
+        return choice.function.name if isinstance(choice, ChosenTool) else choice
 
     def _biases(self, engine: Engine) -> Iterator[tuple[int, float]]:
         given = self.logit_bias or []
@@ -280,6 +283,25 @@ class Generation(Body):
         ]
         text = json.dumps([settings, rows if any(rows) else []], sort_keys=True)
         return hashlib.md5(text.encode(), usedforsecurity=False).hexdigest()
+
+
+class Watched(Generation):
+    """For the routes that take llama.cpp's ways to watch a reply."""
+
+    return_progress: Annotated[bool | None, Lenient] = Field(None, description="Stream how far the prompt is read.")
+    timings_per_token: Annotated[bool | None, Lenient] = Field(None, description="Stream `timings` with each piece.")
+    post_sampling_probs: Annotated[bool | None, Lenient] = Field(
+        None, description="Give the probabilities that tokens were drawn with."
+    )
+
+    @property
+    def notes(self) -> list[str]:
+        idle = [name for name in ("return_progress", "timings_per_token") if getattr(self, name) and not self.stream]
+        return [*super().notes, *(f"{name} has no effect: it needs a stream." for name in idle)]
+
+    def _translated(self, engine: Engine) -> Iterator[tuple[str, Any]]:
+        yield from super()._translated(engine)
+        yield "after_sampling", bool(self.post_sampling_probs)
 
 
 def _grouped(settings: Mapping[str, Any]) -> tuple[dict[str, Any], list[Any]]:

@@ -6,7 +6,7 @@ from pydantic import BaseModel, Field, StrictBool
 
 from core.engine.base import Engine
 from core.request.request import Request
-from ui.api.bodies import Generation
+from ui.api.bodies import Watched
 from ui.api.media import MediaReader
 from ui.api.messages import ChatMessage, message_notes, read_messages
 from ui.api.wire import Many
@@ -22,7 +22,7 @@ class TemplateVariables(BaseModel, extra="allow"):
     enable_thinking: StrictBool | None = None
 
 
-class ChatRequest(Generation):
+class ChatRequest(Watched):
     messages: Many[ChatMessage] = Field(min_length=1, max_length=MOST_MESSAGES)
     tools: Many[dict[str, Any]] | None = None
     chat_template_kwargs: TemplateVariables | None = None

@@ -1,4 +1,4 @@
-"""Failures, in the shape that OpenAI's and llama.cpp's clients read, and in RTP-LLM's."""
+"""Failures, in the shape that each protocol's clients read."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -12,6 +12,7 @@ from core.request.errors import (
     ContextError,
     MemoryRanOutError,
     MullError,
+    NoVisionError,
     QuotaError,
     RequestError,
     SettingError,
@@ -22,6 +23,8 @@ from core.request.errors import (
 from ui.api.wire import Json, respond
 
 RTP_PATH = "/generate"
+MESSAGES_PATH = "/v1/messages"
+RESPONSES_PATH = "/v1/responses"
 TOO_DEEP = f"The body is nested more than {MOST_DEPTH} deep: flatten it."
 
 
@@ -43,6 +46,9 @@ _KINDS: list[tuple[type[Exception], int, str, str]] = [
     (Exception, 500, "server_error", "514_UNKNOWN_ERROR"),
 ]
 _HTTP_TYPES = {401: "authentication_error", 404: "not_found_error", 403: "permission_error", 429: "rate_limit_error"}
+
+
+_ANTHROPIC_TYPES = _HTTP_TYPES | {413: "request_too_large", 500: "api_error", 503: "overloaded_error"}
 
 
 def is_advised(connection: Request) -> bool:
@@ -68,10 +74,33 @@ def failure(error: Exception, path: str, *, advised: bool = False) -> tuple[Json
         message = error.detail
     if path.endswith(RTP_PATH):
         return {"error_code": int(code.partition("_")[0]), "error_code_str": code, "message": message}, status
+    if MESSAGES_PATH in path:
+        return _for_anthropic(error, message, status)
+    if "/responses" in path:
+        return _for_responses(error, message, kind), status
     details: Json = {"param": error.name} if isinstance(error, SettingError) else {}
     if isinstance(error, ContextError):
         details = {"n_prompt_tokens": error.tokens, "n_ctx": error.context}
     return {"error": {"code": status, "message": message, "type": kind, **details}}, status
+
+
+def _for_anthropic(error: Exception, message: str, status: int) -> tuple[Json, int]:
+    if isinstance(error, ContextError):  # by these words, a client knows to compact
+        context = error.context or 0
+        message = f"prompt is too long: {max(error.tokens or 0, context + 1)} tokens > {context} maximum"
+    if isinstance(error, NoVisionError):  # as llama-server answers
+        message, status = f"Image input is not supported. {message}", 500
+    kind = _ANTHROPIC_TYPES.get(status, "invalid_request_error")
+    return {"type": "error", "error": {"type": kind, "message": message}}, status
+
+
+def _for_responses(error: Exception, message: str, kind: str) -> Json:
+    param = error.name if isinstance(error, SettingError) else None
+    code = "previous_response_not_found" if param == "previous_response_id" and "no response" in message else None
+    if isinstance(error, ContextError):  # by this code and these words, a client knows to compact
+        kind, param, code = "invalid_request_error", "input", "context_length_exceeded"
+        message = f"Your input exceeds the context window of this model. {message}"
+    return {"error": {"message": message, "type": kind, "param": param, "code": code}}
 
 
 def is_wrong_type(problem: Mapping[str, Any]) -> bool:
@@ -106,7 +135,10 @@ def handle_errors(api: FastAPI, *, own_machine: bool) -> None:
     api.state.own_machine = own_machine
 
     async def handle(connection: Request, error: Exception) -> Response:
-        return respond(*failure(error, connection.url.path, advised=is_advised(connection)))
+        response = respond(*failure(error, connection.url.path, advised=is_advised(connection)))
+        if isinstance(error, RequestError):  # the SDKs would send it again after any status from 500 up
+            response.headers["X-Should-Retry"] = "false"
+        return response
 
     for kind in (MullError, HTTPException, RequestValidationError, MemoryError, Exception):
         api.add_exception_handler(kind, handle)

@@ -9,15 +9,16 @@ from fastapi import APIRouter, Request, Response
 from pydantic import BaseModel, Field, StrictInt
 
 import core
-from core.engine.base import Engine
+from core.engine.base import Engine, ModelInfo
 from core.engine.host import Host
+from core.engine.metrics import Metrics
 from core.engine.stream import Reply
 from core.media.urls import UrlReader
 from core.prompt.infill import Infill, infill_stops
-from core.request.errors import SettingError
+from core.request.errors import SettingError, UnavailableError
 from core.request.events import Token
 from ui.api import reports
-from ui.api.bodies import Body, Generation
+from ui.api.bodies import Body, Generation, Watched
 from ui.api.chat_request import ChatRequest
 from ui.api.media import MediaReader
 from ui.api.prompts import MARKER, Mixed, Prompts, read_prompts
@@ -28,7 +29,7 @@ MOST_CHARACTERS = 2_000_000  # to tokenize, which takes some hundred bytes for e
 _ALWAYS = {"return_input_ids": True, "return_output_ids": True}  # every reply tells of them
 
 
-class _Completing(Generation):
+class _Completing(Watched):
     return_tokens: bool | None = None
     response_fields: Many[str] | None = Field(default=None, description="Keep only these keys; a/b is a nested one.")
 
@@ -80,6 +81,7 @@ def infill_request(
 class LlamaApi:
     host: Host
     urls: Callable[[], UrlReader]
+    metrics: Metrics
 
     def router(self) -> APIRouter:
         router = APIRouter()
@@ -94,6 +96,7 @@ class LlamaApi:
         for path, handler in posted.items():
             router.add_api_route(path, handler, methods=["POST"])
         router.add_api_route("/props", self.props)
+        router.add_api_route("/slots", self.slots)
         router.add_api_route("/lora-adapters", self.adapters)
         return router
 
@@ -153,7 +156,7 @@ class LlamaApi:
         tokenizer = self.host.engine.tokenizer
         return {
             "default_generation_settings": {
-                "params": _settings(Generation(), info.sampling.plain),
+                "params": _settings(Generation(), info.sampling.plain, info),
                 "n_ctx": info.context,
             },
             "total_slots": info.places,
@@ -171,6 +174,19 @@ class LlamaApi:
             "is_sleeping": False,
         }
 
+    async def slots(self, connection: Request, fail_on_no_slot: bool = False) -> list[Json]:
+        """A caller sees only their own replies, so a slot that another has looks idle."""
+        info = self.host.engine.info
+        streams = self.metrics.under_way(connection.state.owner)
+        if fail_on_no_slot and len(streams) >= info.places:
+            raise UnavailableError("no slot available")
+        slots: list[Json] = [{"id": n, "n_ctx": info.context, "is_processing": False} for n in range(info.places)]
+        for slot, stream in zip(slots, streams, strict=False):
+            slot["is_processing"] = True
+            slot["n_prompt_tokens"] = stream.prompt_tokens
+            slot["next_token"] = [{"has_next_token": True, "n_decoded": stream.written}]
+        return slots
+
     async def adapters(self) -> list[Json]:
         """A request that names none gets none."""
         return [
@@ -180,14 +196,14 @@ class LlamaApi:
 
 async def _chunks(engine: Engine, body: _Completing, replies: Replies) -> AsyncIterator[Json]:
     written = Counter[int]()
-    async for step in replies.steps():
+    async for step in replies.steps(with_progress=bool(body.return_progress)):
         tokens = [step.token] if step.token else []
         stream = replies.streams[step.index]
         written[step.index] += len(tokens)
-        if tokens or step.text:
+        if tokens or step.text or step.progress:
             chunk = {"index": step.index, "content": step.text, "tokens": [token.id for token in tokens], "stop": False}
             counts = {"id_slot": -1, "tokens_predicted": written[step.index], "tokens_evaluated": stream.prompt_tokens}
-            yield chunk | counts | _probabilities(engine, body, tokens)
+            yield chunk | counts | _probabilities(engine, body, tokens) | reports.watched(body, step)
         if step.finished:
             yield _result(engine, body, step.index, stream.result())
 
@@ -207,7 +223,7 @@ def _result(engine: Engine, body: _Completing, index: int, reply: Reply) -> Json
         "tokens_predicted": counts.completion_tokens,
         "tokens_evaluated": counts.prompt_tokens,
         "tokens_cached": counts.cached_tokens,
-        "generation_settings": _settings(body, finished.sampling),
+        "generation_settings": _settings(body, finished.sampling, info),
         "prompt": prompt,
         "has_new_line": "\n" in reply.answer,
         "truncated": finished.reason == "length" and counts.prompt_tokens + counts.completion_tokens >= info.context,
@@ -219,15 +235,18 @@ def _result(engine: Engine, body: _Completing, index: int, reply: Reply) -> Json
     return dict(_kept(result, body.response_fields)) if body.response_fields else result
 
 
-def _probabilities(engine: Engine, body: Generation, tokens: Sequence[Token]) -> Json:
+def _probabilities(engine: Engine, body: Watched, tokens: Sequence[Token]) -> Json:
     if body.settings.returns.top_logprobs is None:
         return {}
-    return {"completion_probabilities": [reports.logprob_entry(token, engine) for token in tokens]}
+    entries = [reports.logprob_entry(token, engine, as_probs=body.post_sampling_probs) for token in tokens]
+    return {"completion_probabilities": entries}
 
 
-def _settings(body: Generation, defaults: core.Sampling) -> Json:
+def _settings(body: Generation, defaults: core.Sampling, info: ModelInfo) -> Json:
     """The sampling that holds, under llama.cpp's names."""
-    given = [*body.settings.sampling, ("logit_bias", body.logit_bias)]
+    banned = (body.settings.stopping.eos_token_id or info.end_ids) if body.settings.stopping.ignore_eos else ()
+    bans = [{"token": token, "bias": None} for token in banned]
+    given = [*body.settings.sampling, ("logit_bias", body.logit_bias or bans)]
     sampling = {name: value for name, value in (*defaults, *given) if value is not None}
     limit = -1 if body.settings.stopping.max_tokens is None else body.settings.stopping.max_tokens
     stopping: Json = {

@@ -10,9 +10,6 @@ from pydantic import (
     BeforeValidator,
     Field,
     PrivateAttr,
-    ValidationError,
-    ValidatorFunctionWrapHandler,
-    WrapValidator,
     model_validator,
 )
 
@@ -23,7 +20,7 @@ from core.reply.json_values import read_json
 from core.request.errors import MediaError, RequestError
 from core.request.messages import Message, ToolUse, pair_by_id
 from ui.api.media import MediaReader, Sent
-from ui.api.wire import Many
+from ui.api.wire import Lenient, Many
 
 MOST_NOTES = 20
 PICTURE_DETAILS: dict[str, Literal["low", "high"]] = {"low": "low", "high": "high", "original": "high"}
@@ -40,24 +37,15 @@ _ONLY_FOR = {  # the role in which a field has an effect
 }
 
 
-def _none_if_wrong(value: Any, validate: ValidatorFunctionWrapHandler) -> Any:
-    """Clients put all sorts of things into these fields, and such requests have always been taken."""
-    try:
-        return validate(value)
-    except ValidationError:
-        return None
-
-
-_Lenient = WrapValidator(_none_if_wrong)
-_Text = Annotated[str | None, _Lenient]
-_Id = Annotated[str | int | None, _Lenient]
-_Rate = Annotated[Annotated[float, Field(ge=0.001, le=1000)] | None, _Lenient]
+_Text = Annotated[str | None, Lenient]
+_Id = Annotated[str | int | None, Lenient]
+_Rate = Annotated[Annotated[float, Field(ge=0.001, le=1000)] | None, Lenient]
 
 
 class Source(BaseModel):
     url: str | None = None
     data: str | None = None
-    detail: Annotated[Literal["auto", "low", "high", "original"] | None, _Lenient] = Field(
+    detail: Annotated[Literal["auto", "low", "high", "original"] | None, Lenient] = Field(
         default=None, description="A picture gets a quarter of its token budget with `low`, and four times with `high`."
     )
 

@@ -19,16 +19,16 @@ from core.request.errors import SettingError
 from core.request.events import Answer, Reasoning, Token, ToolCall
 from core.request.groups import MOST_RUNNERS_UP
 from ui.api import reports
-from ui.api.bodies import Generation
+from ui.api.bodies import Generation, Watched
 from ui.api.chat_request import ChatRequest, StreamOptions
 from ui.api.llama import infill_request
 from ui.api.media import MediaReader
 from ui.api.prompts import Prompts, read_prompts
-from ui.api.replies import Replies, Step
+from ui.api.replies import Replies, Step, count_tokens
 from ui.api.wire import Json, respond
 
 
-class CompletionRequest(Generation):
+class CompletionRequest(Watched):
     prompt: Prompts
     suffix: str | None = Field(default=None, description="The text after the gap that the reply fills.")
     echo: bool | None = Field(default=None, description="Put the prompt in front of the reply.")
@@ -66,6 +66,7 @@ class OpenAiApi:
         router.add_api_route("/v1/models/{name:path}", self.model)
         for path in ("/v1/chat/completions", "/chat/completions"):
             router.add_api_route(path, self.chat, methods=["POST"])
+            router.add_api_route(f"{path}/input_tokens", self.count, methods=["POST"])
         router.add_api_route("/v1/completions", self.complete, methods=["POST"])
         return router
 
@@ -83,14 +84,20 @@ class OpenAiApi:
         wants_logprobs = body.logprobs
         if wants_logprobs is None:
             wants_logprobs = body.settings.returns.top_logprobs is not None
-        choices = _ChatChoices(engine, wants_logprobs)
+        choices = _ChatChoices(engine, wants_logprobs, as_probs=body.post_sampling_probs)
         if body.stream:
             opening = [
-                {"index": n, "delta": {"role": "assistant"}, "finish_reason": None}
+                {"index": n, "delta": {"role": "assistant", "content": None}, "finish_reason": None}
                 for n in range(body.settings.choices.count)
             ]
             return _streamed(replies, body, head | {"object": "chat.completion.chunk"}, choices.changes, opening)
         return await _whole(replies, body, head | {"object": "chat.completion"}, choices.whole)
+
+    def count(self, body: ChatRequest, connection: Request) -> Response:
+        engine = self.host.engine
+        media = MediaReader.of(self.host, self.urls(), connection, video_sound=body.video_sound)
+        tokens = count_tokens(engine, body.read(engine, media), connection)
+        return respond({"object": "response.input_tokens", "input_tokens": tokens})
 
     async def complete(self, body: CompletionRequest, connection: Request) -> Response:
         engine = self.host.engine
@@ -110,8 +117,9 @@ class OpenAiApi:
 
 
 class _ChatChoices:
-    def __init__(self, engine: Engine, logprobs: bool) -> None:
+    def __init__(self, engine: Engine, logprobs: bool, *, as_probs: bool | None) -> None:
         self._engine = engine
+        self._as_probs = as_probs
         self._wanted = logprobs
         self._calls = Counter[int]()
 
@@ -131,7 +139,7 @@ class _ChatChoices:
             changes = changes or [{"delta": {}}]
             changes[-1]["logprobs"] = self._logprobs([step.token])
         yield from changes
-        if step.finished:
+        if step.finished or step.progress:
             yield {"delta": {}}
 
     def _delta(self, index: int, event: Reasoning | Answer | ToolCall) -> Json:
@@ -141,7 +149,8 @@ class _ChatChoices:
         return {"tool_calls": [{"index": self._calls[index] - 1, **reports.call_entry(event)}]}
 
     def _logprobs(self, tokens: Sequence[Token]) -> Json:
-        return {"content": [reports.logprob_entry(token, self._engine) for token in tokens if token.in_answer]}
+        of_answer = [token for token in tokens if token.in_answer]
+        return {"content": [reports.logprob_entry(token, self._engine, as_probs=self._as_probs) for token in of_answer]}
 
 
 class _TextChoices:
@@ -159,7 +168,7 @@ class _TextChoices:
 
     def changes(self, step: Step) -> Iterator[Json]:
         tokens = [step.token] if step.token and step.token.in_answer and self._wanted else []
-        if step.text or tokens or step.finished:
+        if step.text or tokens or step.finished or step.progress:
             yield {"text": step.text, "logprobs": self._logprobs(tokens, self._offsets[step.index]) if tokens else None}
         self._offsets[step.index] += sum(len(self._tokenizer.decode([token.id])) for token in tokens)
 
@@ -197,9 +206,13 @@ def _streamed(
     async def chunks() -> AsyncIterator[Json]:
         for choice in opening:
             yield {**head, "choices": [choice]}
-        async for step in replies.steps():
+        async for step in replies.steps(with_progress=bool(body.return_progress)):
             step_chunks = [
-                {**head, "choices": [{"index": step.index, **change, "finish_reason": None}]}
+                {
+                    **head,
+                    "choices": [{"index": step.index, **change, "finish_reason": None}],
+                    **reports.watched(body, step),
+                }
                 for change in changes(step)
             ]
             if step.finished:
@@ -211,6 +224,7 @@ def _streamed(
                 yield chunk
         if body.stream_options and body.stream_options.include_usage:
             finished = [stream.result().finished for stream in replies.streams]
-            yield {**head, "choices": [], "usage": reports.usage(finished, replies.per_prompt)}
+            usage = reports.usage(finished, replies.per_prompt)
+            yield {**head, "choices": [], "usage": usage, "timings": reports.timings(finished[0])}
 
     return replies.streamed(chunks(), end=b"[DONE]")

@@ -1,10 +1,12 @@
 """Start the replies of one HTTP request, and wait for them or stream them. A client that leaves cancels them all."""
 
 import asyncio
+import time
 import uuid
 from collections.abc import AsyncIterator, Callable, Iterable, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, field, replace
+from typing import Any
 
 from fastapi import Request as Connection
 from fastapi import Response
@@ -14,15 +16,33 @@ from starlette.background import BackgroundTask
 
 from core.engine.base import Engine
 from core.engine.stream import Reply, Stream
-from core.request.errors import MullError, SettingError
-from core.request.events import Answer, Finished, Reasoning, Said, Token, ToolCall
+from core.request.errors import ContextError, MullError, SettingError
+from core.request.events import Answer, Finished, Reasoning, Said, Timings, Token, ToolCall, Usage
+from core.request.progress import PromptProgress
 from core.request.request import Request
 from ui.api.bodies import Generation
 from ui.api.errors import failure, is_advised
-from ui.api.wire import encoded
+from ui.api.wire import Json, encoded
 
 MOST_REPLIES = 256
 MOST_WITH_VECTORS = 16
+
+
+@dataclass
+class Pace:
+    """How one reply has gone so far, for a client that watches."""
+
+    stream: Stream
+    prefill: PromptProgress = field(default_factory=lambda: PromptProgress(""))
+    first_piece_at: float = 0
+
+    def so_far(self) -> Finished:
+        """Returns the counts and times as they would be if the reply ended now."""
+        stream = self.stream
+        self.first_piece_at = self.first_piece_at or time.perf_counter()
+        usage = Usage(stream.prompt_tokens, self.prefill.cached, stream.written or len(stream.events), 0)
+        timings = Timings(0, self.prefill.seconds, time.perf_counter() - self.first_piece_at)
+        return stream.finished or Finished("length", usage, timings)
 
 
 @dataclass
@@ -33,6 +53,8 @@ class Step:
     said: list[Said] = field(default_factory=list)
     token: Token | None = None
     finished: Finished | None = None
+    progress: PromptProgress | None = None  # in a step that has nothing else
+    pace: "Pace | None" = None
 
     @property
     def text(self) -> str:
@@ -88,14 +110,21 @@ class Replies:
             self.cancel()
         return replies
 
-    async def steps(self) -> AsyncIterator[Step]:
-        """Of all the replies, as they come."""
+    async def steps(self, *, with_progress: bool = False, heartbeat: float | None = None) -> AsyncIterator[Step]:
+        """Of all the replies, as they come. After `heartbeat` seconds without one, there is an empty one."""
         queue = asyncio.Queue[Step | MullError](len(self.streams))
-        followers = [asyncio.create_task(self._follow(index, queue)) for index in range(len(self.streams))]
+        followers = [
+            asyncio.create_task(self._follow(index, queue, with_progress)) for index in range(len(self.streams))
+        ]
         try:
             unfinished = len(followers)
             while unfinished:
-                if isinstance(step := await queue.get(), MullError):
+                try:
+                    async with asyncio.timeout(heartbeat):
+                        step = await queue.get()
+                except TimeoutError:
+                    step = Step(0)
+                if isinstance(step, MullError):
                     raise step
                 unfinished -= bool(step.finished)
                 yield step
@@ -103,37 +132,72 @@ class Replies:
             for follower in followers:
                 follower.cancel()
 
-    async def _follow(self, index: int, queue: asyncio.Queue[Step | MullError]) -> None:
-        step = Step(index)
+    async def _follow(self, index: int, queue: asyncio.Queue[Step | MullError], with_progress: bool) -> None:
+        pace = Pace(self.streams[index])
+        step = Step(index, pace=pace)
         try:
             async for event in self.streams[index]:
                 if isinstance(event, Reasoning | Answer | ToolCall):
                     step.said.append(event)
                 elif isinstance(event, Token):
                     step.token = event
+                elif isinstance(event, PromptProgress):
+                    if with_progress and (event.processed > pace.prefill.processed or not pace.prefill.total):
+                        await queue.put(Step(index, progress=event))
+                    pace.prefill = event
                 elif isinstance(event, Finished):
                     self.streams[index].raise_if_interrupted()
                     step.finished = event
                 if step.token or step.finished or (step.said and not self.by_token):
                     await queue.put(step)
-                    step = Step(index)
+                    step = Step(index, pace=pace)
         except MullError as error:
             await queue.put(error)
 
     def streamed(self, chunks: AsyncIterator[object], *, end: bytes = b"", frame: bytes = b"data: %s\n\n") -> Response:
+        def failing(error: MullError) -> list[Json]:
+            return [failure(error, self.connection.url.path, advised=is_advised(self.connection))[0]]
+
+        return self._sent(chunks, lambda chunk: frame % encoded(chunk), failing, frame % end if end else b"")
+
+    def streamed_events(self, events: AsyncIterator[Json], failing: Callable[[MullError], list[Json]]) -> Response:
+        """For a protocol that names each event by its type. `failing` gives the events that tell of an error."""
+        return self._sent(events, named_event, failing)
+
+    def _sent(
+        self,
+        chunks: AsyncIterator[Any],
+        framed: Callable[[Any], bytes],
+        failing: Callable[[MullError], list[Json]],
+        end: bytes = b"",
+    ) -> Response:
         async def events() -> AsyncIterator[bytes]:
             try:
                 async for chunk in chunks:
-                    yield frame % encoded(chunk)
+                    yield framed(chunk)
                     await asyncio.sleep(0)  # a backlog must not keep the server from other requests
             except MullError as error:
-                yield frame % encoded(failure(error, self.connection.url.path, advised=is_advised(self.connection))[0])
+                yield b"".join(map(framed, failing(error)))
             finally:
                 self.cancel()
             if end:
-                yield frame % end
+                yield end
 
         return EventSourceResponse(events(), sep="\n", background=BackgroundTask(self.cancel))
+
+
+def named_event(event: Json) -> bytes:
+    return b"event: %s\ndata: %s\n\n" % (event["type"].encode(), encoded(event))
+
+
+def count_tokens(engine: Engine, request: Request, connection: Connection) -> int:
+    """A prompt that is too long has a count too, though one that is far too long has only the least that it could."""
+    try:
+        return engine.count(replace(request, owner=connection.state.owner))
+    except ContextError as error:
+        if error.tokens is None:
+            raise
+        return error.tokens
 
 
 def _check_size(requests: Sequence[Request]) -> None:

@@ -8,7 +8,8 @@ from statistics import fmean
 from core.engine.base import Engine
 from core.engine.stream import Reply
 from core.request.events import Finished, Token, ToolCall
-from ui.api.bodies import Body, Generation
+from ui.api.bodies import Body, Generation, Watched
+from ui.api.replies import Step
 from ui.api.wire import Json, encoded
 
 
@@ -43,6 +44,14 @@ def timings(finished: Finished) -> Json:
         report |= {f"{name}_n": count, f"{name}_ms": 1000 * taken}
         report |= {f"{name}_per_token_ms": 1000 / speed if speed else 0.0, f"{name}_per_second": speed}
     return report
+
+
+def watched(body: Watched, step: Step) -> Json:
+    """What llama.cpp adds to a chunk for a client that asks to watch."""
+    if progress := step.progress:
+        counts = {"total": progress.total, "cache": progress.cached, "processed": progress.processed}
+        return {"prompt_progress": counts | {"time_ms": round(1000 * progress.seconds)}}
+    return {"timings": timings(step.pace.so_far())} if body.timings_per_token and step.pace else {}
 
 
 def notes(body: Body, finished: Sequence[Finished] = ()) -> Json:
@@ -119,14 +128,16 @@ def aux_info(body: Generation, tokens: Sequence[Token], finished: Finished | Non
     }
 
 
-def logprob_entry(token: Token, engine: Engine) -> Json:
-    """As OpenAI's chat and llama.cpp both write it."""
+def logprob_entry(token: Token, engine: Engine, *, as_probs: bool | None = False) -> Json:
+    """As OpenAI's chat and llama.cpp both write it. llama.cpp gives those after sampling `as_probs`."""
 
     def entry(number: int, logprob: float | None) -> Json:
         piece = token.spelt[number] if token.spelt else engine.tokenizer.piece(number)
-        return {"id": number, "token": piece.decode(errors="replace"), "bytes": list(piece), "logprob": logprob}
+        chance = {"prob": math.exp(logprob or 0)} if as_probs else {"logprob": logprob}
+        return {"id": number, "token": piece.decode(errors="replace"), "bytes": list(piece), **chance}
 
-    return entry(token.id, token.logprob) | {"top_logprobs": [entry(*other) for other in token.top]}
+    runners_up = [entry(*other) for other in token.top]
+    return entry(token.id, token.logprob) | {"top_probs" if as_probs else "top_logprobs": runners_up}
 
 
 def call_entry(call: ToolCall) -> Json:

@@ -16,11 +16,14 @@ from core.reply.json_values import too_deep
 from core.request.errors import RequestError, UnavailableError, UnsupportedError
 from core.sharing.policy import Policy
 from core.system.settings import ServerSettings
+from ui.api.anthropic.routes import AnthropicApi
 from ui.api.audio import TRANSCRIPTIONS, AudioApi
 from ui.api.errors import TOO_DEEP, handle_errors
 from ui.api.llama import LlamaApi
 from ui.api.openai import OpenAiApi
 from ui.api.relevance import RelevanceApi
+from ui.api.responses.routes import ResponsesApi
+from ui.api.responses.store import ResponseStore
 from ui.api.rtp import RtpApi
 
 KEYLESS = ("/health", "/v1/health", "/v1/openapi.json")
@@ -60,12 +63,19 @@ def api_app(host: Host, settings: ServerSettings, policy: Policy, metrics: Metri
         return Response(generate_latest(metrics.registry), media_type=CONTENT_TYPE_LATEST)
 
     urls = partial(UrlReader, settings.media_folder, settings.allow_private_urls, not policy.follows_urls)
-    for kind in (OpenAiApi, LlamaApi, RtpApi, RelevanceApi, AudioApi):
-        is_closed = kind in (RelevanceApi, AudioApi) and not policy.serves_other_models
-        closed = [Depends(_closed_to_the_public)] if is_closed else []
+    routers = [
+        OpenAiApi(host, urls).router(),
+        ResponsesApi(host, urls, ResponseStore(policy.idle_seconds)).router(),
+        AnthropicApi(host, urls).router(),
+        LlamaApi(host, urls, metrics).router(),
+        RtpApi(host, urls).router(),
+    ]
+    of_other_models = [RelevanceApi(host, urls).router(), AudioApi(host).router()]
+    for router in (*routers, *of_other_models):
+        is_closed = router in of_other_models and not policy.serves_other_models
         api.include_router(
-            kind(host, urls).router(),
-            dependencies=[*closed, Depends(_check_depth)],
+            router,
+            dependencies=[*([Depends(_closed_to_the_public)] if is_closed else []), Depends(_check_depth)],
             responses={"4XX": {"description": "Refused"}},  # or FastAPI would describe a 422, which is never sent
         )
     return api

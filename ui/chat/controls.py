@@ -65,6 +65,7 @@ class Controls:
             self.sliders = self._sliders(Detail, _DETAIL, first) | self._sliders(Sampling, _SAMPLING, first)
             self.seed = gr.Number(-1, label="Seed", info=Sampling.model_fields["seed"].description, precision=0)
             self.reset = gr.Button("Use the model's defaults", size="sm", elem_classes="plain")
+            widget("connect")
 
     @staticmethod
     def _sliders(group: type[Sampling | Detail], ranges: Mapping[str, Any], first: Values) -> dict[str, gr.Slider]:

@@ -26,6 +26,7 @@ _MODULES = (
     "connection.js",
     "changes.js",
     "composer.js",
+    "connect.js",
     "dictation.js",
     "draft.js",
     "listening.js",

@@ -10,7 +10,9 @@ LONG_PREAMBLE = 16  # tokens; every new chat gains them
 GENERATION_PROMPT = 8  # at least as many tokens as follow the tag that opens the last thought
 
 
-def snapshot_marks(prompt: Prompt, end_ids: Collection[int], think_id: int | None, start: int) -> list[int]:
+def snapshot_marks(
+    prompt: Prompt, end_ids: Collection[int], think_id: int | None, start: int, checkpoints: Collection[int] = ()
+) -> list[int]:
     """Lengths past `start`: after the system prompt, after each attachment, and before the last thought.
 
     The template drops old thinking, so the next turn's prompt departs from this one just there. A long history that
@@ -23,7 +25,7 @@ def snapshot_marks(prompt: Prompt, end_ids: Collection[int], think_id: int | Non
     tail = range(max(len(tokens) - GENERATION_PROMPT, 0), len(tokens))
     marks.add(next((place for place in tail if tokens[place] == think_id), len(tokens) - 1))
     marks.add(prompt.shared - 1)  # its last token may merge with what follows
-    marks.add(prompt.instructions)
+    marks.update([prompt.instructions, *checkpoints])
     if prompt.preamble >= LONG_PREAMBLE:
         marks.add(prompt.preamble)
     for before_question in turn_ends[-2:-1]:

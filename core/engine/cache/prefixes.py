@@ -35,8 +35,10 @@ class Prefixes:
         return 0, None
 
     def keep(self, length: int, tensors: Tensors | None) -> None:
+        """Checkpoints inside the instructions stay in memory, since each would write most of the same keys again."""
+        is_checkpoint = max(self.prompt.shared, self.prompt.preamble) < length < self.prompt.instructions
         if tensors is not None:
-            self.store.put(self._keys([length])[length], tensors, lasting=self.lasting)
+            self.store.put(self._keys([length])[length], tensors, lasting=self.lasting and not is_checkpoint)
 
     def keep_after(self, reply: Sequence[int], tensors: Tensors | None) -> None:
         """Keeps the state of a model that has read the prompt and these tokens."""

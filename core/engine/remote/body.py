@@ -38,6 +38,8 @@ def unhonoured(request: Request, served: Served) -> Iterator[str]:
         yield f"{name} has no effect: the model's server has no such setting."
     if request.thinking.enable_thinking is not None and not served.switch:
         yield "enable_thinking has no effect: the server's template has no switch for thinking."
+    if request.after_sampling:
+        yield "post_sampling_probs has no effect: the model's server gives the model's own."
     if request.template_variables and BY_TEMPLATE not in served.dialect.switches:
         yield "chat_template_kwargs has no effect: the model's server has no such setting."
 

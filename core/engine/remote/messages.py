@@ -22,7 +22,7 @@ from core.prompt.chat import tidied
 from core.prompt.segments import Shot, View
 from core.prompt.tokenizer import cleaned
 from core.request.attachment import Attachment
-from core.request.errors import MediaError
+from core.request.errors import NoVisionError
 from core.request.groups import Detail
 from core.request.messages import Message, in_call_order
 
@@ -61,7 +61,7 @@ class Messages:
         """Servers differ in what they make of a video, so a clip goes as pictures, each after its time."""
         if not self._served.sees:
             advice = "Or have that server run a vision model (a GGUF needs its mmproj)."
-            raise MediaError(f"The model's server cannot see {attachment.name}: leave it out.", advice=advice)
+            raise NoVisionError(f"The model's server cannot see {attachment.name}: leave it out.", advice=advice)
         media = open_media(attachment)
         if isinstance(media, Picture):
             size = _SIZING.picture(media.size, media.budget(detail))

@@ -1,0 +1,71 @@
+// Settings' Connect: the API's address, and a snippet to copy for each kind of client.
+
+const COPIED_MILLISECONDS = 1500;
+const ROOT = new URL(".", location.href).href.replace(/\/$/, "");
+const KEY = "If Mull has --api-key, put that key in place of none.";
+const AGENT = `${KEY} An agent's prompt is long: start Mull with --context 65536 --cache-memory 4000.`;
+
+const SNIPPETS = {
+  curl: [
+    `curl ${ROOT}/v1/chat/completions \\
+  -H 'Authorization: Bearer none' \\
+  -H 'Content-Type: application/json' \\
+  -d '{"messages": [{"role": "user", "content": "Hello"}]}'`,
+    KEY,
+  ],
+  "OpenAI's SDK": [
+    `from openai import OpenAI
+
+client = OpenAI(base_url="${ROOT}/v1", api_key="none")
+print(client.responses.create(model="mull", input="Hello").output_text)`,
+    KEY,
+  ],
+  "Anthropic's SDK": [
+    `from anthropic import Anthropic
+
+client = Anthropic(base_url="${ROOT}", api_key="none")
+hello = [{"role": "user", "content": "Hello"}]
+reply = client.messages.create(model="mull", max_tokens=1024, messages=hello)
+print(reply.content[0].text)`,
+    KEY,
+  ],
+  "Claude Code": [
+    `ANTHROPIC_BASE_URL=${ROOT} \\
+ANTHROPIC_API_KEY=none \\
+CLAUDE_CODE_DISABLE_NONESSENTIAL_TRAFFIC=1 \\
+claude --model mull`,
+    AGENT,
+  ],
+  Codex: [
+    `MULL_KEY=none codex --model mull \\
+  -c model_provider=mull \\
+  -c model_providers.mull.name=Mull \\
+  -c model_providers.mull.env_key=MULL_KEY \\
+  -c model_providers.mull.base_url=${ROOT}/v1`,
+    AGENT,
+  ],
+};
+
+/** @param {Element} panel */
+function fill(panel) {
+  const part = (/** @type {string} */ selector) => /** @type {HTMLElement} */ (panel.querySelector(selector));
+  const clients = /** @type {HTMLSelectElement} */ (part("select"));
+  const show = () => {
+    [part("pre").textContent, part(".hint").textContent] = Object.values(SNIPPETS)[clients.selectedIndex];
+  };
+  part(".address").textContent = `${ROOT}/v1`;
+  clients.append(...Object.keys(SNIPPETS).map((textContent) => mull.make("option", { textContent })));
+  clients.onchange = show;
+  part("button").onclick = async () => {
+    await navigator.clipboard?.writeText(part("pre").textContent ?? "");
+    part("button").textContent = navigator.clipboard ? "Copied" : "Copying needs HTTPS";
+    setTimeout(() => {
+      part("button").textContent = "Copy";
+    }, COPIED_MILLISECONDS);
+  };
+  show();
+}
+
+mull.listen("toggle", ({ target }) => {
+  if (target instanceof Element && target.id === "connect-panel" && !target.querySelector("option")) fill(target);
+});

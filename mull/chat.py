@@ -1,0 +1,161 @@
+"""Ask about pictures, clips, recordings and documents, in a line."""
+
+import os
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Any, Self, TypeVar, overload
+
+from PIL import Image
+from pydantic import BaseModel, ValidationError
+
+from core.conversation.exchange import Exchange
+from core.conversation.loop import ToolLoop
+from core.conversation.options import TurnOptions
+from core.conversation.pending import PendingTurn
+from core.engine.stream import Reply, Stream
+from core.media.documents import contents_of
+from core.request.attachment import Attachment, as_attachment
+from core.request.errors import MullError, RequestError, SettingError
+from core.request.events import Answer, Reasoning, Usage
+from core.request.groups import DEFAULT_THINKING_BUDGET, GROUPS, SETTINGS, Structure, Thinking
+from core.request.progress import silent
+from core.request.request import Request
+from core.speech.transcripts import Transcripts, in_home
+from mull.models import host_for
+
+Media = str | os.PathLike[str] | bytes | Image.Image | Attachment
+"""Text here is a file's path."""
+Model = str | os.PathLike[str] | None
+T = TypeVar("T", bound=BaseModel)
+
+
+class Response(str):
+    """The answer, with what else is known of it."""
+
+    thought: str
+    usage: Usage
+    notes: tuple[str, ...]
+    reason: str
+    """`length`, if the answer was cut off."""
+
+    @classmethod
+    def of(cls, reply: Reply) -> Self:
+        response = cls(reply.answer)
+        response.thought = reply.reasoning
+        response.usage = reply.finished.usage
+        response.notes = reply.finished.notes
+        response.reason = reply.finished.reason
+        return response
+
+
+class Chat:
+    """A chat that remembers. When the context is full, its oldest turns are left out.
+
+    `settings` are those of the API, such as `temperature=0` or `max_tokens=200`.
+    """
+
+    def __init__(
+        self, model: Model = None, *, system: str = "", think: bool = True, look_again: bool = False, **settings: Any
+    ) -> None:
+        self._model = None if model is None else os.fspath(model)
+        self._earlier: list[Exchange] = []
+        groups = _grouped(settings)
+        thinking = groups["thinking"].over(
+            Thinking(enable_thinking=think, reasoning_budget_tokens=DEFAULT_THINKING_BUDGET)
+        )
+        self._options = TurnOptions(
+            system=system,
+            think=thinking.enable_thinking,
+            thinking_budget=thinking.reasoning_budget_tokens,
+            settings=Request(**groups),
+            look_again=look_again,
+        )
+
+    @overload
+    def ask(self, question: str, *media: Media, output: None = None) -> Response: ...
+
+    @overload
+    def ask(self, question: str, *media: Media, output: type[T]) -> T: ...
+
+    def ask(self, question: str, *media: Media, output: type[T] | None = None) -> Response | T:
+        """With a Pydantic class as `output`, the answer is bound to its schema, and comes as one of it."""
+        options = self._options
+        if output:
+            structure = Structure(json_schema=output.model_json_schema())
+            options = replace(options, settings=replace(options.settings, structure=structure))
+        last, loop = self._start(question, media, options)
+        try:
+            response = Response.of(loop.result())
+        finally:
+            loop.stop()
+        answer = _typed(response, output) if output else response
+        self._earlier.append(replace(last, reply=loop.reply))
+        return answer
+
+    def stream(self, question: str, *media: Media) -> Iterator[Reasoning | Answer]:
+        """Yields the pieces of the thought and of the answer, each with its `text`. Leaving the loop ends the reply."""
+        last, loop = self._start(question, media, self._options)
+        try:
+            for step in loop:
+                if isinstance(step, Stream):
+                    yield from (event for event in step if isinstance(event, Reasoning | Answer))
+            loop.result()
+        finally:
+            loop.stop()
+        self._earlier.append(replace(last, reply=loop.reply))
+
+    def _start(self, question: str, media: Sequence[Media], options: TurnOptions) -> tuple[Exchange, ToolLoop]:
+        if not isinstance(question, str):
+            raise RequestError('The question goes first, as text: write ask("What is this?", picture).')
+        files = [as_attachment(Path(item) if isinstance(item, str) else item) for item in media]
+        for file in files:
+            contents_of(file)  # a wrong file shows before the wait for a model
+        host = host_for(self._model)
+        transcripts = Transcripts(host.listener, hears_clips=not host.settings.no_listening, folder_for=in_home)
+        pending = PendingTurn(options, self._earlier, Exchange(question, files), transcripts).made_ready(silent)
+        return pending.last, pending.start(host.engine).begin()
+
+
+@overload
+def ask(question: str, *media: Media, model: Model = None, output: None = None, **settings: Any) -> Response: ...
+
+
+@overload
+def ask(question: str, *media: Media, model: Model = None, output: type[T], **settings: Any) -> T: ...
+
+
+def ask(question: str, *media: Media, model: Model = None, output: Any = None, **settings: Any) -> Any:
+    """Asks one question. The model stays loaded for the next. The other arguments are those of `Chat`."""
+    return Chat(model, **settings).ask(question, *media, output=output)
+
+
+def stream(question: str, *media: Media, model: Model = None, **settings: Any) -> Iterator[Reasoning | Answer]:
+    """The same, as it is written."""
+    return Chat(model, **settings).stream(question, *media)
+
+
+def _grouped(settings: dict[str, Any]) -> dict[str, Any]:
+    for name in settings:
+        if name not in SETTINGS:
+            raise SettingError(name, "there is no such setting.")
+        if SETTINGS[name] in ("returns", "choices") or name in (
+            "loop_watch",
+            "end_think_token_ids",
+            "reasoning_format",
+        ):
+            raise SettingError(name, "it needs a `Request` of your own: see `mull.load`.")
+    try:
+        return {
+            key: group(**{name: value for name, value in settings.items() if SETTINGS[name] == key})
+            for key, group in GROUPS.items()
+        }
+    except ValidationError as error:
+        problem = error.errors()[0]
+        raise SettingError(str(problem["loc"][0]), f"{problem['msg']}.") from error
+
+
+def _typed(response: Response, output: type[T]) -> T:
+    if response.reason == "length":
+        raise MullError(f"The answer was cut off before it was a whole {output.__name__}: raise max_tokens.")
+    return output.model_validate_json(response)

@@ -1,0 +1,156 @@
+"""The body of a Responses request, and its translation to a `Request`."""
+
+from collections.abc import Iterator
+from functools import cached_property
+from typing import Annotated, Any, Literal
+
+from pydantic import BaseModel, BeforeValidator, Field
+
+from core.engine.base import Engine
+from core.engine.fitting import room_in
+from core.request.errors import SettingError
+from core.request.groups import Thinking
+from core.request.messages import Message
+from core.request.request import Request
+from ui.api.agents import MOST_ITEMS, Transcript, check_one_reply
+from ui.api.bodies import EFFORTS, ResponseFormat, Watched
+from ui.api.media import MediaReader
+from ui.api.responses.items import Item, flat_name, read_items
+from ui.api.responses.store import Shelf
+from ui.api.wire import Json, Many
+
+_FREE_TEXT = {"type": "object", "properties": {"input": {"type": "string"}}, "required": ["input"]}
+_INCLUDED = ("reasoning.encrypted_content", "message.output_text.logprobs")
+
+
+class Tool(BaseModel, extra="allow"):
+    type: str
+    name: str = ""
+    description: str | None = None
+    parameters: dict[str, Any] | None = None
+    strict: bool | None = None
+    format: dict[str, Any] | None = None
+    tools: "Many[Tool] | None" = None
+
+    def definition(self, name: str) -> Json:
+        """A custom tool takes free text, which the model writes as one argument."""
+        description = self.description or ""
+        if grammar := (self.format or {}).get("definition"):
+            description += f"\nThe input follows this grammar:\n{grammar}"
+        parameters = _FREE_TEXT if self.type == "custom" else self.parameters or {}
+        function = {"name": name, "description": description, "parameters": parameters}
+        return {"type": "function", "function": function | ({"strict": True} if self.strict else {})}
+
+
+class Named(BaseModel, extra="allow"):
+    type: str
+    name: str = ""
+    namespace: str | None = None
+
+
+class ToolChoice(Named):
+    mode: Literal["auto", "required"] = "auto"
+    tools: Many[Named] = []
+
+
+class Reasoning(BaseModel):
+    effort: Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"] | None = None
+    summary: str | None = Field(default=None, description="With any value, the whole thought is its own summary.")
+
+
+class TextConfig(BaseModel):
+    format: ResponseFormat | None = None
+    verbosity: str | None = None
+
+
+def _as_items(sent: Any) -> Any:
+    return [{"role": "user", "content": sent}] if isinstance(sent, str) else sent
+
+
+class ResponsesRequest(Watched):
+    input: Annotated[Many[Item], BeforeValidator(_as_items), Field(max_length=MOST_ITEMS)] = Field(default=[])
+    instructions: str | None = None
+    tools: Many[Tool] | None = None
+    tool_choice: Literal["auto", "none", "required"] | ToolChoice | None = None  # type: ignore[assignment]
+    reasoning: Reasoning | None = None
+    text: TextConfig | None = None
+    max_output_tokens: int | None = Field(default=None, ge=1)
+    previous_response_id: str | None = None
+    store: bool | None = None
+    include: Many[str] | None = None
+    truncation: Literal["auto", "disabled"] | None = None
+    metadata: dict[str, str] | None = Field(default=None, description="Sent back as it is.")
+    background: Literal[False] | None = None
+    conversation: None = Field(default=None, description="Use `previous_response_id`.")
+    prompt: None = Field(default=None, description="Mull keeps no prompts by id.")
+
+    def sent_as(self, name: str) -> str:
+        ours = {"enable_thinking": "reasoning.effort", "json_schema": "text.format", "max_tokens": "max_output_tokens"}
+        return ours.get(name) or super().sent_as(name)
+
+    @cached_property
+    def callable_tools(self) -> dict[str, tuple[str | None, Tool]]:
+        """Each with its namespace, by the name under which the model knows it."""
+        found: list[tuple[str | None, Tool]] = []
+        for tool in self.tools or []:
+            found += [(tool.name, inner) for inner in tool.tools or []] if tool.type == "namespace" else [(None, tool)]
+        return {flat_name(space, tool.name): (space, tool) for space, tool in found if _is_callable(tool)}
+
+    @property
+    def notes(self) -> list[str]:
+        hosted = dict.fromkeys(t.type[:50] for t in self.tools or [] if not _is_callable(t) and t.type != "namespace")
+        notes = [f"The tool {kind!a} is of a hosted kind, and is left out." for kind in hosted]
+        notes += [f"include has no effect for {name[:50]!a}." for name in self.include or [] if name not in _INCLUDED]
+        if self.text and self.text.verbosity:
+            notes.append("text.verbosity has no effect in Mull.")
+        if any(tool.format and tool.format.get("definition") for _, tool in self.callable_tools.values()):
+            notes.append("A custom tool's grammar is shown to the model, but does not bind it.")
+        return [*super().notes, *notes[:20]]
+
+    def read(self, engine: Engine, media: MediaReader, shelf: Shelf) -> tuple[Request, list[Message]]:
+        """Returns the request, and its messages without the instructions, which a later response does not inherit."""
+        check_one_reply(self)
+        earlier = shelf.response(self.previous_response_id).messages if self.previous_response_id else []
+        transcript = Transcript(earlier)
+        left_out = sorted(read_items(self.input, transcript, media, shelf.item))
+        instructions = [Message("system", self.instructions)] if self.instructions else []
+        request = self.request(
+            engine,
+            messages=[*instructions, *transcript.messages],
+            tools=[tool.definition(name) for name, (_, tool) in self.callable_tools.items() if self._allows(name)],
+            notes=(*(f"Items of type {kind[:50]!a} are left out." for kind in left_out[:20]), *media.notes),
+            temporary=self.store is False,
+        )
+        return request, transcript.messages
+
+    def _allows(self, name: str) -> bool:
+        choice = self.tool_choice
+        if not isinstance(choice, ToolChoice) or choice.type != "allowed_tools":
+            return True
+        return name in {flat_name(tool.namespace, tool.name) for tool in choice.tools}
+
+    def _tool_choice(self) -> str | None:
+        choice = self.tool_choice
+        if not isinstance(choice, ToolChoice):
+            return None if choice == "auto" else choice
+        if choice.type not in ("allowed_tools", "function", "custom"):
+            raise SettingError("tool_choice", "Mull has no hosted tools: name a function.")
+        return choice.mode if choice.type == "allowed_tools" else flat_name(choice.namespace, choice.name)
+
+    def _translated(self, engine: Engine) -> Iterator[tuple[str, Any]]:
+        yield from super()._translated(engine)
+        if self.reasoning and (effort := self.reasoning.effort):
+            implied = Thinking(enable_thinking=effort != "none", reasoning_budget_tokens=EFFORTS.get(effort))
+            yield from self.settings.thinking.over(implied)
+        if self.text and self.text.format and (schema := self.text.format.read()) is not None:
+            yield "json_schema", schema
+        if self.max_output_tokens:
+            yield "max_tokens", self.max_output_tokens
+        if self.truncation == "auto":
+            yield "max_input_tokens", room_in(engine.info.context)
+        if "message.output_text.logprobs" in (self.include or ()):
+            yield "top_logprobs", self.settings.returns.top_logprobs or 0
+
+
+def _is_callable(tool: Tool) -> bool:
+    return tool.type in ("function", "custom")
