@@ -241,3 +241,17 @@ def test_an_idle_cache_gives_way_as_something_else_fills_the_disk(toy, home, mon
         disk.spare = -1
         eventually(lambda: not list(home.iterdir()))
         assert chat.read(user(RED))[1] == 1
+
+
+def test_long_instructions_are_read_again_only_from_near_a_line_that_varies(engine):
+    def usage(minute, **speed):
+        system = "Hello there, my friend.\n" * 400 + f"It is 10:{minute}.\n" + "Count to ten.\n" * 80
+        messages = [Message("system", system), Message("user", "Hello")]
+        request = Request(messages, GREEDY, stopping=Stopping(max_tokens=6), speed=Speed(**speed), owner="agent")
+        reply = engine.stream(request).result()
+        return reply.finished.usage.prompt_tokens - reply.finished.usage.cached_tokens, reply.reasoning
+
+    after_the_line = engine.text_tokens("Count to ten.\n" * 80) + 20
+    (first, _), (second, _), (third, thought) = usage(11), usage(22), usage(33)
+    assert first > 5 * after_the_line and second < 2 * after_the_line and third < after_the_line + 48
+    assert thought == usage(33, cache_prompt=False)[1]

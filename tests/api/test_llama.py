@@ -1,10 +1,13 @@
 """llama.cpp's routes."""
 
+from dataclasses import replace
+
 import pytest
 
 from core.prompt.infill import Infill
-from tests.api.calling import CLIENT, GREETING, HELLO, about, answer, encoded, events, raw, send
-from tests.conftest import host_of, served
+from tests.api.calling import CLIENT, GREETING, HELLO, about, answer, client_of, encoded, events, raw, send
+from tests.conftest import eventually, host_of, served
+from tests.scripted import FOREVER
 
 SEEING = raw("<__media__>Describe the picture.")
 
@@ -163,3 +166,56 @@ def test_an_applied_template_is_trimmed_as_the_chat_would_be(server):
     assert answer(server, "/apply-template", messages=chat, max_input_tokens=20)["prompt"] == raw(
         "Hello", thinking=True
     )
+
+
+@pytest.mark.parametrize(
+    ("path", "body"),
+    [
+        ("/completion", {"prompt": "Hello " * 700, "max_tokens": 3}),
+        ("/v1/completions", {"prompt": "Hello " * 700, "max_tokens": 3}),
+        ("/chat/completions", {"messages": [{"role": "user", "content": "Hello " * 700}], "max_tokens": 3}),
+        ("/responses", {"input": "Hello " * 700, "max_output_tokens": 3}),
+    ],
+)
+def test_progress_and_timings_are_streamed_when_asked_for(server, path, body):
+    watched = {"return_progress": True, "timings_per_token": True, "cache_prompt": False, "logit_bias": [[40, 99]]}
+    chunks = [chunk for chunk in events(server, path, stream=True, **body, **watched) if chunk != "[DONE]"]
+    progress = [chunk["prompt_progress"] for chunk in chunks if "prompt_progress" in chunk]
+    read = [step["processed"] for step in progress]
+    assert len(read) > 2 and read == sorted(set(read)) and (read[0], read[-1]) == (0, progress[0]["total"])
+    timings = [chunk["timings"] for chunk in chunks if "timings" in chunk]
+    assert len(timings) > 2 and timings[0]["prompt_n"] == read[-1] and timings[-1]["predicted_n"] == 3
+    assert "return_progress has no effect: it needs a stream." in answer(server, path, **body, **watched)["notes"]
+    assert answer(server, path, **body, return_progress={"as": "ever"}, post_sampling_probs="odd")
+
+
+def test_probabilities_after_sampling_are_those_of_the_draw(server):
+    hot = {"prompt": "Once", "n_predict": 2, "n_probs": 10, "temperature": 9, "top_k": 3, "top_p": 1}
+    for token in answer(server, "/completion", **hot, post_sampling_probs=True)["completion_probabilities"]:
+        chances = {other["id"]: other["prob"] for other in token["top_probs"]}
+        assert len(chances) == 3 and sum(chances.values()) == pytest.approx(1) and chances[token["id"]] == token["prob"]
+
+
+def test_the_echoed_biases_have_the_end_tokens_that_ignore_eos_bans(server, engine):
+    def echoed(**body):
+        return answer(server, "/completion", prompt="Once", n_predict=1, **body)["generation_settings"]["logit_bias"]
+
+    assert echoed() == []
+    assert {"token": engine.tokenizer.id_of("<|im_end|>"), "bias": None} in echoed(ignore_eos=True)
+
+
+def test_input_tokens_are_those_of_the_prompt(server):
+    used = answer(server, "/chat/completions", messages=HELLO, max_tokens=0)["usage"]["prompt_tokens"]
+    assert answer(server, "/chat/completions/input_tokens", messages=HELLO)["input_tokens"] == used
+
+
+def test_a_caller_sees_only_their_own_slots(loaded, script):
+    def busy(key):
+        slots = CLIENT.get(f"{address}/slots", headers={"x-api-key": key}).json()
+        return sum(slot["is_processing"] for slot in slots)
+
+    script.say(FOREVER, pause=0.01)
+    with served(host_of(replace(loaded, model=script, identity="scripted")), api_key="ada,bob") as address:
+        with client_of(address, "ada").chat.completions.create(model="", messages=HELLO, stream=True):
+            assert (busy("ada"), busy("bob")) == (1, 0)
+        eventually(lambda: not busy("ada"))

@@ -2,6 +2,7 @@
 
 import json
 import re
+import subprocess
 from dataclasses import replace
 
 import pytest
@@ -66,3 +67,16 @@ def test_a_look_needs_no_leave_and_is_shown_as_a_thumbnail(scripted, script):
     scripted.ask("Well?")
     expect(scripted.page.locator("#live .looks img")).to_have_js_property("naturalWidth", 80)
     expect(scripted.page.locator("#live .looks")).to_have_text("80 × 64 region")
+
+
+def test_connects_snippets_run_as_they_are_copied(chat, server, capfd):
+    page = chat.page
+    page.get_by_role("button", name="Settings").click()
+    page.get_by_text("Connect", exact=True).click()
+    expect(page.locator("#connect .address")).to_have_text(f"{server}/v1")
+    for client in ("curl", "OpenAI's SDK", "Anthropic's SDK"):
+        page.get_by_label("Client").select_option(client)
+        page.get_by_label("Copy the snippet").click()
+        snippet = page.evaluate("navigator.clipboard.readText()")
+        subprocess.run(["bash", "-c", snippet], check=True) if client == "curl" else exec(snippet)
+        assert "Hello! How can I help?" in capfd.readouterr().out
