@@ -84,18 +84,18 @@ class Chat:
         if output:
             structure = Structure(json_schema=output.model_json_schema())
             options = replace(options, settings=replace(options.settings, structure=structure))
-        last, loop = self._start(question, media, options)
+        loop = self._start(question, media, options)
         try:
             response = Response.of(loop.result())
         finally:
             loop.stop()
         answer = _typed(response, output) if output else response
-        self._earlier.append(replace(last, reply=loop.reply))
+        self._earlier.append(loop.exchange)
         return answer
 
     def stream(self, question: str, *media: Media) -> Iterator[Reasoning | Answer]:
         """Yields the pieces of the thought and of the answer, each with its `text`. Leaving the loop ends the reply."""
-        last, loop = self._start(question, media, self._options)
+        loop = self._start(question, media, self._options)
         try:
             for step in loop:
                 if isinstance(step, Stream):
@@ -103,9 +103,9 @@ class Chat:
             loop.result()
         finally:
             loop.stop()
-        self._earlier.append(replace(last, reply=loop.reply))
+        self._earlier.append(loop.exchange)
 
-    def _start(self, question: str, media: Sequence[Media], options: TurnOptions) -> tuple[Exchange, ToolLoop]:
+    def _start(self, question: str, media: Sequence[Media], options: TurnOptions) -> ToolLoop:
         if not isinstance(question, str):
             raise RequestError('The question goes first, as text: write ask("What is this?", picture).')
         files = [as_attachment(Path(item) if isinstance(item, str) else item) for item in media]
@@ -114,7 +114,7 @@ class Chat:
         host = host_for(self._model)
         transcripts = Transcripts(host.listener, hears_clips=not host.settings.no_listening, folder_for=in_home)
         pending = PendingTurn(options, self._earlier, Exchange(question, files), transcripts).made_ready(silent)
-        return pending.last, pending.start(host.engine).begin()
+        return pending.start(host.engine).begin()
 
 
 @overload

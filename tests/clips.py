@@ -48,14 +48,17 @@ def write_clip(path, count=None, *, rate=30, times=None, end=None, codec="libx26
     return path
 
 
-def write_show(path, picture_at, seconds, *, rate=2, key_every=20, size=(128, 72)):
+def write_show(path, picture_at, seconds, *, rate=2, key_every=20, size=(128, 72), more_keys=()):
     """`picture_at` gives the pixels for a time. Key frames come only every so many frames, whatever happens."""
     with av.open(str(path), "w") as container:
-        options = {"g": str(key_every), "sc_threshold": "0", "preset": "veryfast"}
+        options = {"g": str(key_every), "sc_threshold": "0", "preset": "veryfast", "forced-idr": "1"}
         stream = container.add_stream("libx264", rate=rate, options=options)
         stream.width, stream.height = size
         for number in range(seconds * rate):
-            container.mux(stream.encode(av.VideoFrame.from_ndarray(picture_at(number / rate), format="rgb24")))
+            frame = av.VideoFrame.from_ndarray(picture_at(number / rate), format="rgb24")
+            if number in more_keys:
+                frame.pict_type = av.video.frame.PictureType.I
+            container.mux(stream.encode(frame))
         container.mux(stream.encode())
     return path
 

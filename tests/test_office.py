@@ -4,6 +4,7 @@ import contextlib
 import csv
 import datetime as dt
 import io
+import re
 import zipfile
 from random import Random
 
@@ -15,7 +16,9 @@ from hypothesis import strategies as st
 from core import Attachment
 from core.media.documents import contents_of, in_words, parts_of
 from core.media.loader import open_media
+from core.media.office.charts import chart_text
 from core.media.office.number_formats import shown
+from core.media.office.package import parsed
 from core.request.errors import MediaError
 from tests.toy import DOCUMENTS
 
@@ -136,6 +139,7 @@ OLE = b"\xd0\xcf\x11\xe0\xa1\xb1\x1a\xe1" + bytes(600)
         (lambda: changed("regatta.pptx", lambda part, data: data[:-9] if "slide2" in part else data), "damaged"),
         (lambda: changed("report.docx", lambda part, data: data + bytes(21_000_000 * ("footer1.x" in part))), "20 MB"),
         (lambda: changed("fees.xlsx", lambda part, data: data + b"</c>" * 500_001 * ("sheet1" in part)), "0 cells"),
+        (lambda: changed("fees.xlsx", lambda part, data: data + b"<c />" * 2_000_001 * ("sheet1" in part)), "0 cells"),
         (lambda: attached("regatta.pptx", pages=(4,)), "has no slide 4: it has 3"),
         (workbook, "has no text and no picture"),
     ],
@@ -156,3 +160,83 @@ def test_a_damaged_file_gives_text_or_a_message(name, seed):
 
     with contextlib.suppress(MediaError):
         assert contents_of(changed(name, change)).text.startswith(f"File: {name}")
+
+
+def docx_with(body, numbering=b""):
+    def change(part, data):
+        if part == "word/numbering.xml":
+            return data.replace(b"<w:abstractNum ", numbering + b"<w:abstractNum ", 1)
+        return data.replace(b"<w:body>", b"<w:body>" + body) if part == "word/document.xml" else data
+
+    return contents_of(changed("report.docx", change)).text
+
+
+def run(text):
+    return b"<w:r><w:t>%s</w:t></w:r>" % text
+
+
+def test_fields_ruby_breaks_and_inner_tables_keep_their_words():
+    def table(*rows):
+        cells = [b"".join(b"<w:tc>%s</w:tc>" % cell for cell in row) for row in rows]
+        return b"<w:tbl>%s</w:tbl>" % b"".join(b"<w:tr>%s</w:tr>" % row for row in cells)
+
+    a, b, empty = (b"<w:p>%s</w:p>" % run(text) for text in (b"a", b"b", b""))
+    field = b'<w:fldSimple w:instr="DATE">%s</w:fldSimple>' % run(b"1 May")
+    ruby = b"<w:r><w:ruby><w:rt>%s</w:rt><w:rubyBase>%s</w:rubyBase></w:ruby></w:r>" % (run(b"aid"), run(b"base"))
+    breaks = b'<w:r><w:cr/><w:t>1</w:t><w:br w:type="page"/><w:t>2</w:t></w:r>'
+    text = docx_with(b"<w:p>%s</w:p>%s" % (field + ruby + breaks, table([table([a, empty], [empty, b])])))
+    assert "1 Maybase\n1\n2\n" in text and "| [a ; ; ] [; b ; ] |" in text
+
+
+def test_clauses_have_the_numbers_that_word_shows():
+    level = b'<w:lvl w:ilvl="%d"><w:start w:val="%d"/><w:numFmt w:val="%s"/><w:lvlText w:val="%s"/></w:lvl>'
+    levels = [(0, 4, b"upperRoman", b"Part %1"), (1, 1, b"decimal", b"%1.%2"), (2, 1, b"lowerLetter", b"(%3)")]
+    rules = b'<w:abstractNum w:abstractNumId="90">%s</w:abstractNum>' % b"".join(level % rule for rule in levels)
+    rules += b'<w:num w:numId="90"><w:abstractNumId w:val="90"/></w:num><w:num w:numId="91">'
+    rules += (
+        b'<w:abstractNumId w:val="90"/><w:lvlOverride w:ilvl="0"><w:startOverride w:val="1"/></w:lvlOverride></w:num>'
+    )
+    clause = b'<w:p><w:pPr><w:numPr><w:ilvl w:val="%d"/><w:numId w:val="%d"/></w:numPr></w:pPr>%s</w:p><w:p>%s</w:p>'
+    places = [(0, 90), (1, 90), (2, 90), (2, 90), (1, 90), (2, 90), (0, 90), (0, 91), (0, 91)]
+    text = docx_with(b"".join(clause % (*place, run(b"!"), run(b"between")) for place in places), rules)
+    labels = [line.strip(" !") for line in text.splitlines() if line.endswith("!")]
+    assert labels == ["Part IV", "IV.1", "(a)", "(b)", "IV.2", "(a)", "Part V", "Part I", "Part II"]
+
+
+def test_a_formula_that_gave_an_empty_text_is_empty_and_hidden_rows_are_noted():
+    row = b'<row r="9" hidden="1"><c r="A9" t="str"><f>IF(1,"")</f><v></v></c><c r="B9"><v>7</v></c></row></sheetData>'
+    contents = contents_of(changed("fees.xlsx", lambda part, data: data.replace(b"</sheetData>", row)))
+    assert "| 9 |  | 7 |" in contents.text
+    assert list(contents.notes) == ["fees.xlsx has hidden or filtered rows or columns, which the model gets too."]
+
+
+@pytest.mark.parametrize(
+    ("value", "number_format", "text"),
+    [
+        (2_500_000, '[>=1000000]0.0,,"M";[>=1000]0,"K";0', "2.5M"),
+        (12, '[>=1000000]0.0,,"M";[>=1000]0,"K";0', "12"),
+        (dt.time(10, 29, 59, 800_000), "hh:mm:ss", "10:30:00"),
+        (dt.datetime(2026, 3, 1), "[$-411]ggge.m.d", "2026-03-01"),
+    ],
+)
+def test_conditions_rounding_and_other_calendars(value, number_format, text):
+    assert shown(value, number_format) == text
+
+
+def test_a_charts_labels_keep_their_levels_and_its_dates_are_dates():
+    def points(*texts):
+        return "".join(f'<pt idx="{place}"><v>{text}</v></pt>' for place, text in enumerate(texts) if text)
+
+    levels = f"<cat><lvl>{points('Q4', 'Q1', 'Q2')}</lvl><lvl>{points('2025', '2026')}</lvl></cat>"
+    dates = f"<cat><formatCode>mmm yy</formatCode>{points('46082')}</cat>"
+    shares = f"<val><formatCode>0%</formatCode>{points('0.25')}</val>"
+    text = chart_text(parsed(f"<chart><ser>{levels}</ser><ser>{dates}{shares}</ser></chart>".encode()))
+    assert "|  | 2025 Q4 | 2026 Q1 | 2026 Q2 |" in text and "|  | Mar 26 |\n|  | 25% |" in text
+
+
+def test_a_shape_that_is_stored_twice_is_read_once():
+    def change(part, data):
+        both = rb"<AlternateContent><Choice>\g<0></Choice><Fallback>\g<0></Fallback></AlternateContent>"
+        return re.sub(rb"<p:sp>.*?</p:sp>", both, data) if part.startswith("ppt/slides/s") else data
+
+    assert contents_of(changed("regatta.pptx", change)).text == contents_of(attached("regatta.pptx")).text

@@ -7,6 +7,7 @@ import pytest
 
 from core import Attachment
 from core.media.documents import contents_of, in_words, parts_of
+from core.media.pdf.letters import Letter, _in_reading_order
 from core.request.errors import MediaError
 from tests.pdfs import write_pdf
 from tests.toy import DOCUMENTS, MEDIA
@@ -109,3 +110,28 @@ def test_a_model_that_cannot_see_gets_what_text_there_is(tmp_path):
     assert pictured(in_words(CHROMIUM)) == []
     scan = Attachment.from_path(write_pdf(tmp_path / "a.pdf", MEDIA / "red-top.png"))
     assert pictured(in_words(scan)) == [1]  # so the engine refuses it
+
+
+def test_a_hyphen_at_the_end_of_a_line_stays():
+    assert "re-\nsign" in contents_of(by_hand(cells((20, 300, b"They will re-"), (20, 288, b"sign today.")))).text
+
+
+@pytest.mark.parametrize(("mode", "pages"), [(0, [1]), (3, [])], ids=["text on a picture", "a scan with OCR"])
+def test_a_picture_that_fills_the_page_is_sent_unless_the_text_is_a_reading_of_it(mode, pages):
+    picture = b"q 400 0 0 400 0 0 cm BI /W 1 /H 1 /BPC 8 /CS /G ID x EI Q %d Tr " % mode
+    lines = [(20, 380 - 12 * line, b"Many words stand in every line of this page.") for line in range(20)]
+    assert pictured(by_hand(picture + cells(*lines))) == pages
+
+
+@pytest.mark.parametrize(
+    ("seen", "read"),
+    [
+        ("50% החנה", "הנחה 50%"),
+        ("03-1234567 ןופלט", "טלפון 03-1234567"),
+        ("-5.5 הרתי", "יתרה -5.5"),
+        ("%50 مصخ", "خصم 50%"),
+    ],
+)
+def test_numbers_keep_their_order_in_a_line_that_runs_from_the_right(seen, read):
+    letters = [Letter(text, at, 5 * at, 5 * at + 5, 0, 10, 0) for at, text in enumerate(seen) if text != " "]
+    assert _in_reading_order(letters) == read

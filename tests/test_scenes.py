@@ -40,9 +40,13 @@ def times_seen(engine, attachment, detail=DETAIL):
     return [shot.times for shot in engine.sight(attachment, detail).shots]
 
 
-@pytest.mark.parametrize("key_every", [10, 3000], ids=["by key frames", "between them"])
-def test_ten_seconds_in_an_hour_reach_the_model(engine, tmp_path, key_every):
-    clip = Attachment.from_path(write_show(tmp_path / "a.mp4", lecture, 3600, rate=1, key_every=key_every))
+@pytest.mark.parametrize(
+    "keys",
+    [{"key_every": 10}, {"key_every": 3000}, {"key_every": 10, "more_keys": (SLIDE[0] - 1, SLIDE[0])}],
+    ids=["by key frames", "between them", "just after another key frame"],
+)
+def test_ten_seconds_in_an_hour_reach_the_model(engine, tmp_path, keys):
+    clip = Attachment.from_path(write_show(tmp_path / "a.mp4", lecture, 3600, rate=1, **keys))
     view = engine.sight(clip, DETAIL.model_copy(update={"video_tokens": 200}))
     (shot,) = [shot for shot in view.shots if SLIDE[0] <= shot.times[0] < SLIDE[1]]
     assert shot.times[0] == shot.times[1] and shot.frames[0][15:25, 20:60].min() < 120

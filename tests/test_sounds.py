@@ -30,7 +30,7 @@ a machine
 
 intro
 00:00.200 --> 00:01.500 align:start
-<v Ann>Hello<00:00:00.900><c> there,</c> friend.
+<c.loud>Hello<00:00:00.900><c> there,</c> friend.
 
 next
 00:03.000 --> 00:03.900
@@ -166,3 +166,9 @@ def test_without_the_speech_model_a_clip_goes_in_with_a_note_and_a_recording_is_
     assert "[frames]" in text and "does not hear its sound. The speech model could not be fetched" in notes[0]
     with pytest.raises(UnavailableError, match="speech model could not be fetched"):
         transcripts.heard([Attachment(MEETING, "a.ogg", span=(0, 3))])
+
+
+def test_subtitles_keep_speakers_braces_and_a_last_line_of_digits():
+    cues = "WEBVTT\n\n00:01.000 --> 00:02.000\n<v Ada Lee>The code is\n4721\n\n"
+    cues += "00:03.000 --> 00:04.000\n{\\an8}Dear {name}\n12\n"
+    assert read_subtitles(Attachment(cues.encode(), "a.vtt")).text == "Ada Lee: The code is 4721 Dear {name} 12"

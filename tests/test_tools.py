@@ -4,6 +4,7 @@ import subprocess
 import sys
 from contextlib import closing
 from dataclasses import replace
+from types import SimpleNamespace
 
 import psutil
 import pytest
@@ -20,6 +21,7 @@ from core.sharing.policy import Policy
 from core.speech.listener import Listener
 from core.speech.transcripts import Transcripts
 from core.system.settings import ModelSettings, ToolSettings
+from core.tools.config import Entry
 from core.tools.leave import Leave
 from core.tools.servers import Servers
 from tests.api.calling import CLIENT
@@ -242,3 +244,50 @@ def test_the_commands_run_only_what_is_allowed(loaded, script, shared, log, tmp_
     assert "Run count, of the MCP server test?" in command("ask", "d", input="once\n").stderr
     command("ask", "e", input="\n")
     assert counted(log) == ["b", "c", "d"]
+
+
+def test_a_server_that_has_died_or_hung_since_its_last_call_is_started_again(run, monkeypatch):
+    def process():
+        return psutil.Process(int(results(run(calling("misbehave", how="pid"), DONE))[0][1]))
+
+    monkeypatch.setattr("core.tools.connection.SILENT_SECONDS", 1)
+    (first := process()).kill()
+    (second := process()).suspend()
+    assert len({first.pid, second.pid, process().pid}) == 3
+
+
+def test_a_server_cannot_take_the_name_of_anothers_tool(shared, monkeypatch):
+    def connection(name):
+        tools = {"a": ["count"], "b": ["count", "a_count"]}[name]
+        listed = [SimpleNamespace(name=tool, description="", input_schema={}) for tool in tools]
+        return SimpleNamespace(name=name, state="ready", entry=shared.entries["test"], tools=listed)
+
+    servers = Servers()
+    servers.entries = dict.fromkeys("ba")
+    monkeypatch.setattr(servers, "connection", connection)
+    for allowed in ("a_count", "a/count"):
+        assert [tool.full_name for tool in servers.tools(()) if Leave([allowed]).is_given(tool)] == ["a/count"]
+
+
+def test_always_does_not_hold_for_another_account(monkeypatch):
+    def fingerprint(key):
+        monkeypatch.setenv("SOME_KEY", key)
+        return Entry(command="a", env={"KEY": "${SOME_KEY}"}).fingerprint
+
+    assert fingerprint("test") == fingerprint("test") != fingerprint("live")
+
+
+def test_tools_that_fill_the_context_are_named_as_the_cause(run, monkeypatch):
+    monkeypatch.setattr("core.conversation.pending.room_in", lambda _: 50)
+    with pytest.raises(RequestError, match=r"The descriptions of 3 tools take .* switch some off"):
+        run(DONE)
+
+
+def test_half_a_character_in_a_call_is_saved_and_a_switch_of_models_ends_the_wait(service, script, log):
+    script.say('Now.\n</think>\n\n<tool_call>{"name": "count", "arguments": {"word": "\\ud83d"}}</tool_call>')
+    service.ask(visit := Visit(""), TurnOptions(), "Well?", [])
+    asked(service, visit)
+    service._host.load(name="demo")
+    reply = ended(service, visit)
+    assert reply.parts[1].arguments == {"word": "\ufffd"} and not counted(log)
+    assert (reply.state, reply.notes) == ("cancelled", ("The model was switched in mid-reply.",))

@@ -6,6 +6,7 @@ from itertools import groupby
 
 from core.chats.parts import Call, Part, Result, Text, Thought, with_calls_closed
 from core.chats.records import SavedReply
+from core.engine.base import ModelInfo
 from core.media import documents
 from core.request.attachment import Attachment
 from core.request.messages import Message, ToolUse
@@ -23,8 +24,11 @@ class Exchange:
     """For the model, on what it is not shown of the files."""
     sees: bool = True
 
+    def for_model(self, model: ModelInfo) -> "Exchange":
+        return self if model.sees else self.in_words()
+
     def in_words(self) -> "Exchange":
-        """For a model that cannot see."""
+        """Returns this with only the text of its documents, and only the speech of its clips that have any."""
         return replace(self, files=[documents.in_words(file) for file in self.files], sees=False)
 
     def question_message(self) -> Message:

@@ -24,7 +24,7 @@ class History:
 
 
 def whole_history(model: ModelInfo, earlier: Sequence[Exchange]) -> History:
-    return History([message for one in earlier for message in (one if model.sees else one.in_words()).messages()])
+    return History([message for one in earlier for message in one.for_model(model).messages()])
 
 
 def fit_history(engine: Engine, options: TurnOptions, earlier: Sequence[Exchange], last: Exchange) -> History:
@@ -39,7 +39,7 @@ def fit_history(engine: Engine, options: TurnOptions, earlier: Sequence[Exchange
     left_out = turns_to_leave_out(engine, request_without, left_out_last_time, most=len(earlier))
     shown = earlier[left_out:]
 
-    if not model.sees and any(_was_asked_with_media(exchange.in_words()) for exchange in shown):
+    if not model.sees and any(map(_had_picture_or_clip, shown)):
         notes.append(f"{model.name} reads only text, so it was not shown this chat's earlier pictures and clips.")
 
     seen_at = ""
@@ -55,10 +55,13 @@ def _messages(exchanges: Sequence[Exchange], model: ModelInfo) -> list[Message]:
     for exchange in exchanges:
         # A refused question is skipped, since sending it again could make every later request fail too.
         if exchange.reply.state != "refused":
-            messages += (exchange if model.sees else exchange.in_words()).messages()
-    if model.sees:
-        return messages
-    return [replace(message, content=message.text) for message in messages]  # without pictures and clips
+            messages += exchange.for_model(model).messages()
+    return messages if model.sees else _without_media(messages)
+
+
+def _without_media(messages: Sequence[Message]) -> list[Message]:
+    """The chat may have begun with a model that could see."""
+    return [replace(message, content=message.text) for message in messages]
 
 
 def _left_out_last_time(exchanges: Sequence[Exchange], model: ModelInfo) -> int:
@@ -73,8 +76,10 @@ def _reached_a_model(exchange: Exchange) -> bool:
     return exchange.reply.context > 0
 
 
-def _was_asked_with_media(exchange: Exchange) -> bool:
-    return _reached_a_model(exchange) and any(message.attachments for message in exchange.messages())
+def _had_picture_or_clip(exchange: Exchange) -> bool:
+    """A document or a recording does not count, since a model that cannot see still gets its words."""
+    messages = exchange.in_words().messages()
+    return _reached_a_model(exchange) and any(message.attachments for message in messages)
 
 
 def _latest_picture(exchanges: Sequence[Exchange]) -> Attachment | None:

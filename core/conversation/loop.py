@@ -9,7 +9,7 @@ from dataclasses import dataclass, field, replace
 from core.chats.parts import Call, File, Result, open_calls
 from core.chats.records import SavedReply
 from core.conversation.exchange import Exchange
-from core.conversation.turn import RunningTurn
+from core.conversation.turn import RunningTurn, ended_because
 from core.engine.stream import Reply, Stream
 from core.request.attachment import Attachment
 from core.request.errors import MullError
@@ -20,7 +20,7 @@ from core.tools.leave import Decision, Leave
 
 MOST_CALLS = 16  # in one step
 DENIED = "The user did not allow this call. Do not try it again."
-NOT_RUN = "The user stopped the reply, so this call was not run."
+NOT_RUN = "The reply was stopped, so this call was not run."
 NO_MORE_STEPS = "This call was not run, since the reply has used up its calls. Answer now, from what you have."
 
 
@@ -90,6 +90,11 @@ class ToolLoop:
         with self._lock:
             reply = self._between_steps or self._step.reply
         return reply if done or not self._toolbox.tools else reply.model_copy(update={"state": "writing"})
+
+    @property
+    def exchange(self) -> Exchange:
+        """The question with its reply so far, and the files that its tools gave."""
+        return replace(self._last, reply=self.reply)
 
     def wait(self) -> None:
         self._ended.wait() if self._toolbox.tools else self.stream.wait()
@@ -167,14 +172,15 @@ class ToolLoop:
             for number, call in enumerate(calls):
                 self._add(self._answer(call, keep, may_run=step <= most_steps and number < MOST_CALLS))
             if self._stopped.is_set():
-                return self._update(state="cancelled")
+                notes = [ended_because(self._interruption)] if self._interruption else []
+                return self._update(state="cancelled", notes=(*self.reply.notes, *notes))
             if step > most_steps + 1:
                 note = f"The model went on calling tools past its limit of {most_steps} steps, and was stopped."
                 return self._update(state="cancelled", notes=(*self.reply.notes, note))
             self._next_step()
 
     def _next_step(self) -> None:
-        step = self._start_step(replace(self._last, reply=self.reply))
+        step = self._start_step(self.exchange)
         with self._lock:
             self._step = step
             self._between_steps = None

@@ -1,5 +1,6 @@
 """All that a reply is made from. The page, `mull ask` and the bench each start their replies from one of these."""
 
+import json
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
@@ -17,6 +18,7 @@ from core.engine.fitting import fits, room_in
 from core.prompt.segments import MAX_CHARACTERS_PER_TOKEN
 from core.prompt.tokenizer import cleaned
 from core.request.attachment import Attachment
+from core.request.errors import ContextError
 from core.request.progress import Report
 from core.request.request import Request
 from core.speech.transcripts import Transcripts
@@ -92,11 +94,12 @@ class PendingTurn:
         problems = self.servers.problems(options.tools_off)
         if tools and not model.shows_tools:
             return self, [], [*problems, f"{model.name} cannot call tools, so it was offered none."]
+        _check_room_for(tools, engine)
         system = "\n\n".join(filter(None, [options.system, *(f"{text} Its tools are missing." for text in problems)]))
         settings = replace(options.settings, tools=[*options.settings.tools, *(tool.definition for tool in tools)])
         turn = replace(self, options=replace(options, system=system, settings=settings))
         if looks:
-            turn = turn._with_each(lambda one: abridged(one if model.sees else one.in_words(), engine, detail))
+            turn = turn._with_each(lambda one: abridged(one.for_model(model), engine, detail))
         return turn, tools, [*problems, *turn.last.remarks]
 
     def _history(self, engine: Engine, last: Exchange) -> History:
@@ -130,6 +133,17 @@ class PendingTurn:
                 break
             shown = without_oldest_results(last, count)
         return shown
+
+
+def _check_room_for(tools: Sequence[Tool], engine: Engine) -> None:
+    tokens = engine.text_tokens(json.dumps([tool.definition for tool in tools], ensure_ascii=False)) if tools else 0
+    context = engine.info.context
+    if tokens > room_in(context):
+        raise ContextError(
+            f"The descriptions of {len(tools)} tools take {tokens:,} tokens, and the context holds {context:,} with "
+            "the chat: switch some off in Settings, or take their server off the list.",
+            advice="Or raise --context.",
+        )
 
 
 def _may_be_shown(exchange: Exchange) -> bool:

@@ -1,6 +1,5 @@
 """Replies belong to the server. They go on whether or not a page shows them, and are saved as they grow."""
 
-import contextlib
 import contextvars
 import threading
 import time
@@ -11,7 +10,7 @@ from core.chats.records import SavedReply, Turn
 from core.chats.store import ChatStore
 from core.conversation.loop import Asking, ToolLoop
 from core.conversation.pending import PendingTurn
-from core.engine.base import STOPPING
+from core.engine.base import STOPPING, SWITCHING
 from core.engine.host import Host
 from core.engine.stream import Stream
 from core.request.errors import MullError
@@ -34,6 +33,7 @@ class LiveReply:
     running: ToolLoop | None  # None while it waits to start
     error: str = ""  # why it could not start
     stopped: bool = False
+    saved: SavedReply | None = None
     save_error: str = ""
     waiting_for: Progress = WAITING_FOR_MODEL
 
@@ -87,6 +87,7 @@ class Replies:
         self._host = host
         self._live = dict[str, LiveReply]()
         self._lock = threading.Lock()
+        host.on_switch = self._cut_off_running
 
     def of(self, chat: str) -> LiveReply | None:
         return self._live.get(chat)
@@ -131,19 +132,28 @@ class Replies:
         for chat, live in list(self._live.items()):
             live.stop(STOPPING)
             live.wait()
-            with contextlib.suppress(MullError):
-                self._save(chat, live)
+            self._try_to_save(chat, live)
+
+    def _cut_off_running(self) -> None:
+        """A reply that waits for leave would keep the old model in memory, and could not go on with it."""
+        for live in list(self._live.values()):
+            if live.running and not live.running.done:
+                live.stop(SWITCHING)
 
     def save_all(self) -> None:
-        """One that cannot be saved stays, for the next try."""
         for chat, live in list(self._live.items()):
-            try:
-                self._save(chat, live)
-                live.save_error = ""
-            except MullError as error:
-                if not live.save_error:
-                    log.warning(error)
-                live.save_error = f"{error} Mull keeps this reply, and saves it as soon as it can."
+            self._try_to_save(chat, live)
+
+    def _try_to_save(self, chat: str, live: LiveReply) -> None:
+        """A reply that cannot be saved stays for the next try, and does not hold up the others."""
+        try:
+            self._save(chat, live)
+            live.save_error = ""
+        except Exception as error:
+            problem = error if isinstance(error, MullError) else f"Saving failed ({type(error).__name__})."
+            if not live.save_error:
+                log.warning(error)
+            live.save_error = f"{problem} Mull keeps this reply, and saves it as soon as it can."
 
     def _start_when_ready(self, chat: str, live: LiveReply) -> None:
         def report(progress: Progress) -> None:
@@ -176,6 +186,8 @@ class Replies:
             if self._live.get(chat) is not live:  # another thread has already saved its end
                 return
             turn = live.turn
-            live.store.save(turn)
+            if turn.reply != live.saved:  # one that waits for leave may stay as it is for hours
+                live.store.save(turn)
+                live.saved = turn.reply
             if turn.reply.state != "writing":
                 del self._live[chat]

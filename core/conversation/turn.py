@@ -77,16 +77,23 @@ class RunningTurn:
     def _ending(self, finished: Finished) -> dict[str, Any]:
         notes = [*self.beginning.notes, *finished.notes]
         if finished.reason == "cancelled" and not self.stopped:
-            notes.append(SHUT_DOWN if self.stream.interruption == STOPPING else SWITCHED)
+            notes.append(ended_because(self.stream.interruption))
         written = finished.usage.completion_tokens
+        # A saved reply has no state for calls, since its parts show them.
+        state = "stop" if finished.reason == "tool_calls" else finished.reason
         return {
-            "state": "stop" if finished.reason == "tool_calls" else finished.reason,
+            "state": state,
             "notes": tuple(dict.fromkeys(notes)),
             "tokens": self.beginning.tokens + written,
             "used": self.stream.prompt_tokens + written,
             "first_token_seconds": finished.timings.first_token,
             "tokens_per_second": finished.tokens_per_second,
         }
+
+
+def ended_because(interruption: str) -> str:
+    """Returns the note for a reply that the server cut off."""
+    return SHUT_DOWN if interruption == STOPPING else SWITCHED
 
 
 def start_turn(engine: Engine, options: TurnOptions, history: Sequence[Message], last: Exchange) -> RunningTurn:

@@ -42,6 +42,8 @@ class Host:
         self.wrap: Callable[[Engine], Engine] = lambda engine: engine
         """What a server puts around whichever engine runs."""
         self.loads = 0  # requested so far. Pages watch this count, so they notice even a load that fails at once.
+        self.on_switch: Callable[[], None] = lambda: None
+        """Called before an engine is closed for the sake of another."""
         self._engine: Engine | None = None
         self._stopping = False
         self._latest_load = _Load()
@@ -148,8 +150,9 @@ class Host:
         """Tries the names in order. If a later one runs, the status says why the first does not."""
         fallback = None
         for number, name in enumerate(names, 1):
-            is_running = self._engine is not None and name == self.status.source
-            if fallback and is_running:  # on Try again: the wanted model has failed again, and its stand-in runs
+            is_stand_in = fallback is not None
+            runs_already = self._engine is not None and name == self.status.source
+            if is_stand_in and runs_already:  # this happens when the user tries the wanted model again, in vain
                 self.status = replace(self.status, fallback=fallback)
                 return
             try:
@@ -184,6 +187,7 @@ class Host:
         self._engine = engine
         self.status = Status(engine.info, self.status.progress, fallback=fallback, source=name)
         if previous:
+            self.on_switch()
             previous.close(SWITCHING)
             del previous  # the last reference to its weights
             release_memory()
@@ -192,6 +196,7 @@ class Host:
         """Frees the memory of the model that runs, once its replies have ended."""
         wait_for_replies(self._engine, report)
         report(Progress("Putting the last model away"))
+        self.on_switch()
         self._close_engine(SWITCHING)
         release_memory()
 

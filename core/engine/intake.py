@@ -82,7 +82,7 @@ class Intake:
         returns = request.returns
         usual = loaded.sampling.of_mode(thinking=prompt.thought != "closed", media=bool(request.attachments))
         sampling = request.sampling.over(NEUTRAL if request.choices.beams else usual)
-        # The request's own ids have been checked already, so a wrong one comes from the flag.
+        # The request's own `logit_bias` was checked earlier. A wrong token id here is a default, set with --sampling.
         tokenizer.check("--sampling", sampling.logit_bias or ())
         selected = [token for text in returns.select_tokens_str or () for token in tokenizer.encode(cleaned(text))]
         complete = replace(
@@ -140,8 +140,7 @@ class Intake:
         loaded = self._loaded
         request = prepared.request
         prompt = prepared.prompt
-        adapters = (loaded.adapters.identity, scales) if loaded.adapters and any(scales) else ()
-        scope = repr((loaded.identity, request.owner, *adapters))
+        scope = self._cache_scope(request.owner, scales)
         cache = None
         if request.speed.cache_prompt is not False and not measures.need_every_token:
             cache = Prefixes(self._store, prompt, scope, lasting=not request.temporary, chat=request.chat)
@@ -150,6 +149,13 @@ class Intake:
         marks = partial(snapshot_marks, prompt, loaded.end_ids, think_id, checkpoints=checkpoints)
         size = min(self._limits.chunk, SCORED_CHUNK) if measures.scores else self._limits.chunk
         return Prefill(model, prompt, size, cache, marks, measures)
+
+    def _cache_scope(self, owner: str, scales: tuple[float, ...]) -> str:
+        """Requests share cached prompts only if they have the same model, owner and mix of LoRA adapters."""
+        loaded = self._loaded
+        if loaded.adapters and any(scales):
+            return repr((loaded.identity, owner, loaded.adapters.identity, scales))
+        return repr((loaded.identity, owner))
 
     def _draft(self, request: Request) -> tuple[int, ...]:
         """Returns the tokens that the caller expects in the reply. More than fit in the context are of no use."""

@@ -90,11 +90,10 @@ class Scheduler:
         return admitted
 
     def _fair_queue(self) -> list[Job]:
-        """Sorts the waiting jobs by three things in turn, the least first.
+        """Returns the waiting jobs in the order in which they may start.
 
-        1. The slots that the job's owner holds.
-        2. The running jobs of its party, which is one HTTP request or one run of the bench.
-        3. Its time of arrival.
+        The owner who holds the fewest slots goes first. Next counts which party (one HTTP request, or one run of the
+        bench) has the fewest jobs running. Jobs that tie on both stay in their order of arrival.
         """
         slots_of_owner = Counter[str]()
         for job in self._running:

@@ -147,7 +147,9 @@ class Stream:
         with self._watching(seen, wake):
             await woken.wait()
 
-    waited = wait_async  # its earlier name, which programs may still use
+    async def waited(self, seen: float = math.inf) -> None:
+        """Another name for `wait_async`. It has been released, and so it stays."""
+        await self.wait_async(seen)
 
     def _has_more(self, seen: int) -> bool:
         return not self.done or seen < len(self.events)

@@ -22,6 +22,7 @@ MOST_LINES = 100_000
 _TEXT_CODECS = ("subrip", "srt", "ass", "ssa", "mov_text", "webvtt", "text")  # the others are pictures of text
 # In a VTT. pysubs2 would take either for the end of the cue before it.
 _NAME_OR_NOTE = re.compile(r"(?m)(?<=\n\n)(?:NOTE\b.*(?:\n.+)*|.+(?=\n.*-->))\n")
+_VOICE = re.compile(r"<v(?:\.[\w.-]+)? ([^<>\n]{1,100})>")  # names the speaker
 
 
 def is_subtitles(name: str) -> bool:
@@ -38,11 +39,26 @@ def read_subtitles(attachment: Attachment) -> Speech:
     lines = []
     with contextlib.suppress(pysubs2.Pysubs2Error, ValueError, IndexError, TypeError):
         kind = "vtt" if text.lstrip().startswith("WEBVTT") else "ass" if "[events]" in text.lower() else "srt"
-        cues = pysubs2.SSAFile.from_string(_NAME_OR_NOTE.sub("", text) if kind == "vtt" else text, kind)
-        lines = [Line(cue.start / 1000, cue.end / 1000, cue.plaintext) for cue in cues if cue.is_text]
+        cues = pysubs2.SSAFile.from_string(_prepared(text, kind), kind)
+        lines = [Line(cue.start / 1000, cue.end / 1000, _words_of(cue)) for cue in cues if cue.is_text]
     if not (speech := _as_speech(lines)).lines:
         raise MediaError(f"{attachment.name} has no subtitles with times: save it as SRT or VTT, or leave it out.")
     return speech
+
+
+def _prepared(text: str, kind: str) -> str:
+    """Rewrites what pysubs2 would drop. Entities are turned back in `_as_speech`."""
+    if kind == "ass":
+        return text
+    if kind == "vtt":
+        text = _VOICE.sub(r"\1: ", _NAME_OR_NOTE.sub("", text))
+    text = re.sub(r"\{(?!\\|[a-zA-Z]:)", "&#123;", text)  # braces hold a style only if they begin like one
+    # It takes a last line of digits for the next cue's number. An empty tag keeps a line that is right after words.
+    return re.sub(r"(?m)(?<=[^\n]\n)(\d+) *$(?!\n.*-->)", r"\1<i></i>", text)
+
+
+def _words_of(cue: pysubs2.SSAEvent) -> str:
+    return f"{cue.name}: {cue.plaintext}" if cue.name.strip() and cue.plaintext.strip() else cue.plaintext
 
 
 def embedded_subtitles(attachment: Attachment) -> Speech | None:

@@ -6,6 +6,7 @@ import os
 from bisect import bisect_right
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
+from itertools import chain, pairwise
 from typing import Any, NamedTuple
 
 import av
@@ -99,7 +100,7 @@ class Video:
                 yield self.timeline.time_of(index if at == wanted else at), self.display.pixels(frame, size)
 
     def skim(self, step: float, unseen: float, size: Size) -> Iterator[tuple[int, np.ndarray]]:
-        """Yields the indices and rough pixels of frames, at least `step` seconds apart.
+        """Yields the indices and rough pixels of frames, about one every `step` seconds.
 
         Where key frames are no more than `unseen` seconds apart, nothing else is decoded.
         """
@@ -116,11 +117,13 @@ class Video:
                     container.seek(self.keys[self._key_before(first) - 1], stream=stream)
                 packets = self._worth_decoding(packets, unseen / float(stream.time_base or 1), first)
             due = -math.inf
-            for index, frame in self._with_indices(_frames_of(packets, decoder)):
-                if index > last:
+            decoded = chain(self._with_indices(_frames_of(packets, decoder)), [None])
+            for current, following in pairwise(decoded):
+                if current is None or current[0] > last:
                     return
+                index, frame = current
                 time = timeline.times[index]
-                lingers = index + 1 == len(timeline.times) or timeline.times[index + 1] - time >= step
+                lingers = following is None or timeline.times[following[0]] - time >= step
                 if index >= first and (time >= due or lingers):
                     due = time + step
                     yield index, scaler.reformat(frame, *size, "rgb24", interpolation="AREA").to_ndarray()

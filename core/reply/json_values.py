@@ -1,16 +1,18 @@
 """JSON from a model or a caller, held to what can be walked and sent on."""
 
 import json
+import re
 from typing import Any
 
 MOST_DEPTH = 64
+_HALF_A_CHARACTER = re.compile("[\ud800-\udfff]")  # JSON can spell a lone surrogate, but UTF-8 cannot
 
 
 def read_json(text: str) -> Any:
     """Raises ValueError for whatever could not be sent on as JSON."""
     try:
-        value = json.loads(text, strict=False)
-        json.dumps(value, allow_nan=False)
+        rewritten = json.dumps(json.loads(text, strict=False), allow_nan=False, ensure_ascii=False)
+        value = json.loads(_HALF_A_CHARACTER.sub("\ufffd", rewritten))
     except RecursionError as error:
         raise ValueError("too deep") from error
     if too_deep(value):

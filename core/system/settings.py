@@ -126,7 +126,7 @@ class ModelSettings(Settings):
 class ToolSettings(Settings):
     mcp: Path | None = Field(default=None, description='A file of MCP servers: the usual {"mcpServers": {…}}.')
     allow_tool: Annotated[list[str], NoDecode] = Field(
-        default=[], description="A tool that runs without asking. May be repeated."
+        default=[], description="A tool that runs without asking: NAME, or SERVER/NAME. May be repeated."
     )
     look_again: bool = Field(default=False, description="Let the model zoom, watch, read and search in its files.")
     tool_steps: int = Field(default=10, ge=1, le=1000, description="The most rounds of calls in one reply.")

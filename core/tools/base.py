@@ -33,6 +33,7 @@ class Tool:
     parameters: Mapping[str, Any]  # a JSON schema
     run: Callable[[Mapping[str, Any], CallContext], Outcome]
     server: str = ""  # the name of the MCP server that has it
+    full_name: str = ""  # as `server/tool`, which no other tool can have
     leave_key: str = ""
     """Names it in a user's list of tools that are always allowed. A tool without one needs no leave."""
 

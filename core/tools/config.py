@@ -60,8 +60,10 @@ class Entry(BaseModel):
 
     @property
     def fingerprint(self) -> str:
-        """Differs if another program or address is behind the name, so that leave for one is none for the other."""
-        return hashlib.sha256(repr((self.command, self.args, self.url)).encode()).hexdigest()[:12]
+        """Differs if another program, address or account is behind the name: leave for one is none for the other."""
+        written = repr((self.command, self.args, self.cwd, sorted(self.env.items()), self.url, self.headers))
+        meant = _VARIABLE.sub(lambda found: os.environ.get(found[1], found[0]), written)
+        return hashlib.sha256(meant.encode(errors="replace")).hexdigest()[:12]
 
     @property
     def ignored(self) -> list[str]:

@@ -22,6 +22,7 @@ from core.tools.base import ToolError
 from core.tools.config import Entry, expanded
 
 LOOK_SECONDS = 0.05
+SILENT_SECONDS = 5
 LAST_WORDS = 400  # characters of what a server printed before it failed
 State = Literal["starting", "ready", "failed"]
 logging.getLogger("mcp").setLevel(logging.CRITICAL)  # it would log each stray line, with a traceback
@@ -41,6 +42,7 @@ class Connection:
         self._start_seconds = start_seconds
         self._prints_rubbish = False
         self._client: Any = None
+        self._calls = set[concurrent.futures.Future[Any]]()  # under way
         self._loop = asyncio.new_event_loop()
         self._task = self._loop.create_task(self._serve())
         self._scope: anyio.CancelScope | None = None
@@ -58,12 +60,25 @@ class Connection:
         self._end()
         self._thread.join()
 
+    def end_if_silent(self) -> None:
+        """The SDK does not tell of a server that has died or hung between calls, so this asks it something."""
+        if self.state != "ready" or self._calls:  # one that is at work may be slow to answer
+            return
+        asking = asyncio.run_coroutine_threadsafe(self._client.session.list_tools(), self._loop)
+        try:
+            asking.result(min(SILENT_SECONDS, self._start_seconds))
+        except (Exception, concurrent.futures.CancelledError):
+            self._fail("stopped answering")
+            self.close()
+
     def call(self, tool: str, arguments: Mapping[str, Any], seconds: float, stopped: threading.Event) -> Any:
         """Returns the SDK's result. A call is sent once, whatever happens."""
         deadline = time.monotonic() + seconds
         if self.state != "ready":
             raise ToolError(self.problem)
         calling = asyncio.run_coroutine_threadsafe(self._client.call_tool(tool, dict(arguments)), self._loop)
+        self._calls.add(calling)
+        calling.add_done_callback(self._calls.discard)
         while not concurrent.futures.wait([calling], LOOK_SECONDS).done:
             if not self._thread.is_alive():
                 raise ToolError(self.problem)

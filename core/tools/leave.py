@@ -18,7 +18,10 @@ class Leave:
     can_ask: bool = False
 
     def is_given(self, tool: Tool) -> bool:
-        return not tool.leave_key or tool.name in self.named or tool.leave_key in self.remembered()
+        return not tool.leave_key or self.names(tool) or tool.leave_key in self.remembered()
+
+    def names(self, tool: Tool) -> bool:
+        return tool.name in self.named or tool.full_name in self.named
 
     def remembered(self) -> list[str]:
         if self.owner is None:

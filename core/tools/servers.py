@@ -100,10 +100,13 @@ class Servers:
             if connection.state == "ready" and switch_of(connection.name, listed.name) not in off
         ]
         uses = Counter([*taken, *(tool.name for tool in tools)])
+        clashing = [tool for tool in tools if uses[tool.name] > 1]
+        # A name that is made here goes before a tool's own, or a server could take on another's leave by its name.
+        made_names = {_with_server(tool) for tool in clashing}
         named: dict[str, Tool] = {}
         for tool in tools:
-            name = tool.name if uses[tool.name] == 1 else _plain(f"{tool.server}_{tool.name}")
-            while name in named or (name != tool.name and name in uses):
+            name = _with_server(tool) if uses[tool.name] > 1 or tool.name in made_names else tool.name
+            while name in named or name in taken:
                 name += "_"
             named[name] = replace(tool, name=name)
         return list(named.values())
@@ -115,13 +118,15 @@ class Servers:
             parameters=listed.input_schema,
             run=partial(self._call, connection.name, connection.entry, listed.name),
             server=connection.name,
+            full_name=switch_of(connection.name, listed.name),
             leave_key=f"{switch_of(connection.name, listed.name)} {connection.entry.fingerprint}",
         )
 
     def _call(self, name: str, entry: Entry, tool: str, arguments: Mapping[str, Any], call: CallContext) -> Outcome:
-        """A server that has crashed since the last call is started again."""
+        """A server that has crashed or hung since the last call is started again."""
         if self.entries.get(name) != entry:
             raise ToolError(f"The MCP server {name} has been changed or removed since this reply began.")
+        self._started(name).end_if_silent()
         connection = self._started(name)
         while connection.state == "starting":
             if call.stopped.wait(LOOK_SECONDS):
@@ -145,6 +150,10 @@ class Servers:
             ended = [self._connections.pop(name) for name in names if name in self._connections]
         with ThreadPoolExecutor() as together:  # each may take seconds to give in
             list(together.map(Connection.close, ended))
+
+
+def _with_server(tool: Tool) -> str:
+    return _plain(f"{tool.server}_{tool.name}")
 
 
 def _plain(name: str) -> str:

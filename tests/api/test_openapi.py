@@ -19,12 +19,14 @@ EXAMPLES = int(os.environ.get("FUZZ_EXAMPLES", "12"))
 SETTINGS = hypothesis.settings(
     max_examples=EXAMPLES, suppress_health_check=list(hypothesis.HealthCheck), phases=["generate"]
 )
-SECOND_NAMES = r"^/(completions|chat/completions|embedding|reranking|v1/rerank.*)$"
+SECOND_NAMES = r"^/(completions|chat/completions.*|responses.*|embedding|reranking|v1/rerank.*)$"
 SOUND = {
     "/v1/chat/completions": {"messages": HELLO, "tools": [WEATHER]},
     "/v1/completions": {"prompt": "Hello"},
     "/completion": {"prompt": ["Hello", [5]]},
     "/generate": {"prompt": "<think>"},
+    "/v1/responses": {"input": "Hello"},
+    "/v1/messages": {"messages": HELLO, "max_tokens": 20},
 }
 SCALARS = st.sampled_from([0, 1, 2, -1, 0.5, 797, 10**30, True, False, None, "", "a", "none", "required", "\ud800"])
 VALUES = SCALARS | st.recursive(
@@ -53,7 +55,7 @@ def address(loaded):
 def test_schemathesis_finds_no_server_error(address, mode):
     description = schemathesis.openapi.from_url(f"{address}/v1/openapi.json").exclude(path_regex=SECOND_NAMES)
     posted = [operation for found in description.get_all_operations() if (operation := found.ok()).method == "post"]
-    assert len(posted) == 12
+    assert len(posted) == 17
 
     @SETTINGS
     @hypothesis.given(st.data())

@@ -121,8 +121,9 @@ def test_a_store_is_its_owners_and_store_false_keeps_nothing(loaded):
         kept, unkept = ada.create(model="", input="Hello"), ada.create(model="", input="Hello", store=False)
         assert ada.retrieve(kept.id).output_text == GREETING
         for client, response in ((bob, kept), (ada, unkept)):
-            with pytest.raises(openai.BadRequestError, match="previous_response_not_found"):
+            with pytest.raises(openai.BadRequestError) as refused:
                 client.create(model="", input="Hello", previous_response_id=response.id)
+            assert refused.value.code == "previous_response_not_found"
             with pytest.raises(openai.NotFoundError):
                 client.delete(response.id)
         ada.delete(kept.id)

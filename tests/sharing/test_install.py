@@ -35,6 +35,9 @@ def test_the_wheel_serves_and_answers_and_writes_nothing_beside_itself(tmp_path)
         assert httpx2.get(f"{server.address}/examples/cat.jpg").is_success
     asked = subprocess.run([mull, "ask", "Hello", "--model", "demo"], cwd=empty, env=environment, capture_output=True)
     assert asked.stdout.decode() == GREETING + "\n"
+    code = "import mull; print(mull.ask('Hello', model='demo'))"
+    imported = subprocess.run([own / "bin" / "python", "-c", code], cwd=empty, env=environment, capture_output=True)
+    assert imported.stdout == asked.stdout and (packages / "mull" / "py.typed").exists()
     assert set(own.rglob("*")) == before and not list(empty.iterdir())
 
 

@@ -18,6 +18,7 @@ from core.engine.remote.relay import UNCLOSABLE, Echo
 from core.request.errors import ContextError, UnavailableError
 from core.request.events import Answer, Reasoning
 from tests.api.calling import CLIENT, HELLO, WEATHER, answer, client_of, events, post, send
+from tests.api.test_anthropic import THINK, streamed
 from tests.conftest import eventually, free_port, served
 from tests.hub import http_server
 from tests.toy import MEDIA, asking
@@ -291,3 +292,18 @@ def test_an_echo_is_dropped_however_it_is_cut(begun, pieces):
     echo, whole = Echo(begun), Echo(begun)
     assert "".join(map(echo.feed, pieces)) == whole.feed("".join(pieces))
     assert Echo(begun).feed(begun.strip() + "c") == "c"
+
+
+def test_the_responses_and_messages_apis_work_in_front_of_a_server():
+    call = {"index": 0, "function": {"name": "get_weather", "arguments": '{"city": "Oslo"}'}}
+    deltas = [{"reasoning": "Let me see."}, {"content": "Wait."}, {"tool_calls": [call]}]
+    function = WEATHER["function"]
+    with behind(upstream := Upstream(replies=[deltas, deltas])) as host, served(host) as address:
+        tools = [{"type": "function", **function}]
+        with client_of(address).responses.stream(model="", input="Hello", tools=tools) as stream:
+            thought, text, called = stream.get_final_response().output
+        assert (thought.content[0].text, text.content[0].text, called.name) == ("Let me see.", "Wait.", "get_weather")
+        tools = [{"name": "get_weather", "input_schema": function["parameters"]}]
+        thought, text, called = streamed(address, messages=HELLO, tools=tools, thinking=THINK).content
+        assert (thought.thinking, text.text, called.input) == ("Let me see.", "Wait.", {"city": "Oslo"})
+    assert [body["tools"][0]["function"]["name"] for body in upstream.bodies] == ["get_weather"] * 2

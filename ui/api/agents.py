@@ -32,7 +32,7 @@ class Transcript:
         last = self.messages[-1] if self.messages else None
         if message.role == "system" and last and last.role != "system":
             # A template takes only one, at the start. Moved there, this would change the whole prompt.
-            message = replace(message, role="user" if last.role == "assistant" else last.role)
+            message = replace(message, role="user")
         elif message.role == "tool" or (last and message.reasoning and (last.text or last.tool_calls)):
             last = None
         if last is None or last.role != message.role:

@@ -37,16 +37,17 @@ def tool_routes(servers: Servers, host: Host, policy: Policy) -> Mount:
             return about
         about["problem"] = connection.problem
         remembered = leave.remembered()
+        offered = {tool.full_name: tool for tool in servers.tools(off=())}  # where names clash, under their new ones
         for listed in connection.tools:
-            tool = servers.tool(connection, listed)
+            tool = offered.get(switch_of(name, listed.name)) or servers.tool(connection, listed)
             about["tools"].append(
                 {
-                    "switch": switch_of(name, listed.name),
+                    "switch": tool.full_name,
                     "name": tool.name,
                     "description": tool.description,
                     "tokens": host.engine.text_tokens(json.dumps(tool.definition)) if host.status.model else None,
                     "always": tool.leave_key if tool.leave_key in remembered else "",
-                    "by_flag": tool.name in servers.settings.allow_tool,
+                    "by_flag": leave.names(tool),
                 }
             )
         return about
@@ -54,7 +55,7 @@ def tool_routes(servers: Servers, host: Host, policy: Policy) -> Mount:
     @app.get("/servers")
     def listing(owner: Owner) -> Json:
         """Only the operator sees the file, which may hold keys."""
-        listed = [about_server(name, Leave(owner=owner)) for name in list(servers.entries)]
+        listed = [about_server(name, Leave(servers.settings.allow_tool, owner)) for name in list(servers.entries)]
         return {"servers": listed} | ({"text": servers.text, "problem": servers.problem} if policy.own_machine else {})
 
     @app.post("/servers")

@@ -5,9 +5,9 @@ import json
 import os
 import sys
 import textwrap
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Annotated, cast
+from typing import Annotated, Any, cast
 
 import typer
 from rich.prompt import Prompt
@@ -103,7 +103,7 @@ def _follow(loop: ToolLoop) -> None:
                 _print(happening)
             case Asking(call, tool):
                 answer = Prompt.ask(
-                    Text(f"Run {tool.name}, of the MCP server {tool.server}?"),
+                    Text(f"{_written(call.name, call.arguments)}\nRun {tool.name}, of the MCP server {tool.server}?"),
                     choices=["once", "always", "deny"],
                     default="deny",
                     console=console,
@@ -129,4 +129,8 @@ def _print(stream: Stream) -> None:
             case Answer(text):
                 print(text, end="", flush=True)
             case ToolCall(name, arguments):
-                console.print(visible(f"{name} {json.dumps(arguments, ensure_ascii=False)}"), style="cyan")
+                console.print(_written(name, arguments), style="cyan")
+
+
+def _written(tool: str, arguments: Mapping[str, Any]) -> str:
+    return visible(f"{tool} {json.dumps(arguments, ensure_ascii=False)}")

@@ -4,6 +4,8 @@ import { linesOf } from "./lines.js";
 
 /** @typedef {{ path: string, span?: number[] | null }} Unheard */
 
+const RETRY_MILLISECONDS = 3000;
+
 /** @type {{ key: string, stop: AbortController } | undefined} */
 let current;
 
@@ -19,10 +21,27 @@ async function listen(upload, signal) {
     body: JSON.stringify(upload),
     signal,
   });
-  if (!response.ok || !response.body) return;
+  if (!response.ok || !response.body) throw new Error(response.statusText);
   for await (const line of linesOf(response.body)) {
     const progress = JSON.parse(line);
     mull.tell(progress.done ? "heard" : "listening", { path: upload.path, ...progress });
+    if (progress.done) return;
+  }
+  throw new Error("The answer was cut off.");
+}
+
+/**
+ * Asks again until it has been heard, or is no longer wanted. The server may have been out of reach.
+ * @param {Unheard} upload
+ * @param {AbortSignal} signal
+ */
+async function keepListening(upload, signal) {
+  while (!signal.aborted) {
+    try {
+      return await listen(upload, signal);
+    } catch {
+      await new Promise((resolve) => setTimeout(resolve, RETRY_MILLISECONDS));
+    }
   }
 }
 
@@ -32,5 +51,5 @@ mull.follow("unheard", (/** @type {Unheard | null} */ upload) => {
   if (key === current?.key) return;
   current?.stop.abort();
   current = { key, stop: new AbortController() };
-  if (upload) listen(upload, current.stop.signal).catch(() => {}); // it was stopped, or the server is down
+  if (upload) keepListening(upload, current.stop.signal);
 });

@@ -4,6 +4,7 @@ import datetime as dt
 import re
 from decimal import ROUND_HALF_UP, Decimal, DecimalException
 from fractions import Fraction
+from operator import eq, ge, gt, le, lt, ne
 
 _MONTHS = "January February March April May June July August September October November December".split()  # noqa: SIM905
 _DAYS = "Monday Tuesday Wednesday Thursday Friday Saturday Sunday".split()  # noqa: SIM905
@@ -13,7 +14,9 @@ _TOKEN = re.compile(
 )
 _DIGITS = re.compile(r"[.,]*[0#?][0#?.,]*")
 _FRACTION = re.compile(r"[0#?]+/([\d#?]+)")
-_REGIONAL_DATES = ("mm-dd-yy", "m/d/yy h:mm")  # the file does not say which order its author saw
+_OTHER_CALENDAR = {"b", "e", "g"}  # the codes for the years and eras of Thailand, Taiwan and Japan
+_CONDITION = re.compile(r"\[(<=|>=|<>|<|>|=)(-?[\d.]+)\]")
+_COMPARISONS = {"<": lt, "<=": le, ">": gt, ">=": ge, "=": eq, "<>": ne}
 _EPOCH = dt.datetime(1899, 12, 30)
 
 
@@ -21,15 +24,19 @@ def shown(value: object, number_format: str) -> str:
     if isinstance(value, bool):
         return str(value).upper()
     if isinstance(value, dt.datetime | dt.time | dt.timedelta | dt.date):
-        if number_format in _REGIONAL_DATES or number_format == "General":
-            number_format = "yyyy-mm-dd" if number_format == "mm-dd-yy" else "yyyy-mm-dd hh:mm"
+        # Two formats follow the region of whoever opens the file, which does not say what its author saw.
+        if number_format == "mm-dd-yy" or _OTHER_CALENDAR.intersection(_sections(number_format.lower())[0]):
+            number_format = "yyyy-mm-dd"
+        elif number_format in ("m/d/yy h:mm", "General"):
+            number_format = "yyyy-mm-dd hh:mm"
         return _date(value, _sections(number_format)[0]).strip()
     if not isinstance(value, int | float):
         return str(value)
-    if re.search(r"\[[<>=]", number_format):  # conditions
-        return _plain(value)
+    sections = _sections(number_format)
     try:
-        return _signed(value, _sections(number_format)).strip()
+        if _CONDITION.search(number_format):
+            sections = [section for section in sections if _applies(section, value)][:1] or [["General"]]
+        return _signed(value, sections).strip()
     except (DecimalException, ArithmeticError, ValueError):
         return _plain(value)
 
@@ -43,6 +50,11 @@ def _sections(number_format: str) -> list[list[str]]:
         else:
             sections[-1].append(token)
     return sections
+
+
+def _applies(section: list[str], value: float) -> bool:
+    conditions = filter(None, map(_CONDITION.fullmatch, section))
+    return all(_COMPARISONS[condition[1]](value, float(condition[2])) for condition in conditions)
 
 
 def _literal(token: str) -> str:
@@ -122,6 +134,8 @@ def _date(value: dt.date | dt.time | dt.timedelta, tokens: list[str]) -> str:
     else:
         moment = value if isinstance(value, dt.datetime) else dt.datetime.combine(value, dt.time())
     codes = [token.lower() for token in tokens]
+    if not any(code.startswith("s") and "." in code for code in codes) and moment.year < dt.MAXYEAR:
+        moment += dt.timedelta(seconds=0.5)  # so that it is rounded to a whole second
     fields = [code.strip("[]")[0] for code in codes if re.fullmatch(r"\[?[ymdhs]+(\.0+)?\]?", code)]
     has_half_days = "am/pm" in codes or "a/p" in codes
     text = "-" if isinstance(value, dt.timedelta) and value < dt.timedelta() else ""

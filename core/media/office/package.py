@@ -5,7 +5,6 @@ import zipfile
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
-from itertools import zip_longest
 from typing import Any
 
 from lxml import etree
@@ -13,7 +12,7 @@ from lxml import etree
 from core.media.limits import limits
 from core.media.loader import find_media
 from core.media.picture import Picture
-from core.media.sections import DocumentKind, Piece, counted, table_row
+from core.media.sections import DocumentKind, Piece, counted
 from core.request.attachment import Attachment
 from core.request.errors import MediaError
 
@@ -134,28 +133,3 @@ def words_in(element: Any) -> str:
     """Returns the text of each paragraph below an element, in any of the three formats."""
     paragraphs = ("".join(text.text or "" for text in p.iter("{*}t")) for p in element.iter("{*}p"))
     return "\n".join(filter(None, paragraphs))
-
-
-def chart_text(chart: Any) -> str:
-    """A chart's part holds the values that it draws, which say more than its look does."""
-    kinds = [etree.QName(plot).localname for plot in chart.iterfind(".//{*}plotArea/*")]
-    kind = " and ".join(name.removesuffix("Chart") for name in kinds if name.endswith("Chart"))
-    titles = " / ".join(filter(None, map(words_in, chart.iter("{*}title"))))
-    lines = [f"Chart ({kind}){f': {titles}' if titles else ''}"]
-    last_labels = None
-    for series in chart.iter("{*}ser"):
-        labels = _points(series, "cat") or _points(series, "xVal")
-        if labels and labels != last_labels:
-            lines.append(table_row(["", *labels]))
-            last_labels = labels
-        values = _points(series, "val") or _points(series, "yVal")
-        name = " ".join(value.text or "" for value in series.iterfind("{*}tx//{*}v"))
-        lines.append(table_row([name, *(value for value, _ in zip_longest(values, labels, fillvalue=""))]))
-    return "\n".join(lines)
-
-
-def _points(series: Any, axis: str) -> list[str]:
-    """An empty point is left out of the file, so each has its place."""
-    points = {int(point.get("idx")): point.findtext("{*}v", "") for point in series.iterfind(f"{{*}}{axis}//{{*}}pt")}
-    count = min(max(points, default=-1) + 1, 10 * len(points) + 100)
-    return [points.get(place, "") for place in range(count)]

@@ -7,7 +7,8 @@ import pptx
 from pptx.shapes.group import GroupShape
 
 from core.media.limits import limits
-from core.media.office.package import Package, chart_text, opened, parsed, words_in
+from core.media.office.charts import chart_text
+from core.media.office.package import Package, opened, parsed, words_in
 from core.media.sections import Document, Piece, Section, table_row
 from core.request.attachment import Attachment
 from core.request.errors import MediaError
@@ -38,6 +39,7 @@ def read_pptx(attachment: Attachment) -> Document:
 
 
 def _slide(slide: Any, package: Package) -> Iterator[Piece]:
+    _take_one_of_each_alternative(slide.element)
     title = slide.shapes.title
     if title is not None and title.has_text_frame and title.text_frame.text.strip():
         yield f"# {' '.join(title.text_frame.text.split())}\n"
@@ -50,6 +52,15 @@ def _slide(slide: Any, package: Package) -> Iterator[Piece]:
     frame = slide.notes_slide.notes_text_frame if slide.has_notes_slide else None
     if frame is not None and frame.text.strip():
         yield f"Notes: {frame.text.strip()}\n"
+
+
+def _take_one_of_each_alternative(slide: Any) -> None:
+    """A shape that uses a newer feature, such as an equation, is stored twice, and python-pptx reads neither."""
+    for both in slide.findall("{*}cSld//{*}AlternateContent"):
+        shapes = both.findall("{*}Choice/{*}sp") or both.findall("{*}Fallback/*")
+        for shape in shapes:
+            both.addprevious(shape)
+        both.getparent().remove(both)
 
 
 def _shapes(shapes: Iterable[Any], slide: Any, package: Package) -> Iterator[Piece]:

@@ -7,29 +7,34 @@ import mammoth
 from lxml import html
 
 from core.media.limits import limits
-from core.media.office.package import Package, chart_text, opened, words_in
+from core.media.office.charts import chart_text
+from core.media.office.package import Package, opened, words_in
+from core.media.office.word_markup import simplified
 from core.media.sections import Document, Piece, in_parts, table_row
 from core.request.attachment import Attachment
 
 _STYLES = "comment-reference => span\np[style-name='Title'] => h1:fresh"
 _AROUND = {"strong": ("**", "**"), "s": ("~~", "~~"), "sup": ("^(", ")"), "sub": ("_(", ")")}
-_BLOCKS = ("p", "li", "dt", "dd", "tr", "td", "th")
+_AROUND |= {"tr": ("[", "] "), "td": ("", "; "), "th": ("", "; ")}  # of a table inside a cell
+_BLOCKS = ("p", "li", "dt", "dd")
+_NOT_READ = {"equation": b"<m:oMath>", "inserted file": b"<w:altChunk"}
 MOST_SPAN = 63  # Word has no more columns
 
 
 def read_docx(attachment: Attachment) -> Document:
-    with opened(attachment) as package, attachment.open() as file:
+    with opened(attachment) as package:
         package.check_xml_size(limits().markup_bytes)
         writer = _Writer(package)
         pictures = mammoth.images.img_element(writer.keep_picture)
         markup = mammoth.convert_to_html(
-            file, style_map=_STYLES, include_embedded_style_map=False, convert_image=pictures
+            simplified(package), style_map=_STYLES, include_embedded_style_map=False, convert_image=pictures
         ).value
         body = html.fragment_fromstring(markup, create_parent="div", parser=html.HTMLParser(huge_tree=True))
         blocks = list(writer.blocks(body))
         blocks += [[f"{text}\n\n"] for text in _outside_the_body(package)]
-        equations = sum(package.archive.read(part).count(b"<m:oMath>") for part in package.parts(r"word/\w+\.xml"))
-        return Document("docx", "part", in_parts(blocks), package.notes({"equation": equations}))
+        parts = [package.archive.read(part) for part in package.parts(r"word/\w+\.xml")]
+        lost = {noun: sum(part.count(tag) for part in parts) for noun, tag in _NOT_READ.items()}
+        return Document("docx", "part", in_parts(blocks), package.notes(lost))
 
 
 def _outside_the_body(package: Package) -> Iterator[str]:
@@ -71,8 +76,10 @@ class _Writer:
             inner_lists = [child for child in item if child.tag in ("ul", "ol")]
             for inner in inner_lists:
                 item.remove(inner)
-            marker = f"{number}." if element.tag == "ol" else "-"
-            yield [f"{indent}{marker} ", *self._inline(item), "\n"]
+            marker = "- " if element.tag == "ul" else ""  # a numbered item has its number in its text
+            if item.get("id"):  # a footnote
+                marker = f"{number}. "
+            yield [indent + marker, *self._inline(item), "\n"]
             for inner in inner_lists:
                 yield from self._list(inner, indent + "  ")
 

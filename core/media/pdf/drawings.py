@@ -75,6 +75,12 @@ def pictured_share(page: Any) -> float:
     return sum(abs(box.width * box.height) for box in boxes) / max(page.get_width() * page.get_height(), 1)
 
 
+def has_invisible_text(page: Any) -> bool:
+    """OCR lays such text over a scan."""
+    modes = map(pdfium.raw.FPDFTextObj_GetTextRenderMode, page.get_objects([pdfium.raw.FPDF_PAGEOBJ_TEXT]))
+    return pdfium.raw.FPDF_TEXTRENDERMODE_INVISIBLE in modes
+
+
 def _box(drawn: Any) -> Box:
     bounds = drawn.get_bounds()
     inside = drawn

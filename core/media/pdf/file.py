@@ -1,6 +1,7 @@
 """Open a PDF, and render its pages."""
 
 import threading
+import time
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
 from dataclasses import dataclass
@@ -47,6 +48,13 @@ def opened(attachment: Attachment) -> Iterator[Any]:
         if error.err_code in (pdfium.raw.FPDF_ERR_PASSWORD, pdfium.raw.FPDF_ERR_SECURITY):
             raise MediaError(f"{attachment.name} is locked with a password: save a copy without one.") from error
         raise MediaError(f"{attachment.name} is cut off or damaged: save or export it again.") from error
+
+
+def let_others_in() -> None:
+    """For between the pages of an open file, so that nobody waits for the whole of a long one."""
+    PDFIUM.release()
+    time.sleep(0.001)
+    PDFIUM.acquire()
 
 
 @contextmanager

@@ -25,7 +25,11 @@ RAISED = 0.12
 _ARABIC_OR_HEBREW = r"\p{bc=R}\p{bc=AL}"  # and the other scripts of their bidirectional classes
 RIGHT_TO_LEFT = regex.compile(f"[{_ARABIC_OR_HEBREW}]")
 JOINED_SCRIPTS = regex.compile(r"\p{Spacing_Mark}")  # as in India. PDFium puts spaces into their words.
-_LEFT_TO_RIGHT_RUN = regex.compile(rf"\p{{bc=L}}(?:[^{_ARABIC_OR_HEBREW}()]*[\p{{bc=L}}\d])?|\d+(?:[.,:/]\d+)*")
+# These find what runs from left to right, in a line that has been reversed. A minus then follows its number.
+_WORDS = rf"\p{{bc=L}}(?:[^{_ARABIC_OR_HEBREW}()]*[\p{{bc=L}}\d])?"
+_SIGN = r"(?:[+\u2212-](?!\S))?"
+_LEFT_TO_RIGHT_IN_ARABIC = regex.compile(rf"{_WORDS}|\d+(?:[.,:/]\d+)*{_SIGN}")
+_LEFT_TO_RIGHT_IN_HEBREW = regex.compile(rf"{_WORDS}|\p{{bc=ET}}*\d+(?:[.,:/+-]\d+)*\p{{bc=ET}}*{_SIGN}")
 _RIGHT_TO_LEFT_RUN = regex.compile(rf"[{_ARABIC_OR_HEBREW}][{_ARABIC_OR_HEBREW}\p{{M}} ]*(?<! )")
 _BULLET = regex.compile(r"[^\w]|\(?(\d{1,3}|\p{L}|[ivx]+)[.)]")
 
@@ -171,6 +175,8 @@ def _in_reading_order(letters: Sequence[Letter]) -> str:
     if 2 * len(RIGHT_TO_LEFT.findall(seen)) < sum(map(str.isalpha, seen)):  # a few such words, in another language
         text = _RIGHT_TO_LEFT_RUN.sub(lambda run: run[0][::-1], seen)
     else:
-        text = _LEFT_TO_RIGHT_RUN.sub(lambda run: run[0][::-1], seen[::-1])
+        # Unicode keeps "50%" and "03-1234" together in Hebrew, but not in Arabic.
+        left_to_right = _LEFT_TO_RIGHT_IN_ARABIC if regex.search(r"\p{bc=AL}", seen) else _LEFT_TO_RIGHT_IN_HEBREW
+        text = left_to_right.sub(lambda run: run[0][::-1], seen[::-1])
         text = regex.sub(r"[()]([^()]*)[()]", r"(\1)", text)  # some programs store brackets mirrored, and some do not
     return unicodedata.normalize("NFKC", text)  # plain letters, in place of their joined forms

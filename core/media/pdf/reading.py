@@ -8,8 +8,8 @@ import pypdfium2 as pdfium
 import regex
 
 from core.media.limits import limits
-from core.media.pdf.drawings import annotations_of, pictured_share, shapes_of
-from core.media.pdf.file import opened
+from core.media.pdf.drawings import annotations_of, has_invisible_text, pictured_share, shapes_of
+from core.media.pdf.file import let_others_in, opened
 from core.media.pdf.letters import JOINED_SCRIPTS, RIGHT_TO_LEFT, lettering_of
 from core.media.pdf.tables import tables_in, written
 from core.media.pdf.xfa import form_text
@@ -20,6 +20,7 @@ from core.request.errors import MediaError
 MAX_CHARACTERS = 10_000_000
 STAMP_CHARACTERS = 300  # a scan may carry this much real text: a header, a stamp, a scanner's name
 LOGO_SHARE = 0.01  # of a page; a smaller picture is passed over
+LINE_END_HYPHEN = "\x02"  # PDFium's mark. It cannot be dropped, since it may belong to the word: "re-sign".
 _MATHS = regex.compile(r"[∑∏∫√∂\U0001d400-\U0001d7ff]")
 
 
@@ -36,6 +37,7 @@ def read_pdf(attachment: Attachment) -> Document:
         for index in range(count):
             with closing(document[index]) as page:
                 sections.append(_section(page, f"page {index + 1} of {count}"))
+            let_others_in()
     if not any(section.text or section.picture_is != "spare" for section in sections):
         raise MediaError(f"{name} has only blank pages: check the file.")
     return Document("pdf", "page", sections)
@@ -64,7 +66,7 @@ def _section(page: Any, title: str) -> Section:
     pictured = pictured_share(page)
     annotations = annotations_of(page)
     with closing(page.get_textpage()) as text_page:
-        text = text_page.get_text_bounded().replace("\r\n", "\n").replace("\x02", "").strip()  # 2 is a soft hyphen
+        text = text_page.get_text_bounded().replace("\r\n", "\n").replace(LINE_END_HYPHEN, "-\n").strip()
         if _is_garbled(text):
             return Section(title, [], "all")
         lettering = lettering_of(text_page, shapes)
@@ -75,7 +77,8 @@ def _section(page: Any, title: str) -> Section:
         text = f"{written(lettering.rows, tables)}\n{lettering.slanted}".strip()
     pieces = ["\n".join(filter(None, [text, *annotations.comments]))]
 
-    has_picture = LOGO_SHARE <= pictured < 0.9  # one that fills the page is a scan, and the text is a reading of it
+    is_reading_of_a_scan = pictured >= 0.9 and has_invisible_text(page)
+    has_picture = pictured >= LOGO_SHARE and not is_reading_of_a_scan
     is_ruled_figure = not tables and len(shapes.across) > 2 and len(shapes.down) > 2
     if is_scan:
         return Section(title, pieces, "all")

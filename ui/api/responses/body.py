@@ -58,8 +58,12 @@ class Reasoning(BaseModel):
     summary: str | None = Field(default=None, description="With any value, the whole thought is its own summary.")
 
 
+class TextFormat(ResponseFormat, extra="allow"):
+    """Its `name` and the like are sent back in the response."""
+
+
 class TextConfig(BaseModel):
-    format: ResponseFormat | None = None
+    format: TextFormat | None = None
     verbosity: str | None = None
 
 
@@ -110,6 +114,8 @@ class ResponsesRequest(Watched):
     def read(self, engine: Engine, media: MediaReader, shelf: Shelf) -> tuple[Request, list[Message]]:
         """Returns the request, and its messages without the instructions, which a later response does not inherit."""
         check_one_reply(self)
+        if self.previous_response_id and not self.input:  # or the model would go on with an answer that has ended
+            raise SettingError("input", "it is empty: send the next message, or the results of the calls.")
         earlier = shelf.response(self.previous_response_id).messages if self.previous_response_id else []
         transcript = Transcript(earlier)
         left_out = sorted(read_items(self.input, transcript, media, shelf.item))
