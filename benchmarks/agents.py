@@ -40,10 +40,10 @@ def agent_turns() -> Iterator[tuple[str, Json]]:
         system = f"{rules}\nThe time is 12:{minute}.\n{notes}"
         return {"model": "any", "max_tokens": 1, "system": system, "tools": tools, "messages": messages}
 
-    question = [{"role": "user", "content": text()}]
+    question: list[Json] = [{"role": "user", "content": text()}]
     call = {"type": "tool_use", "id": "a", "name": "tool_1", "input": {"path": "a"}}
     result = {"type": "tool_result", "tool_use_id": "a", "content": text(RESULT_WORDS)}
-    continued = [*question, {"role": "assistant", "content": [call]}, {"role": "user", "content": [result]}]
+    continued: list[Json] = [*question, {"role": "assistant", "content": [call]}, {"role": "user", "content": [result]}]
     yield "first turn", body(10, question)
     yield "a call's result", body(10, continued)
     yield "a line has changed", body(11, continued)
