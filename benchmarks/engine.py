@@ -17,7 +17,7 @@ import torch
 
 from core import Message, Returns, Sampling, Speed, Structure
 from core.engine.local import LocalEngine
-from core.kernels.cpu.vectors import INSTRUCTION_SET
+from core.kernels.cpu.processor import INSTRUCTION_SET
 from core.models.loading import load_model
 from core.models.placement import CPU
 from core.system.settings import ModelSettings

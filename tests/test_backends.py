@@ -13,7 +13,7 @@ import core
 from core import LoadError
 from core.kernels.check import fault_of
 from core.kernels.cpu.backend import CpuBackend
-from core.kernels.cpu.vectors import INSTRUCTION_SET
+from core.kernels.cpu.processor import INSTRUCTION_SET
 from core.models import cards, placement
 from core.models.native import backends
 from core.shelf import catalogue

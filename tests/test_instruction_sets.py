@@ -7,7 +7,7 @@ import sys
 import pytest
 from llvmlite import binding
 
-from core.kernels.cpu.vectors import INSTRUCTION_SET
+from core.kernels.cpu.processor import INSTRUCTION_SET
 
 AVX2 = "+avx,+avx2,+fma,+f16c"
 AVX512 = AVX2 + ",+avx512f,+avx512bw,+avx512dq,+avx512vl"

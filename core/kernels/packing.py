@@ -25,6 +25,7 @@ from core.weights.stored import Stored
 LANES = 16
 BLOCK = 32
 MOST_PACKERS = 4
+SIGN_BITS = 0x80808080
 Layout = Form | Kind
 
 
@@ -55,9 +56,10 @@ class Packed:
     layout: Layout
     rows: int
     tiles: np.ndarray  # uint8 [tiles, bytes]
+    signed: bool  # whether codes of 8 bits are kept less 128
 
     @classmethod
-    def of(cls, parts: Sequence[Stored]) -> "Packed":
+    def of(cls, parts: Sequence[Stored], *, signed: bool = False) -> "Packed":
         """Stack parts of one layout. Only the last may end inside a tile."""
         layout = layout_of(parts[0].kind)
         rows = sum(part.rows for part in parts)
@@ -68,17 +70,20 @@ class Packed:
         def fill(part: Stored, first: int, start: int, stop: int) -> None:
             target = tiles[(first + start) // LANES : math.ceil((first + stop) / LANES)]
             if isinstance(layout, Form):
-                _fill_blocks(target.view(block_type(layout)), layout, read_codes(part, start, stop), stop - start)
+                blocks = target.view(block_type(layout))
+                _fill_blocks(blocks, layout, read_codes(part, start, stop), stop - start)
+                if signed and layout.bits == 8:
+                    blocks["words"] ^= SIGN_BITS
             else:
                 numbers = _tiled(part.read(start, stop).view(_bits_type(layout)))
                 target.view(numbers.dtype).reshape(len(target), -1, LANES)[:] = numbers.transpose(0, 2, 1)
 
         with ThreadPoolExecutor(min(available_cores(), MOST_PACKERS)) as packers:  # NumPy lets go of Python's lock
             list(packers.map(fill, *zip(*slices, strict=True)))
-        return cls(layout, rows, tiles)
+        return cls(layout, rows, tiles, signed)
 
     @classmethod
-    def runs(cls, parts: Sequence[Stored]) -> list["Packed"]:
+    def runs(cls, parts: Sequence[Stored], *, signed: bool = False) -> list["Packed"]:
         """Stack parts in as few runs of one layout as their mix of types allows."""
         groups: list[list[Stored]] = []
         for before, part in zip([None, *parts], parts, strict=False):
@@ -86,7 +91,7 @@ class Packed:
                 groups[-1].append(part)
             else:
                 groups.append([part])
-        return [cls.of(group) for group in groups]
+        return [cls.of(group, signed=signed) for group in groups]
 
     def floats(self, rows: Sequence[int]) -> np.ndarray:
         """The given rows as float32: an embedding, and the reference for the products."""
@@ -96,7 +101,10 @@ class Packed:
             return gguf.dequantize(numbers.view(np.uint8), self.layout)
         form = self.layout
         blocks = self.tiles.view(block_type(self.layout))
-        codes = _split_words(blocks["words"][tile, :, :, lane], form.bits).view(np.uint8)
+        words = blocks["words"][tile, :, :, lane]
+        if self.signed and form.bits == 8:
+            words ^= SIGN_BITS
+        codes = _split_words(words, form.bits).view(np.uint8)
         scales = blocks["scales"][tile, :, :, lane][..., None].astype(np.float32)
         levels = np.array(form.table, np.float32)[codes] if form.table else codes.astype(np.float32) - form.zero
         values = scales * levels.reshape(*scales.shape[:-1], -1)

@@ -13,7 +13,7 @@ from llvmlite import binding
 
 import core
 from core.engine.host import Host
-from core.kernels.cpu.vectors import INSTRUCTION_SET
+from core.kernels.cpu.processor import INSTRUCTION_SET
 from core.kernels.threads import available_cores, use_threads
 from core.kernels.twins import TorchBackend
 from core.models.cards import gpu, nvidia_cards, why_no_gpu

@@ -8,8 +8,9 @@ import numpy as np
 from numba import float32, prange
 
 from core.kernels.cpu.jit import helper, parallel
+from core.kernels.cpu.routines import routine
 from core.kernels.cpu.scalars import inverse_root, sigmoid
-from core.kernels.cpu.vectors import FLOATS, LANES, Emitter, Value, routine
+from core.kernels.cpu.vectors import FLOATS, LANES, Emitter, Value
 
 
 @routine

@@ -11,9 +11,9 @@ from typing import Any
 
 import numba
 from numba.core.caching import FunctionCache
-from numba.core.registry import cpu_target
 
 from core.kernels import packing
+from core.kernels.cpu.processor import TARGET
 from core.system.logs import log
 from core.system.paths import home
 from core.weights import codes, forms, grids
@@ -32,7 +32,7 @@ def cache_folder() -> Path:
 
 def machine_tag() -> str:
     """Differs wherever the same cache would not serve: for another processor, Python, Numba or place of Mull."""
-    described = (__file__, sys.version, numba.__version__, cpu_target.target_context.codegen().magic_tuple())
+    described = (__file__, sys.version, numba.__version__, TARGET)
     return hashlib.sha256(repr(described).encode()).hexdigest()[:16]
 
 

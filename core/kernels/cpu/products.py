@@ -1,7 +1,7 @@
 """Matrix products over packed weights. Threads share the tiles; tokens pass in groups that fit the cache."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from itertools import accumulate
 
@@ -12,6 +12,7 @@ from torch import Tensor
 
 from core.kernels.backend import Linear
 from core.kernels.cpu.jit import parallel
+from core.kernels.cpu.routines import EMITTER
 from core.kernels.cpu.tiles import STEP_WORDS, quantise, times_codes, times_floats
 from core.kernels.cpu.vectors import LANES
 from core.kernels.packing import BLOCK, Layout, Packed
@@ -49,10 +50,10 @@ def _multiply_codes(
         for start in range(first, end, TOKEN_GROUP):
             count = min(TOKEN_GROUP, end - start)
             if count == 1:
-                quantise(x[start], blocks, codes[0], steps[0])
+                quantise(form, x[start], blocks, codes[0], steps[0])
             else:
                 for t in prange(count):
-                    quantise(x[start + t], blocks, codes[t], steps[t])
+                    quantise(form, x[start + t], blocks, codes[t], steps[t])
             for tile in prange(len(matrix)):
                 row = at + LANES * np.int64(tile)
                 times_codes(
@@ -91,7 +92,7 @@ def _multiply_floats(
 def _kernel(layout: Layout) -> Callable[..., None]:
     if not isinstance(layout, Form):
         return partial(_multiply_floats, FLOAT_KINDS.index(layout))
-    table = (np.array(layout.table or [0] * 16) + 128).astype(np.uint8)
+    table = (np.array(layout.table or [0] * 16) + (0 if EMITTER.signed_codes else 128)).astype(np.uint8)
     return partial(_multiply_codes, FORMS.index(layout.compiled), table)
 
 
@@ -106,7 +107,7 @@ class PackedMatrix:
 
     @classmethod
     def of(cls, parts: Sequence[Stored], bias: Tensor | None) -> "PackedMatrix":
-        runs = Packed.runs(parts)
+        runs = Packed.runs(parts, signed=EMITTER.signed_codes)
         rows = sum(run.rows for run in runs)
         padded = np.zeros(rows + LANES * any(run.rows % LANES for run in runs), np.float32)
         if bias is not None:
@@ -149,7 +150,8 @@ class PackedMatrix:
         """Only beside 8-bit weights does rounding the input matter: coarser ones lose far more by themselves."""
         (run,) = self.runs
         tiles = run.tiles[: -(-count // LANES)]
-        part = PackedMatrix([Packed(run.layout, count, tiles)], count, self.columns, self.bias[: len(tiles) * LANES])
+        first = replace(run, rows=count, tiles=tiles)
+        part = PackedMatrix([first], count, self.columns, self.bias[: len(tiles) * LANES])
         return part.in_two_terms if fine and run.layout == EIGHT_BITS and not self.bias.any() else part
 
     def in_two_terms(self, x: Tensor) -> Tensor:

@@ -13,12 +13,14 @@ from numba import float32, prange
 from torch import Tensor
 
 from core.kernels.cpu.jit import parallel
+from core.kernels.cpu.routines import EMITTER
 from core.kernels.cpu.scalars import highest, inverse_root
-from core.kernels.cpu.tiles import SHORT_BATCH, times_shorts
+from core.kernels.cpu.tiles import times_shorts
 from core.kernels.cpu.vectors import LANES
 from core.kernels.packing import aligned_zeros
 from core.weights.stored import Stored
 
+SHORT_BATCH = EMITTER.short_batch
 LENGTH = 46000
 LARGEST = 32767
 GROUP_BYTES = 200_000  # of tokens that pass each tile together, and so should stay in the second cache
@@ -74,7 +76,8 @@ class ShortMatrix:
 
     @staticmethod
     def suits(stored: Stored) -> bool:
-        return stored.kind in (Kind.F16, Kind.BF16) and stored.rows % LANES == 0 and stored.columns % 2 == 0
+        fills_tiles = stored.rows % LANES == 0 and stored.columns % 2 == 0
+        return SHORT_BATCH > 0 and stored.kind in (Kind.F16, Kind.BF16) and fills_tiles
 
     def __init__(self, stored: Stored, bias: Tensor | None) -> None:
         self._columns = stored.columns

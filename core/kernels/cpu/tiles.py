@@ -4,108 +4,147 @@
 tokens come with it: rounding activations to bytes would turn a last bit's difference into a visible one.
 """
 
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
 from functools import partial, reduce
 
 from gguf import GGMLQuantizationType as Kind
 from llvmlite import ir
 
-from core.kernels.cpu.vectors import (
-    F32,
-    FLOATS,
-    I8,
-    I16,
-    I32,
-    I64,
-    INTS,
-    LANES,
-    WIDE,
-    Emitter,
-    Value,
-    centre,
-    filled,
-    routine,
-)
+from core.kernels.cpu.routines import routine
+from core.kernels.cpu.vectors import BYTES, F32, FLOATS, I8, I64, INTS, LANES, Emitter, Value, filled
 from core.kernels.packing import BLOCK, block_type
 from core.weights.codes import Form
 from core.weights.forms import FLOAT_KINDS, FORMS
 
-# Tokens at a time: as many as the registers hold, then smaller batches for what is left.
-CODE_BATCHES = (8, 4, 2, 1) if WIDE else (4, 2, 1)
-FLOAT_BATCHES = (12, 4, 3, 2, 1) if WIDE else (6, 4, 3, 2, 1)
-SHORT_BATCH = 12 if WIDE else 5
 PREFETCH_BYTES = 1024
-STEP_WORDS = 6
+WORTH_WIDENING = 6  # tokens
+# Each block of a token has five words: its step, the sum of each of its groups as rounded, and `Emitter.starts`.
+STEP_WORDS = 5
+SUMS_AT = 4
+STARTS_AT = 12
 
 
 @routine
-def quantise(e: Emitter, x: Value, blocks: Value, codes: Value, steps: Value) -> None:
-    """One token as signed bytes. Each block of 32 has its own step, so an outlier coarsens only its neighbours.
-
-    A block's words in `steps` are four floats: the step, the sum of the block as rounded, and the sums of its halves.
-    Then come each half's `starts` for `Emitter.dot`.
-    """
+def quantise(e: Emitter, form_index: Value, x: Value, blocks: Value, codes: Value, steps: Value) -> None:
+    """One token as signed bytes. Each block of 32 has its own step, so an outlier coarsens only its neighbours."""
     b = e.ir
     with e.loop(blocks) as block:
         halves = [e.load(FLOATS, e.at(x, block, 4 * BLOCK), 64 * half) for half in (0, 1)]
         largest = e.largest_magnitude(halves, floor=1e-20)
         step = b.fdiv(largest, F32(127))
         factor = e.spread(FLOATS, b.fdiv(F32(127), largest))
-        sums = []
-        starts = []
+        pair_sums = []
         for half, values in enumerate(halves):
             rounded = e.rounded(b.fmul(values, factor))
             e.store(b.trunc(rounded, ir.VectorType(I8, LANES)), e.at(e.at(codes, block, BLOCK), half, LANES))
-            first, last = e.pair_sums(rounded)
-            sums.append(b.fmul(step, b.sitofp(b.add(first, last), F32)))
-            starts += [b.trunc(b.mul(total, I32(-32)), I16) for total in (first, last)]
-        row = e.at(steps, block, 4 * STEP_WORDS)
-        for place, number in enumerate([step, b.fadd(*sums), *sums]):
-            e.store(number, e.at(row, place, 4))
-        for place, number in enumerate(starts):
-            e.store(number, e.at(row, 8 + place, 2))
+            pair_sums.append(e.pair_sums(rounded))
+        sums = [b.fmul(step, b.sitofp(b.add(*pair), F32)) for pair in pair_sums]
+        words = e.at(steps, block, 4 * STEP_WORDS)
+        e.store(step, words)
+        for form in e.cases(form_index, FORMS):
+            for group, total in enumerate(sums if form.group == LANES else [b.fadd(*sums)]):
+                e.store(total, e.at(words, SUMS_AT + 4 * group, 1))
+            for place, start in enumerate(e.starts(form, pair_sums)):
+                e.store(start, e.at(words, STARTS_AT + place * start.type.width // 8, 1))
 
 
-def _quad(e: Emitter, form: Form, table: Value, block: Value, first: int, index: int) -> Value:
-    """Four codes of each row, one to a byte."""
-    index += first
-    if form.bits == 4:
-        codes = e.field(e.load(INTS, block, 64 * (index // 2)), 4 * (index % 2), 15)
-        return e.lookup(table, codes) if form.table else codes
-    if form.bits == 8:
-        return e.load(INTS, block, 64 * index)
-    three = 192 * (index // 4)
-    place = index % 4
-    if place < 3:
-        return e.field(e.load(INTS, block, three + 64 * place), 0, 63)
-    return reduce(e.ir.or_, (e.field(e.load(INTS, block, three + 64 * i), 6 - 2 * i, 3 << 2 * i) for i in range(3)))
+@dataclass(frozen=True)
+class _Tile:
+    """A tile of quantised weights."""
+
+    e: Emitter
+    form: Form
+    table: Value
+    address: Value
+    blocks: Value
+    widened: bool = False
+
+    def block(self, index: Value) -> Value:
+        """Its address. What lies a little further on is fetched ahead, unless it has just been written."""
+        size = block_type(self.form).itemsize
+        block = self.e.at(self.address, index, size)
+        if not self.widened:
+            for line in range(0, size, 64):
+                self.e.prefetch(block, PREFETCH_BYTES + line)
+        return block
+
+    def quad(self, block: Value, first: int, index: int) -> Value:
+        """Four codes of each row, one to a byte."""
+        e = self.e
+        index += first
+        if self.form.bits == 4:
+            codes = e.field(e.load(INTS, block, 64 * (index // 2)), 4 * (index % 2), 15)
+            return e.lookup(self.table, codes) if self.form.table else codes
+        if self.form.bits == 8:
+            return e.load(INTS, block, 64 * index)
+        three = 192 * (index // 4)
+        place = index % 4
+        if place < 3:
+            return e.field(e.load(INTS, block, three + 64 * place), 0, 63)
+        parts = (e.field(e.load(INTS, block, three + 64 * i), 6 - 2 * i, 3 << 2 * i) for i in range(3))
+        return reduce(e.ir.or_, parts)
+
+    def add_block(self, block: Value, codes: list[Value], steps: list[Value], sums: list[Value]) -> None:
+        """Add one block's products to each token's sum."""
+        e = self.e
+        form = self.form
+        groups = BLOCK // form.group
+        for group in range(groups):
+            quad = partial(self.quad, block, group * form.group // 4)
+            inputs = [e.at(x, group, form.group) for x in codes]
+            starts = [e.at(x, STARTS_AT + 4 * group, 1) for x in steps]
+            dots = (e.dot_widened if self.widened else e.dot)(quad, form, inputs, starts)
+            scale = e.halves(block, 64 * form.bits + 32 * group)
+            for dot, step, total in zip(dots, steps, sums, strict=True):
+                e.accumulate(total, e.ir.sitofp(dot, FLOATS), e.ir.fmul(scale, e.splat(FLOATS, step)))
+            offsets = [e.halves(block, 64 * form.bits + 32 * (groups + group))] if form.offsets else []
+            if shift := e.centre(form) - form.zero:
+                offsets.append(e.ir.fmul(scale, filled(FLOATS, shift)))
+            for step, total in zip(steps, sums, strict=True) if offsets else ():
+                e.accumulate(total, reduce(e.ir.fadd, offsets), e.splat(FLOATS, step, SUMS_AT + 4 * group))
+
+    def times(self, codes: Value, steps: Value, tokens: Value, start: Value, out: Value, out_stride: Value) -> None:
+        e = self.e
+        for batch in e.batches(tokens, e.widened_batches if self.widened else e.code_batches):
+            sums = e.accumulators(len(batch))
+            with e.loop(self.blocks) as index:
+                places = [e.at(index, t, self.blocks) for t in batch]
+                own_codes = [e.at(codes, place, BLOCK) for place in places]
+                own_steps = [e.at(steps, place, 4 * STEP_WORDS) for place in places]
+                self.add_block(self.block(index), own_codes, own_steps, sums)
+            for t, total in zip(batch, sums, strict=True):
+                e.store(e.ir.fadd(e.ir.load(total), e.load(FLOATS, start)), e.at(out, t, out_stride))
+
+    @contextmanager
+    def as_bytes(self) -> Iterator["_Tile"]:
+        """A copy with a signed byte for each weight, which gives the very same sums."""
+        e = self.e
+        form = self.form
+        wide_form = Form(8, form.group, form.offsets)
+        wide_size = block_type(wide_form).itemsize
+        zero = filled(BYTES, 0 if form.value_bits == 8 else form.zero)  # those of 8 bits are signed already
+        factors = ir.VectorType(I8, wide_size - BLOCK * LANES)
+        with e.scratch(e.ir.mul(self.blocks, I64(wide_size))) as address:
+            wide = replace(self, form=wide_form, address=address, widened=True)
+            with e.loop(self.blocks) as index:
+                source = self.block(index)
+                target = wide.block(index)
+                quads = [e.ir.sub(e.ir.bitcast(self.quad(source, 0, i), BYTES), zero) for i in range(8)]
+                for first in range(0, 8, 2):
+                    pair = e.arranged(*(e.ir.bitcast(quad, INTS) for quad in quads[first : first + 2]))
+                    for place, words in enumerate(pair, first):
+                        e.store(words, e.at(target, place, 64))
+                e.store(e.load(factors, source, 64 * form.bits), e.at(target, BLOCK, LANES))
+            yield wide
 
 
-def _add_block(
-    e: Emitter, form: Form, table: Value, block: Value, codes: list[Value], steps: list[Value], sums: list[Value]
-) -> None:
-    """Add one block's products to each token's sum."""
-    groups, quads = BLOCK // form.group, form.group // 4
-    for group in range(groups):
-        quad = partial(_quad, e, form, table, block, group * quads)
-        inputs = [e.at(x, group, form.group) for x in codes]
-        starts = [e.at(x, 4 + group, 4) for x in steps]
-        dots = e.dot(quad, quads, form.value_bits, inputs, starts)
-        scale = e.halves(block, 64 * form.bits + 32 * group)
-        for dot, step, total in zip(dots, steps, sums, strict=True):
-            e.accumulate(total, e.ir.sitofp(dot, FLOATS), e.ir.fmul(scale, e.splat(FLOATS, step)))
-        offsets = [e.halves(block, 64 * form.bits + 32 * (groups + group))] if form.offsets else []
-        if shift := centre(form.value_bits) - form.zero:
-            offsets.append(e.ir.fmul(scale, filled(FLOATS, shift)))
-        for step, total in zip(steps, sums, strict=True) if offsets else ():
-            e.accumulate(total, reduce(e.ir.fadd, offsets), e.splat(FLOATS, step, 4 if groups == 1 else 8 + 4 * group))
-
-
-@routine
-def times_codes(
+def codes_product(
     e: Emitter,
-    form_index: Value,
+    form: Form,
     table: Value,
-    tile: Value,
+    address: Value,
     blocks: Value,
     codes: Value,
     steps: Value,
@@ -115,22 +154,23 @@ def times_codes(
     out_stride: Value,
 ) -> None:
     """out = start + tile x, for activations as `quantise` writes them."""
-    entries = e.load(ir.VectorType(I8, 16), table)
+    tile = _Tile(e, form, e.load(ir.VectorType(I8, 16), table), address, blocks)
+    arguments = (codes, steps, tokens, start, out, out_stride)
+    if not e.widened_batches:
+        tile.times(*arguments)
+        return
+    with e.ir.if_else(e.ir.icmp_signed("<", tokens, I64(WORTH_WIDENING))) as (few, many):
+        with few:
+            tile.times(*arguments)
+        with many, tile.as_bytes() as wide:
+            wide.times(*arguments)
+
+
+@routine
+def times_codes(e: Emitter, form_index: Value, *arguments: Value) -> None:
+    """`codes_product` for weights of any form."""
     for form in e.cases(form_index, FORMS):
-        size = block_type(form).itemsize
-        for batch in e.batches(tokens, CODE_BATCHES):
-            sums = e.accumulators(len(batch))
-            with e.loop(blocks) as index:
-                block = e.at(tile, index, size)
-                for line in range(0, size, 64):
-                    e.prefetch(block, PREFETCH_BYTES + line)
-                places = [e.at(index, t, blocks) for t in batch]
-                own_codes, own_steps = (
-                    [e.at(x, i, stride) for i in places] for x, stride in ((codes, BLOCK), (steps, 4 * STEP_WORDS))
-                )
-                _add_block(e, form, entries, block, own_codes, own_steps, sums)
-            for t, total in zip(batch, sums, strict=True):
-                e.store(e.ir.fadd(e.ir.load(total), e.load(FLOATS, start)), e.at(out, t, out_stride))
+        codes_product(e, form, *arguments)
 
 
 def _float_product(
@@ -149,7 +189,7 @@ def _float_product(
     """out = start + tile x."""
     read = {Kind.F16: e.halves, Kind.BF16: e.brain_halves, Kind.F32: lambda address: e.load(FLOATS, address)}[kind]
     size = LANES * (4 if kind == Kind.F32 else 2)
-    for batch in e.batches(tokens, FLOAT_BATCHES):
+    for batch in e.batches(tokens, e.float_batches):
         sums = e.accumulators(len(batch))
         rows = [e.at(x, t, x_stride) for t in batch]
         for run in e.batches(columns, (4, 1)):
@@ -189,14 +229,14 @@ def times_shorts(
     out: Value,
     out_stride: Value,
 ) -> None:
-    """out = start + tile x in 16-bit integers, with a scale for each row. `x` is [pairs of columns, SHORT_BATCH, 2]."""
+    """out = start + tile x in 16-bit integers, with a scale for each row. `x` is [pairs of columns, short_batch, 2]."""
     b = e.ir
-    sums = e.accumulators(SHORT_BATCH, INTS)
+    sums = e.accumulators(e.short_batch, INTS)
     for run in e.batches(pairs, (4, 1)):
         for pair in run:
             weights = e.load(INTS, e.at(tile, pair, 64))
             for t, token_sums in enumerate(sums):
-                inputs = e.splat(INTS, e.at(x, pair, 4 * SHORT_BATCH), 4 * t)
+                inputs = e.splat(INTS, e.at(x, pair, 4 * e.short_batch), 4 * t)
                 b.store(e.add_pairs(b.load(token_sums), weights, inputs), token_sums)
     for t, token_sums in enumerate(sums):
         factors = b.fmul(e.load(FLOATS, scales), e.splat(FLOATS, steps, 4 * t))

@@ -1,21 +1,20 @@
-"""The few vector primitives that the hot loops are written in, and their code for each instruction set.
+"""The few vector primitives that the hot loops are written in, as code that suits any processor.
 
 A vector is always 64 bytes: 16 floats, or 4 one-byte codes for each of 16 rows. LLVM splits it to fit the registers.
+`x86.py` and `arm.py` replace the primitives for which a processor has an instruction of its own.
 """
 
-import platform
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial, reduce
-from typing import Any, Literal
+from typing import Any
 
-from llvmlite import binding, ir
-from numba import types
+from llvmlite import ir
 from numba.core import cgutils
-from numba.core.registry import cpu_target
-from numba.extending import intrinsic
 
+from core.kernels.cpu.processor import FEATURES, IS_ARM
 from core.kernels.packing import LANES
+from core.weights.codes import Form
 
 Value = Any  # llvmlite carries no annotations
 I8 = ir.IntType(8)
@@ -25,25 +24,10 @@ I64 = ir.IntType(64)
 F32 = ir.FloatType()
 INTS, FLOATS = ir.VectorType(I32, LANES), ir.VectorType(F32, LANES)
 SHORTS, BYTES = ir.VectorType(I16, 2 * LANES), ir.VectorType(I8, 4 * LANES)
+Quad = Callable[[int], Value]
+"""Emits each row's codes for the columns 4i to 4i + 3 of a group."""
 
-_FEATURES = set(cpu_target.target_context.codegen().magic_tuple()[2].split(","))  # follows NUMBA_CPU_FEATURES
-
-
-def _instruction_set() -> Literal["avx512-vnni", "avx512", "avx2", "portable"]:
-    if "+avx512bw" in _FEATURES:
-        return "avx512-vnni" if "+avx512vnni" in _FEATURES else "avx512"
-    return "avx2" if "+avx2" in _FEATURES else "portable"
-
-
-binding.initialize_native_asmparser()  # for `Emitter._pinned`
-INSTRUCTION_SET = _instruction_set()
-WIDE = INSTRUCTION_SET.startswith("avx512")
-_CONVERTS_HALVES = "+f16c" in _FEATURES or platform.machine().lower() in ("arm64", "aarch64")
-
-
-def centre(bits: int) -> int:
-    """What `Emitter.dot` takes off each code."""
-    return 32 if bits == 6 and INSTRUCTION_SET != "avx512-vnni" else 0
+_CONVERTS_HALVES = "+f16c" in FEATURES or IS_ARM
 
 
 def filled(kind: Value, number: float) -> Value:
@@ -52,6 +36,14 @@ def filled(kind: Value, number: float) -> Value:
 
 class Emitter:
     """Writes LLVM instructions. Addresses are plain integers, and offsets count bytes."""
+
+    register_bits = 512  # of the pieces into which `_by_register` cuts a vector
+    signed_codes = False  # whether codes of 8 bits, and a table's entries, are kept less 128
+    # Tokens at a time: as many as the registers hold, then smaller batches for what is left.
+    code_batches: tuple[int, ...] = (4, 2, 1)
+    widened_batches: tuple[int, ...] = ()  # none if a tile is never widened
+    float_batches: tuple[int, ...] = (6, 4, 3, 2, 1)
+    short_batch = 5
 
     def __init__(self, builder: ir.IRBuilder) -> None:
         self.ir = builder
@@ -124,32 +116,30 @@ class Emitter:
     def lookup(self, table: Value, codes: Value) -> Value:
         """Each byte, which is below 16, replaced by its entry in a table of 16 bytes."""
         codes = self.ir.bitcast(codes, BYTES)
-        if INSTRUCTION_SET != "portable":
-            entries = self._pick(table, table, [*range(16)] * 4)
-            return self.ir.bitcast(self._x86("pshuf.b", "pshuf.b", BYTES, entries, codes), INTS)
         found = BYTES(None)
         for code in range(16):
             entry = self._pick(table, table, [code] * BYTES.count)
             found = self.ir.select(self.ir.icmp_unsigned("==", codes, filled(BYTES, code)), entry, found)
         return self.ir.bitcast(found, INTS)
 
-    def dot(
-        self, quad: Callable[[int], Value], count: int, bits: int, inputs: Sequence[Value], starts: Sequence[Value]
-    ) -> list[Value]:
-        """For each input address, the 16 rows' sums of codes, less `centre(bits)`, times the signed bytes there.
+    def centre(self, form: Form) -> int:
+        """What `dot` takes off each code."""
+        return 32 if form.bits == 6 else 0
 
-        `quad(i)` emits each row's unsigned codes for bytes 4i to 4i + 3. It is called as late as possible, to spare
-        registers. At `starts` lie two 16-bit numbers for each four quads: -32 times the sum of their first two bytes,
-        and of their last two.
+    def starts(self, form: Form, halves: Sequence[tuple[Value, Value]]) -> list[Value]:
+        """Up to two words that `dot` will want for a block of inputs. `halves` holds the `pair_sums` of each half."""
+        if not self.centre(form):
+            return []
+        return [self.ir.trunc(self.ir.mul(total, I32(-32)), I16) for half in halves for total in half]
+
+    def dot(self, quad: Quad, form: Form, inputs: Sequence[Value], starts: Sequence[Value]) -> list[Value]:
+        """For each input address, the 16 rows' sums of a group's codes, less `centre`, times the signed bytes there.
+
+        `quad` is called as late as possible, to spare registers. `starts` are the addresses of each input's starts.
         """
+        bits = form.value_bits
+        count = form.group // 4
         totals = [INTS(None)] * len(inputs)
-        if INSTRUCTION_SET == "avx512-vnni":
-            for i in range(count):
-                codes = quad(i)
-                for t, address in enumerate(inputs):
-                    x = self.splat(INTS, address, 4 * i)
-                    totals[t] = self._call("llvm.x86.avx512.vpdpbusd.512", INTS, totals[t], codes, x)
-            return totals
         # Sums stay in 16 bits for as long as their result fits: eight quads of 4 bits, or four of 6 bits once centred.
         # Whole bytes would overflow at once, so they go by halves.
         run = 4 if bits == 6 else 8
@@ -169,18 +159,22 @@ class Emitter:
                 ]
         return totals
 
+    def arranged(self, first: Value, second: Value) -> list[Value]:
+        """Two neighbouring quads, as a widened tile holds them."""
+        return [first, second]
+
+    def dot_widened(self, quad: Quad, form: Form, inputs: Sequence[Value], starts: Sequence[Value]) -> list[Value]:
+        """`dot` for quads that have been `arranged`."""
+        return self.dot(quad, form, inputs, starts)
+
     def add_pairs(self, total: Value, a: Value, b: Value) -> Value:
         """To each lane, the products of its two 16-bit numbers. The sums wrap around."""
-        if INSTRUCTION_SET == "avx512-vnni":
-            return self._call("llvm.x86.avx512.vpdpwssd.512", INTS, total, a, b)
         products = self._widen(*(self.ir.bitcast(x, SHORTS) for x in (a, b)))
         return self._pinned(self.ir.add(total, products))
 
     def _pairs(self, codes: Value, x: Value) -> Value:
         """Unsigned bytes times signed bytes, with neighbours added."""
         b = self.ir
-        if INSTRUCTION_SET != "portable":
-            return self._x86("pmaddubs.w", "pmadd.ub.sw", SHORTS, b.bitcast(codes, BYTES), b.bitcast(x, BYTES))
         codes = b.bitcast(codes, SHORTS)
         x = b.bitcast(x, SHORTS)
         eight = filled(SHORTS, 8)
@@ -190,33 +184,27 @@ class Emitter:
     def _widen(self, x: Value, y: Value) -> Value:
         """16-bit numbers multiplied, with neighbours added."""
         b = self.ir
-        if INSTRUCTION_SET != "portable":
-            return self._x86("pmaddw.d", "pmadd.wd", INTS, x, y)
         words = [b.bitcast(operand, INTS) for operand in (x, y)]
         sixteen = filled(INTS, 16)
         low, high = ([b.ashr(lanes, sixteen) for lanes in half] for half in ([b.shl(w, sixteen) for w in words], words))
         return b.add(b.mul(*low), b.mul(*high))
 
     def _pinned(self, value: Value) -> Value:
-        """The value, through an empty instruction. LLVM would regroup the sums token by token, and spill every quad."""
-
-        def barrier(kind: Value, part: Value) -> Value:
-            return self.ir.asm(ir.FunctionType(kind, [kind]), "", "=v,0", [part], side_effect=True)
-
-        return value if INSTRUCTION_SET == "portable" else self._by_register(barrier, value.type, value)
-
-    def _x86(self, avx512: str, avx2: str, result: Value, *operands: Value) -> Value:
-        """One AVX-512 instruction, or its AVX2 namesake on each half."""
-        name = f"llvm.x86.avx512.{avx512}.512" if WIDE else f"llvm.x86.avx2.{avx2}"
-        return self._by_register(partial(self._call, name), result, *operands)
+        """The value, which LLVM should compute here and not later."""
+        return value
 
     def _by_register(self, operation: Callable[..., Value], result: Value, *operands: Value) -> Value:
-        if WIDE:
-            return operation(result, *operands)
-        count = operands[0].type.count // 2
-        half = ir.VectorType(result.element, result.count // 2)
-        low, high = (operation(half, *(self._pick(x, x, range(at, at + count)) for x in operands)) for at in (0, count))
-        return self._pick(low, high, range(result.count))
+        """`operation(type, *operands)` on each register's part of the vectors."""
+        registers = 512 // self.register_bits
+        kind = ir.VectorType(result.element, result.count // registers)
+        size = operands[0].type.count // registers
+        parts = [
+            operation(kind, *(self._pick(x, x, range(first, first + size)) for x in operands))
+            for first in range(0, registers * size, size)
+        ]
+        while len(parts) > 1:
+            parts = [self._pick(a, b, range(2 * a.type.count)) for a, b in zip(parts[::2], parts[1::2], strict=True)]
+        return parts[0]
 
     def _pick(self, a: Value, b: Value, lanes: Sequence[int]) -> Value:
         return self.ir.shuffle_vector(a, b, ir.VectorType(I32, len(lanes))(list(lanes)))
@@ -240,6 +228,13 @@ class Emitter:
         with cgutils.for_range_slice(self.ir, I64(start) if isinstance(start, int) else start, stop, I64(step)) as turn:
             yield turn[0]
 
+    @contextmanager
+    def scratch(self, size: Value) -> Iterator[Value]:
+        """The address of so many bytes."""
+        pointer = self._call("malloc", I8.as_pointer(), size)
+        yield self.ir.ptrtoint(pointer, I64)
+        self._call("free", ir.VoidType(), pointer)
+
     def cases(self, number: Value, choices: Sequence[Any]) -> Iterator[Any]:
         """Each choice in turn; what is emitted for it runs only if `number` is its index."""
         for index, choice in enumerate(choices):
@@ -256,20 +251,21 @@ class Emitter:
             done = stop
 
 
-def routine(emit: Callable[..., None]) -> Callable[..., None]:
-    """Make `emit(emitter, ...)` callable from Numba code. An array arrives as the address of its first item."""
+class WholeSums(Emitter):
+    """For processors that add products of bytes to 32-bit sums. A sum starts at what the form's zero takes off it."""
 
-    def define(_: Any, *kinds: Any) -> Any:
-        def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
-            values = [
-                builder.ptrtoint(context.make_array(kind)(context, builder, value).data, I64)
-                if isinstance(kind, types.Array)
-                else context.cast(builder, value, kind, types.int64)
-                for kind, value in zip(kinds, cgutils.unpack_tuple(builder, arguments[0]), strict=True)
-            ]
-            emit(Emitter(builder), *values)
+    def centre(self, form: Form) -> int:
+        return form.zero
 
-        return types.void(types.StarArgTuple.from_types(kinds)), generate
+    def starts(self, form: Form, halves: Sequence[tuple[Value, Value]]) -> list[Value]:
+        if self._starts_at_nothing(form):
+            return []
+        sums = [self.ir.add(*half) for half in halves]
+        groups = sums if form.group == LANES else [self.ir.add(*sums)]
+        return [self.ir.mul(total, I32(-form.zero)) for total in groups]
 
-    call: Callable[..., None] = intrinsic(define)
-    return call
+    def _first_total(self, form: Form, start: Value) -> Value:
+        return INTS(None) if self._starts_at_nothing(form) else self.splat(INTS, start)
+
+    def _starts_at_nothing(self, form: Form) -> bool:
+        return form.zero == 0 or (self.signed_codes and form.value_bits == 8)
