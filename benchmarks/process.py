@@ -1,7 +1,6 @@
 """A Mull in a process of its own."""
 
 import os
-import resource
 import socket
 import subprocess
 import sys
@@ -42,8 +41,8 @@ class Running:
 
     def cap_memory(self, more: int) -> None:
         """It may take this many bytes beyond what it holds now. Linux only."""
-        held = psutil.Process(self.process.pid).memory_info().data
-        resource.prlimit(self.process.pid, resource.RLIMIT_DATA, (held + more, resource.RLIM_INFINITY))
+        process = psutil.Process(self.process.pid)
+        process.rlimit(psutil.RLIMIT_DATA, (process.memory_info().data + more, psutil.RLIM_INFINITY))
 
 
 @contextmanager

@@ -104,6 +104,18 @@ def test_a_model_that_card_and_memory_cannot_hold_together_is_refused(monkeypatc
         plan()
 
 
+@pytest.mark.parametrize(
+    ("kind", "wanted", "device"), [(Kind.Q4_K, "auto", "cpu"), (Kind.F16, "auto", "mps"), (Kind.Q4_K, "mps", "mps")]
+)
+def test_a_mac_keeps_a_quantised_model_on_its_cpu(monkeypatch, kind, wanted, device):
+    with_card(monkeypatch, 0)
+    monkeypatch.setattr(placement, "gpu", lambda: torch.device("mps"))
+    tensors = {"layers.0.weight": Stored(512, 512, kind, raising("It is not read"))}
+    found = backends.plan_for("m", tensors, ModelSettings(device=wanted), replacing=False)
+    assert found.backend.device.type == device
+    assert any("--device mps" in note for note in found.notes) == (device == "cpu")
+
+
 def test_without_triton_the_card_runs_pytorch_and_says_so(monkeypatch):
     with_card(monkeypatch, 10**10)
     monkeypatch.setattr(backends, "triton_fault", backends.triton_fault.__wrapped__)

@@ -3,6 +3,8 @@
 import contextlib
 import functools
 import math
+import subprocess
+import sys
 import threading
 from pathlib import Path
 
@@ -16,11 +18,19 @@ _KERNELS = threading.Lock()
 @functools.cache
 def available_cores() -> int:
     """Physical cores, or fewer if this process may not use them all: a thread without a core holds up the rest."""
-    cores = min(psutil.cpu_count(logical=False) or 1, _usable_processors())
+    cores = min(_physical_cores(), _usable_processors())
     with contextlib.suppress(OSError, ValueError):  # a container's quota
         quota, period = map(int, Path("/sys/fs/cgroup/cpu.max").read_text().split())
         cores = min(cores, math.ceil(quota / period))
     return int(cores)
+
+
+def _physical_cores() -> int:
+    """On a Mac only the performance cores count, since all threads get equal shares and wait for the slowest."""
+    if sys.platform == "darwin":
+        with contextlib.suppress(OSError, ValueError, subprocess.SubprocessError):
+            return int(subprocess.check_output(["/usr/sbin/sysctl", "-n", "hw.perflevel0.physicalcpu"]))
+    return psutil.cpu_count(logical=False) or 1
 
 
 def _usable_processors() -> int:

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Literal
 
-from core.models.native.backends import why_no_kernels
+from core.models.native.backends import keeps_quantised_off_mps, why_no_kernels
 from core.models.placement import CPU, gpu, room
 from core.system.settings import ModelSettings
 
@@ -50,7 +50,8 @@ def fits(settings: ModelSettings) -> dict[str, Fit]:
     stays_packed = card is not None and not why_no_kernels(card, settings)
 
     def fit(offer: Offer) -> Fit:
-        if (offer.on_cpu if stays_packed else offer.on_gpu) <= on_card:
+        left_to_cpu = offer.form != "16-bit" and keeps_quantised_off_mps(settings)
+        if (offer.on_cpu if stays_packed else offer.on_gpu) <= on_card and not left_to_cpu:
             return "GPU"
         return "CPU" if offer.on_cpu <= in_memory + (max(on_card, 0) if stays_packed else 0) else "no"
 

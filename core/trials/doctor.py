@@ -95,6 +95,8 @@ def _backend_and_why(device: torch.device, settings: ModelSettings) -> str:
         why = f"--device is {settings.device}"
     elif device == CPU:
         why = "there is no GPU to use"
+    elif device.type == "mps":
+        why = "a GPU comes first, except for a quantised model, which runs on the CPU's kernels,"
     else:
         why = "a GPU comes first"
     chosen = f"{backend_for(device, settings).name} on {device}, because {why}"

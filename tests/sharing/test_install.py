@@ -1,6 +1,7 @@
 """The install script; and the wheel, installed outside the checkout beside the dependencies that are here already."""
 
 import os
+import re
 import shutil
 import subprocess
 import sys
@@ -41,37 +42,78 @@ def test_the_wheel_serves_and_answers_and_writes_nothing_beside_itself(tmp_path)
     assert set(own.rglob("*")) == before and not list(empty.iterdir())
 
 
-def pretend_python(path, version):
-    """It answers the script's question as that version would, and makes an environment whose pip does nothing."""
-    path.parent.mkdir(parents=True, exist_ok=True)
-    path.write_text(f"""#!/bin/sh
-case $1 in
-    -c) exec {sys.executable} -c "import sys; sys.version_info = {version}; $2" ;;
-    -m) mkdir -p .venv/bin && cp "$0" .venv/bin/python && cp "$0" .venv/bin/pip ;;
+PRETENDER = """#!/bin/sh
+case $1$2 in
+    -c*) exec {real} -c "import sys; sys.version_info = {version}; $2" ;;
+    -mvenv) mkdir -p .venv/bin && cp "$0" .venv/bin/python ;;
+    -mpip | -muv) echo "$*" >> calls; [ "$2" != "$FAILING" ] ;;
+    *) exec {real} "$@" ;;
 esac
-""")
+"""
+
+
+def pretend_python(path, version):
+    """It answers the script's question as that version would. Its pip and uv only note their calls."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    path.write_text(PRETENDER.format(real=sys.executable, version=version))
     path.chmod(0o700)
 
 
-@pytest.mark.skipif(sys.platform == "win32", reason="needs bash")
-@pytest.mark.parametrize("left_over", [False, True])
-def test_the_script_picks_a_python_that_has_wheels(tmp_path, left_over):
+@pytest.fixture
+def install(tmp_path):
+    if sys.platform != "linux":
+        pytest.skip("needs Linux")
     shutil.copytree(ROOT / "scripts", tmp_path / "scripts")
     for name in ("pyproject.toml", "constraints.txt"):
         shutil.copy(ROOT / name, tmp_path)
     programs = tmp_path / "bin"
-    pretend_python(programs / "python3", (3, 15, 0))
-    for name in ("bash", "dirname", "cat", "cksum", "tee", "mkdir", "cp"):
+    pretend_python(programs / "python3", (3, 14, 2))
+    for name in ("bash", "dirname", "mkdir", "cp"):
         (programs / name).symlink_to(shutil.which(name))
+
+    def run(**variables):
+        """The result's `calls` are those of this run."""
+        (tmp_path / "calls").write_text("")
+        environment = {"PATH": programs, **variables}
+        result = subprocess.run([tmp_path / "scripts/install"], env=environment, capture_output=True, text=True)
+        result.calls = (tmp_path / "calls").read_text()
+        return result
+
+    return run
+
+
+@pytest.mark.parametrize("left_over", [False, True])
+def test_the_script_picks_a_python_that_has_wheels(tmp_path, install, left_over):
+    pretend_python(tmp_path / "bin/python3", (3, 15, 0))
     if left_over:  # by an install that failed
-        for name in ("python", "pip"):
-            pretend_python(tmp_path / ".venv/bin" / name, (3, 15, 0))
-
-    def install():
-        return subprocess.run([tmp_path / "scripts/install"], env={"PATH": programs}, capture_output=True, text=True)
-
+        pretend_python(tmp_path / ".venv/bin/python", (3, 15, 0))
     refused = install()
     assert refused.returncode == 1 and "Python 3.11 to 3.14" in refused.stderr
-    pretend_python(programs / "python3.14", (3, 14, 2))
+    pretend_python(tmp_path / "bin/python3.14", (3, 14, 2))
     assert install().returncode == 0
     assert "(3, 14, 2)" in (tmp_path / ".venv/bin/python").read_text()
+
+
+def test_uv_chooses_pytorch_before_pip_installs_the_rest_and_only_once(install):
+    first = install()
+    assert re.search(r"-m uv .*--torch-backend=auto .* torch torchvision\n-m pip .*--editable \.\n", first.calls)
+    assert (first.returncode, first.stdout) == (0, "")
+    assert install().calls == ""
+
+
+def test_without_pytorchs_index_the_build_from_pypi_is_taken_unless_another_was_named(install):
+    named = install(FAILING="uv", MULL_TORCH="cu126")
+    assert named.returncode == 1 and "cu126 build could not be installed" in named.stderr
+    left_open = install(FAILING="uv")
+    assert left_open.returncode == 0 and "PyPI's is taken" in left_open.stderr and "--editable" in left_open.calls
+
+
+def test_a_named_build_replaces_the_installed_one_and_is_kept(install):
+    assert "-m uv" not in install(MULL_TORCH="pypi").calls
+    assert install().calls == ""
+    assert re.search(r"uninstall .*torch.*--torch-backend=cpu", install(MULL_TORCH="cpu").calls, re.DOTALL)
+
+
+def test_an_install_that_failed_is_tried_again(install):
+    assert install(FAILING="pip").returncode == 1
+    assert "--editable" in install().calls

@@ -14,10 +14,11 @@ from core.kernels.backend import Backend
 from core.kernels.check import fault_of
 from core.kernels.cpu.precompile import check_record, wait_for_kernels
 from core.kernels.twins import TorchBackend
-from core.models.placement import CPU, Placement, gpu_dtype, place
+from core.models.placement import CPU, Placement, device_for, gpu_dtype, place
 from core.request.errors import LoadError
 from core.request.progress import Report
 from core.system.settings import ModelSettings
+from core.weights.forms import FLOAT_KINDS
 from core.weights.stored import Stored
 
 _NEEDS_COMPILER = re.compile(r"C compiler|gcc|clang|Python\.h")
@@ -102,7 +103,9 @@ def plan_for(
     def part_bytes_on(device: torch.device) -> list[int]:
         return [bytes_on(device, part) for part in parts.values()]
 
-    placement = place(name, settings.device, bytes_on, replacing=replacing, part_bytes=part_bytes_on)
+    stays_packed = keeps_quantised_off_mps(settings) and _mostly_quantised(tensors.values()) and CPU.type not in faulty
+    wanted = CPU.type if stays_packed else settings.device
+    placement = place(name, wanted, bytes_on, replacing=replacing, part_bytes=part_bytes_on)
     device = placement.device
     plan = Plan(
         placement=placement,
@@ -113,6 +116,8 @@ def plan_for(
         else {},
     )
     notes = list(placement.notes)
+    if stays_packed:
+        notes.append(f"{name} runs on the CPU, where it stays quantised. --device mps widens it for Apple's GPU.")
     reason = why_no_kernels(device, settings)
     if reason and reason.startswith("Triton"):  # the other reasons are the user's own choices
         notes.append(f"Plain PyTorch runs on the GPU, slower and with weights in 16 bits, because {reason}.")
@@ -123,6 +128,16 @@ def plan_for(
             f"so the CPU runs {plan.layers_on_cpu} of its {layers} layers. A smaller quantisation would be faster."
         )
     return replace(plan, notes=tuple(notes))
+
+
+def keeps_quantised_off_mps(settings: ModelSettings) -> bool:
+    """A Mac's GPU reads the same memory as its CPU, and would read two to three times as many bytes for a token."""
+    return settings.device == "auto" and settings.dtype == "auto" and device_for("auto").type == "mps"
+
+
+def _mostly_quantised(tensors: Collection[Stored]) -> bool:
+    quantised = sum(tensor.size for tensor in tensors if tensor.kind not in FLOAT_KINDS)
+    return 2 * quantised > sum(tensor.size for tensor in tensors)
 
 
 def _movable_parts(tensors: Mapping[str, Stored]) -> dict[str, list[Stored]]:
