@@ -196,6 +196,15 @@ def test_memory_drops_the_least_recently_used_and_counts_shared_tensors_once(hom
     assert (store.keys, store.nbytes) == ({"a", "c", "d", "e"}, 3000)
 
 
+def test_no_reply_waits_for_the_writing_of_what_is_quick_to_make_again(home):
+    store = Store(1000, DiskCache(home, 10**6))
+    for key, quick in [("quick", True), ("slow", False), ("latest", True)]:
+        store.put(key, entry(), lasting=True, quick=quick)
+    assert store.keys == {"slow", "latest"}
+    store.write_one()
+    assert {path.stem for path in home.iterdir()} == {"slow", "latest"}
+
+
 def test_what_leaves_memory_spills_to_a_bounded_disk(home):
     store = Store(0, DiskCache(home, 2500))
     for time, key in enumerate("ab"):

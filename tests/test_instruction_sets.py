@@ -11,19 +11,25 @@ from core.kernels.cpu.processor import INSTRUCTION_SET
 
 AVX2 = "+avx,+avx2,+fma,+f16c"
 AVX512 = AVX2 + ",+avx512f,+avx512bw,+avx512dq,+avx512vl"
-SETS = {"portable": "", "avx2": AVX2, "avx512": AVX512, "avx512-vnni": AVX512 + ",+avx512vnni"}
+SETS = {
+    "portable": "",
+    "avx2": AVX2,
+    "avx2-vnni": AVX2 + ",+avxvnni",
+    "avx512": AVX512,
+    "avx512-vnni": AVX512 + ",+avx512vnni",
+}
 OTHERS = [name for name in SETS if name != INSTRUCTION_SET]
 REPLY = "tests/test_answers.py::test_every_row_comes_out_right[mixed-True]"
 ASSEMBLY = """
 import numba
-from core.kernels.cpu import tiles, vectors
+from core.kernels.cpu import processor, tiles
 tiles.FORMS = [form for form in tiles.FORMS if form.group == 16 and (form.table or form.bits == 6)]
 @numba.njit
 def product(a, n):
     tiles.times_codes(n, a, a, n, a, a, n, a, a, n)
     tiles.times_shorts(a, n, a, a, a, a, a, n)
 product.compile((numba.uint8[::1], numba.int64))
-print(vectors.INSTRUCTION_SET, *product.inspect_asm().values())
+print(processor.INSTRUCTION_SET, *product.inspect_asm().values())
 """
 
 
@@ -52,7 +58,7 @@ def on_x86():
 def test_each_set_compiles_to_its_own_instructions(name):
     assembly = python("-c", ASSEMBLY, **target(name))
     assert assembly.split()[0] == name
-    assert ("vpdpbusd" in assembly) == ("vpdpwssd" in assembly) == (name == "avx512-vnni")
+    assert ("vpdpbusd" in assembly) == ("vpdpwssd" in assembly) == name.endswith("vnni")
     assert ("zmm" in assembly) == name.startswith("avx512")
     assert ("ymm" in assembly or "zmm" in assembly) == (name != "portable")
 

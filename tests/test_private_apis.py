@@ -6,6 +6,7 @@ import numba
 from huggingface_hub import try_to_load_from_cache
 from huggingface_hub.file_download import http_get, repo_folder_name
 from numba.core.caching import FunctionCache
+from numba.core.codegen import get_host_cpu_features
 from numba.core.registry import cpu_target
 
 
@@ -33,3 +34,4 @@ def test_numba_still_keeps_a_kernels_cache_where_mull_puts_its_own():
 def test_numba_still_names_the_processor_that_it_compiles_for():
     triple, processor, features = cpu_target.target_context.codegen().magic_tuple()
     assert triple and isinstance(processor, str) and isinstance(features, str)
+    assert features == (numba.config.CPU_FEATURES or get_host_cpu_features())

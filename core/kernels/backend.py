@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any, NamedTuple, Protocol
 
 import numpy as np
@@ -90,6 +91,11 @@ class DeltaWeights:
     key_heads: int
     key_size: int
     eps: float
+
+    @cached_property
+    def arrays(self) -> tuple[np.ndarray, ...]:
+        """Its tensors, in order, for the CPU kernels."""
+        return tuple(x.numpy() for x in (self.conv, self.decay_rate, self.dt_bias, self.norm, self.key_head_of))
 
     def new_state(self) -> DeltaState:
         taps, channels = self.conv.shape

@@ -5,9 +5,13 @@
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
+from typing import Any, TypeVar
 
+import numpy as np
 import torch
 from torch import Tensor
+
+Rows = TypeVar("Rows", Tensor, np.ndarray)
 
 
 @dataclass
@@ -17,12 +21,12 @@ class DeltaState:
     window: Tensor  # [taps - 1, channels], the convolution's latest inputs
     matrix: Tensor  # [value heads, key size, value size]
     rewindable: bool = False  # whether the next step keeps a trail
-    trail: "tuple[DeltaState, Tensor, Callable[[Tensor, DeltaState], object]] | None" = None
+    trail: "tuple[DeltaState, Any, Callable[[Any, DeltaState], object]] | None" = None
 
     def copy(self) -> "DeltaState":
         return DeltaState(self.window.clone(), self.matrix.clone())
 
-    def advance(self, inputs: Tensor, rule: "Callable[[Tensor, DeltaState], Tensor]") -> Tensor:
+    def advance(self, inputs: Rows, rule: "Callable[[Rows, DeltaState], Rows]") -> Rows:
         self.trail = (self.copy(), inputs, rule) if self.rewindable else None
         return rule(inputs, self)
 

@@ -12,6 +12,7 @@ from core.engine.cache.store import Store, Tensors
 from core.prompt.segments import Media, Prompt, Text
 
 FORMAT = 3  # raise it when a model's saved state, or the kernels' layout of it, changes
+QUICK_TO_READ = 512  # tokens
 
 
 @dataclass(frozen=True)
@@ -38,7 +39,8 @@ class Prefixes:
         """Checkpoints inside the instructions stay in memory, since each would write most of the same keys again."""
         is_checkpoint = max(self.prompt.shared, self.prompt.preamble) < length < self.prompt.instructions
         if tensors is not None:
-            self.store.put(self._keys([length])[length], tensors, lasting=self.lasting and not is_checkpoint)
+            key = self._keys([length])[length]
+            self.store.put(key, tensors, lasting=self.lasting and not is_checkpoint, quick=length < QUICK_TO_READ)
 
     def keep_after(self, reply: Sequence[int], tensors: Tensors | None) -> None:
         """Keeps the state of a model that has read the prompt and these tokens."""

@@ -19,7 +19,7 @@ class Store:
         self._entries = OrderedDict[str, Tensors]()
         self._buffers: dict[str, dict[int, int]] = {}  # for each entry, the size of the memory at each address
         self._sharers = Counter[int]()  # of each address
-        self._unwritten: dict[str, None] = {}
+        self._unwritten: dict[str, bool] = {}  # for each, whether it is quick to make again
         self.nbytes = 0  # memory that several entries share counts once
 
     @property
@@ -40,8 +40,11 @@ class Store:
         if key in self._entries:
             self._entries.move_to_end(key)
 
-    def put(self, key: str, tensors: Tensors, *, lasting: bool) -> None:
-        """A `lasting` entry goes to disk too: when `write_one` comes to it, or when it leaves memory."""
+    def put(self, key: str, tensors: Tensors, *, lasting: bool, quick: bool = False) -> None:
+        """A `lasting` entry goes to disk too: when `write_one` comes to it, or when it leaves memory.
+
+        Replies wait while it is written on leaving, so one that is `quick` to make again is dropped then.
+        """
         storages = (tensor.untyped_storage() for tensor in tensors.values())
         self._release(key)
         self._entries[key] = tensors
@@ -50,11 +53,14 @@ class Store:
         self._sharers.update(self._buffers[key].keys())
         self.touch(key)
         if lasting:
-            self._unwritten[key] = None
+            self._unwritten[key] = quick
         if sum(self._buffers[key].values()) > self._budget:
             self._evict(key)  # rather than everything else first
         while self.nbytes > self._budget:
-            self._evict(next(iter(self._entries)))
+            oldest = next(iter(self._entries))
+            if self._unwritten.get(oldest):
+                del self._unwritten[oldest]
+            self._evict(oldest)
 
     def forget(self, ending: str) -> None:
         """Drop from memory the entries whose keys end so."""

@@ -8,13 +8,12 @@ from gguf import GGMLQuantizationType as Kind
 from torch import Tensor
 
 from core.kernels.backend import AttentionWeights, DeltaBlockWeights, DeltaWeights, Layer, Linear, MlpWeights
-from core.kernels.cpu import attention, blocks, delta, pointwise
+from core.kernels.cpu import attention, blocks, pointwise
 from core.kernels.cpu.products import PackedMatrix
 from core.kernels.cpu.shorts import ShortMatrix
-from core.kernels.cpu.vectors import LANES
 from core.kernels.packing import packed_bytes
 from core.kernels.state import AttentionState, DeltaState
-from core.kernels.twins import PlainDeltaBlock, PlainStack
+from core.kernels.twins import PlainStack
 from core.weights.stored import Stored
 
 
@@ -77,8 +76,8 @@ class CpuBackend:
     def attention_block(self, weights: AttentionWeights) -> blocks.CpuAttentionBlock:
         return blocks.CpuAttentionBlock(weights)
 
-    def delta_block(self, weights: DeltaBlockWeights) -> PlainDeltaBlock:
-        return PlainDeltaBlock(self, weights)
+    def delta_block(self, weights: DeltaBlockWeights) -> blocks.CpuDeltaBlock:
+        return blocks.CpuDeltaBlock(weights)
 
     def stack(self, layers: Sequence[Layer]) -> PlainStack:
         return PlainStack(self, layers)
@@ -90,21 +89,4 @@ class CpuBackend:
         return blocks.CpuMlpBlock(weights)
 
     def gated_delta(self, projected: Tensor, weights: DeltaWeights, state: DeltaState) -> Tensor:
-        x = _array(projected)
-        matrix = state.matrix.numpy()
-        assert matrix.shape[1] % 2 == 0 and matrix.shape[2] % LANES == 0
-        out = np.empty((len(x), len(matrix) * matrix.shape[2]), np.float32)
-        delta.gated_delta(
-            x,
-            weights.conv.numpy(),
-            weights.decay_rate.numpy(),
-            weights.dt_bias.numpy(),
-            weights.norm.numpy(),
-            weights.key_head_of.numpy(),
-            weights.key_heads,
-            weights.eps,
-            state.window.numpy(),
-            matrix,
-            out,
-        )
-        return torch.from_numpy(out)
+        return torch.from_numpy(blocks.gated_delta(_array(projected), weights, state))

@@ -11,12 +11,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from core.kernels.backend import AttentionWeights, Linear, MlpWeights, Norm
+from core.kernels.backend import AttentionWeights, DeltaBlockWeights, DeltaWeights, Linear, MlpWeights, Norm
 from core.kernels.batch import Batch
-from core.kernels.cpu import attention, pointwise
+from core.kernels.cpu import attention, delta, pointwise
 from core.kernels.cpu.products import PackedMatrix
 from core.kernels.cpu.vectors import LANES
-from core.kernels.state import AttentionState
+from core.kernels.state import AttentionState, DeltaState
 
 OnArrays = Callable[[np.ndarray], np.ndarray]
 
@@ -84,6 +84,34 @@ class CpuAttentionBlock:
         return pointwise.split_heads(
             heads, weights.heads, weights.key_heads, self._head_norms, weights.norm.eps, weights.rotates, cos, sin
         )
+
+
+def gated_delta(projected: np.ndarray, weights: DeltaWeights, state: DeltaState) -> np.ndarray:
+    matrix = state.matrix.numpy()
+    assert matrix.shape[1] % 2 == 0 and matrix.shape[2] % LANES == 0
+    out = np.empty((len(projected), len(matrix) * matrix.shape[2]), np.float32)
+    delta.gated_delta(projected, *weights.arrays, weights.key_heads, weights.eps, state.window.numpy(), matrix, out)
+    return out
+
+
+class CpuDeltaBlock:
+    def __init__(self, weights: DeltaBlockWeights) -> None:
+        self._weights = weights.rule
+        self._norm = _normaliser(weights.norm)
+        self._in_proj = _product(weights.in_proj)
+        self._out_proj = _product(weights.out_proj)
+
+    def new_state(self) -> DeltaState:
+        return self._weights.new_state()
+
+    def __call__(self, x: Tensor, batch: Batch, states: Sequence[DeltaState]) -> Tensor:
+        rows = np.ascontiguousarray(x.numpy())
+        projected = self._in_proj(self._norm(rows))
+        mixed = [state.advance(projected[span], self._rule) for span, state in zip(batch.spans, states, strict=True)]
+        return torch.from_numpy(rows + self._out_proj(np.concatenate(mixed)))
+
+    def _rule(self, projected: np.ndarray, state: DeltaState) -> np.ndarray:
+        return gated_delta(projected, self._weights, state)
 
 
 class CpuMlpBlock:
