@@ -51,15 +51,18 @@ def flags(name, command):
         yield from flags(f"{name} {word}", subcommand)
 
 
-def fields(path, schema, definitions):
+def fields(path, schema, definitions, within=()):
     if "$ref" in schema:
+        if schema["$ref"] in within:  # a block may hold blocks
+            return
+        within = (*within, schema["$ref"])
         schema = definitions[schema["$ref"].rpartition("/")[2]]
     for name, inner in schema.get("properties", {}).items():
         yield f"{path}{name}"
-        yield from fields(f"{path}{name}.", inner, definitions)
+        yield from fields(f"{path}{name}.", inner, definitions, within)
     for inner in (*schema.get("anyOf", ()), schema.get("items")):
         if isinstance(inner, dict):
-            yield from fields(path, inner, definitions)
+            yield from fields(path, inner, definitions, within)
 
 
 def routes():

@@ -77,9 +77,7 @@ def stage(folder: Path, settings: dict[str, str]) -> list[Path]:
         shutil.copyfile(ASSETS.parent / "app.py", folder / "app.py")
         texts = {
             "README.md": _CARD.format(gradio=metadata.version("gradio"), python=PYTHON),
-            "requirements.txt": "".join(
-                f"{line}\n" for line in metadata.requires("mull") or () if "extra ==" not in line
-            ),
+            "requirements.txt": "".join(f"{line}\n" for line in _requirements()),
             "space.json": json.dumps(settings, indent=1) + "\n",
         }
         for name, text in texts.items():
@@ -140,3 +138,8 @@ def _cure(status: int, hardware: str | None) -> str:
     if status == 402:
         return f"this hardware needs a paid plan, so subscribe, or ask for ZeroGPU with --hardware {ZERO_GPU}"
     return "try again"
+
+
+def _requirements() -> list[str]:
+    """Mull's own, but for `mcp`: the builder holds that to an older version, and a Space has no MCP servers."""
+    return [line for line in metadata.requires("mull") or () if "extra ==" not in line and not line.startswith("mcp")]

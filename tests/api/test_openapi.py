@@ -51,6 +51,7 @@ def address(loaded):
         yield address
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("mode", schemathesis.GenerationMode, ids=lambda mode: mode.value)
 def test_schemathesis_finds_no_server_error(address, mode):
     description = schemathesis.openapi.from_url(f"{address}/v1/openapi.json").exclude(path_regex=SECOND_NAMES)

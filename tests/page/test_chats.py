@@ -243,6 +243,7 @@ def test_each_of_two_windows_goes_on_from_what_it_shows(visit, server):
     expect(other.answer).to_contain_text("top")
 
 
+@pytest.mark.long
 def test_an_open_page_keeps_its_chat_through_a_restart(visit, loaded):
     with served(host_of(loaded)) as address:
         chat = visit(address)
@@ -263,6 +264,7 @@ def test_an_open_page_keeps_its_chat_through_a_restart(visit, loaded):
         chat.page.goto("about:blank")
 
 
+@pytest.mark.long
 def test_a_page_whose_event_was_cut_off_turns_to_the_next_server(visit, loaded, monkeypatch):
     began, may_end = threading.Event(), threading.Event()
 

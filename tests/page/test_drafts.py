@@ -22,6 +22,7 @@ def kept_on_disk(home):
     return "".join(path.read_text() for path in home.glob("drafts/*/*/draft.json"))
 
 
+@pytest.mark.long
 def test_each_chat_has_its_draft_through_a_restart_but_a_temporary_one_has_none(visit, loaded, home, monkeypatch):
     with served(host_of(loaded)) as address:
         chat = visit(address)

@@ -4,6 +4,7 @@ import re
 from dataclasses import replace
 
 import httpx2
+import pytest
 from playwright.sync_api import expect
 
 from core.system.preferences import read_preferences
@@ -48,6 +49,7 @@ def test_a_full_context_loses_its_oldest_turns_in_one_large_step(visit, loaded, 
         chat.page.goto("about:blank")
 
 
+@pytest.mark.long
 def test_settings_and_named_prompts_outlive_the_server(visit, loaded, script):
     with served(host_of(loaded)) as address:
         chat = visit(address)

@@ -140,6 +140,7 @@ def test_behind_nginx_under_a_sub_path(visit, loaded, tmp_path):
         chat.page.goto("about:blank")
 
 
+@pytest.mark.long
 def test_while_the_server_is_down_the_page_says_so_and_loses_nothing(visit, loaded, tmp_path):
     settings = {"no_sign_in": True, "root_path": "mull/", "port": (port := free_port())}
     with ExitStack() as first, ExitStack() as proxy:

@@ -115,6 +115,7 @@ def test_the_builders_line_leaves_room_for_the_versions_that_are_tested():
     """It needs no network, and so follows only the builder's own packages. `-m space` installs the whole line."""
     pins = re.findall(r"^([\w-]+)==(\S+)", (ROOT / "constraints.txt").read_text(), re.MULTILINE)
     versions = dict(pins) | {"torch": NEWEST_TORCH}
+    del versions["mcp"]  # which Mull does not use on a Space
     wanted = [*map(Requirement, (ROOT / "requirements.txt").read_text().splitlines()[1:])]
     for added in map(Requirement, added_by_the_builder(ROOT)):
         wanted.append(added)

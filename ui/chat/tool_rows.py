@@ -32,7 +32,7 @@ def result_html(result: Result) -> str:
 def asking_html(asking: Asking) -> str:
     choices = [("once", "Allow once", "primary"), ("always", "Always", "plain"), ("deny", "Deny", "plain")]
     buttons = [button(decision, label, {"call": asking.call.id}, look=look) for decision, label, look in choices]
-    question = f"Run <b>{literal(asking.tool.name)}</b>, of the MCP server {literal(asking.tool.server)}?"
+    question = f"Run <b>{literal(asking.tool.name)}</b>, of the MCP server <b>{literal(asking.tool.server)}</b>?"
     return (
         f'<div class="leave" role="alert"><div>{question}</div>{arguments_html(asking.call)}'
         f'<div class="choices">{"".join(buttons)}</div></div>'

@@ -60,8 +60,8 @@ class Smmla(Sdot):
         """For two tokens. A lone one stands in for the second too."""
         totals = [INTS(None)] * 2  # for each eight rows. A register holds two rows of one token, then of the other.
         for i in range(0, form.group // 4, 2):
-            four_quads = (self.load(FOUR_INTS, inputs[t], 16 * (i // 4)) for t in (0, -1))
-            x = self._pick(*four_quads, [i % 4 + place for place in (0, 1, 4, 5)] * 4)
+            first, second = (self.load(FOUR_INTS, inputs[t], 16 * (i // 4)) for t in (0, -1))
+            x = self._pick(first, second, [i % 4 + place for place in (0, 1, 4, 5)] * 4)
             totals = [self._multiply_add("smmla", total, x, quad(i + half)) for half, total in enumerate(totals)]
         lanes_of_first = [4 * (row // 2) + row % 2 for row in range(16)]
-        return [self._pick(*totals, [lane + 2 * t for lane in lanes_of_first]) for t in range(len(inputs))]
+        return [self._pick(totals[0], totals[1], [lane + 2 * t for lane in lanes_of_first]) for t in range(len(inputs))]

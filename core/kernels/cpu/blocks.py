@@ -96,13 +96,13 @@ def gated_delta(projected: np.ndarray, weights: DeltaWeights, state: DeltaState)
 
 class CpuDeltaBlock:
     def __init__(self, weights: DeltaBlockWeights) -> None:
-        self._weights = weights.rule
+        self.weights = weights
         self._norm = _normaliser(weights.norm)
         self._in_proj = _product(weights.in_proj)
         self._out_proj = _product(weights.out_proj)
 
     def new_state(self) -> DeltaState:
-        return self._weights.new_state()
+        return self.weights.rule.new_state()
 
     def __call__(self, x: Tensor, batch: Batch, states: Sequence[DeltaState]) -> Tensor:
         rows = np.ascontiguousarray(x.numpy())
@@ -111,7 +111,7 @@ class CpuDeltaBlock:
         return torch.from_numpy(rows + self._out_proj(np.concatenate(mixed)))
 
     def _rule(self, projected: np.ndarray, state: DeltaState) -> np.ndarray:
-        return gated_delta(projected, self._weights, state)
+        return gated_delta(projected, self.weights.rule, state)
 
 
 class CpuMlpBlock:

@@ -42,7 +42,7 @@ class Avx2(Emitter):
 
 class Avx512(Avx2):
     register_bits = 512
-    code_batches = (8, 4, 2, 1)
+    code_batches: tuple[int, ...] = (8, 4, 2, 1)
     float_batches = (12, 4, 3, 2, 1)
     short_batch = 12
 
@@ -50,7 +50,7 @@ class Avx512(Avx2):
 class Avx2Vnni(WholeSums, Avx2):
     """Intel's processors for laptops and desktops have it, from the twelfth generation on."""
 
-    code_batches = (3, 2, 1)
+    code_batches: tuple[int, ...] = (3, 2, 1)
 
     def dot(self, quad: Quad, form: Form, inputs: Sequence[Value], starts: Sequence[Value]) -> list[Value]:
         totals = [self._first_total(form, start) for start in starts]
@@ -69,4 +69,4 @@ class Avx2Vnni(WholeSums, Avx2):
 
 
 class Avx512Vnni(Avx512, Avx2Vnni):
-    pass
+    """The registers of the one, with the instructions of the other."""
