@@ -139,7 +139,8 @@ def write(size: Size, path: Path) -> None:
     writer = gguf.GGUFWriter(path, architecture)
     metadata = {f"{architecture}.{key}": value for key, value in _settings(size).items()} | _tokenizer()
     for key, value in metadata.items():
-        writer.add_key_value(key, value, gguf.GGUFValueType.get_type(value))
+        is_count = type(value) is int  # which llama.cpp wants unsigned
+        writer.add_key_value(key, value, gguf.GGUFValueType.UINT32 if is_count else gguf.GGUFValueType.get_type(value))
     tensors = _tensors(size)
     for name, (kind, shape) in tensors.items():
         stored_shape = gguf.quant_shape_to_byte_shape(shape, kind)

@@ -3,8 +3,10 @@
 import os
 import re
 import sys
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 
+import psutil
 import pytest
 import torch
 from gguf import GGMLQuantizationType as Kind
@@ -14,11 +16,13 @@ from core import LoadError
 from core.kernels.check import fault_of
 from core.kernels.cpu.backend import CpuBackend
 from core.kernels.cpu.processor import INSTRUCTION_SET
+from core.kernels.threads import dismiss_threads
 from core.models import cards, placement
 from core.models.native import backends
 from core.shelf import catalogue
 from core.system.settings import ModelSettings
 from core.weights.stored import Stored
+from tests.conftest import eventually
 from tests.test_cli import mull
 from tests.toy import asking
 
@@ -60,6 +64,24 @@ def test_kernels_that_fail_their_check_give_way_to_pytorch(unchecked, monkeypatc
         assert engine.info.runtime == "PyTorch"
         assert re.search(said, engine.info.notes[0])
         assert engine.stream(asking("Hello")).result().answer == "Hello! How can I help?"
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="needs GNU OpenMP")
+def test_a_thread_can_dismiss_its_idle_threads_and_still_compute():
+    def own_threads():
+        return {thread.id for thread in psutil.Process().threads()}
+
+    def compute():
+        torch.set_num_threads(2)
+        before = own_threads()
+        assert torch.ones(10**6).sum() == 10**6
+        started = own_threads() - before
+        dismiss_threads()
+        assert started and eventually(lambda: not started & own_threads())
+        assert torch.ones(10**6).sum() == 10**6
+
+    with ThreadPoolExecutor(1) as thread:
+        thread.submit(compute).result()
 
 
 def with_card(monkeypatch, card_bytes, memory_bytes=10**11):

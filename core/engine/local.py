@@ -12,7 +12,7 @@ from core.engine.cache.store import Store
 from core.engine.model_engine import ModelEngine
 from core.engine.scheduler import Scheduler
 from core.engine.stream import Stream
-from core.kernels.threads import turn_at_kernels, use_threads
+from core.kernels.threads import dismiss_threads, turn_at_kernels, use_threads
 from core.models.base import LoadedModel
 from core.request.errors import UnavailableError
 from core.request.request import Request
@@ -32,6 +32,7 @@ class LocalEngine(ModelEngine):
         self._changed = threading.Condition()
         self._closed = ""  # why
         self._forgotten: list[str] = []
+        dismiss_threads()  # which loading has used
         warm: Future[None] = Future()
         self._thread = threading.Thread(target=self._drive, args=(settings.threads, warm), name="engine", daemon=True)
         self._thread.start()

@@ -1,6 +1,7 @@
 """How many threads the arithmetic uses."""
 
 import contextlib
+import ctypes
 import functools
 import math
 import subprocess
@@ -13,6 +14,7 @@ import psutil
 import torch
 
 _KERNELS = threading.Lock()
+_SOFT_PAUSE = 1
 
 
 @functools.cache
@@ -42,6 +44,15 @@ def use_threads(count: int | None) -> None:
     count = min(count or available_cores(), _usable_processors())
     numba.set_num_threads(count)
     torch.set_num_threads(count)
+
+
+def dismiss_threads() -> None:
+    """Ends the idle OpenMP threads that the calling thread has started. They come back when it needs them.
+
+    While it has more threads than processors, GNU OpenMP puts all to sleep between kernels, which halves decoding.
+    """
+    if sys.platform == "linux" and (pause := getattr(ctypes.CDLL(None), "omp_pause_resource_all", None)):
+        pause(_SOFT_PAUSE)
 
 
 def turn_at_kernels() -> contextlib.AbstractContextManager[object]:

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import numpy as np
 import torch
 
-from core.kernels.threads import turn_at_kernels, use_threads
+from core.kernels.threads import dismiss_threads, turn_at_kernels, use_threads
 from core.kernels.twins import TorchBackend
 from core.media.sound import RATE, Sound
 from core.models.locate import locate
@@ -74,6 +74,7 @@ class Transcriber:
             decoder.check(hints)
             with turn_at_kernels(), torch.inference_mode():
                 window = decoder.decode(samples, hints)
+            dismiss_threads()
         seconds = len(samples) / RATE
         if seconds > 2 * SKIPPED_SECONDS and _has_skipped(window.lines):
             cut = _quietest(samples)

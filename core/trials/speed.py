@@ -5,6 +5,7 @@ import time
 import torch
 
 from core.engine.base import Engine
+from core.kernels.threads import dismiss_threads
 from core.request.groups import Sampling, Speed, Stopping, Thinking
 from core.request.messages import Message
 from core.request.request import Request
@@ -38,4 +39,6 @@ def memory_bandwidth(device: torch.device) -> float:
         totals[-1].item()  # which waits for a card
         return time.perf_counter() - start
 
-    return sums * PROBE_BYTES / min(seconds() for _ in range(3))
+    best = min(seconds() for _ in range(3))
+    dismiss_threads()
+    return sums * PROBE_BYTES / best

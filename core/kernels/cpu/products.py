@@ -21,6 +21,7 @@ from core.weights.forms import EIGHT_BITS, FLOAT_KINDS, FORMS
 from core.weights.stored import Stored
 
 TOKEN_GROUP = 96
+FLOAT_TOKEN_GROUP = 48
 
 
 _ONLY, _ALL = np.array([0]), np.array([2**62])  # a plain matrix is one expert, which takes every token
@@ -76,16 +77,21 @@ def _multiply_floats(
     columns = x.shape[1]
     stride = out.strides[0]
     first = 0
+    # Tokens that lie a multiple of 4 KB apart would push each other out of the nearest cache.
+    staggered = np.empty((min(len(x), FLOAT_TOKEN_GROUP), columns + LANES), np.float32)
+    spacing = staggered.strides[0]
     for turn in range(len(used)):
         matrix = tiles[used[turn]]
         end = min(ends[turn], len(x))
-        for start in range(first, end, TOKEN_GROUP):
-            count = min(TOKEN_GROUP, end - start)
+        for start in range(first, end, FLOAT_TOKEN_GROUP):
+            count = min(FLOAT_TOKEN_GROUP, end - start)
+            for t in range(count):
+                for i in range(columns):
+                    staggered[t, i] = x[start + t, i]
             for tile in prange(len(matrix)):
                 row = at + LANES * np.int64(tile)
-                times_floats(
-                    kind, matrix[tile], columns, x[start], 4 * columns, count, bias[row:], 0, out[start, row:], stride
-                )
+                target = out[start, row:]
+                times_floats(kind, matrix[tile], columns, staggered, spacing, count, bias[row:], 0, target, stride)
         first = end
 
 
