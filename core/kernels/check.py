@@ -12,7 +12,7 @@ from torch import Tensor
 
 from core.kernels.backend import AttentionWeights, Backend, DeltaBlockWeights, DeltaWeights, Layer, MlpWeights, Norm
 from core.kernels.batch import Batch
-from core.kernels.threads import turn_at_kernels
+from core.kernels.threads import dismiss_threads, turn_at_kernels
 from core.kernels.twins import TorchBackend
 from core.request.progress import Progress, Report, silent
 from core.system.logs import log
@@ -140,6 +140,8 @@ def fault_of(backend: Backend, kinds: Collection[Kind], record: Path | None, rep
         except Exception as error:  # whatever a compiler or a driver raises
             log.warning("%s failed on the %s", backend.name, name, exc_info=error)
             return f"the {name} could not run ({_last_line(error)})"
+        finally:
+            dismiss_threads()
         if not found < TOLERANCE:
             return f"the {name} came out wrong" + (f" by {found:.0%}" if math.isfinite(found) else "")
         if record:
