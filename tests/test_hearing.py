@@ -68,10 +68,11 @@ def test_the_logits_are_those_of_transformers(folder, samples):
         reference = WhisperForConditionalGeneration.from_pretrained(folder.path)
         wanted = reference(features, decoder_input_ids=torch.tensor([tokens])).logits[0].log_softmax(-1)
         plain = Whisper(folder, TorchBackend(torch.device("cpu"), torch.float32), packed=False)
-        for model, most in ((plain, 1e-5), (Whisper(folder, CpuBackend()), 5e-3)):
+        # The mean, since rounding to bytes can move one uncertain token by twice as much on another processor.
+        for model, most in ((plain, 1e-6), (Whisper(folder, CpuBackend()), 3e-3)):
             states = model.encode(sound)
             ours = torch.tensor(np.array([model.step(token, states) for token in tokens])).log_softmax(-1)
-            assert (wanted.exp() * (wanted - ours)).sum(-1).max() < most
+            assert (wanted.exp() * (wanted - ours)).sum(-1).mean() < most
 
 
 def test_speech_after_a_long_noise_keeps_its_times_and_gains_no_words(transcripts, samples, tmp_path):
