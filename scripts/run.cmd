@@ -1,4 +1,5 @@
 @echo off
 rem Start Mull, installing it on first use. The arguments are those of `mull`.
-call "%~dp0install.cmd" || exit /b 1
+call "%~dp0install.cmd"
+if errorlevel 1 exit /b 1
 "%~dp0..\.venv\Scripts\python.exe" "%~dp0..\app.py" %*
