@@ -65,7 +65,7 @@ def test_a_model_split_between_cpu_and_card_matches(kernels):
     spilled = dict.fromkeys(["embed_tokens.", "layers.0.", "layers.1."], CpuBackend())
     weights = replace(weights_of("odd", checkpoint.needed("odd"), kernels), spilled=spilled)
     model = family.build(checkpoint, weights, load(TOY / "odd").prompts.tokenizer)
-    assert [type(layer.mixer).__name__[:4] for layer in model.text.layers] == ["Plai", "Plai", "Card", "Card"]
+    assert [type(layer.mixer).__name__[:4] for layer in model.text.layers] == ["CpuD", "CpuD", "Card", "Card"]
     ours = reference.our_logits(model, prompt_of(TOY / "odd", PARTS))
     assert np.isfinite(ours).all()
     assert reference.divergence(ours, reference.logits(TOY / "odd", PARTS)) < 1e-5
