@@ -49,7 +49,7 @@ def use_threads(count: int | None) -> None:
 def dismiss_threads() -> None:
     """Ends the idle OpenMP threads that the calling thread has started. They come back when it needs them.
 
-    While it has more threads than processors, GNU OpenMP puts all to sleep between kernels, which halves decoding.
+    While it has more threads than processors, GNU OpenMP puts all to sleep between kernels, which slows decoding.
     """
     if sys.platform == "linux" and (pause := getattr(ctypes.CDLL(None), "omp_pause_resource_all", None)):
         pause(_SOFT_PAUSE)
