@@ -73,6 +73,7 @@ def _left_out_last_time(exchanges: Sequence[Exchange], model: ModelInfo) -> int:
 
 
 def _reached_a_model(exchange: Exchange) -> bool:
+    """`context` is the model's context size. It stays 0 until an engine accepts the turn."""
     return exchange.reply.context > 0
 
 

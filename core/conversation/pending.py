@@ -45,8 +45,9 @@ class PendingTurn:
     def if_ready(self) -> "PendingTurn | None":
         """Returns what `made_ready` would, if that needs no waiting."""
         turn = self._with_speech(self.transcripts.known)
-        are_started = self.servers.are_started(self.options.tools_off)
-        return turn if are_started and not any(map(self.transcripts.lacks_speech, turn._files)) else None
+        servers_started = self.servers.are_started(self.options.tools_off)
+        needs_transcript = any(self.transcripts.lacks_speech(file) for file in turn._files)
+        return turn if servers_started and not needs_transcript else None
 
     def made_ready(self, report: Report) -> "PendingTurn":
         """Starts the MCP servers, and listens to the clips and recordings. To stop that, `report` may raise."""
@@ -64,7 +65,7 @@ class PendingTurn:
             result_tokens=tokens,
             shorten=partial(_shortened, engine=engine, most=tokens),
         )
-        # A continued reply keeps its text, its token count and its chosen picture. Its old ending is dropped.
+        # If this continues a reply, its unanswered calls are closed, and its notes are replaced.
         old = self.last.reply
         beginning = old.model_copy(update={"parts": with_calls_closed(old.parts), "notes": tuple(notes)})
         return ToolLoop(partial(turn._start_step, engine), replace(turn.last, reply=beginning), toolbox)
@@ -89,17 +90,21 @@ class PendingTurn:
         model = engine.info
         options = self.options
         detail = options.detail(model)
-        looks = Looks(self._files, engine, detail).tools() if options.look_again else []
-        tools = [*looks, *self.servers.tools(options.tools_off, taken=[look.name for look in looks])]
+        look_tools = Looks(self._files, engine, detail).tools() if options.look_again else []
+        server_tools = self.servers.tools(options.tools_off, taken=[tool.name for tool in look_tools])
+        tools = [*look_tools, *server_tools]
         problems = self.servers.problems(options.tools_off)
         if tools and not model.shows_tools:
             return self, [], [*problems, f"{model.name} cannot call tools, so it was offered none."]
         _check_room_for(tools, engine)
-        system = "\n\n".join(filter(None, [options.system, *(f"{text} Its tools are missing." for text in problems)]))
+        paragraphs = [options.system] if options.system else []
+        for server_problem in problems:
+            paragraphs.append(f"{server_problem} Its tools are missing.")
+        system = "\n\n".join(paragraphs)
         settings = replace(options.settings, tools=[*options.settings.tools, *(tool.definition for tool in tools)])
         turn = replace(self, options=replace(options, system=system, settings=settings))
-        if looks:
-            turn = turn._with_each(lambda one: abridged(one.for_model(model), engine, detail))
+        if look_tools:  # long files are cut to their beginnings, since the model can fetch the rest with these tools
+            turn = turn._with_each(lambda exchange: abridged(exchange.for_model(model), engine, detail))
         return turn, tools, [*problems, *turn.last.remarks]
 
     def _history(self, engine: Engine, last: Exchange) -> History:
@@ -113,6 +118,7 @@ class PendingTurn:
         notes = [*last.reply.notes, *history.notes]
         if shown is not last:
             notes.append("The context was full, so the model no longer saw its first results.")
+        # Only these fields carry over from the reply so far. Its state and any error start afresh.
         beginning = SavedReply(
             parts=last.reply.parts,
             tokens=last.reply.tokens,
@@ -126,12 +132,13 @@ class PendingTurn:
 
     def _with_room_for_a_reply(self, engine: Engine, last: Exchange) -> Exchange:
         """Leaves out as few of this reply's oldest results as need be. The latest always stays."""
-        results = sum(isinstance(part, Result) for part in last.reply.parts)
+        result_count = sum(isinstance(part, Result) for part in last.reply.parts)
+        room = room_in(engine.info.context)
         shown = last
-        for count in range(1, results):
-            if fits(engine, self.options.request(engine.info, [], shown), room_in(engine.info.context)):
-                break
-            shown = without_oldest_results(last, count)
+        dropped = 0
+        while dropped < result_count - 1 and not fits(engine, self.options.request(engine.info, [], shown), room):
+            dropped += 1
+            shown = without_oldest_results(last, dropped)
         return shown
 
 

@@ -84,7 +84,7 @@ class Host:
         self._carry_out(load)
 
     def restore(self, before: Status, report: Report = silent) -> None:
-        """Loads the model of an earlier status again, with its notice if it was a stand-in."""
+        """Reloads the model that `before` names, and restores its `fallback`: why it ran in place of another."""
         self.load(report, before.source)
         if self.status.source == before.source:
             self.status = replace(self.status, fallback=before.fallback)

@@ -39,7 +39,7 @@ class Intake:
         self._guides = Guides(self._tokenizer, loaded.end_ids, loaded.prompts.reply_format)
 
     def job(self, request: Request, prompt: Prompt | None = None) -> Job:
-        """The prompt may have been built already, in another process."""
+        """Checks the request, and makes its job. Pass `prompt` if another process has already built it."""
         arrived = time.perf_counter()
         loaded = self._loaded
         functions = functions_of(request.tools)
@@ -105,7 +105,10 @@ class Intake:
         )
 
     def _stopping(self, request: Request) -> Stopping:
-        """A control token adds no text to a reply, so a stop that spells one is looked for as ids."""
+        """Adds the template's stop strings to the request's.
+
+        Control tokens produce no text, so a stop string that contains one is also matched by its token ids.
+        """
         stopping = request.stopping
         tokenizer = self._tokenizer
         texts = (*(stopping.stop or ()), *(self._loaded.prompts.template.extras.stops if request.raw is None else ()))
@@ -145,7 +148,9 @@ class Intake:
         if request.speed.cache_prompt is not False and not measures.need_every_token:
             cache = Prefixes(self._store, prompt, scope, lasting=not request.temporary, chat=request.chat)
         think_id = self._tokenizer.id_of(loaded.prompts.reply_format.thought_start)
-        checkpoints = self._openings.checkpoints(scope, prompt.tokens[: prompt.instructions]) if cache else set()
+        # A long system prompt gets extra snapshots, in case the next request changes only a late part of it.
+        instructions = prompt.tokens[: prompt.instruction_tokens]
+        checkpoints = self._openings.checkpoints(scope, instructions) if cache else set()
         marks = partial(snapshot_marks, prompt, loaded.end_ids, think_id, checkpoints=checkpoints)
         size = min(self._limits.chunk, SCORED_CHUNK) if measures.scores else self._limits.chunk
         return Prefill(model, prompt, size, cache, marks, measures)

@@ -42,7 +42,7 @@ class ModelEngine(ABC):
             template=template.source,
             shows_tools=template.shows_tools,
             adapters=loaded.adapters.names if loaded.adapters else (),
-            places=self._limits.slots,  # the name under which slots were released
+            places=self._limits.slots,  # `places` is the public API's name for slots
             end_token=_end_token(loaded),
             end_ids=tuple(sorted(loaded.end_ids)),
             files=tuple(loaded.files),

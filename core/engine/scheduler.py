@@ -92,8 +92,8 @@ class Scheduler:
     def _fair_queue(self) -> list[Job]:
         """Returns the waiting jobs in the order in which they may start.
 
-        The owner who holds the fewest slots goes first. Next counts which party (one HTTP request, or one run of the
-        bench) has the fewest jobs running. Jobs that tie on both stay in their order of arrival.
+        The owner who holds the fewest slots goes first. A tie goes to the party (one HTTP request, or one run of the
+        bench) with the fewest jobs running, and then to the job that arrived first.
         """
         slots_of_owner = Counter[str]()
         for job in self._running:

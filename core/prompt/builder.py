@@ -166,7 +166,7 @@ class PromptBuilder:
             continued=begun,
             thought=thought,
             preamble=self._tokens_before_question(text, Request(thinking=request.thinking)),
-            instructions=self._tokens_before_question(text, instructed) if systems or request.tools else 0,
+            instruction_tokens=self._tokens_before_question(text, instructed) if systems or request.tools else 0,
         )
 
     def _check_may_fit(self, text: str, context: int) -> None:

@@ -61,7 +61,7 @@ class Prompt:
     continued: bool = False  # whether the reply goes on from the caller's own text
     thought: ThoughtState = "closed"
     preamble: int = 0  # so many tokens are the template's own words, such as a default system prompt
-    instructions: int = 0  # so many come before the first question, if the request has a system prompt or tools
+    instruction_tokens: int = 0  # those before the first question, if the request has a system prompt or tools
 
     @property
     def tokens(self) -> list[int]:

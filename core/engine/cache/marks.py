@@ -25,7 +25,7 @@ def snapshot_marks(
     tail = range(max(len(tokens) - GENERATION_PROMPT, 0), len(tokens))
     marks.add(next((place for place in tail if tokens[place] == think_id), len(tokens) - 1))
     marks.add(prompt.shared - 1)  # its last token may merge with what follows
-    marks.update([prompt.instructions, *checkpoints])
+    marks.update([prompt.instruction_tokens, *checkpoints])
     if prompt.preamble >= LONG_PREAMBLE:
         marks.add(prompt.preamble)
     for before_question in turn_ends[-2:-1]:

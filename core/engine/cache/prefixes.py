@@ -37,7 +37,7 @@ class Prefixes:
 
     def keep(self, length: int, tensors: Tensors | None) -> None:
         """Checkpoints inside the instructions stay in memory, since each would write most of the same keys again."""
-        is_checkpoint = max(self.prompt.shared, self.prompt.preamble) < length < self.prompt.instructions
+        is_checkpoint = max(self.prompt.shared, self.prompt.preamble) < length < self.prompt.instruction_tokens
         if tensors is not None:
             key = self._keys([length])[length]
             self.store.put(key, tensors, lasting=self.lasting and not is_checkpoint, quick=length < QUICK_TO_READ)
