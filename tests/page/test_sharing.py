@@ -25,6 +25,13 @@ from tests.toy import MEDIA, asking
 from tests.upstream import CUT, HANG, Upstream, behind
 
 RED = "A red shape at the top."
+# Both happen in one step of the page. Otherwise it may notice Ben and reload first, and the choice would be his own.
+SIGN_IN_AND_CHOOSE = """(password) => {
+    const signIn = new XMLHttpRequest();
+    signIn.open("POST", "./", false);
+    signIn.send(new URLSearchParams({name: "ben", password}));
+    document.querySelector("#think input[value=Long]").click();
+}"""
 
 
 @pytest.fixture(autouse=True)
@@ -97,8 +104,7 @@ def test_a_page_belongs_to_one_account(visit, loaded):
 
         again = visit(address, "ada", beside=one)
         expect(again.page.locator("#chats .row")).to_have_count(1)
-        again.page.request.post(address, form={"name": "ben", "password": PASSWORD})  # of which no tab is told
-        again.choose("Long")
+        again.page.evaluate(SIGN_IN_AND_CHOOSE, PASSWORD)
         expect(again.page.locator("#chats .who")).to_contain_text("ben")
         expect(again.page.locator("#chats .row")).to_have_count(0)
         assert not read_preferences().people
