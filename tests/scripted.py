@@ -26,8 +26,12 @@ class ScriptedModel:
         self.tokenizer = tokenizer
         self.say("")
 
-    def say(self, script, *, pause=0.0, filler="hmm hmm {} ", then=()):
-        """`then` are the scripts of the following requests. The last of all is repeated."""
+    def say(self, script, *, pause=0.0, filler="hmm hmm {} ", then=(), doubts=None):
+        """`then` are the scripts of the following requests. The last of all is repeated.
+
+        `doubts` gives probabilities for some tokens, by their text. All others are certain.
+        """
+        self.doubts = {self.tokenizer.id_of(text): chance for text, chance in (doubts or {}).items()}
         self.then = list(then)
         self.filler = filler
         self.script, self.pause, self.steps, self.states, self.failure = script, pause, 0, [], None
@@ -72,7 +76,9 @@ class ScriptedModel:
             state.before, state.after = [0, *state.after], None  # the first is overruled by the forced blank line
         if run.logits:
             state.before = state.before or self.tokenizer.encode(self.filler.format(len(state.read)))
-            logits[:, state.before.pop(0)] = 1e4
+            token = state.before.pop(0)
+            chance = self.doubts.get(token)
+            logits[:, token] = np.log(chance / (1 - chance) * (self.tokenizer.size - 1)) if chance else 1e4
         return logits
 
     def prompt(self, number=-1):

@@ -3,6 +3,7 @@ const EXPORTS = {
   inspect: { "report.html": "Report" },
   compare: { "report.html": "Report" },
   batch: { "results.jsonl": "JSON Lines", "results.csv": "CSV", "captions.zip": "Captions", "coco.json": "COCO", "report.html": "Report" },
+  table: { "results.xlsx": "Excel", "results.csv": "CSV", "results.jsonl": "JSON Lines", "report.html": "Report" },
   suite: { "report.html": "Report", "results.jsonl": "JSON Lines", "results.csv": "CSV" },
 };
 
@@ -18,9 +19,15 @@ class Pane {
     for (const input of [files, folder]) input.onchange = () => (this.take(picked(input)), (input.value = ""));
     // The second click of a double click would land on whichever button has taken the first one's place.
     this.root.addEventListener("click", (event) => event.detail > 1 && event.target.matches("button") && event.target.closest(".go, .shelf, .cases li") && event.stopPropagation(), true);
-    this.part(".ask").oninput = () => this.changed();
+    this.part(".ask").oninput = this.part(".table-columns textarea").oninput = () => this.changed();
     this.part(".folder").oninput = () => (this.showFiles(), this.changed());
-    this.part(".ask").onkeydown = (event) => event.key === "Enter" && !event.shiftKey && !event.isComposing && (event.preventDefault(), event.repeat || this.part(".start").click());
+    for (const box of [this.part(".ask"), this.part(".table-columns textarea")]) {
+      box.addEventListener("keydown", (event) => {
+        if (event.key !== "Enter" || event.shiftKey || event.isComposing) return;
+        event.preventDefault();
+        if (!event.repeat) this.part(".start").click();
+      });
+    }
     this.show();
   }
 
@@ -110,7 +117,7 @@ class Pane {
 
   get order() {
     const [question, folder] = [this.part(".ask").value, this.part(".folder").value];
-    return { kind: this.kind, tray: this.tray, folder, question, variants: this.variants, run: this.run };
+    return { kind: this.kind, tray: this.tray, folder, question, columns: this.part(".table-columns textarea").value, variants: this.variants, run: this.run };
   }
 
   // All that a run is made from, to tell whether the results are still those of what is shown.
@@ -156,9 +163,9 @@ class Pane {
 
   // Take up a run from the list, with all that it was given.
   async open(run) {
-    const { tray, folder, question, variants, files } = await call(`bench/runs/${run}/order`);
+    const { tray, folder, question, columns, variants, files } = await call(`bench/runs/${run}/order`);
     Object.assign(this, { tray: tray ?? undefined, variants, files });
-    [this.part(".ask").value, this.part(".folder").value] = [question, folder];
+    [this.part(".ask").value, this.part(".folder").value, this.part(".table-columns textarea").value] = [question, folder, columns];
     this.show();
     await this.follow(run);
     this.changed();
@@ -205,7 +212,7 @@ class Pane {
     const button = (text, onclick) => make("button", { className: "plain", textContent: text, onclick });
     const captions = async () => (this.part(".stage").textContent = await call(`bench/runs/${this.run}/captions`, {}));
     return [
-      ...Object.entries({ ...EXPORTS[this.kind], "results.run.json": "Record" }).map((entry) => (view.in_place && entry[0] === "captions.zip" ? button("Write captions", () => this.attempt(captions)) : link(entry))),
+      ...Object.entries({ ...EXPORTS[view.table ? "table" : this.kind], "results.run.json": "Record" }).map((entry) => (view.in_place && entry[0] === "captions.zip" ? button("Write captions", () => this.attempt(captions)) : link(entry))),
       button("Repeat", () => this.launch(() => this.again("repeat"))),
     ];
   }
@@ -220,3 +227,39 @@ class Pane {
 }
 
 const when = (seconds) => new Date(seconds * 1000).toLocaleString([], { dateStyle: "medium", timeStyle: "medium" });
+
+// The Batch view. A table is always shown in the grid, and captions on request.
+class BatchPane extends Pane {
+  constructor(...all) {
+    super(...all);
+    this.part(".propose").onclick = () => this.attempt(() => this.propose());
+  }
+
+  async propose() {
+    const button = this.part(".propose");
+    const columns = this.part(".table-columns textarea");
+    Object.assign(button, { disabled: true, textContent: "Reading…" });
+    try {
+      const proposal = await call("bench/columns", this.order);
+      columns.focus();
+      columns.select();
+      document.execCommand("insertText", false, proposal); // so that Ctrl+Z brings back what was typed
+    } finally {
+      Object.assign(button, { disabled: false, textContent: "Propose columns" });
+    }
+  }
+
+  showRun(view) {
+    super.showRun(view);
+    const inGrid = Boolean(this.run) && (view.table || Boolean(this.editsCaptions));
+    this.root.classList.toggle("in-grid", inGrid);
+    this.grid ??= mull.newGrid(this.part(".grid-place"));
+    this.grid.show(inGrid ? this.run : null, view.running);
+  }
+
+  exports(view) {
+    const toggle = () => ((this.editsCaptions = !this.editsCaptions), this.showRun(this.view));
+    const captions = make("button", { className: "plain", textContent: this.editsCaptions ? "Show the answers" : "Edit captions", onclick: toggle });
+    return [...(view.table ? [] : [captions]), ...super.exports(view)];
+  }
+}

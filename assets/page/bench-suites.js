@@ -148,6 +148,7 @@ class SuitePane extends Pane {
         field("select", own, "check", of("Check"), ...Object.entries(CHECKS).map(([value, textContent]) => make("option", { value, textContent }))),
         field("input", own, "tolerance", of("Tolerance")),
         make("button", { textContent: "✕", ariaLabel: `Delete case ${at + 1}`, onclick: () => (this.cases.splice(at, 1), this.showCases(), this.edited(), save()) }),
+        own.columns && make("label", { className: "turns" }, "Columns ", field("input", own, "columns", of("Columns"))),
         own.earlier_turns && make("details", { className: "turns" },
           make("summary", { textContent: `Asked after ${own.earlier_turns.length} earlier turn${own.earlier_turns.length === 1 ? "" : "s"}` }),
           ...own.earlier_turns.map((turn, number) =>

@@ -2,7 +2,7 @@
 const panes = {
   inspect: new Pane("inspect", { hint: "See exactly what the model is given, where the time goes, and how sure it is of each token.", invitation: "Drop a picture, a clip or a document" }),
   compare: new Pane("compare", { hint: "Ask one question in up to four ways, side by side.", invitation: "Drop a picture, a clip or a document", most: 4, variants: [{ ...USUAL }, { ...USUAL, think: "Off" }] }),
-  batch: new Pane("batch", { hint: "Ask one question about many files. Run again does only what is new or has changed.", invitation: "Drop files or a folder" }),
+  batch: new BatchPane("batch", { hint: "Ask one question about many files, or fill a table from them. Run again does only what is new or has changed.", invitation: "Drop files or a folder" }),
   suite: new SuitePane("suite", { hint: "Hold the model to cases with known answers.", invitation: "Drop a CSV, Excel or JSON Lines file of cases (file, question, expected) with its media", most: 4 }),
 };
 const runsProblem = make("p", { className: "problem", role: "status" });
@@ -66,6 +66,7 @@ mull.hear("connection", (problem) => {
   for (const pane of Object.values(panes)) pane.recover(outage);
   catchUp();
 });
+mull.hear("show-suite", (tray) => (showKind("suite"), panes.suite.attempt(() => panes.suite.choose(tray))));
 mull.hear("drop", (transfer) => {
   if (!panes[current]) showKind("inspect");
   panes[current].take(dropped(transfer));

@@ -1,7 +1,6 @@
 """From a case and a variant to a turn that can be started."""
 
 from dataclasses import dataclass, field, replace
-from pathlib import Path
 from typing import Any
 
 from core.conversation.pending import PendingTurn
@@ -12,6 +11,8 @@ from core.request.progress import silent
 from core.speech.transcripts import Transcripts
 from core.tools.leave import Leave
 from core.tools.servers import Servers
+from core.trials.extraction.asking import table_prompt, table_schema
+from core.trials.extraction.columns import parse_columns
 from core.trials.inputs import Inputs, Task
 from core.trials.records import Plan
 from core.trials.variant import Variant
@@ -28,11 +29,16 @@ class Asker:
     def turn(self, inputs: Inputs, task: Task, variant: Variant, **request_fields: Any) -> PendingTurn:
         if variant.tools and not self.servers.entries:
             raise SettingError("tools", "there are no MCP servers: name some with --mcp, or switch it off.")
+        question = variant.asking(task.case.question)
+        if task.case.columns:
+            columns = parse_columns(task.case.columns)
+            question = table_prompt(columns, question)
+            variant = variant.model_copy(update={"json_schema": table_schema(columns)})
         options = variant.options(owner=self.owner, **request_fields)
         return PendingTurn(
             options=options if variant.tools else replace(options, tools_off=frozenset(self.servers.entries)),
             earlier=inputs.history(task),
-            last=inputs.question(task, variant.asking(task.case.question)),
+            last=inputs.question(task, question),
             transcripts=Transcripts(self.host.listener, self.owner, hears_clips=not self.host.settings.no_listening),
             servers=self.servers,
             leave=Leave(self.servers.settings.allow_tool),
@@ -42,7 +48,7 @@ class Asker:
     def preview(self, plan: Plan, *, confined: bool = False) -> Preview:
         """Of the first case under the first variant, made by the steps that a run takes."""
         engine = self.host.engine
-        inputs = Inputs(Path(plan.folder), confined=confined)
+        inputs = Inputs.of(plan, confined=confined)
         variant = plan.to_run[0].complete(engine.info, self.host.status.source, media=plan.has_files)
         turn = self.turn(inputs, inputs.tasks(plan)[0], variant)
         return engine.preview(turn.made_ready(silent).first_request(engine))

@@ -1,25 +1,26 @@
 """A run's rows in the forms that other programs read."""
 
-import csv
 import json
-import re
 import zipfile
 from collections import Counter
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from itertools import chain
 from pathlib import Path, PurePosixPath
 from typing import Any
 
 from core.request.errors import RequestError
+from core.trials.corrections import Affixes
+from core.trials.extraction.values import as_text
 from core.trials.inputs import Task, files_in, printable
 from core.trials.journal import line_of
 from core.trials.records import Draft
 from core.trials.run import Run
+from core.trials.sheet import Sheet
+from core.trials.spreadsheets import write_lines, write_table_csv
 from core.trials.wording import counted
 
 _COLUMNS = ("file", "question", "answer", "reasoning", "error", "notes", "prompt_tokens", "reply_tokens", "seconds")
 _SUITE_COLUMNS = ("variant", "model", "check", "expected", "passed", "why")
-_FORMULA = re.compile(r"\s*[-=+@－＝＋＠]|[\t\r]")
 
 
 def write_jsonl(run: Run, target: Path) -> None:
@@ -28,7 +29,10 @@ def write_jsonl(run: Run, target: Path) -> None:
 
 
 def write_csv(run: Run, target: Path) -> None:
-    """With a column for each field of a schema's answers."""
+    """With a column for each field of a schema's answers. A table has only its own columns."""
+    if run.plan.kind == "batch" and run.plan.has_columns:
+        write_table_csv(Sheet(run), target)
+        return
     fields = {key: None for row in run.journal.rows(run.slots) if isinstance(row.parsed, dict) for key in row.parsed}
     columns = [*_COLUMNS, *(_SUITE_COLUMNS if run.plan.kind in ("suite", "compare") else ())]
 
@@ -39,26 +43,14 @@ def write_csv(run: Run, target: Path) -> None:
             parsed = row.parsed if isinstance(row.parsed, dict) else {}
             yield [*(cells[name] for name in columns), *map(parsed.get, fields)]
 
-    _write_table(lines(), target)
+    write_lines(lines(), target)
 
 
 def write_cases(cases: Sequence[Draft], target: Path) -> None:
     """A case's earlier turns go in one cell, as JSON. That column is there only if a case has some."""
     rows = [case.model_dump(mode="json") for case in cases]
     columns = list(dict.fromkeys(chain(Draft().model_dump(), *rows)))
-    _write_table([columns, *([row.get(name) for name in columns] for row in rows)], target)
-
-
-def _write_table(lines: Iterable[Sequence[Any]], target: Path) -> None:
-    """The mark at the start has Excel read UTF-8."""
-    with target.open("w", encoding="utf-8-sig", newline="") as file:
-        csv.writer(file, quoting=csv.QUOTE_NONNUMERIC).writerows([_cell(value) for value in line] for line in lines)
-
-
-def _cell(value: Any) -> Any:
-    """Text stays text: an apostrophe keeps a spreadsheet from running it."""
-    text = json.dumps(value, ensure_ascii=False) if isinstance(value, dict | list | bool) else value
-    return f"'{text}" if isinstance(text, str) and _FORMULA.match(text) else text
+    write_lines([columns, *([row.get(name) for name in columns] for row in rows)], target)
 
 
 def write_coco(run: Run, target: Path) -> None:
@@ -87,23 +79,28 @@ def write_coco(run: Run, target: Path) -> None:
     target.write_text(json.dumps(coco, indent=1), encoding="utf-8")
 
 
-def _captions(run: Run) -> Iterator[tuple[Task, str, str]]:
+def _captions(run: Run, affixes: Affixes | None = None) -> Iterator[tuple[Task, str, str]]:
     """The task, its caption's file, and the text. `a.jpg` has `a.txt`, or `a.jpg.txt` if there is an `a.png` too."""
-    if run.plan.kind != "batch":
-        raise RequestError("Only a batch has captions: export this run in another form.")
+    if run.plan.kind != "batch" or run.plan.has_columns:
+        raise RequestError("Only a batch without columns has captions: export this run in another form.")
     if run.lost_folder:
         raise RequestError(run.lost_folder)
     stems = Counter(str(PurePosixPath(task.path or "").with_suffix("")).casefold() for task in run.tasks)
-    for task in run.tasks:
-        if (row := run.journal.row((0, task.id))) and not row.error and task.path and not task.path.endswith(".txt"):
+    sheet = Sheet(run)
+    affixes = affixes or sheet.corrections.affixes
+    for (line,) in sheet.files():
+        task = run.tasks[line.task]
+        has_caption = not line.row.error or line.cells[0].corrected
+        if has_caption and task.path and not task.path.endswith(".txt"):
             stem = str(PurePosixPath(task.path).with_suffix(""))
-            yield task, f"{stem if stems[stem.casefold()] == 1 else task.path}.txt", row.answer.strip() + "\n"
+            name = f"{stem if stems[stem.casefold()] == 1 else task.path}.txt"
+            yield task, name, f"{affixes.prefix}{as_text(line.cells[0].value)}{affixes.suffix}\n"
 
 
-def write_captions(run: Run, *, overwrite: bool = False) -> str:
-    """Beside the files. Gives what was done, in words."""
+def write_captions(run: Run, *, overwrite: bool = False, affixes: Affixes | None = None) -> str:
+    """Beside the files. Gives what was done, in words. Without `affixes`, they are those that were set in the grid."""
     written = spared = changed = 0
-    for task, name, text in _captions(run):
+    for task, name, text in _captions(run, affixes):
         path = run.inputs.folder / name
         if not run.files_as_run(task):
             changed += 1

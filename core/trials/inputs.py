@@ -22,7 +22,9 @@ from core.request.errors import MediaError, RequestError
 from core.trials.records import Case, Plan
 
 MOST_FILES = 200_000
-_LITTER = re.compile(r"\..*|thumbs\.db|desktop\.ini|__macosx|@eadir|.*\.run\.json|.*\.jsonl\.old", re.IGNORECASE)
+_LITTER = re.compile(
+    r"\..*|~\$.*|thumbs\.db|desktop\.ini|__macosx|@eadir|.*\.(run|corrections)\.json|.*\.jsonl\.old", re.IGNORECASE
+)
 
 
 @dataclass(frozen=True, slots=True)
@@ -78,6 +80,10 @@ class Inputs:
         """If `confined`, no name leads out of the folder."""
         self.folder = folder
         self._confined = confined
+
+    @classmethod
+    def of(cls, plan: Plan, *, confined: bool = False) -> "Inputs":
+        return cls(Path(plan.folder), confined=confined)
 
     def tasks(self, plan: Plan) -> list[Task]:
         if plan.kind == "batch":

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from core.request.errors import RequestError
+from core.trials.extraction.columns import parse_columns
 from core.trials.inputs import printable
 from core.trials.labels import labels
 from core.trials.records import Case, Kind, Plan, Record
@@ -19,8 +20,12 @@ def plan_for(
         raise RequestError("The suite has no cases: add one.")
     if kind == "suite" and any(variant.prompt and SLOT not in variant.prompt for variant in variants):
         raise RequestError(f"A variant's prompt would replace every case's question: put {SLOT} in it.")
-    if not all(variant.asking(case.question).strip() for variant in variants for case in cases):
-        raise RequestError("The question is empty: write one.")
+    if not all(case.columns or variant.asking(case.question).strip() for variant in variants for case in cases):
+        raise RequestError("The question is empty: write one" + (", or name columns." if kind == "batch" else "."))
+    for columns in {case.columns for case in cases if case.columns}:
+        parse_columns(columns)  # so that a wrong list is refused before the model loads
+        if any(variant.json_schema is not None for variant in variants):
+            raise RequestError("The columns make their own JSON schema: leave out one of the two.")
     if printable(place := str(folder.resolve())) != place:
         raise RequestError(f"The name of {printable(place)} is not text, so it cannot be recorded: rename it.")
     return Plan(

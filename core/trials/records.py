@@ -1,5 +1,6 @@
 """What is kept of a run. These are stored and exported as JSON, so a new field needs a default."""
 
+import operator
 from pathlib import Path, PureWindowsPath
 from typing import Any, Literal, Self
 
@@ -32,6 +33,13 @@ class Draft(BaseModel, frozen=True):
     tolerance: str = ""
     earlier_turns: tuple[EarlierTurn, ...] = Field(default=(), exclude_if=lambda turns: not turns)
     """It is not written when empty, as a row's key is a hash of its case and must hold from release to release."""
+    columns: str = Field(default="", exclude_if=operator.not_)
+    """As they were typed. If there are any, the model fills them, and the question only adds to their prompt."""
+
+    @property
+    def asked(self) -> str:
+        """What a list of runs or cases shows of it."""
+        return self.columns or self.question
 
     @property
     def files(self) -> list[str]:
@@ -73,8 +81,14 @@ class Plan(BaseModel, frozen=True):
         return self.kind == "batch" or any(any(case.files) for case in self.cases)
 
     @property
+    def has_columns(self) -> bool:
+        return any(case.columns for case in self.cases)
+
+    @property
     def to_run(self) -> tuple[Variant, ...]:
-        return self.recorded or self.variants
+        if self.recorded:
+            return self.recorded
+        return tuple(variant.for_tables() for variant in self.variants) if self.has_columns else self.variants
 
 
 class Used(BaseModel, frozen=True):
@@ -172,6 +186,7 @@ class Row(BaseModel):
     seconds: float = 0  # its share of the run's time, as several are answered at once
     timings: dict[str, float | None] = {}  # media, vision, prompt and reply
     pieces: list[Piece] = []
+    probabilities: dict[str, list[float]] = {}  # of a table's values, by column, with one for each item
     model: str = ""
     variant: int = 0
     case: str

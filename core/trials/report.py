@@ -21,15 +21,18 @@ from core.request.errors import MediaError
 from core.system.paths import ASSETS
 from core.trials.changes import NO_TWIN, Change, Earlier, Since, changes
 from core.trials.differences import marked_rows
+from core.trials.extraction.values import as_text
 from core.trials.inputs import Task
 from core.trials.records import Row
 from core.trials.run import Run
 from core.trials.scores import Score, scores
+from core.trials.sheet import Sheet
 from core.trials.wording import counted, percent
 
 PAGE_ROWS = 50
 SMALL = 96
 LARGE = 640
+LEGIBLE = 1280  # for reading a receipt beside its row
 Address = Callable[[int, int], str]
 """Of a task's picture: from the task's number, and the longest side."""
 _templates = jinja2.Environment(
@@ -39,6 +42,7 @@ _templates.filters |= {
     "count": "{:,}".format,
     "percent": percent,
     "counted": counted,
+    "as_text": as_text,
     "seconds": lambda seconds: f"{seconds:.2f} s" if seconds >= 0.1 else f"{seconds * 1000:.0f} ms",
     "day": lambda seconds: time.strftime("%Y-%m-%d %H:%M", time.localtime(seconds)),
     "exactly": partial(data_url, exact=True),
@@ -69,6 +73,10 @@ def preview_html(preview: Preview, model: str) -> str:
 
 def run_html(run: Run, address: Address, earlier: Earlier | None = None, page: int | None = None) -> str:
     """Without a page, it has every row."""
+    if run.plan.kind == "batch" and run.plan.has_columns:
+        return _templates.get_template("table.html").render(
+            sheet=Sheet(run), record=run.shown_record, thumbnail=lambda number: address(number, SMALL)
+        )
     rates = scores(run) if run.plan.kind == "suite" else []
     since = changes(run, earlier) if earlier else {}
     numbered = list(enumerate(run.tasks))

@@ -14,10 +14,20 @@ from core.media.documents import contents_of
 from core.reply.marks import find_marks
 from core.request.attachment import Attachment
 from core.request.events import Token
+from core.request.groups import Returns
 from core.trials.checks import json_in, judge
-from core.trials.records import Box, Case, Piece
+from core.trials.extraction.answers import TableAnswer, value_probabilities
+from core.trials.extraction.columns import parse_columns
+from core.trials.records import Box, Case, Kind, Piece
 
 RUNNERS_UP = 5
+
+
+def returns_for(kind: Kind, case: Case) -> Returns:
+    """Inspect shows each token's runners-up, and a table needs only the probabilities of those that were written."""
+    if kind == "inspect":
+        return Returns(top_logprobs=RUNNERS_UP + 1)
+    return Returns(top_logprobs=0 if case.columns else None)
 
 
 def about_files(attachments: Sequence[Attachment]) -> dict[str, Any]:
@@ -46,7 +56,7 @@ def about_reply(reply: Reply, case: Case, files: dict[str, Any], engine: Engine,
     cut = ["The reply reached the token limit, and was cut off."] if finished.reason == "length" else []
     why = judge(case.check, case.expected, case.tolerance, reply.answer) if case.check else None
     marks = find_marks(reply.answer, engine.info.reply_format.box_scale) if size else []
-    return {
+    fields = {
         "answer": reply.answer,
         "reasoning": reply.reasoning,
         "notes": list(dict.fromkeys([*finished.notes, *cut])),
@@ -68,6 +78,27 @@ def about_reply(reply: Reply, case: Case, files: dict[str, Any], engine: Engine,
         },
         "pieces": list(_pieces(reply.tokens, engine)),
     }
+    if case.columns and not cut:
+        fields |= _about_table(reply, case, engine)
+    if case.columns:
+        fields |= {"pieces": [], "boxes": []}
+    return fields
+
+
+def _about_table(reply: Reply, case: Case, engine: Engine) -> dict[str, Any]:
+    parsed = json_in(reply.answer)
+    if not isinstance(parsed, dict):
+        return {"error": "The model's answer is not the JSON that the columns ask for: try another model."}
+    in_answer = [token for token in reply.tokens if token.in_answer and token.logprob is not None]
+    probabilities = value_probabilities(list(_pieces(in_answer, engine)))
+    fields: dict[str, Any] = {"probabilities": probabilities}
+    if not in_answer:
+        fields["notes"] = [*reply.finished.notes, "The server gave no token probabilities, so no cell is marked."]
+    if case.check:
+        cells = json.dumps(TableAnswer(parsed, probabilities).typed(parse_columns(case.columns)), ensure_ascii=False)
+        why = judge(case.check, case.expected, case.tolerance, cells)
+        fields |= {"passed": why is None, "why": why}
+    return fields
 
 
 def _pieces(tokens: Sequence[Token], engine: Engine) -> Iterator[Piece]:

@@ -19,7 +19,6 @@ from core.engine.choice import settings_for
 from core.engine.host import Host
 from core.request.attachment import Attachment
 from core.request.errors import LoadError, MediaError, MullError, RequestError, SettingError, UnavailableError
-from core.request.groups import Returns
 from core.request.progress import Progress
 from core.system.logs import log
 from core.system.paths import home, replacing
@@ -28,7 +27,7 @@ from core.trials.asking import Asker
 from core.trials.inputs import Inputs, Task, digests
 from core.trials.journal import Journal, Slot
 from core.trials.records import Plan, Record, Row, Used
-from core.trials.rows import RUNNERS_UP, about_calls, about_files, about_reply
+from core.trials.rows import about_calls, about_files, about_reply, returns_for
 from core.trials.variant import Variant
 
 LOADING = {"mmproj", "device", "dtype", "pack", "context", "template"}
@@ -58,7 +57,7 @@ class Run:
         `cap` is the most tokens that the server writes in a reply.
         """
         self.plan = plan
-        self.inputs = Inputs(Path(plan.folder), confined=confined)
+        self.inputs = Inputs.of(plan, confined=confined)
         self._confined = confined
         self._cap = cap
         with _explained(rows):
@@ -267,7 +266,7 @@ class Run:
                 self.kept = self.kept + 1
                 self.record.done = self.record.done + 1
                 return
-            returns = Returns(top_logprobs=RUNNERS_UP + 1 if self.plan.kind == "inspect" else None)
+            returns = returns_for(self.plan.kind, task.case)
             files = about_files(attachments)
             turn = asker.turn(self.inputs, task, variant, returns=returns, party=str(self.journal.path))
             loop = turn.made_ready(self._waiting).start(engine).begin()
@@ -304,7 +303,7 @@ class Run:
             return self._add(pending.row, error=str(error))
         if reply.finished.reason == "cancelled":
             raise UnavailableError("The model was put away in mid-run: run it again to go on.")
-        bound = variant.json_schema is not None
+        bound = variant.json_schema is not None or bool(pending.task.case.columns)
         fields = about_reply(reply, pending.task.case, pending.files, engine, bound=bound)
         fields["notes"] += about_calls(pending.loop.reply)
         fields["notes"] = list(filter(self.plan.variants[pending.row.variant].concerns, fields["notes"]))

@@ -97,7 +97,7 @@ def abridged(problems: list[str]) -> list[str]:
 
 
 def _case(cells: dict[str, str], decimal_comma: bool) -> Case:
-    if not cells["question"]:
+    if not cells["question"] and not cells["columns"]:
         raise ValueError("it has no question: write one, or delete the row")
     check = _parse_check(cells["check"]) or likely_check(cells["expected"], cells["tolerance"])
     if check == "number":

@@ -26,6 +26,7 @@ from core.request.request import Request
 MOST_VARIANTS = 4
 ANSWER_TOKENS = 2048  # beyond the thinking budget, so that one endless reply cannot hold up a folder
 SLOT = "{question}"
+_LIKELIEST = Sampling(temperature=0, presence_penalty=0, frequency_penalty=0, repeat_penalty=1)
 _SWITCH = {"On": "Auto", "True": "Auto", "Yes": "Auto", "False": "Off", "No": "Off"}
 
 
@@ -101,6 +102,16 @@ class Variant(BaseModel, frozen=True, extra="forbid"):
                 "media": budgets,
                 "sampling": self.sampling.over(usual),
             }
+        )
+
+    def for_tables(self) -> Self:
+        """A table wants the likeliest value, and a penalty would change a digit that comes twice.
+
+        A value that is copied from a thought always looks certain, so on Auto the model does not think.
+        """
+        unasked = self.think == "Auto" and self.thinking_budget is None
+        return self.model_copy(
+            update={"think": "Off" if unasked else self.think, "sampling": self.sampling.over(_LIKELIEST)}
         )
 
     def asking(self, text: str) -> str:

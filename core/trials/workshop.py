@@ -159,6 +159,11 @@ class Workshop:
         found = {path.parent.name: self.suite(path.parent.name) for path in self._trays.glob("*/.suite.json")}
         return dict(sorted(found.items(), key=lambda item: item[1].name.casefold()))
 
+    def free_name(self, word: str) -> str:
+        """Returns the word with the first number that makes it no suite's name."""
+        taken = {suite.name for suite in self.suites().values()}
+        return next(name for number in count(1) if (name := f"{word} {number}") not in taken)
+
     def suite(self, tray: str) -> Suite:
         try:
             return Suite.model_validate_json((self.tray(tray) / ".suite.json").read_bytes())
@@ -226,7 +231,7 @@ class Workshop:
         if not tray:
             self.save_suite(tray := self.new_tray(), Suite(name=name, cases=[]))
         *earlier, last = (
-            EarlierTurn(file=" | ".join(self._copied(tray, file) for file in files), question=text, answer=answer)
+            EarlierTurn(file=" | ".join(self.copy_in(tray, file) for file in files), question=text, answer=answer)
             for text, files, answer in turns
         )
         with self._lock(tray):
@@ -234,7 +239,7 @@ class Workshop:
             suite.cases.append(case.model_copy(update={"file": last.file, "earlier_turns": tuple(earlier)}))
             self.save_suite(tray, suite)
 
-    def _copied(self, tray: str, attachment: Attachment) -> str:
+    def copy_in(self, tray: str, attachment: Attachment) -> str:
         """Copy an attachment to a tray, and give what a case calls it."""
         safe = re.sub(r"[\\/|#\0]", "_", attachment.name).lstrip(". ")[-100:] or "file"
         with self.arriving(tray) as partial:

@@ -4,6 +4,7 @@ import json
 import shutil
 import threading
 import time
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -16,6 +17,7 @@ from core.sharing.policy import Policy
 from core.shelf.disk import resolved, typed_path
 from core.tools.servers import Servers
 from core.trials.asking import Asker
+from core.trials.corrections import carry_over
 from core.trials.inputs import Inputs, files_in, printable
 from core.trials.plans import plan_for, repeated
 from core.trials.records import Case, Kind, Plan, Record
@@ -31,6 +33,7 @@ class Order(BaseModel):
     tray: str | None = None
     folder: str = ""
     question: str = ""
+    columns: str = ""
     variants: list[dict[str, Any]]
     run: str | None = None  # the one that the view shows
 
@@ -111,21 +114,26 @@ class Bench:
         if order.kind == "suite":
             suite = shop.suite(tray := order.tray or "")
             return plan_for("suite", suite.name, shop.tray(tray), suite.checked(), variants, tray)
-        if order.folder.strip():
-            if not self.policy.own_machine:
-                raise RequestError("This server reads no folder of its own: drop the files.")
-            if not (folder := typed_path(order.folder)).is_dir():
-                raise RequestError(f"There is no folder {folder}: check the path.")
-            return plan_for("batch", str(folder), folder, [Case(question=order.question)], variants)
-        if order.kind == "batch" and not order.tray:
-            raise RequestError("There are no files yet: drop some, or a folder.")
-        files = files_in(folder := shop.tray(order.tray or shop.new_tray()))
         if order.kind == "batch":
-            tops = {path.partition("/")[0] for path in files}
-            name = printable(tops.pop()) if len(tops) == 1 else f"{len(files):,} dropped files"
-            return plan_for("batch", name, folder, [Case(question=order.question)], variants)
+            folder = self.batch_folder(owner, order)
+            name = str(folder) if order.folder.strip() else _name_of_dropped(files_in(folder))
+            case = Case(question=order.question, columns=order.columns.strip())
+            return plan_for("batch", name, folder, [case], variants)
+        files = files_in(folder := shop.tray(order.tray or shop.new_tray()))
         case = Case(file=" | ".join(files), question=order.question)
         return plan_for(order.kind, (", ".join(files) or order.question)[:100], folder, [case], variants)
+
+    def batch_folder(self, owner: str, order: Order) -> Path:
+        """Returns the folder that was typed, or else the tray of dropped files."""
+        if not order.folder.strip():
+            if not order.tray:
+                raise RequestError("There are no files yet: drop some, or a folder.")
+            return self.shop(owner).tray(order.tray)
+        if not self.policy.own_machine:
+            raise RequestError("This server reads no folder of its own: drop the files.")
+        if not (folder := typed_path(order.folder)).is_dir():
+            raise RequestError(f"There is no folder {folder}: check the path.")
+        return folder
 
     def start(self, owner: str, plan: Plan, shown: str | None = None) -> str:
         """Start a new run, which may copy the rows that still hold from the run `shown`."""
@@ -138,6 +146,7 @@ class Bench:
                 run = Run(plan, shop.rows(name), confined=not self.policy.own_machine, cap=self._cap)
                 if shown and old and _carries_on(plan, old):
                     run.donor = self.run(owner, shown).journal
+                    carry_over(run.donor.path, run.journal.path)
                 self._set_going(owner, name, run)
             except Exception:
                 shutil.rmtree(shop.rows(name).parent)
@@ -170,7 +179,7 @@ class Bench:
                 "This run had another model, and on a shared server nobody can switch models: press Run."
             )
         if quota := self.policy.quota:
-            tasks = Inputs(Path(plan.folder), confined=True).tasks(plan)
+            tasks = Inputs.of(plan, confined=True).tasks(plan)
             most = quota.replies_in_a_run
             if len(tasks) * len(plan.variants) > most:
                 raise RequestError(f"A public server writes {most} replies in one run: use fewer files or cases.")
@@ -185,3 +194,8 @@ def _carries_on(plan: Plan, old: Record) -> bool:
     if (old.plan.kind, old.plan.folder) != (plan.kind, plan.folder):
         return False
     return plan.kind == "batch" or (plan.kind == "suite" and old.done < old.total)
+
+
+def _name_of_dropped(files: Sequence[str]) -> str:
+    tops = {path.partition("/")[0] for path in files}
+    return printable(tops.pop()) if len(tops) == 1 else f"{len(files):,} dropped files"

@@ -8,6 +8,7 @@ from starlette.routing import BaseRoute, Mount
 from core.request.errors import MullError
 from core.trials.wording import without_folders
 from ui.bench.bench import Bench
+from ui.bench.grid import GridRoutes
 from ui.bench.runs import RunRoutes
 from ui.bench.suites import SuiteRoutes
 from ui.common.service import service
@@ -18,6 +19,7 @@ def bench_routes(bench: Bench) -> list[BaseRoute]:
     dependencies = [] if bench.policy.own_machine else [Depends(_refusals_without_folders)]
     app.include_router(RunRoutes(bench).router(), dependencies=dependencies)
     app.include_router(SuiteRoutes(bench).router(), dependencies=dependencies)
+    app.include_router(GridRoutes(bench).router(), dependencies=dependencies)
     return [Mount("/page/bench", app)]
 
 

@@ -18,13 +18,16 @@ from core.trials.changes import Earlier
 from core.trials.inputs import files_in, printable
 from core.trials.plans import repeated
 from core.trials.records import Record
-from core.trials.report import LARGE, PAGE_ROWS, picture_of, preview_html, report, run_html
+from core.trials.report import LEGIBLE, PAGE_ROWS, picture_of, preview_html, report, run_html
 from core.trials.run import Run
 from core.trials.scores import departures
+from core.trials.sheet import Sheet
+from core.trials.spreadsheets import write_xlsx
 from core.trials.wording import counted
 from ui.bench.bench import Bench, Order
 from ui.common.service import Owner, download
 
+_KEPT_A_WHILE = {"Cache-Control": "private, max-age=300"}  # a grid draws its rows again as it scrolls
 _BLANK = b'<svg xmlns="http://www.w3.org/2000/svg"/>'
 
 
@@ -122,7 +125,7 @@ class RunRoutes:
                 "run": name,
                 "kind": record.plan.kind,
                 "name": record.plan.name,
-                "question": "" if record.plan.kind == "suite" else record.plan.cases[0].question[:200],
+                "question": "" if record.plan.kind == "suite" else record.plan.cases[0].asked[:200],
                 "models": _models(record),
                 "started": record.started,
                 "running": name == running,
@@ -147,6 +150,7 @@ class RunRoutes:
             "tray": tray,
             "folder": plan.folder if plan.kind == "batch" and not tray else "",
             "question": plan.cases[0].question,
+            "columns": plan.cases[0].columns if plan.kind == "batch" else "",
             "variants": variants,
             "files": files,
         }
@@ -174,8 +178,10 @@ class RunRoutes:
         if cases_edited:
             stale = "These results are from before the cases were edited."
         many = run.plan.kind in ("batch", "suite")
+        is_table = run.plan.kind == "batch" and run.plan.has_columns  # the page fetches its grid apart
         return {
-            "html": run_html(run, address, self._earlier(owner, run, against), page),
+            "table": is_table,
+            "html": "" if is_table else run_html(run, address, self._earlier(owner, run, against), page),
             "running": running,
             "resumes": many and not running and not run.whole and not cases_edited,
             "stale": stale,
@@ -183,7 +189,7 @@ class RunRoutes:
             "fraction": run.progress.fraction,
             "problem": run.shown_record.problem or run.lost_folder,
             "remarks": remarks,
-            "pages": math.ceil(len(run.tasks) / PAGE_ROWS),
+            "pages": 0 if is_table else math.ceil(len(run.tasks) / PAGE_ROWS),
             "earlier": [(other, record.started, _models(record)) for other, record in earlier.items()],
             "in_place": not shop.tray_at(run.plan.folder),
         }
@@ -211,10 +217,10 @@ class RunRoutes:
         name = against if against in earlier else next(iter(earlier), None)
         return Earlier(self.bench.run(owner, name).journal, earlier[name]) if name else None
 
-    def picture(self, owner: Owner, name: str, number: int, side: Annotated[int, Query(ge=1, le=LARGE)]) -> Response:
+    def picture(self, owner: Owner, name: str, number: int, side: Annotated[int, Query(ge=1, le=LEGIBLE)]) -> Response:
         run = self.bench.run(owner, name)
         if 0 <= number < len(run.tasks) and (url := picture_of(run, number, side)):
-            return Response(base64.b64decode(url.partition(",")[2]), media_type="image/jpeg")
+            return Response(base64.b64decode(url.partition(",")[2]), media_type="image/jpeg", headers=_KEPT_A_WHILE)
         return Response(_BLANK, media_type="image/svg+xml")
 
     def captions(self, owner: Owner, name: str) -> str:
@@ -235,6 +241,7 @@ class RunRoutes:
         writers: dict[str, Callable[[Run, Path], object]] = {
             "results.jsonl": exports.write_jsonl,
             "results.csv": exports.write_csv,
+            "results.xlsx": lambda run, target: write_xlsx(Sheet(run), target),
             "coco.json": exports.write_coco,
             "captions.zip": exports.zip_captions,
             "report.html": write_report,

@@ -2,7 +2,6 @@
 
 from dataclasses import dataclass
 from functools import partial
-from itertools import count
 from typing import Annotated, Any
 
 from fastapi import APIRouter, Body, Response
@@ -47,9 +46,7 @@ class SuiteRoutes:
         shop = self.bench.shop(owner)
         if example:
             return shop.add_example()
-        taken = {suite.name for suite in shop.suites().values()}
-        name = next(name for number in count(1) if (name := f"Suite {number}") not in taken)
-        shop.save_suite(tray := shop.new_tray(), Suite(name=name, cases=[]))
+        shop.save_suite(tray := shop.new_tray(), Suite(name=shop.free_name("Suite"), cases=[]))
         return tray
 
     def take_in(self, owner: Owner, tray: str) -> None:

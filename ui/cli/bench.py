@@ -21,6 +21,10 @@ from core.tools.servers import Servers
 from core.trials import exports
 from core.trials.asking import Asker
 from core.trials.changes import Earlier, changes
+from core.trials.corrections import Affixes
+from core.trials.extraction.columns import EXAMPLE as EXAMPLE_COLUMNS
+from core.trials.extraction.columns import parse_columns
+from core.trials.extraction.proposal import propose_columns
 from core.trials.inputs import printable
 from core.trials.journal import Journal
 from core.trials.plans import plan_for, repeated, with_model
@@ -28,6 +32,8 @@ from core.trials.records import Case, Kind, Plan, Record
 from core.trials.report import report as report_of
 from core.trials.run import Run, record_path
 from core.trials.scores import departures, scores
+from core.trials.sheet import Sheet
+from core.trials.spreadsheets import write_xlsx
 from core.trials.suites import read_suite
 from core.trials.variant import Variant
 from core.trials.wording import percent
@@ -102,33 +108,60 @@ def batch(
     model: ModelSettings,
     asking: AskingSettings,
     folder: Annotated[Path, typer.Argument(help="Each file in it and below it is asked about.")],
-    prompt: Annotated[str, typer.Option(help="What to ask about each file.")],
+    prompt: Annotated[str, typer.Option(help="What to ask about each file.")] = "",
+    columns: Annotated[str | None, typer.Option(help=f"Fill a table with these, such as: {EXAMPLE_COLUMNS}")] = None,
+    propose: Annotated[bool, typer.Option("--propose-columns", help="Print columns for the first files.")] = False,
     out: Annotated[Path, typer.Option(help="A row for each file; run again to resume.")] = Path("results.jsonl"),
     csv: Table = None,
+    xlsx: Annotated[Path | None, typer.Option(help="Write the rows as an Excel workbook too.")] = None,
     coco: Annotated[Path | None, typer.Option(help="Write the answers' boxes in COCO's form.")] = None,
     captions: Annotated[bool, typer.Option("--captions", help="Write each answer in a .txt beside its file.")] = False,
     overwrite: Annotated[bool, typer.Option("--overwrite", help="Replace captions that are there.")] = False,
+    prefix: Annotated[str, typer.Option(help="Text to put before each caption.")] = "",
+    suffix: Annotated[str, typer.Option(help="Text to put after each caption.")] = "",
     report: Report = None,
 ) -> None:
-    """Ask one question about every file in a folder."""
+    """Ask one question about every file in a folder, or fill a table from them."""
     if not folder.is_dir():
         raise RequestError(f"There is no folder {folder}: name one that holds the files.")
-    if out.suffix.lower() in (".csv", ".html"):
-        raise RequestError(f"--out is JSON Lines: name it .jsonl, and give {out} as --csv or --report.")
-    if overwrite and not captions:
-        raise RequestError("--overwrite is about captions: add --captions, or leave it out.")
-    plan = plan_for("batch", printable(str(folder)), folder, [Case(question=prompt)], asking.variants())
+    if out.suffix.lower() in (".csv", ".xlsx", ".html"):
+        raise RequestError(f"--out is JSON Lines: name it .jsonl, and give {out} as --csv, --xlsx or --report.")
+    for flag, given in {"--overwrite": overwrite, "--prefix": prefix, "--suffix": suffix}.items():
+        if given and not captions:
+            raise RequestError(f"{flag} is about captions: add --captions, or leave it out.")
+    if propose:
+        if prompt or columns or captions or csv or xlsx or coco or report:
+            raise RequestError("--propose-columns only prints columns: run it alone, and give them as --columns.")
+        _propose_columns(model, asking, folder)
+        return
+    if columns is not None:
+        parse_columns(columns)
+        if captions or coco:
+            raise RequestError("A table has no captions or boxes: leave out --columns, or --captions and --coco.")
+    elif not prompt:
+        raise RequestError(f'There is nothing to ask: give --prompt TEXT, or --columns "{EXAMPLE_COLUMNS}".')
+    case = Case(question=prompt, columns=columns or "")
+    plan = plan_for("batch", printable(str(folder)), folder, [case], asking.variants())
     if asking.seed == -1:
         plan = _with_unfinished_seed(plan, out)
-    with _working(model, asking, out, csv, coco, report) as asker:
-        outputs = tuple(str(path.resolve()) for path in (out, csv, coco, report) if path)
+    with _working(model, asking, out, csv, xlsx, coco, report) as asker:
+        outputs = tuple(str(path.resolve()) for path in (out, csv, xlsx, coco, report) if path)
         done = _carried_out(Run(plan.model_copy(update={"outputs": outputs}), out), asker)
         printing.batched(done)
         _export(done, report, csv)
+        if xlsx:
+            write_xlsx(Sheet(done), xlsx)
         if coco:
             exports.write_coco(done, coco)
         if captions:
-            console.print(exports.write_captions(done, overwrite=overwrite).replace("text.", "text: see --overwrite."))
+            told = exports.write_captions(done, overwrite=overwrite, affixes=Affixes(prefix=prefix, suffix=suffix))
+            console.print(told.replace("text.", "text: see --overwrite."))
+
+
+def _propose_columns(model: ModelSettings, asking: AskingSettings, folder: Path) -> None:
+    with _working(model, asking) as asker:
+        load(asker.host)
+        print(propose_columns(asker, folder, asking.variants()[0]))
 
 
 @bench.command("test")

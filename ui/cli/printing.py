@@ -16,7 +16,8 @@ from core.trials.labels import LETTERS
 from core.trials.records import Row
 from core.trials.run import Run
 from core.trials.scores import scores
-from core.trials.wording import percent
+from core.trials.sheet import Sheet
+from core.trials.wording import counted, percent
 from ui.cli.terminal import console
 
 DOUBTFUL = 0.5
@@ -104,10 +105,20 @@ def batched(run: Run) -> None:
     if run.kept:
         counts = f"{run.kept:,} were done already, {counts}"
     console.print(f"{run.record.done:,} rows are in {run.journal.path}: {counts}.")
+    if run.plan.has_columns:
+        _table_remarks(Sheet(run))
     if run.set_aside:
         console.print(
             f"{run.set_aside:,} rows for other files or settings were moved to {run.journal.old}.", style="yellow"
         )
+
+
+def _table_remarks(sheet: Sheet) -> None:
+    unsure = sum(cell.unsure for lines in sheet.files() for cell in sheet.distinct_cells(lines))
+    if unsure:
+        console.print(f"The model was unsure of {counted(unsure, 'cell')}: the column unsure names them.")
+    for note in dict.fromkeys(note for row in sheet.run.journal.rows() for note in row.notes):
+        console.print(_line(note), style="yellow")
 
 
 def tested(run: Run, since: Mapping[int, Since] | None) -> None:

@@ -23,5 +23,6 @@ declare const mull: {
   attach(files: Iterable<File>): void;
   morph(element: Element, html: string): void;
   clockTime(seconds: number): string;
+  newGrid(place: HTMLElement): object;
   gradio: object;
 };

@@ -1,0 +1,50 @@
+"""Make a suite of a table's corrections, so that the next model can be scored on them."""
+
+import json
+from collections.abc import Sequence
+from typing import Any
+
+from core.request.errors import RequestError
+from core.trials.extraction.asking import ITEMS
+from core.trials.records import Draft
+from core.trials.sheet import Line, Sheet
+from core.trials.workshop import Suite, Workshop
+
+
+def suite_of_corrections(sheet: Sheet, workshop: Workshop) -> str:
+    """Returns the new suite's tray. A case expects only the cells that a person has corrected or confirmed."""
+    run = sheet.run
+    corrected = [(lines, expected) for lines in sheet.files() if (expected := _expected(sheet, lines))]
+    if not sheet.is_table or not corrected:
+        raise RequestError("No cell of a table has been corrected yet: select one, and press Enter.")
+    asked = run.plan.cases[0]
+    tray = workshop.new_tray()
+    cases = []
+    for lines, expected in corrected:
+        attachments = run.files_as_run(run.tasks[lines[0].task])
+        if attachments is None:
+            raise RequestError(f"{lines[0].row.file} has changed or gone since the run: put it back, or run again.")
+        cases.append(
+            Draft(
+                file=" | ".join(workshop.copy_in(tray, attachment) for attachment in attachments),
+                question=asked.question,
+                columns=asked.columns,
+                expected=json.dumps(expected, ensure_ascii=False),
+                check="json",
+            )
+        )
+    workshop.save_suite(tray, Suite(name=workshop.free_name("Corrections"), cases=cases))
+    return tray
+
+
+def _expected(sheet: Sheet, lines: Sequence[Line]) -> dict[str, Any]:
+    expected = _corrected_values(sheet, lines[0], per_item=False)
+    if any(_corrected_values(sheet, line, per_item=True) for line in lines):
+        items = [line for line in lines if not sheet.is_emptied(line)]
+        expected[ITEMS] = [_corrected_values(sheet, line, per_item=True) for line in items]
+    return expected
+
+
+def _corrected_values(sheet: Sheet, line: Line, *, per_item: bool) -> dict[str, Any]:
+    cells = zip(sheet.columns, line.cells, strict=True)
+    return {column.name: cell.value for column, cell in cells if cell.corrected and column.per_item == per_item}

@@ -1,0 +1,105 @@
+"""The Bench tab's routes for a batch's grid: its cells, and what a person does to them."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from fastapi import APIRouter
+from pydantic import BaseModel, Field
+
+from core.request.errors import RequestError
+from core.trials.corrected_suite import suite_of_corrections
+from core.trials.corrections import Affixes, changing_corrections
+from core.trials.extraction.proposal import propose_columns
+from core.trials.extraction.values import as_text
+from core.trials.sheet import Cell, Line, Sheet
+from ui.bench.bench import Bench, Order
+from ui.common.service import Owner
+
+
+class OfFile(BaseModel):
+    case: str
+
+
+class Correction(OfFile):
+    item: int = Field(ge=0)
+    column: str
+    text: str | None  # None takes the correction back
+
+
+@dataclass(frozen=True)
+class GridRoutes:
+    bench: Bench
+
+    def router(self) -> APIRouter:
+        router = APIRouter()
+        router.add_api_route("/runs/{name}/grid", self.grid)
+        router.add_api_route("/runs/{name}/correct", self.correct, methods=["POST"])
+        router.add_api_route("/runs/{name}/add-item", self.add_item, methods=["POST"])
+        router.add_api_route("/runs/{name}/affixes", self.set_affixes, methods=["POST"])
+        router.add_api_route("/runs/{name}/suite", self.make_suite, methods=["POST"])
+        router.add_api_route("/columns", self.propose, methods=["POST"])
+        return router
+
+    def grid(self, owner: Owner, name: str) -> dict[str, Any]:
+        sheet = Sheet(self.bench.run(owner, name))
+        return {
+            "is_table": sheet.is_table,
+            "columns": sheet.columns,
+            "files": [_file(lines) for lines in sheet.files()],
+            "affixes": sheet.corrections.affixes,
+        }
+
+    def correct(self, owner: Owner, name: str, correction: Correction) -> dict[str, Any]:
+        sheet = Sheet(self.bench.run(owner, name))
+        task = sheet.task_of(correction.case)
+        sheet.correct(task, correction.item, correction.column, correction.text)
+        return _file(sheet.lines_of(task))
+
+    def add_item(self, owner: Owner, name: str, file: OfFile) -> dict[str, Any]:
+        sheet = Sheet(self.bench.run(owner, name))
+        task = sheet.task_of(file.case)
+        sheet.add_item(task)
+        return _file(sheet.lines_of(task))
+
+    def set_affixes(self, owner: Owner, name: str, affixes: Affixes) -> None:
+        with changing_corrections(self.bench.run(owner, name).journal.path) as corrections:
+            corrections.affixes = affixes
+
+    def make_suite(self, owner: Owner, name: str) -> str:
+        return suite_of_corrections(Sheet(self.bench.run(owner, name)), self.bench.shop(owner))
+
+    def propose(self, owner: Owner, order: Order) -> str:
+        host = self.bench.host
+        variant = self.bench.variant(order.variants[0] if order.variants else {})
+        if not host.status.model:
+            raise RequestError("No model is ready yet: propose columns when one is.")
+        if variant.model not in (None, host.status.source):
+            raise RequestError("Only the model in use can propose columns: empty the field Model, or switch to it.")
+        return propose_columns(self.bench.asker(owner), self.bench.batch_folder(owner, order), variant)
+
+
+def _file(lines: Sequence[Line]) -> dict[str, Any]:
+    row = lines[0].row
+    return {
+        "task": lines[0].task,
+        "case": row.case,
+        "name": row.file,
+        "version": row.sha256[:8],
+        "error": row.error,
+        "notes": row.notes,
+        "lines": [[_cell(cell) for cell in line.cells] for line in lines],
+    }
+
+
+def _cell(cell: Cell) -> dict[str, Any]:
+    return {
+        "text": as_text(cell.value),
+        "corrected": cell.corrected,
+        "model": as_text(cell.model.value),
+        "guess": as_text(cell.model.guess),
+        "probability": cell.model.probability,
+        "problem": cell.model.problem,
+        "certainty": cell.certainty,
+        "unsure": cell.unsure,
+    }
