@@ -32,6 +32,7 @@ from core.engine.local import LocalEngine
 from core.models.loading import load_model
 from core.models.locate import locate
 from core.request.errors import HubError
+from core.shelf import other_apps
 from core.system.settings import ModelSettings, ServerSettings
 from tests.hub import Hub, http_server
 from tests.scripted import ScriptedModel
@@ -44,6 +45,12 @@ hypothesis.settings.load_profile("seeded")
 
 # Each HTTP client would read all of the system's certificates again, which takes longer than most requests.
 ssl.create_default_context = functools.cache(ssl.create_default_context)
+
+
+# Whoever runs the tests may have models in these programs.
+other_apps.LM_STUDIO_POINTER = f"{_scratch.name}/none"
+other_apps.LM_STUDIO_HOMES = other_apps.OLLAMA_STORES = []
+os.environ.pop("OLLAMA_MODELS", None)
 
 
 @pytest.fixture(scope="module", autouse=True)
@@ -151,3 +158,14 @@ def hub(point_hub_at):
     with http_server(hub.handler()) as address:
         point_hub_at(address)
         yield hub
+
+
+@pytest.fixture(params=["links", "no links"])
+def links(request, monkeypatch):
+    """Windows usually allows no symbolic links."""
+
+    def refuse(*_):
+        raise OSError("a privilege is not held")
+
+    if request.param == "no links":
+        monkeypatch.setattr("pathlib.Path.symlink_to", refuse)

@@ -61,3 +61,7 @@ def test_a_failed_event_is_logged_without_its_message(server, caplog, capfd):
         failed = Visitor(server).event("look", None, None, event_data={"search": "", "most": "a" + "secret"})
     assert not failed["success"] and "An event of the page failed" in caplog.text
     assert "asecret" not in caplog.text + "".join(capfd.readouterr())
+
+
+def test_gradio_serves_mermaid_as_a_module_of_its_own(server):
+    assert "as default}" in Visitor(server).get(f"/{insides.mermaid_address()}").text

@@ -6,15 +6,20 @@ from contextlib import closing
 from dataclasses import replace
 from pathlib import Path
 
+import gradio as gr
+import pytest
+
 from core.conversation.options import TurnOptions
 from core.conversation.service import ChatService, Visit
 from core.engine.host import Host
-from core.sharing.policy import policy_for
+from core.request.errors import RequestError
+from core.sharing.policy import Policy, policy_for
 from core.system.settings import ModelSettings, ServerSettings
 from tests.conftest import eventually, host_of, served
 from tests.scripted import FOREVER
 from tests.sharing.visitor import Visitor
 from tests.toy import MEDIA
+from ui.chat.controls import Controls
 from ui.common.status import StatusView
 
 
@@ -92,3 +97,23 @@ def test_work_that_begins_and_ends_between_two_looks_is_told_of(loaded, monkeypa
         assert next(messages)["downloads"] != first["downloads"]
         host.load(name="/nowhere")
         assert any(message["model"] != first["model"] for message in messages)
+
+
+def test_a_retry_with_a_model_that_cannot_load_is_not_answered_by_the_old_one(loaded, tmp_path):
+    visit = Visit("")
+    with closing(host_of(loaded)) as host, closing(ChatService(host, tmp_path, Policy())) as service:
+        service.ask(visit, TurnOptions(), "Hello", [])
+        service.ask_another_model(visit, TurnOptions(), visit.last, str(tmp_path / "gone.gguf"))
+        eventually(lambda: service.replies.of(visit.chat) is None)
+        reply = service.chat(visit).branch[-1].reply
+        assert (reply.state, reply.answer) == ("refused", "") and "gone.gguf" in reply.error
+    shared = policy_for(ServerSettings(public=True))
+    with closing(ChatService(host, tmp_path, shared)) as service, pytest.raises(RequestError, match="shared server"):
+        service.ask_another_model(visit, TurnOptions(), visit.last, "demo")
+
+
+def test_an_imported_chats_settings_count_only_if_the_page_can_show_them():
+    with gr.Blocks():
+        controls = Controls()
+    updates = controls.restoring({"think": "Deep", "system": 5, "temperature": 99, "top_k": 7, "other": 1})
+    assert updates.keys() == {controls.sliders["top_k"], controls.defaults}

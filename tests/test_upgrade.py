@@ -9,7 +9,7 @@ from contextlib import closing
 
 import pytest
 
-from core.chats.archive import read_archive
+from core.chats.archive import read_archive, write_archive
 from core.chats.store import ChatStore
 from core.system.paths import ASSETS
 from tests.toy import TOY
@@ -101,3 +101,17 @@ def test_the_old_export_imports_whole(tmp_path):
         chat = store.chat("", read_archive(store, "", RELEASED / "export.zip"))
         assert as_released(chat) == as_released(WRITTEN["user:ada"])
         assert store.listed("", "zebra") and store.files.path(chat.turns[0].files[1].digest).exists()
+
+
+def test_a_released_chat_takes_a_pin_and_settings_that_travel_in_its_export(folder, tmp_path):
+    with closing(ChatStore(folder)) as store:
+        (old,) = store.listed("user:ada")
+        assert (old.pinned, store.chat("user:ada", old.id).settings) == (False, None)
+        store.add("user:ada", "newer", None, "Hello", [])
+        store.set_pinned("user:ada", old.id, pinned=True)
+        store.set_pinned("user:ben", "newer", pinned=True)
+        store.set_settings("user:ada", old.id, {"system": "Be brief."})
+        assert [chat.id for chat in store.listed("user:ada")] == [old.id, "newer"]
+        write_archive(store, store.chat("user:ada", old.id), tmp_path / "chat.zip")
+        imported = store.chat("", read_archive(store, "", tmp_path / "chat.zip"))
+        assert (imported.pinned, imported.settings) == (True, {"system": "Be brief."})

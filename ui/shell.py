@@ -30,7 +30,7 @@ def build_page(host: Host, service: ChatService, policy: Policy) -> gr.Blocks:
                 widget("bench")
             if policy.own_machine:
                 widget("models")
-        panel = Panel(host, policy, state, controls)
+        panel = Panel(host, chat.kept_settings, state, chat.chats, controls)
         starts = [
             panel.on_load(blocks),
             header.apply(status.try_again, **QUIET),

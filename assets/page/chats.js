@@ -20,8 +20,9 @@ let chosen; // the chat whose menu was opened last
 let deleted = []; // those that Undo would bring back
 let added = []; // the uploads that were pasted or dropped into an edit
 
-function age(seconds) {
-  const days = (new Date().setHours(0, 0, 0, 0) - seconds * 1000) / 86400000;
+function age({ pinned, updated }) {
+  if (pinned) return "Pinned";
+  const days = (new Date().setHours(0, 0, 0, 0) - updated * 1000) / 86400000;
   return days <= 0 ? "Today" : days <= 1 ? "Yesterday" : days <= 7 ? "Last 7 days" : "Earlier";
 }
 
@@ -44,9 +45,10 @@ function row(chat) {
 
 function showMenu(chat, beside) {
   chosen = chat;
-  Object.assign(part(".menu").style, { top: `${Math.min(beside.bottom, innerHeight - 170)}px`, left: `${beside.right - 190}px` });
+  Object.assign(part(".menu").style, { top: `${Math.min(beside.bottom, innerHeight - 205)}px`, left: `${beside.right - 190}px` });
+  part(".pin").textContent = chat.pinned ? "Unpin" : "Pin";
   part(".menu").showPopover();
-  part(".rename").focus();
+  part(".pin").focus();
 }
 
 function show() {
@@ -55,6 +57,7 @@ function show() {
   for (const [ticket, problem] of Object.entries(props.value.outcomes)) settle(ticket, problem);
   mull.tell("chats", props.value);
   mark("temporary", temporary);
+  mark("begun", Boolean(open || temporary));
   const address = new URL(location);
   for (const [name, value] of [["chat", open], ["temporary", temporary && "1"]]) {
     if (value) address.searchParams.set(name, value);
@@ -62,7 +65,7 @@ function show() {
   }
   history.replaceState(null, "", address);
   const rows = chats.flatMap((chat, at) =>
-    at && age(chats[at - 1].updated) === age(chat.updated) ? [row(chat)] : [make("h3", { textContent: age(chat.updated) }), row(chat)],
+    at && age(chats[at - 1]) === age(chat) ? [row(chat)] : [make("h3", { textContent: age(chat) }), row(chat)],
   );
   if (!chats.length) rows.push(make("p", { textContent: search ? "No chat has these words." : "Your chats will be kept here." }));
   if (more) rows.push(make("button", { className: "more", textContent: "Show more", onclick: () => look(most + PAGE) }));
@@ -158,10 +161,10 @@ function showDeleted(chats) {
   part(".undo span").textContent = chats.length > 1 ? `${chats.length} chats deleted` : "Chat deleted";
 }
 
-mull.hear("action", ({ action, turn, picture, call, question, answer }) => {
+mull.hear("action", ({ action, turn, picture, call, model, question, answer }) => {
   if (action === "edit") prompt("Edit message", question, "Send", (text) => act(action, turn, { text, files: added }), { editing: true });
   else if (action === "case") prompt("Save as a test case: what should the answer contain?", answer, "Save", (text) => act(action, turn, { text }), { hint: props.value.temporary ? KEPT_CASE : "" });
-  else act(action, turn, { picture, call });
+  else act(action, turn, { picture, call, model });
 });
 document.addEventListener("click", ({ target }) => {
   if (target.closest("#header .new-chat")) open("open");
@@ -175,6 +178,7 @@ document.addEventListener("click", ({ target }) => {
   }
   if (target.matches("#chats .menu :is(.md, .zip)")) download(chosen, target.className);
   if (target.matches("#chats .sign-out")) signOut(target.matches(".everywhere"));
+  if (target.closest("#chats .pin")) act(chosen.pinned ? "unpin" : "pin", chosen.id);
   if (target.closest("#chats .delete")) remove(chosen);
   if (target.closest("#chats .undo button")) {
     const undone = deleted;
@@ -201,6 +205,7 @@ addEventListener("popstate", () => {
   const address = new URL(location).searchParams;
   act(address.has("temporary") ? "temporary" : "open", address.get("chat"));
 });
+mull.tell("theme-select", part(".theme select"));
 mull.listen("change", ({ target }) => mull.gradio?.around("importPicker", target) && !target.closest("#bench") && showChat());
 mull.hear("refused", (problem) => [...waiting.keys()].forEach((ticket) => settle(ticket, problem)));
 mull.follow("who", ({ name, note }) => {

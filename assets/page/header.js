@@ -13,6 +13,7 @@ function show() {
     part(`.${name}`).textContent = texts[name] || "";
     part(`.${name}`).hidden = !texts[name];
   }
+  part(".model").disabled = !status.can_switch;
   part("progress").hidden = !status.stage;
   if (status.fraction == null) part("progress").removeAttribute("value");
   else part("progress").value = status.fraction;
@@ -22,6 +23,7 @@ function show() {
 
 document.addEventListener("click", ({ target }) => {
   if (target.matches("#header [role=tab]")) mull.showTab(target.dataset.tab);
+  if (target.closest("#header .model")) mull.tell("pick-model", { beside: target });
   if (target.closest("#header .again")) trigger("apply");
   if (target.closest("#header .thinker")) trigger("select");
   if (target.closest("#header .dismiss")) {

@@ -38,10 +38,19 @@ function showDownloads() {
 }
 
 function showShelf() {
-  const found = ({ source, name, place, size }) => make("li", {}, words(name, size === null ? place : `${bytes(size)} · ${place}`), use(source, name));
+  const found = ({ source, name, place, size, deletable }) =>
+    make("li", {},
+      words(name, size === null ? place : `${bytes(size)} · ${place}`),
+      deletable && source !== shelf.running && button("Delete", name, "", "", { className: "link", onclick: () => remove(source, name) }),
+      use(source, name),
+    );
   const folder = (path) => make("li", {}, make("span", { textContent: path }), button("Remove", path, "remove-folder", path, { className: "link" }));
   const sizes = Object.values(Object.groupBy(shelf.offers, (offer) => offer.name));
   part(".found").replaceChildren(...shelf.found.map(found));
+  const { chosen, usual, in_effect } = activity.context;
+  const context = part("[data-action=context] input");
+  part(".context").textContent = `The most tokens in a chat and its reply. A longer chat takes more memory.${in_effect ? ` The model in use has ${mull.count(in_effect)}.` : ""}`;
+  Object.assign(context, { defaultValue: chosen ?? "", placeholder: `${mull.count(usual)}, or as many as the model holds` });
   part(".folders").replaceChildren(...shelf.folders.map(folder));
   part(".offers").replaceChildren(...sizes.map((own) => make("li", {}, words(own[0].name, own[0].about), ...own.map(choice))));
 }
@@ -53,7 +62,7 @@ async function fetchAndShow(all) {
   if (document.querySelector("#page").dataset.tab !== "models") return;
   try {
     const now = await call("models/activity");
-    const state = JSON.stringify([now.running, now.loading, Object.keys(now.downloads)]);
+    const state = JSON.stringify([now.running, now.loading, now.context, Object.keys(now.downloads)]);
     if (all || state !== drawn) {
       [shelf, activity, drawn] = [await call("models/shelf"), now, state];
       showShelf();
@@ -65,11 +74,17 @@ async function fetchAndShow(all) {
   }
 }
 
+async function remove(source, name) {
+  const frees = await call("models/frees", { text: source }).catch((error) => void (part(".problem").textContent = error.message));
+  if (frees === undefined) part(".view").scrollTo({ top: 0, behavior: "smooth" });
+  else if (confirm(`Delete ${name}? That frees ${bytes(frees)}, and it can be downloaded again.`)) await act("delete", source);
+}
+
 async function act(action, text) {
   let problem = "";
   await call(`models/${action}`, { text }).catch((error) => (problem = error.message));
   part(".problem").textContent = problem;
-  if (action === "use") mull.tell("loading");
+  if (action === "use" || action === "context") mull.tell("loading");
   await refresh(true);
   if (problem || action === "download") part(".view").scrollTo({ top: 0, behavior: "smooth" });
   return !problem;

@@ -7,12 +7,13 @@ from contextlib import nullcontext
 from pathlib import Path
 
 from filelock import FileLock
-from pydantic import ValidationError
+from pydantic import TypeAdapter, ValidationError
 
 from core.chats.parts import File, with_parts
-from core.chats.records import Chat, SavedReply, Turn
+from core.chats.records import Chat, ChatSettings, SavedReply, Turn
 from core.request.errors import MullError
 
+_SETTINGS = TypeAdapter[ChatSettings | None](ChatSettings | None)
 MIGRATIONS = [
     """
     CREATE TABLE chats (
@@ -43,6 +44,12 @@ MIGRATIONS = [
     CREATE VIEW used_files AS SELECT turn, digest FROM files UNION ALL SELECT turn, digest FROM result_files;
     """,
     "ALTER TABLE files ADD COLUMN choice TEXT NOT NULL DEFAULT '{}'",
+    """
+    ALTER TABLE chats ADD COLUMN pinned INTEGER NOT NULL DEFAULT 0;
+    ALTER TABLE chats ADD COLUMN settings TEXT NOT NULL DEFAULT 'null';
+    DROP INDEX chats_by_recency;
+    CREATE INDEX chats_as_listed ON chats (owner, pinned, updated);
+    """,
 ]
 
 
@@ -81,14 +88,15 @@ def is_damage(error: Exception) -> bool:
 
 
 def read_chat(database: sqlite3.Connection, owner: str, chat: str) -> Chat | None:
-    heading = "SELECT title, updated, leaf FROM chats WHERE id = ? AND owner = ? AND deleted IS NULL"
+    heading = "SELECT * FROM chats WHERE id = ? AND owner = ? AND deleted IS NULL"
     if not (row := database.execute(heading, (chat, owner)).fetchone()):
         return None
-    title, updated, leaf = row
+    _number, _id, _owner, title, updated, leaf, _deleted, *newer = row
+    pinned, settings = newer or (False, "null")  # a damaged database is read in the format that it has
     files = defaultdict(list)
     attached = "SELECT files.* FROM files JOIN turns ON turn = id WHERE chat = ? ORDER BY files.rowid"
     for turn, name, digest, span, *later in database.execute(attached, (chat,)):
-        choice = json.loads(later[0]) if later else {}  # a damaged database is read in the format that it has
+        choice = json.loads(later[0]) if later else {}
         files[turn].append(File(name=name, digest=digest, span=json.loads(span), **choice))
     turns = tuple(
         Turn(
@@ -102,7 +110,16 @@ def read_chat(database: sqlite3.Connection, owner: str, chat: str) -> Chat | Non
             "SELECT id, parent, question, reply FROM turns WHERE chat = ? ORDER BY id", (chat,)
         )
     )
-    return Chat(id=chat, title=title, updated=updated, leaf=leaf, turns=turns)
+    return Chat(
+        id=chat, title=title, updated=updated, pinned=pinned, leaf=leaf, turns=turns, settings=_read_settings(settings)
+    )
+
+
+def _read_settings(saved: str) -> ChatSettings | None:
+    try:
+        return _SETTINGS.validate_json(saved)
+    except ValidationError:
+        return None
 
 
 def _read_reply(saved: str) -> SavedReply:

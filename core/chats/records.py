@@ -6,6 +6,9 @@ from pydantic import Field, model_validator
 
 from core.chats.parts import File, Part, Record, Result, Text, Thought, with_parts
 
+ChatSettings = dict[str, str | bool | int | float | None]
+"""Those of the page that differ from their defaults, with the system prompt among them."""
+
 
 class SavedReply(Record, frozen=True):
     state: Literal["writing", "stop", "length", "cancelled", "failed", "refused"] = "writing"
@@ -66,6 +69,7 @@ class Listed(Record, frozen=True):
     id: str
     title: str
     updated: float
+    pinned: bool = False
 
 
 class Found(Listed, frozen=True):
@@ -75,6 +79,7 @@ class Found(Listed, frozen=True):
 class Chat(Listed, frozen=True):
     turns: tuple[Turn, ...]  # oldest first, so each comes after its parent
     leaf: int  # the last turn of the branch that is shown
+    settings: ChatSettings | None = None  # None if it is from before chats had their own
 
     def check_tree(self) -> None:
         """Raises ValueError unless each turn comes after its parent, and the leaf is among them."""

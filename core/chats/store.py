@@ -14,21 +14,24 @@ from core.chats import search
 from core.chats.database import connect, is_damage, read_chat
 from core.chats.files import Files
 from core.chats.parts import Call, File, Result
-from core.chats.records import Chat, Found, Turn
+from core.chats.records import Chat, ChatSettings, Found, Turn
 from core.chats.recovery import UNFINISHED, awaiting_recovery, readable_chats, set_aside_if_damaged
 from core.request.attachment import Attachment
 from core.request.errors import MullError
 
 TITLE_LENGTH = 80
-_ALL = "SELECT id, title, updated, NULL FROM chats WHERE owner = ? AND deleted IS NULL ORDER BY updated DESC LIMIT ?"
+_ALL = """
+    SELECT id, title, updated, pinned, NULL FROM chats
+    WHERE owner = ? AND deleted IS NULL ORDER BY pinned DESC, updated DESC LIMIT ?
+"""
 _MATCHING = """
     WITH hits AS MATERIALIZED (SELECT rowid AS hit FROM words WHERE {}),
     found (chat, turn) AS (
         SELECT chat, id FROM hits JOIN turns ON id = hit UNION ALL SELECT id, NULL FROM hits JOIN chats ON number = -hit
     )
-    SELECT id, title, updated, turn
+    SELECT id, title, updated, pinned, turn
     FROM chats JOIN (SELECT chat, max(turn) AS turn FROM found GROUP BY chat) ON chat = id
-    WHERE owner = ? AND deleted IS NULL ORDER BY updated DESC LIMIT ?
+    WHERE owner = ? AND deleted IS NULL ORDER BY pinned DESC, updated DESC LIMIT ?
 """
 
 
@@ -83,11 +86,14 @@ class ChatStore:
             raise MullError(f"The chat cannot be read or saved ({reason}): {cure}.") from error
 
     def listed(self, owner: str, typed: str = "", most: int = 100) -> list[Found]:
-        """The latest first. With `typed`, those that have all its words in their title or in one turn."""
+        """The pinned first, then the latest. With `typed`, those with all its words in their title or in one turn."""
         condition, parameters = search.condition(_text(typed))
         with self._transaction() as database:
             rows = database.execute(_MATCHING.format(condition) if condition else _ALL, (*parameters, owner, most))
-            return [Found(id=chat, title=title, updated=updated, turn=turn) for chat, title, updated, turn in rows]
+            return [
+                Found(id=chat, title=title, updated=updated, pinned=pinned, turn=turn)
+                for chat, title, updated, pinned, turn in rows
+            ]
 
     def chat(self, owner: str, chat: str) -> Chat | None:
         with self._transaction() as database:
@@ -140,6 +146,15 @@ class ChatStore:
             changed = "UPDATE chats SET title = ? WHERE id = ? AND owner = ? RETURNING number, title"
             for number, kept in database.execute(changed, (_title(title), _text(chat), owner)).fetchall():
                 self._index(-number, kept)
+
+    def set_pinned(self, owner: str, chat: str, *, pinned: bool) -> None:
+        with self._transaction() as database:
+            database.execute("UPDATE chats SET pinned = ? WHERE id = ? AND owner = ?", (pinned, _text(chat), owner))
+
+    def set_settings(self, owner: str, chat: str, settings: ChatSettings) -> None:
+        with self._transaction() as database:
+            values = (_settings_text(settings), _text(chat), owner)
+            database.execute("UPDATE chats SET settings = ? WHERE id = ? AND owner = ?", values)
 
     def set_deleted(self, owner: str, chat: str, *, deleted: bool) -> bool:
         """A deleted chat is only hidden until it is purged. Returns whether there is such a chat."""
@@ -201,7 +216,8 @@ class ChatStore:
         ids: dict[int | None, int | None] = {None: None}
         for turn in chat.turns:
             ids[turn.id] = self._insert(chat.id, turn.model_copy(update={"parent": ids[turn.parent]})).id
-        self._database.execute("UPDATE chats SET leaf = ? WHERE id = ?", (ids[chat.leaf], chat.id))
+        values = (ids[chat.leaf], chat.pinned, _settings_text(chat.settings), chat.id)
+        self._database.execute("UPDATE chats SET leaf = ?, pinned = ?, settings = ? WHERE id = ?", values)
 
     def _insert(self, chat: str, turn: Turn) -> Turn:
         values = (chat, turn.parent, turn.question, turn.reply.model_dump_json())
@@ -231,6 +247,10 @@ class ChatStore:
 def _text(text: str) -> str:
     """A browser can send half of a character, which UTF-8 cannot hold."""
     return text.encode(errors="replace").decode()
+
+
+def _settings_text(settings: ChatSettings | None) -> str:
+    return _text(json.dumps(settings, ensure_ascii=False))
 
 
 def _title(text: str) -> str:

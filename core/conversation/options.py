@@ -34,6 +34,8 @@ class TurnOptions:
     look_again: bool = False
     tools_off: frozenset[str] = frozenset()
     """The switches of the MCP servers and tools that the model is not offered."""
+    model: str = ""
+    """The source of a model that has just been asked for. The turn waits for it, and no other may answer."""
 
     def detail(self, model: ModelInfo) -> Detail:
         return self.settings.detail.over(model.detail).scaled(self.detail_scale)

@@ -10,10 +10,10 @@ from core.chats.records import SavedReply, Turn
 from core.chats.store import ChatStore
 from core.conversation.loop import Asking, ToolLoop
 from core.conversation.pending import PendingTurn
-from core.engine.base import STOPPING, SWITCHING
+from core.engine.base import STOPPING, SWITCHING, Engine
 from core.engine.host import Host
 from core.engine.stream import Stream
-from core.request.errors import MullError
+from core.request.errors import LoadError, MullError
 from core.request.progress import Progress
 from core.system.logs import log
 
@@ -98,14 +98,21 @@ class Replies:
     def start(self, pending: PendingTurn) -> ToolLoop | None:
         """Returns None if it must wait: for the model, a transcript or an MCP server. A wrong request raises."""
         ready = pending.if_ready()
-        if self._awaits_model or ready is None:
+        if self._awaits_model(pending) or ready is None:
             return None
-        return ready.start(self._host.engine)
+        return ready.start(self._engine_for(pending))
 
-    @property
-    def _awaits_model(self) -> bool:
+    def _awaits_model(self, pending: PendingTurn) -> bool:
         status = self._host.status
+        if pending.options.model:
+            return status.progress is not None
         return not status.model and not status.error
+
+    def _engine_for(self, pending: PendingTurn) -> Engine:
+        status = self._host.status
+        if pending.options.model and pending.options.model != status.source:
+            raise LoadError(status.error or "Another model was chosen while this one loaded: press Retry.")
+        return self._host.engine
 
     def track(self, chat: str, live: LiveReply) -> None:
         """A reply that has not started does so as soon as it can."""
@@ -163,11 +170,11 @@ class Replies:
 
         try:
             pending = live.pending.made_ready(report)
-            while self._awaits_model:
+            while self._awaits_model(pending):
                 report(WAITING_FOR_MODEL)
                 time.sleep(LOOK_SECONDS)
             report(Progress("Starting"))
-            live.running = pending.start(self._host.engine)
+            live.running = pending.start(self._engine_for(pending))
         except _Stopped:
             return
         except MullError as error:

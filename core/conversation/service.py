@@ -24,6 +24,7 @@ from core.engine.host import Host
 from core.request.attachment import Attachment
 from core.request.errors import MullError, RequestError
 from core.sharing.policy import Policy
+from core.shelf.disk import as_started
 from core.speech.transcripts import Transcripts
 from core.system.logs import log
 from core.system.paths import scratch
@@ -189,6 +190,15 @@ class ChatService:
                 raise RequestError("The edited message is empty: write something, or cancel.")
             self.replies.end(visit.chat)  # first, since a server may limit how many replies one owner has running
             self._add(visit, options, earlier, old.question if text is None else text, files)
+
+    def ask_another_model(self, visit: Visit, options: TurnOptions, turn: int, source: str) -> None:
+        """Switches to the model, and retries the turn once that has loaded."""
+        if not self._policy.own_machine:
+            raise RequestError("On a shared server nobody can switch models: press Retry.")
+        self._branch(visit, turn)  # so that no model is loaded for a chat that is gone
+        name = as_started(source, self._host.settings)
+        self._host.load_in_background(name=name, remember=True)
+        self.ask_again(visit, replace(options, model=name), turn)
 
     def continue_reply(self, visit: Visit, options: TurnOptions, turn: int) -> None:
         with self._lock_of(visit.chat):

@@ -42,6 +42,19 @@ def remember_choice(name: str) -> None:
         preferences.model = name
 
 
+def remember_context(tokens: int | None) -> None:
+    with changing_preferences() as preferences:
+        preferences.context = tokens
+
+
+def with_context(settings: ModelSettings, tokens: int | None) -> ModelSettings:
+    """Without a number of tokens, it is as if --context had not been given."""
+    given = {name: getattr(settings, name) for name in settings.model_fields_set - {"context"}}
+    if tokens is not None:
+        given["context"] = tokens
+    return type(settings).model_construct(**given)
+
+
 def settings_for(name: str, settings: ModelSettings) -> ModelSettings:
     """Some flags were meant for the model that Mull was started with, and no other."""
     if name == (settings.model or default_model(settings)):

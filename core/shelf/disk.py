@@ -1,9 +1,9 @@
-"""Find the chat models on this machine: in the hub's cache, and in the folders that the user has added."""
+"""Find the chat models on this machine: in the hub's cache, in LM Studio's and Ollama's folders, and in the user's."""
 
 import contextlib
 import os
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import islice
 from pathlib import Path
 
@@ -11,13 +11,16 @@ import huggingface_hub as hub
 
 from core.request.errors import LoadError, RequestError
 from core.request.progress import silent
+from core.shelf.other_apps import lm_studio_folders, ollama_stores
 from core.system.paths import DEMO
 from core.system.preferences import changing_preferences, read_preferences
+from core.system.settings import ModelSettings
 from core.weights.folder import Folder
-from core.weights.gguf_file import BLOB_PREFIX, SPLIT_SUFFIX, role_of
+from core.weights.gguf_file import BLOB_PREFIX, SPLIT_SUFFIX, read_gguf, role_of
 from core.weights.hub import QUANTISATION, Repository
 from core.weights.mmproj import ggufs_in
 from core.weights.names import without_link
+from core.weights.ollama import ollama_models
 
 DEPTH = 4
 MOST_FOLDERS = 5000
@@ -29,15 +32,25 @@ class Found:
     name: str
     place: str
     size: int | None  # in bytes, if it is known
+    path: Path | None = None  # of its GGUF or its folder, if it is on this machine
+    repository: str = ""  # if it lies in the hub's cache
 
 
 def on_disk() -> list[Found]:
     in_folders = (found for folder in read_preferences().folders for found in in_folder(Path(folder)))
     found: dict[str, Found] = {}
-    for model in (*_in_hub_cache(), *in_folders):
+    for model in (*_in_hub_cache(), *_in_lm_studio(), *_in_ollama(), *in_folders):
         found.setdefault(model.source, model)
-    demo = Found("demo", "demo", "Comes with Mull: a toy", sum(file.stat().st_size for file in DEMO.iterdir()))
+    demo = Found("demo", "demo", "Comes with Mull: a toy", sum(file.stat().st_size for file in DEMO.iterdir()), DEMO)
     return [*sorted(found.values(), key=lambda model: model.name.lower()), demo]
+
+
+def listed_as(source: str) -> Found:
+    """Returns the model on disk that has this source."""
+    for model in on_disk():
+        if model.source == source:
+            return model
+    raise RequestError(f"{source} is not among the models on this machine: check the list.")
 
 
 def elsewhere(source: str, name: str) -> Found:
@@ -74,6 +87,11 @@ def resolved(typed: str) -> str:
     return str(path) if text != "demo" and os.path.exists(path := typed_path(text)) else text  # noqa: PTH110
 
 
+def as_started(source: str, settings: ModelSettings) -> str:
+    """The model of `--model` is loaded under the name that it was given, so that it gets its flags again."""
+    return settings.model if settings.model and resolved(settings.model) == source else source
+
+
 def typed_path(typed: str) -> Path:
     """File managers put quotes around a path that is copied."""
     try:
@@ -105,12 +123,29 @@ def _models_in(folder: Path) -> Iterator[Found]:
         if role_of(file) == "model":
             whole = SPLIT_SUFFIX.sub("", file.path.name)
             size = sum(part.stat().st_size for part in folder.iterdir() if SPLIT_SUFFIX.sub("", part.name) == whole)
-            yield Found(str(file.path), file.blob_name or whole.removesuffix(".gguf"), str(folder), size)
+            yield Found(str(file.path), file.blob_name or whole.removesuffix(".gguf"), str(folder), size, file.path)
     model = Folder(folder)
     shards = [folder / name for name in model.shard_names()] or list(folder.glob("*.safetensors"))
     if shards and model.config:
         check_chats(folder.name, model)
-        yield Found(str(folder), folder.name, str(folder.parent), sum(shard.stat().st_size for shard in shards))
+        size = sum(shard.stat().st_size for shard in shards)
+        yield Found(str(folder), folder.name, str(folder.parent), size, folder)
+
+
+def _in_lm_studio() -> Iterator[Found]:
+    for root in lm_studio_folders():
+        for found in in_folder(root):
+            yield replace(found, place=f"LM Studio: {found.place}")
+
+
+def _in_ollama() -> Iterator[Found]:
+    """Under the names in their manifests. A model that only embeds is left out."""
+    for store in ollama_stores():
+        for model in ollama_models(store):
+            with contextlib.suppress(LoadError, OSError):
+                if "bert" not in read_gguf(model.weights, glance=True).architecture:
+                    size = model.weights.stat().st_size
+                    yield Found(str(model.weights), model.name, f"Ollama: {store}", size, model.weights)
 
 
 def _in_hub_cache() -> Iterator[Found]:
@@ -127,11 +162,11 @@ def _in_snapshot(repository: Repository) -> Iterator[Found]:
     for found in in_folder(repository.snapshot):
         path = Path(found.source)
         if path == repository.snapshot:
-            yield Found(name, name.partition("/")[2], place, found.size)
+            yield Found(name, name.partition("/")[2], place, found.size, path, name)
         elif path.is_file():
             source = found.source
             with contextlib.suppress(LoadError):
                 tag = QUANTISATION.search(path.name)
                 if tag and repository.snapshot / repository.gguf_parts(tag[0])[0] == path:
                     source = f"{name}:{tag[0]}"
-            yield Found(source, found.name, place, found.size)
+            yield Found(source, found.name, place, found.size, path, name)

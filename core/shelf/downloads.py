@@ -46,6 +46,10 @@ class Downloads:
         """By source: those under way, and those that failed."""
         self.started = 0  # counts them all, so that one which ended at once is still seen as a change
 
+    @property
+    def under_way(self) -> list[str]:
+        return [source for source, download in list(self.open.items()) if not download.error]
+
     def start(self, source: str) -> None:
         if not HUB_NAME.fullmatch(source):
             raise RequestError(f"{source} is not a name on the hub: write it as owner/name or owner/name:Q4_K_M.")

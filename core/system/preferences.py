@@ -15,6 +15,7 @@ class Person(BaseModel, extra="allow"):
 
 class Preferences(BaseModel, extra="allow", protected_namespaces=()):
     model: str | None = None
+    context: int | None = None  # as it was set in the page
     folders: list[str] = []  # where the user keeps models
     people: dict[str, Person] = {}  # by owner
 

@@ -25,6 +25,8 @@ from core.request.progress import Progress, Report, gigabytes
 from core.system.disk_space import DOWNLOAD_RESERVE, spare_bytes
 from core.system.paths import replacing
 
+_MARKS = ".mull"
+_MARK_SUFFIX = ".downloaded"
 _SAFE_NAME = re.compile(r"(?!.*\.\.[/\\])\w[^:]*")
 
 
@@ -130,7 +132,20 @@ def download(
             hub.hf_hub_download(repository, file.name, revision=commit)
         else:
             _fetch(file, snapshot / file.name, meter)
+        mark = mark_of(repository, file.name)
+        mark.parent.mkdir(parents=True, exist_ok=True)
+        mark.touch()
     return [snapshot / name for name in names]
+
+
+def mark_of(repository: str, name: str) -> Path:
+    """Returns the empty file which says that it was Mull that downloaded the file of this name."""
+    return repository_cache(repository) / _MARKS / f"{name}{_MARK_SUFFIX}"
+
+
+def downloaded_by_mull(repository: str) -> set[str]:
+    marks = repository_cache(repository) / _MARKS
+    return {mark.relative_to(marks).with_suffix("").as_posix() for mark in marks.rglob(f"*{_MARK_SUFFIX}")}
 
 
 def _remote_file(repository: str, commit: str, name: str) -> RemoteFile:

@@ -15,6 +15,7 @@ from gguf import GGMLQuantizationType as Kind
 from gguf import GGUFReader, GGUFValueType
 
 from core.request.errors import LoadError
+from core.weights.ollama import ollama_model_of
 from core.weights.stored import Stored
 
 SPLIT_SUFFIX = re.compile(r"-\d{5}-of-\d{5}(?=\.gguf$|$)", re.IGNORECASE)
@@ -49,9 +50,11 @@ class GgufFile:
 
     @property
     def blob_name(self) -> str | None:
-        """A name from the metadata, for a file that Ollama has named by its hash."""
+        """For a file that Ollama has named by its hash: the name in its manifest, or else one from the metadata."""
         if not self.path.name.startswith(BLOB_PREFIX):
             return None
+        if listed := ollama_model_of(self.path):
+            return listed.name
         return f"{self.metadata.get('general.name') or self.architecture} ({self.path.name[len(BLOB_PREFIX) :][:8]})"
 
     def under(self, prefix: str) -> dict[str, Any]:

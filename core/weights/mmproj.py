@@ -10,6 +10,7 @@ from gguf import LlamaFileType
 
 from core.request.errors import LoadError
 from core.weights.gguf_file import GgufFile, is_gguf, read_gguf
+from core.weights.ollama import ollama_model_of
 
 _PREFERRED = (LlamaFileType.MOSTLY_F16, LlamaFileType.MOSTLY_BF16, LlamaFileType.ALL_F32)
 
@@ -51,7 +52,12 @@ def checked_mmproj(model: GgufFile, path: Path, projector: Projector) -> GgufFil
 
 
 def find_mmproj(model: GgufFile, projector: Projector) -> GgufFile | None:
-    """The mmproj beside the model, or above it if the model sits in a folder named after its quantisation."""
+    """The mmproj beside the model, or above it if the model sits in a folder named after its quantisation.
+
+    All of Ollama's models lie in one folder, so there only the manifest tells which belongs to which.
+    """
+    if model.blob_name and (listed := ollama_model_of(model.path)):
+        return checked_mmproj(model, listed.projector, projector) if listed.projector else None
     folder = model.path.absolute().parent
     folders = [folder, folder.parent] if folder.name and folder.name.lower() in model.path.name.lower() else [folder]
     for place in folders:

@@ -1,5 +1,6 @@
 """The Models tab."""
 
+import re
 import shutil
 import threading
 import weakref
@@ -9,6 +10,8 @@ from playwright.sync_api import expect
 
 from core.engine.choice import CPU_MODEL
 from core.engine.host import Host
+from core.models.locate import locate
+from core.system.preferences import read_preferences
 from core.system.settings import ModelSettings
 from tests.conftest import eventually, served
 from tests.toy import MMPROJ, Q8_0
@@ -26,8 +29,8 @@ def tab(visit, hub, tmp_path, monkeypatch):
         chat.page.goto("about:blank")
 
 
-def press(chat, name):
-    chat.page.get_by_role("button", name=name, exact=True).click()
+def press(chat, name, role="button"):
+    chat.page.get_by_role(role, name=name, exact=True).click()
 
 
 def answers(chat):
@@ -87,3 +90,36 @@ def test_a_folder_is_added_and_a_failed_load_leaves_a_working_app(tab, tmp_path)
     expect(page.locator("#header .banner")).to_be_hidden()
     press(chat, f"Remove {tmp_path / 'my models'}")
     expect(page.locator(".found b")).to_have_text(["good", "demo"])  # the model in use keeps its row
+
+
+def test_the_picker_switches_and_retries_and_a_download_is_deleted(tab, hub):
+    chat, host = tab
+    page, picker = chat.page, chat.page.get_by_role("dialog", name="Choose a model")
+    hub.add("ada/toy", {"blind-Q8_0.gguf": Q8_0})
+    locate("ada/toy:Q8_0")
+    answers(chat)
+    press(chat, "Chat", "tab")
+    press(chat, "Other model")
+    expect(picker.get_by_role("button")).to_have_text(
+        ["blind-Q8_03 MBThinks · Calls toolsFits", re.compile("MBSees · Thinks · Calls toolsIn use"), "Get more models"]
+    )
+    page.keyboard.press("ArrowUp")
+    page.keyboard.press("Enter")
+    expect(chat.end.locator(".figures")).to_contain_text("blind-Q8_0")
+    expect(page.locator("#history .branches")).to_contain_text("2 / 2")
+
+    press(chat, "blind-Q8_0 · CPU")
+    picker.get_by_role("button", name="demo").click()
+    expect(page.locator("#header .model")).to_have_text("demo · CPU")
+    press(chat, "Models", "tab")
+    questions = []
+    page.once("dialog", lambda dialog: (questions.append(dialog.message), dialog.accept()))
+    press(chat, "Delete blind-Q8_0")
+    expect(page.locator(".found b")).to_have_text(["demo"])
+    assert "frees 3 MB" in questions[0]
+
+    for typed, answer in (("lots", "cannot be lots"), ("1k", "The model in use has 1,024.")):
+        page.get_by_label("Context length in tokens").fill(typed)
+        press(chat, "Set and reload")
+        expect(page.locator("#models")).to_contain_text(answer)
+    assert host.status.model.context == read_preferences().context == 1024

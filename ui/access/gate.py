@@ -24,7 +24,10 @@ from ui.access.sites import check_host, check_origin
 from ui.common.gradio_insides import EVENT_PATH, UPDATES_PATH
 
 # Whatever slips into a reply, the browser fetches nothing from elsewhere.
-CONTENT_POLICY = "img-src 'self' data: blob:; media-src 'self' data: blob:; font-src 'self' data:; object-src 'none'"
+CONTENT_POLICY = (
+    "img-src 'self' data: blob:; media-src 'self' data: blob:; font-src 'self' data:; "
+    "object-src 'none'; frame-src 'none'"
+)
 PUBLIC_REQUESTS = "600 per minute"
 PUBLIC_MEGABYTES = "1000 per hour"
 PUBLIC_EXPORTS = "60 per hour"

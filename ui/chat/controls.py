@@ -38,6 +38,22 @@ def _switch(label: str, choices: Iterable[str], value: str) -> gr.Radio:
     return gr.Radio(list(choices), value=value, label=label, elem_id=label.lower(), render=False, scale=0, min_width=0)
 
 
+def _can_show(control: Component | None, value: Any) -> bool:
+    """The settings of an imported chat may be anything."""
+    match control:
+        case gr.Radio():
+            return (value, value) in control.choices
+        case gr.Checkbox():
+            return isinstance(value, bool)
+        case gr.Textbox():
+            return isinstance(value, str)
+        case gr.Slider():
+            return type(value) in (int, float) and control.minimum <= value <= control.maximum
+        case gr.Number():
+            return value is None or type(value) in (int, float)
+    return False
+
+
 class Controls:
     """Sliders show the model's own values, which change with thinking. Only those that were moved are sent."""
 
@@ -106,11 +122,19 @@ class Controls:
 
     def restoring(self, remembered: Mapping[str, Any]) -> dict[Any, Any]:
         """Updates that undo `changed`. A slider with no default counts as moved, whatever its value."""
-        defaults = {name: None if name in remembered else value for name, value in self.defaults.value.items()}
-        updates = {
-            control: remembered[name] for name, control in (self._plain | self.sliders).items() if name in remembered
+        usable = {name: value for name, value in remembered.items() if _can_show(self.editable.get(name), value)}
+        defaults = {name: None if name in usable else value for name, value in self.defaults.value.items()}
+        return {self.editable[name]: value for name, value in usable.items()} | {self.defaults: defaults}
+
+    def switching(self, remembered: Mapping[str, Any], model: ModelInfo | None, values: Values) -> dict[Any, Any]:
+        """Updates that show another chat's settings in place of those in `values`."""
+        if self.changed(values) == remembered:
+            return {}
+        restored = {control: control.value for control in self.editable.values()} | self.restoring(remembered)
+        for_model = self.showing(model, restored)
+        return restored | {
+            part: for_model[part] for part in (self.defaults, *self.sliders.values()) if part in for_model
         }
-        return updates | {self.defaults: defaults}
 
     def _moved(self, values: Values) -> dict[str, Any]:
         return {

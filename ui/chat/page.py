@@ -30,6 +30,7 @@ from core.trials.workshop import workshop_of
 from ui.chat.controls import Controls, Values
 from ui.chat.draft import Draft
 from ui.chat.examples import FOLDER, examples_for
+from ui.chat.kept_settings import KeptSettings
 from ui.chat.state import PageState
 from ui.chat.transcript import Placed, history_rows, placed, reply_rows
 from ui.common.markdown.maths import LATEX_DELIMITERS
@@ -42,6 +43,7 @@ REFRESH_SECONDS = 0.08 if (os.cpu_count() or 1) > 8 else 0.25
 MOST_OUTCOMES = 20
 CASES = "From chats"  # the suite that "Save as case" adds to
 _REFUSED_IN_PLACE = {"rename", "delete", "undo", "edit", "case"}  # the list or its dialog shows the reason
+_OPENING = {"open", "temporary", "match"}
 _EACH: dict[str, Any] = {**QUIET, "trigger_mode": "multiple"}
 
 
@@ -66,6 +68,7 @@ class ChatTab:
         self.policy = policy
         self.state = state
         self.controls = controls
+        self.kept_settings = KeptSettings(service, policy)
         self.chats = widget("chats")
         self.importer = gr.UploadButton("Import", elem_id="importer", file_types=[".zip"])
         with gr.Column(elem_id="scroller", elem_classes="of-chat"):
@@ -86,12 +89,13 @@ class ChatTab:
     def connect(self, blocks: gr.Blocks, model_changes: Sequence[Dependency]) -> None:
         chat: Any = [self.history, self.live, self.message, self.answer_now, self.problem, self.chats, self.meter]
         values: Any = {self.state, self.chats, *self.controls.inputs}
+        with_settings = [*chat, self.controls.defaults, *self.controls.editable.values()]
         changes = [
             blocks.load(self.arrive, self.state, chat, **QUIET),
             self.message.submit(self.send, values | self.draft.inputs, chat, **QUIET),
             self.welcome.select(self.send_example, values, chat, **QUIET),
-            self.chats.select(self.act, values, chat, **_EACH),
-            self.importer.upload(self.import_chat, values | {self.importer}, chat, **QUIET),
+            self.chats.select(self.act, values, with_settings, **_EACH),
+            self.importer.upload(self.import_chat, values | {self.importer}, with_settings, **QUIET),
         ]
         for event in changes:
             event.then(self.follow, self.state, chat, **_EACH)
@@ -155,6 +159,16 @@ class ChatTab:
     def _options(self, values: Values) -> TurnOptions:
         return self.controls.options(values, self.host.status.model)
 
+    def _keep_settings(self, values: Values) -> None:
+        with suppress(MullError):  # the question was taken, so this must not look like its refusal
+            self.kept_settings.save_as_asked(values[self.state], self.controls.changed(values))
+
+    def _settings_of_open_chat(self, values: Values) -> Updates:
+        state = values[self.state]
+        settings = self.kept_settings.of(state, self.service.chat(state.visit))
+        state.system_prompt = str(settings.get("system", ""))
+        return self.controls.switching(settings, self.host.status.model, values)
+
     def _list(self, state: PageState) -> dict[str, Any]:
         visit = state.visit
         self.service.watch_temporary(visit)
@@ -195,6 +209,7 @@ class ChatTab:
             branches = self.service.has_newer_turns(state.visit)
             with _taking(self.draft.attachments(values)) as files:
                 self.service.ask(state.visit, self._options(values), draft["text"], files)
+            self._keep_settings(values)
             self.service.drafts.erase(state.visit.owner, state.visit.chat)
             state.sent = {"id": uuid.uuid4().hex, "text": draft["text"], "paths": draft["files"]}
             if branches:
@@ -208,6 +223,7 @@ class ChatTab:
         with self._changing(state) as updates:
             self._rejoin(values)
             self.service.ask(state.visit, self._options(values), example["text"], files)
+            self._keep_settings(values)
         return updates
 
     def act(self, values: Values, event: gr.EventData) -> Updates:
@@ -226,12 +242,16 @@ class ChatTab:
                     service.switch_branch_if_idle(visit, int(event.turn))
                 case "rename":
                     service.kept.rename(visit.owner, subject, event.text)
+                case "pin" | "unpin":
+                    service.kept.set_pinned(visit.owner, subject, pinned=event.action == "pin")
                 case "delete":
                     service.delete(visit, subject)
                 case "undo":
                     service.undelete(visit, subject)
                 case "retry":
                     service.ask_again(visit, self._options(values), subject)
+                case "retry-with":
+                    service.ask_another_model(visit, self._options(values), subject, str(event.model))
                 case "edit":
                     with _taking([Attachment.from_path(file["path"]) for file in event.files]) as added:
                         service.ask_again(visit, self._options(values), subject, event.text, added)
@@ -247,6 +267,8 @@ class ChatTab:
                     self._save_case(visit, subject, event.text)
         if event.action in _REFUSED_IN_PLACE:
             updates[self.problem] = ""
+        if event.action in _OPENING:
+            updates |= self._settings_of_open_chat(values)
         return updates
 
     def _save_case(self, visit: Visit, turn: int, expected: str) -> None:
@@ -279,6 +301,7 @@ class ChatTab:
                 gr.Info("Imported. It is in the list of chats; opening it ends this temporary chat.")
             else:
                 self.service.open(visit, chat)
+                updates |= self._settings_of_open_chat(values)
         discard_upload(file)
         return updates
 

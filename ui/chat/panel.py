@@ -1,8 +1,7 @@
 """What the settings panel does: show the model's defaults, remember changes, and keep named system prompts."""
 
 import html
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -12,9 +11,8 @@ from gradio.events import Dependency
 
 from core.engine.host import Host
 from core.request.errors import MullError, RequestError
-from core.sharing.policy import Policy
-from core.system.preferences import Person, changing_preferences, read_preferences
 from ui.chat.controls import Controls, Values
+from ui.chat.kept_settings import KeptSettings
 from ui.chat.state import PageState
 from ui.common.widgets import QUIET
 
@@ -24,8 +22,9 @@ Updates = dict[Any, Any]
 @dataclass(frozen=True)
 class Panel:
     host: Host
-    policy: Policy
+    kept: KeptSettings
     state: gr.State
+    chats: gr.HTML
     controls: Controls
 
     @property
@@ -39,7 +38,7 @@ class Panel:
     def connect(self, model_changes: Sequence[Dependency]) -> None:
         controls = self.controls
         latest = {**QUIET, "trigger_mode": "always_last"}
-        values: Any = {self.state, *controls.inputs}
+        values: Any = {self.state, self.chats, *controls.inputs}
         shown = self._shown
         for event in model_changes:
             event.then(self.show_defaults, values, shown, **QUIET)
@@ -53,38 +52,21 @@ class Panel:
         controls.reset.click(self.reset, values, shown, **QUIET).then(partial(self.remember, numbers), values, **QUIET)
         controls.prompts.select(self.use_prompts, values, shown, **QUIET)
 
-    def _person(self, owner: str) -> Person:
-        return read_preferences().people.get(owner, Person()) if self.policy.uses_home else Person()
-
-    @contextmanager
-    def _changing(self, owner: str) -> Iterator[Person]:
-        if not self.policy.uses_home:
-            raise RequestError("A public server keeps no prompts: copy it to keep it.")
-        with changing_preferences() as preferences:
-            yield preferences.people.setdefault(owner, Person())
-
-    def restore(self, state: PageState) -> Updates:
-        person = self._person(state.visit.owner)
-        state.system_prompt = str(person.settings.get("system", ""))
-        return self.controls.restoring(person.settings) | {self.controls.prompts: {"names": sorted(person.prompts)}}
+    def restore(self, state: PageState, request: gr.Request) -> Updates:
+        chat = self.kept.service.kept.chat(state.visit.owner, dict(request.query_params).get("chat", ""))
+        settings = self.kept.of(state, chat)
+        state.system_prompt = str(settings.get("system", ""))
+        names = sorted(self.kept.person(state).prompts)
+        return self.controls.restoring(settings) | {self.controls.prompts: {"names": names}}
 
     def remember(self, names: Sequence[str], values: Values) -> None:
-        """Saves only the settings that the user has just changed, since another window may have changed the rest."""
-        if not self.policy.uses_home:
-            return
-        changed = self.controls.changed(values)
         try:
-            with self._changing(values[self.state].visit.owner) as person:
-                for name in names:
-                    if name in changed:
-                        person.settings[name] = changed[name]
-                    else:
-                        person.settings.pop(name, None)
+            self.kept.save(values[self.state], values[self.chats] or {}, names, self.controls.changed(values))
         except MullError as error:
             gr.Warning(html.escape(f"This setting holds only until you reload. {error}"))
 
     def remember_system(self, values: Values) -> None:
-        """The box changes as the page loads too, and that must not undo what another window has saved since."""
+        """The box changes as a page or a chat opens too, and that must not undo what another window has saved since."""
         state, text = values[self.state], values[self.controls.system]
         if text != state.system_prompt:
             state.system_prompt = text
@@ -108,10 +90,12 @@ class Panel:
         problem = ""
         undoable = ""
         try:
-            with self._changing(state.visit.owner) as person:
+            if not self.kept.policy.uses_home:
+                raise RequestError("A public server keeps no prompts: copy it to keep it.")
+            with self.kept.changing_person(state) as person:
                 before = person.prompts.get(name)
                 if event.action == "use" and before is not None:
-                    updates[controls.system] = person.settings["system"] = before
+                    updates[controls.system] = before
                 elif event.action == "delete" and before is not None:
                     del person.prompts[name]
                     undoable = f"{name} was deleted."
@@ -126,5 +110,5 @@ class Panel:
         except MullError as error:
             problem = str(error)
             undoable = ""
-        names = sorted(self._person(state.visit.owner).prompts)
+        names = sorted(self.kept.person(state).prompts)
         return updates | {controls.prompts: {"names": names, "problem": problem, "undoable": undoable}}

@@ -5,6 +5,7 @@ from functools import cached_property
 from typing import Any
 
 from core.conversation.service import Visit
+from core.system.preferences import Person
 from ui.common.gradio_insides import event_owner
 
 
@@ -15,6 +16,7 @@ class PageState:
     most: int = 50  # chats in the list
     outcomes: dict[str, str] = field(default_factory=dict)  # of the latest actions, by ticket: a problem, or ""
     sent: dict[str, Any] | None = None  # the latest message that was taken, which the page takes out of its box
+    visitor: Person = field(default_factory=Person)  # stands in for the preferences on a server that keeps none
     system_prompt: str | None = None  # as the page last loaded or saved it
     replaced_prompt: tuple[str, str] | None = None  # the name and the text that Undo would bring back
 

@@ -227,6 +227,7 @@ def _footer(turn: Turn, place: Placed, unsaved: str, *, last: bool) -> str:
             f'<button class="copy-reply">Copy</button><span class="source" hidden>{literal(reply.answer)}</span>'
         )
     items.append(button("retry", "Retry", {"turn": turn.id}))
+    items.append(button("retry-with", "Other model", {"turn": turn.id}, title="Ask another model the same"))
     if last and reply.state != "stop" and reply.parts:
         items.append(button("continue", "Continue", {"turn": turn.id}))
     if reply.answer:

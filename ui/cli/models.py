@@ -68,6 +68,20 @@ def use(model: ModelSettings, name: Name) -> None:
 
 @models.command()
 @with_flags
+def delete(name: Name, yes: Annotated[bool, typer.Option("--yes", help="Do not ask first.")] = False) -> None:
+    """Delete a model that Mull downloaded, after showing what that frees."""
+    from core.shelf.deleting import deletion_of
+    from core.shelf.disk import listed_as, resolved
+
+    deletion = deletion_of(listed_as(resolved(name)))
+    freed = gigabytes(deletion.freed)
+    if yes or typer.confirm(f"Delete {deletion.model.name}, and free {freed}?", abort=True):
+        deletion.carry_out()
+        console.print(f"{deletion.model.name} is deleted, which freed {freed}.")
+
+
+@models.command()
+@with_flags
 def add(folder: Place) -> None:
     """List a folder's models from now on."""
     from core.shelf.disk import add_folder

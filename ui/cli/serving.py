@@ -11,9 +11,11 @@ import typer
 from filelock import FileLock, Timeout
 
 from core import VERSION
+from core.engine.choice import with_context
 from core.engine.host import Host
 from core.request.errors import LoadError
 from core.system.paths import home, scratch
+from core.system.preferences import read_preferences
 from core.system.settings import ModelSettings, ServerSettings
 from ui.cli.terminal import console, load
 from ui.cli.zero_gpu import zero_gpu
@@ -37,8 +39,8 @@ def serve(
     from ui.server import check_server, serving
 
     check_server(server)
-    if server.public and "context" not in model.model_fields_set:
-        model = model.model_copy(update={"context": PUBLIC_CONTEXT})
+    if "context" not in model.model_fields_set:
+        model = with_context(model, PUBLIC_CONTEXT if server.public else read_preferences().context)
     host = Host(model, lender)
     if lender:  # which takes the weights when the server starts
         host.load_on_this_thread()

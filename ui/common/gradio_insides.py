@@ -99,6 +99,12 @@ async def save_uploads(request: Request, folder: Path) -> list[str]:
     return paths
 
 
+def mermaid_address() -> str:
+    """Gradio comes with Mermaid, as a module whose name has a hash in it."""
+    (module,) = (Path(gr.__file__).parent / "templates" / "frontend" / "assets").glob("mermaid.core-*.js")
+    return f"assets/{module.name}"
+
+
 def unchanged_by_chatbot(html: str) -> str:
     """Writes a block of HTML so that a Chatbot, which reads it as Markdown, shows it as it is."""
     return html.translate(_ENTITIES)

@@ -46,7 +46,7 @@ class StatusView:
 
     def value(self, status: Status) -> dict[str, Any]:
         if self.policy.own_machine:
-            return _shown(status)
+            return _shown(status) | {"can_switch": True}
         return _shown(status.for_visitors()) | {"again": None, "thinker": None}
 
     async def follow(self) -> AsyncIterator[dict[str, Any]]:

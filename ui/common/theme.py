@@ -4,6 +4,7 @@ from typing import Any
 
 import gradio as gr
 
+from ui.common.gradio_insides import mermaid_address
 from ui.common.widgets import PAGE
 
 _STYLES = (
@@ -21,6 +22,7 @@ _STYLES = (
     "models",
     "results",
     "bench",
+    "grid",
 )
 _MODULES = (
     "connection.js",
@@ -29,12 +31,15 @@ _MODULES = (
     "connect.js",
     "dictation.js",
     "draft.js",
+    "grid/grid.js",
     "listening.js",
     "pages.js",
+    "picker.js",
     "region.js",
     "stretch.js",
     "morph.js",
     "sliders.js",
+    "theme.js",
     "tools.js",
     "transcript.js",
 )
@@ -52,10 +57,11 @@ def appearance() -> dict[str, Any]:
         ],
     )
     common = f"<script>{(PAGE / 'common.js').read_text(encoding='utf-8')}</script>"
+    mermaid = f'<meta name="mermaid" content="{mermaid_address()}">'
     modules = [f'<script type="module" src="modules/{name}"></script>' for name in _MODULES]
     return {
         "theme": theme,
         "css_paths": [PAGE / f"{name}.css" for name in _STYLES],
-        "head": "".join([common, *modules]),
+        "head": "".join([common, mermaid, *modules]),
         "favicon_path": PAGE / "icon.svg",
     }

@@ -1,5 +1,7 @@
 """What the Models tab shows, and what its buttons do."""
 
+import re
+import threading
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Annotated, Any
@@ -7,13 +9,18 @@ from typing import Annotated, Any
 from fastapi import Body
 from starlette.routing import BaseRoute, Mount
 
-from core.engine.choice import default_model
+from core.engine.choice import default_model, remember_context, settings_for, with_context
 from core.engine.host import Host
-from core.shelf.disk import Found, add_folder, elsewhere, on_disk, remove_folder, resolved
+from core.request.errors import RequestError
+from core.shelf.deleting import can_be_deleted, deletion_of
+from core.shelf.disk import Found, add_folder, as_started, elsewhere, listed_as, on_disk, remove_folder, resolved
 from core.shelf.downloads import Downloads
 from core.system.preferences import read_preferences
+from core.system.settings import ModelSettings
 from ui.common.service import service
 
+LEAST_CONTEXT = 16  # as for --context
+_TOKENS = re.compile(r"(?P<kilo>\d{1,4}) ?k|\d{1,8}|\d{1,3}([,. ]\d{3}){1,2}")
 Typed = Annotated[str, Body(embed=True, max_length=4096)]
 
 
@@ -46,16 +53,45 @@ class Rows:
                 running = row.source
         return [*others, *found], running
 
-    def as_started(self, source: str) -> str:
-        """The model of `--model` is loaded under the name that it was given, so that it gets its flags again."""
-        started = self.host.settings.model
-        return started if started and resolved(started) == source else source
+    def unused(self, source: str) -> Found:
+        """Returns the model on disk, if nothing is reading its files."""
+        model = listed_as(source)
+        if self.host.status.progress:
+            raise RequestError(f"A model is loading: delete {model.name} when that is done.")
+        if model.source == self.listed()[1]:
+            raise RequestError(f"{model.name} is in use: switch to another model first.")
+        return model
+
+    def forget(self, model: Found) -> None:
+        self.named = {source: name for source, name in self.named.items() if not _is_same(model, source, name)}
 
 
 def _is_same(row: Found, source: str, name: str) -> bool:
     """A repository may have been named without its tag."""
     same_repository = row.source.partition(":")[0] == source.partition(":")[0]
     return row.source == source or (same_repository and row.name == name and not Path(source).is_absolute())
+
+
+def _context(host: Host) -> dict[str, int | None]:
+    settings = host.settings
+    return {
+        "chosen": settings.context if "context" in settings.model_fields_set else None,
+        "usual": ModelSettings.model_fields["context"].default,
+        "in_effect": host.status.model.context if host.status.model else None,
+    }
+
+
+def _tokens(typed: str) -> int | None:
+    """Reads `32768`, `32,768` or `32k`. An empty field means the default."""
+    if not typed.strip():
+        return None
+    number = _TOKENS.fullmatch(typed.strip().lower())
+    tokens = 0
+    if number:
+        tokens = 1024 * int(number["kilo"]) if number["kilo"] else int(re.sub(r"\D", "", number[0]))
+    if tokens < LEAST_CONTEXT:
+        raise RequestError(f"The context length cannot be {typed}: write {LEAST_CONTEXT} tokens or more, such as 32k.")
+    return tokens
 
 
 def model_routes(host: Host, downloads: Downloads) -> list[BaseRoute]:
@@ -71,18 +107,59 @@ def model_routes(host: Host, downloads: Downloads) -> list[BaseRoute]:
         found, running = rows.listed()
         return {
             "offers": [asdict(offer) | {"fit": fit[offer.source], "usual": offer.source == usual} for offer in OFFERS],
-            "found": found,
+            "found": [asdict(model) | {"deletable": can_be_deleted(model)} for model in found],
             "running": running,
             "folders": read_preferences().folders,
         }
 
+    @app.get("/choices")
+    def choices() -> dict[str, Any]:
+        found, running = rows.listed()
+        return {"found": found, "running": running}
+
+    @app.post("/traits")
+    def traits(model: Found) -> Any:
+        from core.shelf.traits import traits_of  # it imports PyTorch
+
+        if not (model.path and model.path.exists()):
+            raise RequestError("Its files are no longer on this machine.")
+        return traits_of(model, settings_for(as_started(model.source, host.settings), host.settings))
+
+    @app.post("/frees")
+    def frees(text: Typed) -> int:
+        return deletion_of(rows.unused(text)).freed
+
+    @app.post("/delete")
+    def delete(text: Typed) -> None:
+        model = rows.unused(text)
+        if any(source.partition(":")[0] == model.repository for source in downloads.under_way):
+            raise RequestError(f"{model.repository} is being downloaded: wait for that, or cancel it.")
+        deletion_of(model).carry_out()
+        rows.forget(model)
+
+    @app.post("/context")
+    def set_context(text: Typed) -> None:
+        tokens = _tokens(text)
+        status = host.status
+        if status.progress:
+            raise RequestError("A model is loading: set the context length when it is ready.")
+        remember_context(tokens)
+        host.settings = with_context(host.settings, tokens)
+        if status.model:
+            threading.Thread(target=host.restore, args=(status,), name="reloader", daemon=True).start()
+
     @app.get("/activity")
     def activity() -> dict[str, Any]:
-        return {"running": rows.running(), "loading": bool(host.status.progress), "downloads": dict(downloads.open)}
+        return {
+            "running": rows.running(),
+            "loading": bool(host.status.progress),
+            "context": _context(host),
+            "downloads": dict(downloads.open),
+        }
 
     @app.post("/use")
     def use(text: Typed) -> None:
-        host.load_in_background(name=rows.as_started(resolved(text)), remember=True)
+        host.load_in_background(name=as_started(resolved(text), host.settings), remember=True)
 
     @app.post("/download")
     def download(text: Typed) -> None:

@@ -1,6 +1,7 @@
 // Settings' Connect: the API's address, and a snippet to copy for each kind of client.
 
-const COPIED_MILLISECONDS = 1500;
+import { copy } from "./taking.js";
+
 const ROOT = new URL(".", location.href).href.replace(/\/$/, "");
 const KEY = "If Mull has --api-key, put that key in place of none.";
 const AGENT = `${KEY} An agent's prompt is long: start Mull with --context 65536 --cache-memory 4000.`;
@@ -56,13 +57,7 @@ function fill(panel) {
   part(".address").textContent = `${ROOT}/v1`;
   clients.append(...Object.keys(SNIPPETS).map((textContent) => mull.make("option", { textContent })));
   clients.onchange = show;
-  part("button").onclick = async () => {
-    await navigator.clipboard?.writeText(part("pre").textContent ?? "");
-    part("button").textContent = navigator.clipboard ? "Copied" : "Copying needs HTTPS";
-    setTimeout(() => {
-      part("button").textContent = "Copy";
-    }, COPIED_MILLISECONDS);
-  };
+  part("button").onclick = () => copy(part("button"), part("pre").textContent ?? "");
   show();
 }
 

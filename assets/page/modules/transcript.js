@@ -1,9 +1,10 @@
 // What Gradio's Chatbot lacks: buttons that act, copying a reply as written, and a voice for screen readers.
 
 import { around, find, nameMessages } from "./gradio.js";
+import { showPreview } from "./preview.js";
 import { followReplies } from "./scrolling.js";
-
-const COPIED_MILLISECONDS = 1500;
+import { asCsv, asHtml } from "./tables.js";
+import { copy, save } from "./taking.js";
 
 /** @param {{ clip: string, seconds: number }} moment */
 function playFrom({ clip, seconds }) {
@@ -26,6 +27,8 @@ function press(button, clicks) {
   const data = JSON.parse(button.value);
   if (button.name === "seek") return playFrom(data);
   if (button.name === "region") return mull.tell("region-of", data);
+  if (button.name === "preview") return showPreview(data.kind, codeBeside(button) ?? "");
+  if (button.name === "retry-with") return mull.tell("pick-model", { ...data, beside: button });
   // A second click would start a reply over; arrows may be clicked as fast as one likes.
   if (clicks > 1 && button.name !== "branch") return;
   const question = button.closest(".question")?.querySelector(".typed")?.textContent ?? "";
@@ -41,13 +44,13 @@ function answerBeside(button) {
 }
 
 /** @param {Element} button */
-async function copy(button) {
-  const code = button.closest(".code-block")?.querySelector("code")?.textContent?.replace(/\n$/, "");
-  if (navigator.clipboard) await navigator.clipboard.writeText(code ?? answerBeside(button));
-  button.textContent = navigator.clipboard ? "Copied" : "Copying needs HTTPS";
-  setTimeout(() => {
-    button.textContent = "Copy";
-  }, COPIED_MILLISECONDS);
+function codeBeside(button) {
+  return button.closest(".code-block")?.querySelector("code")?.textContent?.replace(/\n$/, "");
+}
+
+/** @param {Element} button */
+function tableBeside(button) {
+  return /** @type {HTMLTableElement} */ (button.parentElement?.previousElementSibling);
 }
 
 /** @param {Element} reference */
@@ -60,7 +63,10 @@ mull.listen("click", ({ target, detail }) => {
   if (!(target instanceof Element) || !target.closest(".transcript")) return;
   const button = target.closest("button");
   if (button?.name) press(button, detail);
-  else if (target.matches(".copy-reply, .copy-code")) copy(target);
+  else if (target.matches(".copy-reply, .copy-code")) copy(target, codeBeside(target) ?? answerBeside(target));
+  else if (target.matches(".copy-table")) copy(target, asCsv(tableBeside(target)), asHtml(tableBeside(target)));
+  else if (target.matches(".save-table"))
+    save("table.csv", `\ufeff${asCsv(tableBeside(target))}`); // so Excel reads UTF-8
   else if (target.matches(".footnote-ref")) showFootnote(target);
 });
 

@@ -1,6 +1,7 @@
 """Blocks of code: the language's name, highlighting by Pygments, and a button that copies them."""
 
 import html
+import re
 from collections.abc import Sequence
 from functools import lru_cache
 from typing import Any
@@ -12,10 +13,12 @@ from pygments.lexer import Lexer
 from pygments.lexers import get_lexer_by_name
 from pygments.util import ClassNotFound
 
+from ui.common.buttons import button
 from ui.common.markdown.maths import formula
 
 MOST_HIGHLIGHTED = 20_000  # characters; longer code is shown plain
 _COPY = '<button class="copy-code" title="Copy code">Copy</button>'
+_SVG = re.compile(r"\s*(<\?xml[^>]*>\s*)?<svg\b")
 _CLASSES = {
     kinds.Comment: "comment",
     kinds.Keyword: "keyword",
@@ -52,13 +55,22 @@ def _highlighted(code: str, language: str) -> str:
     return "".join(pieces)
 
 
+def _preview_button(code: str, language: str) -> str:
+    """Models often label a drawing as XML, or not at all."""
+    kind = language.lower()
+    if kind in ("", "xml") and _SVG.match(code):
+        kind = "svg"
+    return button("preview", "Preview", {"kind": kind}) if kind in ("html", "svg", "mermaid") else ""
+
+
 def _block(_: Any, tokens: Sequence[Token], index: int, *unused: Any) -> str:
     code = tokens[index].content
     label = tokens[index].info.strip()
     if label == "math":
         return formula(code, display=True)
-    bar = f'<div class="code-bar"><span>{html.escape(label)}</span>{_COPY}</div>'
-    highlighted = _highlighted(code, label.partition(" ")[0])
+    language = label.partition(" ")[0]
+    bar = f'<div class="code-bar"><span>{html.escape(label)}</span>{_preview_button(code, language)}{_COPY}</div>'
+    highlighted = _highlighted(code, language)
     return f'<div class="code-block" dir="ltr">{bar}<pre><code>{highlighted}</code></pre></div>'
 
 

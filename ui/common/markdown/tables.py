@@ -11,6 +11,10 @@ from markdown_it.token import Token
 _BAR = re.compile(r"(?<!\\)\|")
 _BAR_OR_SPAN = re.compile(r"`[^`]+`|\$[^$\s][^$]*(?<!\s)\$|\\\(.{1,200}?\\\)|(?P<bar>(?<!\\)\|)")
 _BREAK = re.compile(r"<br ?/?>", re.IGNORECASE)
+_ACTIONS = (
+    '<div class="actions"><button class="copy-table">Copy table</button>'
+    '<button class="save-table">Save as CSV</button></div>'
+)
 _LONGEST_UNWRAPPED = 20  # characters in a cell
 
 
@@ -65,3 +69,4 @@ def tables_plugin(parser: MarkdownIt) -> None:
     parser.block.ruler.at("table", _table, {"alt": ["paragraph", "reference"]})
     parser.core.ruler.push("breaks_in_cells", _break_lines)
     parser.core.ruler.push("long_cells", _mark_long_cells)
+    parser.add_render_rule("table_close", lambda *_: f"</table>{_ACTIONS}")

@@ -1,0 +1,108 @@
+"""Models on this machine: those of other programs, what each can do, and deleting those that Mull downloaded."""
+
+import hashlib
+import json
+import shutil
+from pathlib import Path
+
+import huggingface_hub
+import pytest
+
+from core.engine.choice import remember_choice
+from core.models.locate import locate
+from core.request.errors import RequestError
+from core.shelf.deleting import can_be_deleted, deletion_of
+from core.shelf.disk import listed_as, on_disk
+from core.shelf.traits import Traits, traits_of
+from core.system.preferences import read_preferences
+from core.system.settings import ModelSettings
+from tests.hub import COMMIT
+from tests.test_cli import mull
+from tests.test_hub import GGUFS, PARTS, Q4_K_M, folder_files
+from tests.toy import MMPROJ, Q8_0, TOY
+
+
+@pytest.fixture(autouse=True)
+def _nothing_downloaded(hub, tmp_path, monkeypatch):
+    monkeypatch.setenv("MULL_HOME", str(tmp_path / "home"))
+
+
+def pull(store, name, **files):
+    """Lays a model out as `ollama pull` does."""
+    layers = []
+    for role, source in files.items():
+        digest = hashlib.sha256(source.read_bytes()).hexdigest()
+        (store / "blobs").mkdir(parents=True, exist_ok=True)
+        shutil.copy(source, store / "blobs" / f"sha256-{digest}")
+        layers.append({"mediaType": f"application/vnd.ollama.image.{role}", "digest": f"sha256:{digest}"})
+    (manifest := store / "manifests" / "registry" / name).parent.mkdir(parents=True, exist_ok=True)
+    manifest.write_text(json.dumps({"layers": layers}))
+
+
+def test_ollamas_models_are_used_in_place_each_with_its_own_projector(tmp_path, monkeypatch):
+    monkeypatch.setenv("OLLAMA_MODELS", str(store := tmp_path / "ollama"))
+    pull(store, "library/toy/3m", model=Q8_0, projector=MMPROJ)
+    pull(store, "ada/blind/latest", model=Q4_K_M)
+    pull(store, "library/cloud/latest")
+    (store / "manifests/registry/library/toy/broken").write_text("{")
+    blind, toy, _ = on_disk()
+    assert (blind.name, toy.name, toy.place) == ("ada/blind:latest", "toy:3m", f"Ollama: {store}")
+    assert [traits_of(model, ModelSettings()).sees for model in (blind, toy)] == [False, True]
+    assert locate(toy.source).name == "toy:3m" and not can_be_deleted(toy)
+
+
+def test_lm_studios_models_are_found_where_its_settings_put_them(tmp_path, monkeypatch):
+    home, moved = tmp_path / "studio", tmp_path / "big disk"
+    for folder, name in ((home / "models", "usual.gguf"), (moved, "moved.gguf")):
+        (folder / "maker" / "repo").mkdir(parents=True)
+        shutil.copy(Q8_0, folder / "maker" / "repo" / name)
+    (home / "settings.json").write_text(json.dumps({"downloadsFolder": str(moved)}))
+    (tmp_path / "pointer").write_text(f"{home}\n")
+    monkeypatch.setattr("core.shelf.other_apps.LM_STUDIO_POINTER", str(tmp_path / "pointer"))
+    assert [(model.name, model.place[:9]) for model in on_disk()[:-1]] == [
+        ("moved", "LM Studio"),
+        ("usual", "LM Studio"),
+    ]
+
+
+def test_a_models_traits_come_from_its_files(hub, monkeypatch):
+    hub.add("ada/toy", folder_files(TOY / "model"))
+    locate("ada/toy")
+    for source in ("ada/toy", "demo"):
+        assert traits_of(listed_as(source), ModelSettings()) == Traits(True, True, True, None)
+    monkeypatch.setattr("core.models.placement._free_after_release", lambda _: 1000)
+    assert "of memory" in traits_of(listed_as("demo"), ModelSettings()).too_large
+
+
+def bytes_in(folder):
+    return sum(path.stat().st_size for path in folder.rglob("*") if path.is_file() and not path.is_symlink())
+
+
+def test_deleting_frees_what_it_said_and_keeps_a_shared_mmproj_to_the_last(hub, tmp_path, links):
+    hub.add("ada/toy", GGUFS)
+    for tag in ("Q8_0", "BF16"):
+        locate(f"ada/toy:{tag}")
+    remember_choice("ada/toy:BF16")
+    before = bytes_in(tmp_path / "hub")
+    deletion = deletion_of(listed_as("ada/toy:BF16"))
+    freed = deletion.freed
+    deletion.carry_out()
+    assert freed == before - bytes_in(tmp_path / "hub") == sum(GGUFS[part].stat().st_size for part in PARTS)
+    assert read_preferences().model is None and traits_of(listed_as("ada/toy:Q8_0"), ModelSettings()).sees
+    assert deletion_of(listed_as("ada/toy:Q8_0")).freed == Q8_0.stat().st_size + MMPROJ.stat().st_size
+    assert mull("models", "delete", "ada/toy:Q8_0", input="n\n").exit_code == 1 and len(on_disk()) == 2
+    assert mull("models", "delete", "ada/toy:Q8_0", "--yes").exit_code == 0
+    assert not list((tmp_path / "hub").glob("models--*"))
+
+
+def test_what_another_program_downloaded_is_not_deleted(hub):
+    hub.add("ada/toy", GGUFS)
+    for name in ("Toy-Q8_0.gguf", "mmproj-F16.gguf"):
+        theirs = huggingface_hub.hf_hub_download("ada/toy", name, revision=COMMIT)
+    for tag in ("Q8_0", "Q4_K_M"):
+        locate(f"ada/toy:{tag}")
+    for source in ("ada/toy:Q8_0", "demo"):
+        with pytest.raises(RequestError, match="no record of downloading"):
+            deletion_of(listed_as(source))
+    deletion_of(listed_as("ada/toy:Q4_K_M")).carry_out()
+    assert [model.source for model in on_disk()] == ["ada/toy:Q8_0", "demo"] and Path(theirs).exists()

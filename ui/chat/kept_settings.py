@@ -1,0 +1,57 @@
+"""Whose the settings are: an open chat has its own, and those chosen before a first question are for new chats."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+from core.chats.records import Chat, ChatSettings
+from core.conversation.service import ChatService
+from core.sharing.policy import Policy
+from core.system.preferences import Person, changing_preferences, read_preferences
+from ui.chat.state import PageState
+
+
+@dataclass(frozen=True)
+class KeptSettings:
+    service: ChatService
+    policy: Policy
+
+    def person(self, state: PageState) -> Person:
+        if not self.policy.uses_home:
+            return state.visitor
+        return read_preferences().people.get(state.visit.owner, Person())
+
+    @contextmanager
+    def changing_person(self, state: PageState) -> Iterator[Person]:
+        if not self.policy.uses_home:
+            yield state.visitor
+            return
+        with changing_preferences() as preferences:
+            yield preferences.people.setdefault(state.visit.owner, Person())
+
+    def of(self, state: PageState, chat: Chat | None) -> ChatSettings:
+        return self.person(state).settings if chat is None or chat.settings is None else chat.settings
+
+    def save(self, state: PageState, shown: Mapping[str, Any], names: Sequence[str], changed: ChatSettings) -> None:
+        """Saves only the named settings, since another window may have changed the rest.
+
+        `shown` is the page's list of chats, which says what was open when the user changed them.
+        """
+        if shown.get("temporary"):
+            return
+        if chat := self.service.kept.chat(state.visit.owner, str(shown.get("open") or "")):
+            settings = _with_changes(self.of(state, chat), names, changed)
+            self.service.kept.set_settings(state.visit.owner, chat.id, settings)
+        else:
+            with self.changing_person(state) as person:
+                person.settings = _with_changes(person.settings, names, changed)
+
+    def save_as_asked(self, state: PageState, changed: ChatSettings) -> None:
+        """A chat takes the settings with which its latest question was asked."""
+        self.service.store(state.visit).set_settings(state.visit.owner, state.visit.chat, changed)
+
+
+def _with_changes(settings: ChatSettings, names: Sequence[str], changed: ChatSettings) -> ChatSettings:
+    others = {name: value for name, value in settings.items() if name not in names}
+    return others | {name: changed[name] for name in names if name in changed}
