@@ -235,6 +235,11 @@ class BatchPane extends Pane {
     this.part(".propose").onclick = () => this.attempt(() => this.propose());
   }
 
+  changed() {
+    super.changed();
+    this.part(".ask").placeholder = this.order.columns.trim() ? "Anything else that the model should know (optional)" : "What should the model be asked?";
+  }
+
   async propose() {
     const button = this.part(".propose");
     const columns = this.part(".table-columns textarea");

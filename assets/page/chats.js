@@ -27,7 +27,7 @@ function age({ pinned, updated }) {
 }
 
 function row(chat) {
-  const link = make("a", { href: `?chat=${chat.id}`, textContent: chat.title, title: chat.title });
+  const link = make("a", { id: `open-${chat.id}`, href: `?chat=${chat.id}`, textContent: chat.title, title: chat.title });
   if (chat.id === props.value.open) link.ariaCurrent = "page";
   link.addEventListener("click", (event) => {
     if (event.ctrlKey || event.metaKey || event.shiftKey) return;
@@ -36,7 +36,7 @@ function row(chat) {
     if (chat.turn) open("match", chat.id, { turn: chat.turn }).then(() => mull.tell("reveal", { turn: chat.turn, search }));
     else open("open", chat.id);
   });
-  const options = make("button", { textContent: "⋯", ariaLabel: `Options for ${chat.title}` });
+  const options = make("button", { id: `options-${chat.id}`, textContent: "⋯", ariaLabel: `Options for ${chat.title}` });
   options.addEventListener("click", () => showMenu(chat, options.getBoundingClientRect()));
   const item = make("div", { className: "row" });
   item.append(link, options);
@@ -69,7 +69,9 @@ function show() {
   );
   if (!chats.length) rows.push(make("p", { textContent: search ? "No chat has these words." : "Your chats will be kept here." }));
   if (more) rows.push(make("button", { className: "more", textContent: "Show more", onclick: () => look(most + PAGE) }));
+  const focused = part(".list").contains(document.activeElement) && document.activeElement.id;
   part(".list").replaceChildren(...rows);
+  if (focused) document.getElementById(focused)?.focus();
 }
 
 function look(count) {

@@ -57,7 +57,10 @@ def elsewhere(source: str, name: str) -> Found:
     """A row for a model that was named and that no list has, such as one on a server."""
     if source.lower().startswith(("http://", "https://")):
         return Found(source, name, f"On the server at {source}", None)
-    return Found(source, name, source, None)
+    path = Path(source)
+    if not path.is_absolute():  # a name on the hub
+        return Found(source, name, source, None)
+    return Found(source, name, source, path.stat().st_size if path.is_file() else None, path)
 
 
 def add_folder(typed: str) -> None:

@@ -168,7 +168,7 @@ def test_a_wild_guess_is_left_out_but_a_long_text_is_not():
     assert answer.reading(DATE).guess == "2023-01-01"
 
 
-def test_proposed_columns_are_those_that_most_files_have_with_the_types_of_their_values():
+def test_proposed_columns_are_those_that_the_files_share_with_the_types_of_their_values():
     def facts(**values):
         return [{"field": name, "value": value} for name, value in values.items()]
 
@@ -177,4 +177,5 @@ def test_proposed_columns_are_those_that_most_files_have_with_the_types_of_their
         facts(shop="B", paid="12", Issued="4 May 2026"),
         None,
     ]
-    assert columns_for(answers) == "shop, paid: number, waiter, issued: date"
+    assert columns_for(answers) == "shop, paid: number"
+    assert columns_for(answers[1:]) == "shop, paid: number, issued: date"

@@ -97,7 +97,6 @@ def _cell(cell: Cell) -> dict[str, Any]:
         "text": as_text(cell.value),
         "corrected": cell.corrected,
         "model": as_text(cell.model.value),
-        "guess": as_text(cell.model.guess),
         "probability": cell.model.probability,
         "problem": cell.model.problem,
         "certainty": cell.certainty,

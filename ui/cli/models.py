@@ -26,13 +26,17 @@ def show(model: ModelSettings) -> None:
     """List, download and choose models. With no command, lists those on disk and those recommended."""
     from core.shelf.catalogue import OFFERS, fits
     from core.shelf.disk import on_disk
+    from core.weights.gguf_file import BLOB_PREFIX
 
     preferences = read_preferences()
     found = on_disk()
     fit = fits(model)
     here = Table("On this machine", "Size", "", box=None, pad_edge=False)
     for row in found:
-        here.add_row(row.source, gigabytes(row.size or 0), "chosen" if row.source == preferences.model else "")
+        remarks = [row.name] if BLOB_PREFIX in row.source else []  # the path of Ollama's blob tells nothing
+        if row.source == preferences.model:
+            remarks.append("chosen")
+        here.add_row(row.source, gigabytes(row.size or 0), ", ".join(remarks))
     if preferences.model and all(row.source != preferences.model for row in found):
         here.add_row(preferences.model, "", "chosen")
     offers = Table("Recommended", "Download", "Free memory now", "", box=None, pad_edge=False)

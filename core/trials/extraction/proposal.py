@@ -28,7 +28,7 @@ _KINDS_TRIED: tuple[Kind, ...] = ("number", "date", "yes/no")
 
 
 def propose_columns(asker: Asker, folder: Path, variant: Variant) -> str:
-    """Returns a list of columns, as one would type it. The fields that most files have come first."""
+    """Returns a list of columns, as one would type it. It has the fields that the files share."""
     engine = asker.host.engine
     asking = variant.for_tables().changed({"prompt": None, "json_schema": _SCHEMA})
     plan = plan_for("batch", "", folder, [Case(question=QUESTION)], [asking])
@@ -60,7 +60,9 @@ def columns_for(answers: Sequence[Any]) -> str:
         files_with.update(facts.keys())
         for name, value in facts.items():
             values[name].append(value)
-    return ", ".join(_entry(name, values[name]) for name, _ in files_with.most_common(MOST_PROPOSED))
+    names = [name for name, _ in files_with.most_common(MOST_PROPOSED)]
+    shared = [name for name in names if files_with[name] > 1]  # a field of one file is often only an item in it
+    return ", ".join(_entry(name, values[name]) for name in shared or names)
 
 
 def _facts(answer: Any) -> dict[str, str]:

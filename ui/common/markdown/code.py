@@ -60,7 +60,7 @@ def _preview_button(code: str, language: str) -> str:
     kind = language.lower()
     if kind in ("", "xml") and _SVG.match(code):
         kind = "svg"
-    return button("preview", "Preview", {"kind": kind}) if kind in ("html", "svg", "mermaid") else ""
+    return button("show-block", "Preview", {"kind": kind}) if kind in ("html", "svg", "mermaid") else ""
 
 
 def _block(_: Any, tokens: Sequence[Token], index: int, *unused: Any) -> str:
@@ -71,7 +71,7 @@ def _block(_: Any, tokens: Sequence[Token], index: int, *unused: Any) -> str:
     language = label.partition(" ")[0]
     bar = f'<div class="code-bar"><span>{html.escape(label)}</span>{_preview_button(code, language)}{_COPY}</div>'
     highlighted = _highlighted(code, language)
-    return f'<div class="code-block" dir="ltr">{bar}<pre><code>{highlighted}</code></pre></div>'
+    return f'<div class="code-block" dir="ltr">{bar}<pre tabindex="0"><code>{highlighted}</code></pre></div>'
 
 
 def code_plugin(parser: MarkdownIt) -> None:

@@ -69,4 +69,5 @@ def tables_plugin(parser: MarkdownIt) -> None:
     parser.block.ruler.at("table", _table, {"alt": ["paragraph", "reference"]})
     parser.core.ruler.push("breaks_in_cells", _break_lines)
     parser.core.ruler.push("long_cells", _mark_long_cells)
+    parser.add_render_rule("table_open", lambda *_: '<table tabindex="0">')  # so that keys can scroll a wide one
     parser.add_render_rule("table_close", lambda *_: f"</table>{_ACTIONS}")

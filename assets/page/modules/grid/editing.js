@@ -127,8 +127,7 @@ export class Editing {
     const line = table.lines[chosen.line];
     const cell = line.cells[chosen.column];
     const label = `${table.columns[chosen.column].name} of ${line.file.name}`;
-    const defaultValue = cell.text || (cell.corrected ? "" : cell.guess);
-    const editor = mull.make("textarea", { rows: 1, defaultValue, ariaLabel: label });
+    const editor = mull.make("textarea", { rows: 1, defaultValue: cell.text, ariaLabel: label });
     editor.onblur = () => this.editor === editor && document.hasFocus() && this.#leave();
     this.editor = editor;
     this.rows.chosenCell?.append(editor);

@@ -130,6 +130,7 @@ class Grid {
   #fill(sheet) {
     const isInUse = this.rows.element.contains(document.activeElement);
     const selected = this.table.lines[this.rows.chosen.line];
+    const wasEmpty = !this.table.lines.length;
     const hasGrown = sheet.files.length !== this.table.files.length;
     this.place.classList.toggle("captions", !sheet.is_table);
     this.table.unsureFirst = sheet.is_table && this.unsureFirst.checked;
@@ -142,6 +143,7 @@ class Grid {
     if (hasGrown && !isInUse) this.rows.chosen = this.#firstToCheck;
     else this.rows.chosen.line = this.table.numberOf(selected);
     this.#draw();
+    if (wasEmpty && hasGrown) this.place.scrollIntoView({ behavior: "smooth" });
   }
 
   get #firstToCheck() {

@@ -7,7 +7,7 @@ const ROW_PIXELS = 56; // as in grid.css
 const SPARE_ROWS = 6;
 const THUMBNAIL_PIXELS = 96;
 const RESTING_MILLISECONDS = 120; // the server decodes each picture, so none is asked for in mid-scroll
-const WIDTHS = /** @type {Record<string, string>} */ ({ text: "minmax(9rem, 2fr)" });
+const WIDTHS = /** @type {Record<string, string>} */ ({ text: "minmax(7rem, 2fr)", date: "minmax(6.8rem, 1fr)" });
 
 export class Rows {
   head = make("div", { className: "grid-head", role: "row", ariaRowIndex: "1" });
@@ -39,7 +39,7 @@ export class Rows {
   /** Draws everything afresh. */
   draw() {
     const { columns, lines } = this.table;
-    const widths = columns.map((column) => WIDTHS[column.kind] ?? "minmax(6.8rem, 1fr)");
+    const widths = columns.map((column) => WIDTHS[column.kind] ?? "minmax(5.2rem, 1fr)");
     this.element.style.setProperty("--columns", `var(--file-width) ${widths.join(" ")}`);
     this.element.ariaRowCount = String(lines.length + 1);
     this.head.replaceChildren(

@@ -7,7 +7,6 @@
  * @property {string} text
  * @property {boolean} corrected
  * @property {string} model What the model gave.
- * @property {string} guess What it wrote, if that was too unlikely to keep.
  * @property {number | null} probability
  * @property {string} problem
  * @property {number} certainty The model's, whatever has been corrected since.
