@@ -18,13 +18,16 @@ from core.request.request import Request
 @dataclass(frozen=True)
 class History:
     messages: list[Message]
-    left_out: int = 0  # so many of the oldest turns did not fit in the context
+    left_out: int = 0  # how many of the oldest turns did not fit in the context
     seen_at: str = ""  # the size to which the latest picture is scaled for the model, as text
     notes: tuple[str, ...] = ()  # for the user, about files that the model was not shown
 
 
 def whole_history(model: ModelInfo, earlier: Sequence[Exchange]) -> History:
-    return History([message for one in earlier for message in one.for_model(model).messages()])
+    messages = []
+    for exchange in earlier:
+        messages += exchange.for_model(model).messages()
+    return History(messages)
 
 
 def fit_history(engine: Engine, options: TurnOptions, earlier: Sequence[Exchange], last: Exchange) -> History:
@@ -65,7 +68,7 @@ def _without_media(messages: Sequence[Message]) -> list[Message]:
 
 
 def _left_out_last_time(exchanges: Sequence[Exchange], model: ModelInfo) -> int:
-    """Returns how many turns the latest prompt left out. That holds only while the context is of the same size."""
+    """Returns how many turns the latest prompt left out, or 0 if the context's size has changed since."""
     for exchange in reversed(exchanges):
         if _reached_a_model(exchange):
             return exchange.reply.left_out if exchange.reply.context == model.context else 0
@@ -78,9 +81,10 @@ def _reached_a_model(exchange: Exchange) -> bool:
 
 
 def _had_picture_or_clip(exchange: Exchange) -> bool:
-    """A document or a recording does not count, since a model that cannot see still gets its words."""
-    messages = exchange.in_words().messages()
-    return _reached_a_model(exchange) and any(message.attachments for message in messages)
+    if not _reached_a_model(exchange):
+        return False
+    # `in_words` turns documents and speech into text, so any attachment that is left is a picture or a clip.
+    return any(message.attachments for message in exchange.in_words().messages())
 
 
 def _latest_picture(exchanges: Sequence[Exchange]) -> Attachment | None:

@@ -40,7 +40,7 @@ class PendingTurn:
     servers: Servers = field(default_factory=Servers)
     leave: Leave = field(default_factory=Leave)
     drops_old_turns: bool = True
-    """Without it, a history that does not fit is refused."""
+    """If False, a history that is too long raises an error, and does not lose its oldest turns."""
 
     def if_ready(self) -> "PendingTurn | None":
         """Returns what `made_ready` would, if that needs no waiting."""
@@ -68,7 +68,9 @@ class PendingTurn:
         # If this continues a reply, its unanswered calls are closed, and its notes are replaced.
         old = self.last.reply
         beginning = old.model_copy(update={"parts": with_calls_closed(old.parts), "notes": tuple(notes)})
-        return ToolLoop(partial(turn._start_step, engine), replace(turn.last, reply=beginning), toolbox)
+        start_step = partial(turn._start_step, engine)
+        exchange = replace(turn.last, reply=beginning)
+        return ToolLoop(start_step, exchange, toolbox)
 
     def first_request(self, engine: Engine) -> Request:
         turn, _, _ = self._for_model(engine)
@@ -76,7 +78,11 @@ class PendingTurn:
 
     @property
     def _files(self) -> list[Attachment]:
-        return [file for exchange in (*filter(_may_be_shown, self.earlier), self.last) for file in exchange.files]
+        files: list[Attachment] = []
+        for exchange in self.earlier:
+            if _may_be_shown(exchange):
+                files += exchange.files
+        return [*files, *self.last.files]
 
     def _with_speech(self, add_speech: Callable[[Sequence[Attachment]], Sequence[Attachment]]) -> "PendingTurn":
         return self._with_each(lambda exchange: replace(exchange, files=add_speech(exchange.files)))
@@ -131,7 +137,7 @@ class PendingTurn:
         return replace(start_turn(engine, self.options, history.messages, shown), beginning=beginning)
 
     def _with_room_for_a_reply(self, engine: Engine, last: Exchange) -> Exchange:
-        """Leaves out as few of this reply's oldest results as need be. The latest always stays."""
+        """Drops this reply's oldest tool results until the prompt fits. The newest always stays."""
         result_count = sum(isinstance(part, Result) for part in last.reply.parts)
         room = room_in(engine.info.context)
         shown = last
@@ -160,5 +166,6 @@ def _may_be_shown(exchange: Exchange) -> bool:
 def _shortened(text: str, engine: Engine, most: int) -> str:
     kept = cleaned(text[: most * MAX_CHARACTERS_PER_TOKEN])
     while (tokens := engine.text_tokens(kept)) > most:
-        kept = kept[: int(0.95 * len(kept) * most / tokens)]
+        share_that_fits = 0.95 * most / tokens  # with a margin, since some characters cost more than others
+        kept = kept[: int(len(kept) * share_that_fits)]
     return kept if len(kept) == len(text) else f"{kept}\n({len(text) - len(kept):,} more characters are left out.)"

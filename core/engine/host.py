@@ -29,7 +29,7 @@ class _Load:
 
 
 class _Superseded(BaseException):
-    """Ends a load that is no longer wanted. It is no `Exception`, so that nothing on its way takes it for a failure."""
+    """Ends a load that is no longer wanted. As a `BaseException`, it passes the handlers that report a failed load."""
 
 
 class Host:
@@ -84,7 +84,7 @@ class Host:
         self._carry_out(load)
 
     def restore(self, before: Status, report: Report = silent) -> None:
-        """Reloads the model that `before` names, and restores its `fallback`: why it ran in place of another."""
+        """Reloads the model in `before`. If that was a stand-in, the note that says why is kept."""
         self.load(report, before.source)
         if self.status.source == before.source:
             self.status = replace(self.status, fallback=before.fallback)
@@ -152,7 +152,8 @@ class Host:
         for number, name in enumerate(names, 1):
             is_stand_in = fallback is not None
             runs_already = self._engine is not None and name == self.status.source
-            if is_stand_in and runs_already:  # this happens when the user tries the wanted model again, in vain
+            if is_stand_in and runs_already:
+                # The wanted model has failed again, and this stand-in is running. Keep it, and update the reason.
                 self.status = replace(self.status, fallback=fallback)
                 return
             try:

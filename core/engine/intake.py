@@ -1,4 +1,7 @@
-"""Make a job of a request, on the caller's thread. Whatever is wrong with it shows here, and so harms no other."""
+"""Turn a request into a job, on the caller's thread.
+
+A bad request raises here, before it can join a batch and fail the other requests in it.
+"""
 
 import time
 from collections.abc import Sequence
@@ -21,7 +24,7 @@ from core.prompt.segments import Prompt
 from core.prompt.tokenizer import cleaned
 from core.reply.tools import functions_of
 from core.request.errors import SettingError, memory_explained
-from core.request.groups import Setup, Stopping
+from core.request.groups import Returns, Sampling, Setup, Stopping
 from core.request.request import Request
 from core.sampling.defaults import NEUTRAL, for_each_reply
 from core.sampling.guide import Guides
@@ -51,78 +54,105 @@ class Intake:
         if request.offered_tools:
             prepared = replace(prepared, functions=functions)
         prepared = replace(prepared, guide=self._guides.guide(request.structure, prepared.functions))
+        # Speculation needs a model that can take back the tokens of a rejected draft.
         speculates = model.rewinds and not request.speed.no_speculation and not request.choices.beams
         notes = [*request.notes, *prepared.prompt.notes]
         notes += without_effect(request, prepared, loaded.prompts.template, speculates=speculates)
         notes += prepared.guide.notes if prepared.guide else ()
+        draft_sources = None
+        if speculates:
+            draft_sources = partial(_draft_sources, request, prepared.prompt, self._draft(request))
         return Job(
             model,
             prepared,
             partial(self._prefill, model, scales, prepared),
             batch_slots=self._limits.slots,
             notes=notes,
-            sources=partial(_draft_sources, request, prepared.prompt, self._draft(request)) if speculates else None,
+            sources=draft_sources,
             arrived=arrived,
         )
 
     def text(self, request: Request, marker: str) -> str:
-        loaded = self._loaded
+        """Returns the prompt as text, with `marker` in the place of each picture or clip."""
         check(request, functions_of(request.tools), self._tokenizer)
-        return loaded.prompts.text(replace(request, detail=request.detail.over(loaded.detail)), loaded.context, marker)
+        return self._loaded.prompts.text(self._with_token_budgets(request), self._loaded.context, marker)
 
     @memory_explained()
     def prompt(self, request: Request) -> Prompt:
-        loaded = self._loaded
-        return loaded.prompts.build(replace(request, detail=request.detail.over(loaded.detail)), loaded.context)
+        return self._loaded.prompts.build(self._with_token_budgets(request), self._loaded.context)
+
+    def _with_token_budgets(self, request: Request) -> Request:
+        """Gives pictures and video the model's default budgets, where the request has none."""
+        return replace(request, detail=request.detail.over(self._loaded.detail))
 
     def _prepared(self, request: Request, prompt: Prompt) -> Prepared:
-        """Fills in every default, and encodes the settings that give tokens as text."""
+        """Fills in the request's defaults, and turns the settings that are given as text into token ids."""
         loaded = self._loaded
-        tokenizer = self._tokenizer
-        returns = request.returns
-        usual = loaded.sampling.of_mode(thinking=prompt.thought != "closed", media=bool(request.attachments))
-        sampling = request.sampling.over(NEUTRAL if request.choices.beams else usual)
-        # The request's own `logit_bias` was checked earlier. A wrong token id here is a default, set with --sampling.
-        tokenizer.check("--sampling", sampling.logit_bias or ())
-        selected = [token for text in returns.select_tokens_str or () for token in tokenizer.encode(cleaned(text))]
+        sampling = self._sampling(request, prompt)
         complete = replace(
             request,
             sampling=sampling,
-            returns=returns.model_copy(update={"select_tokens_id": (*(returns.select_tokens_id or ()), *selected)}),
+            returns=self._returns(request.returns),
             stopping=self._stopping(request),
         )
-        template_ends = loaded.prompts.template.extras.end_ids if request.raw is None else ()
-        usual_ends = {*loaded.end_ids, *(token for token in template_ends if token < tokenizer.size)}
-        ends = usual_ends if request.stopping.eos_token_id is None else set(request.stopping.eos_token_id)
         return Prepared(
             request=complete,
             prompt=prompt,
-            tokenizer=tokenizer,
-            end_ids=ends,
+            tokenizer=self._tokenizer,
+            end_ids=self._end_ids(request),
             room=loaded.context - len(prompt),
             reply_format=loaded.prompts.reply_format,
             samplings=for_each_reply(request, sampling),
         )
+
+    def _sampling(self, request: Request, prompt: Prompt) -> Sampling:
+        if request.choices.beams:
+            defaults = NEUTRAL
+        else:
+            may_think = prompt.thought != "closed"
+            defaults = self._loaded.sampling.of_mode(thinking=may_think, media=bool(request.attachments))
+        sampling = request.sampling.over(defaults)
+        # `job` has checked the request's own `logit_bias`, so a wrong token id here can only come from --sampling.
+        self._tokenizer.check("--sampling", sampling.logit_bias or ())
+        return sampling
+
+    def _returns(self, returns: Returns) -> Returns:
+        """Adds the tokens of `select_tokens_str` to `select_tokens_id`."""
+        selected = list(returns.select_tokens_id or ())
+        for text in returns.select_tokens_str or ():
+            selected += self._tokenizer.encode(cleaned(text))
+        return returns.model_copy(update={"select_tokens_id": tuple(selected)})
+
+    def _end_ids(self, request: Request) -> set[int]:
+        """Returns the tokens that end the reply: the request's, or else the model's and the template's."""
+        if request.stopping.eos_token_id is not None:
+            return set(request.stopping.eos_token_id)
+        end_ids = set(self._loaded.end_ids)
+        if request.raw is None:  # a raw prompt uses no template
+            template_ends = self._loaded.prompts.template.extras.end_ids
+            end_ids.update(token for token in template_ends if token < self._tokenizer.size)
+        return end_ids
 
     def _stopping(self, request: Request) -> Stopping:
         """Adds the template's stop strings to the request's.
 
         Control tokens produce no text, so a stop string that contains one is also matched by its token ids.
         """
-        stopping = request.stopping
-        tokenizer = self._tokenizer
-        texts = (*(stopping.stop or ()), *(self._loaded.prompts.template.extras.stops if request.raw is None else ()))
-        encoded = [tokenizer.encode(cleaned(text)) for text in texts]
-        as_ids = [ids for ids in encoded if self._has_control_token(ids)]
-        return stopping.model_copy(
-            update={"stop": texts, "stop_words_list": (*(stopping.stop_words_list or ()), *as_ids)}
-        )
+        texts = list(request.stopping.stop or ())
+        if request.raw is None:
+            texts += self._loaded.prompts.template.extras.stops
+        token_runs = list(request.stopping.stop_words_list or ())
+        for text in texts:
+            ids = self._tokenizer.encode(cleaned(text))
+            if self._has_control_token(ids):
+                token_runs.append(tuple(ids))
+        return request.stopping.model_copy(update={"stop": tuple(texts), "stop_words_list": tuple(token_runs)})
 
     def _has_control_token(self, ids: Sequence[int]) -> bool:
         return any(not self._tokenizer.piece(token) for token in ids)
 
     def _scales(self, setup: Setup) -> tuple[float, ...]:
-        """One for each adapter."""
+        """Returns the strength at which the request applies each LoRA adapter. It is 0 for an unused one."""
         names = self._loaded.adapters.names if self._loaded.adapters else ()
         scales = dict.fromkeys(names, 0.0)
         cure = f"use one of {', '.join(names)}" if names else "leave it out"
@@ -147,13 +177,17 @@ class Intake:
         cache = None
         if request.speed.cache_prompt is not False and not measures.need_every_token:
             cache = Prefixes(self._store, prompt, scope, lasting=not request.temporary, chat=request.chat)
+        extra_positions: set[int] = set()
+        if cache:
+            # A long system prompt gets extra snapshots, in case the next request changes only a late part of it.
+            instructions = prompt.tokens[: prompt.instruction_tokens]
+            extra_positions = self._openings.checkpoints(scope, instructions)
         think_id = self._tokenizer.id_of(loaded.prompts.reply_format.thought_start)
-        # A long system prompt gets extra snapshots, in case the next request changes only a late part of it.
-        instructions = prompt.tokens[: prompt.instruction_tokens]
-        checkpoints = self._openings.checkpoints(scope, instructions) if cache else set()
-        marks = partial(snapshot_marks, prompt, loaded.end_ids, think_id, checkpoints=checkpoints)
-        size = min(self._limits.chunk, SCORED_CHUNK) if measures.scores else self._limits.chunk
-        return Prefill(model, prompt, size, cache, marks, measures)
+        snapshot_positions = partial(snapshot_marks, prompt, loaded.end_ids, think_id, checkpoints=extra_positions)
+        chunk = self._limits.chunk
+        if measures.scores:  # scoring a prompt keeps the logits of every token in the chunk, which takes memory
+            chunk = min(chunk, SCORED_CHUNK)
+        return Prefill(model, prompt, chunk, cache, snapshot_positions, measures)
 
     def _cache_scope(self, owner: str, scales: tuple[float, ...]) -> str:
         """Requests share cached prompts only if they have the same model, owner and mix of LoRA adapters."""
@@ -163,7 +197,7 @@ class Intake:
         return repr((loaded.identity, owner))
 
     def _draft(self, request: Request) -> tuple[int, ...]:
-        """Returns the tokens that the caller expects in the reply. More than fit in the context are of no use."""
+        """Returns the caller's prediction of the reply, as tokens. A text is first cut to about the context's size."""
         if text := request.speed.draft_text:
             most_characters = DRAFT_CHARACTERS_PER_TOKEN * self._loaded.context
             return tuple(self._tokenizer.encode(cleaned(text[:most_characters])))

@@ -110,8 +110,8 @@ class Scheduler:
         if not jobs:
             return {}
         sequences = sum(job.width for job in jobs)
-        # Drafts pay less as the batch fills. On a CPU, one sequence gets 11, two get 2 each, and four get none.
-        drafts_per_sequence = self._limits.drafts // sequences**2
+        drafts_in_step = self._limits.drafts // sequences  # speculation gains less as the batch fills
+        drafts_per_sequence = drafts_in_step // sequences
         prompt_tokens_left = self._limits.chunk
         scheduled = {}
         prefilled = set()
@@ -157,7 +157,7 @@ def _run(model: Model, batch: dict[Job, list[Run]]) -> None:
 
 @contextlib.contextmanager
 def _failing_on_error(*jobs: Job) -> Iterator[None]:
-    """A failure ends these jobs with a message, and never the engine."""
+    """An exception fails these jobs with a message. The engine goes on."""
     try:
         yield
     except Exception as error:

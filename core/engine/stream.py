@@ -54,7 +54,7 @@ class Stream:
         self.cancel()
 
     def raise_if_interrupted(self) -> None:
-        """For a caller that has no use for a reply that the server cut off."""
+        """Raises if the server cut the reply off. It is for callers that need a whole reply."""
         if self.interruption and self.finished and self.finished.reason == "cancelled":
             raise UnavailableError(self.interruption)
 
@@ -109,7 +109,7 @@ class Stream:
             self._wake()
 
     def _wake(self) -> None:
-        """Tells whoever waits for what has now come. The caller holds the lock."""
+        """Wakes each waiter that has new events, and all of them at the end. The caller holds the lock."""
         while self.done and self._done_callbacks:
             callback = self._done_callbacks.pop()
             callback(self)
@@ -148,7 +148,7 @@ class Stream:
             await woken.wait()
 
     async def waited(self, seen: float = math.inf) -> None:
-        """Another name for `wait_async`. It has been released, and so it stays."""
+        """An alias of `wait_async`, kept for backward compatibility."""
         await self.wait_async(seen)
 
     def _has_more(self, seen: int) -> bool:
