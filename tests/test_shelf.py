@@ -12,7 +12,7 @@ from core.engine.choice import remember_choice
 from core.models.locate import locate
 from core.request.errors import RequestError
 from core.shelf.deleting import can_be_deleted, deletion_of
-from core.shelf.disk import listed_as, on_disk
+from core.shelf.disk import listed_as, on_disk, resolved
 from core.shelf.traits import Traits, traits_of
 from core.system.preferences import read_preferences
 from core.system.settings import ModelSettings
@@ -106,3 +106,22 @@ def test_what_another_program_downloaded_is_not_deleted(hub):
             deletion_of(listed_as(source))
     deletion_of(listed_as("ada/toy:Q4_K_M")).carry_out()
     assert [model.source for model in on_disk()] == ["ada/toy:Q8_0", "demo"] and Path(theirs).exists()
+
+
+def test_another_programs_later_version_of_a_file_stays(hub, monkeypatch):
+    hub.add("ada/toy", {"Toy-Q8_0.gguf": Q8_0})
+    locate("ada/toy:Q8_0")
+    monkeypatch.setattr("tests.hub.COMMIT", later := "1" * 40)
+    hub.add("ada/toy", {"Toy-Q8_0.gguf": Q4_K_M})
+    theirs = huggingface_hub.hf_hub_download("ada/toy", "Toy-Q8_0.gguf", revision=later)
+    deletion = deletion_of(listed_as("ada/toy:Q8_0"))
+    assert deletion.freed == Q8_0.stat().st_size
+    deletion.carry_out()
+    assert Path(theirs).read_bytes() == Q4_K_M.read_bytes()
+
+
+def test_a_linked_model_keeps_its_name_and_the_mmproj_beside_the_link(tmp_path):
+    (tmp_path / "linked.gguf").symlink_to(Q4_K_M)
+    (tmp_path / "mmproj.gguf").symlink_to(MMPROJ)
+    files = locate(resolved(str(tmp_path / "linked.gguf")))
+    assert (files.name, files.mmproj.path.name) == ("linked", "mmproj.gguf")

@@ -7,26 +7,26 @@ from pathlib import Path
 from core.request.errors import MullError, RequestError
 from core.shelf.disk import Found
 from core.system.preferences import changing_preferences
-from core.weights.download import downloaded_by_mull, mark_of, repository_cache
+from core.weights.download import mark_of, repository_cache
 from core.weights.gguf_file import SPLIT_SUFFIX
 
 
 @dataclass(frozen=True)
 class Deletion:
     model: Found
-    names: frozenset[str]  # in the repository
-    paths: frozenset[Path]  # those names in every snapshot, and the blobs that nothing else links to
+    files: frozenset[Path]  # in the snapshots
+    blobs: frozenset[Path]  # to which only those files link
 
     @property
     def freed(self) -> int:
         """In bytes. Hard links to one file count once."""
-        stats = [path.stat() for path in self.paths if not path.is_symlink()]
+        stats = [path.stat() for path in self.files | self.blobs if not path.is_symlink()]
         return sum({stat.st_ino: stat.st_size for stat in stats}.values())
 
     def carry_out(self) -> None:
         cache = repository_cache(self.model.repository)
         try:
-            for path in (*self.paths, *(mark_of(self.model.repository, name) for name in self.names)):
+            for path in (*self.files, *self.blobs, *(mark_of(self.model.repository, file) for file in self.files)):
                 path.unlink(missing_ok=True)
             if not _snapshot_files(cache) and not any(cache.glob("blobs/*")):
                 shutil.rmtree(cache)
@@ -40,27 +40,34 @@ class Deletion:
 def can_be_deleted(model: Found) -> bool:
     if not model.repository:
         return False
-    weights = _weights_of(model, set(_snapshot_files(repository_cache(model.repository)).values()))
-    return bool(weights) and weights <= downloaded_by_mull(model.repository)
+    return set(_weights_of(model)) <= _downloaded_by_mull(model.repository).keys()
 
 
 def deletion_of(model: Found) -> Deletion:
-    """An mmproj goes with the last GGUF that could use it, and a tokenizer with its safetensors."""
+    """An mmproj goes with the last GGUF that could use it, and a tokenizer with the last safetensors."""
     if not can_be_deleted(model):
         raise RequestError(f"Mull has no record of downloading {model.name}: delete it where it came from.")
-    files = _snapshot_files(repository_cache(model.repository))
-    present = set(files.values())
-    names = _weights_of(model, present)
-    ours = downloaded_by_mull(model.repository) & present
-    if model.path and model.path.is_dir():
-        names |= {name for name in ours if not _is_gguf(name)}
-    elif all(_is_mmproj(name) for name in present - names if _is_gguf(name)):
-        names |= {name for name in ours if _is_mmproj(name)}
-    links = {path for path, name in files.items() if name in names}
-    still_linked = {path.resolve() for path in files.keys() - links}
-    blobs = (repository_cache(model.repository) / "blobs").resolve()
-    unused = {blob for link in links if (blob := link.resolve()).parent == blobs and blob not in still_linked}
-    return Deletion(model, frozenset(names), frozenset(links | unused))
+    cache = repository_cache(model.repository)
+    present = _snapshot_files(cache)
+    ours = _downloaded_by_mull(model.repository)
+    names = {present[path] for path in _weights_of(model)}
+    doomed = {path for path, name in ours.items() if name in names}
+    remaining = [name for path, name in present.items() if path not in doomed]
+    if not any(_is_gguf(name) and not _is_mmproj(name) for name in remaining):
+        doomed |= {path for path, name in ours.items() if _is_mmproj(name)}
+    if not any(name.endswith(".safetensors") for name in remaining):
+        doomed |= {path for path, name in ours.items() if not _is_gguf(name)}
+    still_linked = {path.resolve() for path in present.keys() - doomed}
+    targets = {path.resolve() for path in doomed} - still_linked
+    blobs = {target for target in targets if target.parent == (cache / "blobs").resolve()}
+    return Deletion(model, frozenset(doomed), frozenset(blobs))
+
+
+def _downloaded_by_mull(repository: str) -> dict[Path, str]:
+    """Returns those of the snapshots' files that Mull fetched, or that are links to one that it fetched."""
+    files = _snapshot_files(repository_cache(repository))
+    inodes = {path.stat().st_ino for path in files if mark_of(repository, path).exists()}
+    return {path: name for path, name in files.items() if path.stat().st_ino in inodes}
 
 
 def _snapshot_files(cache: Path) -> dict[Path, str]:
@@ -73,13 +80,13 @@ def _snapshot_files(cache: Path) -> dict[Path, str]:
     }
 
 
-def _weights_of(model: Found, names: set[str]) -> set[str]:
+def _weights_of(model: Found) -> list[Path]:
+    """Returns its shards, or its GGUF with any other parts."""
     assert model.path
     if model.path.is_dir():
-        return {name for name in names if name.endswith(".safetensors")}
-    _commit, *inside = model.path.relative_to(repository_cache(model.repository) / "snapshots").parts
-    whole = SPLIT_SUFFIX.sub("", "/".join(inside))
-    return {name for name in names if SPLIT_SUFFIX.sub("", name) == whole}
+        return list(model.path.rglob("*.safetensors"))
+    whole = SPLIT_SUFFIX.sub("", model.path.name)
+    return [part for part in model.path.parent.iterdir() if SPLIT_SUFFIX.sub("", part.name) == whole]
 
 
 def _is_gguf(name: str) -> bool:

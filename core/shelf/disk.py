@@ -96,9 +96,13 @@ def as_started(source: str, settings: ModelSettings) -> str:
 
 
 def typed_path(typed: str) -> Path:
-    """File managers put quotes around a path that is copied."""
+    """File managers put quotes around a path that is copied.
+
+    A link to a file is not followed, since a model's name and its mmproj are where the link is.
+    """
     try:
-        return Path(typed.strip().strip("\"'")).expanduser().resolve()
+        path = Path(typed.strip().strip("\"'")).expanduser()
+        return path.parent.resolve() / path.name if os.path.isfile(path) else path.resolve()  # noqa: PTH113
     except (ValueError, RuntimeError, OSError) as error:
         raise RequestError(f"{typed} is not a path: check it.") from error
 

@@ -15,7 +15,7 @@ COLUMNS = {
     "check": "check checktype checks",
     "tolerance": "tolerance tol",
     "earlier_turns": "earlierturns",
-    "columns": "tablecolumns columns",
+    "columns": "tablecolumns",
 }
 """Each column's spellings, as `keyword` gives them, with the likeliest first."""
 

@@ -17,16 +17,18 @@ def suite_of_corrections(sheet: Sheet, workshop: Workshop) -> str:
     corrected = [(lines, expected) for lines in sheet.files() if (expected := _expected(sheet, lines))]
     if not sheet.is_table or not corrected:
         raise RequestError("No cell of a table has been corrected yet: select one, and press Enter.")
+    files = {}
+    for lines, _ in corrected:
+        files[lines[0].task] = run.files_as_run(run.tasks[lines[0].task]) or []
+        if not files[lines[0].task]:
+            raise RequestError(f"{lines[0].row.file} has changed or gone since the run: put it back, or run again.")
     asked = run.plan.cases[0]
     tray = workshop.new_tray()
     cases = []
     for lines, expected in corrected:
-        attachments = run.files_as_run(run.tasks[lines[0].task])
-        if attachments is None:
-            raise RequestError(f"{lines[0].row.file} has changed or gone since the run: put it back, or run again.")
         cases.append(
             Draft(
-                file=" | ".join(workshop.copy_in(tray, attachment) for attachment in attachments),
+                file=" | ".join(workshop.copy_in(tray, attachment) for attachment in files[lines[0].task]),
                 question=asked.question,
                 columns=asked.columns,
                 expected=json.dumps(expected, ensure_ascii=False),

@@ -50,7 +50,8 @@ def write_cases(cases: Sequence[Draft], target: Path) -> None:
     """A case's earlier turns go in one cell, as JSON. That column is there only if a case has some."""
     rows = [case.model_dump(mode="json") for case in cases]
     columns = list(dict.fromkeys(chain(Draft().model_dump(), *rows)))
-    write_lines([columns, *([row.get(name) for name in columns] for row in rows)], target)
+    heading = ["table_columns" if name == "columns" else name for name in columns]
+    write_lines([heading, *([row.get(name) for name in columns] for row in rows)], target)
 
 
 def write_coco(run: Run, target: Path) -> None:

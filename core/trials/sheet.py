@@ -1,6 +1,6 @@
 """A batch as a table: a line for each file or item, with the model's values under a person's corrections."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 
@@ -8,7 +8,7 @@ from core.request.errors import RequestError
 from core.trials.corrections import Corrected, changing_corrections, read_corrections
 from core.trials.extraction.answers import Reading, TableAnswer
 from core.trials.extraction.columns import Column, parse_columns
-from core.trials.extraction.values import Value, as_text, typed_value
+from core.trials.extraction.values import Value, as_text, retyped, typed_value
 from core.trials.records import Row
 from core.trials.run import Run
 
@@ -82,17 +82,18 @@ class Sheet:
             for item in range(count)
         ]
 
-    def distinct_cells(self, lines: Sequence[Line]) -> Iterator[Cell]:
-        """Gives a file's cells, without those that its later lines only repeat."""
-        for line in lines:
-            for column, cell in zip(self.columns, line.cells, strict=True):
-                if column.per_item or line.item == 0:
-                    yield cell
+    def distinct_cells(self) -> Iterator[tuple[Line, Column, Cell]]:
+        """Gives all cells, without those that a file's later lines only repeat."""
+        for lines in self.files():
+            for line in lines:
+                for column, cell in zip(self.columns, line.cells, strict=True):
+                    if column.per_item or line.item == 0:
+                        yield line, column, cell
 
     def is_emptied(self, line: Line) -> bool:
         """Whether it stands for an item that has no value. That is how a person takes a wrong item out."""
-        values = [cell.value for column, cell in zip(self.columns, line.cells, strict=True) if column.per_item]
-        return self.has_items and all(value is None for value in values)
+        cells = [cell for column, cell in zip(self.columns, line.cells, strict=True) if column.per_item]
+        return self.has_items and all(cell.value is None and not cell.unsure for cell in cells)
 
     def _cell(self, row: Row, corrected: Corrected, column: Column, item: int) -> Cell:
         reading = _answer_of(row).reading(column, item) if self.is_table else Reading(row.answer.strip() or None)
@@ -101,7 +102,7 @@ class Sheet:
         if column.name not in values:
             return cell
         try:
-            return replace(cell, value=typed_value(column, as_text(values[column.name])), corrected=True)
+            return replace(cell, value=retyped(column, values[column.name]), corrected=True)
         except ValueError:  # it was typed while the column had another type
             return cell
 
@@ -115,8 +116,9 @@ class Sheet:
             if typed is None:
                 values.pop(name, None)
                 return
+            shown = self._cell(row, corrected, column, item).value
             try:
-                values[name] = typed_value(column, typed)
+                values[name] = shown if typed == as_text(shown) else typed_value(column, typed)
             except ValueError as error:
                 raise RequestError(f"{error}.") from error
 

@@ -52,17 +52,16 @@ def write_xlsx(sheet: Sheet, target: Path) -> None:
     """The first sheet has the table. If a person has changed any cell, a second has what the model gave there."""
     with target.open("wb") as file, xlsxwriter.Workbook(file, {"constant_memory": True, **_PLAIN_TEXT}) as book:
         table = _Worksheet(book, "Table", _heading(sheet))
-        changes = None
         for line, cells in _exported(sheet):
             values = [_excel_value(column, cell.value) for column, cell in zip(sheet.columns, cells, strict=True)]
             marked = [place for place, cell in enumerate(cells, 1) if cell.unsure]
             table.append([line.row.file, *values, *_remarks(sheet, line, cells)], marked)
-            for column, cell, value in zip(sheet.columns, cells, values, strict=True):
-                if cell.changed:
-                    changes = changes or _Worksheet(book, "Corrections", ["file", "column", "model", "corrected"])
-                    changes.append([line.row.file, column.name, _excel_value(column, cell.model.value), value])
         table.finish()
-        if changes:
+        if changed := [(line, column, cell) for line, column, cell in sheet.distinct_cells() if cell.changed]:
+            changes = _Worksheet(book, "Corrections", ["file", "column", "model", "corrected"])
+            for line, column, cell in changed:
+                before, after = (_excel_value(column, value) for value in (cell.model.value, cell.value))
+                changes.append([line.row.file, column.name, before, after])
             changes.finish()
 
 

@@ -25,8 +25,6 @@ from core.request.progress import Progress, Report, gigabytes
 from core.system.disk_space import DOWNLOAD_RESERVE, spare_bytes
 from core.system.paths import replacing
 
-_MARKS = ".mull"
-_MARK_SUFFIX = ".downloaded"
 _SAFE_NAME = re.compile(r"(?!.*\.\.[/\\])\w[^:]*")
 
 
@@ -132,20 +130,16 @@ def download(
             hub.hf_hub_download(repository, file.name, revision=commit)
         else:
             _fetch(file, snapshot / file.name, meter)
-        mark = mark_of(repository, file.name)
+        mark = mark_of(repository, snapshot / file.name)
         mark.parent.mkdir(parents=True, exist_ok=True)
         mark.touch()
     return [snapshot / name for name in names]
 
 
-def mark_of(repository: str, name: str) -> Path:
-    """Returns the empty file which says that it was Mull that downloaded the file of this name."""
-    return repository_cache(repository) / _MARKS / f"{name}{_MARK_SUFFIX}"
-
-
-def downloaded_by_mull(repository: str) -> set[str]:
-    marks = repository_cache(repository) / _MARKS
-    return {mark.relative_to(marks).with_suffix("").as_posix() for mark in marks.rglob(f"*{_MARK_SUFFIX}")}
+def mark_of(repository: str, file: Path) -> Path:
+    """Returns the empty file which, if it exists, says that it was Mull that downloaded this file of a snapshot."""
+    cache = repository_cache(repository)
+    return cache / ".mull" / f"{file.relative_to(cache / 'snapshots')}.downloaded"
 
 
 def _remote_file(repository: str, commit: str, name: str) -> RemoteFile:

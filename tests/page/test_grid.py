@@ -38,6 +38,8 @@ def test_marked_cells_are_corrected_from_the_keyboard_and_exported(scripted, scr
     page.get_by_role("grid").focus()
     page.keyboard.type("1,234\n")
     expect(page.locator(".grid-place [role=alert]")).to_contain_text("may mean 1234 or 1.234")
+    bench.press("Next unsure cell")
+    expect(page.get_by_label("total of red-top.png")).to_be_focused()
     expect(page.get_by_label("total of red-top.png")).to_have_value("1,234")
     page.keyboard.press("Escape")
     page.keyboard.type("17.5\n28\n")  # the second value is typed before the server has taken the first
@@ -47,8 +49,9 @@ def test_marked_cells_are_corrected_from_the_keyboard_and_exported(scripted, scr
     expect(summary).to_have_text("1 unsure cell · 1 checked")
     page.keyboard.type("\n\n")
     expect(page.locator(".grid-side")).to_contain_text("You confirmed this.")
+    page.keyboard.type("9")  # the editor is still open when the export is asked for
     with bench.export("Excel").open("rb") as file:
-        assert [row[2] for row in openpyxl.load_workbook(file).worksheets[0].values] == ["total", 1, 8, 17.5]
+        assert [row[2] for row in openpyxl.load_workbook(file).worksheets[0].values] == ["total", 1, 9, 17.5]
 
     bench.press("Make a suite")
     expect(page.get_by_label("Expected of case 2")).to_have_value('{"total": 17.5}')

@@ -14,7 +14,7 @@ from core.trials.extraction.answers import TableAnswer, value_probabilities
 from core.trials.extraction.asking import ITEMS, table_schema
 from core.trials.extraction.columns import EXAMPLE, Column, parse_columns
 from core.trials.extraction.proposal import columns_for
-from core.trials.extraction.values import as_text, typed_value, written_value
+from core.trials.extraction.values import retyped, typed_value, written_value
 from core.trials.records import Piece
 
 RECEIPT = (
@@ -34,6 +34,7 @@ SHOP, DATE, TOTAL, PAID, KIND = RECEIPT
         "shop,date,total,paid:bool,kind:food/travel,",
         "shop; date : Date; total: AMOUNT; paid: yes or no; kind: food | travel.",
         "\ufeff- shop\r\n- date (date)\r\n- total = number\r\n- paid: Y/N\r\n- kind (food|travel)\r\n",
+        "1) shop\n2) date\n3) total\n4) paid: boolean\n5) kind: food|travel",
         "shop\tdate\ttotal\tpaid: true|false\tkind: food|travel",
         '"shop"，date：date、total:\xa0number, “paid”: yes/no, kind: "food"|"travel"',
     ],
@@ -46,6 +47,7 @@ def test_a_name_suggests_a_type_only_by_its_last_word():
     columns = parse_columns("Due date, price (EUR, net), invoice number, tax office, total: text")
     assert [column.kind for column in columns] == ["date", "number", "text", "text", "text"]
     assert columns[1].name == "price (EUR, net)"
+    assert parse_columns("area m²: number")[0].name == "area m²"
 
 
 @pytest.mark.parametrize("typed", ["shop, [item, price], total", "shop, items: [item, price], total"])
@@ -70,6 +72,9 @@ def test_square_brackets_hold_the_columns_of_items(typed):
         ("file, total", "Mull adds a column file"),
         ("shop, [item", "square brackets"),
         ("[a], [b]", "square brackets"),
+        ("shop, total [item, price]", "cannot follow total"),
+        ("kind: [food, travel]", "cannot follow kind"),
+        ("due: DD/MM/YYYY", "write due: date"),
         ("shop, []", "hold no column"),
         (",".join(f"c{number}" for number in range(51)), "over 50"),
         pytest.param("a" * 10**6, "4,000 characters", id="long"),
@@ -96,6 +101,7 @@ def test_any_list_is_refused_or_makes_a_schema_that_allows_every_value_to_be_abs
     ("column", "typed", "value"),
     [
         (TOTAL, " 1.234,50 € ", 1234.5),
+        (TOTAL, "1 250", 1250),
         (TOTAL, "USD 12.5", 12.5),
         (TOTAL, "(3.20)", -3.2),
         (DATE, "2026-03-04", "2026-03-04"),
@@ -118,6 +124,10 @@ def test_a_typed_value_gets_its_columns_type(column, typed, value):
     ("column", "typed", "cause"),
     [
         (TOTAL, "1,234", "may mean 1234 or 1.234"),
+        (TOTAL, "1.234 €", "may mean 1234 or 1.234"),
+        (TOTAL, "12 50", "not one number"),
+        (TOTAL, "5 MIO", "not a number"),
+        (DATE, "26-03-15", "more than one date"),
         (TOTAL, "1234567890123456", "15 digits"),
         (DATE, "03/04/2026", "more than one date"),
         (DATE, "March 2026", "more than one date"),
@@ -133,12 +143,12 @@ def test_a_value_that_is_wrong_or_ambiguous_is_refused(column, typed, cause):
 
 
 @given(st.sampled_from(RECEIPT), st.text("0123456789-.,/ ey€:", max_size=12) | st.dates().map(datetime.date.isoformat))
-def test_a_value_as_the_grid_shows_it_reads_back_the_same(column, typed):
+def test_any_text_is_refused_or_gives_a_value_that_its_column_keeps(column, typed):
     try:
         value = typed_value(column, typed)
     except ValueError:
         return
-    assert typed_value(column, as_text(value)) == value
+    assert retyped(column, value) == value
 
 
 def test_a_models_words_for_nothing_leave_a_cell_empty():
@@ -159,6 +169,13 @@ def test_a_values_probability_is_that_of_its_own_tokens():
     }
     pieces = [Piece(text=text, probability=chance, runners_up=[]) for text, chance in tokens.items()]
     assert value_probabilities(pieces) == {"shop": [0.4], "total": [0.9]}
+
+
+@pytest.mark.parametrize(("value", "probability"), [("18", 0.5), ("18.40", 0.99)])
+def test_a_number_that_the_schema_may_have_ended_at_a_decimal_comma_is_unsure(value, probability):
+    tokens = {'{"total": ': 1, value: 0.99, ",": 0.99, ' "': 0.0001, 'shop": null}': 1}
+    pieces = [Piece(text=text, probability=chance, runners_up=[]) for text, chance in tokens.items()]
+    assert value_probabilities(pieces)["total"] == [probability]
 
 
 def test_a_wild_guess_is_left_out_but_a_long_text_is_not():

@@ -110,7 +110,8 @@ def test_corrections_lie_apart_and_outlast_a_resume_and_another_run(page, script
     assert (texts(files[RED.name])[0][2], texts(files["z.png"])[0][2]) == ("17.4", "12.5")
 
     assert correct(page, second, RED.name, "total", None).json()["lines"][0][2]["unsure"]
-    assert texts(files_of(page, run)[RED.name])[0][2] == "17.4"
+    repeated = page.ended(page.post(f"runs/{run}/repeat"))
+    assert [texts(files_of(page, name)[RED.name])[0][2] for name in (run, repeated)] == ["17.4", "17.4"]
 
 
 def test_a_correction_does_not_pass_to_another_file_of_the_same_name(page, script, tmp_path):
@@ -163,6 +164,14 @@ def test_items_get_a_row_each_and_a_total_counts_once(page, script):
         ("C", None, "Egg", 1),
         ("B", 5, None, None),
     ]
+    assert (BLACK.name, "item", "Sum", None) in workbook(page, run)["Corrections"].values
+
+
+def test_an_item_that_was_only_guessed_keeps_its_row_until_someone_has_looked(page, script):
+    script.say(json.dumps({"[items]": [{"weight": 1.125}, {"weight": 7}]}), doubts={"7": 0.01})
+    run = page.run(tray=page.tray(RED), columns="[weight: number]")
+    assert correct(page, run, RED.name, "weight", "1.125").is_success  # as it is shown, it is not ambiguous
+    assert [row[1:3] for row in workbook(page, run).worksheets[0].values][1:] == [(1.125, None), (None, "weight")]
 
 
 def test_captions_take_their_edits_a_prefix_and_a_suffix(page, script):

@@ -4,7 +4,7 @@ import json
 import shutil
 import threading
 import time
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -140,13 +140,15 @@ class Bench:
         shop = self.shop(owner)
         with self._lock:
             self._check(owner, plan)
-            old = shop.records().get(shown or "")
+            records = shop.records()
+            old = records.get(shown or "")
             name = shop.new_run()
             try:
                 run = Run(plan, shop.rows(name), confined=not self.policy.own_machine, cap=self._cap)
                 if shown and old and _carries_on(plan, old):
                     run.donor = self.run(owner, shown).journal
-                    carry_over(run.donor.path, run.journal.path)
+                if before := _corrected_before(plan, records, shown):
+                    carry_over(shop.rows(before), run.journal.path)
                 self._set_going(owner, name, run)
             except Exception:
                 shutil.rmtree(shop.rows(name).parent)
@@ -194,6 +196,14 @@ def _carries_on(plan: Plan, old: Record) -> bool:
     if (old.plan.kind, old.plan.folder) != (plan.kind, plan.folder):
         return False
     return plan.kind == "batch" or (plan.kind == "suite" and old.done < old.total)
+
+
+def _corrected_before(plan: Plan, records: Mapping[str, Record], shown: str | None) -> str | None:
+    """Returns the batch whose corrections a new one takes: the one at hand, or else the latest over the same folder."""
+    if plan.kind != "batch":
+        return None
+    alike = [name for name, old in records.items() if (old.plan.kind, old.plan.folder) == ("batch", plan.folder)]
+    return next((name for name in (shown, plan.repeats, *alike) if name in alike), None)
 
 
 def _name_of_dropped(files: Sequence[str]) -> str:

@@ -67,6 +67,8 @@ class GridRoutes:
             corrections.affixes = affixes
 
     def make_suite(self, owner: Owner, name: str) -> str:
+        if not self.bench.policy.uploads_may_grow:
+            raise RequestError("This server makes no copies of files, which a suite needs: export the table instead.")
         return suite_of_corrections(Sheet(self.bench.run(owner, name)), self.bench.shop(owner))
 
     def propose(self, owner: Owner, order: Order) -> str:

@@ -114,7 +114,7 @@ def batched(run: Run) -> None:
 
 
 def _table_remarks(sheet: Sheet) -> None:
-    unsure = sum(cell.unsure for lines in sheet.files() for cell in sheet.distinct_cells(lines))
+    unsure = sum(cell.unsure for _, _, cell in sheet.distinct_cells())
     if unsure:
         console.print(f"The model was unsure of {counted(unsure, 'cell')}: the column unsure names them.")
     for note in dict.fromkeys(note for row in sheet.run.journal.rows() for note in row.notes):

@@ -15,6 +15,9 @@ from core.trials.records import Piece
 
 GUESS_BELOW = 0.05
 LONGEST_GUESS = 40  # characters. Any one wording of a longer text is unlikely, even a right one.
+OVERRULED = 0.02  # a token that the model found so unlikely was the schema's choice
+CUT_SHORT = 0.5  # the probability that is given to a number which the schema may have ended
+_BEFORE_A_COMMA = re.compile(r"-?\d+(\.\d{3})?")
 _STRING = r'"(?:[^"\\]|\\.)*"'
 # A string is matched whole even if it is no key, so that nothing inside one is taken for a field.
 _FIELD = re.compile(rf"(?P<key>{_STRING})(?:\s*:\s*(?P<value>{_STRING}|[-+.\w]+))?")
@@ -87,10 +90,18 @@ def value_probabilities(pieces: Sequence[Piece]) -> dict[str, list[float]]:
         start, end = field.span("value")
         if field["value"].startswith('"') and end - start > 2:
             start, end = start + 1, end - 1  # the token of a quote also tells how the JSON is laid out
-        spelling = pieces[piece_at[start] : piece_at[end - 1] + 1]
+        first, last = piece_at[start], piece_at[end - 1]
+        probability = math.prod(piece.probability for piece in pieces[first : last + 1])
+        if _may_be_cut_short(field["value"], pieces[last + 1 : last + 3]):
+            probability = min(probability, CUT_SHORT)
         try:
             key = json.loads(field["key"])
         except ValueError:  # a server behind Mull may not keep to the schema
             continue
-        probabilities[key].append(round(math.prod(piece.probability for piece in spelling), 4))
+        probabilities[key].append(round(probability, 4))
     return dict(probabilities)
+
+
+def _may_be_cut_short(value: str, following: Sequence[Piece]) -> bool:
+    """JSON ends a number at a comma. If the model was about to write `18,40`, the schema then overrules it."""
+    return bool(_BEFORE_A_COMMA.fullmatch(value)) and any(piece.probability < OVERRULED for piece in following)

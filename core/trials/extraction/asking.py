@@ -8,7 +8,7 @@ from core.trials.extraction.columns import Column
 ITEMS = "[items]"
 """The key of the list of items. No column can have this name."""
 MOST_TEXT = 2000  # characters in a value, so that a model that repeats itself still ends its JSON
-_TYPES = {"text": "string", "number": "number", "date": "string", "yes/no": "boolean"}
+MOST_FIGURES = 40  # the same for a number or a date
 _DESCRIPTIONS = {"text": "text", "number": "a number", "date": "a date as YYYY-MM-DD", "yes/no": "true or false"}
 
 
@@ -43,9 +43,8 @@ def object_schema(fields: dict[str, Any]) -> dict[str, Any]:
 def _value_schema(column: Column) -> dict[str, Any]:
     if column.choices:
         return {"enum": [*column.choices, None]}
-    schema: dict[str, Any] = {"type": [_TYPES[column.kind], "null"]}
-    if column.kind == "text":
-        schema["maxLength"] = MOST_TEXT
-    if column.kind == "date":
-        schema["maxLength"] = 40
-    return schema
+    if column.kind == "yes/no":
+        return {"type": ["boolean", "null"]}
+    if column.kind == "number":  # as a string, the model can copy `18,40` as it is printed
+        return {"type": ["number", "string", "null"], "maxLength": MOST_FIGURES}
+    return {"type": ["string", "null"], "maxLength": MOST_TEXT if column.kind == "text" else MOST_FIGURES}

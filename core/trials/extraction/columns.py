@@ -24,9 +24,11 @@ _USUAL_NAMES: dict[Kind, str] = {
     "number": "total subtotal amount price cost sum tax vat tip quantity qty",
     "date": "date",
 }
-_SEPARATOR = re.compile(r"[,;、\t\r\n]+(?![^()]*\))")  # a comma inside round brackets belongs to the name
+_ENTRY = re.compile(r"(?:\([^()\r\n]*\)|[^,;、\t\r\n])+")  # a comma inside round brackets belongs to the name
 _BULLET = re.compile(r"^([-*•]|\d+[.)])\s+")
-_ITEM_LIST = re.compile(r"[^,;、\t\r\n\[\]]*\[(?P<columns>[^\[\]]*)\]")  # a word before the bracket is only a label
+_ITEM_LIST = re.compile(r"(?P<label>[^,;、\t\r\n\[\]]*)\[(?P<columns>[^\[\]]*)\]")
+_DATE_FORM = re.compile(r"([dmy]{1,4}[-/. ]){2}[dmy]{1,4}", re.IGNORECASE)
+_PLAIN_PUNCTUATION = str.maketrans("，；：（）［］｜／＝", ",;:()[]|/=", "\ufeff\u200b")
 _QUOTES = "\"'`“”‘’ "
 
 
@@ -50,11 +52,15 @@ def parse_columns(typed: str) -> tuple[Column, ...]:
 def _parse(typed: str) -> list[Column]:
     if len(typed) > MOST_CHARACTERS:
         raise ValueError(f"they take over {MOST_CHARACTERS:,} characters")
-    visible = "".join(character for character in typed if unicodedata.category(character) not in ("Cf", "Cs"))
-    text = unicodedata.normalize("NFKC", visible)
+    text = unicodedata.normalize("NFC", typed.translate(_PLAIN_PUNCTUATION))
+    if any(unicodedata.category(character) in ("Cc", "Cs") and not character.isspace() for character in text):
+        raise ValueError("they hold a control character")
     items = _ITEM_LIST.search(text)
     if not items:
         return _listed(text)
+    label = _BULLET.sub("", items["label"].lstrip()).strip(" :=")
+    if label.casefold() not in ("", "items", "rows"):
+        raise ValueError(f"square brackets hold the columns of items, so they cannot follow {label} without a comma")
     per_item = _listed(items["columns"], per_item=True)
     if not per_item:
         raise ValueError("the square brackets hold no column")
@@ -64,18 +70,20 @@ def _parse(typed: str) -> list[Column]:
 def _listed(text: str, *, per_item: bool = False) -> list[Column]:
     if re.search(r"[\[\]{}]", text):
         raise ValueError("only one pair of square brackets may stand in them, as in shop, [item, price]")
-    entries = [_BULLET.sub("", entry.strip()).strip(_QUOTES) for entry in _SEPARATOR.split(text)]
+    entries = [_BULLET.sub("", entry.strip()).strip(_QUOTES) for entry in _ENTRY.findall(text)]
     return [_column(" ".join(entry.split()), per_item) for entry in entries if entry]
 
 
 def _column(entry: str, per_item: bool) -> Column:
     name, written_kind = _name_and_kind(entry.removesuffix("."))
-    if not any(character.isalnum() for character in name) or not name.isprintable() or "|" in name:
+    if not any(character.isalnum() for character in name) or "|" in name:
         raise ValueError(f"{entry!r} has no name")
     if not written_kind:
         return Column(name, _usual_kind(name), per_item=per_item)
     if kind := _kind_spelt(written_kind):
         return Column(name, kind, per_item=per_item)
+    if _DATE_FORM.fullmatch(written_kind):
+        raise ValueError(f"a date has no form of its own, so write {name}: date, and name the order in the question")
     separator = "|" if "|" in written_kind else "/"
     choices = dict.fromkeys(choice.strip(_QUOTES) for choice in written_kind.strip("()").split(separator))
     if len(choices) < 2 or "" in choices or ":" in written_kind:

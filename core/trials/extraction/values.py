@@ -18,7 +18,8 @@ Value = str | float | bool | None
 MOST_CHARACTERS = 32_000  # a spreadsheet's cell holds little more
 _NOTHING = ("", "-", "null", "none", "n/a", "unknown", "not available", "not specified", "not provided")
 _YES_OR_NO = {"yes": True, "y": True, "true": True, "1": True, "no": False, "n": False, "false": False, "0": False}
-_CURRENCY_CODE = re.compile(r"^[A-Z]{3}\s*(?=[-\d])|(?<=\d)\s*[A-Z]{3}$")
+_CURRENCY_CODE = re.compile(r"USD|EUR|GBP|CHF|JPY|CNY|RMB|CAD|AUD|NZD|INR|SEK|NOK|DKK|PLN|CZK|BRL|MXN|KRW", re.I)
+_STRAY_SPACE = re.compile(r"\d\s+(?!\d{3}\b)\d")  # as in `12 50`, where it groups no thousands
 
 
 def written_value(column: Column, written: Any) -> Value:
@@ -44,7 +45,7 @@ def typed_value(column: Column, typed: str) -> Value:
         case "text":
             return text
         case "number":
-            return _exact(number_of(_CURRENCY_CODE.sub("", text)))
+            return _number(text)
         case "date":
             return _date(text).isoformat()
         case "yes/no":
@@ -56,12 +57,25 @@ def typed_value(column: Column, typed: str) -> Value:
 
 
 def as_text(value: Value) -> str:
-    """Returns the value as the grid shows it. `typed_value` reads that back as the same."""
+    """Returns the value as the grid shows it."""
     if value is None:
         return ""
     if isinstance(value, bool):
         return "yes" if value else "no"
     return value if isinstance(value, str) else f"{value:.15g}"
+
+
+def retyped(column: Column, value: Value) -> Value:
+    """Gives a value the column's type, which may have changed since it was typed."""
+    if column.kind == "number" and isinstance(value, float):
+        return value
+    return typed_value(column, as_text(value))
+
+
+def _number(typed: str) -> float:
+    if _STRAY_SPACE.search(typed):
+        raise ValueError(f"{typed} is not one number: write one such as 12.5")
+    return _exact(number_of(_CURRENCY_CODE.sub("", typed).strip(), decimal_comma=True))
 
 
 def _exact(number: float) -> float:
@@ -78,15 +92,18 @@ def _choice(column: Column, text: str) -> str:
 
 
 def _date(typed: str) -> datetime.date:
-    """Reads it both day first and month first, under two defaults for what it leaves out. All must agree."""
+    """Reads it with the day, the month and the year first, and under two defaults for what it leaves out.
+
+    All these readings must agree.
+    """
     text = re.sub("[年月]", "-", unicodedata.normalize("NFKC", typed)).replace("日", "")
-    starts_with_year = re.match(r"\d{4}", text)
-    orders = (False,) if starts_with_year else (False, True)
+    starts_with_year = re.match(r"\d{4}\D|\d{8}", text)
+    orders = [{}] if starts_with_year else [{}, {"dayfirst": True}, {"yearfirst": True}]
     defaults = (datetime.datetime(2000, 1, 1), datetime.datetime(2004, 3, 2))
     try:
         readings = {
-            dates.parse(text[:100], default=default, dayfirst=day_first, ignoretz=True).date()
-            for day_first in orders
+            dates.parse(text[:100], default=default, ignoretz=True, **order).date()
+            for order in orders
             for default in defaults
         }
     except (ValueError, ArithmeticError) as error:

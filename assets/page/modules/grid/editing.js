@@ -38,6 +38,7 @@ export class Editing {
 
   /** @param {Place} place */
   moveTo(place) {
+    if (this.editor) return this.editor.focus(); // its value has not been taken, and must not move to another cell
     this.rows.choose(place);
     this.actions.moved();
   }

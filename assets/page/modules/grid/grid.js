@@ -70,6 +70,7 @@ class Grid {
   /** @param {HTMLElement} place */
   constructor(place) {
     this.place = place;
+    place.parentElement?.addEventListener("click", (event) => this.#holdExport(event));
     this.makeSuite.title = "Score another model on the cells that you have corrected or confirmed";
     const order = make("label", {}, this.unsureFirst, "Unsure first");
     const affixes = [make("label", {}, "Prefix", this.prefix), make("label", {}, "Suffix", this.suffix)];
@@ -80,8 +81,8 @@ class Grid {
       make(
         "div",
         { className: "grid-frame" },
-        make("div", {}, this.rows.element, this.problem, keys),
-        make("div", { className: "grid-side" }, this.about, this.addItem, this.enlarge),
+        make("div", {}, this.rows.element, keys),
+        make("div", { className: "grid-side" }, this.problem, this.about, this.addItem, this.enlarge),
       ),
     );
   }
@@ -229,24 +230,49 @@ class Grid {
     return true;
   }
 
+  /** Waits until all that was typed has been sent. If a value was refused, the focus goes back to it. */
+  async #isSettled() {
+    await this.#sending;
+    await new Promise((resume) => setTimeout(resume)); // the editor closes once it has heard the answer
+    this.editing.editor?.focus();
+    return !this.editing.editor;
+  }
+
+  /**
+   * A click on an export leaves the editor, whose value must be in that export.
+   * @param {MouseEvent} event
+   */
+  async #holdExport(event) {
+    const link = event.target;
+    if (!this.run || !event.isTrusted || !(link instanceof HTMLAnchorElement) || !link.closest(".exports")) return;
+    event.preventDefault();
+    if (await this.#isSettled()) link.click();
+  }
+
   #saveAffixes() {
     this.#showChosen();
     this.#send("affixes", { prefix: this.prefix.value, suffix: this.suffix.value });
   }
 
-  #reorder() {
+  async #reorder() {
+    if (!(await this.#isSettled())) {
+      this.unsureFirst.checked = this.table.unsureFirst;
+      return;
+    }
     this.table.unsureFirst = this.unsureFirst.checked;
     this.table.arrange();
     this.#draw();
     this.editing.moveTo({ line: 0, column: 0 });
   }
 
-  #goToUnsure() {
+  async #goToUnsure() {
+    if (!(await this.#isSettled())) return;
     this.rows.element.focus();
     this.editing.moveTo(this.table.nextUnsure(this.rows.chosen) ?? this.rows.chosen);
   }
 
   async #addItem() {
+    if (!(await this.#isSettled())) return;
     const { file } = this.table.lines[this.rows.chosen.line];
     if (!(await this.#change("add-item", { case: file.case }))) return;
     const line = this.table.lines.findLastIndex((other) => other.file.case === file.case);
@@ -255,6 +281,7 @@ class Grid {
   }
 
   async #makeSuite() {
+    if (!(await this.#isSettled())) return;
     this.makeSuite.disabled = true;
     const tray = await this.#send("suite", {});
     this.makeSuite.disabled = false;
