@@ -38,7 +38,7 @@ PARTS = (
 
 
 def whole(engine, options, last, history=()):
-    turn = start_turn(engine, options, history, last)
+    turn = start_turn(engine, options, history, last, last.reply)
     turn.stream.wait()
     return turn
 

@@ -59,6 +59,7 @@ mull.hear("tab", async (tab) => {
   element.querySelector("#bench-models").replaceChildren(...models.map((value) => make("option", { value })));
 });
 addEventListener("focus", () => element.offsetParent && panes[current]?.arrive()); // another window may have edited a suite
+mull.hear("model-changed", () => Object.values(panes).forEach((pane) => pane.unsay("The model is still loading: run this when it is ready.")));
 mull.hear("model-changed", () => element.offsetParent && panes[current]?.arrive());
 mull.hear("run-changed", () => Object.values(panes).forEach((pane) => pane.runChanged()));
 mull.hear("connection", (problem) => {

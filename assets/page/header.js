@@ -21,7 +21,7 @@ function show() {
   part(".dismiss").hidden = Boolean(status.stage || !status.model);
 }
 
-document.addEventListener("click", ({ target }) => {
+document.addEventListener("click", ({ target, detail }) => {
   if (target.matches("#header [role=tab]")) mull.showTab(target.dataset.tab);
   if (target.closest("#header .model")) mull.tell("pick-model", { beside: target });
   if (target.closest("#header .again")) trigger("apply");
@@ -30,7 +30,10 @@ document.addEventListener("click", ({ target }) => {
     dismissed = said();
     show();
   }
-  if (target.closest("#header .open-settings")) mull.gradio.find("toggleSettings").click();
+  if (target.closest("#header .open-settings")) {
+    mull.gradio.find("toggleSettings").click();
+    if (!detail) setTimeout(() => document.querySelector("#system textarea").focus({ preventScroll: true }), 100); // by keyboard
+  }
 });
 mull.hear("loading", () => {
   dismissed = undefined;

@@ -24,6 +24,7 @@ class History:
 
 
 def whole_history(model: ModelInfo, earlier: Sequence[Exchange]) -> History:
+    """Leaves nothing out, so a test case fails if the model cannot take all of it."""
     messages = []
     for exchange in earlier:
         messages += exchange.for_model(model).messages()
@@ -38,6 +39,7 @@ def fit_history(engine: Engine, options: TurnOptions, earlier: Sequence[Exchange
     def request_without(oldest_turns: int) -> Request:
         return options.request(model, _messages(earlier[oldest_turns:], model), last)
 
+    # Starting from the last cut keeps the beginning of the prompt the same, and so in the cache.
     left_out_last_time = _left_out_last_time([*earlier, last], model)
     left_out = turns_to_leave_out(engine, request_without, left_out_last_time, most=len(earlier))
     shown = earlier[left_out:]

@@ -1,4 +1,4 @@
-"""All that a reply is made from. The page, `mull ask` and the bench each start their replies from one of these."""
+"""`PendingTurn` holds everything needed to start a reply. The page, `mull ask` and the bench all use it."""
 
 import json
 from collections.abc import Callable, Sequence
@@ -50,7 +50,7 @@ class PendingTurn:
         return turn if servers_started and not needs_transcript else None
 
     def made_ready(self, report: Report) -> "PendingTurn":
-        """Starts the MCP servers, and listens to the clips and recordings. To stop that, `report` may raise."""
+        """Starts the MCP servers, and transcribes clips and recordings. The caller cancels by raising in `report`."""
         self.servers.start(self.options.tools_off, report)
         return self._with_speech(lambda files: self.transcripts.heard(files, report))
 
@@ -67,9 +67,9 @@ class PendingTurn:
         )
         # If this continues a reply, its unanswered calls are closed, and its notes are replaced.
         old = self.last.reply
-        beginning = old.model_copy(update={"parts": with_calls_closed(old.parts), "notes": tuple(notes)})
+        reopened = old.model_copy(update={"parts": with_calls_closed(old.parts), "notes": tuple(notes)})
         start_step = partial(turn._start_step, engine)
-        exchange = replace(turn.last, reply=beginning)
+        exchange = replace(turn.last, reply=reopened)
         return ToolLoop(start_step, exchange, toolbox)
 
     def first_request(self, engine: Engine) -> Request:
@@ -85,9 +85,10 @@ class PendingTurn:
         return [*files, *self.last.files]
 
     def _with_speech(self, add_speech: Callable[[Sequence[Attachment]], Sequence[Attachment]]) -> "PendingTurn":
-        return self._with_each(lambda exchange: replace(exchange, files=add_speech(exchange.files)))
+        return self._with_changed_exchanges(lambda exchange: replace(exchange, files=add_speech(exchange.files)))
 
-    def _with_each(self, change: Callable[[Exchange], Exchange]) -> "PendingTurn":
+    def _with_changed_exchanges(self, change: Callable[[Exchange], Exchange]) -> "PendingTurn":
+        """Applies `change` to each exchange that the model may be shown."""
         earlier = [change(exchange) if _may_be_shown(exchange) else exchange for exchange in self.earlier]
         return replace(self, earlier=earlier, last=change(self.last))
 
@@ -110,7 +111,7 @@ class PendingTurn:
         settings = replace(options.settings, tools=[*options.settings.tools, *(tool.definition for tool in tools)])
         turn = replace(self, options=replace(options, system=system, settings=settings))
         if look_tools:  # long files are cut to their beginnings, since the model can fetch the rest with these tools
-            turn = turn._with_each(lambda exchange: abridged(exchange.for_model(model), engine, detail))
+            turn = turn._with_changed_exchanges(lambda exchange: abridged(exchange.for_model(model), engine, detail))
         return turn, tools, [*problems, *turn.last.remarks]
 
     def _history(self, engine: Engine, last: Exchange) -> History:
@@ -119,13 +120,13 @@ class PendingTurn:
         return whole_history(engine.info, self.earlier)
 
     def _start_step(self, engine: Engine, last: Exchange) -> RunningTurn:
-        shown = self._with_room_for_a_reply(engine, last)
+        shown, dropped_results = self._with_room_for_a_reply(engine, last)
         history = self._history(engine, shown)
         notes = [*last.reply.notes, *history.notes]
-        if shown is not last:
+        if dropped_results:
             notes.append("The context was full, so the model no longer saw its first results.")
         # Only these fields carry over from the reply so far. Its state and any error start afresh.
-        beginning = SavedReply(
+        reply_so_far = SavedReply(
             parts=last.reply.parts,
             tokens=last.reply.tokens,
             boxes_on=last.reply.boxes_on,
@@ -134,10 +135,10 @@ class PendingTurn:
             notes=tuple(notes),
             tools_off=tuple(sorted(self.options.tools_off)),
         )
-        return replace(start_turn(engine, self.options, history.messages, shown), beginning=beginning)
+        return start_turn(engine, self.options, history.messages, shown, reply_so_far)
 
-    def _with_room_for_a_reply(self, engine: Engine, last: Exchange) -> Exchange:
-        """Drops this reply's oldest tool results until the prompt fits. The newest always stays."""
+    def _with_room_for_a_reply(self, engine: Engine, last: Exchange) -> tuple[Exchange, int]:
+        """Drops this reply's oldest tool results until the prompt fits, and counts them. The newest always stays."""
         result_count = sum(isinstance(part, Result) for part in last.reply.parts)
         room = room_in(engine.info.context)
         shown = last
@@ -145,7 +146,7 @@ class PendingTurn:
         while dropped < result_count - 1 and not fits(engine, self.options.request(engine.info, [], shown), room):
             dropped += 1
             shown = without_oldest_results(last, dropped)
-        return shown
+        return shown, dropped
 
 
 def _check_room_for(tools: Sequence[Tool], engine: Engine) -> None:

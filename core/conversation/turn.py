@@ -96,11 +96,13 @@ def ended_because(interruption: str) -> str:
     return SHUT_DOWN if interruption == STOPPING else SWITCHED
 
 
-def start_turn(engine: Engine, options: TurnOptions, history: Sequence[Message], last: Exchange) -> RunningTurn:
+def start_turn(
+    engine: Engine, options: TurnOptions, history: Sequence[Message], last: Exchange, beginning: SavedReply
+) -> RunningTurn:
     """A request that is wrong raises here, before there is any reply."""
     model = engine.info
     request = options.request(model, history, last)
-    return RunningTurn(engine.stream(request), model, beginning=last.reply, shown=request.attachments)
+    return RunningTurn(engine.stream(request), model, beginning=beginning, shown=request.attachments)
 
 
 def _split_after_last_result(parts: Sequence[Part]) -> tuple[Sequence[Part], Sequence[Part]]:

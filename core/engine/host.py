@@ -84,9 +84,10 @@ class Host:
         self._carry_out(load)
 
     def restore(self, before: Status, report: Report = silent) -> None:
-        """Reloads the model in `before`. If that was a stand-in, the note that says why is kept."""
+        """Goes back to the model that ran earlier. `before` is the status from that time."""
         self.load(report, before.source)
         if self.status.source == before.source:
+            # A load by name clears the notice "Running X in place of Y", which is still true.
             self.status = replace(self.status, fallback=before.fallback)
 
     def try_again(self) -> None:
@@ -150,10 +151,10 @@ class Host:
         """Tries the names in order. If a later one runs, the status says why the first does not."""
         fallback = None
         for number, name in enumerate(names, 1):
-            is_stand_in = fallback is not None
+            wanted_model_failed = fallback is not None
             runs_already = self._engine is not None and name == self.status.source
-            if is_stand_in and runs_already:
-                # The wanted model has failed again, and this stand-in is running. Keep it, and update the reason.
+            if wanted_model_failed and runs_already:
+                # Keep the model that runs, and only update the notice that says why.
                 self.status = replace(self.status, fallback=fallback)
                 return
             try:

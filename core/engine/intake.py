@@ -112,7 +112,8 @@ class Intake:
             may_think = prompt.thought != "closed"
             defaults = self._loaded.sampling.of_mode(thinking=may_think, media=bool(request.attachments))
         sampling = request.sampling.over(defaults)
-        # `job` has checked the request's own `logit_bias`, so a wrong token id here can only come from --sampling.
+        # The flag --sampling may have added a `logit_bias` to the defaults.
+        # The request's own was checked earlier, so an error here names that flag.
         self._tokenizer.check("--sampling", sampling.logit_bias or ())
         return sampling
 
@@ -177,17 +178,17 @@ class Intake:
         cache = None
         if request.speed.cache_prompt is not False and not measures.need_every_token:
             cache = Prefixes(self._store, prompt, scope, lasting=not request.temporary, chat=request.chat)
-        extra_positions: set[int] = set()
+        checkpoints: set[int] = set()
         if cache:
-            # A long system prompt gets extra snapshots, in case the next request changes only a late part of it.
+            # A long system prompt is cached at several points, in case the next request changes only its end.
             instructions = prompt.tokens[: prompt.instruction_tokens]
-            extra_positions = self._openings.checkpoints(scope, instructions)
+            checkpoints = self._openings.checkpoints(scope, instructions)
         think_id = self._tokenizer.id_of(loaded.prompts.reply_format.thought_start)
-        snapshot_positions = partial(snapshot_marks, prompt, loaded.end_ids, think_id, checkpoints=extra_positions)
+        where_to_snapshot = partial(snapshot_marks, prompt, loaded.end_ids, think_id, checkpoints=checkpoints)
         chunk = self._limits.chunk
         if measures.scores:  # scoring a prompt keeps the logits of every token in the chunk, which takes memory
             chunk = min(chunk, SCORED_CHUNK)
-        return Prefill(model, prompt, chunk, cache, snapshot_positions, measures)
+        return Prefill(model, prompt, chunk, cache, where_to_snapshot, measures)
 
     def _cache_scope(self, owner: str, scales: tuple[float, ...]) -> str:
         """Requests share cached prompts only if they have the same model, owner and mix of LoRA adapters."""

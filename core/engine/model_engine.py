@@ -83,7 +83,7 @@ class ModelEngine(ABC):
 
 
 def _end_token(loaded: LoadedModel) -> str:
-    """Returns the token that ends a reply. Of several, the one with the lowest id that the template mentions."""
+    """Returns the first end token whose text appears in the chat template, or else the first of all."""
     tokens = [loaded.prompts.tokenizer.text_of(token) for token in sorted(loaded.end_ids)]
     for token in tokens:
         if token in loaded.prompts.template.source:

@@ -110,8 +110,8 @@ class Scheduler:
         if not jobs:
             return {}
         sequences = sum(job.width for job in jobs)
-        drafts_in_step = self._limits.drafts // sequences  # speculation gains less as the batch fills
-        drafts_per_sequence = drafts_in_step // sequences
+        # It is divided by `sequences` twice: to share the drafts out, and because a full batch gains less from them.
+        drafts_per_sequence = self._limits.drafts // sequences**2
         prompt_tokens_left = self._limits.chunk
         scheduled = {}
         prefilled = set()

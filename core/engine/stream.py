@@ -84,7 +84,8 @@ class Stream:
         with self._lock:
             if isinstance(event, Reasoning):
                 self._thought_began = self._thought_began or time.monotonic()
-            elif self.thinking and not isinstance(event, Token):  # a `Token` has only numbers about earlier text
+            elif self.thinking and not isinstance(event, Token):
+                # Any other event ends the thought, except a `Token`: that is only metadata, such as logprobs.
                 self._thought_ended = time.monotonic()
             self.events.append(event)
             self.done = isinstance(event, Finished)

@@ -121,9 +121,12 @@ class Run:
         total = self.record.total
         recent = list(self._recent)
         left = (total - done) * sum(recent) / len(recent) if len(recent) > 2 and self.running and done < total else None
-        return self._stage or Progress(
-            f"{done:,} of {total:,}" + (f" · about {_duration(left)} left" if left else ""), done / max(total, 1)
-        )
+        stage = f"{done:,} of {total:,}"
+        if left:
+            stage += f" · about {_duration(left)} left"
+        elif len(self.pending) > 1:  # they take turns, so the first rows come late and together
+            stage += f" · reading {len(self.pending)} at once"
+        return self._stage or Progress(stage, done / max(total, 1))
 
     def start(self, asker: Asker, *, restore: bool = False) -> threading.Thread:
         """With `restore`, the model that ran before is loaded again afterwards."""

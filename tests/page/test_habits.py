@@ -2,6 +2,7 @@
 
 from playwright.sync_api import expect
 
+from core.system.preferences import read_preferences
 from tests.conftest import eventually
 from tests.hub import Handler, http_server
 
@@ -12,9 +13,13 @@ AS_CSV = 'Item,Sum\r\n"""a"", b",-5\r\n\'=1+1,x^2\r\n'
 def test_each_chat_keeps_its_settings_and_its_pin_and_the_browser_its_theme(scripted, script):
     page, system = scripted.page, scripted.page.get_by_label("System prompt", exact=True)
     script.say("a</think>b")
+    page.get_by_role("button", name="Settings").press("Enter")
+    expect(system).to_be_focused()
+    page.keyboard.insert_text("Be a pirate.")
+    eventually(lambda: read_preferences().people)
+    page.get_by_label("Keep for new chats").uncheck()
+    eventually(lambda: not read_preferences().people[""].settings)
     scripted.ask("Of the pirate")
-    page.get_by_role("button", name="Settings").click()
-    system.fill("Be a pirate.")
     page.get_by_label("number input for Top-k").fill("7")
     scripted.choose("Long")
     scripted.ask("Again")

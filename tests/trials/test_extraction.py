@@ -31,7 +31,7 @@ SHOP, DATE, TOTAL, PAID, KIND = RECEIPT
     "typed",
     [
         EXAMPLE,
-        "shop,date,total,paid:bool,kind:food/travel,",
+        "shop,date,total,paid:bool, and kind:food/travel,",
         "shop; date : Date; total: AMOUNT; paid: yes or no; kind: food | travel.",
         "\ufeff- shop\r\n- date (date)\r\n- total = number\r\n- paid: Y/N\r\n- kind (food|travel)\r\n",
         "1) shop\n2) date\n3) total\n4) paid: boolean\n5) kind: food|travel",
@@ -75,6 +75,8 @@ def test_square_brackets_hold_the_columns_of_items(typed):
         ("shop, total [item, price]", "cannot follow total"),
         ("kind: [food, travel]", "cannot follow kind"),
         ("due: DD/MM/YYYY", "write due: date"),
+        ("shop, date and total", "may be several"),
+        ("shop date total", "may be several"),
         ("shop, []", "hold no column"),
         (",".join(f"c{number}" for number in range(51)), "over 50"),
         pytest.param("a" * 10**6, "4,000 characters", id="long"),
@@ -133,6 +135,7 @@ def test_a_typed_value_gets_its_columns_type(column, typed, value):
         (DATE, "March 2026", "more than one date"),
         (DATE, "2026-02-30", "not a date"),
         (DATE, "2026-13-01", "not a date"),
+        (DATE, "0225-01-22", "in the year 225"),
         (PAID, "perhaps", "not yes or no"),
         (KIND, "books", "food or travel"),
     ],
@@ -172,7 +175,7 @@ def test_a_values_probability_is_that_of_its_own_tokens():
 
 
 @pytest.mark.parametrize(("value", "probability"), [("18", 0.5), ("18.40", 0.99)])
-def test_a_number_that_the_schema_may_have_ended_at_a_decimal_comma_is_unsure(value, probability):
+def test_a_number_that_the_schema_may_have_ended_at_a_point_may_group_is_unsure(value, probability):
     tokens = {'{"total": ': 1, value: 0.99, ",": 0.99, ' "': 0.0001, 'shop": null}': 1}
     pieces = [Piece(text=text, probability=chance, runners_up=[]) for text, chance in tokens.items()]
     assert value_probabilities(pieces)["total"] == [probability]

@@ -66,6 +66,12 @@ class Controls:
         first = dict(QWEN.thinking) | dict(CPU_DETAIL)
         self.defaults = gr.State({name: first[name] for name in _SAMPLING | _DETAIL})
         with gr.Sidebar(position="right", open=False, width=340, elem_id="settings"):
+            self.for_new_chats = gr.Checkbox(
+                True,
+                label="Keep for new chats",
+                info="Otherwise they are for this chat alone.",
+                elem_id="for-new-chats",
+            )
             self.system = gr.Textbox(
                 "", label="System prompt", lines=3, placeholder="How should the model behave?", elem_id="system"
             )
@@ -113,7 +119,7 @@ class Controls:
 
     @property
     def inputs(self) -> set[Component]:
-        return {self.defaults, self.tools_off, *self.editable.values()}
+        return {self.defaults, self.tools_off, self.for_new_chats, *self.editable.values()}
 
     def changed(self, values: Values) -> dict[str, Any]:
         """What is worth remembering."""

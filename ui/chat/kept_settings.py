@@ -33,6 +33,12 @@ class KeptSettings:
     def of(self, state: PageState, chat: Chat | None) -> ChatSettings:
         return self.person(state).settings if chat is None or chat.settings is None else chat.settings
 
+    def on_opening(self, state: PageState, chat: Chat | None) -> ChatSettings:
+        """Returns the settings to show for the chat, and notes them as the page's starting point."""
+        state.settings_at_opening = dict(self.of(state, chat))
+        state.system_prompt = str(state.settings_at_opening.get("system", ""))
+        return state.settings_at_opening
+
     def save(self, state: PageState, shown: Mapping[str, Any], names: Sequence[str], changed: ChatSettings) -> None:
         """Saves only the named settings, since another window may have changed the rest.
 

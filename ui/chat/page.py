@@ -165,8 +165,7 @@ class ChatTab:
 
     def _settings_of_open_chat(self, values: Values) -> Updates:
         state = values[self.state]
-        settings = self.kept_settings.of(state, self.service.chat(state.visit))
-        state.system_prompt = str(settings.get("system", ""))
+        settings = self.kept_settings.on_opening(state, self.service.chat(state.visit))
         return self.controls.switching(settings, self.host.status.model, values)
 
     def _list(self, state: PageState) -> dict[str, Any]:

@@ -48,20 +48,25 @@ class Panel:
             if control is not controls.system:
                 control.input(partial(self.remember, [name]), values, **latest)
         controls.system.change(self.remember_system, values, **latest)  # a text box's `input` misses some edits
+        controls.for_new_chats.input(partial(self.remember, list(editable)), values, **latest)
         numbers = [*controls.sliders, "budget", "seed"]
         controls.reset.click(self.reset, values, shown, **QUIET).then(partial(self.remember, numbers), values, **QUIET)
         controls.prompts.select(self.use_prompts, values, shown, **QUIET)
 
     def restore(self, state: PageState, request: gr.Request) -> Updates:
         chat = self.kept.service.kept.chat(state.visit.owner, dict(request.query_params).get("chat", ""))
-        settings = self.kept.of(state, chat)
-        state.system_prompt = str(settings.get("system", ""))
+        settings = self.kept.on_opening(state, chat)
         names = sorted(self.kept.person(state).prompts)
         return self.controls.restoring(settings) | {self.controls.prompts: {"names": names}}
 
     def remember(self, names: Sequence[str], values: Values) -> None:
+        state = values[self.state]
+        shown = values[self.chats] or {}
+        settings = self.controls.changed(values)
+        if not shown.get("open") and not values[self.controls.for_new_chats]:
+            settings = state.settings_at_opening  # new chats get back what they had
         try:
-            self.kept.save(values[self.state], values[self.chats] or {}, names, self.controls.changed(values))
+            self.kept.save(state, shown, names, settings)
         except MullError as error:
             gr.Warning(html.escape(f"This setting holds only until you reload. {error}"))
 

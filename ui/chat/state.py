@@ -4,6 +4,7 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
 
+from core.chats.records import ChatSettings
 from core.conversation.service import Visit
 from core.system.preferences import Person
 from ui.common.gradio_insides import event_owner
@@ -17,6 +18,7 @@ class PageState:
     outcomes: dict[str, str] = field(default_factory=dict)  # of the latest actions, by ticket: a problem, or ""
     sent: dict[str, Any] | None = None  # the latest message that was taken, which the page takes out of its box
     visitor: Person = field(default_factory=Person)  # stands in for the preferences on a server that keeps none
+    settings_at_opening: ChatSettings = field(default_factory=dict)  # of the chat that is shown
     system_prompt: str | None = None  # as the page last loaded or saved it
     replaced_prompt: tuple[str, str] | None = None  # the name and the text that Undo would bring back
 

@@ -81,5 +81,7 @@ mull.listen("keydown", ({ key, isComposing, target }) => {
   if (key !== "Escape" || isComposing || inSearch) return;
   if (document.querySelector("dialog[open], :popover-open")) return;
   const drawer = /** @type {HTMLElement | null} */ (document.querySelector("[data-drawer] #chats .shade"));
+  const leavesSettings = target instanceof Element && target.closest("#settings");
   (find("closeSettings") ?? drawer ?? find("stop"))?.click();
+  if (leavesSettings) /** @type {HTMLElement} */ (document.querySelector("#header .open-settings")).focus();
 });

@@ -1,5 +1,7 @@
 // The models on this machine, with what each can do: to switch to one, or to have one answer a question again.
 
+import { find } from "./gradio.js";
+
 /**
  * @typedef {{ source: string, name: string, place: string, size: number | null, path: string | null }} Model
  * @typedef {{ sees: boolean, thinks: boolean, calls_tools: boolean, too_large: string | null }} Traits
@@ -59,6 +61,7 @@ async function choose(model, isInUse, turn) {
     else if (!isInUse) await mull.call("models/use", { text: model.source });
     picker.hidePopover();
     mull.tell("loading");
+    if (turn !== undefined) find("textBox")?.focus(); // the button that opened the picker goes with its reply
   } catch (error) {
     complain(/** @type {Error} */ (error).message);
   }
@@ -82,7 +85,10 @@ function showAll() {
 /** @param {{ beside: Element, turn?: number }} wish */
 async function open({ beside, turn }) {
   const thisOpening = ++opening;
-  const hint = make("p", { className: "hint", textContent: turn === undefined ? "On this machine" : "Ask again with" });
+  const hint = make("p", {
+    className: "hint",
+    textContent: turn === undefined ? "On this machine" : "Switch to a model, and ask again",
+  });
   const more = make("button", { className: "more", textContent: "Get more models", onclick: showAll });
   picker.replaceChildren(hint, more);
   if (!picker.isConnected) document.querySelector("#page")?.append(picker);

@@ -25,7 +25,7 @@ _USUAL_NAMES: dict[Kind, str] = {
     "date": "date",
 }
 _ENTRY = re.compile(r"(?:\([^()\r\n]*\)|[^,;、\t\r\n])+")  # a comma inside round brackets belongs to the name
-_BULLET = re.compile(r"^([-*•]|\d+[.)])\s+")
+_BULLET = re.compile(r"^([-*•]|\d+[.)]|and)\s+")
 _ITEM_LIST = re.compile(r"(?P<label>[^,;、\t\r\n\[\]]*)\[(?P<columns>[^\[\]]*)\]")
 _DATE_FORM = re.compile(r"([dmy]{1,4}[-/. ]){2}[dmy]{1,4}", re.IGNORECASE)
 _PLAIN_PUNCTUATION = str.maketrans("，；：（）［］｜／＝", ",;:()[]|/=", "\ufeff\u200b")
@@ -108,7 +108,10 @@ def _kind_spelt(written: str) -> Kind | None:
 def _usual_kind(name: str) -> Kind:
     """A name that ends in a word such as `total` or `date` needs no type."""
     words = re.findall(r"[^\W_]+", re.sub(r"\(.*\)", "", name).casefold())
-    return next((kind for kind, usual in _USUAL_NAMES.items() if words and words[-1] in usual.split()), "text")
+    kinds = {word: kind for kind, usual in _USUAL_NAMES.items() for word in usual.split() if word in words}
+    if "and" in words or len(set(kinds.values())) > 1:
+        raise ValueError(f"{name!r} may be several, so part them with commas, or give it a type")
+    return kinds.get(words[-1], "text") if words else "text"
 
 
 def _checked(columns: list[Column]) -> tuple[Column, ...]:

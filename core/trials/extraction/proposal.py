@@ -79,7 +79,11 @@ def _facts(answer: Any) -> dict[str, str]:
 def _entry(name: str, values: Sequence[str]) -> str:
     """Gives the name the first type that all its values fit. Without one, the name alone decides."""
     kind = next((kind for kind in _KINDS_TRIED if all(_fits(Column(name, kind), value) for value in values)), None)
-    return f"{name}: {kind}" if kind and kind != parse_columns(name)[0].kind else name
+    try:
+        is_implied = kind in (None, parse_columns(name)[0].kind)
+    except RequestError:  # alone, the name could be several columns
+        is_implied = False
+    return name if is_implied else f"{name}: {kind or 'text'}"
 
 
 def _fits(column: Column, value: str) -> bool:

@@ -75,7 +75,7 @@ def retyped(column: Column, value: Value) -> Value:
 def _number(typed: str) -> float:
     if _STRAY_SPACE.search(typed):
         raise ValueError(f"{typed} is not one number: write one such as 12.5")
-    return _exact(number_of(_CURRENCY_CODE.sub("", typed).strip(), decimal_comma=True))
+    return _exact(number_of(_CURRENCY_CODE.sub("", typed).strip(), point_may_group=True))
 
 
 def _exact(number: float) -> float:
@@ -111,4 +111,6 @@ def _date(typed: str) -> datetime.date:
     if len(readings) > 1:
         raise ValueError(f"{typed} could be more than one date: write it as year-month-day, such as 2026-03-15")
     (date,) = readings
+    if date.year < 1000:
+        raise ValueError(f"{typed} is in the year {date.year}: write a date such as 2026-03-15")
     return date

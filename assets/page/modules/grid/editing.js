@@ -16,6 +16,9 @@ function isCharacter({ key, ctrlKey, metaKey, altKey }) {
   return [...key].length === 1 && !isShortcut;
 }
 
+/** @param {KeyboardEvent} event */
+const isUndo = ({ key, ctrlKey, metaKey }) => (ctrlKey || metaKey) && key === "z";
+
 export class Editing {
   /** @type {HTMLTextAreaElement | null} */
   editor = null;
@@ -103,7 +106,7 @@ export class Editing {
     if (event.key in moves) this.moveTo(moves[event.key]);
     else if (event.key === "Enter" || event.key === "F2") this.#open();
     else if (event.key === "Delete" || event.key === "Backspace") this.actions.save(table.lines[line], column, "");
-    else if (withControl && event.key === "z") this.actions.save(table.lines[line], column, null);
+    else if (isUndo(event)) this.actions.save(table.lines[line], column, null);
     else if (isCharacter(event)) this.#open(event.key);
     else return false;
     return true;
@@ -113,7 +116,10 @@ export class Editing {
   #keyInEditor(event) {
     const { chosen, table } = this.rows;
     if (event.key === "Escape") this.#close();
-    else if (event.key === "Tab") this.#save({ ...chosen, column: chosen.column + (event.shiftKey ? -1 : 1) });
+    else if (isUndo(event) && this.editor?.value === this.editor?.defaultValue) {
+      this.#close();
+      return this.#keyInGrid(event);
+    } else if (event.key === "Tab") this.#save({ ...chosen, column: chosen.column + (event.shiftKey ? -1 : 1) });
     else if (event.key === "Enter" && !event.shiftKey) {
       const wasUnsure = table.lines[chosen.line].cells[chosen.column].unsure;
       this.#save(wasUnsure ? (table.nextUnsure(chosen) ?? chosen) : { ...chosen, line: chosen.line + 1 });

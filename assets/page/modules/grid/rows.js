@@ -143,6 +143,7 @@ export class Rows {
       return shown;
     });
     const row = make("div", { role: "row", ariaRowIndex: String(number + 2) }, this.#heading(line), ...cells);
+    row.classList.toggle("failed", Boolean(line.file.error));
     row.style.top = `${number * ROW_PIXELS}px`;
     return row;
   }
@@ -155,7 +156,8 @@ export class Rows {
     const address = this.pictureOf(line, THUMBNAIL_PIXELS);
     picture.dataset.address = address;
     if (this.#loaded.has(address)) picture.src = address;
-    heading.append(picture, make("span", {}, name, error ? make("small", { textContent: error }) : ""));
+    heading.append(picture, make("span", {}, name));
+    if (error) picture.replaceWith(make("b", { textContent: "Error" }));
     return heading;
   }
 }
