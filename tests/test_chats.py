@@ -244,9 +244,9 @@ def test_migrations_keep_old_rows_and_a_failed_one_changes_nothing(store, tmp_pa
     monkeypatch.setattr(database, "MIGRATIONS", [*known, "DELETE FROM chats; nonsense"])
     with pytest.raises(MullError, match="cannot be opened"):
         ChatStore(folder)
-    monkeypatch.setattr(database, "MIGRATIONS", [*known, "ALTER TABLE chats ADD COLUMN pinned INTEGER"])
+    monkeypatch.setattr(database, "MIGRATIONS", [*known, "ALTER TABLE chats ADD COLUMN colour INTEGER"])
     with closing(ChatStore(folder)) as upgraded, closing(sqlite3.connect(folder / "chats.sqlite")) as plain:
-        assert (questions(upgraded, "a"), plain.execute("SELECT pinned FROM chats").fetchall()) == (["Old"], [(None,)])
+        assert (questions(upgraded, "a"), plain.execute("SELECT colour FROM chats").fetchall()) == (["Old"], [(None,)])
     monkeypatch.setattr(database, "MIGRATIONS", known)
     with pytest.raises(MullError, match="newer Mull"):
         ChatStore(folder)

@@ -12,7 +12,7 @@ from ui.common.markdown.rendering import Clip, rendered
 
 DISPLAY, INLINE, END = DELIMITERS
 OUR_TAGS = "div p br hr span a strong em s code pre button ul ol li input blockquote sup table thead tbody tr th td"
-OUR_ATTRIBUTES = {"class", "dir", "href", "title", "target", "rel", "aria-label", "start", "value", "style"}
+OUR_ATTRIBUTES = {"class", "dir", "href", "title", "target", "rel", "aria-label", "start", "value", "style", "tabindex"}
 OUR_ATTRIBUTES |= {"type", "checked", "disabled"}
 
 

@@ -65,7 +65,7 @@ def test_branches_files_search_and_owners_come_through(folder):
     with closing(ChatStore(folder)) as store:
         check_whole(store)
     version, replies = rows(folder)
-    assert version == 4 and all("parts" in reply and "answer" not in reply for reply in replies)
+    assert version == 5 and all("parts" in reply and "answer" not in reply for reply in replies)
 
 
 def test_an_upgrade_that_is_killed_halfway_loses_nothing(folder):

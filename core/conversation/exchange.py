@@ -21,7 +21,7 @@ class Exchange:
     result_files: Mapping[str, Attachment] = field(default_factory=dict)
     """The files that tools gave, by their digests."""
     remarks: tuple[str, ...] = ()
-    """For the model, on what it is not shown of the files."""
+    """What was left out of the files. Both the model and the user are told."""
     sees: bool = True
 
     def for_model(self, model: ModelInfo) -> "Exchange":

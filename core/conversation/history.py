@@ -24,7 +24,7 @@ class History:
 
 
 def whole_history(model: ModelInfo, earlier: Sequence[Exchange]) -> History:
-    """Leaves nothing out, so a test case fails if the model cannot take all of it."""
+    """Keeps every turn. The bench uses this, since it must not shorten a case that is too long."""
     messages = []
     for exchange in earlier:
         messages += exchange.for_model(model).messages()
@@ -83,7 +83,7 @@ def _reached_a_model(exchange: Exchange) -> bool:
 
 
 def _had_picture_or_clip(exchange: Exchange) -> bool:
-    if not _reached_a_model(exchange):
+    if not _reached_a_model(exchange):  # no model has seen its files, so this one misses nothing
         return False
     # `in_words` turns documents and speech into text, so any attachment that is left is a picture or a clip.
     return any(message.attachments for message in exchange.in_words().messages())

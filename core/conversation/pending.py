@@ -80,8 +80,8 @@ class PendingTurn:
     def _files(self) -> list[Attachment]:
         files: list[Attachment] = []
         for exchange in self.earlier:
-            if _may_be_shown(exchange):
-                files += exchange.files
+            if exchange.reply.state != "refused":
+                files += filter(exists, exchange.files)
         return [*files, *self.last.files]
 
     def _with_speech(self, add_speech: Callable[[Sequence[Attachment]], Sequence[Attachment]]) -> "PendingTurn":
@@ -89,7 +89,7 @@ class PendingTurn:
 
     def _with_changed_exchanges(self, change: Callable[[Exchange], Exchange]) -> "PendingTurn":
         """Applies `change` to each exchange that the model may be shown."""
-        earlier = [change(exchange) if _may_be_shown(exchange) else exchange for exchange in self.earlier]
+        earlier = [_changed(exchange, change) for exchange in self.earlier]
         return replace(self, earlier=earlier, last=change(self.last))
 
     def _for_model(self, engine: Engine) -> tuple["PendingTurn", list[Tool], list[str]]:
@@ -138,12 +138,19 @@ class PendingTurn:
         return start_turn(engine, self.options, history.messages, shown, reply_so_far)
 
     def _with_room_for_a_reply(self, engine: Engine, last: Exchange) -> tuple[Exchange, int]:
-        """Drops this reply's oldest tool results until the prompt fits, and counts them. The newest always stays."""
+        """Drops this reply's oldest tool results until the turn fits without any history. The newest always stays.
+
+        Returns the shortened exchange, and how many results were dropped.
+        """
         result_count = sum(isinstance(part, Result) for part in last.reply.parts)
         room = room_in(engine.info.context)
+
+        def fits_alone(exchange: Exchange) -> bool:
+            return fits(engine, self.options.request(engine.info, history=[], last=exchange), room)
+
         shown = last
         dropped = 0
-        while dropped < result_count - 1 and not fits(engine, self.options.request(engine.info, [], shown), room):
+        while dropped < result_count - 1 and not fits_alone(shown):
             dropped += 1
             shown = without_oldest_results(last, dropped)
         return shown, dropped
@@ -160,8 +167,14 @@ def _check_room_for(tools: Sequence[Tool], engine: Engine) -> None:
         )
 
 
-def _may_be_shown(exchange: Exchange) -> bool:
-    return exchange.reply.state != "refused" and all(map(exists, exchange.files))
+def _changed(exchange: Exchange, change: Callable[[Exchange], Exchange]) -> Exchange:
+    """`change` gets only the files that still exist. The lost ones stay listed, so that the user is told of them."""
+    if exchange.reply.state == "refused":  # the model is never shown it
+        return exchange
+    present = [file for file in exchange.files if exists(file)]
+    lost = [file for file in exchange.files if not exists(file)]
+    changed = change(replace(exchange, files=present))
+    return replace(changed, files=[*changed.files, *lost])
 
 
 def _shortened(text: str, engine: Engine, most: int) -> str:

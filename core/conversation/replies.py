@@ -98,9 +98,9 @@ class Replies:
     def start(self, pending: PendingTurn) -> ToolLoop | None:
         """Returns None if it must wait: for the model, a transcript or an MCP server. A wrong request raises."""
         ready = pending.if_ready()
-        if self._awaits_model(pending) or ready is None:
+        if pending.options.model or self._awaits_model(pending) or ready is None:
             return None
-        return ready.start(self._engine_for(pending))
+        return ready.start(self._host.engine)
 
     def _awaits_model(self, pending: PendingTurn) -> bool:
         status = self._host.status

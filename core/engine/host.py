@@ -87,7 +87,7 @@ class Host:
         """Goes back to the model that ran earlier. `before` is the status from that time."""
         self.load(report, before.source)
         if self.status.source == before.source:
-            # A load by name clears the notice "Running X in place of Y", which is still true.
+            # Loading cleared the notice "Running X in place of Y". It still applies, so put it back.
             self.status = replace(self.status, fallback=before.fallback)
 
     def try_again(self) -> None:

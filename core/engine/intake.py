@@ -59,13 +59,14 @@ class Intake:
         notes = [*request.notes, *prepared.prompt.notes]
         notes += without_effect(request, prepared, loaded.prompts.template, speculates=speculates)
         notes += prepared.guide.notes if prepared.guide else ()
+        make_prefill = partial(self._prefill, model, scales, prepared)  # the job calls it when it starts
         draft_sources = None
         if speculates:
             draft_sources = partial(_draft_sources, request, prepared.prompt, self._draft(request))
         return Job(
             model,
             prepared,
-            partial(self._prefill, model, scales, prepared),
+            make_prefill,
             batch_slots=self._limits.slots,
             notes=notes,
             sources=draft_sources,
@@ -112,9 +113,9 @@ class Intake:
             may_think = prompt.thought != "closed"
             defaults = self._loaded.sampling.of_mode(thinking=may_think, media=bool(request.attachments))
         sampling = request.sampling.over(defaults)
-        # The flag --sampling may have added a `logit_bias` to the defaults.
-        # The request's own was checked earlier, so an error here names that flag.
-        self._tokenizer.check("--sampling", sampling.logit_bias or ())
+        # The request's own `logit_bias` has passed already, so a bad token id here came from the server's defaults.
+        setting_to_blame = "--sampling"
+        self._tokenizer.check(setting_to_blame, sampling.logit_bias or ())
         return sampling
 
     def _returns(self, returns: Returns) -> Returns:
@@ -206,10 +207,8 @@ class Intake:
 
 
 def _draft_sources(request: Request, prompt: Prompt, draft: tuple[int, ...]) -> list[Source]:
-    """Speculation copies from the caller's draft first, and then from the prompt.
-
-    `match` is how many of the reply's last tokens must be found there.
-    """
+    """Speculation copies from the caller's draft first, and then from the prompt."""
+    # `match` is how many of the reply's last tokens must be found in the source.
     from_draft = Lookup(draft, match=2, from_start=True, forward_only=bool(request.speed.draft_in_order))
     from_prompt = Lookup(prompt.tokens, match=3)
     return [from_draft, from_prompt]

@@ -23,8 +23,8 @@ class ModelEngine(ABC):
         template = prompts.template
         self._loaded = loaded
         self.tokenizer = prompts.tokenizer
-        # An MLC template may bring limits of its own.
         usual = CPU_LIMITS if loaded.device == "cpu" or loaded.layers_on_cpu else GPU_LIMITS
+        # A template in MLC LLM's format may override the chunk size and the slots.
         self._limits = BatchLimits(
             chunk=template.extras.chunk or usual.chunk,
             drafts=usual.drafts,

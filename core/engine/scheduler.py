@@ -109,7 +109,7 @@ class Scheduler:
         jobs = [job for job in self._running if not job.done]
         if not jobs:
             return {}
-        sequences = sum(job.width for job in jobs)
+        sequences = sum(job.width for job in jobs)  # beam search may run more sequences than it holds slots
         # It is divided by `sequences` twice: to share the drafts out, and because a full batch gains less from them.
         drafts_per_sequence = self._limits.drafts // sequences**2
         prompt_tokens_left = self._limits.chunk

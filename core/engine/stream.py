@@ -110,7 +110,7 @@ class Stream:
             self._wake()
 
     def _wake(self) -> None:
-        """Wakes each waiter that has new events, and all of them at the end. The caller holds the lock."""
+        """Runs the callbacks if the reply has ended, and wakes the waiters that are due. The caller holds the lock."""
         while self.done and self._done_callbacks:
             callback = self._done_callbacks.pop()
             callback(self)

@@ -216,6 +216,7 @@ def test_shift_enter_and_an_ime_do_not_send(chat):
     expect(chat.questions).to_have_count(0)
 
 
+@pytest.mark.long
 def test_each_of_two_windows_goes_on_from_what_it_shows(visit, server):
     one, other = visit(server), visit(server)
     one.ask("My name is Ada.")

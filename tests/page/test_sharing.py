@@ -50,6 +50,7 @@ def describe(chat):
     return picture.evaluate("(image) => image.src")
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("mode", ["sign_in", "public"])
 def test_two_users_cannot_reach_each_others_chats_or_files(visit, loaded, mode):
     with served(host_of(loaded), **{mode: True}) as address:
@@ -80,6 +81,7 @@ def test_two_users_cannot_reach_each_others_chats_or_files(visit, loaded, mode):
             chat.page.goto("about:blank")
 
 
+@pytest.mark.long
 def test_a_user_signs_out_or_is_told_that_they_were(visit, loaded):
     with served(host_of(loaded), sign_in=True) as address:
         ada, ben = visit(address, "ada"), visit(address, "ben")
@@ -94,6 +96,7 @@ def test_a_user_signs_out_or_is_told_that_they_were(visit, loaded):
         ben.page.goto("about:blank")
 
 
+@pytest.mark.long
 def test_a_page_belongs_to_one_account(visit, loaded):
     with served(host_of(loaded), sign_in=True) as address:
         one = visit(address, "ada")
@@ -183,6 +186,7 @@ def test_while_the_server_is_down_the_page_says_so_and_loses_nothing(visit, load
             chat.page.goto("about:blank")
 
 
+@pytest.mark.long
 def test_a_visitor_sees_their_place_their_share_and_their_chat_expire(visit, loaded, script):
     script.say(f"a</think>{FOREVER}", pause=0.03)
     host = host_of(replace(loaded, model=script, identity="scripted"))

@@ -75,6 +75,8 @@ class Gate:
         root = self._settings.root_path
         if root and scope["path"].startswith(f"{root}/"):  # a proxy may or may not have taken it off
             scope["path"] = scope["path"].removeprefix(root)
+        if self._policy.own_machine:  # compressing the page's scripts takes longer than sending them to this machine
+            scope["headers"] = [header for header in scope["headers"] if header[0] != b"accept-encoding"]
         scope["root_path"], request = "", Request(scope, receive)
 
         async def marked(message: Message) -> None:

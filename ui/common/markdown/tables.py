@@ -1,7 +1,9 @@
 """Tables that lose nothing: GitHub drops the cells that a row has too many, as with `$|x|$` in one of them."""
 
 import re
+from collections.abc import Sequence
 from itertools import pairwise
+from typing import Any
 
 from markdown_it import MarkdownIt
 from markdown_it.rules_block import StateBlock, table
@@ -65,9 +67,21 @@ def _mark_long_cells(state: StateCore) -> None:
             opening.attrs["class"] = "long"
 
 
+def _mark_growing_table(state: StateCore) -> None:
+    last = next((token for token in reversed(state.tokens) if token.type == "table_close" or token.nesting != -1), None)
+    if state.env["growing"] and last and last.type == "table_close":
+        last.meta["growing"] = True
+
+
+def _close(_: Any, tokens: Sequence[Token], index: int, *unused: Any) -> str:
+    """A table gets its buttons once it is whole."""
+    return "</table>" if tokens[index].meta.get("growing") else f"</table>{_ACTIONS}"
+
+
 def tables_plugin(parser: MarkdownIt) -> None:
     parser.block.ruler.at("table", _table, {"alt": ["paragraph", "reference"]})
     parser.core.ruler.push("breaks_in_cells", _break_lines)
     parser.core.ruler.push("long_cells", _mark_long_cells)
     parser.add_render_rule("table_open", lambda *_: '<table tabindex="0">')  # so that keys can scroll a wide one
-    parser.add_render_rule("table_close", lambda *_: f"</table>{_ACTIONS}")
+    parser.core.ruler.push("growing_table", _mark_growing_table)
+    parser.add_render_rule("table_close", _close)
