@@ -92,7 +92,7 @@ def read_chat(database: sqlite3.Connection, owner: str, chat: str) -> Chat | Non
     if not (row := database.execute(heading, (chat, owner)).fetchone()):
         return None
     _number, _id, _owner, title, updated, leaf, _deleted, *newer = row
-    pinned, settings = newer or (False, "null")  # a damaged database is read in the format that it has
+    pinned, settings = newer[:2] or (False, "null")  # a damaged database is read in the format that it has
     files = defaultdict(list)
     attached = "SELECT files.* FROM files JOIN turns ON turn = id WHERE chat = ? ORDER BY files.rowid"
     for turn, name, digest, span, *later in database.execute(attached, (chat,)):

@@ -39,7 +39,7 @@ def fit_history(engine: Engine, options: TurnOptions, earlier: Sequence[Exchange
     def request_without(oldest_turns: int) -> Request:
         return options.request(model, _messages(earlier[oldest_turns:], model), last)
 
-    # Starting from the last cut keeps the beginning of the prompt the same, and so in the cache.
+    # The search starts with as many turns left out as last time, so that the cached prefix usually still matches.
     left_out_last_time = _left_out_last_time([*earlier, last], model)
     left_out = turns_to_leave_out(engine, request_without, left_out_last_time, most=len(earlier))
     shown = earlier[left_out:]
@@ -78,12 +78,12 @@ def _left_out_last_time(exchanges: Sequence[Exchange], model: ModelInfo) -> int:
 
 
 def _reached_a_model(exchange: Exchange) -> bool:
-    """`context` is the model's context size. It stays 0 until an engine accepts the turn."""
+    """Whether an engine accepted this turn. Until then, `reply.context` is 0."""
     return exchange.reply.context > 0
 
 
 def _had_picture_or_clip(exchange: Exchange) -> bool:
-    if not _reached_a_model(exchange):  # no model has seen its files, so this one misses nothing
+    if not _reached_a_model(exchange):  # no model ever saw these files, so there is no loss to warn about
         return False
     # `in_words` turns documents and speech into text, so any attachment that is left is a picture or a clip.
     return any(message.attachments for message in exchange.in_words().messages())

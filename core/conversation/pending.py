@@ -27,7 +27,7 @@ from core.tools.leave import Leave
 from core.tools.looks import Looks
 from core.tools.servers import Servers
 
-RESULT_SHARE = 1 / 4  # of the context
+RESULT_SHARE = 1 / 4  # of the context, for one tool result
 MOST_RESULT_TOKENS = 4000
 
 
@@ -43,7 +43,7 @@ class PendingTurn:
     """If False, a history that is too long raises an error, and does not lose its oldest turns."""
 
     def if_ready(self) -> "PendingTurn | None":
-        """Returns what `made_ready` would, if that needs no waiting."""
+        """Returns the turn with its transcripts attached, or None if a transcript or an MCP server is not ready."""
         turn = self._with_speech(self.transcripts.known)
         servers_started = self.servers.are_started(self.options.tools_off)
         needs_transcript = any(self.transcripts.lacks_speech(file) for file in turn._files)
@@ -56,20 +56,20 @@ class PendingTurn:
 
     def start(self, engine: Engine) -> ToolLoop:
         """A request that is wrong raises here, before there is any reply."""
-        turn, tools, notes = self._for_model(engine)
-        tokens = min(int(engine.info.context * RESULT_SHARE), MOST_RESULT_TOKENS)
+        prepared, tools, notes = self._for_model(engine)
+        tokens_per_result = min(int(engine.info.context * RESULT_SHARE), MOST_RESULT_TOKENS)
         toolbox = Toolbox(
             tools={tool.name: tool for tool in tools},
             leave=self.leave,
             most_steps=self.servers.settings.tool_steps,
-            result_tokens=tokens,
-            shorten=partial(_shortened, engine=engine, most=tokens),
+            result_tokens=tokens_per_result,
+            shorten=partial(_shortened, engine=engine, most=tokens_per_result),
         )
         # If this continues a reply, its unanswered calls are closed, and its notes are replaced.
-        old = self.last.reply
+        old = prepared.last.reply
         reopened = old.model_copy(update={"parts": with_calls_closed(old.parts), "notes": tuple(notes)})
-        start_step = partial(turn._start_step, engine)
-        exchange = replace(turn.last, reply=reopened)
+        start_step = partial(prepared._start_step, engine)
+        exchange = replace(prepared.last, reply=reopened)
         return ToolLoop(start_step, exchange, toolbox)
 
     def first_request(self, engine: Engine) -> Request:
@@ -89,7 +89,7 @@ class PendingTurn:
 
     def _with_changed_exchanges(self, change: Callable[[Exchange], Exchange]) -> "PendingTurn":
         """Applies `change` to each exchange that the model may be shown."""
-        earlier = [_changed(exchange, change) for exchange in self.earlier]
+        earlier = [_apply_to_existing_files(exchange, change) for exchange in self.earlier]
         return replace(self, earlier=earlier, last=change(self.last))
 
     def _for_model(self, engine: Engine) -> tuple["PendingTurn", list[Tool], list[str]]:
@@ -167,8 +167,8 @@ def _check_room_for(tools: Sequence[Tool], engine: Engine) -> None:
         )
 
 
-def _changed(exchange: Exchange, change: Callable[[Exchange], Exchange]) -> Exchange:
-    """`change` gets only the files that still exist. The lost ones stay listed, so that the user is told of them."""
+def _apply_to_existing_files(exchange: Exchange, change: Callable[[Exchange], Exchange]) -> Exchange:
+    """Applies `change` only to files that are still on disk. The rest are put back, for `fit_history` to warn of."""
     if exchange.reply.state == "refused":  # the model is never shown it
         return exchange
     present = [file for file in exchange.files if exists(file)]

@@ -64,7 +64,8 @@ class Host:
 
         Without a name, it loads `--model` if that is given. Otherwise it tries the model chosen last, then defaults.
         """
-        # On a thread of its own, the load's OpenMP threads end with it, and do not slow replies afterwards.
+        # Loading starts OpenMP workers, which live as long as the thread that started them, and would slow replies.
+        # So the load runs on a short-lived thread.
         self.load_in_background(report, name, remember=remember).join()
 
     def load_in_background(
@@ -151,23 +152,24 @@ class Host:
         """Tries the names in order. If a later one runs, the status says why the first does not."""
         fallback = None
         for number, name in enumerate(names, 1):
-            wanted_model_failed = fallback is not None
-            runs_already = self._engine is not None and name == self.status.source
-            if wanted_model_failed and runs_already:
-                # Keep the model that runs, and only update the notice that says why.
+            earlier_name_failed = fallback is not None
+            this_name_is_running = self._engine is not None and name == self.status.source
+            if earlier_name_failed and this_name_is_running:
+                # After Try again, the wanted model has failed once more. Keep its stand-in, and update the notice.
                 self.status = replace(self.status, fallback=fallback)
                 return
             try:
                 self._start(name, report, fallback)
                 return
             except LoadError as error:
-                is_qwen = name in (CPU_MODEL, GPU_MODEL)
-                # Qwen3.5 falls back only if its download fails. Other models fall back on any `LoadError`.
-                may_fall_back = isinstance(error, HubError) or not is_qwen
+                is_default_model = name in (CPU_MODEL, GPU_MODEL)
+                # The default model falls back only if its download fails. The others fall back on any `LoadError`.
+                may_fall_back = isinstance(error, HubError) or not is_default_model
                 if number == len(names) or not may_fall_back:
                     raise
                 if fallback is None:
-                    fallback = Fallback(wanted=QWEN if is_qwen else "the model chosen last", reason=str(error))
+                    wanted = QWEN if is_default_model else "the model chosen last"
+                    fallback = Fallback(wanted, reason=str(error))
 
     def _start(self, name: str, report: Report, fallback: Fallback | None) -> None:
         """Loads the named model, and puts it in place of the one that runs.

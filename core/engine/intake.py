@@ -4,7 +4,7 @@ A bad request raises here, before it can join a batch and fail the other request
 """
 
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
 
@@ -37,7 +37,7 @@ class Intake:
         self._loaded = loaded
         self._store = store
         self._limits = limits
-        self._openings = Openings()
+        self._system_prompts = Openings()
         self._tokenizer = loaded.prompts.tokenizer
         self._guides = Guides(self._tokenizer, loaded.end_ids, loaded.prompts.reply_format)
 
@@ -113,7 +113,7 @@ class Intake:
             may_think = prompt.thought != "closed"
             defaults = self._loaded.sampling.of_mode(thinking=may_think, media=bool(request.attachments))
         sampling = request.sampling.over(defaults)
-        # The request's own `logit_bias` has passed already, so a bad token id here came from the server's defaults.
+        # The request's own `logit_bias` was validated earlier, so a bad token id here came from the server's defaults.
         setting_to_blame = "--sampling"
         self._tokenizer.check(setting_to_blame, sampling.logit_bias or ())
         return sampling
@@ -172,24 +172,30 @@ class Intake:
         return tuple(scales.values())
 
     def _prefill(self, model: Model, scales: tuple[float, ...], prepared: Prepared, measures: Measures) -> Prefill:
-        loaded = self._loaded
         request = prepared.request
         prompt = prepared.prompt
         scope = self._cache_scope(request.owner, scales)
         cache = None
         if request.speed.cache_prompt is not False and not measures.need_every_token:
             cache = Prefixes(self._store, prompt, scope, lasting=not request.temporary, chat=request.chat)
-        checkpoints: set[int] = set()
-        if cache:
-            # A long system prompt is cached at several points, in case the next request changes only its end.
-            instructions = prompt.tokens[: prompt.instruction_tokens]
-            checkpoints = self._openings.checkpoints(scope, instructions)
-        think_id = self._tokenizer.id_of(loaded.prompts.reply_format.thought_start)
-        where_to_snapshot = partial(snapshot_marks, prompt, loaded.end_ids, think_id, checkpoints=checkpoints)
+        where_to_snapshot = self._snapshot_planner(prompt, scope, is_cached=cache is not None)
         chunk = self._limits.chunk
         if measures.scores:  # scoring a prompt keeps the logits of every token in the chunk, which takes memory
             chunk = min(chunk, SCORED_CHUNK)
         return Prefill(model, prompt, chunk, cache, where_to_snapshot, measures)
+
+    def _snapshot_planner(self, prompt: Prompt, scope: str, *, is_cached: bool) -> Callable[[int], list[int]]:
+        """Returns a function that says where in the prompt to save the model's state for the prompt cache.
+
+        It takes the number of tokens that are cached already, and lists the positions after those.
+        """
+        positions_in_system_prompt: set[int] = set()
+        if is_cached:
+            # A long system prompt is saved at several positions, in case the next request changes only its end.
+            system_prompt = prompt.tokens[: prompt.instruction_tokens]
+            positions_in_system_prompt = self._system_prompts.snapshot_positions(scope, system_prompt)
+        think_id = self._tokenizer.id_of(self._loaded.prompts.reply_format.thought_start)
+        return partial(snapshot_marks, prompt, self._loaded.end_ids, think_id, extra=positions_in_system_prompt)
 
     def _cache_scope(self, owner: str, scales: tuple[float, ...]) -> str:
         """Requests share cached prompts only if they have the same model, owner and mix of LoRA adapters."""

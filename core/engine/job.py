@@ -24,7 +24,7 @@ class Job:
         self,
         model: Model,
         prepared: Prepared,
-        read: Callable[[Measures], Prefill],
+        make_prefill: Callable[[Measures], Prefill],
         *,
         sources: Callable[[], Sequence[Source]] | None,
         batch_slots: int,
@@ -37,7 +37,7 @@ class Job:
         self.model = model
         self.owner = request.owner
         self._prepared = prepared
-        self._read = read
+        self._make_prefill = make_prefill
         self._notes = notes
         self.streams = [Stream(len(prepared.prompt)) for _ in range(choices.count)]
         self.party = (request.owner, request.party)
@@ -71,7 +71,7 @@ class Job:
         return all(stream.done for stream in self.streams)
 
     def start(self) -> None:
-        self._started, self._prefill = time.perf_counter(), self._read(self._measures)
+        self._started, self._prefill = time.perf_counter(), self._make_prefill(self._measures)
         self._cached = self._prefill.cached
         self._report_prefill()
 

@@ -110,7 +110,8 @@ class Scheduler:
         if not jobs:
             return {}
         sequences = sum(job.width for job in jobs)  # beam search may run more sequences than it holds slots
-        # It is divided by `sequences` twice: to share the drafts out, and because a full batch gains less from them.
+        # Of n sequences, each gets 1/n² of the draft budget: 1/n as its share, and 1/n again because drafts help less
+        # in a fuller batch. On a CPU that is 11 tokens for one sequence, 2 each for two, and none for four.
         drafts_per_sequence = self._limits.drafts // sequences**2
         prompt_tokens_left = self._limits.chunk
         scheduled = {}

@@ -40,7 +40,7 @@ class Stream:
         self._lock = threading.Lock()
         self._thought_began: float | None = None
         self._thought_ended: float | None = None
-        # How to wake each waiter, and how many events it has seen: infinity, if only the end should wake it.
+        # Each waiter is woken when the number of events exceeds its threshold, or when the reply ends.
         self._waiters: dict[Callable[[], object], float] = {}
         self._done_callbacks: list[Callable[[Stream], object]] = []
 
@@ -114,13 +114,13 @@ class Stream:
         while self.done and self._done_callbacks:
             callback = self._done_callbacks.pop()
             callback(self)
-        for wake, seen in self._waiters.items():
-            if self.done or len(self.events) > seen:
+        for wake, threshold in self._waiters.items():
+            if self.done or len(self.events) > threshold:
                 wake()
 
     @contextlib.contextmanager
     def _watching(self, seen: float, wake: Callable[[], object]) -> Iterator[None]:
-        """Calls `wake` once there are more than `seen` events, or the reply has ended."""
+        """Inside the block, calls `wake` whenever there are more than `seen` events or the reply has ended."""
         with self._lock:
             self._waiters[wake] = seen
             self._wake()

@@ -91,11 +91,11 @@ def _pattern(expected: str, _: str, answer: str) -> str | None:
         return f"The pattern took over {PATTERN_SECONDS} s: simplify it."
 
 
-def number_of(text: str, *, point_may_group: bool = False) -> float:
-    """As people and spreadsheets write them. With `point_may_group`, `1.234` is refused as ambiguous."""
+def number_of(text: str, *, dot_may_separate_thousands: bool = False) -> float:
+    """As people and spreadsheets write them. With `dot_may_separate_thousands`, `1.234` is refused as ambiguous."""
     bare = re.sub(r"[\s'’$€£¥%]", "", unicodedata.normalize("NFKC", text)).replace("−", "-")
     bare = re.sub(r"^\((.+)\)$", r"-\1", bare)
-    if re.fullmatch(rf"[-+]?[1-9]\d{{0,2}}[,{'.' * point_may_group}]\d{{3}}", bare):
+    if re.fullmatch(rf"[-+]?[1-9]\d{{0,2}}[,{'.' * dot_may_separate_thousands}]\d{{3}}", bare):
         whole = re.sub("[,.]", "", bare)
         decimal = bare.replace(",", ".")
         raise ValueError(f"{text} may mean {whole} or {decimal}: write {whole} or {decimal}0")

@@ -57,7 +57,7 @@ def _parse(data: bytes) -> list[Case]:
         return cases_of(read_json_cases(text))
     rows, delimiter = read_csv(text)
     # Semicolons suggest a country where 1.234 may mean 1234, so such a number is then refused as ambiguous.
-    return cases_of(rows, point_may_group=delimiter == ";")
+    return cases_of(rows, dot_may_separate_thousands=delimiter == ";")
 
 
 def _without_code_fence(text: str) -> str:
@@ -68,7 +68,7 @@ def _without_code_fence(text: str) -> str:
     return text[opening.end() :].rstrip().removesuffix("```")
 
 
-def cases_of(rows: Iterable[RawCase], *, point_may_group: bool = False) -> list[Case]:
+def cases_of(rows: Iterable[RawCase], *, dot_may_separate_thousands: bool = False) -> list[Case]:
     """Checks every row, and skips the empty ones. Its `ValueError` has a line for each row with a problem."""
     cases = []
     problems = []
@@ -78,7 +78,7 @@ def cases_of(rows: Iterable[RawCase], *, point_may_group: bool = False) -> list[
             problems.append(f"{row.place}: {row.problem}")
         elif any(cells.values()):
             try:
-                cases.append(_case(cells, point_may_group))
+                cases.append(_case(cells, dot_may_separate_thousands))
             except ValueError as error:
                 problems.append(f"{row.place}: {_reason(error)}")
         if len(cases) + len(problems) > MOST_CASES:
@@ -96,13 +96,13 @@ def abridged(problems: list[str]) -> list[str]:
     return [*problems[:MOST_PROBLEMS_NAMED], f"And {unnamed:,} more"]
 
 
-def _case(cells: dict[str, str], point_may_group: bool) -> Case:
+def _case(cells: dict[str, str], dot_may_separate_thousands: bool) -> Case:
     if not cells["question"] and not cells["columns"]:
         raise ValueError("it has no question: write one, or delete the row")
     check = _parse_check(cells["check"]) or likely_check(cells["expected"], cells["tolerance"])
     if check == "number":
-        _require_unambiguous_number(cells["expected"], point_may_group)
-        _require_unambiguous_number(cells["tolerance"], point_may_group)
+        _require_unambiguous_number(cells["expected"], dot_may_separate_thousands)
+        _require_unambiguous_number(cells["tolerance"], dot_may_separate_thousands)
     earlier_turns = _earlier_turns(cells["earlier_turns"])
     return Case.model_validate(cells | {"check": check, "earlier_turns": earlier_turns})
 
@@ -118,10 +118,10 @@ def _parse_check(name: str) -> str | None:
     raise ValueError(f"there is no check {name}: use {', '.join(get_args(Check))}")
 
 
-def _require_unambiguous_number(text: str, point_may_group: bool) -> None:
+def _require_unambiguous_number(text: str, dot_may_separate_thousands: bool) -> None:
     """Raises `ValueError` for text that is no number, or that could be read as two different ones."""
     if number := text.lstrip("±"):
-        number_of(number, point_may_group=point_may_group)
+        number_of(number, dot_may_separate_thousands=dot_may_separate_thousands)
 
 
 def _earlier_turns(text: str) -> tuple[EarlierTurn, ...]:

@@ -175,7 +175,7 @@ def test_a_values_probability_is_that_of_its_own_tokens():
 
 
 @pytest.mark.parametrize(("value", "probability"), [("18", 0.5), ("18.40", 0.99)])
-def test_a_number_that_the_schema_may_have_ended_at_a_point_may_group_is_unsure(value, probability):
+def test_a_number_that_the_schema_may_have_ended_at_a_decimal_comma_is_unsure(value, probability):
     tokens = {'{"total": ': 1, value: 0.99, ",": 0.99, ' "': 0.0001, 'shop": null}': 1}
     pieces = [Piece(text=text, probability=chance, runners_up=[]) for text, chance in tokens.items()]
     assert value_probabilities(pieces)["total"] == [probability]

@@ -11,7 +11,7 @@ GENERATION_PROMPT = 8  # at least as many tokens as follow the tag that opens th
 
 
 def snapshot_marks(
-    prompt: Prompt, end_ids: Collection[int], think_id: int | None, start: int, checkpoints: Collection[int] = ()
+    prompt: Prompt, end_ids: Collection[int], think_id: int | None, start: int, extra: Collection[int] = ()
 ) -> list[int]:
     """Lengths past `start`: after the system prompt, after each attachment, and before the last thought.
 
@@ -25,7 +25,7 @@ def snapshot_marks(
     tail = range(max(len(tokens) - GENERATION_PROMPT, 0), len(tokens))
     marks.add(next((place for place in tail if tokens[place] == think_id), len(tokens) - 1))
     marks.add(prompt.shared - 1)  # its last token may merge with what follows
-    marks.update([prompt.instruction_tokens, *checkpoints])
+    marks.update([prompt.instruction_tokens, *extra])
     if prompt.preamble >= LONG_PREAMBLE:
         marks.add(prompt.preamble)
     for before_question in turn_ends[-2:-1]:

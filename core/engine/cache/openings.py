@@ -16,7 +16,7 @@ class Openings:
     def __init__(self) -> None:
         self._seen = deque[tuple[str, list[int]]](maxlen=REMEMBERED)
 
-    def checkpoints(self, scope: str, instructions: Sequence[int]) -> set[int]:
+    def snapshot_positions(self, scope: str, instructions: Sequence[int]) -> set[int]:
         """Returns places for snapshots inside the instructions, which it then remembers.
 
         When a line first changes, at most twice what follows it is read again. From then on, only what follows it is.

@@ -75,7 +75,7 @@ def retyped(column: Column, value: Value) -> Value:
 def _number(typed: str) -> float:
     if _STRAY_SPACE.search(typed):
         raise ValueError(f"{typed} is not one number: write one such as 12.5")
-    return _exact(number_of(_CURRENCY_CODE.sub("", typed).strip(), point_may_group=True))
+    return _exact(number_of(_CURRENCY_CODE.sub("", typed).strip(), dot_may_separate_thousands=True))
 
 
 def _exact(number: float) -> float:
