@@ -19,7 +19,7 @@ from core.request.request import Request
 class History:
     messages: list[Message]
     left_out: int = 0  # how many of the oldest turns did not fit in the context
-    seen_at: str = ""  # the size to which the latest picture is scaled for the model, as text
+    picture_size: str = ""  # the size to which the latest picture is scaled for the model, as text
     notes: tuple[str, ...] = ()  # for the user, about files that the model was not shown
 
 
@@ -40,6 +40,7 @@ def fit_history(engine: Engine, options: TurnOptions, earlier: Sequence[Exchange
         return options.request(model, _messages(earlier[oldest_turns:], model), last)
 
     # The search starts with as many turns left out as last time, so that the cached prefix usually still matches.
+    # `last` counts too: it has been sent before if the reply is being continued, or has called a tool.
     left_out_last_time = _left_out_last_time([*earlier, last], model)
     left_out = turns_to_leave_out(engine, request_without, left_out_last_time, most=len(earlier))
     shown = earlier[left_out:]
@@ -47,12 +48,13 @@ def fit_history(engine: Engine, options: TurnOptions, earlier: Sequence[Exchange
     if not model.sees and any(map(_had_picture_or_clip, shown)):
         notes.append(f"{model.name} reads only text, so it was not shown this chat's earlier pictures and clips.")
 
-    seen_at = ""
+    # The reply is saved with the size at which the model saw the picture, to show beside any boxes drawn on it.
+    picture_size = ""
     with contextlib.suppress(MediaError):  # a picture that cannot be read is refused when the turn starts
         if picture := _latest_picture([*shown, last]):
             view = engine.sight(picture, options.detail(model))
-            seen_at = view.shots[0].size
-    return History(_messages(shown, model), left_out, seen_at, tuple(notes))
+            picture_size = view.shots[0].size
+    return History(_messages(shown, model), left_out, picture_size, tuple(notes))
 
 
 def _messages(exchanges: Sequence[Exchange], model: ModelInfo) -> list[Message]:

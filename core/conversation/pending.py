@@ -38,20 +38,20 @@ class PendingTurn:
     last: Exchange
     transcripts: Transcripts
     servers: Servers = field(default_factory=Servers)
-    leave: Leave = field(default_factory=Leave)
+    leave: Leave = field(default_factory=Leave)  # the user's permission to run tools
     drops_old_turns: bool = True
     """If False, a history that is too long raises an error, and does not lose its oldest turns."""
 
     def if_ready(self) -> "PendingTurn | None":
         """Returns the turn with its transcripts attached, or None if a transcript or an MCP server is not ready."""
         turn = self._with_speech(self.transcripts.known)
-        servers_started = self.servers.are_started(self.options.tools_off)
+        servers_started = self.servers.are_started(excluding=self.options.tools_off)
         needs_transcript = any(self.transcripts.lacks_speech(file) for file in turn._files)
         return turn if servers_started and not needs_transcript else None
 
     def made_ready(self, report: Report) -> "PendingTurn":
         """Starts the MCP servers, and transcribes clips and recordings. The caller cancels by raising in `report`."""
-        self.servers.start(self.options.tools_off, report)
+        self.servers.start(report, excluding=self.options.tools_off)
         return self._with_speech(lambda files: self.transcripts.heard(files, report))
 
     def start(self, engine: Engine) -> ToolLoop:
@@ -65,7 +65,7 @@ class PendingTurn:
             result_tokens=tokens_per_result,
             shorten=partial(_shortened, engine=engine, most=tokens_per_result),
         )
-        # If this continues a reply, its unanswered calls are closed, and its notes are replaced.
+        # Attach this turn's notes. A continued reply also loses its old notes, and has its unanswered calls closed.
         old = prepared.last.reply
         reopened = old.model_copy(update={"parts": with_calls_closed(old.parts), "notes": tuple(notes)})
         start_step = partial(prepared._start_step, engine)
@@ -93,14 +93,17 @@ class PendingTurn:
         return replace(self, earlier=earlier, last=change(self.last))
 
     def _for_model(self, engine: Engine) -> tuple["PendingTurn", list[Tool], list[str]]:
-        """Returns the turn with its tools in the request, those tools, and notes for the user."""
+        """Returns (turn, tools, notes for the user).
+
+        The turn is a copy of this one, with the tools' definitions added and failed servers named in its system prompt.
+        """
         model = engine.info
         options = self.options
         detail = options.detail(model)
         look_tools = Looks(self._files, engine, detail).tools() if options.look_again else []
-        server_tools = self.servers.tools(options.tools_off, taken=[tool.name for tool in look_tools])
+        server_tools = self.servers.tools(excluding=options.tools_off, taken=[tool.name for tool in look_tools])
         tools = [*look_tools, *server_tools]
-        problems = self.servers.problems(options.tools_off)
+        problems = self.servers.problems(excluding=options.tools_off)
         if tools and not model.shows_tools:
             return self, [], [*problems, f"{model.name} cannot call tools, so it was offered none."]
         _check_room_for(tools, engine)
@@ -110,8 +113,13 @@ class PendingTurn:
         system = "\n\n".join(paragraphs)
         settings = replace(options.settings, tools=[*options.settings.tools, *(tool.definition for tool in tools)])
         turn = replace(self, options=replace(options, system=system, settings=settings))
-        if look_tools:  # long files are cut to their beginnings, since the model can fetch the rest with these tools
-            turn = turn._with_changed_exchanges(lambda exchange: abridged(exchange.for_model(model), engine, detail))
+
+        def cut_long_files(exchange: Exchange) -> Exchange:
+            """Keeps only their beginnings, and says so in the exchange's `remarks`."""
+            return abridged(exchange.for_model(model), engine, detail)
+
+        if look_tools:  # the model can fetch the rest with these tools
+            turn = turn._with_changed_exchanges(cut_long_files)
         return turn, tools, [*problems, *turn.last.remarks]
 
     def _history(self, engine: Engine, last: Exchange) -> History:
@@ -131,7 +139,7 @@ class PendingTurn:
             tokens=last.reply.tokens,
             boxes_on=last.reply.boxes_on,
             left_out=history.left_out,
-            seen_at=history.seen_at,
+            seen_at=history.picture_size,
             notes=tuple(notes),
             tools_off=tuple(sorted(self.options.tools_off)),
         )

@@ -11,7 +11,7 @@ from core.engine.cache.chats import erase_files
 from core.engine.choice import CPU_MODEL, GPU_MODEL, candidates, remember_choice, settings_for
 from core.engine.encoders import Encoders
 from core.engine.starting import is_server, release_memory, start_local, start_remote, wait_for_replies
-from core.engine.status import NO_MODEL, QWEN, Fallback, Status
+from core.engine.status import NO_MODEL, QWEN_LABEL, Fallback, Status
 from core.request.errors import HubError, LoadError, MullError, UnavailableError
 from core.request.progress import Progress, Report, silent
 from core.speech.listener import Listener
@@ -39,11 +39,12 @@ class Host:
         self.encoders = Encoders(settings)
         self.listener = Listener(settings)
         self.status = Status(progress=Progress("Starting"))
+        # Counts the loads requested so far. Pages watch it, so they notice even a load that fails at once.
+        self.loads = 0
+        # A server sets this, to put its metrics and quotas around whichever engine runs.
         self.wrap: Callable[[Engine], Engine] = lambda engine: engine
-        """What a server puts around whichever engine runs."""
-        self.loads = 0  # requested so far. Pages watch this count, so they notice even a load that fails at once.
+        # Called just before an engine is closed to make way for another.
         self.on_switch: Callable[[], None] = lambda: None
-        """Called before an engine is closed for the sake of another."""
         self._engine: Engine | None = None
         self._stopping = False
         self._latest_load = _Load()
@@ -71,7 +72,7 @@ class Host:
     def load_in_background(
         self, report: Report = silent, name: str | None = None, *, remember: bool = False
     ) -> threading.Thread:
-        """Starts `load`, and returns the thread that carries it out."""
+        """Like `load`, but returns the loading thread without waiting for it."""
         load = _Load(name, remember, report)
         self._announce(load)
         thread = threading.Thread(target=self._carry_out, args=(load,), name="loader", daemon=True)
@@ -155,7 +156,7 @@ class Host:
             earlier_name_failed = fallback is not None
             this_name_is_running = self._engine is not None and name == self.status.source
             if earlier_name_failed and this_name_is_running:
-                # After Try again, the wanted model has failed once more. Keep its stand-in, and update the notice.
+                # A retry of the wanted model failed too, and this substitute already runs. Only update the notice.
                 self.status = replace(self.status, fallback=fallback)
                 return
             try:
@@ -168,8 +169,8 @@ class Host:
                 if number == len(names) or not may_fall_back:
                     raise
                 if fallback is None:
-                    wanted = QWEN if is_default_model else "the model chosen last"
-                    fallback = Fallback(wanted, reason=str(error))
+                    wanted_label = QWEN_LABEL if is_default_model else "the model chosen last"
+                    fallback = Fallback(wanted_label, reason=str(error))
 
     def _start(self, name: str, report: Report, fallback: Fallback | None) -> None:
         """Loads the named model, and puts it in place of the one that runs.

@@ -51,25 +51,25 @@ class Intake:
         model = loaded.adapters.model(scales) if loaded.adapters and any(scales) else loaded.model
         prepared = self._prepared(request, prompt or self.prompt(request))
         check_sizes(prepared)
-        if request.offered_tools:
-            prepared = replace(prepared, functions=functions)
-        prepared = replace(prepared, guide=self._guides.guide(request.structure, prepared.functions))
+        callable_functions = functions if request.offered_tools else {}  # none, if `tool_choice` is "none"
+        guide = self._guides.guide(request.structure, callable_functions)
+        prepared = replace(prepared, functions=callable_functions, guide=guide)
         # Speculation needs a model that can take back the tokens of a rejected draft.
         speculates = model.rewinds and not request.speed.no_speculation and not request.choices.beams
         notes = [*request.notes, *prepared.prompt.notes]
         notes += without_effect(request, prepared, loaded.prompts.template, speculates=speculates)
         notes += prepared.guide.notes if prepared.guide else ()
         make_prefill = partial(self._prefill, model, scales, prepared)  # the job calls it when it starts
-        draft_sources = None
+        make_draft_sources = None
         if speculates:
-            draft_sources = partial(_draft_sources, request, prepared.prompt, self._draft(request))
+            make_draft_sources = partial(_draft_sources, request, prepared.prompt, self._draft(request))
         return Job(
             model,
             prepared,
             make_prefill,
             batch_slots=self._limits.slots,
             notes=notes,
-            sources=draft_sources,
+            sources=make_draft_sources,
             arrived=arrived,
         )
 
@@ -178,22 +178,23 @@ class Intake:
         cache = None
         if request.speed.cache_prompt is not False and not measures.need_every_token:
             cache = Prefixes(self._store, prompt, scope, lasting=not request.temporary, chat=request.chat)
-        where_to_snapshot = self._snapshot_planner(prompt, scope, is_cached=cache is not None)
+        where_to_snapshot = self._snapshot_planner(prompt, scope, uses_cache=cache is not None)
         chunk = self._limits.chunk
         if measures.scores:  # scoring a prompt keeps the logits of every token in the chunk, which takes memory
             chunk = min(chunk, SCORED_CHUNK)
         return Prefill(model, prompt, chunk, cache, where_to_snapshot, measures)
 
-    def _snapshot_planner(self, prompt: Prompt, scope: str, *, is_cached: bool) -> Callable[[int], list[int]]:
+    def _snapshot_planner(self, prompt: Prompt, scope: str, *, uses_cache: bool) -> Callable[[int], list[int]]:
         """Returns a function that says where in the prompt to save the model's state for the prompt cache.
 
         It takes the number of tokens that are cached already, and lists the positions after those.
         """
         positions_in_system_prompt: set[int] = set()
-        if is_cached:
+        if uses_cache:
             # A long system prompt is saved at several positions, in case the next request changes only its end.
             system_prompt = prompt.tokens[: prompt.instruction_tokens]
             positions_in_system_prompt = self._system_prompts.snapshot_positions(scope, system_prompt)
+        # The next prompt tends to depart from this one where a turn ends or a thought starts, so both are saved.
         think_id = self._tokenizer.id_of(self._loaded.prompts.reply_format.thought_start)
         return partial(snapshot_marks, prompt, self._loaded.end_ids, think_id, extra=positions_in_system_prompt)
 

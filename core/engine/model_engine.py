@@ -79,7 +79,8 @@ class ModelEngine(ABC):
     @memory_explained()
     def sight(self, attachment: Attachment, detail: Detail) -> View:
         """Returns what the model is shown of a file: its pictures or frames, scaled to the token budget."""
-        return self._loaded.prompts.sight(attachment, detail.over(self._loaded.detail))
+        budgets = detail.over(defaults=self._loaded.detail)
+        return self._loaded.prompts.sight(attachment, budgets)
 
 
 def _end_token(loaded: LoadedModel) -> str:

@@ -104,7 +104,8 @@ class Scheduler:
     def _schedule(self) -> dict[Job, list[Run]]:
         """Chooses the step's work: every job that decodes, and about one chunk from those in prefill.
 
-        A job that has come to a picture runs one block of the vision tower here, and returns no runs.
+        A `Run` is one sequence's tokens for this step. A job that has come to a picture has none:
+        its `next_runs` computes one block of the vision tower instead.
         """
         jobs = [job for job in self._running if not job.done]
         if not jobs:
@@ -127,7 +128,7 @@ class Scheduler:
                     prefilled.add(job)
                     if runs:
                         prompt_tokens_left -= len(runs[0].chunk.tokens)
-                    else:  # the job has spent the whole step in the vision tower
+                    else:  # a block of the vision tower uses up this step's budget for prefill
                         prompt_tokens_left = 0
         # Those that have just prefilled go to the back, so that the others get the next step.
         self._running = sorted(self._running, key=lambda job: job in prefilled)

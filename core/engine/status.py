@@ -8,7 +8,7 @@ from core.request.progress import Progress
 
 DEMO_NOTE = "The demo model is a toy that knows only its examples."
 NO_MODEL = "The server could not load its model."
-QWEN = "Qwen3.5"
+QWEN_LABEL = "Qwen3.5"
 
 
 @dataclass(frozen=True)

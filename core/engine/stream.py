@@ -152,12 +152,12 @@ class Stream:
         """An alias of `wait_async`, kept for backward compatibility."""
         await self.wait_async(seen)
 
-    def _has_more(self, seen: int) -> bool:
+    def _may_have_more(self, seen: int) -> bool:
         return not self.done or seen < len(self.events)
 
     def __iter__(self) -> Iterator[Event]:
         seen = 0
-        while self._has_more(seen):
+        while self._may_have_more(seen):
             self.wait(seen)
             for event in self.events[seen:]:
                 seen += 1
@@ -167,7 +167,7 @@ class Stream:
 
     async def __aiter__(self) -> AsyncIterator[Event]:
         seen = 0
-        while self._has_more(seen):
+        while self._may_have_more(seen):
             await self.wait_async(seen)
             for event in self.events[seen:]:
                 seen += 1

@@ -75,29 +75,29 @@ class Servers:
         self._closed = True
         self._end(list(self._connections))
 
-    def are_started(self, off: Collection[str]) -> bool:
+    def are_started(self, excluding: Collection[str]) -> bool:
         """Starts those that are not switched off, and returns whether each is now ready or has failed."""
-        states = [self._started(name).state for name in self._wanted(off)]
+        states = [self._started(name).state for name in self._wanted(excluding)]
         return "starting" not in states
 
-    def start(self, off: Collection[str], report: Report) -> None:
+    def start(self, report: Report, excluding: Collection[str]) -> None:
         """Waits until each is ready or has failed. To stop that, `report` may raise."""
-        for connection in [self._started(name) for name in self._wanted(off)]:
+        for connection in [self._started(name) for name in self._wanted(excluding)]:
             while connection.state == "starting":
                 report(Progress(f"Starting the MCP server {connection.name}"))
                 time.sleep(LOOK_SECONDS)
 
-    def problems(self, off: Collection[str]) -> list[str]:
-        connections = filter(None, map(self.connection, self._wanted(off)))
+    def problems(self, excluding: Collection[str]) -> list[str]:
+        connections = filter(None, map(self.connection, self._wanted(excluding)))
         return [connection.problem for connection in connections if connection.state == "failed"]
 
-    def tools(self, off: Collection[str], taken: Collection[str] = ()) -> list[Tool]:
+    def tools(self, excluding: Collection[str], taken: Collection[str] = ()) -> list[Tool]:
         """Returns those of the servers that are ready. Where names clash, each has its server's name in front."""
         tools = [
             self.tool(connection, listed)
-            for connection in filter(None, map(self.connection, self._wanted(off)))
+            for connection in filter(None, map(self.connection, self._wanted(excluding)))
             for listed in connection.tools
-            if connection.state == "ready" and switch_of(connection.name, listed.name) not in off
+            if connection.state == "ready" and switch_of(connection.name, listed.name) not in excluding
         ]
         uses = Counter([*taken, *(tool.name for tool in tools)])
         clashing = [tool for tool in tools if uses[tool.name] > 1]
@@ -133,8 +133,8 @@ class Servers:
                 raise ToolError("The user stopped this call before it ran.")
         return outcome_of(connection.call(tool, arguments, self.settings.tool_seconds, call.stopped), tool)
 
-    def _wanted(self, off: Collection[str]) -> list[str]:
-        return [name for name in self.entries if name not in off]
+    def _wanted(self, excluding: Collection[str]) -> list[str]:
+        return [name for name in self.entries if name not in excluding]
 
     def _started(self, name: str) -> Connection:
         with self._lock:

@@ -120,7 +120,8 @@ def _parse_check(name: str) -> str | None:
 
 def _require_unambiguous_number(text: str, dot_may_separate_thousands: bool) -> None:
     """Raises `ValueError` for text that is no number, or that could be read as two different ones."""
-    if number := text.lstrip("±"):
+    number = text.lstrip("±")  # a tolerance may be written as ±0.5
+    if number:  # a blank cell is allowed
         number_of(number, dot_may_separate_thousands=dot_may_separate_thousands)
 
 

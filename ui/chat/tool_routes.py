@@ -37,7 +37,7 @@ def tool_routes(servers: Servers, host: Host, policy: Policy) -> Mount:
             return about
         about["problem"] = connection.problem
         remembered = leave.remembered()
-        offered = {tool.full_name: tool for tool in servers.tools(off=())}  # where names clash, under their new ones
+        offered = {tool.full_name: tool for tool in servers.tools(excluding=())}  # with clashing names resolved
         for listed in connection.tools:
             tool = offered.get(switch_of(name, listed.name)) or servers.tool(connection, listed)
             about["tools"].append(

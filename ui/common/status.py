@@ -7,7 +7,7 @@ from typing import Any
 
 from core.engine.choice import THINKER, THINKER_DOWNLOAD_BYTES
 from core.engine.host import Host
-from core.engine.status import QWEN, Status
+from core.engine.status import QWEN_LABEL, Status
 from core.request.progress import gigabytes
 from core.sharing.policy import Policy
 
@@ -36,7 +36,7 @@ def _device(name: str) -> str:
 def _again(status: Status) -> str | None:
     if status.error or not status.fallback:
         return status.error and "Try again"
-    return "Try Qwen3.5 again" if status.fallback.wanted == QWEN else "Try again"
+    return "Try Qwen3.5 again" if status.fallback.wanted == QWEN_LABEL else "Try again"
 
 
 @dataclass(frozen=True)
