@@ -65,6 +65,7 @@ def test_a_message_waits_for_its_upload(chat, by):
     expect(chat.answer).to_have_text("A red shape at the top.")
 
 
+@pytest.mark.long
 def test_every_example_of_the_demo_works(chat):
     for number, answer in enumerate(
         ["red shape at the top", "left", "moves up", "It is 5.", "def add", "finished thinking"]

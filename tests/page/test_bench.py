@@ -79,6 +79,7 @@ def test_the_preview_is_what_the_model_is_fed(chat, monkeypatch):
     assert "What the model gets" in bench.export("Report").read_text()
 
 
+@pytest.mark.long
 def test_variants_stand_side_by_side_and_the_model_comes_back(visit, loaded):
     with served(host := host_of(loaded)) as address:
         bench = Bench(chat := visit(address), "Compare")
@@ -118,6 +119,7 @@ def test_variants_stand_side_by_side_and_the_model_comes_back(visit, loaded):
         chat.page.goto("about:blank")
 
 
+@pytest.mark.long
 def test_a_dropped_folder_is_stopped_resumed_after_a_reload_and_exported(scripted, script, tmp_path):
     (folder := tmp_path / "pics" / "inner").mkdir(parents=True)
     for number in range(55):
@@ -168,6 +170,7 @@ def test_a_folder_on_this_machine_gets_its_captions_in_place(chat, tmp_path):
     assert (tmp_path / "red-top.txt").read_text() == "A red shape at the top.\n"
 
 
+@pytest.mark.long
 def test_a_suite_is_dropped_edited_run_and_reported(chat, tmp_path):
     (tmp_path / "mine.csv").write_text(
         "Title;;\r\nFILE;Question;Expected\r\nC:\\pics\\red-top.png;What colour is the shape?;red\r\n;;\r\n"
@@ -205,6 +208,7 @@ def test_a_suite_is_dropped_edited_run_and_reported(chat, tmp_path):
     assert page.locator("script, link, [src]:not([src^='data:'])").count() == 0
 
 
+@pytest.mark.long
 def test_a_turn_of_a_chat_becomes_a_case_with_its_conversation(chat):
     chat.attach(MEDIA / "red-top.png")
     chat.ask("Where is the shape?")

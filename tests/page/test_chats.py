@@ -46,6 +46,7 @@ def fill_dialog(chat, text):
     expect(chat.page.locator("#chats dialog")).to_be_hidden()
 
 
+@pytest.mark.long
 def test_chats_are_listed_found_renamed_and_have_addresses(visit, own_home):
     chat = visit(own_home[0])
     page, titles = chat.page, chat.page.locator("#chats .row a")
@@ -72,6 +73,7 @@ def test_chats_are_listed_found_renamed_and_have_addresses(visit, own_home):
     expect(chat.answer).to_have_text("Your name is Ada.")
 
 
+@pytest.mark.long
 def test_a_chat_is_exported_deleted_with_all_its_traces_and_imported(visit, own_home, tmp_path_factory):
     (address, home), saved = own_home, tmp_path_factory.mktemp("saved")
     chat = visit(address)
@@ -134,6 +136,7 @@ def test_a_temporary_reply_does_not_outlive_its_page(visit, loaded, script):
         eventually(lambda: not host.engine.inner._scheduler.jobs)
 
 
+@pytest.mark.long
 def test_a_temporary_chat_lasts_while_its_page_is_open(visit, own_home, monkeypatch):
     server, _ = own_home
     chat = visit(f"{server}?temporary=1")

@@ -13,6 +13,7 @@ from tests.page.conftest import chromium
 from tests.scripted import FOREVER
 
 
+@pytest.mark.long
 def test_each_level_of_thinking_has_its_budget(scripted, script):
     for level, budget in (("Brief", 256), ("Auto", 2048)):
         scripted.choose(level)
@@ -31,6 +32,7 @@ def test_each_level_of_thinking_has_its_budget(scripted, script):
     expect(scripted.end).to_contain_text("circles")
 
 
+@pytest.mark.long
 def test_a_full_context_loses_its_oldest_turns_in_one_large_step(visit, loaded, script):
     with served(host_of(replace(loaded, model=script, identity="scripted", context=1000))) as address:
         chat, firsts = visit(address), []
@@ -91,6 +93,7 @@ def test_settings_and_named_prompts_outlive_the_server(visit, loaded, script):
         page.goto("about:blank")
 
 
+@pytest.mark.long
 def test_two_windows_keep_each_others_settings(visit, server):
     """The other window changes a setting while the first one's is still on its way to it."""
     one, other, held = visit(server), visit(server), []

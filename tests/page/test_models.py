@@ -40,6 +40,7 @@ def answers(chat):
     chat.page.get_by_role("tab", name="Models").click()
 
 
+@pytest.mark.long
 def test_a_recommended_model_is_fetched_cancelled_used_and_remembered(tab, hub):
     chat, host = tab
     page, old = chat.page, weakref.ref(host.engine.inner._loaded.model)

@@ -1,5 +1,6 @@
 import re
 
+import pytest
 from playwright.sync_api import expect
 
 from benchmarks.soak import metrics
@@ -13,6 +14,7 @@ from tests.scripted import FOREVER
 from tests.toy import MMPROJ, Q8_0, TOY
 
 
+@pytest.mark.long
 def test_two_visitors_keep_their_own_chats(visit, server):
     chats = {name: visit(server) for name in ("Ada", "Ben")}
     for name, chat in chats.items():
@@ -147,6 +149,7 @@ def test_a_phone_shows_everything_without_scrolling_sideways(visit, scripted_ser
     assert chat.page.locator("#models .choice button").last.bounding_box()["height"] < 40  # one line
 
 
+@pytest.mark.long
 def test_the_banner_tells_of_a_fallback_and_tries_again(visit, hub):
     host = Host(ModelSettings(device="cpu"))
     with served(host) as address:

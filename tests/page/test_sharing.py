@@ -131,6 +131,7 @@ def nginx(folder, upstream):
             process.terminate()
 
 
+@pytest.mark.long
 def test_behind_nginx_under_a_sub_path(visit, loaded, tmp_path):
     settings = {"sign_in": True, "root_path": "mull/", "api_key": "k", "port": (port := free_port())}
     with served(host_of(loaded), **settings), nginx(tmp_path, port) as address:
@@ -218,6 +219,7 @@ def test_a_visitor_sees_their_place_their_share_and_their_chat_expire(visit, loa
         chat.page.goto("about:blank")
 
 
+@pytest.mark.long
 def test_a_remote_reply_has_its_pane_stops_and_outlives_its_server(visit):
     begun = [{"reasoning": "Let me see."}, {"content": "Half of"}]
     upstream = Upstream(replies=[[*begun, HANG], [*begun, CUT], [{"content": " it."}]])

@@ -20,6 +20,7 @@ def address(loaded, script, tmp_path, monkeypatch):
         yield address
 
 
+@pytest.mark.long
 def test_a_server_is_pasted_allowed_and_switched_off(visit, address, script, tmp_path):
     chat = visit(address)
     page = chat.page
