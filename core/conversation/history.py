@@ -40,12 +40,12 @@ def fit_history(engine: Engine, options: TurnOptions, earlier: Sequence[Exchange
         return options.request(model, _messages(earlier[oldest_turns:], model), last)
 
     # The search starts with as many turns left out as last time, so that the cached prefix usually still matches.
-    # `last` counts too: it has been sent before if the reply is being continued, or has called a tool.
+    # After Continue or a tool call, the latest prompt was that of `last` itself, so it is looked at too.
     left_out_last_time = _left_out_last_time([*earlier, last], model)
     left_out = turns_to_leave_out(engine, request_without, left_out_last_time, most=len(earlier))
     shown = earlier[left_out:]
 
-    if not model.sees and any(map(_had_picture_or_clip, shown)):
+    if not model.sees and any(map(_has_media_without_text, shown)):
         notes.append(f"{model.name} reads only text, so it was not shown this chat's earlier pictures and clips.")
 
     # The reply is saved with the size at which the model saw the picture, to show beside any boxes drawn on it.
@@ -84,10 +84,10 @@ def _reached_a_model(exchange: Exchange) -> bool:
     return exchange.reply.context > 0
 
 
-def _had_picture_or_clip(exchange: Exchange) -> bool:
+def _has_media_without_text(exchange: Exchange) -> bool:
     if not _reached_a_model(exchange):  # no model ever saw these files, so there is no loss to warn about
         return False
-    # `in_words` turns documents and speech into text, so any attachment that is left is a picture or a clip.
+    # `in_words` turns documents and speech into text. A model that cannot see loses whatever attachments are left.
     return any(message.attachments for message in exchange.in_words().messages())
 
 

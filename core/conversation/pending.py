@@ -65,7 +65,7 @@ class PendingTurn:
             result_tokens=tokens_per_result,
             shorten=partial(_shortened, engine=engine, most=tokens_per_result),
         )
-        # Attach this turn's notes. A continued reply also loses its old notes, and has its unanswered calls closed.
+        # The reply is empty unless it is being continued. Give it this turn's notes, and close any unanswered calls.
         old = prepared.last.reply
         reopened = old.model_copy(update={"parts": with_calls_closed(old.parts), "notes": tuple(notes)})
         start_step = partial(prepared._start_step, engine)
@@ -115,7 +115,7 @@ class PendingTurn:
         turn = replace(self, options=replace(options, system=system, settings=settings))
 
         def cut_long_files(exchange: Exchange) -> Exchange:
-            """Keeps only their beginnings, and says so in the exchange's `remarks`."""
+            """Cuts each long file to its beginning, and records that in the exchange's `remarks`."""
             return abridged(exchange.for_model(model), engine, detail)
 
         if look_tools:  # the model can fetch the rest with these tools
@@ -176,7 +176,7 @@ def _check_room_for(tools: Sequence[Tool], engine: Engine) -> None:
 
 
 def _apply_to_existing_files(exchange: Exchange, change: Callable[[Exchange], Exchange]) -> Exchange:
-    """Applies `change` only to files that are still on disk. The rest are put back, for `fit_history` to warn of."""
+    """Hides missing files while `change` runs on the exchange, then restores them so that `fit_history` can warn."""
     if exchange.reply.state == "refused":  # the model is never shown it
         return exchange
     present = [file for file in exchange.files if exists(file)]

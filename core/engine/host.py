@@ -165,8 +165,9 @@ class Host:
             except LoadError as error:
                 is_default_model = name in (CPU_MODEL, GPU_MODEL)
                 # The default model falls back only if its download fails. The others fall back on any `LoadError`.
-                may_fall_back = isinstance(error, HubError) or not is_default_model
-                if number == len(names) or not may_fall_back:
+                is_fatal = is_default_model and not isinstance(error, HubError)
+                is_last = number == len(names)
+                if is_fatal or is_last:
                     raise
                 if fallback is None:
                     wanted_label = QWEN_LABEL if is_default_model else "the model chosen last"

@@ -113,9 +113,9 @@ class Intake:
             may_think = prompt.thought != "closed"
             defaults = self._loaded.sampling.of_mode(thinking=may_think, media=bool(request.attachments))
         sampling = request.sampling.over(defaults)
-        # The request's own `logit_bias` was validated earlier, so a bad token id here came from the server's defaults.
-        setting_to_blame = "--sampling"
-        self._tokenizer.check(setting_to_blame, sampling.logit_bias or ())
+        # Raise for a token id outside the vocabulary. The request's own ids were validated earlier,
+        # so a bad one came from the flag --sampling, and the error names that.
+        self._tokenizer.check("--sampling", sampling.logit_bias or ())
         return sampling
 
     def _returns(self, returns: Returns) -> Returns:
@@ -151,7 +151,7 @@ class Intake:
         return request.stopping.model_copy(update={"stop": tuple(texts), "stop_words_list": tuple(token_runs)})
 
     def _has_control_token(self, ids: Sequence[int]) -> bool:
-        return any(not self._tokenizer.piece(token) for token in ids)
+        return any(self._tokenizer.piece(token) == b"" for token in ids)  # a control token has no text
 
     def _scales(self, setup: Setup) -> tuple[float, ...]:
         """Returns the strength at which the request applies each LoRA adapter. It is 0 for an unused one."""
@@ -194,7 +194,7 @@ class Intake:
             # A long system prompt is saved at several positions, in case the next request changes only its end.
             system_prompt = prompt.tokens[: prompt.instruction_tokens]
             positions_in_system_prompt = self._system_prompts.snapshot_positions(scope, system_prompt)
-        # The next prompt tends to depart from this one where a turn ends or a thought starts, so both are saved.
+        # `snapshot_marks` uses these ids to find where turns end and a thought starts. The next prompt diverges there.
         think_id = self._tokenizer.id_of(self._loaded.prompts.reply_format.thought_start)
         return partial(snapshot_marks, prompt, self._loaded.end_ids, think_id, extra=positions_in_system_prompt)
 

@@ -110,7 +110,7 @@ class Scheduler:
         jobs = [job for job in self._running if not job.done]
         if not jobs:
             return {}
-        sequences = sum(job.width for job in jobs)  # beam search may run more sequences than it holds slots
+        sequences = sum(job.width for job in jobs)  # a job's width is how many sequences it decodes in a step
         # Of n sequences, each gets 1/n² of the draft budget: 1/n as its share, and 1/n again because drafts help less
         # in a fuller batch. On a CPU that is 11 tokens for one sequence, 2 each for two, and none for four.
         drafts_per_sequence = self._limits.drafts // sequences**2

@@ -56,7 +56,7 @@ def _parse(data: bytes) -> list[Case]:
     if looks_like_json(text):
         return cases_of(read_json_cases(text))
     rows, delimiter = read_csv(text)
-    # Semicolons suggest a country where 1.234 may mean 1234, so such a number is then refused as ambiguous.
+    # A semicolon-delimited CSV usually comes from a locale where 1.234 means 1234, so such numbers are refused.
     return cases_of(rows, dot_may_separate_thousands=delimiter == ";")
 
 

@@ -40,7 +40,7 @@ def test_the_switch_turns_thinking_off(chat):
 
 def test_it_thinks_about_a_follow_up_too(chat):
     earlier = ["Name the capital of Peru in one word.", {"role": "assistant", "content": "Lima"}]
-    reply = chat(*earlier, "And of Chile, in one word?", thinking=True)
+    reply = chat(*earlier, "And of Chile, in one word?", thinking=True, budget=120)  # it recalls Peru first
     assert reply.reasoning_content and "Santiago" in reply.content and "think>" not in reply.content
 
 
