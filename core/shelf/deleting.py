@@ -5,10 +5,9 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from core.request.errors import MullError, RequestError
-from core.shelf.disk import Found
+from core.shelf.disk import Found, gguf_parts
 from core.system.preferences import changing_preferences
 from core.weights.download import mark_of, repository_cache
-from core.weights.gguf_file import SPLIT_SUFFIX
 
 
 @dataclass(frozen=True)
@@ -85,8 +84,7 @@ def _weights_of(model: Found) -> list[Path]:
     assert model.path
     if model.path.is_dir():
         return list(model.path.rglob("*.safetensors"))
-    whole = SPLIT_SUFFIX.sub("", model.path.name)
-    return [part for part in model.path.parent.iterdir() if SPLIT_SUFFIX.sub("", part.name) == whole]
+    return gguf_parts(model.path)
 
 
 def _is_gguf(name: str) -> bool:

@@ -129,7 +129,7 @@ def _models_in(folder: Path) -> Iterator[Found]:
     for file in ggufs_in(folder):
         if role_of(file) == "model":
             whole = SPLIT_SUFFIX.sub("", file.path.name)
-            size = sum(part.stat().st_size for part in folder.iterdir() if SPLIT_SUFFIX.sub("", part.name) == whole)
+            size = sum(part.stat().st_size for part in gguf_parts(file.path))
             yield Found(str(file.path), file.blob_name or whole.removesuffix(".gguf"), str(folder), size, file.path)
     model = Folder(folder)
     shards = [folder / name for name in model.shard_names()] or list(folder.glob("*.safetensors"))
@@ -137,6 +137,12 @@ def _models_in(folder: Path) -> Iterator[Found]:
         check_chats(folder.name, model)
         size = sum(shard.stat().st_size for shard in shards)
         yield Found(str(folder), folder.name, str(folder.parent), size, folder)
+
+
+def gguf_parts(path: Path) -> list[Path]:
+    """Returns the file, with its other parts if the model is split."""
+    whole = SPLIT_SUFFIX.sub("", path.name)
+    return [part for part in path.parent.iterdir() if SPLIT_SUFFIX.sub("", part.name) == whole]
 
 
 def _in_lm_studio() -> Iterator[Found]:

@@ -30,7 +30,7 @@ def write_jsonl(run: Run, target: Path) -> None:
 
 def write_csv(run: Run, target: Path) -> None:
     """With a column for each field of a schema's answers. A table has only its own columns."""
-    if run.plan.kind == "batch" and run.plan.has_columns:
+    if run.plan.is_table:
         write_table_csv(Sheet(run), target)
         return
     fields = {key: None for row in run.journal.rows(run.slots) if isinstance(row.parsed, dict) for key in row.parsed}

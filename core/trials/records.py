@@ -85,6 +85,11 @@ class Plan(BaseModel, frozen=True):
         return any(case.columns for case in self.cases)
 
     @property
+    def is_table(self) -> bool:
+        """A suite's cases may have columns too, but only a batch makes a table of them."""
+        return self.kind == "batch" and self.has_columns
+
+    @property
     def to_run(self) -> tuple[Variant, ...]:
         if self.recorded:
             return self.recorded

@@ -73,7 +73,7 @@ def preview_html(preview: Preview, model: str) -> str:
 
 def run_html(run: Run, address: Address, earlier: Earlier | None = None, page: int | None = None) -> str:
     """Without a page, it has every row."""
-    if run.plan.kind == "batch" and run.plan.has_columns:
+    if run.plan.is_table:
         return _templates.get_template("table.html").render(
             sheet=Sheet(run), record=run.shown_record, thumbnail=lambda number: address(number, SMALL)
         )

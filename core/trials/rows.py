@@ -55,14 +55,13 @@ def about_reply(reply: Reply, case: Case, files: dict[str, Any], engine: Engine,
     usage = finished.usage
     cut = ["The reply reached the token limit, and was cut off."] if finished.reason == "length" else []
     why = judge(case.check, case.expected, case.tolerance, reply.answer) if case.check else None
-    marks = find_marks(reply.answer, engine.info.reply_format.box_scale) if size else []
+    parsed = json_in(reply.answer) if bound and not cut else None
     fields = {
         "answer": reply.answer,
         "reasoning": reply.reasoning,
         "notes": list(dict.fromkeys([*finished.notes, *cut])),
-        "parsed": json_in(reply.answer) if bound and not cut else None,
+        "parsed": parsed,
         "error": "The JSON was cut off at the token limit: raise max_tokens." if bound and cut else None,
-        "boxes": [Box(label=mark.label, pixels=mark.pixels(*size)) for mark in marks],
         "size": size,
         "passed": why is None if case.check else None,
         "why": why,
@@ -76,17 +75,15 @@ def about_reply(reply: Reply, case: Case, files: dict[str, Any], engine: Engine,
             "prompt": round(timings.prompt - (timings.vision or 0), 4),
             "reply": round(timings.writing, 4),
         },
-        "pieces": list(_pieces(reply.tokens, engine)),
     }
-    if case.columns and not cut:
-        fields |= _about_table(reply, case, engine)
     if case.columns:
-        fields |= {"pieces": [], "boxes": []}
-    return fields
+        return fields if cut else fields | _about_table(reply, parsed, case, engine)
+    marks = find_marks(reply.answer, engine.info.reply_format.box_scale) if size else []
+    boxes = [Box(label=mark.label, pixels=mark.pixels(*size)) for mark in marks]
+    return fields | {"boxes": boxes, "pieces": list(_pieces(reply.tokens, engine))}
 
 
-def _about_table(reply: Reply, case: Case, engine: Engine) -> dict[str, Any]:
-    parsed = json_in(reply.answer)
+def _about_table(reply: Reply, parsed: Any, case: Case, engine: Engine) -> dict[str, Any]:
     if not isinstance(parsed, dict):
         return {"error": "The model's answer is not the JSON that the columns ask for: try another model."}
     in_answer = [token for token in reply.tokens if token.in_answer and token.logprob is not None]

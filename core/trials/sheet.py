@@ -52,7 +52,7 @@ class Sheet:
         if run.plan.kind != "batch":
             raise RequestError("Only a batch makes a table: export this run in another form.")
         self.run = run
-        self.is_table = run.plan.has_columns
+        self.is_table = run.plan.is_table
         self.columns = parse_columns(run.plan.cases[0].columns) if self.is_table else (CAPTION,)
         self.has_items = any(column.per_item for column in self.columns)
         self.corrections = read_corrections(run.journal.path)

@@ -1,6 +1,5 @@
 """Write CSV and Excel files in which text stays text."""
 
-import contextlib
 import csv
 import datetime
 import json
@@ -18,7 +17,6 @@ from core.trials.sheet import Cell, Line, Sheet
 FIRST_EXCEL_DATE = datetime.date(1900, 3, 1)  # programs disagree on the days before it
 _FORMULA = re.compile(r"\s*[-=+@－＝＋＠]|[\t\r]")
 _UNSURE_FILL = "#FDEEB3"
-_PLAIN_TEXT = {"strings_to_formulas": False, "strings_to_urls": False, "strings_to_numbers": False}
 
 
 def write_lines(lines: Iterable[Sequence[Any]], target: Path) -> None:
@@ -50,7 +48,7 @@ def _csv_value(value: Value) -> Any:
 
 def write_xlsx(sheet: Sheet, target: Path) -> None:
     """The first sheet has the table. If a person has changed any cell, a second has what the model gave there."""
-    with target.open("wb") as file, xlsxwriter.Workbook(file, {"constant_memory": True, **_PLAIN_TEXT}) as book:
+    with target.open("wb") as file, xlsxwriter.Workbook(file, {"constant_memory": True}) as book:
         table = _Worksheet(book, "Table", _heading(sheet))
         for line, cells in _exported(sheet):
             values = [_excel_value(column, cell.value) for column, cell in zip(sheet.columns, cells, strict=True)]
@@ -66,11 +64,10 @@ def write_xlsx(sheet: Sheet, target: Path) -> None:
 
 
 def _excel_value(column: Column, value: Value) -> Any:
-    if column.kind == "date" and isinstance(value, str):
-        with contextlib.suppress(ValueError):
-            if (date := datetime.date.fromisoformat(value)) >= FIRST_EXCEL_DATE:
-                return date
-    return value
+    if column.kind != "date" or not isinstance(value, str):
+        return value
+    date = datetime.date.fromisoformat(value)
+    return date if date >= FIRST_EXCEL_DATE else value
 
 
 class _Worksheet:
@@ -95,7 +92,7 @@ class _Worksheet:
     def append(self, values: Sequence[Any], marked: Sequence[int] = ()) -> None:
         for place, value in enumerate(values):
             look = self._formats[isinstance(value, datetime.date), place in marked]
-            if isinstance(value, str):  # `write` would take `{=…}` for a formula
+            if isinstance(value, str):  # `write` would take some texts for formulas or links
                 self._sheet.write_string(self._rows, place, value, look)
             else:
                 self._sheet.write(self._rows, place, value, look)

@@ -178,7 +178,7 @@ class RunRoutes:
         if cases_edited:
             stale = "These results are from before the cases were edited."
         many = run.plan.kind in ("batch", "suite")
-        is_table = run.plan.kind == "batch" and run.plan.has_columns  # the page fetches its grid apart
+        is_table = run.plan.is_table  # the page fetches its grid apart
         return {
             "table": is_table,
             "html": "" if is_table else run_html(run, address, self._earlier(owner, run, against), page),

@@ -105,7 +105,7 @@ def batched(run: Run) -> None:
     if run.kept:
         counts = f"{run.kept:,} were done already, {counts}"
     console.print(f"{run.record.done:,} rows are in {run.journal.path}: {counts}.")
-    if run.plan.has_columns:
+    if run.plan.is_table:
         _table_remarks(Sheet(run))
     if run.set_aside:
         console.print(
