@@ -4,11 +4,12 @@ import re
 from html.parser import HTMLParser
 
 import pytest
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from ui.common.markdown.maths import DELIMITERS
-from ui.common.markdown.rendering import Clip, rendered
+from ui.common.markdown.rendering import rendered
+from ui.common.markdown.times import Clip, Clips
 
 DISPLAY, INLINE, END = DELIMITERS
 OUR_TAGS = "div p br hr span a strong em s code pre button ul ol li input blockquote sup table thead tbody tr th td"
@@ -68,6 +69,13 @@ AS_TYPED = [
     "<!-- a comment --> <script>document.title=1</script>",
     "Run setup.py, match [^a-z], and see [this](javascript:alert(1)) or [that](export/a.md)",
     "%%%LATEX_BLOCK_0%%% is 100%",
+    "苹果5元*3个，香蕉2元*4个",
+    "COUNT(*) and SUM(*)",
+    "**/*.py and **/*.js",
+    r"C:\Users\me\.ssh and \\server\share",
+    "${A}/${B}",
+    "* * * * * backup.sh",
+    "* 2 * * 1",
 ]
 
 
@@ -82,6 +90,8 @@ def test_what_is_no_markup_shows_as_typed(reply):
     [
         ("$ x^2 $ and $ a + b $", ["x^2", "a + b"]),
         ("其中$x$是", ["x"]),
+        ("$ F = ma $, $ PV = nRT $ and $ speed = way / time $", ["F = ma", "PV = nRT", "speed = way / time"]),
+        (r"$\mu$F, $f'(x)$, $(a, b)$, $[0, 1]$ and $$ab + cd$$", [r"\mu", "f'(x)", "(a, b)", "[0, 1]", "ab + cd"]),
         (r"$5 \text{ cm}$, $5$, $2x + 1$", [r"5 \text{ cm}", "5", "2x + 1"]),
         ("the $n$th, for $5 and $a_1 * b_1 * c$", ["n", "a_1 * b_1 * c"]),
         (r"\(a<b\) \[c\] $$d$$", ["a<b", "c", "d"]),
@@ -108,7 +118,17 @@ def test_formulas_are_found(reply, formulas):
         ('**"안녕"**이', "strong", ['"안녕"']),
         ("un**believ**able, __Bold__, **2*3**", "strong", ["believ", "Bold", "2*3"]),
         ("*a* _b_", "em", ["a", "b"]),
-        ("~~gone~~", "s", ["gone"]),
+        ('(*a*), "*b c*", *Done.* *d*: **_e_** *"f"*', "em", ["a", "b c", "Done.", "d", "e", '"f"']),
+        ("*注意*：见 *这里*，*好*吗", "em", ["注意", "这里", "好"]),
+        ("**1) a** (**b**) **/api** **.env**", "strong", ["1) a", "b", "/api", ".env"]),
+        ("**c**/**d** **$5**", "strong", ["c", "d", "$5"]),
+        ("共**3**个，**总价**5元", "strong", ["3", "总价"]),
+        ("~~gone~~ 原价~~100~~元", "s", ["gone", "100"]),
+        (r"\*a\* snake\_case \$5 and \$6 \`b\`", "p", ["*a* snake_case $5 and $6 `b`"]),
+        ("1986\\. A year\n\\# One", "p", ["1986. A year\n# One"]),
+        ("make \\\nall", "p", ["make \\\nall"]),
+        ("见https://example.com了解更多", "a", ["https://example.com"]),
+        ("见https://example.com/中文，ada@example.com联系", "a", ["https://example.com/中文", "ada@example.com"]),
         ("见https://example.com/a_b_，然后", "a", ["https://example.com/a_b_"]),
         ("<https://example.com/%20> www.example.com。ada@example.com", "a",
          ["https://example.com/%20", "www.example.com", "ada@example.com"]),
@@ -130,13 +150,17 @@ def test_lists_keep_their_ticks_and_numbers():
     assert Page("1. a\n1. b").attributes("li", "value") == [None, None]
 
 
+def test_a_plus_stays_a_plus():
+    assert Page("- old\n+ new").attributes("ul", "class") == [None, "plus"]
+
+
 def test_code_has_its_language_and_colours():
     page = Page("```python\ndef f(): pass\n```")
     assert page.texts("span")[:2] == ["python", "def"] and "code-keyword" in page.attributes("span", "class")
 
 
 def test_only_times_in_the_clip_can_be_clicked():
-    page = Page("At 0:11 it takes 5 seconds, not at `0:05` or 14:30.", clip=Clip("abc", 20))
+    page = Page("At 0:11 it takes 5 seconds, not at `0:05` or 14:30.", clips=Clips((Clip("a.mp4", "abc", 20),)))
     assert page.attributes("button", "value") == ['{"clip": "abc", "seconds": 11.0}']
 
 
@@ -170,6 +194,44 @@ WORDS = ["qa", "Qb", "字", "é", "שם", "😀"]
 def test_outside_markup_every_character_is_on_the_page(parts):
     reply = "".join(parts)
     assert re.findall("|".join(WORDS), Page(reply).text) == re.findall("|".join(WORDS), reply)
+
+
+def written(*forms):
+    """Fills each form's places with names, numbers and Chinese words."""
+    fillings = {
+        "n": st.sampled_from(["a", "x", "src", "name", "my_file", "Users"]),
+        "N": st.sampled_from(["A", "HOME", "MY_DIR"]),
+        "d": st.sampled_from(["1", "5", "20", "3.5"]),
+        "c": st.sampled_from(["长", "苹果", "单价"]),
+    }
+
+    def filled(form):
+        pieces = re.split(r"%(\w)", form)
+        return st.tuples(*(fillings[piece] if at % 2 else st.just(piece) for at, piece in enumerate(pieces)))
+
+    return st.sampled_from(forms).flatmap(filled).map("".join)
+
+
+CODE = written(
+    *("COUNT(*)", "SELECT * FROM %n", "%n.*", "f(*%n, **%n)", "f(**%n)**%d", "%n*%n", "%n**%n", "%d**%d", "(%d+%d)*%d"),
+    *("int *%n", "char* %n", "void **%n", "/* %n */", "%n *= %d", "__%N__", "__init__", "%n[*]", "*/%d * * * *"),
+    *(r"\d+\.\d+", r"\(\d+\)", r"^.*%n.*$", r"[a-z]*\*", r"\\n", "____", "138****%d", "%d~~%d"),
+    *("${%N}/${%N}", "${%N}${%N}", "$%N/$%N", "$%N:$%N", "$(%n)/$(%n)", '"$@"', "$?", "$%n->$%n", "$A$%d", '$("%n")'),
+)
+PATHS = written(
+    *(r"C:\%n\.%n", r"\\%n\%n", r"C:\%n\*", r"C:\_%n\$%N", r".\%n\[%n]", r"%n\*.txt", "D:\\%n\\", r"..\..\%n"),
+    *("~/.%n/__pycache__", "/%n/_%n/%n_/"),
+)
+GLOBS = written("**/*.%n", "*.%n", "%n/**/%n", "%n/*", "**/%n/**", "*.*", "*_%n.go", "%n_*", "%n/*/*.%n", "*%n*.py")
+PRICES = written("$%d", "$%d-$%d", "US$%d", "$ %d", "$%d/%n", "($%d)", "($$)", "$%d*", "%d*$%d")
+CHINESE = written("%c%d元*%d个", "%c*%c*%c", "%c$%d", "%c：____。", "%d*%d=%d%c", "%c(*)")
+
+
+@settings(max_examples=1500)
+@given(st.lists(st.tuples(st.sampled_from([" and ", ", ", "; then "]), CODE | PATHS | GLOBS | PRICES | CHINESE)))
+def test_code_paths_globs_prices_and_chinese_show_as_typed(phrases):
+    reply = "See" + "".join(joint + phrase for joint, phrase in phrases)
+    assert Page(reply).text == reply
 
 
 HOSTILE = [

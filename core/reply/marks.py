@@ -54,6 +54,14 @@ _FOLLOWS_A_LENGTH = re.compile(r"[ -]?(?:long|later|earlier|apart|of|clip|video)
 _TIME_REACH = 60
 _ABOUT_PLACES = re.compile(r"box|locat|where|detect|coordinate|outline|region|框|位置|坐标|定位|哪", re.IGNORECASE)
 _ORDINALS = {"first": 1, "second": 2, "third": 3, "fourth": 4, "fifth": 5, "一": 1, "二": 2, "三": 3, "四": 4, "五": 5}
+_NTH_CLIP = re.compile(
+    r"""
+      \b(first|second|third|fourth|fifth|\d{1,2}(?=st|nd|rd|th))\w{0,2}\ (?:recording|clip|video|audio|file|one\b)
+    | \b(?:recording|clip|video)\ \#?(\d{1,2})\b(?![:.]\d)
+    | 第([一二三四五\d])[个段条](?:录音|视频|音频)
+    """,
+    re.VERBOSE | re.IGNORECASE,
+)
 _NTH_PICTURE = re.compile(
     r"""
       \b(first|second|third|fourth|fifth|\d{1,2}(?=st|nd|rd|th))\w{0,2}\ (?:picture|image|photo|screenshot|one)
@@ -119,12 +127,27 @@ def picture_meant(question: str, answer: str, names: Sequence[str], just_sent: i
         if named := [index for index, name in enumerate(names) if name in text]:
             return named[-1]
         if match := _NTH_PICTURE.search(text):
-            word = "".join(match.groups("")).lower()
-            number = int(word) if word.isdecimal() else _ORDINALS.get(word, 0)
+            number = _ordinal(match)
             counted = just_sent if just_sent >= max(number, 2) else len(names)
             if 1 <= number <= counted:
                 return len(names) - counted + number - 1
     return len(names) - 1
+
+
+def clips_named(text: str, names: Sequence[str]) -> list[tuple[int, int]]:
+    """Returns each place where the text names a clip, or counts to one, with that clip's index."""
+    if len(names) < 2:
+        return []
+    by_name = {name: index for index, name in enumerate(names) if name}
+    pattern = "|".join(map(re.escape, sorted(by_name, key=len, reverse=True))) or "(?!)"
+    named = [(found.start(), by_name[found[0]]) for found in re.finditer(pattern, text)]
+    counted = [(found.start(), _ordinal(found) - 1) for found in _NTH_CLIP.finditer(text)]
+    return sorted(named + [(at, index) for at, index in counted if 0 <= index < len(names)])
+
+
+def _ordinal(match: re.Match[str]) -> int:
+    word = "".join(match.groups("")).lower()
+    return int(word) if word.isdecimal() else _ORDINALS.get(word, 0)
 
 
 def _marks(answer: str, scale: int) -> Iterator[tuple[bool, Mark]]:

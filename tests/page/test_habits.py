@@ -83,6 +83,7 @@ def test_a_table_is_copied_and_saved_and_previews_reach_nothing(scripted, script
 
         preview(0)
         expect(frame.locator("h1")).to_have_css("color", "rgb(255, 0, 0)")
+        assert frame.locator("body").evaluate("(body) => body.firstElementChild.tagName") == "H1"  # a grid's first cell
         frame.get_by_text("Go").click()
         assert "Ran" not in frame.locator("body").inner_text()
         assert frame.locator("img").evaluate("(image) => image.naturalWidth") == 0

@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import re
 from collections.abc import Sequence
 
 from core.chats.parts import Call, Result
@@ -14,27 +15,40 @@ from core.request.attachment import Attachment
 from core.request.errors import MediaError
 from ui.common.buttons import button
 
-OUTCOMES = {"ok": "The tool answered", "error": "The tool failed", "refused": "The call was refused"}
+MOST_IN_TITLE = 60  # characters of a call's arguments
+_ENDINGS = {"error": "failed", "refused": "not run"}
 
 
-def call_title(call: Call) -> str:
-    return f"Call to {literal(call.name[:80])}"
+def call_title(call: Call, result: Result | None) -> str:
+    """One line: the tool's name as words, what it was given, and how it ended unless that was well."""
+    name = re.sub(r"[_-]+|(?<=[a-z])(?=[A-Z])", " ", call.name[:80]).strip().lower().removesuffix(" tool")
+    given = " ".join(", ".join(_as_text(value) for value in call.arguments.values())[:200].split())
+    if len(given) > MOST_IN_TITLE:
+        given = given[: MOST_IN_TITLE - 1] + "…"
+    ending = _ENDINGS.get(result.outcome, "") if result else ""
+    return literal(visible(" · ".join(filter(None, [name.capitalize(), given, ending]))))
 
 
-def arguments_html(call: Call) -> str:
-    return _verbatim(visible(json.dumps(call.arguments, ensure_ascii=False, indent=1)))
+def call_html(call: Call, result: Result | None) -> str:
+    """The call as the model wrote it, and its result."""
+    lines = [call.name, *(f"  {name}: {_as_text(value)}" for name, value in call.arguments.items())]
+    inside = _verbatim(visible("\n".join(lines)))
+    if result:
+        inside += _verbatim("\n".join([result.text, *(file.name for file in result.files)]).strip(), "result")
+    return inside
 
 
-def result_html(result: Result) -> str:
-    return _verbatim("\n".join([result.text, *(file.name for file in result.files)]).strip())
+def _as_text(value: object) -> str:
+    return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
 
 
 def asking_html(asking: Asking) -> str:
     choices = [("once", "Allow once", "primary"), ("always", "Always", "plain"), ("deny", "Deny", "plain")]
     buttons = [button(decision, label, {"call": asking.call.id}, look=look) for decision, label, look in choices]
     question = f"Run <b>{literal(asking.tool.name)}</b>, of the MCP server <b>{literal(asking.tool.server)}</b>?"
+    arguments = _verbatim(visible(json.dumps(asking.call.arguments, ensure_ascii=False, indent=1)))
     return (
-        f'<div class="leave" role="alert"><div>{question}</div>{arguments_html(asking.call)}'
+        f'<div class="leave" role="alert"><div>{question}</div>{arguments}'
         f'<div class="choices">{"".join(buttons)}</div></div>'
     )
 
@@ -51,5 +65,5 @@ def looks_html(files: Sequence[Attachment]) -> str:
     return f'<div class="looks">{"".join(figures)}</div>' if figures else ""
 
 
-def _verbatim(text: str) -> str:
-    return f'<div class="verbatim">{literal(text)}</div>'
+def _verbatim(text: str, kind: str = "call") -> str:
+    return f'<div class="verbatim {kind}">{literal(text)}</div>'

@@ -6,21 +6,22 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from core.chats.parts import Call, Part, Result, Text, Thought
+from core.chats.parts import Call, Result, Text, Thought
 from core.chats.records import Chat, SavedReply, Turn
 from core.conversation.replies import LiveReply
 from core.media.contents import Contents
 from core.media.documents import contents_of
 from core.media.notation import clock_time
-from core.reply.marks import marks_to_draw, picture_meant
+from core.reply.marks import clips_named, marks_to_draw, picture_meant
 from core.reply.markup import literal, marked_picture
 from core.request.attachment import Attachment
 from core.request.errors import MediaError
-from core.request.progress import Progress
+from core.request.progress import Progress, PromptProgress
 from ui.chat.previews import plays, preview
-from ui.chat.tool_rows import OUTCOMES, arguments_html, asking_html, call_title, looks_html, result_html
+from ui.chat.tool_rows import asking_html, call_html, call_title, looks_html
 from ui.common.buttons import button
-from ui.common.markdown.rendering import Clip, rendered
+from ui.common.markdown.rendering import rendered
+from ui.common.markdown.times import Clip, Clips
 
 Row = dict[str, Any]
 _ENDINGS = {
@@ -53,7 +54,7 @@ class Placed:
     siblings: Sequence[int]  # with the turn itself
     files: Sequence[Shown]
     pictures: Sequence[Shown]  # of the branch so far; a box in the reply refers to one of them
-    clip: Shown | None  # the latest, which a time refers to
+    clips: Clips  # of the branch so far; a time in the reply refers to one of them
     left_out: bool  # of the branch's latest prompt
     attachments: Callable[[Turn], Sequence[Attachment]]  # finds the files of a turn's question
 
@@ -62,16 +63,24 @@ def placed(chat: Chat, attachments: Callable[[Turn], Sequence[Attachment]], left
     children = defaultdict(list)
     found: list[Placed] = []
     pictures: list[Shown] = []
-    clip = None
+    clips = Clips()
     for turn in chat.turns:
         children[turn.parent].append(turn.id)
     for turn in chat.branch:
         files = [_shown(attachment) for attachment in attachments(turn)]
         pictures = pictures + [file for file in files if file.is_picture]
-        for file in files:
-            clip = file if file.plays else clip
-        found.append(Placed(turn, children[turn.parent], files, pictures, clip, len(found) < left_out, attachments))
+        clips = _clips_after(clips, turn.question, files)
+        found.append(Placed(turn, children[turn.parent], files, pictures, clips, len(found) < left_out, attachments))
     return found
+
+
+def _clips_after(before: Clips, question: str, files: Sequence[Shown]) -> Clips:
+    """A question is about the clip that it names, or else the last that it brings, or else the same as before."""
+    new = [Clip(file.name, file.digest, file.contents.duration) for file in files if file.plays and file.contents]
+    clips = (*before.all, *new)
+    if named := clips_named(question, [clip.name for clip in clips]):
+        return Clips(clips, named[-1][1])
+    return Clips(clips, len(clips) - 1 if new else before.asked_about)
 
 
 def _shown(attachment: Attachment) -> Shown:
@@ -115,17 +124,17 @@ def reply_rows(place: Placed, live: LiveReply | None = None, *, last: bool = Fal
     parts = turn.reply.parts
     busy = live is not None and turn.reply.state == "writing"
     thinking = live is not None and busy and live.thinking
-    clip = None
-    if place.clip and place.clip.contents:
-        clip = Clip(place.clip.digest, place.clip.contents.duration)
+    results = {part.id: part for part in parts if isinstance(part, Result)}
     rows = []
     for part in parts:
         is_growing = busy and part is parts[-1]
-        rows.append(_part_row(part, clip, growing=is_growing, thinking=is_growing and thinking))
-        if isinstance(part, Result) and (
-            looks := looks_html(place.attachments(turn.model_copy(update={"files": part.files})))
-        ):
-            rows.append(_assistant_row(looks))
+        if isinstance(part, Thought | Text):
+            rows.append(_part_row(part, place.clips, growing=is_growing, thinking=is_growing and thinking))
+        elif isinstance(part, Call):
+            result = results.get(part.id)
+            rows.append(_pane(call_title(part, result), call_html(part, result)))
+            if result and (looks := looks_html(place.attachments(turn.model_copy(update={"files": result.files})))):
+                rows.append(_assistant_row(looks))
     if not busy:
         rows.append(_assistant_row(_footer(turn, place, live.save_error if live else "", last=last)))
     elif live and (asking := live.asking):
@@ -135,18 +144,12 @@ def reply_rows(place: Placed, live: LiveReply | None = None, *, last: bool = Fal
     return rows
 
 
-def _part_row(part: Part, clip: Clip | None, *, growing: bool, thinking: bool) -> Row:
-    match part:
-        case Text():
-            return _assistant_row(rendered(part.text, clip, growing=growing))
-        case Thought() if thinking:
-            return _pane(f"Thinking… {int(part.seconds)} s", rendered(part.text, clip, growing=True), "pending")
-        case Thought():
-            return _pane(f"Thought for {max(part.seconds, 0.1):.1f} s", rendered(part.text, clip))
-        case Call():
-            return _pane(call_title(part), arguments_html(part))
-        case Result():
-            return _pane(OUTCOMES[part.outcome], result_html(part))
+def _part_row(part: Thought | Text, clips: Clips, *, growing: bool, thinking: bool) -> Row:
+    if isinstance(part, Text):
+        return _assistant_row(rendered(part.text, clips, growing=growing))
+    if thinking:
+        return _pane(f"Thinking… {int(part.seconds)} s", rendered(part.text, clips, growing=True), "pending")
+    return _pane(f"Thought for {max(part.seconds, 0.1):.1f} s", rendered(part.text, clips))
 
 
 def _assistant_row(content: str) -> Row:
@@ -205,13 +208,15 @@ def _caption(file: Shown) -> str:
 
 def _waiting(live: LiveReply) -> str:
     progress = live.waiting_for
-    if live.running and (call := live.running.calling):
-        progress = Progress(f"Running {call.name}")
+    if live.running and (calling := live.running.calling):
+        progress = calling
     elif live.stream and live.stream.events and not isinstance(live.stream.events[-1], Progress):
         progress = Progress("Calling tools")
     elif live.stream:
         progress = next((e for e in reversed(live.stream.events) if isinstance(e, Progress)), Progress("Starting"))
     share = f" {progress.fraction:.0%}" if progress.fraction else ""
+    if isinstance(progress, PromptProgress) and progress.time_left:
+        share += f", {progress.time_left}"
     return _block("waiting", literal(f"{progress.stage}…{share}"))
 
 

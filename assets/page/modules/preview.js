@@ -7,7 +7,8 @@ import { save } from "./taking.js";
 const { make } = mull;
 const POLICY = "default-src 'none'; style-src 'unsafe-inline'; img-src data:; font-src data:; media-src data:";
 // A browser acts on these past a content policy: it looks up a host, connects ahead of a click, or leaves the page.
-const REACHING_TAGS = /<(?=(?:link|meta|base|i?frame|fencedframe|object|embed|area)[\s/>])/gi;
+const REACHING = ["link", "meta", "base", "frame", "iframe", "fencedframe", "object", "embed", "area"];
+const REACHING_TAGS = new RegExp(`<(?=(?:${REACHING.join("|")})[\\s/>])`, "gi");
 const LINKS = /<a(?=[\s/])/gi;
 const CENTRED =
   "<style>body { display: grid; place-items: center; height: 100vh; margin: 0; padding: 1rem; box-sizing: border-box }" +
@@ -16,11 +17,14 @@ const NO_SCRIPTS = "Its scripts do not run here. Save it, and open the file if y
 const NOTHING_FETCHED = "What it names on the web is not fetched.";
 
 /**
- * Those tags become empty ones. Of two attributes of one name the first counts, so each link leads nowhere.
+ * Removes those elements. Markup can be written to parse differently the second time, so any such tag that is still
+ * in the text becomes an empty one. Of two attributes of one name the first counts, so each link leads nowhere.
  * @param {string} html
  */
 function sealed(html) {
-  const inert = html.replace(REACHING_TAGS, "<wbr ").replace(LINKS, '<a href="about:srcdoc#"');
+  const page = new DOMParser().parseFromString(`<!doctype html>${html}`, "text/html").documentElement;
+  for (const element of page.querySelectorAll(REACHING.join())) element.remove();
+  const inert = page.outerHTML.replace(REACHING_TAGS, "<wbr ").replace(LINKS, '<a href="about:srcdoc#"');
   return `<!doctype html><meta http-equiv="Content-Security-Policy" content="${POLICY}">${inert}`;
 }
 

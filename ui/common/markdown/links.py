@@ -5,11 +5,14 @@ import re
 from collections.abc import Sequence
 from typing import Any
 
+import regex
 from linkify_it import LinkifyIt
 from markdown_it import MarkdownIt
 from markdown_it.token import Token
 
-_PUNCTUATION_AS_SPACE = dict.fromkeys(map(ord, "，。、；：！？（）【】《》「」『』“”‘’…،؛؟"), " ")
+from ui.common.markdown.emphasis import UNSPACED_LETTER
+
+_ENDS_AN_ADDRESS = regex.compile(rf"[，。、；：！？（）【】《》「」『』“”‘’…،؛؟]|(?<=[A-Za-z0-9])[{UNSPACED_LETTER}]")
 _OUTSIDE = re.compile(r"https?://|mailto:", re.IGNORECASE)
 _NEW_TAB = 'target="_blank" rel="noopener noreferrer"'
 _LONGEST_ADDRESS = 2000
@@ -17,7 +20,7 @@ _LONGEST_TITLE = 200
 
 
 class _Addresses(LinkifyIt):  # type: ignore[misc]
-    """Ends an address at the punctuation of other scripts too. Names such as `setup.py` are no addresses."""
+    """Ends an address at other scripts' punctuation, and where Chinese or Thai runs on. `setup.py` is no address."""
 
     def __init__(self) -> None:
         super().__init__(options={"fuzzy_link": False})
@@ -25,13 +28,13 @@ class _Addresses(LinkifyIt):  # type: ignore[misc]
         self.add("www.", {"validate": www, "normalize": lambda _, match: setattr(match, "url", f"http://{match.url}")})
 
     def match(self, text: str) -> Any:
-        return super().match(text.translate(_PUNCTUATION_AS_SPACE))
+        return super().match(_ENDS_AN_ADDRESS.sub(" ", text))
 
     def test(self, text: str) -> Any:
-        return super().test(text.translate(_PUNCTUATION_AS_SPACE))
+        return super().test(_ENDS_AN_ADDRESS.sub(" ", text))
 
     def match_at_start(self, text: str) -> Any:
-        return super().match_at_start(text[:_LONGEST_ADDRESS].translate(_PUNCTUATION_AS_SPACE))
+        return super().match_at_start(_ENDS_AN_ADDRESS.sub(" ", text[:_LONGEST_ADDRESS]))
 
 
 def _link(_: Any, tokens: Sequence[Token], index: int, *unused: Any) -> str:

@@ -28,6 +28,12 @@ _DOLLARS = re.compile(r"(?<!\\)\$+")
 _COMMAND = re.compile(r"\\(?:text\w*|math\w+|operatorname|mbox|begin|end)\{[^}]*\}|\\[A-Za-z]+|[_^]\{[^}]*\}")
 _WORD = re.compile(r"(?:^|[\s(/])[^\W\d_]{2}|[\u3000-\u9fff\uac00-\ud7af\uff00-\uffef]")
 _PRICE = re.compile(r"\s*\d[\d.,]*")
+_PROSE = re.compile(r"[^\W\d_]{2}[,.]? +[^\W\d_]{2}")
+_CONJUNCTION = re.compile(r"\s(?:and|or|then|to)\s")
+_EQUATION = re.compile(r"\s*[^\s=<>].* [=<>≤≥≈] .*[^\s=<>]\s*")
+_SHELL = re.compile(r"[@#?!&*'.]|_(?![{\d])|[^\\]*\"")  # as in "$@", $? and $("a")
+_CODE = re.compile(r"\\[dswDSW](?![A-Za-z ])|\.\*|\[(?:\^|a-z|A-Z|0-9)")  # a regular expression
+_PATH = re.compile(r"(?:^|\s)(?:[A-Z]:|\.\.?|\\)\\[\w.]+(?:\\[^\s{]|\\?\s+[a-z]{2})|\\\*")
 
 
 def formula(source: str, *, display: bool) -> str:
@@ -45,12 +51,31 @@ def _is_formula(source: str, after: str) -> bool:
     """Whether the text between two single dollar signs is a formula. `after` is the character that follows them."""
     if "\n" in source or source[0].isspace() != source[-1].isspace() or after.isdigit():
         return False
-    if source.strip()[:1] in ("", ",", ")"):
+    if source.strip()[:1] in ("", ",", ")") or _SHELL.match(source):
         return False
     if _PRICE.match(source) and source.rstrip()[-1] in "-–+/,(=":  # as in "$5-$10"
         return False
-    if _PRICE.match(source) or source[0].isspace() or (after.isascii() and after.isalpha()) or after in ("{", "("):
-        return not _has_words(source) or bool(re.search(r"[\\^]", source))
+    is_latex = bool(re.search(r"\\[A-Za-z]{2}|\^", source))
+    if _PATH.search(source) or (_PRICE.match(source) and _CONJUNCTION.search(_COMMAND.sub("", source))):
+        return False
+    if after in ("{", "(", "_") or (after.isascii() and after.isalpha()):  # the closer may begin a variable
+        joins_variables = after.isupper() or not source[-1].isalnum()  # as in "$A$B" and "${A}/${B}"
+        return (is_latex and not source.endswith("\\")) or not (joins_variables or _has_words(source))
+    if _PRICE.match(source) or source[0].isspace():
+        is_equation = _EQUATION.fullmatch(source) and not _PRICE.match(source) and not _PROSE.search(source)
+        return is_latex or bool(is_equation) or not _has_words(source)
+    return is_latex or not _PROSE.search(source)
+
+
+def _is_delimited_formula(opener: str, source: str, after: str) -> bool:
+    r"""`$$` is also a price class and a shell's process id, and `\(` also a bracket in a pattern."""
+    if _CODE.search(source):
+        return False
+    if opener == "$":
+        return _is_formula(source, after)
+    if opener == "$$":
+        is_only_words = " " in source and _has_words(source) and not re.search(r"[\\^_=<>+*/]", source)
+        return not is_only_words and not source.startswith((")", ",", '"'))
     return True
 
 
@@ -71,7 +96,7 @@ def _inline(state: StateInline, silent: bool) -> bool:
     if opener in _CLOSERS and not (opener == "$" and before.isascii() and before.isalnum()):  # as in "US$"
         source, end = _up_to_closer(state, opener, start)
         after = state.src[end : end + 1] if end else ""
-        if end and source and "`" not in source and (opener != "$" or _is_formula(source, after)):
+        if end and source and "`" not in source and _is_delimited_formula(opener, source, after):
             if not silent:
                 state.push("formula", "", 0).content = source
                 state.tokens[-1].markup = opener

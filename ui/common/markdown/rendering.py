@@ -3,7 +3,6 @@
 import html
 import re
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
 from functools import lru_cache
 from typing import Any
 
@@ -11,35 +10,29 @@ from markdown_it import MarkdownIt
 from markdown_it.token import Token
 from mdit_py_plugins.footnote import footnote_plugin
 
-from core.reply.marks import find_times, seconds_of
-from ui.common.buttons import button
 from ui.common.gradio_insides import unchanged_by_chatbot
 from ui.common.markdown.code import code_plugin
 from ui.common.markdown.emphasis import emphasis_plugin
 from ui.common.markdown.growing import growing_plugin, without_half_markup
 from ui.common.markdown.links import links_plugin
+from ui.common.markdown.literals import literals_plugin
 from ui.common.markdown.maths import DELIMITERS, maths_plugin
 from ui.common.markdown.tables import tables_plugin
+from ui.common.markdown.times import Clips, times_plugin
+
+_NO_CLIPS = Clips()
 
 
-@dataclass(frozen=True)
-class Clip:
-    """The clip that times in a reply refer to."""
-
-    digest: str
-    duration: float
-
-
-def rendered(text: str, clip: Clip | None = None, *, growing: bool = False) -> str:
+def rendered(text: str, clips: Clips = _NO_CLIPS, *, growing: bool = False) -> str:
     """Returns finished HTML, with each block on a line of its own, so that the page redraws only those that change.
 
     While the text is `growing`, markup that is only half there is held back.
     """
-    return _render(without_half_markup(text), clip, growing=True) if growing else _settled(text, clip)
+    return _render(without_half_markup(text), clips, growing=True) if growing else _settled(text, clips)
 
 
-def _render(text: str, clip: Clip | None, growing: bool = False) -> str:
-    env = {"clip": clip, "growing": growing}
+def _render(text: str, clips: Clips, growing: bool = False) -> str:
+    env = {"clips": clips, "growing": growing}
     tokens = _PARSER.parse(re.sub(f"[{DELIMITERS}]", "\ufffd", text), env)
     blocks = (_PARSER.renderer.render(block, _PARSER.options, env).strip() for block in _blocks(tokens))
     return "\n\n".join(f'<div class="written" dir="auto">{unchanged_by_chatbot(block)}</div>' for block in blocks)
@@ -55,24 +48,6 @@ def _blocks(tokens: Sequence[Token]) -> Iterator[Sequence[Token]]:
         if depth == 0:
             yield tokens[start:end]
             start = end
-
-
-def _text(_: Any, tokens: Sequence[Token], index: int, options: Any, env: dict[str, Any]) -> str:
-    """Each time that lies in the clip becomes a button."""
-    text = tokens[index].content
-    clip = env["clip"]
-    if not clip or (index and tokens[index - 1].type == "link_open"):
-        return html.escape(text)
-    pieces = []
-    done = 0
-    for time in find_times(text):
-        if (seconds := seconds_of(time[0])) <= clip.duration + 1:
-            pieces.append(html.escape(text[done : time.start()]))
-            pieces.append(
-                button("seek", html.escape(time[0]), {"clip": clip.digest, "seconds": seconds}, title="Play from here")
-            )
-            done = time.end()
-    return "".join(pieces) + html.escape(text[done:])
 
 
 def _keep_item_numbers(state: Any) -> None:
@@ -109,15 +84,16 @@ def _parser() -> MarkdownIt:
         code_plugin,
         emphasis_plugin,
         links_plugin,
+        literals_plugin,
         maths_plugin,
         tables_plugin,
         _footnotes_plugin,
         growing_plugin,
+        times_plugin,
     )
     for plugin in plugins:
         parser.use(plugin)
     parser.core.ruler.push("item_numbers", _keep_item_numbers)
-    parser.add_render_rule("text", _text)
     return parser
 
 
