@@ -13,8 +13,8 @@ from playwright.sync_api import sync_playwright
 from benchmarks.process import running
 from core.trials.inputs import digests
 from core.trials.plans import plan_for
-from core.trials.records import Case, Row
-from core.trials.run import Run, record_path
+from core.trials.records import Case, Row, record_path
+from core.trials.run import Run
 from core.trials.variant import Variant
 from core.trials.workshop import workshop_of
 

@@ -2,23 +2,6 @@
 const { make, call, count } = mull;
 const UPLOADS_AT_ONCE = 4;
 
-async function* filesOf(entry) {
-  if (entry.name.startsWith(".")) return;
-  if (entry.isFile) return yield [entry.fullPath.slice(1), await new Promise((...ends) => entry.file(...ends))];
-  const reader = entry.createReader();
-  for (let some; (some = await new Promise((...ends) => reader.readEntries(...ends))).length; ) {
-    for (const inner of some) yield* filesOf(inner);
-  }
-}
-
-// A drop's items can be read only while its event lasts.
-async function dropped(transfer) {
-  const items = [...transfer.items].filter((item) => item.kind === "file").map((item) => [item.webkitGetAsEntry(), item.getAsFile()]);
-  const files = [];
-  for (const [entry, file] of items) files.push(...(entry?.isDirectory ? await Array.fromAsync(filesOf(entry)) : [[file.name, file]]));
-  return files;
-}
-
 const picked = (input) => [...input.files].map((file) => [file.webkitRelativePath || file.name, file]);
 
 // Gives the paths that the files got, and why each file that failed did so.

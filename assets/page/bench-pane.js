@@ -14,7 +14,7 @@ class Pane {
     this.root.classList.add(kind);
     this.part(".hint").textContent = hint;
     const [files, folder] = this.root.querySelectorAll("[type=file]");
-    const clicks = { pick: () => files.click(), "pick-folder": () => folder.click(), clear: () => this.attempt(() => this.clear()), start: () => this.launch(() => this.start()), resume: () => this.launch(() => this.again("resume")), stop: () => this.stop() };
+    const clicks = { pick: () => files.click(), "pick-folder": () => folder.click(), clear: () => this.attempt(() => this.clear()), "take-back": () => this.takeBack(), start: () => this.launch(() => this.start()), resume: () => this.launch(() => this.again("resume")), stop: () => this.stop() };
     for (const [name, click] of Object.entries(clicks)) this.part(`.${name}`).onclick = click;
     for (const input of [files, folder]) input.onchange = () => (this.take(picked(input)), (input.value = ""));
     // The second click of a double click would land on whichever button has taken the first one's place.
@@ -83,6 +83,7 @@ class Pane {
     const names = files.length > 3 ? `${count(files.length)} files` : files.join(", ");
     this.part(".dropped").textContent = names || this.invitation;
     this.part(".drop").classList.toggle("filled", Boolean(names));
+    this.part(".take-back").hidden = Boolean(names) || !this.cleared;
   }
 
   async store(files) {
@@ -109,8 +110,17 @@ class Pane {
   }
 
   async clear() {
-    Object.assign(this, { tray: undefined, files: [] });
+    if (this.tray) await call(`bench/trays/${this.tray}/clear`, {}).catch(() => {}); // it may be gone with its run
+    Object.assign(this, { tray: undefined, files: [], cleared: undefined });
     await this.follow(undefined);
+    this.showFiles();
+    this.changed();
+  }
+
+  takeBack() {
+    const unchanged = this.form === this.formOfRun;
+    Object.assign(this, this.cleared);
+    if (unchanged) this.formOfRun = this.form;
     this.showFiles();
     this.changed();
   }
@@ -163,8 +173,9 @@ class Pane {
 
   // Take up a run from the list, with all that it was given.
   async open(run) {
-    const { tray, folder, question, columns, variants, files } = await call(`bench/runs/${run}/order`);
-    Object.assign(this, { tray: tray ?? undefined, variants, files });
+    const { tray, folder, question, columns, variants, files, cleared } = await call(`bench/runs/${run}/order`);
+    const given = { tray: tray ?? undefined, files };
+    Object.assign(this, { variants, cleared: cleared && given }, cleared ? { tray: undefined, files: [] } : given);
     [this.part(".ask").value, this.part(".folder").value, this.part(".table-columns textarea").value] = [question, folder, columns];
     this.show();
     await this.follow(run);
@@ -173,6 +184,7 @@ class Pane {
 
   follow(run, formOfRun = this.form) {
     Object.assign(this, { run, formOfRun, page: 0, against: "" });
+    if (this.root.isConnected) mull.tell("place", { run });
     return this.refresh();
   }
 

@@ -33,6 +33,7 @@ function showKind(kind) {
   current = kind;
   for (const tab of element.querySelectorAll("[data-kind]")) tab.ariaSelected = tab.dataset.kind === kind;
   element.querySelector(".panes").replaceChildren(panes[kind]?.root ?? runs);
+  mull.tell("place", { view: kind, run: panes[kind]?.run });
   catchUp();
 }
 
@@ -41,25 +42,38 @@ function catchUp() {
   else panes[current]?.arrive();
 }
 
-// The first visit takes up a run that is under way, or a batch that was cut off.
-async function rejoin() {
-  const latest = (await call("bench/runs"))[0];
-  if (!latest || !(latest.running || (latest.kind === "batch" && latest.state))) return;
+// The first visit takes up the run that the address names, one that is under way, or a batch that was cut off.
+async function rejoin({ view, run }) {
+  const all = await call("bench/runs");
+  const latest = all.find((other) => other.run === run) ?? all[0];
+  if (!latest || !(latest.run === run || (!view && (latest.running || (latest.kind === "batch" && latest.state))))) return;
   showKind(latest.kind);
   await panes[latest.kind].attempt(() => panes[latest.kind].open(latest.run));
 }
 
-mull.hear("tab", async (tab) => {
-  if (tab !== "bench") return;
-  const first = !current;
-  showKind(current ?? "inspect");
-  if (first) await rejoin().catch(() => {}); // each view says so itself, if the server is gone
-  const { models, own_machine } = await call("bench/means").catch(() => ({ models: [] }));
+let compared = JSON.stringify(panes.compare.variants); // until the user changes them, they suit the model in use
+
+async function fetchMeans() {
+  const { models, own_machine, ...means } = await call("bench/means").catch(() => ({ models: [] }));
+  const suited = JSON.stringify([USUAL, { ...USUAL, ...means.compared }]);
+  if (means.compared && suited !== compared && JSON.stringify(panes.compare.variants) === compared && !panes.compare.run) {
+    panes.compare.variants = JSON.parse((compared = suited));
+    panes.compare.show();
+  }
   element.querySelector(".view").classList.toggle("own-machine", Boolean(own_machine));
   element.querySelector("#bench-models").replaceChildren(...models.map((value) => make("option", { value })));
+}
+
+mull.follow("tab", async (tab) => {
+  if (tab !== "bench") return;
+  const first = !current;
+  const place = mull.told.get("place-at-start") ?? {};
+  showKind(current ?? (Object.hasOwn(panes, place.view) || place.view === "runs" ? place.view : "inspect"));
+  if (first) await rejoin(place).catch(() => {}); // each view says so itself, if the server is gone
+  await fetchMeans();
 });
 addEventListener("focus", () => element.offsetParent && panes[current]?.arrive()); // another window may have edited a suite
-mull.hear("model-changed", () => Object.values(panes).forEach((pane) => pane.unsay("The model is still loading: run this when it is ready.")));
+mull.hear("model-changed", () => current && fetchMeans());
 mull.hear("model-changed", () => element.offsetParent && panes[current]?.arrive());
 mull.hear("run-changed", () => Object.values(panes).forEach((pane) => pane.runChanged()));
 mull.hear("connection", (problem) => {
@@ -68,8 +82,8 @@ mull.hear("connection", (problem) => {
   catchUp();
 });
 mull.hear("show-suite", (tray) => (showKind("suite"), panes.suite.attempt(() => panes.suite.choose(tray))));
-mull.hear("drop", (transfer) => {
+mull.hear("drop", (files) => {
   if (!panes[current]) showKind("inspect");
-  panes[current].take(dropped(transfer));
+  panes[current].take(files);
 });
 element.querySelector(".kinds").addEventListener("click", ({ target }) => target.dataset.kind && showKind(target.dataset.kind));

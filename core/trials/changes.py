@@ -5,11 +5,11 @@ from collections.abc import Callable, Hashable, Mapping
 from dataclasses import dataclass
 from typing import Literal, TypeVar
 
-from core.trials.checks import judge
 from core.trials.inputs import Inputs
 from core.trials.journal import Journal
 from core.trials.labels import difference
 from core.trials.records import Case, Record, Row
+from core.trials.rows import why_it_fails
 from core.trials.run import Run
 from core.trials.variant import Variant
 
@@ -150,9 +150,7 @@ def _flipped(journal: Journal, slot: tuple[int, str], case: Case, *, passes: boo
 
 
 def _passes(row: Row | None, case: Case) -> bool:
-    if not row or row.error or not case.check:
-        return False
-    return judge(case.check, case.expected, case.tolerance, row.answer) is None
+    return bool(row and case.check and why_it_fails(case, row) is None)
 
 
 def _formerly(record: Record, number: int, earlier: Record | None, twin: int) -> str:

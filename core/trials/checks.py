@@ -8,6 +8,7 @@ from collections.abc import Callable
 from typing import Any, Literal
 
 import regex
+from price_parser import Price
 
 from core.reply.json_values import too_deep
 from core.reply.marks import Mark, find_marks
@@ -20,6 +21,7 @@ _NUMBER = regex.compile(
     r"""
     (?<![\w.]) (?P<sign> [-−] )?
     (?: (?P<whole> [1-9]\d{0,2} (?:,\d{3})+ ) (?: \. (?P<fraction> \d+ ) )?                         # 1,234.5
+      | (?P<whole> [1-9]\d? (?:,\d\d)+ ,\d{3} ) (?: \. (?P<fraction> \d+ ) )?                       # 1,23,456.5
       | (?P<whole> [1-9]\d{0,2} (?:[ '’\xa0\u2009\u202f]\d{3})+ ) (?: [.,] (?P<fraction> \d+ ) )?   # 1 234,5
       | (?P<whole> [1-9]\d{0,2} (?:\.\d{3})+ ) , (?P<fraction> \d+ )                                # 1.234,5
       | (?P<whole> [1-9]\d{0,2} (?:\.\d{3}){2,} )                                                   # 1.234.567
@@ -93,8 +95,11 @@ def _pattern(expected: str, _: str, answer: str) -> str | None:
 
 def number_of(text: str, *, dot_may_separate_thousands: bool = False) -> float:
     """As people and spreadsheets write them. With `dot_may_separate_thousands`, `1.234` is refused as ambiguous."""
-    bare = re.sub(r"[\s'’$€£¥%]", "", unicodedata.normalize("NFKC", text)).replace("−", "-")
+    bare = re.sub(r"[\s'’%]", "", _without_currency(unicodedata.normalize("NFKC", text))).replace("−", "-")
     bare = re.sub(r"^\((.+)\)$", r"-\1", bare)
+    bare = re.sub(r"(?<=\d)[.,][-–—]$", "", bare)  # a whole amount, as in 99,-
+    if re.fullmatch(r"[-+]?[1-9]\d?(,\d\d)+,\d{3}(\.\d*)?", bare):  # lakhs and crores
+        bare = bare.replace(",", "")
     if re.fullmatch(rf"[-+]?[1-9]\d{{0,2}}[,{'.' * dot_may_separate_thousands}]\d{{3}}", bare):
         whole = re.sub("[,.]", "", bare)
         decimal = bare.replace(",", ".")
@@ -107,6 +112,15 @@ def number_of(text: str, *, dot_may_separate_thousands: bool = False) -> float:
     if not re.fullmatch(r"[-+]?(\d+[.,]?\d*|[.,]\d+)([eE][-+]?\d{1,2})?", bare):
         raise ValueError(f"{text} is not a number: write one such as 12.5")
     return float(bare.replace(",", "."))
+
+
+def _without_currency(text: str) -> str:
+    """The library would guess at an ambiguous amount, so it is asked only for the currency."""
+    for _ in range(2):  # as in $5 USD
+        if currency := Price.fromstring(text).currency or Price.fromstring(text.upper()).currency:
+            pattern = re.escape(currency) + (r"s?\.?" if currency[-1].isalpha() else "")
+            text = re.sub(pattern, "", text, count=1, flags=re.IGNORECASE)
+    return text.removesuffix("元")  # which it does not know
 
 
 def _numbers_in(answer: str) -> list[float]:

@@ -1,21 +1,24 @@
 """A run's rows in the forms that other programs read."""
 
+import hashlib
 import json
+import os
 import zipfile
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from itertools import chain
 from pathlib import Path, PurePosixPath
-from typing import Any
+from typing import Any, NamedTuple
 
 from core.request.errors import RequestError
+from core.system.paths import tag_of
 from core.trials.corrections import Affixes
 from core.trials.extraction.values import as_text
 from core.trials.inputs import Task, files_in, printable
 from core.trials.journal import line_of
 from core.trials.records import Draft
 from core.trials.run import Run
-from core.trials.sheet import Sheet
+from core.trials.sheet import Sheet, rows_as_corrected
 from core.trials.spreadsheets import write_lines, write_table_csv
 from core.trials.wording import counted
 
@@ -25,7 +28,7 @@ _SUITE_COLUMNS = ("variant", "model", "check", "expected", "passed", "why")
 
 def write_jsonl(run: Run, target: Path) -> None:
     with target.open("wb") as file:
-        file.writelines(map(line_of, run.journal.rows(run.slots)))
+        file.writelines(map(line_of, rows_as_corrected(run)))
 
 
 def write_csv(run: Run, target: Path) -> None:
@@ -33,12 +36,12 @@ def write_csv(run: Run, target: Path) -> None:
     if run.plan.is_table:
         write_table_csv(Sheet(run), target)
         return
-    fields = {key: None for row in run.journal.rows(run.slots) if isinstance(row.parsed, dict) for key in row.parsed}
+    fields = {key: None for row in rows_as_corrected(run) if isinstance(row.parsed, dict) for key in row.parsed}
     columns = [*_COLUMNS, *(_SUITE_COLUMNS if run.plan.kind in ("suite", "compare") else ())]
 
     def lines() -> Iterator[Sequence[Any]]:
         yield [*columns, *(f"json.{key}" for key in fields)]
-        for row in run.journal.rows(run.slots):
+        for row in rows_as_corrected(run):
             cells = row.model_dump() | {"notes": " ".join(row.notes), "variant": run.plan.labels[row.variant]}
             parsed = row.parsed if isinstance(row.parsed, dict) else {}
             yield [*(cells[name] for name in columns), *map(parsed.get, fields)]
@@ -59,7 +62,7 @@ def write_coco(run: Run, target: Path) -> None:
     images = list[Any]()
     annotations = list[Any]()
     categories = dict[str, int]()
-    for row in run.journal.rows(slot for slot in run.slots if slot[0] == 0):
+    for row in (row for row in rows_as_corrected(run) if row.variant == 0):
         if row.size:
             images.append({"id": len(images) + 1, "file_name": row.file, "width": row.size[0], "height": row.size[1]})
         for box in row.boxes:
@@ -80,36 +83,58 @@ def write_coco(run: Run, target: Path) -> None:
     target.write_text(json.dumps(coco, indent=1), encoding="utf-8")
 
 
-def _captions(run: Run, affixes: Affixes | None = None) -> Iterator[tuple[Task, str, str]]:
-    """The task, its caption's file, and the text. `a.jpg` has `a.txt`, or `a.jpg.txt` if there is an `a.png` too."""
+class _Caption(NamedTuple):
+    task: Task
+    name: str  # of its file
+    text: bytes
+    unedited: bytes  # as the model wrote it
+
+
+def _captions(run: Run, affixes: Affixes | None = None) -> Iterator[_Caption]:
+    """`a.jpg` has `a.txt`, or `a.jpg.txt` if there is an `a.png` too."""
     if run.plan.kind != "batch" or run.plan.has_columns:
         raise RequestError("Only a batch without columns has captions: export this run in another form.")
     if run.lost_folder:
         raise RequestError(run.lost_folder)
     stems = Counter(str(PurePosixPath(task.path or "").with_suffix("")).casefold() for task in run.tasks)
     sheet = Sheet(run)
-    affixes = affixes or sheet.corrections.affixes
+    affixes = affixes or sheet.affixes
     for (line,) in sheet.files():
         task = run.tasks[line.task]
         has_caption = not line.row.error or line.cells[0].corrected
         if has_caption and task.path and not task.path.endswith(".txt"):
             stem = str(PurePosixPath(task.path).with_suffix(""))
             name = f"{stem if stems[stem.casefold()] == 1 else task.path}.txt"
-            yield task, name, f"{affixes.prefix}{as_text(line.cells[0].value)}{affixes.suffix}\n"
+            values = line.cells[0].value, line.cells[0].model.value
+            yield _Caption(
+                task, name, *(f"{affixes.prefix}{as_text(one)}{affixes.suffix}\n".encode() for one in values)
+            )
 
 
 def write_captions(run: Run, *, overwrite: bool = False, affixes: Affixes | None = None) -> str:
-    """Beside the files. Gives what was done, in words. Without `affixes`, they are those that were set in the grid."""
+    """Beside the files. Gives what was done, in words. Without `affixes`, they are those that were set in the grid.
+
+    A caption that is there is replaced only if it still is as Mull wrote it.
+    """
     written = spared = changed = 0
-    for task, name, text in _captions(run, affixes):
-        path = run.inputs.folder / name
-        if not run.files_as_run(task):
-            changed += 1
-        elif not overwrite and path.exists() and path.read_bytes() != text.encode():
-            spared += 1
-        else:
-            path.write_bytes(text.encode())
-            written += 1
+    ledger = run.corrections.path.with_name(f"captions-{tag_of(run.plan.folder)}.txt")  # hashes of names with texts
+    ledger.parent.mkdir(parents=True, exist_ok=True, mode=0o700)
+    with ledger.open("a+", encoding="ascii") as hashes:
+        hashes.seek(0)
+        ours = set(hashes.read().split())
+        for caption in _captions(run, affixes):
+            path = run.inputs.folder / caption.name
+            there = path.read_bytes() if path.exists() else caption.text
+            is_ours = there in (caption.text, caption.unedited) or _hash_of(caption.name, there) in ours
+            if not run.files_as_run(caption.task):
+                changed += 1
+            elif not overwrite and not is_ours:
+                spared += 1
+            else:
+                if (mark := _hash_of(caption.name, caption.text)) not in ours:
+                    print(mark, file=hashes, flush=True)
+                path.write_bytes(caption.text)
+                written += 1
     told = [f"Wrote {counted(written, 'caption')}."]
     if spared:
         told.append(f"Left {spared:,} that {'was' if spared == 1 else 'were'} there with another text.")
@@ -118,10 +143,14 @@ def write_captions(run: Run, *, overwrite: bool = False, affixes: Affixes | None
     return " ".join(told)
 
 
+def _hash_of(name: str, text: bytes) -> str:
+    return hashlib.sha256(os.fsencode(name) + b"\0" + text).hexdigest()[:24]
+
+
 def zip_captions(run: Run, target: Path) -> None:
     """With the files beside them, where those are still the ones that the captions are about."""
     with zipfile.ZipFile(target, "w", strict_timestamps=False) as archive:
-        for task, name, text in _captions(run):
+        for task, name, text, _ in _captions(run):
             if task.path and run.files_as_run(task):
                 archive.write(run.inputs.folder / task.path, task.file)
             archive.writestr(printable(name), text)

@@ -22,9 +22,7 @@ from core.request.errors import MediaError, RequestError
 from core.trials.records import Case, Plan
 
 MOST_FILES = 200_000
-_LITTER = re.compile(
-    r"\..*|~\$.*|thumbs\.db|desktop\.ini|__macosx|@eadir|.*\.(run|corrections)\.json|.*\.jsonl\.old", re.IGNORECASE
-)
+_LITTER = re.compile(r"\..*|~\$.*|thumbs\.db|desktop\.ini|__macosx|@eadir|.*\.run\.json|.*\.jsonl\.old", re.IGNORECASE)
 
 
 @dataclass(frozen=True, slots=True)

@@ -153,6 +153,10 @@ class Record(BaseModel):
             raise RequestError(f"{path.name} {reason}: name a .run.json file that this Mull wrote.") from error
 
 
+def record_path(rows: Path) -> Path:
+    return rows.with_name(f"{rows.stem}.run.json")
+
+
 def _name(path: str) -> str:
     return PureWindowsPath(path).name  # which knows both kinds of slash
 
@@ -173,6 +177,7 @@ class Piece(BaseModel):
 class Row(BaseModel):
     file: str
     answer: str = ""
+    model_answer: str | None = None  # only in an export, where a person has corrected the answer
     reasoning: str = ""
     error: str | None = None
     question: str = ""

@@ -2,32 +2,28 @@
 
 import contextlib
 import math
-import time
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 from itertools import islice
 from typing import Any
 
-import jinja2
 from markupsafe import Markup
 
 from core.media.documents import contents_of
-from core.media.thumbnails import data_url, thumbnail
-from core.prompt.segments import Preview
+from core.media.thumbnails import thumbnail
 from core.reply.marks import Mark
 from core.reply.markup import marked_picture
 from core.request.errors import MediaError
 from core.system.paths import ASSETS
 from core.trials.changes import NO_TWIN, Change, Earlier, Since, changes
 from core.trials.differences import marked_rows
-from core.trials.extraction.values import as_text
 from core.trials.inputs import Task
 from core.trials.records import Row
 from core.trials.run import Run
 from core.trials.scores import Score, scores
 from core.trials.sheet import Sheet
-from core.trials.wording import counted, percent
+from core.trials.templates import TEMPLATES
 
 PAGE_ROWS = 50
 SMALL = 96
@@ -35,18 +31,6 @@ LARGE = 640
 LEGIBLE = 1280  # for reading a receipt beside its row
 Address = Callable[[int, int], str]
 """Of a task's picture: from the task's number, and the longest side."""
-_templates = jinja2.Environment(
-    loader=jinja2.FileSystemLoader(ASSETS / "report"), autoescape=True, trim_blocks=True, lstrip_blocks=True
-)
-_templates.filters |= {
-    "count": "{:,}".format,
-    "percent": percent,
-    "counted": counted,
-    "as_text": as_text,
-    "seconds": lambda seconds: f"{seconds:.2f} s" if seconds >= 0.1 else f"{seconds * 1000:.0f} ms",
-    "day": lambda seconds: time.strftime("%Y-%m-%d %H:%M", time.localtime(seconds)),
-    "exactly": partial(data_url, exact=True),
-}
 
 
 @dataclass(frozen=True)
@@ -67,14 +51,10 @@ def picture_of(run: Run, number: int, side: int) -> str:
     return ""
 
 
-def preview_html(preview: Preview, model: str) -> str:
-    return _templates.get_template("preview.html").render(preview=preview, model=model)
-
-
 def run_html(run: Run, address: Address, earlier: Earlier | None = None, page: int | None = None) -> str:
     """Without a page, it has every row."""
     if run.plan.is_table:
-        return _templates.get_template("table.html").render(
+        return TEMPLATES.get_template("table.html").render(
             sheet=Sheet(run), record=run.shown_record, thumbnail=lambda number: address(number, SMALL)
         )
     rates = scores(run) if run.plan.kind == "suite" else []
@@ -84,10 +64,22 @@ def run_html(run: Run, address: Address, earlier: Earlier | None = None, page: i
         numbered.sort(key=lambda item: _urgency(run, item[1], since))
     shown = numbered if page is None else islice(numbered, page * PAGE_ROWS, (page + 1) * PAGE_ROWS)
     variants = range(len(run.plan.variants))
-    return _templates.get_template(f"{run.plan.kind}.html").render(
+    sheet = Sheet(run) if run.plan.kind == "batch" else None
+
+    def cell(variant: int, number: int) -> Cell:
+        slot = variant, run.tasks[number].id
+        if pending := run.pending.get(slot):
+            reply = pending.loop.reply
+            return Cell(
+                pending.row.model_copy(update={"reasoning": reply.reasoning, "answer": reply.answer}), "writing"
+            )
+        row = sheet.row(number) if sheet else run.journal.row(slot)
+        return Cell(row, "done" if row else "waiting", since[variant].cases.get(slot[1]) if variant in since else None)
+
+    return TEMPLATES.get_template(f"{run.plan.kind}.html").render(
         run=run,
         record=run.shown_record,
-        lines=((number, task, [_cell(run, at, task, since) for at in variants]) for number, task in shown),
+        lines=((number, task, [cell(at, number) for at in variants]) for number, task in shown),
         errors=sum(entry.failed for entry in list(run.journal.entries.values())),
         scores=rates,
         held_against=earlier is not None,
@@ -95,21 +87,22 @@ def run_html(run: Run, address: Address, earlier: Earlier | None = None, page: i
         no_twin=NO_TWIN,
         plot=_plot(rates),
         thumbnail=lambda number: address(number, SMALL),
+        picture=lambda number: address(number, LARGE),
         marked=lambda number, row: _marked(address(number, LARGE), row),
         marked_rows=marked_rows,
     )
 
 
-def report(run: Run, earlier: Earlier | None = None, preview: Preview | None = None) -> str:
+def report(run: Run, earlier: Earlier | None = None) -> str:
     """One file, which fetches nothing and runs no script."""
     colours, *styles = (
         (ASSETS / "page" / f"{name}.css").read_text("utf-8") for name in ("colours", "marks", "results")
     )
     dark = f"@media (prefers-color-scheme: dark) {{ {colours.replace('body.dark', 'body')} }}"
     body = run_html(run, partial(picture_of, run), earlier)
-    if preview:
-        body += preview_html(preview, run.record.used[0].name)
-    return _templates.get_template("report.html").render(
+    if run.preview_path.exists():
+        body += run.preview_path.read_text("utf-8")
+    return TEMPLATES.get_template("report.html").render(
         run=run,
         style=Markup("\n".join([colours, dark, *styles])),
         body=Markup(body),
@@ -122,15 +115,6 @@ def _urgency(run: Run, task: Task, since: Mapping[int, Since]) -> tuple[bool, ..
     failed = any(entry and not entry.passed for entry in entries)
     changed = {variant.cases[task.id] for variant in since.values() if task.id in variant.cases}
     return "broke" not in changed, not failed, not changed
-
-
-def _cell(run: Run, variant: int, task: Task, since: Mapping[int, Since]) -> Cell:
-    if pending := run.pending.get((variant, task.id)):
-        reply = pending.loop.reply
-        texts = {"reasoning": reply.reasoning, "answer": reply.answer}
-        return Cell(pending.row.model_copy(update=texts), "writing")
-    row = run.journal.row((variant, task.id))
-    return Cell(row, "done" if row else "waiting", since[variant].cases.get(task.id) if variant in since else None)
 
 
 def _marked(address: str, row: Row) -> Markup:

@@ -18,7 +18,7 @@ from core.request.groups import Returns
 from core.trials.checks import json_in, judge
 from core.trials.extraction.answers import TableAnswer, value_probabilities
 from core.trials.extraction.columns import parse_columns
-from core.trials.records import Box, Case, Kind, Piece
+from core.trials.records import Box, Case, Kind, Piece, Row
 
 RUNNERS_UP = 5
 
@@ -54,7 +54,6 @@ def about_reply(reply: Reply, case: Case, files: dict[str, Any], engine: Engine,
     timings = finished.timings
     usage = finished.usage
     cut = ["The reply reached the token limit, and was cut off."] if finished.reason == "length" else []
-    why = judge(case.check, case.expected, case.tolerance, reply.answer) if case.check else None
     parsed = json_in(reply.answer) if bound and not cut else None
     fields = {
         "answer": reply.answer,
@@ -63,8 +62,6 @@ def about_reply(reply: Reply, case: Case, files: dict[str, Any], engine: Engine,
         "parsed": parsed,
         "error": "The JSON was cut off at the token limit: raise max_tokens." if bound and cut else None,
         "size": size,
-        "passed": why is None if case.check else None,
-        "why": why,
         "prompt_tokens": usage.prompt_tokens,
         "reply_tokens": usage.completion_tokens,
         "thinking_tokens": usage.reasoning_tokens,
@@ -77,13 +74,23 @@ def about_reply(reply: Reply, case: Case, files: dict[str, Any], engine: Engine,
         },
     }
     if case.columns:
-        return fields if cut else fields | _about_table(reply, parsed, case, engine)
+        return fields if cut else fields | _about_table(reply, parsed, engine)
     marks = find_marks(reply.answer, engine.info.reply_format.box_scale) if size else []
     boxes = [Box(label=mark.label, pixels=mark.pixels(*size)) for mark in marks]
     return fields | {"boxes": boxes, "pieces": list(_pieces(reply.tokens, engine))}
 
 
-def _about_table(reply: Reply, parsed: Any, case: Case, engine: Engine) -> dict[str, Any]:
+def why_it_fails(case: Case, row: Row) -> str | None:
+    """Judges a row by its case's check. With columns, it judges the cells as a table would have them."""
+    assert case.check
+    answer = row.answer
+    if case.columns:
+        cells = TableAnswer(row.parsed, row.probabilities).typed(parse_columns(case.columns))
+        answer = json.dumps(cells, ensure_ascii=False)
+    return row.error or judge(case.check, case.expected, case.tolerance, answer)
+
+
+def _about_table(reply: Reply, parsed: Any, engine: Engine) -> dict[str, Any]:
     if not isinstance(parsed, dict):
         return {"error": "The model's answer is not the JSON that the columns ask for: try another model."}
     in_answer = [token for token in reply.tokens if token.in_answer and token.logprob is not None]
@@ -91,10 +98,6 @@ def _about_table(reply: Reply, parsed: Any, case: Case, engine: Engine) -> dict[
     fields: dict[str, Any] = {"probabilities": probabilities}
     if not in_answer:
         fields["notes"] = [*reply.finished.notes, "The server gave no token probabilities, so no cell is marked."]
-    if case.check:
-        cells = json.dumps(TableAnswer(parsed, probabilities).typed(parse_columns(case.columns)), ensure_ascii=False)
-        why = judge(case.check, case.expected, case.tolerance, cells)
-        fields |= {"passed": why is None, "why": why}
     return fields
 
 

@@ -15,10 +15,17 @@ from filelock import FileLock, Timeout
 import core
 from core.conversation.loop import ToolLoop
 from core.engine.base import Engine
-from core.engine.choice import settings_for
 from core.engine.host import Host
 from core.request.attachment import Attachment
-from core.request.errors import LoadError, MediaError, MullError, RequestError, SettingError, UnavailableError
+from core.request.errors import (
+    LoadError,
+    MediaError,
+    MullError,
+    RequestError,
+    ServerFailedError,
+    SettingError,
+    UnavailableError,
+)
 from core.request.progress import Progress
 from core.system.logs import log
 from core.system.paths import home, replacing
@@ -26,10 +33,13 @@ from core.system.settings import ModelSettings
 from core.trials.asking import Asker
 from core.trials.inputs import Inputs, Task, digests
 from core.trials.journal import Journal, Slot
-from core.trials.records import Plan, Record, Row, Used
-from core.trials.rows import about_calls, about_files, about_reply, returns_for
+from core.trials.records import Plan, Record, Row, Used, record_path
+from core.trials.rows import about_calls, about_files, about_reply, returns_for, why_it_fails
+from core.trials.templates import preview_html
 from core.trials.variant import Variant
+from core.trials.workshop import Workshop, workshop_of
 
+LOOK_SECONDS = 0.1
 LOADING = {"mmproj", "device", "dtype", "pack", "context", "template"}
 LISTENING = {"speech_model", "speech_language", "no_listening"}
 
@@ -42,21 +52,28 @@ class Pending:
     loop: ToolLoop
 
 
-def record_path(rows: Path) -> Path:
-    return rows.with_name(f"{rows.stem}.run.json")
-
-
 class _Stopped(BaseException):
     """Ends the wait for a transcript or an MCP server, when the run is stopped."""
 
 
 class Run:
-    def __init__(self, plan: Plan, rows: Path, *, confined: bool = False, cap: int | None = None) -> None:
+    def __init__(
+        self,
+        plan: Plan,
+        rows: Path,
+        workshop: Workshop | None = None,
+        *,
+        confined: bool = False,
+        cap: int | None = None,
+    ) -> None:
         """A `confined` run is a shared server's: it reads only its folder, and shows no path.
 
         `cap` is the most tokens that the server writes in a reply.
+        Its corrections are those of the `workshop`, which by default is that of this machine's user.
         """
         self.plan = plan
+        self.corrections = (workshop or workshop_of("")).corrections
+        self.preview_path = rows.with_name(f"{rows.stem}.preview.html")  # what an Inspect run's model was given
         self.inputs = Inputs.of(plan, confined=confined)
         self._confined = confined
         self._cap = cap
@@ -75,9 +92,9 @@ class Run:
         self._latest = 0.0  # when the last row came
 
     @classmethod
-    def read(cls, rows: Path, *, confined: bool = False) -> "Run":
+    def read(cls, rows: Path, workshop: Workshop | None = None, *, confined: bool = False) -> "Run":
         record = Record.read(record_path(rows))
-        run = cls(record.plan, rows, confined=confined)
+        run = cls(record.plan, rows, workshop, confined=confined)
         if record.plan.kind == "batch":
             files = {case: entry.file for (_, case), entry in run.journal.entries.items()}
             run.tasks = run.inputs.tasks_of_rows(record.plan, files, with_new=record.done < record.total)
@@ -159,6 +176,9 @@ class Run:
 
     def _carry_out(self, asker: Asker, restore: bool) -> None:
         host = asker.host
+        while (loading := host.status.progress) and host.loads and not self._stop.wait(LOOK_SECONDS):
+            self._stage = Progress("Waiting for the model to load", loading.fraction)
+        self._stage = None
         before = host.status
         try:
             with _explained(self.journal.path):
@@ -202,12 +222,19 @@ class Run:
             self.record.used[number] = Used(
                 name=engine.info.name,
                 files=list(engine.info.files),
-                loading=_loading_flags(settings_for(host.status.source, host.settings)),
+                loading=_loading_flags(host.settings_for(host.status.source)),
                 template_sha256=_hashed(engine.info.template),
                 settings=variant,
             )
             self._save()
             self._ask(engine, number, variant, asker)
+            if self.plan.kind == "inspect" and not any(entry.failed for entry in self.journal.entries.values()):
+                self._keep_preview(asker, engine)
+
+    def _keep_preview(self, asker: Asker, engine: Engine) -> None:
+        if self.journal.entries:
+            preview = asker.preview(self.plan, confined=self._confined)
+            self.preview_path.write_text(preview_html(preview, engine.info.name), "utf-8")
 
     def _engine(self, host: Host, source: str) -> Engine:
         if not host.status.model or source != host.status.source:
@@ -300,6 +327,9 @@ class Run:
     def _finish(self, pending: Pending, engine: Engine, variant: Variant) -> None:
         try:
             reply = pending.loop.result()
+        except ServerFailedError as error:
+            engine.check()  # which ends the run if the server itself is in trouble
+            return self._add(pending.row, error=f"On {pending.task.file}: {error}")
         except (SettingError, UnavailableError):
             raise
         except MullError as error:
@@ -310,6 +340,9 @@ class Run:
         fields = about_reply(reply, pending.task.case, pending.files, engine, bound=bound)
         fields["notes"] += about_calls(pending.loop.reply)
         fields["notes"] = list(filter(self.plan.variants[pending.row.variant].concerns, fields["notes"]))
+        if pending.task.case.check and not fields["error"]:
+            why = why_it_fails(pending.task.case, pending.row.model_copy(update=fields))
+            fields |= {"passed": why is None, "why": why}
         return self._add(pending.row, **fields)
 
     def _add(self, row: Row, **fields: Any) -> None:

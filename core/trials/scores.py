@@ -61,7 +61,10 @@ def departures(run: Run, original: Run) -> list[str]:
         notes.append(
             f"This run has {counted(len(now - then), 'row')} that the record has not, and lacks {len(then - now):,}."
         )
-    same = sum((row.answer, row.reasoning, row.error) == (old.answer, old.reasoning, old.error) for row, old in pairs)
+    same = sum(
+        (row.answer, row.reasoning, row.error) == (old.model_answer or old.answer, old.reasoning, old.error)
+        for row, old in pairs
+    )
     if len(pairs) == 1:
         notes.append("The reply is the same as before." if same else "The reply is not the same as before.")
     elif pairs:

@@ -1,16 +1,22 @@
 """A batch as a table: a line for each file or item, with the model's values under a person's corrections."""
 
-from collections.abc import Iterator
+import json
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
+from typing import Any
 
+from core.reply.marks import find_marks
 from core.request.errors import RequestError
-from core.trials.corrections import Corrected, changing_corrections, read_corrections
+from core.trials.checks import json_in
+from core.trials.corrections import Affixes, Corrected, Item, folded
 from core.trials.extraction.answers import Reading, TableAnswer
+from core.trials.extraction.asking import ITEMS
 from core.trials.extraction.columns import Column, parse_columns
 from core.trials.extraction.values import Value, as_text, retyped, typed_value
-from core.trials.records import Row
+from core.trials.records import Box, Row
 from core.trials.run import Run
+from core.trials.wording import counted
 
 UNSURE_BELOW = 0.6  # docs/tables.md has what this catches
 CAPTION = Column("answer")  # the one column of a batch that names none
@@ -48,6 +54,8 @@ class Line:
 
 
 class Sheet:
+    """The one place that says what a cell's value is. The grid and every export ask it."""
+
     def __init__(self, run: Run) -> None:
         if run.plan.kind != "batch":
             raise RequestError("Only a batch makes a table: export this run in another form.")
@@ -55,7 +63,11 @@ class Sheet:
         self.is_table = run.plan.is_table
         self.columns = parse_columns(run.plan.cases[0].columns) if self.is_table else (CAPTION,)
         self.has_items = any(column.per_item for column in self.columns)
-        self.corrections = read_corrections(run.journal.path)
+        self.corrections = run.corrections.read()
+
+    @property
+    def affixes(self) -> Affixes:
+        return self.corrections.affixes.get(self.run.plan.folder, Affixes())
 
     def files(self) -> Iterator[list[Line]]:
         """Gives the lines of each file that has been answered, in the folder's order."""
@@ -74,13 +86,44 @@ class Sheet:
         row = self.run.journal.row((0, self.run.tasks[task].id))
         if row is None:
             return []
-        corrected = self.corrections.of(row)
-        added = max(corrected.of_items(row), default=0) + 1
-        count = max(len(_answer_of(row).items), added) if self.has_items else 1
-        return [
-            Line(task, item, row, tuple(self._cell(row, corrected, column, item) for column in self.columns))
-            for item in range(count)
-        ]
+        answer = _answer_of(row)
+        corrected = self.corrections.of(self.run.plan, row)
+        items = corrected.placed(answer.items) if self.has_items else {}
+        if self.has_items and (lost := len(corrected.items) - len(items)):
+            row.notes.append(f"The model no longer lists {counted(lost, 'item')} that you corrected: check the items.")
+        lines = []
+        for number in range(max(len(answer.items) * self.has_items, max(items, default=0) + 1)):
+            of_item = items[number].values if number in items else {}
+            cells = []
+            for column in self.columns:
+                reading = answer.reading(column, number) if self.is_table else Reading(row.answer.strip() or None)
+                cells.append(_cell(column, reading, of_item if column.per_item else corrected.values))
+            lines.append(Line(task, number, row, tuple(cells)))
+        return lines
+
+    def row(self, task: int) -> Row | None:
+        """Returns the file's row with the answer as its cells have it. If that differs, the model's own is kept too."""
+        lines = self.lines_of(task)
+        if not any(cell.changed for line in lines for cell in line.cells):
+            return lines[0].row if lines else None
+        row = lines[0].row
+        changes: dict[str, Any]
+        if self.is_table:
+            parsed = self._values(lines[0], per_item=False)
+            if self.has_items:
+                parsed[ITEMS] = [self._values(line, per_item=True) for line in lines if not self.is_emptied(line)]
+            changes = {"answer": json.dumps(parsed, ensure_ascii=False), "parsed": parsed, "probabilities": {}}
+        else:
+            text = as_text(lines[0].cells[0].value)
+            boxes = (
+                [Box(label=mark.label, pixels=mark.pixels(*row.size)) for mark in find_marks(text)] if row.size else []
+            )
+            changes = {"answer": text, "parsed": None if row.parsed is None else json_in(text), "boxes": boxes}
+        return row.model_copy(update={**changes, "model_answer": row.answer})
+
+    def _values(self, line: Line, *, per_item: bool) -> dict[str, Any]:
+        cells = zip(self.columns, line.cells, strict=True)
+        return {column.name: cell.value for column, cell in cells if column.per_item == per_item}
 
     def distinct_cells(self) -> Iterator[tuple[Line, Column, Cell]]:
         """Gives all cells, without those that a file's later lines only repeat."""
@@ -95,45 +138,71 @@ class Sheet:
         cells = [cell for column, cell in zip(self.columns, line.cells, strict=True) if column.per_item]
         return self.has_items and all(cell.value is None and not cell.unsure for cell in cells)
 
-    def _cell(self, row: Row, corrected: Corrected, column: Column, item: int) -> Cell:
-        reading = _answer_of(row).reading(column, item) if self.is_table else Reading(row.answer.strip() or None)
-        cell = Cell(reading.value, reading)
-        values = corrected.of_items(row).get(item, {}) if column.per_item else corrected.values
-        if column.name not in values:
-            return cell
-        try:
-            return replace(cell, value=retyped(column, values[column.name]), corrected=True)
-        except ValueError:  # it was typed while the column had another type
-            return cell
-
     def correct(self, task: int, item: int, name: str, typed: str | None) -> None:
         """Without `typed`, the cell goes back to the model's value."""
         column = next((column for column in self.columns if column.name == name), None)
         if column is None:
             raise RequestError(f"There is no column {name}: reload the page.")
-        with self._changing(task, item) as (row, corrected):
-            values = corrected.of_items(row).setdefault(item, {}) if column.per_item else corrected.values
+        with self._changing(task, item) as (line, corrected):
+            values = _item_at(item, line.row, corrected).values if column.per_item else corrected.values
             if typed is None:
-                values.pop(name, None)
+                values.pop(folded(name), None)
+                corrected.items = [item for item in corrected.items if item.values or not item.read]
                 return
-            shown = self._cell(row, corrected, column, item).value
+            shown = line.cells[self.columns.index(column)].value
             try:
-                values[name] = shown if typed == as_text(shown) else typed_value(column, typed)
+                values[folded(name)] = shown if typed == as_text(shown) else typed_value(column, typed)
             except ValueError as error:
                 raise RequestError(f"{error}.") from error
 
     def add_item(self, task: int) -> None:
         """Adds an empty line, for an item that the model missed."""
-        with self._changing(task, 0) as (row, corrected):
-            corrected.of_items(row)[len(self.lines_of(task))] = {}
+        with self._changing(task, 0) as (line, corrected):
+            count = len(self.lines_of(task))
+            if not _answer_of(line.row).items:  # the one line that the file had becomes an item too
+                _item_at(0, line.row, corrected)
+            _item_at(count, line.row, corrected)
+
+    def with_same_content(self, task: int) -> list[int]:
+        """Returns the tasks that share this one's corrections, itself among them."""
+        entries = [self.run.journal.entries.get((0, other.id)) for other in self.run.tasks]
+        own = entries[task]
+        return [
+            at for at, entry in enumerate(entries) if at == task or (own and entry and entry.sha256 == own.sha256 != "")
+        ]
 
     @contextmanager
-    def _changing(self, task: int, item: int) -> Iterator[tuple[Row, Corrected]]:
-        with changing_corrections(self.run.journal.path) as self.corrections:
+    def _changing(self, task: int, item: int) -> Iterator[tuple[Line, Corrected]]:
+        with self.run.corrections.changing() as self.corrections:
             lines = self.lines_of(task)
             if item >= len(lines):
                 raise RequestError(_GONE)
-            yield lines[item].row, self.corrections.of(lines[item].row)
+            yield lines[item], self.corrections.of(self.run.plan, lines[item].row)
+
+
+def rows_as_corrected(run: Run) -> Iterator[Row]:
+    """Only a batch can be corrected."""
+    if run.plan.kind != "batch":
+        return run.journal.rows(run.slots)
+    return filter(None, map(Sheet(run).row, range(len(run.tasks))))
+
+
+def _cell(column: Column, reading: Reading, corrections: Mapping[str, Value]) -> Cell:
+    if (name := folded(column.name)) not in corrections:
+        return Cell(reading.value, reading)
+    try:
+        return Cell(retyped(column, corrections[name]), reading, corrected=True)
+    except ValueError as error:
+        problem = f"Your correction was made while this column had another type, and {error}."
+        return Cell(reading.value, Reading(reading.value, reading.probability, problem))
+
+
+def _item_at(number: int, row: Row, corrected: Corrected) -> Item:
+    answered = _answer_of(row).items
+    if item := corrected.placed(answered).get(number):
+        return item
+    corrected.items.append(Item.of(answered, number))
+    return corrected.items[-1]
 
 
 def _answer_of(row: Row) -> TableAnswer:

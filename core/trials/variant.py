@@ -91,7 +91,7 @@ class Variant(BaseModel, frozen=True, extra="forbid"):
             if budget and self.think == "Auto" and self.thinking_budget is None:
                 budget = min(budget, cap // 2)
         thinks = thinking_switch(self.think != "Off", model)
-        usual = model.sampling.of_mode(thinking=bool(thinks), media=media)
+        usual = model.sampling.of_mode(thinking=bool(thinks), media=media, tools=self.tools)
         budgets = self.media.over(model.detail).scaled(DETAIL_LEVELS[self.detail])
         return self.model_copy(
             update={
@@ -103,6 +103,13 @@ class Variant(BaseModel, frozen=True, extra="forbid"):
                 "sampling": self.sampling.over(usual),
             }
         )
+
+    def contrasted(self, model: ModelInfo) -> Self:
+        """Returns the variant that Compare holds against this one, unless the user names another."""
+        if model.switches_thinking:
+            return self.changed({"think": "Off"})
+        is_greedy = not self.sampling.over(model.sampling.of_mode(thinking=False)).temperature
+        return self.changed({"temperature": 1 if is_greedy else 0})
 
     def for_tables(self) -> Self:
         """A table wants the likeliest value, and a penalty would change a digit that comes twice.

@@ -21,12 +21,14 @@ from core.request.attachment import Attachment
 from core.request.errors import RequestError
 from core.system.paths import ASSETS, erase_idle, home, replacing, tag_of
 from core.trials.columns import RawCase
+from core.trials.corrections import CorrectionStore, content_of
 from core.trials.inputs import files_in
-from core.trials.records import Case, Draft, EarlierTurn, Record
-from core.trials.run import record_path
+from core.trials.journal import Journal
+from core.trials.records import Case, Draft, EarlierTurn, Record, record_path
 from core.trials.suites import SUFFIXES, cases_of, read_suite
 
 EXAMPLE = ASSETS / "suite" / "shapes.csv"
+CLEARED = ".cleared"
 MOST_LEVELS = 32
 UNUSED_SECONDS = 24 * 3600  # files that were dropped and never run are then erased
 
@@ -60,6 +62,7 @@ class Workshop:
         self._runs = folder / "runs"
         self._trays = folder / "files"
         self._expires = expires
+        self.corrections = CorrectionStore(folder)
 
     def _inside(self, folder: Path, name: str, what: str) -> Path:
         if not re.fullmatch("[0-9a-f]{32}", name) or not (folder / name).is_dir():
@@ -70,7 +73,7 @@ class Workshop:
     def note_use(self, run: str, folder: str) -> None:
         """Put off the expiry of a run, and of the tray in which its files are."""
         if self._expires:
-            for path in (record_path(self.rows(run)), folder):
+            for path in (record_path(self.rows(run)), folder, self.corrections.path):
                 with contextlib.suppress(FileNotFoundError):
                     os.utime(path)
 
@@ -98,9 +101,22 @@ class Workshop:
         }
 
     def delete_run(self, run: str) -> None:
-        record = self.records().get(run)
+        """With the corrections of the files that no other run has."""
+        records = self.records()
+        record = records.pop(run, None)
+        if record and (orphans := self._contents(run, record) & self.corrections.read().files.keys()):
+            self.corrections.forget(orphans.difference(*(self._contents(*other) for other in records.items())))
         shutil.rmtree(self.rows(run).parent)
         self.sweep(Path(record.plan.folder) if record else None)
+
+    def _contents(self, run: str, record: Record) -> set[str]:
+        entries = Journal(self.rows(run)).entries if record.plan.kind == "batch" else {}
+        return {content_of(record.plan, case, entry.sha256) for (_, case), entry in entries.items()}
+
+    def clear_tray(self, tray: str) -> None:
+        """Erases its files. If a run still needs them, they only stay out of the form when that run is opened."""
+        (self.tray(tray) / CLEARED).touch()
+        self.sweep(self.tray(tray).resolve())
 
     def new_tray(self) -> str:
         (self._trays / (name := uuid.uuid4().hex)).mkdir(parents=True, mode=0o700)

@@ -65,9 +65,8 @@ def test_a_batch_has_a_row_for_each_file_and_redoes_only_what_changed(folder):
 
     shutil.copy(MEDIA / "yellow-right-transparent.png", folder / "=1+1.png")
     result = mull(*command)
-    assert (
-        "4 rows are in" in result.stderr and "2 were done already" in result.stderr and "Left 1 that" in result.stderr
-    )
+    assert "4 rows are in" in result.stderr and "2 were done already" in result.stderr
+    assert (folder / "=1+1.txt").read_text() == "A yellow shape at the right.\n"
     assert rows(out)[0]["answer"] == "A yellow shape at the right." and rows(out)[2:] == first[2:]
 
 

@@ -90,12 +90,12 @@ def test_a_table_is_read_greedily_and_without_a_thought_unless_one_is_asked_for(
 
 def test_corrections_lie_apart_and_outlast_a_resume_and_another_run(page, script, table):
     tray, run = table
-    rows = page.rows(run)
+    rows = (journal := page.bench.run("", run).journal.path).read_bytes()
     assert files_of(page, run)[RED.name]["lines"][0][2]["probability"] == 0.3
     assert "may mean" in correct(page, run, RED.name, "total", "1,234").json()["problem"]
     cell = correct(page, run, RED.name, "total", "17,40 €").json()["lines"][0][2]
     assert (cell["text"], cell["model"], cell["unsure"]) == ("17.4", "7", False)
-    assert page.rows(run) == rows
+    assert journal.read_bytes() == rows
     assert list(workbook(page, run)["Corrections"].values)[1] == (RED.name, "total", 7, 17.4)
 
     page.drop(tray, "z.png", MEDIA / "yellow-right-transparent.png")
@@ -109,9 +109,9 @@ def test_corrections_lie_apart_and_outlast_a_resume_and_another_run(page, script
     files = files_of(page, second)
     assert (texts(files[RED.name])[0][2], texts(files["z.png"])[0][2]) == ("17.4", "12.5")
 
-    assert correct(page, second, RED.name, "total", None).json()["lines"][0][2]["unsure"]
     repeated = page.ended(page.post(f"runs/{run}/repeat"))
     assert [texts(files_of(page, name)[RED.name])[0][2] for name in (run, repeated)] == ["17.4", "17.4"]
+    assert correct(page, second, RED.name, "total", None).json()["lines"][0][2]["unsure"]
 
 
 def test_a_correction_does_not_pass_to_another_file_of_the_same_name(page, script, tmp_path):

@@ -17,11 +17,10 @@ from core.sharing.policy import Policy
 from core.shelf.disk import resolved, typed_path
 from core.tools.servers import Servers
 from core.trials.asking import Asker
-from core.trials.corrections import carry_over
 from core.trials.inputs import Inputs, files_in, printable
 from core.trials.plans import plan_for, repeated
-from core.trials.records import Case, Kind, Plan, Record
-from core.trials.run import Run, record_path
+from core.trials.records import Case, Kind, Plan, Record, record_path
+from core.trials.run import Run
 from core.trials.variant import Variant
 from core.trials.workshop import Workshop, expire_workshops, workshop_of
 
@@ -92,7 +91,7 @@ class Bench:
             if (key := (rows, rows.parent.stat().st_mtime_ns)) not in self._read:
                 if not self.opens(owner, Record.read(record_path(rows))):
                     raise RequestError("This run names the server's own files: it opens only without --no-sign-in.")
-                self._read[key] = Run.read(rows, confined=not self.policy.own_machine)
+                self._read[key] = Run.read(rows, self.shop(owner), confined=not self.policy.own_machine)
             return self._read[key]
 
     def variant(self, given: dict[str, Any]) -> Variant:
@@ -140,15 +139,12 @@ class Bench:
         shop = self.shop(owner)
         with self._lock:
             self._check(owner, plan)
-            records = shop.records()
-            old = records.get(shown or "")
+            old = shop.records().get(shown or "")
             name = shop.new_run()
             try:
-                run = Run(plan, shop.rows(name), confined=not self.policy.own_machine, cap=self._cap)
+                run = Run(plan, shop.rows(name), shop, confined=not self.policy.own_machine, cap=self._cap)
                 if shown and old and _carries_on(plan, old):
                     run.donor = self.run(owner, shown).journal
-                if before := _corrected_before(plan, records, shown):
-                    carry_over(shop.rows(before), run.journal.path)
                 self._set_going(owner, name, run)
             except Exception:
                 shutil.rmtree(shop.rows(name).parent)
@@ -166,7 +162,7 @@ class Bench:
             if old.whole:
                 raise RequestError("This run has finished: press Run or Repeat for a new one.")
             self._check(owner, plan := repeated(old.record))
-            run = Run(plan, old.journal.path, confined=not self.policy.own_machine, cap=self._cap)
+            run = Run(plan, old.journal.path, self.shop(owner), confined=not self.policy.own_machine, cap=self._cap)
             run.record.started = old.record.started
             self._set_going(owner, name, run)
 
@@ -174,8 +170,6 @@ class Bench:
         status = self.host.status
         if self.running(owner):
             raise RequestError("Another run is under way: wait for it, or open it under Runs and stop it.")
-        if not status.model and not status.error:
-            raise RequestError("The model is still loading: run this when it is ready.")
         if not self.policy.own_machine and any(variant.model not in (None, status.source) for variant in plan.to_run):
             raise RequestError(
                 "This run had another model, and on a shared server nobody can switch models: press Run."

@@ -9,7 +9,7 @@ from pydantic import BaseModel, Field
 
 from core.request.errors import RequestError
 from core.trials.corrected_suite import suite_of_corrections
-from core.trials.corrections import Affixes, changing_corrections
+from core.trials.corrections import Affixes
 from core.trials.extraction.proposal import propose_columns
 from core.trials.extraction.values import as_text
 from core.trials.sheet import Cell, Line, Sheet
@@ -47,24 +47,25 @@ class GridRoutes:
             "is_table": sheet.is_table,
             "columns": sheet.columns,
             "files": [_file(lines) for lines in sheet.files()],
-            "affixes": sheet.corrections.affixes,
+            "affixes": sheet.affixes,
         }
 
     def correct(self, owner: Owner, name: str, correction: Correction) -> dict[str, Any]:
         sheet = Sheet(self.bench.run(owner, name))
         task = sheet.task_of(correction.case)
         sheet.correct(task, correction.item, correction.column, correction.text)
-        return _file(sheet.lines_of(task))
+        return _with_copies(sheet, task)
 
     def add_item(self, owner: Owner, name: str, file: OfFile) -> dict[str, Any]:
         sheet = Sheet(self.bench.run(owner, name))
         task = sheet.task_of(file.case)
         sheet.add_item(task)
-        return _file(sheet.lines_of(task))
+        return _with_copies(sheet, task)
 
     def set_affixes(self, owner: Owner, name: str, affixes: Affixes) -> None:
-        with changing_corrections(self.bench.run(owner, name).journal.path) as corrections:
-            corrections.affixes = affixes
+        run = self.bench.run(owner, name)
+        with run.corrections.changing() as corrections:
+            corrections.affixes[run.plan.folder] = affixes
 
     def make_suite(self, owner: Owner, name: str) -> str:
         if not self.bench.policy.uploads_may_grow:
@@ -79,6 +80,12 @@ class GridRoutes:
         if variant.model not in (None, host.status.source):
             raise RequestError("Only the model in use can propose columns: empty the field Model, or switch to it.")
         return propose_columns(self.bench.asker(owner), self.bench.batch_folder(owner, order), variant)
+
+
+def _with_copies(sheet: Sheet, task: int) -> dict[str, Any]:
+    """A correction shows in every file of the same content."""
+    copies = [_file(sheet.lines_of(other)) for other in sheet.with_same_content(task) if other != task]
+    return _file(sheet.lines_of(task)) | {"copies": copies}
 
 
 def _file(lines: Sequence[Line]) -> dict[str, Any]:

@@ -18,16 +18,19 @@ from core.trials.changes import Earlier
 from core.trials.inputs import files_in, printable
 from core.trials.plans import repeated
 from core.trials.records import Record
-from core.trials.report import LEGIBLE, PAGE_ROWS, picture_of, preview_html, report, run_html
+from core.trials.report import LEGIBLE, PAGE_ROWS, picture_of, report, run_html
 from core.trials.run import Run
 from core.trials.scores import departures
 from core.trials.sheet import Sheet
 from core.trials.spreadsheets import write_xlsx
+from core.trials.templates import preview_html
+from core.trials.variant import Variant
 from core.trials.wording import counted
+from core.trials.workshop import CLEARED
 from ui.bench.bench import Bench, Order
 from ui.common.service import Owner, download
 
-_KEPT_A_WHILE = {"Cache-Control": "private, max-age=300"}  # a grid draws its rows again as it scrolls
+_NOT_KEPT = {"Cache-Control": "no-store"}  # someone else may sign in at this browser
 _BLANK = b'<svg xmlns="http://www.w3.org/2000/svg"/>'
 
 
@@ -49,6 +52,7 @@ class RunRoutes:
         posts: dict[str, Callable[..., Any]] = {
             "/trays": self.new_tray,
             "/trays/{tray}/files": self.upload,
+            "/trays/{tray}/clear": self.clear,
             "/preview": self.preview,
             "/runs": self.start,
             "/runs/{name}/stop": self.stop,
@@ -65,10 +69,16 @@ class RunRoutes:
     def means(self, owner: Owner) -> dict[str, Any]:
         self.bench.shop(owner).sweep()
         models = [found.source for found in on_disk()] if self.bench.policy.own_machine else []
-        return {"own_machine": self.bench.policy.own_machine, "models": models}
+        model = self.bench.host.status.model
+        contrast = Variant().contrasted(model) if model else Variant(think="Off")
+        compared = {name: value for name, value in contrast.flat.items() if value != Variant().flat.get(name)}
+        return {"own_machine": self.bench.policy.own_machine, "models": models, "compared": compared}
 
     def new_tray(self, owner: Owner) -> str:
         return self.bench.shop(owner).new_tray()
+
+    def clear(self, owner: Owner, tray: str) -> None:
+        self.bench.shop(owner).clear_tray(tray)
 
     def files(self, owner: Owner, tray: str) -> list[str]:
         return [printable(path) for path in files_in(self.bench.shop(owner).tray(tray))]
@@ -153,6 +163,7 @@ class RunRoutes:
             "columns": plan.cases[0].columns if plan.kind == "batch" else "",
             "variants": variants,
             "files": files,
+            "cleared": bool(tray and (Path(plan.folder) / CLEARED).exists()),
         }
 
     def view(self, owner: Owner, name: str, page: Annotated[int, Query(ge=0)] = 0, against: str = "") -> dict[str, Any]:
@@ -220,7 +231,7 @@ class RunRoutes:
     def picture(self, owner: Owner, name: str, number: int, side: Annotated[int, Query(ge=1, le=LEGIBLE)]) -> Response:
         run = self.bench.run(owner, name)
         if 0 <= number < len(run.tasks) and (url := picture_of(run, number, side)):
-            return Response(base64.b64decode(url.partition(",")[2]), media_type="image/jpeg", headers=_KEPT_A_WHILE)
+            return Response(base64.b64decode(url.partition(",")[2]), media_type="image/jpeg", headers=_NOT_KEPT)
         return Response(_BLANK, media_type="image/svg+xml")
 
     def captions(self, owner: Owner, name: str) -> str:
@@ -231,12 +242,11 @@ class RunRoutes:
         host = self.bench.host
 
         def write_report(run: Run, target: Path) -> None:
-            preview = None
-            if _can_be_previewed(run, host.status.source):
-                preview = self.bench.asker(owner).preview(
-                    repeated(run.record), confined=not self.bench.policy.own_machine
-                )
-            target.write_text(report(run, self._earlier(owner, run, against), preview), "utf-8")
+            if not run.preview_path.exists() and _can_be_previewed(run, host.status.source):
+                confined = not self.bench.policy.own_machine
+                preview = self.bench.asker(owner).preview(repeated(run.record), confined=confined)
+                run.preview_path.write_text(preview_html(preview, host.engine.info.name), "utf-8")
+            target.write_text(report(run, self._earlier(owner, run, against)), "utf-8")
 
         writers: dict[str, Callable[[Run, Path], object]] = {
             "results.jsonl": exports.write_jsonl,
@@ -255,7 +265,7 @@ class RunRoutes:
 
 
 def _can_be_previewed(run: Run, source: str) -> bool:
-    """A report shows what the model got only while that can be made again, by the same model from the same files."""
+    """Whether what the model got can be made again for a run that did not keep it."""
     if run.plan.kind != "inspect" or not run.record.used or run.record.used[0].settings.model != source:
         return False
     failed = any(entry.failed for entry in run.journal.entries.values())

@@ -28,9 +28,9 @@ from core.trials.extraction.proposal import propose_columns
 from core.trials.inputs import printable
 from core.trials.journal import Journal
 from core.trials.plans import plan_for, repeated, with_model
-from core.trials.records import Case, Kind, Plan, Record
+from core.trials.records import Case, Kind, Plan, Record, record_path
 from core.trials.report import report as report_of
-from core.trials.run import Run, record_path
+from core.trials.run import Run
 from core.trials.scores import departures, scores
 from core.trials.sheet import Sheet
 from core.trials.spreadsheets import write_xlsx
@@ -74,11 +74,11 @@ def inspect(
         raise RequestError("--report and --out need a reply: leave out --no-run.")
     with _working(model, asking, report, out, read=files or []) as asker:
         load(asker.host)
-        printing.preview(preview := asker.preview(plan), save)
+        printing.preview(asker.preview(plan), save)
         if run:
             printing.inspected(done := _run(plan, asker, out))
             if report:
-                report.write_text(report_of(done, preview=preview), "utf-8")
+                report.write_text(report_of(done), "utf-8")
 
 
 @bench.command()
@@ -92,12 +92,16 @@ def compare(
     report: Report = None,
     out: Copy = None,
 ) -> None:
-    """Ask one question under up to four variants: by default, with thinking and without."""
+    """Ask one question under up to four variants: by default with thinking and without, or at two temperatures."""
     differences = variant or ["think=auto", "think=off"]
     if len(differences) == 1:  # it is held against the settings as they are given
         differences = ["", *differences]
     plan = _one_case("compare", question, files or [], asking.variants(differences))
     with _working(model, asking, report, out, read=files or []) as asker:
+        if not variant:
+            load(asker.host)
+            first = plan.variants[0]
+            plan = _one_case("compare", question, files or [], [first, first.contrasted(asker.host.engine.info)])
         printing.compared(done := _run(plan, asker, out))
         _export(done, report)
 
@@ -116,7 +120,7 @@ def batch(
     xlsx: Annotated[Path | None, typer.Option(help="Write the rows as an Excel workbook too.")] = None,
     coco: Annotated[Path | None, typer.Option(help="Write the answers' boxes in COCO's form.")] = None,
     captions: Annotated[bool, typer.Option("--captions", help="Write each answer in a .txt beside its file.")] = False,
-    overwrite: Annotated[bool, typer.Option("--overwrite", help="Replace captions that are there.")] = False,
+    overwrite: Annotated[bool, typer.Option("--overwrite", help="Replace captions that others wrote.")] = False,
     prefix: Annotated[str, typer.Option(help="Text to put before each caption.")] = "",
     suffix: Annotated[str, typer.Option(help="Text to put after each caption.")] = "",
     report: Report = None,

@@ -35,6 +35,7 @@ _MODULES = (
     "listening.js",
     "pages.js",
     "picker.js",
+    "place.js",
     "region.js",
     "stretch.js",
     "morph.js",

@@ -18,7 +18,6 @@ Value = str | float | bool | None
 MOST_CHARACTERS = 32_000  # a spreadsheet's cell holds little more
 _NOTHING = ("", "-", "null", "none", "n/a", "unknown", "not available", "not specified", "not provided")
 _YES_OR_NO = {"yes": True, "y": True, "true": True, "1": True, "no": False, "n": False, "false": False, "0": False}
-_CURRENCY_CODE = re.compile(r"USD|EUR|GBP|CHF|JPY|CNY|RMB|CAD|AUD|NZD|INR|SEK|NOK|DKK|PLN|CZK|BRL|MXN|KRW", re.I)
 _STRAY_SPACE = re.compile(r"\d\s+(?!\d{3}\b)\d")  # as in `12 50`, where it groups no thousands
 
 
@@ -75,7 +74,7 @@ def retyped(column: Column, value: Value) -> Value:
 def _number(typed: str) -> float:
     if _STRAY_SPACE.search(typed):
         raise ValueError(f"{typed} is not one number: write one such as 12.5")
-    return _exact(number_of(_CURRENCY_CODE.sub("", typed).strip(), dot_may_separate_thousands=True))
+    return _exact(number_of(typed, dot_may_separate_thousands=True))
 
 
 def _exact(number: float) -> float:

@@ -225,7 +225,7 @@ class Grid {
     const file = await this.#send(action, body);
     if (!file || run !== this.run) return false;
     this.#changes += 1;
-    this.table.replace(file);
+    this.table.replace([file, ...file.copies]);
     if (!this.editing.editor) this.#draw();
     return true;
   }

@@ -17,8 +17,8 @@ export class Rows {
   chosen = { line: 0, column: 0 };
   /** @type {Map<number, HTMLElement>} */
   #drawn = new Map();
-  /** @type {Set<string>} The addresses of the pictures that the browser has. */
-  #loaded = new Set();
+  /** @type {Map<string, HTMLImageElement>} By address. No cache may keep them, so only these do. */
+  #loaded = new Map();
   #resting = 0;
 
   /**
@@ -123,7 +123,7 @@ export class Rows {
   #loadPictures() {
     for (const picture of /** @type {NodeListOf<HTMLImageElement>} */ (this.body.querySelectorAll("img:not([src])"))) {
       picture.src = picture.dataset.address ?? "";
-      this.#loaded.add(picture.dataset.address ?? "");
+      this.#loaded.set(picture.dataset.address ?? "", picture);
     }
   }
 
@@ -156,7 +156,8 @@ export class Rows {
     const address = this.pictureOf(line, THUMBNAIL_PIXELS);
     picture.dataset.address = address;
     if (this.#loaded.has(address)) picture.src = address;
-    heading.append(picture, make("span", {}, name));
+    const cut = name.lastIndexOf("/") + 1;
+    heading.append(picture, make("span", {}, make("small", {}, name.slice(0, cut)), name.slice(cut)));
     if (error) picture.replaceWith(make("b", { textContent: "Error" }));
     return heading;
   }

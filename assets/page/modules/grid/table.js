@@ -57,9 +57,10 @@ export class Table {
     this.arrange();
   }
 
-  /** @param {AnsweredFile} changed */
+  /** @param {AnsweredFile[]} changed */
   replace(changed) {
-    this.files = this.files.map((file) => (file.case === changed.case ? changed : file));
+    const byCase = new Map(changed.map((file) => [file.case, file]));
+    this.files = this.files.map((file) => byCase.get(file.case) ?? file);
     this.arrange();
   }
 
