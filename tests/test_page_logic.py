@@ -116,4 +116,4 @@ def test_an_imported_chats_settings_count_only_if_the_page_can_show_them():
     with gr.Blocks():
         controls = Controls()
     updates = controls.restoring({"think": "Deep", "system": 5, "temperature": 99, "top_k": 7, "other": 1})
-    assert updates.keys() == {controls.sliders["top_k"], controls.defaults}
+    assert updates.keys() == {controls.sliders["top_k"], controls.defaults, controls.tools_off}

@@ -1,5 +1,6 @@
 """A turn from the question to the parts of its reply, and back into a prompt."""
 
+import html
 import threading
 import zipfile
 from concurrent.futures import ThreadPoolExecutor
@@ -132,15 +133,11 @@ def test_an_export_gives_no_way_to_a_results_file_that_it_does_not_bring(store, 
 def test_the_page_shows_each_part_in_order_and_as_text(store):
     (place,) = placed(store.chat("ada", "a"), lambda _: [], 0)
     rows = reply_rows(place)
-    assert [row.get("metadata", {}).get("title") for row in rows[:7]] == [
-        "Thought for 1.5 s",
-        "Call to zoom",
-        "Call to erase",
-        "The call was refused",
-        "The tool answered",
-        "Thought for 0.1 s",
-        None,
-    ]
+    titles = [html.unescape(row["metadata"]["title"]) for row in rows[:4]]
+    assert titles == ["Thought for 1.5 s", "Zoom · <b>top</b>", "Erase · not run", "Thought for 0.1 s"]
+    results = {part.id: part.text for part in place.turn.reply.parts if part.kind == "result"}
+    calls = [part for part in place.turn.reply.parts if part.kind == "call"]
+    assert all(results[call.id] in html.unescape(row["content"]) for call, row in zip(calls, rows[1:3], strict=True))
     assert "top" in rows[1]["content"] and "<b>" not in rows[1]["content"]
 
 

@@ -10,6 +10,7 @@ from contextlib import closing
 import pytest
 
 from core.chats.archive import read_archive, write_archive
+from core.chats.drafts import Drafts
 from core.chats.store import ChatStore
 from core.system.paths import ASSETS
 from tests.toy import TOY
@@ -65,7 +66,7 @@ def test_branches_files_search_and_owners_come_through(folder):
     with closing(ChatStore(folder)) as store:
         check_whole(store)
     version, replies = rows(folder)
-    assert version == 5 and all("parts" in reply and "answer" not in reply for reply in replies)
+    assert version == 6 and all("parts" in reply and "answer" not in reply for reply in replies)
 
 
 def test_an_upgrade_that_is_killed_halfway_loses_nothing(folder):
@@ -110,8 +111,19 @@ def test_a_released_chat_takes_a_pin_and_settings_that_travel_in_its_export(fold
         store.add("user:ada", "newer", None, "Hello", [])
         store.set_pinned("user:ada", old.id, pinned=True)
         store.set_pinned("user:ben", "newer", pinned=True)
-        store.set_settings("user:ada", old.id, {"system": "Be brief."})
+        store.change_settings("user:ada", old.id, lambda _: {"system": "Be brief."})
         assert [chat.id for chat in store.listed("user:ada")] == [old.id, "newer"]
         write_archive(store, store.chat("user:ada", old.id), tmp_path / "chat.zip")
         imported = store.chat("", read_archive(store, "", tmp_path / "chat.zip"))
         assert (imported.pinned, imported.settings) == (True, {"system": "Be brief."})
+
+
+def test_the_second_releases_tool_switches_and_drafts_come_through(tmp_path):
+    home = shutil.copytree(TOY / "home-243fda2", tmp_path / "home")
+    switched = {"system": "Be brief.", "tool:test/count": False, "tool:wiki": False}
+    with closing(ChatStore(home / "chats")) as store:
+        chats = {listed.title: store.chat("", listed.id) for listed in store.listed("")}
+        assert (chats["Switched"].settings, chats["Plain"].settings) == (switched, {"system": "Be brief."})
+        assert store.chat("", read_archive(store, "", home / "export.zip")).settings == switched
+    assert all(chat.turns[0].reply.answer == "Hi" for chat in chats.values())
+    assert Drafts(home / "drafts").read("", chats["Plain"].id).text == "Half a thought"

@@ -9,6 +9,7 @@ function forget({ isTrusted }) {
 }
 mull.listen("input", (event) => event.target.closest("#composer, #settings") && forget(event));
 mull.listen("click", (event) => event.target.closest("#tray .remove") && forget(event));
+for (const change of ["choose", "model-changed"]) mull.hear(change, () => forget({ isTrusted: true }));
 mull.hear("trouble", (reason) => {
   props.value = reason;
   show();

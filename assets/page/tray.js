@@ -40,13 +40,13 @@ function encodings(path, name, offered) {
   return list;
 }
 
-function card(file, index) {
+function card(file) {
   const { path, orig_name: name } = file;
   const known = props.value[path] ?? {};
   const times = choices[path]?.span;
   const span = times && (times[1] < 60 ? `${times.map((time) => time.toFixed(1)).join("–")} s` : times.map(mull.clockTime).join("–"));
   const cost = known.tokens == null ? "" : `${count(known.tokens)} tokens`;
-  const remove = () => mull.gradio.findAll("removeFile")[index].click();
+  const remove = () => mull.tell("remove-upload", path);
   return make("li", { className: known.error ? "refused" : "" },
     known.picture ? make("img", { src: known.picture, alt: "" }) : make("i", { textContent: name.split(".").pop().slice(0, 4) }),
     make("div", {},

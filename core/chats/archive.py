@@ -34,6 +34,8 @@ class _Archive(BaseModel):
 def as_markdown(chat: Chat) -> str:
     """The branch that is shown."""
     blocks = [f"# {chat.title}"]
+    if system := str((chat.settings or {}).get("system") or "").strip():
+        blocks += ["## System prompt", system]
     for turn in chat.branch:
         blocks += ["## You", *(f"Attached: {file.name}" for file in turn.files), turn.question]
         blocks += ["## Assistant", *map(_as_markdown, turn.reply.parts)]

@@ -50,6 +50,13 @@ MIGRATIONS = [
     DROP INDEX chats_by_recency;
     CREATE INDEX chats_as_listed ON chats (owner, pinned, updated);
     """,
+    """
+    UPDATE chats SET settings = json_patch(iif(json_valid(settings), settings, 'null'), (
+        SELECT json_group_object('tool:' || off.value, json('false'))
+        FROM turns, json_each(reply, '$.tools_off') AS off WHERE turns.id = leaf
+    ))
+    WHERE leaf IN (SELECT id FROM turns WHERE iif(json_valid(reply), reply, '{}') LIKE '%"tools_off":%');
+    """,
 ]
 
 

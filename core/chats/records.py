@@ -1,5 +1,7 @@
 """What is kept of a chat. These are stored and exported as JSON, so a new field needs a default."""
 
+from collections.abc import Iterable
+from contextlib import suppress
 from typing import Any, Literal
 
 from pydantic import Field, model_validator
@@ -8,6 +10,12 @@ from core.chats.parts import File, Part, Record, Result, Text, Thought, with_par
 
 ChatSettings = dict[str, str | bool | int | float | None]
 """Those of the page that differ from their defaults, with the system prompt among them."""
+TOOL_SETTING = "tool:"
+"""Begins the name of a setting that switches off an MCP server, or one of its tools."""
+
+
+def with_tools_off(settings: ChatSettings | None, switches: Iterable[str]) -> ChatSettings:
+    return (settings or {}) | {TOOL_SETTING + switch: False for switch in switches}
 
 
 class SavedReply(Record, frozen=True):
@@ -26,9 +34,6 @@ class SavedReply(Record, frozen=True):
     seen_at: str = ""  # the size at which the model got the branch's latest picture
     boxes_on: int | None = Field(default=None, ge=0)  # which of the branch's pictures, if the user has chosen one
     box_scale: int = Field(default=1000, gt=0)  # what the model's boxes count up to
-    tools_off: tuple[str, ...] = Field(
-        default=(), exclude_if=lambda off: not off
-    )  # servers and tools, by their switches
 
     @model_validator(mode="before")
     @classmethod
@@ -80,6 +85,15 @@ class Chat(Listed, frozen=True):
     turns: tuple[Turn, ...]  # oldest first, so each comes after its parent
     leaf: int  # the last turn of the branch that is shown
     settings: ChatSettings | None = None  # None if it is from before chats had their own
+
+    @model_validator(mode="before")
+    @classmethod
+    def _reads_older_formats(cls, chat: Any) -> Any:
+        """In an export of format 2, the latest reply says which tools are switched off."""
+        with suppress(KeyError, TypeError, StopIteration):
+            latest = next(turn for turn in chat["turns"] if turn["id"] == chat["leaf"])
+            return chat | {"settings": with_tools_off(chat.get("settings"), latest["reply"]["tools_off"])}
+        return chat
 
     def check_tree(self) -> None:
         """Raises ValueError unless each turn comes after its parent, and the leaf is among them."""

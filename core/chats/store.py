@@ -6,7 +6,7 @@ import sqlite3
 import threading
 import time
 import uuid
-from collections.abc import Container, Iterable, Iterator, Sequence
+from collections.abc import Callable, Container, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 
@@ -151,10 +151,22 @@ class ChatStore:
         with self._transaction() as database:
             database.execute("UPDATE chats SET pinned = ? WHERE id = ? AND owner = ?", (pinned, _text(chat), owner))
 
-    def set_settings(self, owner: str, chat: str, settings: ChatSettings) -> None:
+    def change_settings(self, owner: str, chat: str, change: Callable[[Chat], ChatSettings]) -> ChatSettings | None:
+        """Returns the new settings, or None if there is no such chat. Nobody else can change them in between."""
         with self._transaction() as database:
-            values = (_settings_text(settings), _text(chat), owner)
-            database.execute("UPDATE chats SET settings = ? WHERE id = ? AND owner = ?", values)
+            database.execute("BEGIN IMMEDIATE")
+            if not (found := read_chat(database, owner, _text(chat))):
+                return None
+            settings = change(found)
+            database.execute("UPDATE chats SET settings = ? WHERE id = ?", (_settings_text(settings), found.id))
+        return settings
+
+    def erase_of_owner(self, owner: str) -> list[str]:
+        """Returns the ids of the chats."""
+        with self._transaction() as database:
+            erased = database.execute("UPDATE chats SET deleted = 0 WHERE owner = ? RETURNING id", (owner,)).fetchall()
+        self.purge(before=0)
+        return [chat for (chat,) in erased]
 
     def set_deleted(self, owner: str, chat: str, *, deleted: bool) -> bool:
         """A deleted chat is only hidden until it is purged. Returns whether there is such a chat."""

@@ -14,6 +14,7 @@ from core.engine.stream import Reply, Stream
 from core.request.attachment import Attachment
 from core.request.errors import MullError
 from core.request.events import ToolCall
+from core.request.progress import Progress
 from core.system.logs import log
 from core.tools.base import CallContext, Outcome, Tool
 from core.tools.leave import Decision, Leave
@@ -48,7 +49,7 @@ class ToolLoop:
     def __init__(self, start_step: Callable[[Exchange], RunningTurn], last: Exchange, toolbox: Toolbox) -> None:
         """Starts the first step, so a wrong request raises here. No tool runs before `begin`."""
         self.asking: Asking | None = None
-        self.calling: Call | None = None  # the one that runs now
+        self.calling: Progress | None = None  # of the call that runs now
         self._start_step = start_step
         self._last = last
         self._toolbox = toolbox
@@ -232,8 +233,12 @@ class ToolLoop:
         return "" if is_allowed else DENIED
 
     def _call(self, call: Call, tool: Tool) -> Outcome:
-        self.calling = call
+        def report(progress: Progress) -> None:
+            self.calling = replace(progress, stage=": ".join(filter(None, [f"Running {call.name}", progress.stage])))
+
+        report(Progress(""))
         try:
-            return tool.run(call.arguments, CallContext(self._stopped, self._step.shown, self._toolbox.result_tokens))
+            context = CallContext(self._stopped, self._step.shown, self._toolbox.result_tokens, report)
+            return tool.run(call.arguments, context)
         finally:
             self.calling = None

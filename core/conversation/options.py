@@ -5,7 +5,7 @@ from dataclasses import dataclass, field, replace
 
 from core.conversation.exchange import Exchange
 from core.engine.base import ModelInfo
-from core.media.documents import notes_on_words
+from core.media.documents import notes_on_words, with_names
 from core.request.groups import Detail, Thinking
 from core.request.messages import Message
 from core.request.request import Request
@@ -50,7 +50,7 @@ class TurnOptions:
         )
         return replace(
             self.settings,
-            messages=[*system, *history, last.question_message(), *last.reply_messages()],
+            messages=with_names([*system, *history, last.question_message(), *last.reply_messages()]),
             thinking=thinking,
             detail=self.detail(model),
             notes=(*self.settings.notes, *notes_on_words(last.files)),

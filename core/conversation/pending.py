@@ -15,6 +15,7 @@ from core.conversation.options import TurnOptions
 from core.conversation.turn import RunningTurn, start_turn
 from core.engine.base import Engine
 from core.engine.fitting import fits, room_in
+from core.media.documents import contents_of
 from core.prompt.segments import MAX_CHARACTERS_PER_TOKEN
 from core.prompt.tokenizer import cleaned
 from core.request.attachment import Attachment
@@ -25,7 +26,7 @@ from core.speech.transcripts import Transcripts
 from core.tools.base import Tool
 from core.tools.leave import Leave
 from core.tools.looks import Looks
-from core.tools.servers import Servers
+from core.tools.servers import OwnServers, Servers
 
 RESULT_SHARE = 1 / 4  # of the context, for one tool result
 MOST_RESULT_TOKENS = 4000
@@ -45,21 +46,31 @@ class PendingTurn:
     def if_ready(self) -> "PendingTurn | None":
         """Returns the turn with its transcripts attached, or None if a transcript or an MCP server is not ready."""
         turn = self._with_speech(self.transcripts.known)
-        servers_started = self.servers.are_started(excluding=self.options.tools_off)
+        servers_started = self._own_servers.are_started(excluding=self.options.tools_off)
         needs_transcript = any(self.transcripts.lacks_speech(file) for file in turn._files)
         return turn if servers_started and not needs_transcript else None
 
     def made_ready(self, report: Report) -> "PendingTurn":
         """Starts the MCP servers, and transcribes clips and recordings. The caller cancels by raising in `report`."""
-        self.servers.start(report, excluding=self.options.tools_off)
+        self._own_servers.start(report, excluding=self.options.tools_off)
         return self._with_speech(lambda files: self.transcripts.heard(files, report))
 
     def start(self, engine: Engine) -> ToolLoop:
         """A request that is wrong raises here, before there is any reply."""
+        tool_changes = self._own_servers.tool_changes
         prepared, tools, notes = self._for_model(engine)
+        by_name = {tool.name: tool for tool in tools}
+
+        def start_step(last: Exchange) -> RunningTurn:
+            nonlocal prepared, tool_changes
+            if by_name and tool_changes != (tool_changes := self._own_servers.tool_changes):
+                prepared, tools, _ = self._for_model(engine)
+                by_name.update({tool.name: tool for tool in tools})
+            return prepared._start_step(engine, last)
+
         tokens_per_result = min(int(engine.info.context * RESULT_SHARE), MOST_RESULT_TOKENS)
         toolbox = Toolbox(
-            tools={tool.name: tool for tool in tools},
+            tools=by_name,
             leave=self.leave,
             most_steps=self.servers.settings.tool_steps,
             result_tokens=tokens_per_result,
@@ -68,13 +79,16 @@ class PendingTurn:
         # The reply is empty unless it is being continued. Give it this turn's notes, and close any unanswered calls.
         old = prepared.last.reply
         reopened = old.model_copy(update={"parts": with_calls_closed(old.parts), "notes": tuple(notes)})
-        start_step = partial(prepared._start_step, engine)
         exchange = replace(prepared.last, reply=reopened)
         return ToolLoop(start_step, exchange, toolbox)
 
     def first_request(self, engine: Engine) -> Request:
         turn, _, _ = self._for_model(engine)
         return turn.options.request(engine.info, turn._history(engine, turn.last).messages, turn.last)
+
+    @property
+    def _own_servers(self) -> OwnServers:
+        return self.servers.of(self.options.settings.owner)
 
     @property
     def _files(self) -> list[Attachment]:
@@ -95,19 +109,21 @@ class PendingTurn:
     def _for_model(self, engine: Engine) -> tuple["PendingTurn", list[Tool], list[str]]:
         """Returns (turn, tools, notes for the user).
 
-        The turn is a copy of this one, with the tools' definitions added and failed servers named in its system prompt.
+        The turn is a copy of this one, with the tools' definitions, and word of their servers in its system prompt.
         """
         model = engine.info
         options = self.options
         detail = options.detail(model)
         look_tools = Looks(self._files, engine, detail).tools() if options.look_again else []
-        server_tools = self.servers.tools(excluding=options.tools_off, taken=[tool.name for tool in look_tools])
+        servers = self._own_servers
+        server_tools = servers.tools(excluding=options.tools_off, taken=[tool.name for tool in look_tools])
         tools = [*look_tools, *server_tools]
-        problems = self.servers.problems(excluding=options.tools_off)
+        problems = servers.problems(excluding=options.tools_off)
         if tools and not model.shows_tools:
             return self, [], [*problems, f"{model.name} cannot call tools, so it was offered none."]
         _check_room_for(tools, engine)
         paragraphs = [options.system] if options.system else []
+        paragraphs += servers.instructions(server_tools)
         for server_problem in problems:
             paragraphs.append(f"{server_problem} Its tools are missing.")
         system = "\n\n".join(paragraphs)
@@ -141,9 +157,14 @@ class PendingTurn:
             left_out=history.left_out,
             seen_at=history.picture_size,
             notes=tuple(notes),
-            tools_off=tuple(sorted(self.options.tools_off)),
         )
-        return start_turn(engine, self.options, history.messages, shown, reply_so_far)
+        try:
+            return start_turn(engine, self.options, history.messages, shown, reply_so_far)
+        except ContextError as error:
+            if not last.files or not error.tokens:
+                raise
+            problem = f"{str(error).rpartition(': ')[0]}: {_ways_to_shorten(last.files, engine, self.options)}."
+            raise ContextError(problem, error.tokens, error.context, advice=error.advice) from error
 
     def _with_room_for_a_reply(self, engine: Engine, last: Exchange) -> tuple[Exchange, int]:
         """Drops this reply's oldest tool results until the turn fits without any history. The newest always stays.
@@ -162,6 +183,23 @@ class PendingTurn:
             dropped += 1
             shown = without_oldest_results(last, dropped)
         return shown, dropped
+
+
+def _ways_to_shorten(files: Sequence[Attachment], engine: Engine, options: TurnOptions) -> str:
+    """Earlier turns have been left out already, so only less of this turn's files can help."""
+    ways = []
+    for file in files:
+        contents = contents_of(file)
+        if contents.unit:
+            ways.append(f"choose fewer {contents.unit}s of {file.name}")
+        elif contents.duration:
+            ways.append(f"trim {file.name}")
+    ways = ways[:2]
+    if any(contents_of(file).kind in ("picture", "clip") for file in files):
+        ways.append("lower the detail")
+    if engine.info.shows_tools and not options.look_again and any(contents_of(file).text for file in files):
+        ways.append("let the model look again, so that it fetches only what it needs")
+    return ", or ".join(ways or ["attach less"])
 
 
 def _check_room_for(tools: Sequence[Tool], engine: Engine) -> None:

@@ -22,7 +22,7 @@ from core.conversation.pending import PendingTurn
 from core.conversation.replies import LiveReply, Replies
 from core.engine.host import Host
 from core.request.attachment import Attachment
-from core.request.errors import MullError, RequestError
+from core.request.errors import MullError, RequestError, TooManyRepliesError
 from core.sharing.policy import Policy
 from core.shelf.disk import as_started
 from core.speech.transcripts import Transcripts
@@ -182,14 +182,21 @@ class ChatService:
     def ask_again(
         self, visit: Visit, options: TurnOptions, turn: int, text: str | None = None, added: Sequence[Attachment] = ()
     ) -> None:
-        """Retries a turn on a new branch. `text` replaces its question, and `added` joins its files."""
+        """Retries a turn on a new branch. `text` replaces its question, and `added` joins its files.
+
+        The chat's running reply ends only once the new one is accepted.
+        """
         with self._lock_of(visit.chat):
             *earlier, old = self._branch(visit, turn)
             files = [*self.attachments(visit, old), *added]
             if text is not None and not text.strip() and not files:
                 raise RequestError("The edited message is empty: write something, or cancel.")
-            self.replies.end(visit.chat)  # first, since a server may limit how many replies one owner has running
-            self._add(visit, options, earlier, old.question if text is None else text, files)
+            question = old.question if text is None else text
+            try:
+                self._add(visit, options, earlier, question, files)
+            except TooManyRepliesError:  # the running reply may be what takes its place
+                self.replies.end(visit.chat)
+                self._add(visit, options, earlier, question, files)
 
     def ask_another_model(self, visit: Visit, options: TurnOptions, turn: int, source: str) -> None:
         """Switches to the model, and retries the turn once that has loaded."""
@@ -270,6 +277,7 @@ class ChatService:
             copies = [store.keep_file(file) for file in files]  # the uploads are deleted while the reply needs them
             pending = self._pending_turn(target, options, earlier, Exchange(text, copies))
             running = self.replies.start(pending)
+            self.replies.end(target.chat)
             turn = store.add(target.owner, target.chat, parent, text, files)
         except BaseException:
             if running:

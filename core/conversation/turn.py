@@ -40,7 +40,7 @@ class RunningTurn:
         finished = self.stream.finished
         fields: dict[str, Any] = {
             "parts": self._parts(),
-            "model": self.model.name,
+            "model": self.stream.model or self.model.name,
             "context": self.model.context,
             "box_scale": self.model.reply_format.box_scale,
             "used": self.stream.prompt_tokens,

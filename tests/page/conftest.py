@@ -31,7 +31,7 @@ _TRANSFER = """([kind, files]) => {
 class Chat:
     """The page, as a user works it."""
 
-    def __init__(self, page, address, name=None):
+    def __init__(self, page, address, name=None, welcomed=True):
         self.page, self.errors, self.requests = page, [], []
         page.on("pageerror", lambda error: self.errors.append(error))
         page.on("request", lambda request: self.requests.append(request.url))
@@ -48,7 +48,7 @@ class Chat:
         self.answer = page.locator("#live [data-testid=bot] > .message-content:not(:has(.reply-end, .waiting))")
         self.end, self.questions = page.locator("#live .reply-end"), page.locator("#history .typed")
         self.stop, self.answer_now = page.locator("#message .stop-button"), page.locator("#answer-now")
-        expect(page.locator("#welcome button").first).to_be_visible()
+        expect(page.locator("#welcome button").first if welcomed else self.end).to_be_visible()
         expect(self.box).to_be_visible()
 
     def attach(self, *paths, by="picker"):
@@ -88,6 +88,14 @@ class Chat:
         expect(self.stop).to_be_hidden()
 
 
+def drop(page, *paths):
+    """The browser itself carries it out, so a path may be a folder."""
+    session = page.context.new_cdp_session(page)
+    data = {"items": [], "files": list(map(str, paths)), "dragOperationsMask": 1}
+    for step in ("dragEnter", "dragOver", "drop"):
+        session.send("Input.dispatchDragEvent", {"type": step, "x": 600, "y": 300, "data": data})
+
+
 def chromium():
     found = map(shutil.which, ("chromium-headless-shell", "chromium", "chromium-browser", "google-chrome"))
     path = os.environ.get("CHROMIUM") or next(filter(None, found), None)
@@ -106,11 +114,11 @@ def visit(browser):
     chats = []
     (home() / "preferences.json").unlink(missing_ok=True)
 
-    def visit(address, name=None, beside=None, **options):
+    def visit(address, name=None, beside=None, welcomed=True, **options):
         """In a browser of its own, or in another tab beside an earlier visit."""
         clipboard = ["clipboard-read", "clipboard-write"]
         context = beside.page.context if beside else browser.new_context(permissions=clipboard, **options)
-        chats.append(Chat(context.new_page(), address, name))
+        chats.append(Chat(context.new_page(), address, name, welcomed))
         return chats[-1]
 
     yield visit

@@ -1,7 +1,12 @@
+import re
+from dataclasses import replace
+
 import pytest
 from playwright.sync_api import expect
 
 from tests.clips import write_clip
+from tests.conftest import host_of, served
+from tests.page.conftest import drop
 from tests.toy import MEDIA
 
 
@@ -73,3 +78,23 @@ def test_every_example_of_the_demo_works(chat):
         chat.page.locator("#welcome button").nth(number).click()
         expect(chat.answer).to_contain_text(answer)
         chat.page.get_by_role("button", name="New chat").click()
+
+
+@pytest.mark.long
+def test_a_folder_gives_its_files_and_a_refusal_goes_once_the_file_fits(visit, loaded, tmp_path):
+    for folder in ("papers/inner", "empty"):
+        (tmp_path / folder).mkdir(parents=True)
+    (tmp_path / "papers" / "inner" / "report.txt").write_text("A long report.\n" * 900)
+    (tmp_path / "papers" / ".DS_Store").write_bytes(b"\0")
+    with served(host_of(replace(loaded, context=4000))) as address:
+        chat = visit(address)
+        problem = chat.page.locator("#problem [role=alert]")
+        drop(chat.page, tmp_path / "empty")
+        expect(problem).to_contain_text("holds no files")
+        drop(chat.page, tmp_path / "papers")
+        expect(chat.thumbnails).to_contain_text(["report.txt"])
+        chat.send("Well?")
+        expect(problem).to_contain_text("choose fewer parts of report.txt")
+        chat.thumbnails.get_by_role("button", name=re.compile("^Use ")).click()
+        expect(problem).to_be_hidden()
+        chat.page.goto("about:blank")

@@ -8,6 +8,7 @@ from dataclasses import replace
 import pytest
 from playwright.sync_api import expect
 
+from tests.api.calling import CLIENT
 from tests.conftest import host_of, served
 from tests.tooling import DONE, calling, counted, entry
 from tests.toy import MEDIA
@@ -43,20 +44,26 @@ def test_a_server_is_pasted_allowed_and_switched_off(visit, address, script, tmp
     expect(page.locator("#live .leave")).to_contain_text("Run misbehave, of the MCP server test?")
     page.get_by_role("button", name="Always").click()
     expect(chat.answer).to_have_text("Done.")
-    step = ["Thought for", "Call to", "The tool answered"]
-    expect(chat.pane).to_contain_text([*step, *step, "Thought for"])
+    steps = ["Thought for", "Count · <b>one</b>", "Thought for", "Misbehave · forge", "Thought for"]
+    expect(chat.pane).to_contain_text(steps)
+    chat.pane.nth(1).click()
+    expect(chat.thought.filter(visible=True)).to_contain_text("counted <b>one</b>")
     expect(page.locator("#live button[name=always]")).to_have_count(0)
     assert counted(tmp_path / "log") == ["<b>one</b>"]
 
     page.get_by_role("button", name="Settings").click()
     expect(page.locator("#tools")).to_contain_text("Always allowed")
+    older = visit(page.url, beside=chat, welcomed=False)
     page.get_by_role("checkbox", name="count").uncheck()
-    script.say(DONE)
-    chat.ask("And?")
-    assert "Counts." not in script.prompt() and "photograph" in script.prompt()
+    chat.settle()
     page.reload()
     page.get_by_role("button", name="Settings").click()
     expect(page.get_by_role("checkbox", name="count")).not_to_be_checked()
+    script.say(DONE)
+    older.ask("And?")
+    assert "Counts." not in script.prompt() and "photograph" in script.prompt()
+    older.page.get_by_role("button", name="Settings").click()
+    expect(older.page.get_by_role("checkbox", name="count")).not_to_be_checked()
     page.get_by_role("button", name="New chat").click()
     expect(page.get_by_role("checkbox", name="count")).to_be_checked()
 
@@ -81,3 +88,7 @@ def test_connects_snippets_run_as_they_are_copied(chat, server, capfd):
         snippet = page.evaluate("navigator.clipboard.readText()")
         subprocess.run(["bash", "-c", snippet], check=True) if client == "curl" else exec(snippet)
         assert "Hello! How can I help?" in capfd.readouterr().out
+    context = CLIENT.get(f"{server}/props").json()["default_generation_settings"]["n_ctx"]
+    for client, setting in (("Codex", "model_context_window"), ("Claude Code", "CLAUDE_CODE_MAX_CONTEXT_TOKENS")):
+        page.get_by_label("Client").select_option(client)
+        expect(page.locator("#connect pre")).to_contain_text(f"{setting}={context} ")

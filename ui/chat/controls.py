@@ -7,6 +7,7 @@ import gradio as gr
 from gradio.components import Component
 from pydantic import ValidationError
 
+from core.chats.records import TOOL_SETTING, with_tools_off
 from core.conversation.options import TurnOptions, thinking_switch
 from core.engine.base import ModelInfo
 from core.media.sizing import CPU_DETAIL
@@ -124,19 +125,25 @@ class Controls:
     def changed(self, values: Values) -> dict[str, Any]:
         """What is worth remembering."""
         plain = {name: values[control] for name, control in self._plain.items() if values[control] != control.value}
-        return plain | self._moved(values)
+        return with_tools_off(plain | self._moved(values), map(str, values[self.tools_off] or ()))
 
     def restoring(self, remembered: Mapping[str, Any]) -> dict[Any, Any]:
         """Updates that undo `changed`. A slider with no default counts as moved, whatever its value."""
         usable = {name: value for name, value in remembered.items() if _can_show(self.editable.get(name), value)}
         defaults = {name: None if name in usable else value for name, value in self.defaults.value.items()}
-        return {self.editable[name]: value for name, value in usable.items()} | {self.defaults: defaults}
+        off = [name.removeprefix(TOOL_SETTING) for name in remembered if name.startswith(TOOL_SETTING)]
+        others = {self.defaults: defaults, self.tools_off: off}
+        return {self.editable[name]: value for name, value in usable.items()} | others
+
+    def values_for(self, remembered: Mapping[str, Any]) -> dict[Any, Any]:
+        """The values of the controls when they show these settings."""
+        return {control: control.value for control in self.editable.values()} | self.restoring(remembered)
 
     def switching(self, remembered: Mapping[str, Any], model: ModelInfo | None, values: Values) -> dict[Any, Any]:
         """Updates that show another chat's settings in place of those in `values`."""
         if self.changed(values) == remembered:
             return {}
-        restored = {control: control.value for control in self.editable.values()} | self.restoring(remembered)
+        restored = self.values_for(remembered)
         for_model = self.showing(model, restored)
         return restored | {
             part: for_model[part] for part in (self.defaults, *self.sliders.values()) if part in for_model

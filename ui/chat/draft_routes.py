@@ -20,6 +20,21 @@ MOST_FILES = 500
 class Unsent(BaseModel):
     text: str = ""
     files: list[Upload] = Field(default=[], max_length=MOST_FILES)
+
+    def draft(self) -> Draft:
+        """An upload from before a restart is gone, but its path still names the copy that the draft holds."""
+        files = []
+        for upload in self.files:
+            path = Path(upload.path)
+            if not re.fullmatch(DIGEST, path.parent.name) or path.name == ".." or "\0" in upload.path:
+                raise RequestError("An attached file is not one of your uploads: remove it, and attach it again.")
+            files.append(DraftFile(name=path.name, digest=path.parent.name, encoding=upload.encoding, **upload.chosen))
+        text = self.text.encode(errors="replace").decode()  # a browser can send half of a character
+        return Draft(text=text, files=tuple(files))
+
+
+class Change(Unsent):
+    before: Unsent = Unsent()  # what the page last saved or restored
     leaving: bool = False  # the page goes to another chat, and needs its uploads no longer
 
 
@@ -27,27 +42,18 @@ def draft_routes(drafts: Drafts) -> Mount:
     app = service()
 
     @app.post("/{key}")
-    def save(owner: Owner, key: str, unsent: Unsent) -> None:
-        """An upload from before a restart is gone, but its path still names the copy that the draft holds."""
-        files = []
-        sources = {}
-        for upload in unsent.files:
-            path = Path(upload.path)
-            digest = path.parent.name
-            if not re.fullmatch(DIGEST, digest) or path.name == ".." or "\0" in upload.path:
-                raise RequestError("An attached file is not one of your uploads: remove it, and attach it again.")
-            files.append(DraftFile(name=path.name, digest=digest, encoding=upload.encoding, **upload.chosen))
-            if is_upload_of(owner, upload.path):
-                sources[digest] = path
-        text = unsent.text.encode(errors="replace").decode()  # a browser can send half of a character
-        drafts.save(owner, key, Draft(text=text, files=tuple(files)), sources)
-        if unsent.leaving:
-            for path in sources.values():
+    def save(owner: Owner, key: str, change: Change) -> None:
+        now = change.draft()
+        paths = [Path(upload.path) for upload in change.files if is_upload_of(owner, upload.path)]
+        drafts.change(owner, key, change.before.draft(), now, {path.parent.name: path for path in paths})
+        if change.leaving:
+            for path in paths:
                 discard_upload(path)
 
     @app.post("/{key}/restore")
     def restore(owner: Owner, key: str) -> dict[str, Any]:
         """The attachments become uploads again."""
+        drafts.note_use(owner, key)
         draft = drafts.read(owner, key)
         files = []
         for file in draft.files:

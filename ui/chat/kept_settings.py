@@ -36,7 +36,7 @@ class KeptSettings:
     def on_opening(self, state: PageState, chat: Chat | None) -> ChatSettings:
         """Returns the settings to show for the chat, and notes them as the page's starting point."""
         state.settings_at_opening = dict(self.of(state, chat))
-        state.system_prompt = str(state.settings_at_opening.get("system", ""))
+        state.settings_known = dict(state.settings_at_opening)
         return state.settings_at_opening
 
     def save(self, state: PageState, shown: Mapping[str, Any], names: Sequence[str], changed: ChatSettings) -> None:
@@ -44,18 +44,31 @@ class KeptSettings:
 
         `shown` is the page's list of chats, which says what was open when the user changed them.
         """
-        if shown.get("temporary"):
-            return
-        if chat := self.service.kept.chat(state.visit.owner, str(shown.get("open") or "")):
-            settings = _with_changes(self.of(state, chat), names, changed)
-            self.service.kept.set_settings(state.visit.owner, chat.id, settings)
-        else:
+        if not shown.get("temporary") and not self._save_with_chat(state, str(shown.get("open") or ""), names, changed):
             with self.changing_person(state) as person:
                 person.settings = _with_changes(person.settings, names, changed)
+        if state.settings_known is not None:
+            state.settings_known = _with_changes(state.settings_known, names, changed)
 
-    def save_as_asked(self, state: PageState, changed: ChatSettings) -> None:
-        """A chat takes the settings with which its latest question was asked."""
-        self.service.store(state.visit).set_settings(state.visit.owner, state.visit.chat, changed)
+    def _save_with_chat(self, state: PageState, chat: str, names: Sequence[str], changed: ChatSettings) -> bool:
+        def change(found: Chat) -> ChatSettings:
+            return _with_changes(self.of(state, found), names, changed)
+
+        return self.service.kept.change_settings(state.visit.owner, chat, change) is not None
+
+    def for_asking(self, state: PageState, on_page: ChatSettings) -> ChatSettings:
+        """Returns the open chat's settings as any window has left them, with this page's unsaved changes."""
+        chat = self.service.kept.chat(state.visit.owner, state.visit.chat)
+        if chat is None or chat.settings is None:
+            return on_page
+        if (known := state.settings_known) is None:
+            return on_page | chat.settings
+        unsaved = [name for name in known | on_page if known.get(name, ...) != on_page.get(name, ...)]
+        return _with_changes(chat.settings, unsaved, on_page)
+
+    def save_as_asked(self, state: PageState, settings: ChatSettings) -> None:
+        self.service.kept.change_settings(state.visit.owner, state.visit.chat, lambda _: settings)
+        state.settings_known = dict(settings)
 
 
 def _with_changes(settings: ChatSettings, names: Sequence[str], changed: ChatSettings) -> ChatSettings:

@@ -17,7 +17,6 @@ import gradio as gr
 from gradio.events import Dependency
 
 from core.chats.archive import read_archive
-from core.chats.records import Chat
 from core.conversation.options import TurnOptions
 from core.conversation.replies import LiveReply
 from core.conversation.service import UNDO_SECONDS, ChatService, Visit
@@ -43,7 +42,6 @@ REFRESH_SECONDS = 0.08 if (os.cpu_count() or 1) > 8 else 0.25
 MOST_OUTCOMES = 20
 CASES = "From chats"  # the suite that "Save as case" adds to
 _REFUSED_IN_PLACE = {"rename", "delete", "undo", "edit", "case"}  # the list or its dialog shows the reason
-_OPENING = {"open", "temporary", "match"}
 _EACH: dict[str, Any] = {**QUIET, "trigger_mode": "multiple"}
 
 
@@ -89,11 +87,11 @@ class ChatTab:
     def connect(self, blocks: gr.Blocks, model_changes: Sequence[Dependency]) -> None:
         chat: Any = [self.history, self.live, self.message, self.answer_now, self.problem, self.chats, self.meter]
         values: Any = {self.state, self.chats, *self.controls.inputs}
-        with_settings = [*chat, self.controls.defaults, *self.controls.editable.values()]
+        with_settings = [*chat, self.controls.defaults, self.controls.tools_off, *self.controls.editable.values()]
         changes = [
             blocks.load(self.arrive, self.state, chat, **QUIET),
-            self.message.submit(self.send, values | self.draft.inputs, chat, **QUIET),
-            self.welcome.select(self.send_example, values, chat, **QUIET),
+            self.message.submit(self.send, values | self.draft.inputs, with_settings, **QUIET),
+            self.welcome.select(self.send_example, values, with_settings, **QUIET),
             self.chats.select(self.act, values, with_settings, **_EACH),
             self.importer.upload(self.import_chat, values | {self.importer}, with_settings, **QUIET),
         ]
@@ -156,12 +154,16 @@ class ChatTab:
             state.visit.openings = shown["openings"] - 1  # to the user, this is no new opening
             self.service.open(state.visit, str(shown["open"] or ""), temporary=bool(shown["temporary"]))
 
-    def _options(self, values: Values) -> TurnOptions:
-        return self.controls.options(values, self.host.status.model)
-
-    def _keep_settings(self, values: Values) -> None:
+    @contextmanager
+    def _asking(self, values: Values, updates: Updates) -> Iterator[TurnOptions]:
+        """Gives the options for a turn. If another window has changed the chat's settings, this one takes them on."""
+        state, model = values[self.state], self.host.status.model
+        settings = self.kept_settings.for_asking(state, self.controls.changed(values))
+        switched = self.controls.switching(settings, model, values)
+        yield self.controls.options(self.controls.values_for(settings) if switched else values, model)
+        updates |= switched
         with suppress(MullError):  # the question was taken, so this must not look like its refusal
-            self.kept_settings.save_as_asked(values[self.state], self.controls.changed(values))
+            self.kept_settings.save_as_asked(state, settings)
 
     def _settings_of_open_chat(self, values: Values) -> Updates:
         state = values[self.state]
@@ -183,13 +185,7 @@ class ChatTab:
             "openings": visit.openings,
             "outcomes": state.outcomes,
             "sent": state.sent,
-            "tools_off": self._tools_off(chat) if chat else [],
         }
-
-    def _tools_off(self, chat: Chat) -> list[str]:
-        """A chat's switches are those with which its latest question was asked."""
-        live = self.service.replies.of(chat.id)
-        return list(live.pending.options.tools_off if live else chat.branch[-1].reply.tools_off)
 
     def arrive(self, state: PageState, request: gr.Request) -> Updates:
         with self._changing(state) as updates:
@@ -206,10 +202,11 @@ class ChatTab:
         with self._changing(state) as updates:
             self._rejoin(values)
             branches = self.service.has_newer_turns(state.visit)
-            with _taking(self.draft.attachments(values)) as files:
-                self.service.ask(state.visit, self._options(values), draft["text"], files)
-            self._keep_settings(values)
-            self.service.drafts.erase(state.visit.owner, state.visit.chat)
+            with self._asking(values, updates) as options, _taking(self.draft.attachments(values)) as files:
+                self.service.ask(state.visit, options, draft["text"], files)
+            digests = [Path(file).parent.name for file in draft["files"]]
+            with suppress(OSError):  # the page's next save says what is wrong with the disk
+                self.service.drafts.remove_sent(state.visit.owner, state.visit.chat, draft["text"], digests)
             state.sent = {"id": uuid.uuid4().hex, "text": draft["text"], "paths": draft["files"]}
             if branches:
                 gr.Info("This chat had gone on in another window, so your message starts a new branch.")
@@ -221,8 +218,8 @@ class ChatTab:
         files = [Attachment.from_path(FOLDER / example["file"])] if "file" in example else []
         with self._changing(state) as updates:
             self._rejoin(values)
-            self.service.ask(state.visit, self._options(values), example["text"], files)
-            self._keep_settings(values)
+            with self._asking(values, updates) as options:
+                self.service.ask(state.visit, options, example["text"], files)
         return updates
 
     def act(self, values: Values, event: gr.EventData) -> Updates:
@@ -231,8 +228,10 @@ class ChatTab:
         service = self.service
         visit = state.visit
         subject = event.subject
+        openings = None
         with self._changing(state, str(event.ticket)) as updates:
             self._rejoin(values)
+            openings = visit.openings
             match event.action:
                 case "open" | "temporary":
                     service.open(visit, subject or "", temporary=event.action == "temporary")
@@ -245,19 +244,18 @@ class ChatTab:
                     service.kept.set_pinned(visit.owner, subject, pinned=event.action == "pin")
                 case "delete":
                     service.delete(visit, subject)
+                    if subject == visit.chat:
+                        state.deleted_while_open = subject
+                        service.open(visit)
                 case "undo":
                     service.undelete(visit, subject)
-                case "retry":
-                    service.ask_again(visit, self._options(values), subject)
-                case "retry-with":
-                    service.ask_another_model(visit, self._options(values), subject, str(event.model))
-                case "edit":
-                    with _taking([Attachment.from_path(file["path"]) for file in event.files]) as added:
-                        service.ask_again(visit, self._options(values), subject, event.text, added)
+                    if state.deleted_while_open in subject and not visit.temporary and not service.chat(visit):
+                        service.open(visit, state.deleted_while_open)
+                case "retry" | "retry-with" | "edit" | "continue":
+                    with self._asking(values, updates) as options:
+                        self._ask_again(visit, options, event)
                 case "draw":
                     service.draw_on(visit, subject, int(event.picture))
-                case "continue":
-                    service.continue_reply(visit, self._options(values), subject)
                 case "once" | "always" | "deny":
                     service.decide(visit, str(event.call), event.action)
                 case "branch":
@@ -266,9 +264,22 @@ class ChatTab:
                     self._save_case(visit, subject, event.text)
         if event.action in _REFUSED_IN_PLACE:
             updates[self.problem] = ""
-        if event.action in _OPENING:
+        if openings != visit.openings:
             updates |= self._settings_of_open_chat(values)
         return updates
+
+    def _ask_again(self, visit: Visit, options: TurnOptions, event: gr.EventData) -> None:
+        turn = event.subject
+        match event.action:
+            case "retry":
+                self.service.ask_again(visit, options, turn)
+            case "retry-with":
+                self.service.ask_another_model(visit, options, turn, str(event.model))
+            case "edit":
+                with _taking([Attachment.from_path(file["path"]) for file in event.files]) as added:
+                    self.service.ask_again(visit, options, turn, event.text, added)
+            case "continue":
+                self.service.continue_reply(visit, options, turn)
 
     def _save_case(self, visit: Visit, turn: int, expected: str) -> None:
         *earlier, last = self.service.as_asked(visit, turn)

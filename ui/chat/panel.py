@@ -9,6 +9,7 @@ from typing import Any
 import gradio as gr
 from gradio.events import Dependency
 
+from core.chats.records import TOOL_SETTING
 from core.engine.host import Host
 from core.request.errors import MullError, RequestError
 from ui.chat.controls import Controls, Values
@@ -30,7 +31,7 @@ class Panel:
     @property
     def _shown(self) -> Any:
         """Gradio puts a set in a fixed order, which a page that stays open through a restart relies on."""
-        return {*self.controls.inputs, self.controls.prompts} - {self.controls.tools_off}
+        return {*self.controls.inputs, self.controls.prompts}
 
     def on_load(self, blocks: gr.Blocks) -> Dependency:
         return blocks.load(self.restore, self.state, self._shown, **QUIET)
@@ -48,7 +49,9 @@ class Panel:
             if control is not controls.system:
                 control.input(partial(self.remember, [name]), values, **latest)
         controls.system.change(self.remember_system, values, **latest)  # a text box's `input` misses some edits
-        controls.for_new_chats.input(partial(self.remember, list(editable)), values, **latest)
+        controls.for_new_chats.input(self.remember_all, values, **latest)
+        if isinstance(controls.tools_off, gr.HTML):
+            controls.tools_off.select(self.remember_tool, values, trigger_mode="multiple", **QUIET)
         numbers = [*controls.sliders, "budget", "seed"]
         controls.reset.click(self.reset, values, shown, **QUIET).then(partial(self.remember, numbers), values, **QUIET)
         controls.prompts.select(self.use_prompts, values, shown, **QUIET)
@@ -73,9 +76,15 @@ class Panel:
     def remember_system(self, values: Values) -> None:
         """The box changes as a page or a chat opens too, and that must not undo what another window has saved since."""
         state, text = values[self.state], values[self.controls.system]
-        if text != state.system_prompt:
-            state.system_prompt = text
+        if state.settings_known is None or text != state.settings_known.get("system", ""):
             self.remember(["system"], values)
+
+    def remember_all(self, values: Values) -> None:
+        known = values[self.state].settings_known or {}
+        self.remember([*self.controls.editable, *self.controls.changed(values), *known], values)
+
+    def remember_tool(self, values: Values, event: gr.EventData) -> None:
+        self.remember([f"{TOOL_SETTING}{event.switch}"], values)
 
     def show_defaults(self, values: Values) -> Updates:
         return self.controls.showing(self.host.status.model, values)

@@ -19,7 +19,8 @@ class PageState:
     sent: dict[str, Any] | None = None  # the latest message that was taken, which the page takes out of its box
     visitor: Person = field(default_factory=Person)  # stands in for the preferences on a server that keeps none
     settings_at_opening: ChatSettings = field(default_factory=dict)  # of the chat that is shown
-    system_prompt: str | None = None  # as the page last loaded or saved it
+    settings_known: ChatSettings | None = None  # as the page last loaded or saved them; None after a restart
+    deleted_while_open: str = ""  # the chat that Undo would open again
     replaced_prompt: tuple[str, str] | None = None  # the name and the text that Undo would bring back
 
     @cached_property

@@ -27,8 +27,9 @@ class Config(BaseModel):
 def tool_routes(servers: Servers, host: Host, policy: Policy) -> Mount:
     app = service()
 
-    def about_server(name: str, leave: Leave) -> Json:
-        connection = servers.connection(name)
+    def about_server(name: str, owner: str) -> Json:
+        own, leave = servers.of(owner), Leave(servers.settings.allow_tool, owner)
+        connection = own.connection(name)
         about: Json = {"name": name, "state": connection.state if connection else "idle", "tools": []}
         if policy.own_machine:
             about["ignored"] = servers.entries[name].ignored
@@ -37,9 +38,9 @@ def tool_routes(servers: Servers, host: Host, policy: Policy) -> Mount:
             return about
         about["problem"] = connection.problem
         remembered = leave.remembered()
-        offered = {tool.full_name: tool for tool in servers.tools(excluding=())}  # with clashing names resolved
+        offered = {tool.full_name: tool for tool in own.tools(excluding=())}  # with clashing names resolved
         for listed in connection.tools:
-            tool = offered.get(switch_of(name, listed.name)) or servers.tool(connection, listed)
+            tool = offered.get(switch_of(name, listed.name)) or own.tool(connection, listed)
             about["tools"].append(
                 {
                     "switch": tool.full_name,
@@ -55,7 +56,7 @@ def tool_routes(servers: Servers, host: Host, policy: Policy) -> Mount:
     @app.get("/servers")
     def listing(owner: Owner) -> Json:
         """Only the operator sees the file, which may hold keys."""
-        listed = [about_server(name, Leave(servers.settings.allow_tool, owner)) for name in list(servers.entries)]
+        listed = [about_server(name, owner) for name in list(servers.entries)]
         return {"servers": listed} | ({"text": servers.text, "problem": servers.problem} if policy.own_machine else {})
 
     @app.post("/servers")
@@ -65,11 +66,8 @@ def tool_routes(servers: Servers, host: Host, policy: Policy) -> Mount:
         servers.save(config.text.encode(errors="replace").decode())
 
     @app.post("/start")
-    def start(server: Named) -> None:
-        """On a shared server, one that runs is left alone, since others may be using it."""
-        connection = servers.connection(server.name)
-        if policy.own_machine or connection is None or connection.state == "failed":
-            servers.restart(server.name)
+    def start(owner: Owner, server: Named) -> None:
+        servers.restart(owner, server.name)
 
     @app.post("/ask-again")
     def ask_again(owner: Owner, tool: Named) -> None:

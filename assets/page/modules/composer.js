@@ -1,6 +1,9 @@
 // What Gradio's message box lacks: a drop anywhere, pasted videos, and keys that do what one expects.
 
+import { dropped } from "./dropped.js";
 import { around, attach, find } from "./gradio.js";
+
+const MOST_FROM_FOLDER = 50;
 
 /** @param {Event} event */
 function takeOver(event) {
@@ -18,10 +21,19 @@ mull.attach = (files) => {
  * Hands dropped or pasted files to whatever is in front: the bench, the dialog of an edit, or the message box.
  * @param {DataTransfer} transfer
  */
-function receive(transfer) {
-  if (document.querySelector("#page[data-tab=bench]")) mull.tell("drop", transfer);
-  else if (document.querySelector("#chats dialog.editing[open]")) mull.tell("attach-to-edit", [...transfer.files]);
-  else mull.attach(transfer.files);
+async function receive(transfer) {
+  if (document.querySelector("#page[data-tab=bench]")) return mull.tell("drop", dropped(transfer));
+  const most = Math.max(transfer.files.length, MOST_FROM_FOLDER);
+  const found = await dropped(transfer, most);
+  const files = found
+    .sort(([a], [b]) => (a.includes("/") && b.includes("/") ? a.localeCompare(b) : 0))
+    .map(([, file]) => file);
+  if (!files.length || files.length > most) {
+    const tooMany = `A message takes up to ${most} files of a folder: choose some, or ask about each in the bench.`;
+    mull.showTab("chat");
+    mull.tell("trouble", files.length ? tooMany : "That folder holds no files.");
+  } else if (document.querySelector("#chats dialog.editing[open]")) mull.tell("attach-to-edit", files);
+  else mull.attach(files);
 }
 
 /** @param {boolean} shown */
@@ -83,5 +95,6 @@ mull.listen("keydown", ({ key, isComposing, target }) => {
   const drawer = /** @type {HTMLElement | null} */ (document.querySelector("[data-drawer] #chats .shade"));
   const leavesSettings = target instanceof Element && target.closest("#settings");
   (find("closeSettings") ?? drawer ?? find("stop"))?.click();
-  if (leavesSettings) /** @type {HTMLElement} */ (document.querySelector("#header .open-settings")).focus();
+  const opener = /** @type {HTMLElement} */ (document.querySelector("#header .open-settings"));
+  if (leavesSettings) requestAnimationFrame(() => opener.focus()); // a narrow header hides it while Settings is open
 });

@@ -1,10 +1,12 @@
 // The message box holds a draft for each chat, which the server keeps. Only this module empties or fills the box, and
-// it takes out no more than the server has confirmed, so what is typed or attached meanwhile stays.
+// it takes out no more than the server has confirmed, so what is typed or attached meanwhile stays. A save says what
+// the box held before, so that the server can keep what another tab has written since.
 
 import { fileData, find } from "./gradio.js";
 
 /** @typedef {import("./choosing.js").Choice} Choice */
 /** @typedef {{ path: string, orig_name: string, choice?: Choice }} Upload */
+/** @typedef {{ text: string, files: ({ path: string } & Choice)[] }} Draft */
 /** @typedef {{ id: string, text: string, paths: string[] }} Sent */
 /** @typedef {{ open: string | null, temporary: string | null, openings: number, sent: Sent | null }} Chats */
 
@@ -20,8 +22,11 @@ let choices = {};
 let boxIsBehind = false;
 /** Whose draft the box holds. It is "" in a temporary chat, and until the kept draft has been fetched. */
 let key = "";
-/** What the server is known to hold under that key. */
-let saved = "";
+/**
+ * What this page last saved or restored under that key.
+ * @type {Draft}
+ */
+let saved = { text: "", files: [] };
 /** @type {Chats | undefined} */
 let chats;
 let openings = -1;
@@ -73,6 +78,7 @@ mull.nextDraft = () => {
   return { text: box().value, files };
 };
 
+/** @returns {Draft} */
 function draft() {
   return { text: box().value, files: files.map(({ path }) => ({ path, ...choices[path] })) };
 }
@@ -82,12 +88,20 @@ function wantedKey() {
   return !chats || chats.temporary ? "" : (chats.open ?? NEW_CHAT);
 }
 
+const isUnsaved = () => key && key === wantedKey() && JSON.stringify(draft()) !== JSON.stringify(saved);
+
 async function save() {
+  if (!isUnsaved()) return;
   const now = draft();
-  if (!key || key !== wantedKey() || JSON.stringify(now) === saved) return;
-  await mull.call(`drafts/${key}`, now);
-  saved = JSON.stringify(now);
+  await mull.call(`drafts/${key}`, { ...now, before: saved });
+  saved = now;
 }
+
+/**
+ * @param {Upload[]} uploads
+ * @returns {Draft["files"]}
+ */
+const asSaved = (uploads) => uploads.map(({ path, choice }) => ({ path, ...choice }));
 
 function saveSoon() {
   clearTimeout(timer);
@@ -104,7 +118,7 @@ async function followChat() {
     const before = draft();
     const leftKey = key;
     key = ""; // even if this fails, what is typed from here on is never saved for the chat that was left
-    if (leftKey) await mull.call(`drafts/${leftKey}`, left ? { ...before, leaving: true } : {});
+    if (leftKey) await mull.call(`drafts/${leftKey}`, { ...(left && before), before: saved, leaving: left });
     if (left) takeOut(before.text, new Set(before.files.map(({ path }) => path)));
   }
   if (wanted === key) return;
@@ -112,7 +126,7 @@ async function followChat() {
   setText([kept.text, box().value].filter(Boolean).join("\n"));
   if (kept.files.length) setFiles([...kept.files, ...files]);
   key = wanted;
-  saved = kept.text || kept.files.length ? "" : JSON.stringify({ text: "", files: [] });
+  saved = { text: kept.text, files: asSaved(kept.files) };
   await save();
 }
 
@@ -130,7 +144,6 @@ mull.follow("chats", (/** @type {Chats} */ now) => {
   if (now.sent && now.sent.id !== lastSent) {
     lastSent = now.sent.id;
     takeOut(now.sent.text, new Set(now.sent.paths));
-    saved = ""; // the server has erased the draft
     saveSoon();
   }
   inTurn(followChat);
@@ -139,6 +152,7 @@ mull.follow("draft", (/** @type {Upload[]} */ now) => {
   if (!boxIsBehind) files = now;
   saveSoon();
 });
+mull.hear("remove-upload", (/** @type {string} */ path) => takeOut("", new Set([path])));
 mull.hear("dictated", (/** @type {string} */ words) => {
   const before = box().value;
   setText(before + (/\S$/.test(before) ? " " : "") + words);
@@ -158,13 +172,14 @@ mull.hear("restarted", () =>
   inTurn(async () => {
     if (!key || !files.length) return;
     await save();
-    setFiles((await mull.call(`drafts/${key}/restore`, {})).files);
+    const kept = await mull.call(`drafts/${key}/restore`, {});
+    setFiles(kept.files);
+    saved = { ...saved, files: asSaved(kept.files) };
   }),
 );
 addEventListener("pagehide", () => {
-  if (!key || key !== wantedKey()) return;
-  const body = JSON.stringify(draft());
-  if (body === saved && !box().value && !files.length) return; // another tab may have erased what was saved
+  if (!isUnsaved()) return;
+  const body = JSON.stringify({ ...draft(), before: saved });
   const keepalive = new Blob([body]).size < MOST_KEEPALIVE_BYTES;
   fetch(`page/drafts/${key}`, { method: "POST", headers: { "Content-Type": "application/json" }, body, keepalive });
 });

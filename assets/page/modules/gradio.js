@@ -4,7 +4,6 @@
 export const SELECTORS = {
   textBox: "#message textarea",
   filePicker: "#message input[type=file]",
-  removeFile: "#message .delete-button",
   stop: "#message .stop-button",
   toggleSettings: "#settings .toggle-button",
   closeSettings: "#settings.open .toggle-button",

@@ -31,7 +31,6 @@ let panel;
 let servers = [];
 /** @type {Set<string>} */
 let off = new Set();
-let openings = -1;
 let savedText = "";
 
 /** @param {string} selector */
@@ -61,9 +60,8 @@ function switchFor(key, label, title = "") {
   box.onchange = () => {
     if (box.checked) off.delete(key);
     else off.add(key);
-    mull.tell("tools-off", [...off]);
+    mull.tell("tool-switched", { key, off: [...off] });
     show();
-    document.getElementById(box.id)?.focus();
   };
   return make("label", { title }, box, label);
 }
@@ -103,7 +101,10 @@ function serverItem(server) {
 }
 
 function show() {
-  if (panel) part(".servers").replaceChildren(...servers.map(serverItem));
+  if (!panel) return;
+  const focused = part(".servers").contains(document.activeElement) && document.activeElement?.id;
+  part(".servers").replaceChildren(...servers.map(serverItem));
+  if (focused) document.getElementById(focused)?.focus();
 }
 
 async function refresh() {
@@ -130,10 +131,7 @@ mull.listen("click", ({ target }) => {
   if (servers.length && around("toggleSettings", target)) refresh();
 });
 mull.hear("model-changed", () => servers.length && refresh());
-mull.follow("chats", (/** @type {{ openings: number, tools_off: string[] }} */ chats) => {
-  if (chats.openings === openings) return;
-  openings = chats.openings;
-  off = new Set(chats.tools_off);
-  mull.tell("tools-off", [...off]);
+mull.follow("tools-off", (/** @type {string[]} */ switches) => {
+  off = new Set(switches);
   show();
 });
