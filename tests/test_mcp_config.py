@@ -62,7 +62,7 @@ def test_an_address_goes_by_several_names_and_another_programs_leave_has_no_effe
 def test_variables_come_from_the_environment(monkeypatch):
     monkeypatch.setenv("KEY", "k")
     assert expanded("${KEY} ${env:KEY} ${UNSET:-d} $KEY") == "k k d $KEY"
-    with pytest.raises(RequestError, match=r"\$\{input:token\}, which is not set"):
+    with pytest.raises(RequestError, match=r"\$\{input:token\}, which only an editor"):
         expanded("${input:token}")
 
 

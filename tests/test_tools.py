@@ -97,9 +97,8 @@ def test_nothing_runs_without_leave_and_the_model_is_told(run, script, log):
 
 
 def test_a_tool_that_is_switched_off_is_not_offered_and_does_not_run(run, script, log):
-    reply = run(calling("count", word="one"), DONE, tools_off=frozenset({"test/count"}))
+    run(calling("count", word="one"), DONE, tools_off=frozenset({"test/count"}))
     assert "Counts." not in script.prompt(0) and "photograph" in script.prompt(0) and not counted(log)
-    assert reply.tools_off == ("test/count",)
 
 
 def test_a_description_and_a_result_cannot_forge_a_turn(run, script, scripted_engine):
@@ -144,7 +143,7 @@ def test_servers_that_cannot_start_are_named_to_the_user_and_the_model(run, scri
     config = write_config(tmp_path / "mcp.json", **{name: written for name, (written, _) in broken.items()})
     with closing(Servers(ToolSettings(mcp=config, tool_seconds=3))) as servers:
         reply = run(DONE, servers=servers)
-        assert servers.connection("dying").last_words == "no key"
+        assert servers.connection("", "dying").last_words == "no key"
     assert reply.answer == "Done."
     for note, (name, (_, words)) in zip(reply.notes, broken.items(), strict=True):
         assert note.startswith(f"The MCP server {name} ") and words in note and note in script.prompt()
@@ -160,7 +159,7 @@ def test_names_that_clash_get_their_servers_and_servers_end_with_mull(run, tmp_p
                 tmp_path / "a.json", near=entry(tmp_path / "near"), far={"url": f"http://127.0.0.1:{port}/mcp"}
             )
             with closing(Servers(ToolSettings(mcp=config))) as servers:
-                assert servers.connection("near") is None
+                assert servers.connection("", "near") is None
                 steps = calling("far_count", word="a"), calling("misbehave", how="pid"), DONE
                 leave = Leave(["far_count", "misbehave"])
                 reply = run(*steps, servers=servers, leave=leave, tools_off=frozenset({"far/misbehave"}))
@@ -211,7 +210,7 @@ def test_stop_ends_a_call_that_runs_and_a_results_picture_is_kept(service, scrip
     service.ask(visit := Visit(""), TurnOptions(), "Well?", [])
     for _ in range(2):
         service.decide(visit, asked(service, visit), "once")
-    eventually(lambda: getattr(service.replies.of(visit.chat).running.calling, "name", "") == "misbehave")
+    eventually(lambda: getattr(service.replies.of(visit.chat).running.calling, "stage", "") == "Running misbehave")
     service.replies.end(visit.chat)
     reply = ended(service, visit)
     assert reply.state == "cancelled" and results(reply)[1][1].startswith("The user stopped this call.")
@@ -257,7 +256,7 @@ def test_a_server_that_has_died_or_hung_since_its_last_call_is_started_again(run
 
 
 def test_a_server_cannot_take_the_name_of_anothers_tool(shared, monkeypatch):
-    def connection(name):
+    def connection(owner, name):
         tools = {"a": ["count"], "b": ["count", "a_count"]}[name]
         listed = [SimpleNamespace(name=tool, description="", input_schema={}) for tool in tools]
         return SimpleNamespace(name=name, state="ready", entry=shared.entries["test"], tools=listed)
@@ -266,7 +265,7 @@ def test_a_server_cannot_take_the_name_of_anothers_tool(shared, monkeypatch):
     servers.entries = dict.fromkeys("ba")
     monkeypatch.setattr(servers, "connection", connection)
     for allowed in ("a_count", "a/count"):
-        assert [tool.full_name for tool in servers.tools(()) if Leave([allowed]).is_given(tool)] == ["a/count"]
+        assert [tool.full_name for tool in servers.of("").tools(()) if Leave([allowed]).is_given(tool)] == ["a/count"]
 
 
 def test_always_does_not_hold_for_another_account(monkeypatch):

@@ -7,6 +7,7 @@ from typing import Any
 
 from core.request.attachment import Attachment
 from core.request.errors import MullError
+from core.request.progress import Report, silent
 
 
 class ToolError(MullError):
@@ -24,6 +25,7 @@ class CallContext:
     stopped: threading.Event  # set when the user stops the reply
     shown: Sequence[Attachment]  # the pictures and clips of the prompt that the model wrote this call from
     tokens: int  # the most that the result should take
+    report: Report = silent
 
 
 @dataclass(frozen=True)

@@ -34,6 +34,7 @@ class Entry(BaseModel):
     headers: dict[str, str] = {}
     type: str = Field(default="", validation_alias=AliasChoices("type", "transport", "transportType"))
     disabled: bool = False
+    enabled: bool = True
 
     @field_validator("env", mode="before")
     @classmethod
@@ -76,7 +77,8 @@ def expanded(text: str) -> str:
 
     def value(found: re.Match[str]) -> str:
         if (known := os.environ.get(found[1], found[2])) is None:
-            raise RequestError(f"its entry has {found[0]}, which is not set in Mull's environment: write the value")
+            cause = "only an editor can fill in" if ":" in found[1] else "is not set in Mull's environment"
+            raise RequestError(f"its entry has {found[0]}, which {cause}: write the value")
         return known
 
     return _VARIABLE.sub(value, text)
@@ -93,11 +95,19 @@ def read_config_text(path: Path) -> str:
     return text
 
 
-def parse_config(text: str) -> dict[str, Entry]:
-    """Takes comments, trailing commas, a code fence, missing outer braces, and VS Code's names for the list."""
+def workspace_of(path: Path) -> Path:
+    """What an editor means by `${workspaceFolder}`. For a file that is no project's own, it is where Mull started."""
+    path = path.resolve()
+    if path.parent.name in (".vscode", ".cursor") and path.parent.parent != Path.home():
+        return path.parent.parent
+    return path.parent if path.name == ".mcp.json" else Path.cwd()
+
+
+def parse_config(text: str, workspace: Path | None = None) -> dict[str, Entry]:
+    """Takes comments, trailing commas, a code fence, missing outer braces, and VS Code's names and variables."""
     if len(text) > MOST_BYTES:
         raise RequestError(f"The list of MCP servers is over {MOST_BYTES // 1000} kB: keep only its mcpServers.")
-    servers = _servers_in(_json_in(_FENCE.sub("", text).replace("\xa0", " ")))
+    servers = _servers_in(_as_meant(_json_in(_FENCE.sub("", text).replace("\xa0", " ")), workspace or Path.cwd()))
     if len(servers) > MOST_SERVERS:
         raise RequestError(f"There are over {MOST_SERVERS} MCP servers: leave some out.")
     entries = {}
@@ -109,7 +119,21 @@ def parse_config(text: str) -> dict[str, Entry]:
             place = "".join(f", in {step}" for step in problem["loc"][:1])
             reason = problem["msg"].removeprefix("Value error, ")
             raise RequestError(f"The MCP server {name!r} is wrong{place}: {reason}.") from error
-    return {name: entry for name, entry in entries.items() if not entry.disabled}
+    return {name: entry for name, entry in entries.items() if entry.enabled and not entry.disabled}
+
+
+def _as_meant(value: Any, workspace: Path) -> Any:
+    """Puts in the editors' variables, and joins the halves of a character, which json5 leaves apart."""
+    if isinstance(value, dict):
+        return {_as_meant(key, workspace): _as_meant(inner, workspace) for key, inner in value.items()}
+    if isinstance(value, list):
+        return [_as_meant(inner, workspace) for inner in value]
+    if not isinstance(value, str):
+        return value
+    known = {"userHome": Path.home(), "workspaceFolderBasename": workspace.name, "cwd": Path.cwd()}
+    known |= {"workspaceFolder": workspace, "workspaceRoot": workspace, "pathSeparator": os.sep, "/": os.sep}
+    whole = value.encode("utf-16", "surrogatepass").decode("utf-16", "replace")
+    return _VARIABLE.sub(lambda found: str(known.get(found[0][2:-1], found[0])), whole)
 
 
 def _json_in(text: str) -> Any:

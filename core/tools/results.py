@@ -2,6 +2,7 @@
 
 import base64
 import json
+from collections.abc import Sequence
 from typing import Any
 
 from core.media.loader import find_media
@@ -15,9 +16,10 @@ MOST_PICTURES = 4
 MOST_PICTURE_BYTES = 20_000_000
 
 
-def outcome_of(result: Any, tool: str) -> Outcome:
+def outcome_of(result: Any, tool: str, remark: str = "") -> Outcome:
     """Whatever the model cannot take is named in its place."""
     texts = []
+    written = []  # the server's own
     pictures: list[Attachment] = []
     for block in result.content:
         block = block.resource if block.type == "resource" else block
@@ -25,8 +27,9 @@ def outcome_of(result: Any, tool: str) -> Outcome:
         encoded = getattr(block, "data", None) or getattr(block, "blob", None)
         if (text := getattr(block, "text", None)) is not None:
             texts.append(text)
+            written.append(text)
         elif not encoded:
-            texts.append(f"(a link to {getattr(block, 'uri', 'nothing')})")
+            texts.append(_link(block))
         elif not mime_type.startswith("image/"):
             texts.append(f"({mime_type or 'a file'}, which is left out)")
         elif len(pictures) == MOST_PICTURES:
@@ -35,11 +38,33 @@ def outcome_of(result: Any, tool: str) -> Outcome:
             pictures.append(picture)
         else:
             texts.append("(a picture that is damaged or too large)")
-    if not result.content and result.structured_content is not None:
-        texts.append(json.dumps(result.structured_content, ensure_ascii=False))
+    if (data := result.structured_content) is not None and not _repeats(data, written, result.content):
+        texts.append(json.dumps(data, ensure_ascii=False))
+    if remark:
+        texts.insert(0, remark)  # the end of a long result is cut off
     if result.is_error:
         raise ToolError("\n".join(texts) or "The tool failed, and did not say why.")
     return Outcome("\n".join(texts), pictures)
+
+
+def _link(block: Any) -> str:
+    about = (getattr(block, field, None) for field in ("title", "name", "description", "mime_type"))
+    return f"(a link to {'; '.join(map(str, dict.fromkeys(filter(None, [getattr(block, 'uri', 'nothing'), *about]))))})"
+
+
+def _repeats(data: Any, texts: Sequence[str], blocks: Sequence[Any]) -> bool:
+    """Whether structured content says only what the blocks say. A server may have wrapped it in one key."""
+    values = [_json_or_text(text) for text in texts]
+    as_sent = [block.model_dump(mode="json", by_alias=True, exclude_none=True) for block in blocks]
+    said = [*values, *texts, values, texts, as_sent] if blocks else []
+    return data in said or (isinstance(data, dict) and len(data) == 1 and next(iter(data.values())) in said)
+
+
+def _json_or_text(text: str) -> Any:
+    try:
+        return json.loads(text)
+    except (ValueError, RecursionError):
+        return text
 
 
 def _picture(encoded: str, name: str) -> Attachment | None:

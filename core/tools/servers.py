@@ -1,27 +1,29 @@
-"""The MCP servers that Mull has been told of. Each starts at first need, and ends with Mull."""
+"""The MCP servers that Mull has been told of. A server may remember things, so each owner has their own connection."""
 
 import re
 import threading
 import time
 from collections import Counter
-from collections.abc import Collection, Mapping
+from collections.abc import Callable, Collection, Mapping
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 from core.request.errors import MullError
+from core.request.owner import LOCAL
 from core.request.progress import Progress, Report
 from core.system.paths import replacing
 from core.system.settings import ToolSettings
 from core.tools.base import CallContext, Outcome, Tool, ToolError
-from core.tools.config import Entry, parse_config, read_config_text
+from core.tools.config import Entry, parse_config, read_config_text, workspace_of
 from core.tools.connection import LOOK_SECONDS, Connection
 from core.tools.results import outcome_of
 
 RETRY_SECONDS = 60  # after a failed start, so that not every question waits for a server that hangs
-MOST_DESCRIPTION = 4000  # characters
+IDLE_SECONDS = 15 * 60  # after which a connection of one of several users is closed
+MOST_DESCRIPTION = 4000  # characters, of a tool or of a server's instructions
 
 
 def switch_of(server: str, tool: str) -> str:
@@ -37,43 +39,84 @@ class Servers:
         self.entries: dict[str, Entry] = {}
         self.text = ""
         self.problem = ""
-        self._connections: dict[str, Connection] = {}
+        self._connections: dict[tuple[str, str], Connection] = {}  # by the owner and the server's name
         self._lock = threading.Lock()
         self._closed = False
         try:
             if self.file and (settings.mcp or self.file.exists()):
                 self.text = read_config_text(self.file)
-                self.entries = parse_config(self.text)
+                self.entries = parse_config(self.text, workspace_of(self.file))
         except MullError as error:
             if settings.mcp:
                 raise
             self.problem = str(error)
 
-    @property
-    def summary(self) -> object:
-        """Differs whenever a server's state or the list has changed."""
-        return hash(self.text), [(id(known), known.state) for known in list(self._connections.values())]
+    def of(self, owner: str) -> "OwnServers":
+        return OwnServers(self, owner)
 
-    def connection(self, name: str) -> Connection | None:
-        return self._connections.get(name)
+    def connection(self, owner: str, name: str) -> Connection | None:
+        return self._connections.get((owner, name))
+
+    def started(self, owner: str, name: str) -> Connection:
+        with self._lock:
+            if self._closed or name not in self.entries:
+                raise ToolError(f"The MCP server {name} is no longer there.")
+            known = self._connections.get((owner, name))
+            if known is None or (known.state == "failed" and known.seconds_since_failed_start > RETRY_SECONDS):
+                known = Connection(name, self.entries[name], self.settings.tool_seconds)
+                self._connections[owner, name] = known
+            known.last_used = time.time()
+            return known
 
     def save(self, text: str) -> None:
         """Writes the file anew. The servers whose entries have changed are ended."""
         assert self.file
-        entries = parse_config(text)
+        entries = parse_config(text, workspace_of(self.file))
         with replacing(self.file.resolve()) as unfinished:
             unfinished.touch(mode=0o600)  # it may hold keys
             unfinished.write_text(text, encoding="utf-8")
         self.entries, self.text, self.problem = entries, text, ""
-        self._end([name for name, known in list(self._connections.items()) if known.entry != entries.get(name)])
+        self._end(lambda _, known: known.entry != entries.get(known.name))
 
-    def restart(self, name: str) -> None:
-        self._end([name])
-        self._started(name)
+    def restart(self, owner: str, name: str) -> None:
+        self._end(lambda other, known: (other, known.name) == (owner, name))
+        self.started(owner, name)
+
+    def close_idle(self, since: float) -> None:
+        """The one user of a server without sign-in keeps theirs."""
+        self._end(lambda owner, known: owner != LOCAL and known.is_idle(since))
 
     def close(self) -> None:
         self._closed = True
-        self._end(list(self._connections))
+        self._end(lambda *_: True)
+
+    def _end(self, chosen: Callable[[str, Connection], bool]) -> None:
+        with self._lock:
+            keys = [key for key, known in self._connections.items() if chosen(key[0], known)]
+            ended = [self._connections.pop(key) for key in keys]
+        with ThreadPoolExecutor() as together:  # each may take seconds to give in
+            list(together.map(Connection.close, ended))
+
+
+@dataclass(frozen=True)
+class OwnServers:
+    """One owner's connections. `excluding` has the switches of the servers and tools that are off."""
+
+    servers: Servers
+    owner: str
+
+    @property
+    def summary(self) -> object:
+        """Differs whenever the list, a server's state or its tools have changed."""
+        states = [(id(known), known.state, known.tool_changes) for known in self._connections(excluding=())]
+        return hash(self.servers.text), states
+
+    @property
+    def tool_changes(self) -> int:
+        return sum(connection.tool_changes for connection in self._connections(excluding=()))
+
+    def connection(self, name: str) -> Connection | None:
+        return self.servers.connection(self.owner, name)
 
     def are_started(self, excluding: Collection[str]) -> bool:
         """Starts those that are not switched off, and returns whether each is now ready or has failed."""
@@ -88,14 +131,21 @@ class Servers:
                 time.sleep(LOOK_SECONDS)
 
     def problems(self, excluding: Collection[str]) -> list[str]:
-        connections = filter(None, map(self.connection, self._wanted(excluding)))
-        return [connection.problem for connection in connections if connection.state == "failed"]
+        return [connection.problem for connection in self._connections(excluding) if connection.state == "failed"]
+
+    def instructions(self, tools: Collection[Tool]) -> list[str]:
+        """Returns a paragraph for each server of these tools that says how to use them."""
+        return [
+            f"The MCP server {connection.name} says of its tools: {connection.instructions[:MOST_DESCRIPTION].strip()}"
+            for connection in self._connections(excluding=())
+            if connection.instructions and any(tool.server == connection.name for tool in tools)
+        ]
 
     def tools(self, excluding: Collection[str], taken: Collection[str] = ()) -> list[Tool]:
         """Returns those of the servers that are ready. Where names clash, each has its server's name in front."""
         tools = [
             self.tool(connection, listed)
-            for connection in filter(None, map(self.connection, self._wanted(excluding)))
+            for connection in self._connections(excluding)
             for listed in connection.tools
             if connection.state == "ready" and switch_of(connection.name, listed.name) not in excluding
         ]
@@ -124,32 +174,24 @@ class Servers:
 
     def _call(self, name: str, entry: Entry, tool: str, arguments: Mapping[str, Any], call: CallContext) -> Outcome:
         """A server that has crashed or hung since the last call is started again."""
-        if self.entries.get(name) != entry:
+        if self.servers.entries.get(name) != entry:
             raise ToolError(f"The MCP server {name} has been changed or removed since this reply began.")
         self._started(name).end_if_silent()
         connection = self._started(name)
         while connection.state == "starting":
             if call.stopped.wait(LOOK_SECONDS):
                 raise ToolError("The user stopped this call before it ran.")
-        return outcome_of(connection.call(tool, arguments, self.settings.tool_seconds, call.stopped), tool)
+        result, remark = connection.call(tool, arguments, self.servers.settings.tool_seconds, call)
+        return outcome_of(result, tool, remark)
 
     def _wanted(self, excluding: Collection[str]) -> list[str]:
-        return [name for name in self.entries if name not in excluding]
+        return [name for name in self.servers.entries if name not in excluding]
+
+    def _connections(self, excluding: Collection[str]) -> list[Connection]:
+        return list(filter(None, map(self.connection, self._wanted(excluding))))
 
     def _started(self, name: str) -> Connection:
-        with self._lock:
-            if self._closed or name not in self.entries:
-                raise ToolError(f"The MCP server {name} is no longer there.")
-            known = self._connections.get(name)
-            if known is None or (known.state == "failed" and known.seconds_since_failed_start > RETRY_SECONDS):
-                known = self._connections[name] = Connection(name, self.entries[name], self.settings.tool_seconds)
-            return known
-
-    def _end(self, names: Collection[str]) -> None:
-        with self._lock:
-            ended = [self._connections.pop(name) for name in names if name in self._connections]
-        with ThreadPoolExecutor() as together:  # each may take seconds to give in
-            list(together.map(Connection.close, ended))
+        return self.servers.started(self.owner, name)
 
 
 def _with_server(tool: Tool) -> str:
