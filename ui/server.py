@@ -12,20 +12,22 @@ from starlette.middleware import Middleware
 from starlette.routing import BaseRoute, Mount
 from starlette.staticfiles import StaticFiles
 
+from core.chats.drafts import ABANDONED_SECONDS
 from core.conversation.service import ChatService
 from core.engine.base import Engine
 from core.engine.caps import Capped, Shares
-from core.engine.choice import settings_for
 from core.engine.host import Host
 from core.engine.metrics import Counted, Metrics
 from core.media.limits import PUBLIC, limited_to
 from core.request.errors import MullError
+from core.sharing.accounts import RESTORABLE_DAYS
 from core.sharing.policy import Policy, policy_for
 from core.shelf.downloads import Downloads
 from core.system.logs import log, without_messages
 from core.system.paths import ASSETS, home, scratch
 from core.system.settings import ServerSettings
-from core.tools.servers import Servers
+from core.tools.servers import IDLE_SECONDS, Servers
+from ui.access import removed_users
 from ui.access.callers import Callers
 from ui.access.expiry import expiring
 from ui.access.gate import Api, Gate
@@ -71,6 +73,9 @@ def serving(host: Host, settings: ServerSettings) -> Iterator[str]:
         if policy.idle_seconds:
             parts.enter_context(expiring(policy.idle_seconds, [service.expire, bench.expire, expire_uploads]))
 
+        else:
+            parts.enter_context(expiring(ABANDONED_SECONDS, [service.drafts.expire]))
+            parts.enter_context(expiring(RESTORABLE_DAYS * 24 * 3600, [removed_users.expire]))
         routes: list[BaseRoute] = [
             UPLOAD_ROUTE,
             *account_routes(callers, policy),
@@ -88,11 +93,12 @@ def serving(host: Host, settings: ServerSettings) -> Iterator[str]:
             topics["run"] = bench.activity
         if policy.has_mcp:
             routes.append(tool_routes(servers, host, policy))
-            topics["tools"] = lambda _: servers.summary
+            topics["tools"] = lambda owner: servers.of(owner).summary
+            parts.enter_context(expiring(IDLE_SECONDS, [servers.close_idle]))
         if policy.own_machine:
-            downloads = Downloads(lambda name: settings_for(name, host.settings))
+            downloads = Downloads(host.settings_for)
             routes += model_routes(host, downloads)
-            topics["downloads"] = lambda _: (downloads.started, downloads.open.copy())
+            topics["downloads"] = lambda _: (downloads.ended, downloads.open.copy())
         changes = parts.enter_context(closing(Changes(topics, service)))
         routes.append(changes.route())
 

@@ -15,6 +15,7 @@ from core.system.jsonfile import JsonFile
 LEAST_PASSWORD = 8
 SESSION_SECONDS = 30 * 24 * 3600
 MOST_SESSIONS = 100  # of one account; a further sign-in ends the oldest
+RESTORABLE_DAYS = 30  # after which all that a removed user had is erased
 
 
 class Scrypt(BaseModel, frozen=True):
@@ -44,6 +45,8 @@ class Accounts(BaseModel):
     users: dict[str, Account] = {}
     removed: dict[str, str] = {}
     """From a name to the id of the last account that was removed under it."""
+    removed_at: dict[str, float] = {}
+    """From the id of each removed account that is not yet erased to the time of its removal."""
 
     @field_validator("format", mode="before")
     @classmethod
@@ -76,6 +79,7 @@ def set_password(name: str, password: str, *, restore: bool = False) -> bool:
             account_id = existing.id
         elif restore:
             account_id = accounts.removed.pop(name, name)  # format 1 kept no record of whom it removed
+            accounts.removed_at.pop(account_id, None)
         else:
             account_id = f"{name}#{secrets.token_hex(8)}"  # a name has no "#", so this is no old account's id
         salt = secrets.token_hex(16)
@@ -88,6 +92,22 @@ def remove_user(name: str) -> None:
         if not (account := accounts.users.pop(folded(name), None)):
             raise RequestError(f"There is no user {name}: `mull users` lists them.")
         accounts.removed[folded(name)] = account.id
+        accounts.removed_at[account.id] = time.time()
+
+
+def removed_before(moment: float) -> list[str]:
+    """Returns the ids of the accounts. The time of one that was removed without a date begins now."""
+    accounts = read_accounts()
+    if set(accounts.removed.values()) - set(accounts.removed_at):
+        with _FILE.changing() as accounts:
+            accounts.removed_at = dict.fromkeys(accounts.removed.values(), time.time()) | accounts.removed_at
+    return [account_id for account_id, removed in accounts.removed_at.items() if removed < moment]
+
+
+def forget_removed(account_id: str) -> None:
+    with _FILE.changing() as accounts:
+        accounts.removed = {name: other for name, other in accounts.removed.items() if other != account_id}
+        accounts.removed_at.pop(account_id, None)
 
 
 def start_session(name: str, password: str) -> str | None:

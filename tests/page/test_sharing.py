@@ -88,8 +88,8 @@ def test_a_user_signs_out_or_is_told_that_they_were(visit, loaded):
         expect(ada.page.locator("#chats .who")).to_contain_text("ada")
         ada.page.get_by_role("button", name="Sign out", exact=True).click()
         expect(ada.page.get_by_label("Password")).to_be_visible()
+        ben.box.fill("A long draft")
         remove_user("ben")
-        ben.send("A long draft")
         expect(ben.page.locator("#header p.error")).to_contain_text("You are signed out")
         expect(ben.page.locator("#page").get_by_text("Error", exact=True).filter(visible=True)).to_have_count(0)
         expect(ben.box).to_have_value("A long draft")
@@ -247,4 +247,22 @@ def test_a_file_past_the_public_limit_is_told_it_in_megabytes(visit, loaded, tmp
         chat.settle()
         chat.page.locator("#message input[type=file]").set_input_files(clip)
         expect(chat.page.locator(".toast-body")).to_contain_text("This is 101 MB, and this server takes 100 MB")
+        chat.page.goto("about:blank")
+
+
+@pytest.mark.long
+def test_a_new_password_clears_a_page_in_mid_reply(visit, loaded, script):
+    script.say(f"a</think>A secret {FOREVER}", pause=0.02)
+    with served(host_of(replace(loaded, model=script, identity="scripted")), sign_in=True) as address:
+        chat = visit(address, "ada")
+        chat.send("Well?")
+        expect(chat.answer).to_contain_text("A secret")
+        chat.box.fill("A private draft")
+        set_password("ada", "another one")
+        expect(chat.page.locator("#header .error")).to_contain_text("signed out")
+        for part in (chat.answer, chat.questions, chat.box):
+            expect(part).to_be_hidden()
+        shown, steps = chat.answer.text_content(), script.steps
+        eventually(lambda: script.steps > steps + 50)
+        assert len(chat.answer.text_content()) < len(shown) + 30
         chat.page.goto("about:blank")

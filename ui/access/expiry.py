@@ -1,4 +1,4 @@
-"""A public server erases what its visitors leave."""
+"""Clears away what has been left for too long, such as a public server's visits and abandoned drafts."""
 
 import threading
 import time
@@ -14,12 +14,14 @@ def expiring(seconds: float, erasers: Iterable[Callable[[float], object]]) -> It
     ended = threading.Event()
 
     def work() -> None:
-        while not ended.wait(min(seconds / 10, 30)):
+        while True:
             for erase in erasers:
                 try:
                     erase(time.time() - seconds)
                 except Exception as error:
                     log.warning("What has expired could not be erased", exc_info=error)
+            if ended.wait(min(seconds / 10, 30)):
+                return
 
     (thread := threading.Thread(target=work, name="expiry", daemon=True)).start()
     try:

@@ -2,8 +2,10 @@
 
 import secrets
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass
 
+import anyio
 from starlette.datastructures import MutableHeaders
 from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect, Request
@@ -33,6 +35,8 @@ PUBLIC_MEGABYTES = "1000 per hour"
 PUBLIC_EXPORTS = "60 per hour"
 ACCOUNT_HEADER = "Mull-Account"  # a page sends back the first value that it got, so it belongs to one account
 START_HEADER = "Mull-Start"  # differs with each start of the server, which erases the uploads of the last
+SESSION_LOOK_SECONDS = 0.5
+_STREAMS = (UPDATES_PATH, "/page/changes")
 _SIGNED_OUT = "You are signed out: reload the page to sign in."
 _OTHER_ACCOUNT = "This page was opened by another account or visit: reload it."
 _NO_COOKIE = "This visit has ended, or the browser blocks Mull's cookie: reload, or open the page in a tab of its own."
@@ -92,7 +96,29 @@ class Gate:
             return None
         except (HTTPException, MullError) as error:
             app = self._refusal(error, scope["path"])
+        if self._policy.identity is Identity.ACCOUNT and app is self._page and scope["path"] in _STREAMS:
+            return await self._while_signed_in(request, receive, marked)
         return await app(scope, receive, marked)
+
+    async def _while_signed_in(self, request: Request, receive: Receive, send: Send) -> None:
+        """Answers with a stream that ends when the session does. The page then asks again, and is refused."""
+        signed_out = False
+
+        async def watch() -> None:
+            nonlocal signed_out
+            while not signed_out:
+                await anyio.sleep(SESSION_LOOK_SECONDS)
+                with suppress(MullError):
+                    signed_out = self._callers.of_page(request) is None
+            tasks.cancel_scope.cancel()
+
+        async with anyio.create_task_group() as tasks:
+            tasks.start_soon(watch)
+            await self._page(request.scope, receive, send)
+            tasks.cancel_scope.cancel()
+        if signed_out:
+            with suppress(RuntimeError):  # the response had ended by itself
+                await send({"type": "http.response.body"})
 
     async def _admit(self, request: Request, added: dict[str, str]) -> tuple[ASGIApp, Receive]:
         settings = self._settings
