@@ -7,7 +7,7 @@ import sys
 import tempfile
 import time
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -67,4 +67,8 @@ def running(
                 print(log.read_text(), file=sys.stderr)
                 raise
             finally:
+                with suppress(psutil.Error):
+                    for child in psutil.Process(process.pid).children(recursive=True):  # as ZeroGPU's worker
+                        with suppress(psutil.Error):
+                            child.kill()
                 process.kill()

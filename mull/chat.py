@@ -3,7 +3,6 @@
 import os
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
-from pathlib import Path
 from typing import Any, Self, TypeVar, overload
 
 from PIL import Image
@@ -15,6 +14,7 @@ from core.conversation.options import TurnOptions
 from core.conversation.pending import PendingTurn
 from core.engine.stream import Reply, Stream
 from core.media.documents import contents_of
+from core.media.notation import named_file
 from core.request.attachment import Attachment, as_attachment
 from core.request.errors import MullError, RequestError, SettingError
 from core.request.events import Answer, Reasoning, Usage
@@ -25,7 +25,7 @@ from core.speech.transcripts import Transcripts, in_home
 from mull.models import host_for
 
 Media = str | os.PathLike[str] | bytes | Image.Image | Attachment
-"""Text here is a file's path."""
+"""Text here is a file's path, which may end in a choice such as `#pages=8`."""
 Model = str | os.PathLike[str] | None
 T = TypeVar("T", bound=BaseModel)
 
@@ -108,7 +108,7 @@ class Chat:
     def _start(self, question: str, media: Sequence[Media], options: TurnOptions) -> ToolLoop:
         if not isinstance(question, str):
             raise RequestError('The question goes first, as text: write ask("What is this?", picture).')
-        files = [as_attachment(Path(item) if isinstance(item, str) else item) for item in media]
+        files = [named_file(item) if isinstance(item, str | os.PathLike) else as_attachment(item) for item in media]
         for file in files:
             contents_of(file)  # a wrong file shows before the wait for a model
         host = host_for(self._model)

@@ -5,6 +5,8 @@ import re
 import sys
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
+from dataclasses import replace
+from types import SimpleNamespace
 
 import psutil
 import pytest
@@ -13,18 +15,23 @@ from gguf import GGMLQuantizationType as Kind
 
 import core
 from core import LoadError
-from core.kernels.check import fault_of
+from core.engine.local import LocalEngine
+from core.kernels.check import TOLERANCE, distance, fault_of, trials_for
 from core.kernels.cpu.backend import CpuBackend
 from core.kernels.cpu.processor import INSTRUCTION_SET
 from core.kernels.threads import dismiss_threads
 from core.models import cards, placement
+from core.models.families import family_of
+from core.models.layers.config import TextConfig
+from core.models.locate import locate
 from core.models.native import backends
+from core.models.native.loading import read_checkpoint
 from core.shelf import catalogue
 from core.system.settings import ModelSettings
 from core.weights.stored import Stored
 from tests.conftest import eventually
 from tests.test_cli import mull
-from tests.toy import asking
+from tests.toy import TOY, asking
 
 CARD = torch.device("cuda")
 
@@ -94,12 +101,40 @@ def with_card(monkeypatch, card_bytes, memory_bytes=10**11):
     monkeypatch.setattr(placement, "_free_after_release", free)
 
 
-def plan(**settings):
+def plan(config=None, **settings):
     """For twelve tensors of 100 MB each in 16 bits. Triton is not imported, since other tests say how it runs."""
     names = ["embed_tokens.weight", "lm_head.weight", *(f"layers.{number}.weight" for number in range(10))]
     tensors = dict.fromkeys(names, Stored(50_000, 1000, Kind.F16, raising("It is not read")))
-    settings = ModelSettings(**{"device": "auto", "gpu_kernels": "pytorch", "dtype": "float16"} | settings)
-    return backends.plan_for("m", tensors, settings, replacing=False)
+    settings = ModelSettings(
+        **{"device": "auto", "gpu_kernels": "pytorch", "dtype": "float16", "cache_memory": 0} | settings
+    )
+    return backends.plan_for("m", tensors, settings, config=config, replacing=False)
+
+
+def test_a_cards_plan_counts_the_context_and_the_cache(monkeypatch):
+    sizes = {"vocab_size": 8, "hidden_size": 16, "num_hidden_layers": 10, "max_position_embeddings": 10**6}
+    heads = {"num_attention_heads": 2, "num_key_value_heads": 2, "head_dim": 128, "rotary_dim": 128}
+    config = TextConfig(**sizes, **heads, rms_norm_eps=1e-6, rope_theta=1e4)  # 10 kB for each token
+    with_card(monkeypatch, 2300 * 10**6)
+    assert (plan(config).lowered_context, plan(config).spilled) == (None, {})
+    short = plan(config, cache_memory=None)
+    assert (short.lowered_context, short.spilled) == (32768, {}) and "32,768" in short.notes[0]
+    assert plan(config, context=131072).layers_on_cpu == 3
+
+
+def test_a_models_own_heads_are_checked():
+    shapes = read_checkpoint(family_of((files := locate(str(TOY / "odd"))).weights), files).text.head_shapes()
+    (name,) = trials_for([], shapes).keys() - trials_for([]).keys()
+    assert distance(CpuBackend(), trials_for([], shapes)[name]) < TOLERANCE
+    assert shapes.delta_value_heads > shapes.delta_key_heads
+
+
+def test_the_prompt_cache_is_sized_by_the_machine(monkeypatch, loaded):
+    monkeypatch.setattr("psutil.virtual_memory", lambda: SimpleNamespace(total=64 * 10**9))
+    for free, budget in ((10.5e9, 4e9), (1e9, 512e6), (60e9, 16e9)):
+        monkeypatch.setattr(placement, "free_bytes", lambda _, free=free: int(free))
+        with closing(LocalEngine(replace(loaded, state_bytes=2 * 10**9), ModelSettings())) as engine:
+            assert engine._store._budget == budget
 
 
 @pytest.mark.parametrize("device", ["auto", "cuda"])
@@ -110,7 +145,7 @@ def test_a_small_card_gives_up_the_embedding_and_then_the_first_layers(monkeypat
     split = plan(device=device)
     assert list(split.spilled) == ["embed_tokens.", "layers.0.", "layers.1.", "layers.2."]
     assert [backend.device.type for backend in split.backends] == ["cuda", "cpu"]
-    assert split.weight_bytes == 800 * 10**6
+    assert split.needed_bytes == 800 * 10**6
     assert "the CPU runs 3 of its 10 layers" in split.notes[0]
 
 

@@ -8,6 +8,7 @@ from hypothesis import strategies as st
 
 from core import Answer, Reasoning, ToolCall
 from core.reply.calls import CallParser
+from core.reply.format import ReplyFormat
 from core.reply.tools import Function
 from tests.api.calling import xml_call
 from tests.test_reply import reader_of
@@ -106,7 +107,39 @@ def test_a_stop_string_does_not_cut_a_call():
     assert read([f"A{GOOD}B\nC{GOOD}"], stops=["\n"]) == ("AB", [CALL])
 
 
+UNTAGGED = GOOD.removeprefix("<tool_call>\n").removesuffix("\n</tool_call>")
+
+
+@pytest.mark.parametrize(
+    ("text", "content", "calls"),
+    [
+        (UNTAGGED, "", [CALL]),
+        (f"I will.\n\n{UNTAGGED}\n</tool_call>\n{UNTAGGED}\n{GOOD}", "I will.", [CALL] * 3),
+        ("<function=f>\n</function>", "", [ToolCall("f", {})]),
+        (
+            "<function=f><parameter=text>a </function> b</parameter></function>",
+            "",
+            [ToolCall("f", {"text": "a </function> b"})],
+        ),
+        (other := UNTAGGED.replace("=f>", "=g>"), other, []),
+        (f"Write <function=f> to call it. {UNTAGGED}", "Write <function=f> to call it.", [CALL]),
+    ],
+)
+def test_a_call_without_its_opening_tag_counts_if_it_names_a_declared_tool(text, content, calls):
+    assert read([text]) == read(text) == (content, calls)
+
+
+@pytest.mark.parametrize(("name", "is_call"), [("f", True), ("Ada", False)])
+def test_a_json_call_without_its_tags_counts_if_it_names_a_declared_tool(name, is_call):
+    parser = CallParser(FUNCTIONS, ReplyFormat(call_syntax="json"))
+    text = json.dumps({"name": name, "arguments": {"count": 1}})
+    assert parser.feed(text) + parser.finish() == [CALL if is_call else Answer(text)]
+
+
 FRAGMENTS = [
+    UNTAGGED,
+    "<function=f>",
+    "</function>",
     GOOD,
     BAD,
     "<tool_call>",

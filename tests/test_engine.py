@@ -99,7 +99,7 @@ def test_the_context_bounds_prompt_and_reply():
         assert (finished.reason, finished.usage.prompt_tokens + finished.usage.completion_tokens) == ("length", 40)
         with pytest.raises(ContextError, match=r"has \d+ tokens, and the context holds 40"):
             engine.stream(asking("Hello " * 50))
-        with pytest.raises(ContextError, match="6,000,000 characters"):
+        with pytest.raises(ContextError, match="about 2,990,000 tokens"):
             engine.stream(asking("Hello " * 10**6))
 
 

@@ -2,7 +2,10 @@
 
 import contextlib
 import difflib
+import os
 import re
+import shutil
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 
 import numpy as np
@@ -11,6 +14,7 @@ import pytest
 import torch
 
 from benchmarks.hearing import words_of
+from benchmarks.process import running
 from core import Attachment
 from core.conversation.options import TurnOptions
 from core.conversation.service import ChatService, Visit
@@ -23,7 +27,7 @@ from core.sharing.policy import Policy
 from core.speech.listener import Listener
 from core.speech.transcripts import Transcripts
 from core.system.settings import ModelSettings
-from tests.api.calling import as_url
+from tests.api.calling import GREETING, as_url, client_of, post
 from tests.clips import combined, write_clip, write_sound
 from tests.conftest import eventually, fetched, host_of
 from tests.test_cli import mull
@@ -154,3 +158,17 @@ def test_mull_ask_listens_once_and_not_when_told_not_to(opening, tmp_path, monke
     assert "does not hear" not in mull(*ask).stderr
     (kept,) = tmp_path.glob("transcripts/*/*")
     assert "Good morning" in kept.read_text()
+
+
+def test_the_first_transcription_goes_on_beside_a_reply_without_openmp(tmp_path):
+    """Numba has only its own threads on macOS, and they serve one caller at a time."""
+    unchecked = shutil.copytree(
+        os.environ["NUMBA_CACHE_DIR"], tmp_path / "k", ignore=shutil.ignore_patterns("checked-*")
+    )
+    variables = {"NUMBA_THREADING_LAYER": "workqueue", "NUMBA_CACHE_DIR": str(unchecked)}
+    with running(**variables) as mull, ThreadPoolExecutor() as callers:
+        client = client_of(mull.address).with_options(timeout=120)
+        heard = callers.submit(client.audio.transcriptions.create, model="any", file=MEETING)
+        while not heard.done():
+            assert post(mull.address).json()["choices"][0]["message"]["content"] == GREETING
+        assert difflib.SequenceMatcher(None, words_of(heard.result().text), SAID).ratio() > 0.9

@@ -243,7 +243,7 @@ def test_a_megabyte_that_cannot_fit_is_refused_without_tokenising_it(loaded, mon
     monkeypatch.setattr(tokenizer, "encode", lambda text: sizes.append(len(text)) or encode(text))
     with pytest.raises(ContextError, match="the context holds 32,768") as raised:
         loaded.prompts.build(Request(raw=[text]) if raw else Request([user(text)]), 32_768)
-    assert max(sizes) <= SLICE_CHARACTERS and sum(sizes) < len(text) / 5 and raised.value.tokens > 32_768
+    assert max(sizes) <= 1.1 * SLICE_CHARACTERS and sum(sizes) < len(text) / 5 and raised.value.tokens > 32_768
 
 
 def test_a_long_text_that_just_fits_is_taken(loaded):

@@ -3,14 +3,18 @@
 import hashlib
 import json
 import shutil
+from contextlib import closing
 from pathlib import Path
 
 import huggingface_hub
 import pytest
 
 from core.engine.choice import remember_choice
+from core.engine.host import Host
+from core.engine.status import Status
 from core.models.locate import locate
 from core.request.errors import RequestError
+from core.sharing.policy import Policy
 from core.shelf.deleting import can_be_deleted, deletion_of
 from core.shelf.disk import listed_as, on_disk, resolved
 from core.shelf.traits import Traits, traits_of
@@ -20,6 +24,7 @@ from tests.hub import COMMIT
 from tests.test_cli import mull
 from tests.test_hub import GGUFS, PARTS, Q4_K_M, folder_files
 from tests.toy import MMPROJ, Q8_0, TOY
+from ui.common.status import StatusView
 
 
 @pytest.fixture(autouse=True)
@@ -125,3 +130,46 @@ def test_a_linked_model_keeps_its_name_and_the_mmproj_beside_the_link(tmp_path):
     (tmp_path / "mmproj.gguf").symlink_to(MMPROJ)
     files = locate(resolved(str(tmp_path / "linked.gguf")))
     assert (files.name, files.mmproj.path.name) == ("linked", "mmproj.gguf")
+
+
+def test_a_model_that_a_mull_runs_is_not_deleted(hub):
+    hub.add("ada/toy", GGUFS)
+    with closing(Host(ModelSettings(model="ada/toy:Q8_0"))) as host:
+        host.load()
+        assert "is in use" in mull("models", "delete", "ada/toy:Q8_0", "--yes").stderr
+    assert mull("models", "delete", "ada/toy:Q8_0", "--yes").exit_code == 0
+
+
+def test_an_unfinished_download_is_listed_and_can_be_deleted(hub, tmp_path):
+    def cancel(progress):
+        if progress.fraction and progress.fraction > 0.6:
+            raise KeyboardInterrupt
+
+    hub.add("ada/toy", GGUFS)
+    with pytest.raises(KeyboardInterrupt):
+        locate("ada/toy:BF16", report=cancel)
+    assert "unfinished" in next(line for line in mull("models").stdout.splitlines() if "ada/toy:BF16" in line)
+    assert mull("models", "delete", "ada/toy:BF16", "--yes").exit_code == 0
+    assert bytes_in(tmp_path / "hub") == 0 and "ada/toy" not in mull("models").stdout
+
+
+def test_the_thinker_is_not_called_a_download_once_it_is_here(hub, monkeypatch):
+    monkeypatch.setattr("ui.common.status.THINKER", "ada/toy")
+    monkeypatch.setattr(Status, "offers_thinker", True)
+    view = StatusView(Host(ModelSettings()), Policy())
+    assert "download" in view.value(Status())["thinker"]
+    hub.add("ada/toy", folder_files(TOY / "model"))
+    locate("ada/toy")
+    assert "download" not in view.value(Status())["thinker"]
+
+
+@pytest.mark.parametrize("named", [True, False])
+def test_pack_is_for_one_model(loaded, monkeypatch, named):
+    packs = []
+    monkeypatch.setattr(
+        "core.models.loading.load_model", lambda _, settings, *more: packs.append(settings.pack) or loaded
+    )
+    with closing(Host(ModelSettings(model="first" if named else None, pack=4))) as host:
+        for name in ("first", "second", "first"):
+            host.load(name=name)
+    assert packs == [4, None, 4]

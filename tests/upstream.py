@@ -30,6 +30,9 @@ class Upstream:
     models: list = field(default_factory=lambda: ["Qwen/Big", "small"])
     routes: dict = field(default_factory=dict)  # beside /v1, with what each answers
     switch: str | None = "chat_template_kwargs"  # the field that turns thinking off
+    takes_any_name: bool = False  # and answers with its first model, as llama-server does
+    prompt_tokens: int = 21
+    fails_on: str | None = None  # a text in a request
     left: threading.Event = field(default_factory=threading.Event)
 
     def thinks(own, body):
@@ -50,13 +53,15 @@ class Upstream:
                 body = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
                 if self.path in own.routes:
                     return self.send_json(200, own.routes[self.path])
-                if body["model"] not in own.models:
+                if body["model"] not in own.models and not own.takes_any_name:
                     return self.send_json(404, {"error": {"message": f"The model `{body['model']}` does not exist."}})
                 if not body.get("stream"):
                     thinking = own.thinks(body)
                     choices = [{"message": own.first if thinking else {"content": "Hi"}}]
                     return self.send_json(200, {"choices": choices, "usage": {"prompt_tokens": 11 if thinking else 13}})
                 own.bodies.append(body)
+                if own.fails_on and own.fails_on in json.dumps(body):
+                    return self.send_json(500, {"error": {"message": "Out of cheese"}})
                 reply = own.replies.pop(0) if own.replies else [{"content": "Hi"}]
                 return self.send_json(*reply) if isinstance(reply, tuple) else self.stream(reply)
 
@@ -71,9 +76,12 @@ class Upstream:
                         own.left.set()
                     if delta in (CUT, HANG):
                         return
-                    self.event(delta if "error" in delta else {"choices": [{"delta": delta}]})
+                    named = {"model": own.models[0]} if own.takes_any_name else {}
+                    self.event(delta if "error" in delta else {"choices": [{"delta": delta}], **named})
                 self.event({"choices": [{"delta": {}, "finish_reason": "stop"}]})
-                self.event({"choices": [], "usage": {"prompt_tokens": 21, "completion_tokens": len(deltas)}})
+                self.event(
+                    {"choices": [], "usage": {"prompt_tokens": own.prompt_tokens, "completion_tokens": len(deltas)}}
+                )
 
             def event(self, value):
                 with suppress(OSError):

@@ -14,6 +14,9 @@ function show() {
     part(`.${name}`).hidden = !texts[name];
   }
   part(".model").disabled = !status.can_switch;
+  part(".model").title = [status.model, status.runtime].filter(Boolean).join(" · ");
+  document.body.classList.toggle("text-only", !status.sees);
+  if (status.context && status.context !== mull.told.get("context")) mull.tell("context", status.context);
   part("progress").hidden = !status.stage;
   if (status.fraction == null) part("progress").removeAttribute("value");
   else part("progress").value = status.fraction;

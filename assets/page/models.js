@@ -3,6 +3,7 @@ const { make, call, bytes } = mull;
 const FITS = { GPU: "Fits the GPU", CPU: "Fits in memory", no: "Too large" };
 let shelf;
 let activity;
+let offers = [];
 let drawn;
 let refreshing = Promise.resolve();
 
@@ -17,7 +18,7 @@ function choice(offer) {
   const here = shelf.found.some((found) => found.source === offer.source);
   return make("div", { className: `choice fit-${offer.fit}` },
     words(offer.form, `About ${bytes(offer.download)}`, FITS[offer.fit]),
-    here ? use(offer.source, name) : button("Download", name, "download", offer.source, { disabled: offer.source in activity.downloads, className: offer.usual ? "primary" : "plain" }),
+    here ? use(offer.source, name) : button("Download", name, "download", offer.source, { disabled: activity.downloads[offer.source]?.error === "", className: offer.usual ? "primary" : "plain" }),
   );
 }
 
@@ -34,7 +35,13 @@ function showDownloads() {
     row.querySelector("button").textContent = error ? "Dismiss" : "Cancel";
     Object.assign(row.querySelector("progress"), { hidden: Boolean(error), value: progress.fraction ?? 0 });
   }
-  part(".downloads").hidden = !list.children.length;
+  const paused = Object.entries(activity.paused).filter(([source]) => activity.downloads[source]?.error !== "");
+  const pausedRows = JSON.stringify(paused);
+  if (part(".paused").dataset.shown !== pausedRows) part(".paused").replaceChildren(...paused.map(([source, { stage }]) =>
+    make("li", {}, words(source, `Unfinished: ${stage}`), button("Delete", source, "delete-paused", source, { className: "link" }), button("Resume", source, "download", source)),
+  ));
+  part(".paused").dataset.shown = pausedRows;
+  part(".downloads").hidden = !list.children.length && !paused.length;
 }
 
 function showShelf() {
@@ -45,7 +52,7 @@ function showShelf() {
       use(source, name),
     );
   const folder = (path) => make("li", {}, make("span", { textContent: path }), button("Remove", path, "remove-folder", path, { className: "link" }));
-  const sizes = Object.values(Object.groupBy(shelf.offers, (offer) => offer.name));
+  const sizes = Object.values(Object.groupBy(offers, (offer) => offer.name));
   part(".found").replaceChildren(...shelf.found.map(found));
   const { chosen, usual, in_effect } = activity.context;
   const context = part("[data-action=context] input");
@@ -62,9 +69,12 @@ async function fetchAndShow(all) {
   if (document.querySelector("#page").dataset.tab !== "models") return;
   try {
     const now = await call("models/activity");
-    const state = JSON.stringify([now.running, now.loading, now.context, Object.keys(now.downloads)]);
+    const state = JSON.stringify([now.running, now.loading, now.context, Object.entries(now.downloads).map(([source, { error }]) => [source, error])]);
     if (all || state !== drawn) {
       [shelf, activity, drawn] = [await call("models/shelf"), now, state];
+      showShelf();
+      showDownloads();
+      offers = await call("models/offers");
       showShelf();
     }
     activity = now;
@@ -95,6 +105,10 @@ element.addEventListener("submit", async (event) => {
   const { target, submitter } = event;
   if (await act(submitter?.value || target.dataset.action, target.querySelector("input").value) && target.dataset.action !== "use") target.reset();
 });
-mull.hear("tab", () => refresh(true));
+mull.follow("tab", () => {
+  part(".problem").textContent = "";
+  refresh(true);
+});
+addEventListener("focus", () => refresh(true)); // a model may have been deleted in a terminal
 mull.hear("model-changed", () => refresh());
 mull.hear("downloads-changed", () => refresh());

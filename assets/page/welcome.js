@@ -22,5 +22,9 @@ function show() {
   cards.replaceChildren(...props.value.map(card));
 }
 
+part("[data-tab]").onclick = (event) => {
+  event.preventDefault();
+  mull.showTab("models");
+};
 watch("value", show);
 show();

@@ -58,8 +58,8 @@ class Engine(Protocol):
     def prompt_text(self, request: Request, marker: str) -> str:
         """A chat as its template writes it, with the marker for each attachment."""
 
-    def count(self, request: Request) -> int:
-        """The tokens in its prompt. Past the context, it raises `ContextError`."""
+    def count(self, request: Request, *, past_context: bool = False) -> int:
+        """The tokens in its prompt. Past the context, it raises `ContextError` unless told to count on."""
 
     def text_tokens(self, text: str) -> int:
         """What a text in a message takes. Counting may end once that is more than the context."""
@@ -104,8 +104,8 @@ class Wrapped:
     def prompt_text(self, request: Request, marker: str) -> str:
         return self.inner.prompt_text(request, marker)
 
-    def count(self, request: Request) -> int:
-        return self.inner.count(request)
+    def count(self, request: Request, *, past_context: bool = False) -> int:
+        return self.inner.count(request, past_context=past_context)
 
     def text_tokens(self, text: str) -> int:
         return self.inner.text_tokens(text)

@@ -15,13 +15,14 @@ from core.engine.base import Engine, ModelInfo, Wrapped
 from core.engine.stream import Stream
 from core.prompt.segments import Preview, View
 from core.request.attachment import Attachment
-from core.request.errors import ContextError, QuotaError, SettingError
+from core.request.errors import ContextError, QuotaError, SettingError, TooManyRepliesError
 from core.request.groups import Detail, Speed, Stopping, Thinking
 from core.request.owner import Owner, as_owner
 from core.request.request import Request
 
 AT_ONCE = 3
 MOST_ATTACHMENTS = 20
+MOST_COUNTED = 1_000_000  # characters of a prompt that is counted though it cannot fit
 
 
 class Shares:
@@ -37,14 +38,17 @@ class Shares:
     def take(self, owner: Owner, replies: int) -> None:
         address = owner if owner.address is None else owner.address
         with self._lock:
-            if self._running.get(owner, 0) + replies > AT_ONCE:
-                raise QuotaError(f"This public server writes {AT_ONCE} replies at once for a visitor: wait for one.")
-            if not self._limiter.hit(self._rate, address, cost=replies):
+            if not self._limiter.test(self._rate, address, cost=replies):
                 minutes = math.ceil((self._limiter.get_window_stats(self._rate, address).reset_time - time.time()) / 60)
                 raise QuotaError(
                     f"This public server limits the replies for each address to {self._rate.amount} an hour: "
                     f"try again in {max(minutes, 1)} min, or run Mull on your own machine."
                 )
+            if self._running.get(owner, 0) + replies > AT_ONCE:
+                raise TooManyRepliesError(
+                    f"This public server writes {AT_ONCE} replies at once for a visitor: wait for one."
+                )
+            self._limiter.hit(self._rate, address, cost=replies)
             self._running[owner] += replies
 
     def give_back(self, owner: Owner, replies: int = 1) -> None:
@@ -83,8 +87,10 @@ class Capped(Wrapped):
             stream.when_done(lambda _: shares.give_back(owner))
         return streams
 
-    def count(self, request: Request) -> int:
-        return self.inner.count(self._capped(request))
+    def count(self, request: Request, *, past_context: bool = False) -> int:
+        if sum(len(message.text) for message in request.messages) > MOST_COUNTED:
+            past_context = False
+        return self.inner.count(self._capped(request), past_context=past_context)
 
     def prompt_text(self, request: Request, marker: str) -> str:
         return self.inner.prompt_text(self._capped(request), marker)

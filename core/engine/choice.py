@@ -55,8 +55,13 @@ def with_context(settings: ModelSettings, tokens: int | None) -> ModelSettings:
     return type(settings).model_construct(**given)
 
 
-def settings_for(name: str, settings: ModelSettings) -> ModelSettings:
-    """Some flags were meant for the model that Mull was started with, and no other."""
+def settings_for(name: str, settings: ModelSettings, *, is_first: bool = True) -> ModelSettings:
+    """Some flags were meant for the model that Mull was started with, and no other.
+
+    Without `--model`, `--pack` is for the first model that loads.
+    """
+    if settings.pack and not (name == settings.model if settings.model else is_first):
+        settings = settings.model_copy(update={"pack": None})
     if name == (settings.model or default_model(settings)):
         return settings
     from core.models.placement import likely_on_cpu  # it imports PyTorch

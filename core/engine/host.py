@@ -15,6 +15,7 @@ from core.engine.status import NO_MODEL, QWEN_LABEL, Fallback, Status
 from core.request.errors import HubError, LoadError, MullError, UnavailableError
 from core.request.progress import Progress, Report, silent
 from core.speech.listener import Listener
+from core.system.in_use import Claim
 from core.system.logs import log
 from core.system.settings import ModelSettings
 
@@ -46,6 +47,8 @@ class Host:
         # Called just before an engine is closed to make way for another.
         self.on_switch: Callable[[], None] = lambda: None
         self._engine: Engine | None = None
+        self._first_model: str | None = None
+        self._files_in_use = Claim()
         self._stopping = False
         self._latest_load = _Load()
         self._loading = threading.Lock()
@@ -59,6 +62,9 @@ class Host:
         if error := self.status.error:
             raise UnavailableError(NO_MODEL, advice=error)
         raise UnavailableError("Loading model")
+
+    def settings_for(self, name: str) -> ModelSettings:
+        return settings_for(name, self.settings, is_first=self._first_model in (None, name))
 
     def load(self, report: Report = silent, name: str | None = None, *, remember: bool = False) -> None:
         """Loads a model in place of the one that runs or loads. A failure goes into `status`, and the old one stays.
@@ -105,6 +111,7 @@ class Host:
     def close(self) -> None:
         """Closes the engine, and ends a load that is under way."""
         self._stopping = True
+        self.listener.interrupt(STOPPING)
         self._close_engine(STOPPING)
 
     def _announce(self, load: _Load) -> None:
@@ -178,7 +185,7 @@ class Host:
 
         The old model answers until the new one is ready, unless there is no memory for both.
         """
-        settings = settings_for(name, self.settings)
+        settings = self.settings_for(name)
         if is_server(name):
             engine = start_remote(name, settings, report, on_change=self._refresh_model_info)
         else:
@@ -191,6 +198,8 @@ class Host:
             raise
         previous = self._engine
         self._engine = engine
+        self._first_model = self._first_model or name
+        self._files_in_use.set(path for path, _, _ in engine.info.files)
         self.status = Status(engine.info, self.status.progress, fallback=fallback, source=name)
         if previous:
             self.on_switch()
@@ -212,6 +221,7 @@ class Host:
         self.status = replace(self.status, model=None)
         if engine:
             engine.close(reason)
+            self._files_in_use.set([])
 
     def _refresh_model_info(self) -> None:
         if engine := self._engine:

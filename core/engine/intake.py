@@ -82,6 +82,10 @@ class Intake:
     def prompt(self, request: Request) -> Prompt:
         return self._loaded.prompts.build(self._with_token_budgets(request), self._loaded.context)
 
+    @memory_explained()
+    def length(self, request: Request) -> int:
+        return self._loaded.prompts.length(self._with_token_budgets(request), self._loaded.context)
+
     def _with_token_budgets(self, request: Request) -> Request:
         """Gives pictures and video the model's default budgets, where the request has none."""
         return replace(request, detail=request.detail.over(self._loaded.detail))
@@ -111,7 +115,8 @@ class Intake:
             defaults = NEUTRAL
         else:
             may_think = prompt.thought != "closed"
-            defaults = self._loaded.sampling.of_mode(thinking=may_think, media=bool(request.attachments))
+            has = {"media": bool(request.attachments), "tools": bool(request.offered_tools)}
+            defaults = self._loaded.sampling.of_mode(thinking=may_think, **has)
         sampling = request.sampling.over(defaults)
         # Raise for a token id outside the vocabulary. The request's own ids were validated earlier,
         # so a bad one came from the flag --sampling, and the error names that.

@@ -14,6 +14,7 @@ from core.engine.scheduler import Scheduler
 from core.engine.stream import Stream
 from core.kernels.threads import dismiss_threads, turn_at_kernels, use_threads
 from core.models.base import LoadedModel
+from core.models.placement import device_for, usual_cache_bytes
 from core.request.errors import UnavailableError
 from core.request.request import Request
 from core.system.settings import ModelSettings
@@ -26,7 +27,11 @@ class LocalEngine(ModelEngine):
     def __init__(self, loaded: LoadedModel, settings: ModelSettings) -> None:
         """Returns once the model is warm."""
         self._disk = DiskCache(cache_folder(), settings.cache_disk * 10**6)
-        self._store = Store(settings.cache_memory * 10**6, self._disk)
+        if settings.cache_memory is None:
+            device = device_for(settings.device if settings.device.startswith(loaded.device) else loaded.device)
+            self._store = Store(usual_cache_bytes(device, loaded.state_bytes), self._disk)
+        else:
+            self._store = Store(settings.cache_memory * 10**6, self._disk)
         super().__init__(loaded, self._store)
         self._scheduler = Scheduler(self._limits)
         self._changed = threading.Condition()

@@ -10,7 +10,7 @@ from core.engine.stream import Stream
 from core.models.base import LoadedModel
 from core.prompt.segments import Preview, View
 from core.request.attachment import Attachment
-from core.request.errors import memory_explained
+from core.request.errors import ContextError, memory_explained
 from core.request.groups import Detail
 from core.request.request import Request
 
@@ -65,8 +65,13 @@ class ModelEngine(ABC):
     def prompt_text(self, request: Request, marker: str) -> str:
         return self._intake.text(request, marker)
 
-    def count(self, request: Request) -> int:
-        return len(self._intake.prompt(request))
+    def count(self, request: Request, *, past_context: bool = False) -> int:
+        try:
+            return len(self._intake.prompt(request))
+        except ContextError:
+            if not past_context:
+                raise
+        return self._intake.length(request)
 
     def text_tokens(self, text: str) -> int:
         shielded = self.tokenizer.shield(text)  # as in a message, a typed control token stays text

@@ -31,6 +31,7 @@ class Stream:
     def __init__(self, prompt_tokens: int = 0) -> None:
         self.prompt_tokens = prompt_tokens
         self.written = 0  # tokens so far, if the engine counts them as it goes
+        self.model = ""  # the name of the one that writes, if that turned out not to be the engine's at the start
         self.events: list[Event] = []
         self.error: MullError | None = None
         self.done = False

@@ -32,6 +32,19 @@ class Matrix(Protocol):
         """A smaller matrix in the same memory. One that is `fine` may take longer, to round its input less."""
 
 
+class HeadShapes(NamedTuple):
+    """Of a model's attention and delta layers. The defaults are small, for a quick check."""
+
+    heads: int = 2
+    key_heads: int = 1
+    size: int = 64
+    gated: bool = True
+    delta_key_heads: int = 1
+    delta_value_heads: int = 2
+    delta_key_size: int = 64
+    delta_value_size: int = 64
+
+
 class Norm(NamedTuple):
     """An RMS norm."""
 

@@ -10,7 +10,16 @@ import torch
 from gguf import GGMLQuantizationType as Kind
 from torch import Tensor
 
-from core.kernels.backend import AttentionWeights, Backend, DeltaBlockWeights, DeltaWeights, Layer, MlpWeights, Norm
+from core.kernels.backend import (
+    AttentionWeights,
+    Backend,
+    DeltaBlockWeights,
+    DeltaWeights,
+    HeadShapes,
+    Layer,
+    MlpWeights,
+    Norm,
+)
 from core.kernels.batch import Batch
 from core.kernels.threads import dismiss_threads, turn_at_kernels
 from core.kernels.twins import TorchBackend
@@ -43,7 +52,7 @@ def _products(kind: Kind, backend: Backend) -> list[Tensor]:
     return [matrix.lookup([31, 2]), *(matrix(numbers(tokens, WIDTH)) for tokens in (1, 3, 20, 150))]
 
 
-def _layers(backend: Backend) -> list[Tensor]:
+def _layers(shapes: HeadShapes, backend: Backend) -> list[Tensor]:
     """A delta layer and an attention layer. The last shape comes three times, so that a card makes a graph of it."""
     numbers = _Numbers(backend)
 
@@ -51,28 +60,31 @@ def _layers(backend: Backend) -> list[Tensor]:
         return backend.matrix(random_matrix(Kind.F16, rows, columns))
 
     norm = Norm(numbers(WIDTH) / 16, 1e-6)  # which undoes the size of the random weights
+    value_heads = shapes.delta_value_heads
+    values = value_heads * shapes.delta_value_size
+    channels = 2 * shapes.delta_key_heads * shapes.delta_key_size + values
     rule = DeltaWeights(
-        conv=numbers(4, 256),
-        decay_rate=-numbers(2).abs(),
-        dt_bias=numbers(2),
-        norm=numbers(64) / 16,
-        key_head_of=torch.zeros(2, dtype=torch.int64, device=backend.device),
-        key_heads=1,
-        key_size=64,
+        conv=numbers(4, channels),
+        decay_rate=-numbers(value_heads).abs(),
+        dt_bias=numbers(value_heads),
+        norm=numbers(shapes.delta_value_size) / 16,
+        key_head_of=torch.arange(value_heads, device=backend.device) % shapes.delta_key_heads,
+        key_heads=shapes.delta_key_heads,
+        key_size=shapes.delta_key_size,
         eps=1e-6,
     )
     attention = AttentionWeights(
         norm=norm,
-        qkv_proj=matrix(6 * 64, WIDTH),
-        o_proj=matrix(WIDTH, 2 * 64),
-        head_norms=numbers(2, 64),
-        heads=2,
-        key_heads=1,
-        head_size=64,
-        gated=True,
+        qkv_proj=matrix((shapes.heads * (1 + shapes.gated) + 2 * shapes.key_heads) * shapes.size, WIDTH),
+        o_proj=matrix(WIDTH, shapes.heads * shapes.size),
+        head_norms=numbers(2, shapes.size),
+        heads=shapes.heads,
+        key_heads=shapes.key_heads,
+        head_size=shapes.size,
+        gated=shapes.gated,
         rotates=True,
     )
-    delta = DeltaBlockWeights(norm, matrix(256 + 128 + 4, WIDTH), matrix(WIDTH, 128), rule)
+    delta = DeltaBlockWeights(norm, matrix(channels + values + 2 * value_heads, WIDTH), matrix(WIDTH, values), rule)
     mlp = backend.mlp_block(MlpWeights(Norm(norm.weight / 4, 1e-6), matrix(128, WIDTH), matrix(WIDTH, 64)))
     layers = [Layer(backend.delta_block(delta), mlp), Layer(backend.attention_block(attention), mlp)]
     stack = backend.stack(layers)
@@ -110,11 +122,12 @@ def _candidates(backend: Backend) -> list[Tensor]:
     return [torch.from_numpy(found.ids[0, (-found.logits[0]).argsort()[:8]]).float()]
 
 
-def trials_for(kinds: Collection[Kind]) -> dict[str, Trial]:
-    """By name, for a model whose weights are of these types."""
+def trials_for(kinds: Collection[Kind], shapes: HeadShapes | None = None) -> dict[str, Trial]:
+    """By name, for a model whose weights are of these types, and whose heads have these shapes."""
     products: dict[str, Trial] = {f"{kind.name} products": partial(_products, kind) for kind in sorted(kinds)}
     return products | {
-        "layers": _layers,
+        "layers": partial(_layers, HeadShapes()),
+        **({f"layers with heads of {tuple(shapes)}": partial(_layers, shapes)} if shapes else {}),
         "experts": _experts,
         "candidates": _candidates,
         "vision tower's steps": _vision,
@@ -128,10 +141,16 @@ def distance(backend: Backend, trial: Trial) -> float:
     return float(torch.stack([(ours.cpu() - twin).norm() / twin.norm() for ours, twin in pairs]).max())
 
 
-def fault_of(backend: Backend, kinds: Collection[Kind], record: Path | None, report: Report = silent) -> str | None:
+def fault_of(
+    backend: Backend,
+    kinds: Collection[Kind],
+    record: Path | None,
+    report: Report = silent,
+    shapes: HeadShapes | None = None,
+) -> str | None:
     """Says what is wrong with the backend, if anything. Trials that the `record` lists as passed are skipped."""
     passed = set(record.read_text(errors="replace").splitlines()) if record and record.is_file() else set()
-    trials = {name: trial for name, trial in trials_for(kinds).items() if name not in passed}
+    trials = {name: trial for name, trial in trials_for(kinds, shapes).items() if name not in passed}
     for done, (name, trial) in enumerate(trials.items()):
         report(Progress(f"Checking {backend.name}, once", done / len(trials)))
         try:

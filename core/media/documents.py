@@ -73,6 +73,30 @@ def question(text: str, attachments: Sequence[Attachment]) -> Message:
     return Message("user", [*(part for attachment in attachments for part in parts_of(attachment)), text])
 
 
+def with_names(messages: Sequence[Message]) -> list[Message]:
+    """Puts a picture's or a clip's name before it, if it came with other files or the user speaks of it by name.
+
+    A single picture is otherwise left as models were trained on it.
+    """
+    said = "\n".join(message.text for message in messages if message.role == "user")
+    return [
+        _named(message, said) if message.role == "user" and message.attachments else message for message in messages
+    ]
+
+
+def _named(message: Message, said: str) -> Message:
+    has_several = len({attachment.digest for attachment in message.attachments}) > 1
+    parts: list[str | Attachment] = []
+    for part in message.parts:
+        # A document's pages and a long picture's tiles have a heading with the name already.
+        if isinstance(part, Attachment) and PurePath(part.name).suffix and (has_several or part.name in said):
+            heading = f"File: {part.name}"
+            if not any(isinstance(before, str) and heading in before for before in parts):
+                parts.append(f"{heading}\n")
+        parts.append(part)
+    return replace(message, content=parts)
+
+
 def notes_on_words(attachments: Sequence[Attachment]) -> list[str]:
     """Returns the notes of the files that become text. The engine gives those of pictures and frames itself."""
     every = map(contents_of, attachments)

@@ -1,6 +1,8 @@
 """Times, page numbers and the other choices for a file, as people write them."""
 
+import os
 import re
+from pathlib import Path
 from typing import Any, get_args
 
 from core.request.attachment import Attachment, Form
@@ -65,6 +67,13 @@ def split_choices(name: str) -> tuple[str, dict[str, Any]]:
             forms = "t=FROM,TO, pages=1-3, xywh=LEFT,TOP,WIDTH,HEIGHT, or as=text, pictures or both"
             raise MediaError(f"#{item[:50]} cannot be read: write {forms}.")
     return found[1], choices
+
+
+def named_file(written: str | os.PathLike[str], encoding: str | None = None) -> Attachment:
+    """Takes a path with any choices at its end. A file that really has such a name goes first."""
+    text = os.path.expanduser(written)  # noqa: PTH111 (Path raises for a user who does not exist)
+    name, choices = (text, {}) if os.path.exists(text) else split_choices(text)  # noqa: PTH110 (or on long text)
+    return Attachment(Path(name), Path(name).name, encoding=encoding, **choices)
 
 
 def written_choices(attachment: Attachment) -> str:

@@ -85,10 +85,17 @@ class Model(Protocol):
 class Adapters:
     """The LoRA adapters named at start. Each mix of them is a model of its own, which shares the base's weights."""
 
-    def __init__(self, adapters: Sequence[Adapter], apply: Callable[[Mapping[str, LowRank]], Model]) -> None:
+    def __init__(
+        self,
+        adapters: Sequence[Adapter],
+        apply: Callable[[Mapping[str, LowRank]], Model],
+        always: Sequence[Adapter] = (),
+    ) -> None:
         self.names = tuple(adapter.name for adapter in adapters)
         self.identity = [adapter.identity for adapter in adapters]
-        self.model = lru_cache(KEPT_MIXES)(lambda scales: apply(mixed(adapters, scales)))
+        self.model = lru_cache(KEPT_MIXES)(
+            lambda scales: apply(mixed([*adapters, *always], [*scales, *[1] * len(always)]))
+        )
         """From a scale for each adapter."""
 
 
@@ -112,3 +119,4 @@ class LoadedModel:
     files: Sequence[tuple[str, int, int]] = ()
     layers_on_cpu: int = 0  # of a model that is otherwise on a card
     bytes_per_token: int = 0  # as in `ModelInfo`
+    state_bytes: int = 0  # that one chat takes when it fills the context, where that is known

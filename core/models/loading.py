@@ -15,11 +15,14 @@ from core.models.native.loading import load_native
 from core.models.placement import likely_on_cpu
 from core.prompt.chat import Extras
 from core.prompt.files import read_tasks, read_template
+from core.prompt.template import Template
 from core.request.errors import LoadError, NotNativeError
 from core.request.groups import Detail, Sampling
 from core.request.progress import Progress, Report, silent
+from core.sampling.defaults import hints
 from core.system.settings import ModelSettings
 from core.weights.lora import Adapter, read_adapters
+from core.weights.ollama import OllamaModel
 
 # The toy behind `demo` gives its known answers only so.
 DEMO_SAMPLING = Sampling(temperature=0, presence_penalty=0)
@@ -54,6 +57,8 @@ def load_model(
         loaded = replace(loaded, sampling=loaded.sampling.under(DEMO_SAMPLING), detail=DEMO_DETAIL.over(loaded.detail))
     if max(extras.opening_ids, default=0) >= loaded.prompts.tokenizer.size:
         raise LoadError(f"The template's system_prefix_token_ids are not tokens of {loaded.name}: mend them.")
+    if files.ollama:
+        loaded = _as_in_ollama(loaded, files.ollama)
     notes = (*files.notes, *loaded.notes, *extras.notes)
     context = settings.context if "context" in settings.model_fields_set else extras.context or settings.context
     if "context" in settings.model_fields_set and settings.context > loaded.context:
@@ -72,6 +77,16 @@ def load_model(
     )
 
 
+def _as_in_ollama(loaded: LoadedModel, listed: OllamaModel) -> LoadedModel:
+    """With its Modelfile's system prompt, example turns, sampling and stop strings."""
+    parameters = listed.parameters()
+    template = loaded.prompts.template
+    if isinstance(template, Template) and isinstance(stops := parameters.get("stop"), list):
+        template.extras = replace(template.extras, stops=[stop for stop in stops if stop and isinstance(stop, str)])
+    prompts = replace(loaded.prompts, opening=listed.opening())
+    return replace(loaded, prompts=prompts, sampling=loaded.sampling.hinted(hints(parameters)))
+
+
 def _load(
     files: ModelFiles,
     settings: ModelSettings,
@@ -85,6 +100,8 @@ def _load(
             return load_native(family, files, settings, adapters, report, make_room)
         except NotNativeError as error:
             because = str(error)
+    if files.ollama and files.ollama.adapters:
+        raise LoadError(f"{files.name} has an adapter, which Mull cannot apply to this kind of model: merge it first.")
     from core.models.others.loading import load_other  # transformers takes seconds to import
 
     return load_other(files, settings, adapters, make_room, because=because)

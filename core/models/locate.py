@@ -4,7 +4,7 @@ import contextlib
 import io
 import re
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import httpx2
@@ -16,10 +16,20 @@ from core.request.progress import Report, silent
 from core.system.paths import DEMO
 from core.weights.download import RemoteFile
 from core.weights.folder import Folder, parse_header, tensors_in
-from core.weights.gguf_file import SPLIT_SUFFIX, GgufFile, is_gguf, read_gguf, read_header, read_model, role_of
+from core.weights.gguf_file import (
+    BLOB_PREFIX,
+    SPLIT_SUFFIX,
+    GgufFile,
+    is_gguf,
+    read_gguf,
+    read_header,
+    read_model,
+    role_of,
+)
 from core.weights.hub import Repository
 from core.weights.mmproj import Projector, checked_mmproj, doubts, find_mmproj, ggufs_in, mismatch
 from core.weights.names import HUB_NAME, without_link
+from core.weights.ollama import OllamaModel, ollama_model_of, read_manifest
 from core.weights.stored import Stored
 
 WORTH_A_LOOK = 500_000_000  # bytes of a download, from which its memory is worked out ahead
@@ -47,11 +57,13 @@ class ModelFiles:
     weights: Folder | GgufFile
     mmproj: GgufFile | None = None
     notes: tuple[str, ...] = ()
+    ollama: OllamaModel | None = None
 
     @property
     def identity(self) -> list[tuple[str, int, int]]:
         """Changes if a file does. Hashing gigabytes at each start would be surer, and too slow."""
         paths = [path for source in (self.weights, self.mmproj) if source for path in source.files]
+        paths += self.ollama.adapters if self.ollama else ()
         return [(str(path.resolve()), path.stat().st_size, path.stat().st_mtime_ns) for path in paths]
 
 
@@ -82,6 +94,10 @@ def locate(
 
 
 def _from_path(path: Path, mmproj: Path | None) -> ModelFiles:
+    if listed := ollama_model_of(path) if path.name.startswith(BLOB_PREFIX) else read_manifest(path):
+        model = _as_model(listed.weights)
+        files = _from_gguf(model, mmproj or (listed.projector if _projector(model) else None))
+        return replace(files, name=listed.name, ollama=listed)
     if path.is_file() and (path.suffix.lower() == ".gguf" or is_gguf(path)):
         return _from_gguf(_as_model(path), mmproj)
     folder = path if path.is_dir() else path.parent
@@ -140,6 +156,7 @@ def _from_hub(
     vet: Vet | None,
 ) -> ModelFiles:
     name = repository.name.split("/")[1]
+    repository.source = f"{repository.name}:{tag}" if tag else repository.name
 
     def preview_shards(missing: Sequence[RemoteFile]) -> None:
         if before_download and _worth_a_look(missing) and (expected := _expected_folder(name, folder, missing)):

@@ -17,7 +17,8 @@ from core.request.groups import Detail
 from core.request.progress import gigabytes
 
 CPU = torch.device("cpu")
-WORKING_BYTES = {"cpu": 500_000_000, "gpu": 1_500_000_000}  # beside the weights: activations and the first keys
+WORKING_BYTES = {"cpu": 500_000_000, "gpu": 1_500_000_000}  # beside the weights: activations, and a card's graphs
+LEAST_CACHE_BYTES = 512_000_000
 OWN_BYTES = 600_000_000  # Python, PyTorch and the page
 
 
@@ -58,9 +59,18 @@ def release_memory() -> None:
         ctypes.CDLL("libc.so.6").malloc_trim(0)
 
 
-def room(device: torch.device) -> int:
-    """Bytes for a model's weights, once the one that runs is gone."""
-    return _free_after_release(device) - WORKING_BYTES[_kind(device)]
+def room(device: torch.device, *, replacing: bool = True) -> int:
+    """Bytes for a model. When `replacing` one, the memory that it holds counts as free."""
+    return (_free_after_release(device) if replacing else free_bytes(device)) - WORKING_BYTES[_kind(device)]
+
+
+def usual_cache_bytes(device: torch.device, state_bytes: int) -> int:
+    """For the prompt cache of a model that has loaded: half of what is left beside one full context.
+
+    Other programs need the machine's own memory too, so the cache takes at most a quarter of that.
+    """
+    spare = (room(device, replacing=False) - state_bytes) // 2
+    return max(spare if device.type == "cuda" else min(spare, psutil.virtual_memory().total // 4), LEAST_CACHE_BYTES)
 
 
 def _free_after_release(device: torch.device) -> int:

@@ -34,6 +34,8 @@ from core.request.messages import Message, in_call_order
 from core.request.request import RawPrompt, Request
 
 DECODED_BYTES = 128_000_000
+MOST_COUNTED_CHARACTERS = 20_000_000
+SAMPLES, SAMPLE_CHARACTERS = 32, 1024
 _ANY_QUESTION = Message("user", "\ufffd")
 
 
@@ -46,6 +48,8 @@ class PromptBuilder:
     reply_format: ReplyFormat = COMMON_FORMAT
     template_defaults: Callable[[Thinking], Mapping[str, Any]] | None = None
     """Gives values for the template variables that a request does not set."""
+    opening: Sequence[Message] = ()
+    """Begins every chat. A request's own system prompt takes the place of one in here."""
 
     def __post_init__(self) -> None:
         self._decoded: LRUCache[Any, View] = LRUCache(DECODED_BYTES, lambda view: sum(p.nbytes for p in view.pieces))
@@ -62,13 +66,31 @@ class PromptBuilder:
             prompt = self._from_chat(kept, context)
             prompt = replace(prompt, notes=(*prompt.notes, *notes))
         if len(prompt) >= context:
-            raise _too_long(f"{len(prompt):,} tokens", context, len(prompt))
+            raise _too_long("", len(prompt), context)
         if most is not None and len(prompt) > most:
             problem = f"The shortest prompt has {len(prompt):,} tokens, and max_input_tokens allows {most:,}: raise it."
             raise ContextError(problem, len(prompt), most)
         if not len(prompt):
             raise RequestError("The prompt is empty: send some text.")
         return prompt
+
+    def length(self, request: Request, context: int) -> int:
+        """The tokens in a chat that may be far longer than the context. It holds one slice or picture at a time."""
+        request = self._trimmed(replace(request, messages=in_call_order(request.messages)), context)[0]
+        tokens = len(self.template.extras.opening_ids)
+        parts = {}
+        for attachment in (*self.template.extras.attachments, *request.attachments):
+            view = self._view(self._processor_for(attachment), attachment, request.detail)
+            parts[attachment] = view.parts
+            written = self._written(view.parts)
+            tokens += sum(len(segment.tokens) for segment in self._segments(written, [view]))
+            tokens -= len(self.tokenizer.encode(written))
+        text = self._rendered(request, parts.__getitem__)
+        if len(text) > MOST_COUNTED_CHARACTERS:
+            raise RequestError(
+                f"Mull counts a prompt of up to {MOST_COUNTED_CHARACTERS:,} characters: send it in parts."
+            )
+        return tokens + self.tokenizer.count(text, most=4 * len(text))
 
     def text(self, request: Request, context: int, marker: str) -> str:
         """A chat as its template writes it, with the marker for each attachment."""
@@ -140,7 +162,7 @@ class PromptBuilder:
     def _from_chat(self, request: Request, context: int) -> Prompt:
         messages = request.messages
         extras = self.template.extras
-        _check_length(sum(len(message.text) for message in messages), context)
+        self._check_length([message.text for message in messages], context)
         attachments = [*extras.attachments, *(attachment for message in messages for attachment in message.attachments)]
         views = self._views(attachments, request, context)
         text = self._rendered(request, lambda attachment: views[attachment].parts)
@@ -171,11 +193,21 @@ class PromptBuilder:
 
     def _check_may_fit(self, text: str, context: int) -> None:
         """Refuse a long text that cannot fit, before the memory is spent to tokenise it whole."""
-        _check_length(len(text), context)
-        if len(text) > max(SLICE_CHARACTERS, context):
-            tokens = self.tokenizer.count(text, most=(too_many := context + context // 8))
-            if tokens > too_many:  # by more than a count in slices can be off
-                raise _too_long(f"{len(text):,} characters", context, tokens)
+        self._check_length([text], context)
+        if len(text) > max(SLICE_CHARACTERS, context) and self.tokenizer.count(text, most=context) > context:
+            raise _too_long("about ", max(self._estimate([text]), context + 1), context)
+
+    def _check_length(self, texts: Sequence[str], context: int) -> None:
+        if sum(map(len, texts)) > context * MAX_CHARACTERS_PER_TOKEN:
+            raise _too_long("about ", max(self._estimate(texts), context + 1), context)
+
+    def _estimate(self, texts: Sequence[str]) -> int:
+        """The tokens in texts, judged by samples from all through the longest."""
+        longest = max(texts, key=len)
+        step = max(len(longest) // SAMPLES, SAMPLE_CHARACTERS)
+        sample = "".join(longest[start : start + SAMPLE_CHARACTERS] for start in range(0, len(longest), step))
+        tokens = len(self.tokenizer.encode(sample)) * sum(map(len, texts)) // len(sample)
+        return round(tokens, 3 - len(str(tokens)))
 
     def _tokens_before_question(self, text: str, opening: Request) -> int:
         """How many tokens of the text stand in any chat that opens so, whatever is then asked."""
@@ -193,6 +225,8 @@ class PromptBuilder:
         task = self._task(request)
         thinking = request.thinking.enable_thinking
         messages = [*([Message("system", task)] if task else []), *request.messages]
+        has_system = any(message.role == "system" for message in messages)
+        messages[:0] = [message for message in self.opening if message.role != "system" or not has_system]
         begun = messages.pop() if _is_begun(messages) else None
         check_answerable(messages)
         variables = dict(self.template_defaults(request.thinking)) if self.template_defaults else {}
@@ -242,7 +276,8 @@ class PromptBuilder:
 
     def _from_raw(self, raw: RawPrompt, request: Request, context: int) -> Prompt:
         task = self._task(request)
-        _check_length(sum(len(part) if isinstance(part, str) else 1 for part in raw), context)
+        if len(raw) > context * MAX_CHARACTERS_PER_TOKEN:
+            raise _too_long("at least ", len(raw), context)
         self._check_may_fit("".join(part for part in raw if isinstance(part, str)), context)
         self.tokenizer.check("prompt", (part for part in raw if isinstance(part, int)))
         views = self._views([part for part in raw if isinstance(part, Attachment)], request, context)
@@ -283,7 +318,7 @@ class PromptBuilder:
                 else:
                     views[attachment] = processor.view(attachment, request.detail)
             if (tokens := tokens + views[attachment].tokens) >= context:
-                raise _too_long(f"at least {tokens:,} tokens of pictures and video", context, tokens)
+                raise _too_long("at least ", tokens, context, " of pictures and video")
         return views
 
     def _processor_for(self, attachment: Attachment) -> MediaProcessor:
@@ -318,15 +353,10 @@ def _joined(segments: Sequence[Segment]) -> list[Segment]:
     return [segment for segment in joined if segment.tokens]
 
 
-def _check_length(characters: int, context: int) -> None:
-    if characters > context * MAX_CHARACTERS_PER_TOKEN:
-        raise _too_long(f"{characters:,} characters", context)
-
-
-def _too_long(size: str, context: int, tokens: int | None = None) -> ContextError:
+def _too_long(roughly: str, tokens: int, context: int, kind: str = "") -> ContextError:
     return ContextError(
-        f"The prompt has {size}, and the context holds {context:,} tokens with the reply: "
-        "shorten it, or start a new chat.",
+        f"The prompt has {roughly}{tokens:,} tokens{kind}, and the context holds {context:,} with the reply: "
+        "shorten it.",
         tokens,
         context,
         advice="Or raise --context.",

@@ -55,10 +55,15 @@ def read_tasks(path: Path) -> dict[str, str]:
     """An object of prompts by name, or RTP-LLM's list of objects with `task_id` and `prompt`."""
     tasks = _json(path, _text(path))
     if isinstance(tasks, list) and all(isinstance(task, dict) and "task_id" in task for task in tasks):
-        tasks = {str(task["task_id"]): task.get("prompt") for task in tasks}
+        tasks = {_task_name(task["task_id"]): task.get("prompt") for task in tasks}
     if not isinstance(tasks, dict) or not all(isinstance(prompt, str) for prompt in tasks.values()):
         raise LoadError(f'{path.name} holds no tasks: write {{"ID": "PROMPT"}} or [{{"task_id": 1, "prompt": "…"}}].')
     return {name: cleaned(prompt) for name, prompt in tasks.items()}
+
+
+def _task_name(written: object) -> str:
+    """Spreadsheets and pandas write 1 as 1.0."""
+    return str(int(written) if isinstance(written, float) and written.is_integer() else written)
 
 
 def _text(path: Path) -> str:

@@ -17,6 +17,7 @@ from core.request.errors import SettingError
 
 MARK = "\ufdd0"  # a noncharacter, which Unicode sets aside for a program's own use
 SLICE_CHARACTERS = 32_768  # of a long text that is counted; tokenising takes some 200 bytes for each
+OVERLAP_CHARACTERS = 256  # a cut changes no token that lies this far from it
 _NOT_TEXT = re.compile(f"[{MARK}\ud800-\udfff]")
 _SURROGATE = re.compile("[\ud800-\udfff]")
 _BYTE_OF = {character: byte for byte, character in bytes_to_unicode().items()}
@@ -57,11 +58,12 @@ class Tokenizer:
     def count(self, text: str, *, most: int) -> int:
         """The tokens in a text, counted only until there are more than `most`.
 
-        A long text is taken a slice at a time, and each cut may add a token or two.
+        A long text is taken a slice at a time. The tokens around each cut are counted as they come out uncut.
         """
         tokens = 0
         for start in range(0, len(text), SLICE_CHARACTERS):
-            tokens += len(self.encode(text[start : start + SLICE_CHARACTERS]))
+            overlap = max(start - OVERLAP_CHARACTERS, 0)
+            tokens += len(self.encode(text[overlap : start + SLICE_CHARACTERS])) - len(self.encode(text[overlap:start]))
             if tokens > most:
                 break
         return tokens

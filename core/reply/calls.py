@@ -13,10 +13,16 @@ from core.request.events import Answer, ToolCall
 _FUNCTION = re.compile(r"<function=([^<>\s]+)>(.*)</function>", re.DOTALL)
 _PARAMETER = re.compile(r"\s*<parameter=([^>\n]+)>\n?(.*?)\n?</parameter>(?=\s*(?:<parameter=|\Z))", re.DOTALL)
 _BARE_OPENINGS = ('{"name":', '{"type":"function"')
+_UNTAGGED = re.compile(r"<function=([^<>\s]+)>(?=\s*(?:<parameter=|</function>))")
+_MAY_BE_UNTAGGED = re.compile(r"<function=[^<>\s]*(?:>\s*(?:</?[a-z]{0,9})?)?\Z")
+_FUNCTION_END = "</function>"
 
 
 class CallParser:
-    """A block is held until it closes. The space around a call belongs to the call."""
+    """A block is held until it closes. The space around a call belongs to the call.
+
+    Qwen's coder models often leave out the opening tag, and SmolLM3 both. Such a call must name a declared tool.
+    """
 
     def __init__(
         self,
@@ -29,7 +35,9 @@ class CallParser:
         self._skip_failures = skip_failures
         self._start = reply_format.call_start
         self._end = reply_format.call_end
-        self._may_be_bare = reply_format.call_syntax == "bare_json"
+        self._may_be_bare = reply_format.call_syntax != "xml"
+        self._may_be_untagged = reply_format.call_syntax == "xml"
+        self._end_may_follow = False  # the closing tag, after a call that had no opening one
         self._pending = ""
         self._searched = 0
         self._spoken = self._after_call = False
@@ -41,15 +49,66 @@ class CallParser:
             return []
         self._may_be_bare = False
         events: list[Answer | ToolCall] = []
-        while (start := self._pending.find(self._start)) >= 0:
-            end = self._pending.find(self._end, max(start, self._searched))
+        while self._passed_stray_end():
+            start = self._pending.find(self._start)
+            untagged = self._untagged(before=start if start >= 0 else len(self._pending))
+            if untagged is None and start < 0:
+                return events + self._say(self._undecided(), trim=True)
+            if untagged is None:
+                end = self._pending.find(self._end, max(start, self._searched))
+            else:
+                start, end = untagged, self._end_of_function(untagged)
             if end < 0:
                 events += self._say(start, trim=True)
-                self._searched = len(self._pending) - len(self._end)
-                return events
-            events += self._block(start, end)
+                self._searched = len(self._pending) - max(len(self._end), len(_FUNCTION_END))
+                break
+            events += self._block(start, end) if untagged is None else self._untagged_block(start, end)
             self._searched = 0
-        return events + self._say(partial_match(self._pending, self._start), trim=True)
+        return events
+
+    def _untagged(self, before: int) -> int | None:
+        """Where a call without its opening tag begins."""
+        openings = _UNTAGGED.finditer(self._pending, 0, before) if self._may_be_untagged else ()
+        return next((found.start() for found in openings if found[1] in self._functions), None)
+
+    def _undecided(self) -> int:
+        """Where the text begins that may yet open a call."""
+        text = self._pending
+        if not self._may_be_untagged:
+            return partial_match(text, self._start)
+        begun = _MAY_BE_UNTAGGED.search(text)
+        return min(partial_match(text, self._start), begun.start() if begun else partial_match(text, "<function="))
+
+    def _end_of_function(self, start: int) -> int:
+        """Past the first closing tag that does not lie within an argument, or -1."""
+        end = max(start, self._searched)
+        while (end := self._pending.find(_FUNCTION_END, end)) >= 0:
+            inside = self._pending[start:end].rstrip()
+            end += len(_FUNCTION_END)
+            if inside.endswith("</parameter>") or "<parameter=" not in inside:
+                return end
+        return -1
+
+    def _untagged_block(self, start: int, end: int) -> list[Answer | ToolCall]:
+        text = self._pending
+        if not (call := self._call(text[start:end])):
+            return self._say(end, trim=False)
+        events = self._say(start, trim=True)
+        self._pending = text[end:]
+        self._after_call = self._end_may_follow = True
+        self.calls = self.calls + 1
+        return [*events, call]
+
+    def _passed_stray_end(self) -> bool:
+        """False while it is open whether a closing tag follows."""
+        if self._end_may_follow:
+            text = self._pending.lstrip()
+            if text.startswith(self._end):
+                self._pending = text[len(self._end) :]
+            elif self._end.startswith(text):
+                return False
+            self._end_may_follow = False
+        return True
 
     def finish(self) -> list[Answer | ToolCall]:
         if self._may_be_bare:

@@ -98,5 +98,13 @@ class UnavailableError(MullError):
     """No model is ready to answer."""
 
 
+class ServerFailedError(UnavailableError):
+    """The server behind Mull took a request, and failed on it. It may well answer others."""
+
+
 class QuotaError(UnavailableError):
     """Someone has had their share of a public server, for now."""
+
+
+class TooManyRepliesError(QuotaError):
+    """The request would be accepted if one of its owner's other replies ended."""

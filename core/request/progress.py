@@ -21,6 +21,15 @@ class PromptProgress(Progress):
     processed: int = 0  # with those that were cached
     seconds: float = 0
 
+    @property
+    def time_left(self) -> str:
+        """In words, at the speed so far. It is empty while that speed is unknown, or if little is left."""
+        read = self.processed - self.cached
+        left = self.seconds * (self.total - self.processed) / read if read > 0 and self.seconds >= 1 else 0
+        if left < 5:
+            return ""
+        return f"about {5 * round(left / 5)} s left" if left < 90 else f"about {round(left / 60)} min left"
+
 
 Report = Callable[[Progress], None]
 

@@ -1,7 +1,7 @@
 """The sampling that a model gets when nobody says otherwise."""
 
 from collections.abc import Collection, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from pydantic import ValidationError
@@ -24,14 +24,19 @@ NEUTRAL = Sampling(
 
 @dataclass(frozen=True)
 class Defaults:
-    """The rows of a model's card. Few cards have rows of their own for prompts with pictures or video."""
+    """The rows of a model's card. Few cards have rows of their own for prompts with pictures or video, or tools."""
 
     thinking: Sampling
     plain: Sampling
     thinking_with_media: Sampling | None = None
     plain_with_media: Sampling | None = None
 
-    def of_mode(self, *, thinking: bool, media: bool = False) -> Sampling:
+    thinking_with_tools: Sampling | None = None
+    plain_with_tools: Sampling | None = None
+
+    def of_mode(self, *, thinking: bool, media: bool = False, tools: bool = False) -> Sampling:
+        if tools and (row := self.thinking_with_tools if thinking else self.plain_with_tools):
+            return row
         if thinking:
             return self.thinking_with_media if media and self.thinking_with_media else self.thinking
         return self.plain_with_media if media and self.plain_with_media else self.plain
@@ -39,8 +44,8 @@ class Defaults:
     def under(self, settings: Sampling, modes: Collection[bool] = (True, False)) -> "Defaults":
         """With the settings laid over the rows for these values of `thinking`."""
 
-        def row(*, thinking: bool, media: bool) -> Sampling:
-            usual = self.of_mode(thinking=thinking, media=media)
+        def row(*, thinking: bool, media: bool = False, tools: bool = False) -> Sampling:
+            usual = self.of_mode(thinking=thinking, media=media, tools=tools)
             return settings.over(usual) if thinking in modes else usual
 
         return Defaults(
@@ -48,14 +53,36 @@ class Defaults:
             plain=row(thinking=False, media=False),
             thinking_with_media=row(thinking=True, media=True),
             plain_with_media=row(thinking=False, media=True),
+            thinking_with_tools=row(thinking=True, tools=True),
+            plain_with_tools=row(thinking=False, tools=True),
         )
+
+    def hinted(self, settings: Sampling, modes: Collection[bool] = (True, False)) -> "Defaults":
+        """The same for what a model's files suggest. That is meant for chat, so a card's rows for tools stay."""
+        general = self.under(settings, modes)
+        return replace(
+            general,
+            thinking_with_tools=self.thinking_with_tools if self.is_precise else general.thinking_with_tools,
+            plain_with_tools=self.plain_with_tools if self.is_precise else general.plain_with_tools,
+        )
+
+    @property
+    def is_precise(self) -> bool:
+        """Whether tools have rows of their own."""
+        return self.thinking_with_tools not in (None, self.thinking)
 
 
 def card_row(temperature: float, top_p: float, presence_penalty: float = 0) -> Sampling:
     return Sampling(temperature=temperature, top_k=20, top_p=top_p, presence_penalty=presence_penalty).over(NEUTRAL)
 
 
-QWEN = Defaults(thinking=card_row(1.0, 0.95, 1.5), plain=card_row(0.7, 0.8, 1.5))  # Qwen3.5's "general" rows
+# Qwen3.5's "general" rows. A presence penalty pushes a model off repeating a path or a name, so tools get none.
+QWEN = Defaults(
+    thinking=card_row(1.0, 0.95, 1.5),
+    plain=card_row(0.7, 0.8, 1.5),
+    thinking_with_tools=card_row(0.6, 0.95),  # its row for precise work
+    plain_with_tools=card_row(0.7, 0.8),
+)
 OTHER = Defaults(thinking=card_row(0.7, 0.95), plain=card_row(0.7, 0.8))
 
 _HINTS = {

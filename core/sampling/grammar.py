@@ -14,6 +14,7 @@ Part = dict[str, Any]  # one grammar of several; the others refer to it as @name
 _JSON_STYLE = {"whitespace_pattern": r"\x20|\x0A[\x20\x09]{0,24}", "coerce_one_of": True, "lenient": True}
 _VALUE_END = json.dumps("\n</parameter>\n")
 _COMBINED = {"allOf", "anyOf", "oneOf", "$ref"}
+_ANNOTATIONS = {"description", "title", "default", "examples"}
 _TEXT_BOUNDS = {"pattern", "format", "minLength", "maxLength"}
 _OPEN_OBJECT = {"additionalProperties", "patternProperties", "minProperties", *_COMBINED}
 
@@ -45,9 +46,9 @@ def with_calls(
         start = "calls" if choice == "required" else "call"
         answer = None
     usable = [f for f in functions.values() if choice in ("auto", "required", f.name)]
-    parts = [answer] if answer else []
+    parts: dict[str, Part] = {}
     bodies = " | ".join(body for function in usable for body in _bodies(function, parts, reply_format))
-    return [{"lark_grammar": f"start: {start}\nbody: {bodies}{rules}"}, *parts]
+    return [{"lark_grammar": f"start: {start}\nbody: {bodies}{rules}"}, *([answer] if answer else []), *parts.values()]
 
 
 def _tagged_rules(reply_format: ReplyFormat) -> str:
@@ -72,13 +73,18 @@ text_or_calls: call | /\s*([^{\s](?s:.*))?/
 """
 
 
-def _bodies(function: Function, parts: list[Part], reply_format: ReplyFormat) -> Iterator[str]:
-    """A call in JSON, and in XML if the model writes that. The schemas that they refer to are added to `parts`."""
+def _bodies(function: Function, parts: dict[str, Part], reply_format: ReplyFormat) -> Iterator[str]:
+    """A call in JSON, and in XML if the model writes that. The schemas that they refer to are added to `parts`.
+
+    llguidance's time grows faster than the number of parts, so schemas that allow the same share one.
+    """
 
     def reference(schema: Any) -> str:
         standalone = _standalone(schema if isinstance(schema, Mapping) else {}, function)
-        parts.append(_json_part(name := f"part{len(parts)}", standalone))
-        return f"@{name}"
+        standalone = {key: inner for key, inner in standalone.items() if key not in _ANNOTATIONS}
+        if (written := json.dumps(standalone)) not in parts:
+            parts[written] = _json_part(f"part{len(parts)}", standalone)
+        return f"@{parts[written]['name']}"
 
     opening = f'{{"name": {json.dumps(function.name, ensure_ascii=False)}, "{reply_format.arguments_key}": '
     yield f'{_quoted(opening)} {reference({"properties": {}, **function.parameters, "type": "object"})} "}}"'

@@ -6,6 +6,7 @@ from pathlib import Path
 
 from core.request.errors import MullError, RequestError
 from core.shelf.disk import Found, gguf_parts
+from core.system.in_use import files_in_use
 from core.system.preferences import changing_preferences
 from core.weights.download import mark_of, repository_cache
 
@@ -46,6 +47,8 @@ def deletion_of(model: Found) -> Deletion:
     """An mmproj goes with the last GGUF that could use it, and a tokenizer with the last safetensors."""
     if not can_be_deleted(model):
         raise RequestError(f"Mull has no record of downloading {model.name}: delete it where it came from.")
+    if files_in_use() & {path.resolve() for path in _weights_of(model)}:
+        raise RequestError(f"{model.name} is in use by a Mull that is running: switch that to another model first.")
     cache = repository_cache(model.repository)
     present = _snapshot_files(cache)
     ours = _downloaded_by_mull(model.repository)

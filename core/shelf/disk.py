@@ -20,7 +20,8 @@ from core.weights.gguf_file import BLOB_PREFIX, SPLIT_SUFFIX, read_gguf, role_of
 from core.weights.hub import QUANTISATION, Repository
 from core.weights.mmproj import ggufs_in
 from core.weights.names import without_link
-from core.weights.ollama import ollama_models
+from core.weights.ollama import ollama_model_of, ollama_models
+from core.weights.unfinished import unfinished_downloads
 
 DEPTH = 4
 MOST_FOLDERS = 5000
@@ -158,14 +159,17 @@ def _in_ollama() -> Iterator[Found]:
             with contextlib.suppress(LoadError, OSError):
                 if "bert" not in read_gguf(model.weights, glance=True).architecture:
                     size = model.weights.stat().st_size
-                    yield Found(str(model.weights), model.name, f"Ollama: {store}", size, model.weights)
+                    is_plainest = not model.is_tuned and ollama_model_of(model.weights) == model
+                    source = model.weights if is_plainest else model.manifest
+                    yield Found(str(source), model.name, f"Ollama: {store}", size, model.weights)
 
 
 def _in_hub_cache() -> Iterator[Found]:
+    unfinished = {download.source for _, download in unfinished_downloads()}
     for cache in sorted(Path(hub.constants.HF_HUB_CACHE).glob("models--*")):
         name = cache.name.removeprefix("models--").replace("--", "/", 1)
         for repository in Repository.on_disk(name, silent):
-            yield from _in_snapshot(repository)
+            yield from (found for found in _in_snapshot(repository) if found.source not in unfinished)
 
 
 def _in_snapshot(repository: Repository) -> Iterator[Found]:

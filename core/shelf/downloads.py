@@ -5,9 +5,10 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 
 from core.request.errors import MullError, RequestError
-from core.request.progress import Progress, Report
+from core.request.progress import Progress, Report, gigabytes
 from core.system.settings import ModelSettings
 from core.weights.names import HUB_NAME
+from core.weights.unfinished import unfinished_downloads
 
 
 class _Cancelled(BaseException):
@@ -39,12 +40,27 @@ def fetch(source: str, settings: ModelSettings, report: Report, warn: Callable[[
     return locate(source, report=report, before_download=warn_if_oversized, vet=None if wanted else check_chats).name
 
 
+def paused() -> dict[str, Progress]:
+    """Returns how far each unfinished download has come, by source. Those under way are among them."""
+    found = {}
+    for cache, download in unfinished_downloads():
+        here = download.bytes_here(cache)
+        found[download.source] = Progress(f"{gigabytes(here)} of {gigabytes(download.total)}", here / download.total)
+    return found
+
+
+def delete_paused(source: str) -> None:
+    for cache, download in unfinished_downloads():
+        if download.source == source:
+            download.delete(cache)
+
+
 class Downloads:
     def __init__(self, settings_for: Callable[[str], ModelSettings]) -> None:
         self._settings_for = settings_for
         self.open: dict[str, Download] = {}
         """By source: those under way, and those that failed."""
-        self.started = 0  # counts them all, so that one which ended at once is still seen as a change
+        self.ended = 0  # counts them all, so that one which ended at once is still seen as a change
 
     @property
     def under_way(self) -> list[str]:
@@ -55,7 +71,6 @@ class Downloads:
             raise RequestError(f"{source} is not a name on the hub: write it as owner/name or owner/name:Q4_K_M.")
         if source not in self.open or self.open[source].error:
             self.open[source] = download = Download()
-            self.started += 1
             threading.Thread(target=self._fetch, args=(source, download), name="download", daemon=True).start()
 
     def cancel(self, source: str) -> None:
@@ -78,3 +93,5 @@ class Downloads:
             download.error = str(error)
         except _Cancelled:
             pass
+        finally:
+            self.ended += 1

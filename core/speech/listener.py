@@ -79,6 +79,15 @@ class Listener:
             with self._lock:
                 hearing.followers -= 1
 
+    def interrupt(self, reason: str) -> None:
+        """Fails whoever waits. The work then ends by itself, since nobody follows it."""
+        with self._lock:
+            for key, hearing in list(self._hearings.items()):
+                if not hearing.ended.is_set():
+                    hearing.error = UnavailableError(reason)
+                    hearing.ended.set()
+                    del self._hearings[key]
+
     def _work(self, hearing: Hearing, attachment: Attachment, hints: Hints) -> None:
         def report(progress: Progress) -> None:
             hearing.progress = progress

@@ -134,10 +134,10 @@ def _load(name: str, report: Report) -> WindowDecoder:
     assert isinstance(folder, Folder)
     report(Progress("Loading the speech model"))
     backend = backend_for(CPU, ModelSettings(dtype="auto"))
+    if fault := fault_note(backend, WEIGHT_KINDS, report):  # which takes its own turns at the kernels
+        log.warning(fault)
+        backend = TorchBackend(CPU, torch.float32)
     with turn_at_kernels():
-        if fault := fault_note(backend, WEIGHT_KINDS, report):
-            log.warning(fault)
-            backend = TorchBackend(CPU, torch.float32)
         try:
             return WindowDecoder(Whisper(folder, backend), folder)
         except Exception as error:  # a tensor, a setting or the tokenizer is missing

@@ -32,13 +32,19 @@ class ModelSettings(Settings):
     gpu_kernels: Literal["auto", "pytorch"] = Field(
         default="auto", description="auto takes Mull's own kernels on a GPU where they work. pytorch never does."
     )
-    pack: int | None = Field(default=None, description="Pack 16-bit weights to 8 or 4 bits as they load.")
-    cache_memory: int = Field(default=512, ge=0, description="Megabytes of memory for the prompt cache.")
+    pack: int | None = Field(
+        default=None, description="Pack the first model's 16-bit weights to 8 or 4 bits as they load."
+    )
+    cache_memory: int | None = Field(
+        default=None, ge=0, description="Megabytes of memory for the prompt cache. By default, half of what is free."
+    )
     cache_disk: int = Field(default=4000, ge=0, description="Megabytes of disk for the prompt cache; 0 writes none.")
     threads: int | None = Field(
         default=None, ge=1, description="Threads that run the model. By default, one for each core."
     )
-    context: int = Field(default=32768, ge=16, description="The most tokens in a prompt and its reply together.")
+    context: int = Field(
+        default=65536, ge=16, description="The most tokens in a prompt and its reply. The default is lowered to fit."
+    )
     picture_tokens: int | None = Field(
         default=None, ge=4, description="The token budget of a picture: 384 on a CPU, 2048 on a GPU."
     )

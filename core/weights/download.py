@@ -24,6 +24,7 @@ from core.request.errors import HubError, LoadError
 from core.request.progress import Progress, Report, gigabytes
 from core.system.disk_space import DOWNLOAD_RESERVE, spare_bytes
 from core.system.paths import replacing
+from core.weights.unfinished import note_begun, note_finished
 
 _SAFE_NAME = re.compile(r"(?!.*\.\.[/\\])\w[^:]*")
 
@@ -109,9 +110,9 @@ Preview = Callable[[Sequence[RemoteFile]], None]
 
 
 def download(
-    repository: str, commit: str, names: Sequence[str], report: Report, preview: Preview | None = None
+    repository: str, commit: str, names: Sequence[str], report: Report, preview: Preview | None = None, source: str = ""
 ) -> list[Path]:
-    """The files' paths in the cache. Those already there cost no request."""
+    """The files' paths in the cache. Those already there cost no request. `source` is the model's name."""
     cache = repository_cache(repository)
     snapshot = cache / "snapshots" / commit
     missing = []
@@ -124,6 +125,8 @@ def download(
         if preview:
             preview(missing)
         _check_room(repository, cache, sum(file.size - _have(file.blob) for file in missing))
+        places = (path for file in missing for path in (snapshot / file.name, file.blob, _partial(file.blob)))
+        note_begun(cache, source or repository, sum(file.size for file in missing), places)
     meter = _Meter(repository, sum(file.size for file in missing), report)
     for file in missing:
         if file.size > hub.constants.MAX_HTTP_DOWNLOAD_SIZE:  # these come only by the hub's own protocol
@@ -133,6 +136,8 @@ def download(
         mark = mark_of(repository, snapshot / file.name)
         mark.parent.mkdir(parents=True, exist_ok=True)
         mark.touch()
+    if missing:
+        note_finished(cache, source or repository)
     return [snapshot / name for name in names]
 
 

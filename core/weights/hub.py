@@ -29,6 +29,7 @@ class Repository:
 
     def __init__(self, name: str, commit: str, files: list[str], report: Report) -> None:
         self.name = name
+        self.source = name  # of the model that is being fetched, with any tag
         self._commit = commit
         self._files = files
         self._report = report
@@ -67,7 +68,7 @@ class Repository:
         if missing := [name for name in names if name not in self._files]:
             raise HubError(f"{self.name} lacks {missing[0]}: choose another repository.")
         with explained(self.name):
-            return download(self.name, self._commit, names, self._report, preview)
+            return download(self.name, self._commit, names, self._report, preview, self.source)
 
     def has_safetensors(self) -> bool:
         return "config.json" in self._files and any(name.endswith(".safetensors") for name in self._files)

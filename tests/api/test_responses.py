@@ -1,5 +1,6 @@
 """The Responses API, through the `openai` package."""
 
+import base64
 import json
 from itertools import groupby
 
@@ -9,7 +10,7 @@ from openai.types.responses import ResponseStreamEvent
 from pydantic import BaseModel, TypeAdapter
 
 from core.request.messages import Message
-from tests.api.calling import GREETING, WEATHER, answer, as_url, client_of, events, send, xml_call
+from tests.api.calling import CLIENT, GREETING, WEATHER, answer, as_url, client_of, events, send, xml_call
 from tests.conftest import host_of, served
 from tests.scripted import FOREVER
 from tests.toy import DOCUMENTS, MEDIA
@@ -134,12 +135,23 @@ def test_a_store_is_its_owners_and_store_false_keeps_nothing(loaded):
 def test_an_owners_oldest_responses_make_room_and_no_others():
     store = ResponseStore()
     store.of("bob").keep({"id": "0"}, [])
-    long_chat = [Message("user", "a" * 50_000_000)]
-    assert all(store.of("ada").keep({"id": str(number)}, long_chat) for number in range(3))
+    long_chat = [Message("user", "a" * 50_000_000) for _ in range(3)]
+    assert all(store.of("ada").keep({"id": str(number)}, [long_chat[number]]) for number in range(3))
     assert store.of("bob").response("0") and store.of("ada").response("1")
     with pytest.raises(NotStoredError):
         store.of("ada").response("0")
-    assert not store.of("ada").keep({"id": "3"}, long_chat * 3)
+    assert not store.of("ada").keep({"id": "3"}, long_chat)
+
+
+def test_a_chains_media_count_once(server, monkeypatch):
+    padded = (MEDIA / "red-top.png").read_bytes() + bytes(2_000_000)
+    picture = {"type": "input_image", "image_url": base64.b64encode(padded).decode()}
+    monkeypatch.setattr("ui.api.responses.store.MOST_OF_AN_OWNER", 3_000_000)
+    other = answer(server, PATH, input="Hello")
+    latest = answer(server, PATH, input=[{"role": "user", "content": [picture]}], max_output_tokens=1)
+    for _ in range(3):
+        latest = answer(server, PATH, input="Hello", previous_response_id=latest["id"], max_output_tokens=1)
+    assert CLIENT.get(f"{server}{PATH}/{other['id']}").is_success
 
 
 def test_an_overflow_and_a_failure_are_told_as_clients_expect(scripted_server, script):

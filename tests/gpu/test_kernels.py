@@ -152,6 +152,25 @@ def test_an_overflow_reaches_the_candidates(kernels):
     assert not np.isfinite(kernels.candidates(logits.to(DEVICE)).logits).all()
 
 
+def test_steps_go_on_without_graphs_once_a_capture_has_failed(kernels, monkeypatch, caplog):
+    from core.kernels.gpu.stack import CardStack
+
+    captures, make = [], CardStack.__init__
+
+    def with_a_stream(stack, *arguments):
+        make(stack, *arguments)
+        stack._capture_stream = stack._capture_stream or object()
+
+    def failing(*_):
+        captures.append(1)
+        raise RuntimeError("operation not permitted when stream is capturing")
+
+    monkeypatch.setattr(CardStack, "__init__", with_a_stream)
+    monkeypatch.setattr(CardStack, "_captured", failing)
+    assert distance(kernels, trials_for([])["layers"]) < 0.005
+    assert len(captures) == 1 and "without graphs" in caplog.text
+
+
 @pytest.mark.parametrize("name", trials_for([Kind.Q4_K]))
 def test_the_self_check_passes_with_room_to_spare(kernels, large_tiles, name):
     assert distance(kernels, trials_for([Kind.Q4_K])[name]) < 0.005

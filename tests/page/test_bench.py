@@ -6,6 +6,7 @@ import json
 import re
 import shutil
 import zipfile
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -16,6 +17,8 @@ from core.models.qwen35.vision import VisionTower
 from core.system.paths import home
 from core.trials.workshop import workshop_of
 from tests.conftest import host_of, served
+from tests.page.conftest import drop
+from tests.scripted import FOREVER
 from tests.toy import MEDIA, Q8_0
 
 
@@ -30,10 +33,7 @@ class Bench:
         self.page.get_by_role("tab", name=view).click()
 
     def drop(self, *paths):
-        session = self.page.context.new_cdp_session(self.page)
-        data = {"items": [], "files": list(map(str, paths)), "dragOperationsMask": 1}
-        for step in ("dragEnter", "dragOver", "drop"):
-            session.send("Input.dispatchDragEvent", {"type": step, "x": 600, "y": 300, "data": data})
+        drop(self.page, *paths)
 
     def press(self, name):
         self.page.locator("#bench").get_by_role("button", name=name, exact=True).click()
@@ -224,3 +224,30 @@ def test_a_turn_of_a_chat_becomes_a_case_with_its_conversation(chat):
     expect(chat.page.get_by_label("Question in turn 1 of case 1")).to_have_value("Where is the shape?")
     bench.run()
     expect(bench.output.locator(".rate")).to_have_text("100% 1 of 1 pass")
+
+
+@pytest.mark.long
+def test_a_pasted_file_runs_and_a_reload_stays_with_the_run(visit, loaded, script):
+    script.say(FOREVER, pause=0.02)
+    with served(host_of(replace(loaded, model=script, identity="scripted"))) as address:
+        bench = Bench(visit(address), "Inspect")
+        page, files = bench.page, bench.page.locator("#bench .drop")
+        page.evaluate(
+            """async (bytes) => navigator.clipboard.write([
+                new ClipboardItem({"image/png": new Blob([new Uint8Array(bytes)], {type: "image/png"})})])""",
+            list((MEDIA / "red-top.png").read_bytes()),
+        )
+        page.keyboard.press("Control+V")
+        expect(files).to_contain_text("image.png")
+        bench.run("Describe the picture.")
+        expect(bench.output).to_contain_text("hmm")
+        page.reload()
+        expect(page.get_by_role("tab", name="Inspect")).to_have_attribute("aria-selected", "true")
+        bench.press("Stop")
+        bench.press("Clear")
+        expect(files).not_to_contain_text("image.png")
+        bench.open("Runs")
+        page.locator("#bench .runs .open").click()
+        expect(bench.output).to_be_visible()
+        expect(files).not_to_contain_text("image.png")
+        page.goto("about:blank")

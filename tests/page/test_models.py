@@ -14,7 +14,12 @@ from core.models.locate import locate
 from core.system.preferences import read_preferences
 from core.system.settings import ModelSettings
 from tests.conftest import eventually, served
+from tests.test_shelf import GGUFS
 from tests.toy import MMPROJ, Q8_0
+from tests.upstream import behind, ollama
+
+OVERFLOWS = """[document.documentElement, ...document.querySelectorAll(".view, #scroller")].some(
+    (part) => part.scrollWidth > part.clientWidth)"""
 
 
 @pytest.fixture
@@ -124,3 +129,48 @@ def test_the_picker_switches_and_retries_and_a_download_is_deleted(tab, hub):
         press(chat, "Set and reload")
         expect(page.locator("#models")).to_contain_text(answer)
     assert host.status.model.context == read_preferences().context == 1024
+
+
+@pytest.mark.long
+def test_a_failed_download_can_be_tried_again_and_an_unfinished_one_resumed(tab, hub):
+    def cancel(progress):
+        if progress.fraction and progress.fraction > 0.6:
+            raise KeyboardInterrupt
+
+    chat, _ = tab
+    page = chat.page
+    press(chat, "Download Qwen3.5-4B Q8_0")
+    expect(page.locator(".downloads")).to_contain_text("The hub has no model")
+    expect(page.get_by_role("button", name="Download Qwen3.5-4B Q8_0")).to_be_enabled()
+    for name in ("ada/one", "ada/two"):
+        hub.add(name, GGUFS)
+        with pytest.raises(KeyboardInterrupt):
+            locate(f"{name}:BF16", report=cancel)
+    page.reload()
+    press(chat, "Delete ada/one:BF16")
+    press(chat, "Resume ada/two:BF16")
+    expect(page.locator(".found")).to_contain_text("The hub's cache: ada/two")
+    expect(page.locator(".paused li")).to_have_count(0)
+    expect(page.locator(".found")).not_to_contain_text("ada/one")
+
+
+@pytest.mark.long
+def test_a_model_that_cannot_see_offers_one_that_can_and_its_name_has_room(visit):
+    upstream = ollama()
+    upstream.models[1] = upstream.routes["/api/ps"]["models"][0]["name"] = "a-model-with-a-very-long-name:4b-q4_K_M"
+    with behind(upstream) as host, served(host) as address:
+        chat = visit(address, viewport={"width": 1100, "height": 700})
+        page = chat.page
+        expect(page.get_by_text("This model cannot see pictures")).to_be_visible()
+        expect(page.get_by_text("Drop a picture")).to_be_hidden()
+        press(chat, "Settings")
+        expect(page.locator("#system textarea")).to_be_in_viewport(ratio=1)
+        assert page.locator("#header .model").bounding_box()["width"] > 100
+        page.keyboard.press("Escape")
+        press(chat, "Choose one that sees")
+        expect(page.locator(".found")).to_contain_text("On the server at")
+        page.set_viewport_size({"width": 360, "height": 700})
+        for tab in ("Models", "Bench", "Chat"):
+            press(chat, tab, "tab")
+            page.wait_for_function(f"!{OVERFLOWS}")
+        page.goto("about:blank")

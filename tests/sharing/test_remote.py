@@ -13,10 +13,13 @@ from PIL import Image
 
 from core import Detail, Message, Request, Sampling, Stopping, Thinking
 from core.conversation.exchange import Exchange
+from core.conversation.options import TurnOptions
+from core.conversation.service import ChatService, Visit
 from core.engine.caps import Capped, Shares
 from core.engine.remote.relay import UNCLOSABLE, Echo
 from core.request.errors import ContextError, UnavailableError
 from core.request.events import Answer, Reasoning
+from core.sharing.policy import Policy
 from tests.api.calling import CLIENT, HELLO, WEATHER, answer, client_of, events, post, send
 from tests.api.test_anthropic import THINK, streamed
 from tests.conftest import eventually, free_port, served
@@ -203,10 +206,28 @@ def test_ollama_and_lm_studio_switch_thinking_by_its_effort(server, facts):
     assert not any("chat_template_kwargs" in body for body in upstream.bodies)
 
 
-def test_ollamas_small_context_is_told_of():
-    with behind(ollama()) as host:
-        assert "OLLAMA_CONTEXT_LENGTH" in host.status.notices[-1]
-        assert "drops its start" in host.engine.stream(asking("Hello " * 3000)).result().finished.notes[0]
+@pytest.mark.parametrize("text", ["Hello " * 3000, "7" * 5000], ids=["words", "digits"])
+def test_a_prompt_that_ollama_would_cut_is_refused(text):
+    with behind(upstream := ollama()) as host, pytest.raises(ContextError, match="holds 4,096") as raised:
+        host.engine.stream(asking(text))
+    assert "OLLAMA_CONTEXT_LENGTH" in raised.value.advice and not upstream.bodies
+
+
+def test_a_reply_to_a_prompt_that_ollama_did_cut_is_a_failure():
+    with behind(ollama(prompt_tokens=4096)) as host, pytest.raises(ContextError, match="cut the prompt"):
+        host.engine.stream(asking("Hello")).result()
+
+
+def test_a_server_that_answers_with_another_model_is_followed_by_its_replies(tmp_path):
+    upstream = Upstream(models=["thinker"], takes_any_name=True)
+    with behind(upstream) as host, closing(ChatService(host, tmp_path, Policy())) as service:
+        assert host.status.model.switches_thinking
+        upstream.models, upstream.switch = ["plain"], None
+        service.ask(visit := Visit(""), TurnOptions(), "Hello", [])
+        eventually(lambda: not service.replies.of(visit.chat))
+        reply = service.chat(visit).turns[0].reply
+        assert (reply.answer, reply.model) == ("Hi", "plain")
+        assert (host.status.model.name, host.status.model.switches_thinking) == ("plain", False)
 
 
 def test_a_thought_that_cannot_be_ended_is_not_begun_again():

@@ -28,6 +28,7 @@ class ChatRequest(Watched):
     chat_template_kwargs: TemplateVariables | None = None
     logprobs: bool | None = None
     stream_options: StreamOptions | None = None
+    store: bool | None = Field(default=None, description="With false, nothing of the request goes to disk.")
 
     @property
     def notes(self) -> list[str]:
@@ -49,5 +50,6 @@ class ChatRequest(Watched):
             notes=tuple(media.notes),
             tools=self.tools or (),
             template_variables=variables.model_extra or {},
+            temporary=self.store is False,
             **given,
         )

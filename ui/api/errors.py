@@ -1,5 +1,6 @@
 """Failures, in the shape that each protocol's clients read."""
 
+import errno
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -62,6 +63,9 @@ def failure(error: Exception, path: str, *, advised: bool = False) -> tuple[Json
         error = body_error([{**problem, "loc": problem["loc"][1:]} for problem in error.errors()])
     if isinstance(error, HTTPException) and isinstance(error.__cause__, RecursionError):  # as FastAPI parsed it
         error = RequestError(TOO_DEEP)
+    cause = error.__cause__ if isinstance(error, HTTPException) else error  # as FastAPI spooled a form's file
+    if isinstance(cause, OSError) and cause.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
+        error = UnavailableError(f"The server's disk is full ({cause.strerror}): send this again once there is room.")
     if isinstance(error, MemoryError):
         error = MemoryRanOutError()
     status, kind, code = next(row[1:] for row in _KINDS if isinstance(error, row[0]))

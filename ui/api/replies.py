@@ -16,7 +16,7 @@ from starlette.background import BackgroundTask
 
 from core.engine.base import Engine
 from core.engine.stream import Reply, Stream
-from core.request.errors import ContextError, MullError, SettingError
+from core.request.errors import MullError, SettingError
 from core.request.events import Answer, Finished, Reasoning, Said, Timings, Token, ToolCall, Usage
 from core.request.progress import PromptProgress
 from core.request.request import Request
@@ -191,13 +191,8 @@ def named_event(event: Json) -> bytes:
 
 
 def count_tokens(engine: Engine, request: Request, connection: Connection) -> int:
-    """A prompt that is too long has a count too, though one that is far too long has only the least that it could."""
-    try:
-        return engine.count(replace(request, owner=connection.state.owner))
-    except ContextError as error:
-        if error.tokens is None:
-            raise
-        return error.tokens
+    """A prompt that is too long has its true count too, since agents decide by it when to compact."""
+    return engine.count(replace(request, owner=connection.state.owner), past_context=True)
 
 
 def _check_size(requests: Sequence[Request]) -> None:

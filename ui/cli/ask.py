@@ -1,10 +1,15 @@
 """`mull ask`."""
 
 import contextlib
+import io
 import json
 import os
+import shutil
+import stat
 import sys
 import textwrap
+import threading
+import uuid
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Annotated, Any, cast
@@ -21,7 +26,7 @@ from core.conversation.pending import PendingTurn
 from core.engine.host import Host
 from core.engine.stream import Stream
 from core.media import documents
-from core.media.notation import split_choices
+from core.media.notation import named_file
 from core.reply.markup import visible
 from core.request.attachment import Attachment
 from core.request.errors import RequestError
@@ -29,10 +34,13 @@ from core.request.events import Answer, Reasoning, ToolCall
 from core.request.groups import DEFAULT_THINKING_BUDGET, Stopping
 from core.request.request import Request
 from core.speech.transcripts import Transcripts, in_home
+from core.system.paths import scratch
 from core.system.settings import ModelSettings, ToolSettings
 from core.tools.leave import Decision, Leave
 from core.tools.servers import Servers
 from ui.cli.terminal import console, load, progress_bar
+
+HINT_SECONDS = 5
 
 
 def ask(
@@ -56,8 +64,13 @@ def ask(
         str | None, typer.Option(help="The text files' encoding, such as windows-1250.", show_default="detected")
     ] = None,
 ) -> None:
-    """Ask one question. The answer goes to standard output, and the thinking to standard error."""
-    attachments = [_as_chosen(file, encoding) for file in files or []]
+    """Ask one question. The answer goes to standard output, and the thinking to standard error.
+
+    Whatever is piped in is attached too.
+    """
+    attachments = [named_file(file, encoding) for file in files or [] if str(file) != "-"]
+    if piped := _piped(encoding, is_asked_for=Path("-") in (files or [])):
+        attachments.insert(0, piped)
     if not question.strip() and not attachments:
         raise RequestError("The question is empty: write one in quotes after `mull ask`.")
     check_order(question, files or [])
@@ -86,9 +99,21 @@ def _is_at_a_terminal() -> bool:
     return sys.stdin.isatty() and console.is_terminal
 
 
-def _as_chosen(file: Path, encoding: str | None) -> Attachment:
-    name, choices = (str(file), {}) if os.path.exists(file) else split_choices(str(file))  # noqa: PTH110 (as below)
-    return Attachment(Path(name), Path(name).name, encoding=encoding, **choices)
+def _piped(encoding: str | None, *, is_asked_for: bool) -> Attachment | None:
+    """A program that starts Mull may leave it a socket that never ends, so only a pipe or a file is read unasked."""
+    with contextlib.suppress(io.UnsupportedOperation):
+        mode = os.fstat(sys.stdin.fileno()).st_mode
+        if not (is_asked_for or stat.S_ISFIFO(mode) or stat.S_ISREG(mode)):
+            return None
+    hint = threading.Timer(HINT_SECONDS, console.print, ["Reading standard input. To send none, add </dev/null"])
+    hint.start()
+    try:
+        with (path := scratch() / uuid.uuid4().hex).open("wb") as copy:
+            shutil.copyfileobj(sys.stdin.buffer, copy)
+    finally:
+        hint.cancel()
+    is_blank = path.stat().st_size < 100 and not path.read_bytes().strip()
+    return None if is_blank else Attachment(path, "standard input", encoding=encoding)
 
 
 def check_order(question: str, files: Sequence[Path]) -> None:

@@ -26,19 +26,21 @@ def show(model: ModelSettings) -> None:
     """List, download and choose models. With no command, lists those on disk and those recommended."""
     from core.shelf.catalogue import OFFERS, fits
     from core.shelf.disk import on_disk
-    from core.weights.gguf_file import BLOB_PREFIX
+    from core.shelf.downloads import paused
 
     preferences = read_preferences()
     found = on_disk()
     fit = fits(model)
     here = Table("On this machine", "Size", "", box=None, pad_edge=False)
     for row in found:
-        remarks = [row.name] if BLOB_PREFIX in row.source else []  # the path of Ollama's blob tells nothing
+        remarks = [row.name] if row.place.startswith("Ollama") else []  # the path of its blob tells nothing
         if row.source == preferences.model:
             remarks.append("chosen")
         here.add_row(row.source, gigabytes(row.size or 0), ", ".join(remarks))
     if preferences.model and all(row.source != preferences.model for row in found):
         here.add_row(preferences.model, "", "chosen")
+    for source, done in paused().items():
+        here.add_row(source, done.stage, "unfinished: download resumes it")
     offers = Table("Recommended", "Download", "Free memory now", "", box=None, pad_edge=False)
     for offer in OFFERS:
         size = "done" if any(row.source == offer.source for row in found) else f"about {gigabytes(offer.download)}"
@@ -76,8 +78,14 @@ def delete(name: Name, yes: Annotated[bool, typer.Option("--yes", help="Do not a
     """Delete a model that Mull downloaded, after showing what that frees."""
     from core.shelf.deleting import deletion_of
     from core.shelf.disk import listed_as, resolved
+    from core.shelf.downloads import delete_paused, paused
 
-    deletion = deletion_of(listed_as(resolved(name)))
+    if (source := resolved(name)) in paused():
+        if yes or typer.confirm(f"Delete what has been downloaded of {source}?", abort=True):
+            delete_paused(source)
+            console.print(f"The unfinished download of {source} is deleted.")
+        return
+    deletion = deletion_of(listed_as(source))
     freed = gigabytes(deletion.freed)
     if yes or typer.confirm(f"Delete {deletion.model.name}, and free {freed}?", abort=True):
         deletion.carry_out()

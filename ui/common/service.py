@@ -61,6 +61,7 @@ def service() -> FastAPI:
     async def explain_body(connection: Request, error: RequestValidationError) -> JSONResponse:
         problem = error.errors()[0]
         reason = problem["msg"].removeprefix("Value error, ").rstrip(".")
-        return await explain(connection, MullError(f"{str(problem['loc'][-1]).capitalize()}: {reason}."))
+        field = [step for step in problem["loc"] if isinstance(step, str)][-1]  # a number is a place in a list
+        return await explain(connection, MullError(f"{field.capitalize()}: {reason}."))
 
     return app

@@ -2,17 +2,33 @@
 
 import asyncio
 from collections.abc import AsyncIterator
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
 from core.engine.choice import THINKER, THINKER_DOWNLOAD_BYTES
 from core.engine.host import Host
 from core.engine.status import QWEN_LABEL, Status
-from core.request.progress import gigabytes
+from core.request.errors import MullError
+from core.request.progress import gigabytes, silent
 from core.sharing.policy import Policy
+from core.weights.folder import Folder
+from core.weights.hub import Repository
 
 REFRESH_SECONDS = 0.25
-THINKER_OFFER = f"Watch {THINKER.partition('/')[2]} think ({gigabytes(THINKER_DOWNLOAD_BYTES)} download, text only)"
+
+
+def _thinker_offer() -> str:
+    folders = (Folder(repository.snapshot) for repository in Repository.on_disk(THINKER, silent))
+    is_here = False
+    with suppress(MullError, OSError):
+        is_here = any(map(_is_whole, folders))
+    download = "" if is_here else f"{gigabytes(THINKER_DOWNLOAD_BYTES)} download, "
+    return f"Watch {THINKER.partition('/')[2]} think ({download}text only)"
+
+
+def _is_whole(folder: Folder) -> bool:
+    return all((folder.path / name).is_file() for name in folder.shard_names() or ["model.safetensors"])
 
 
 def _shown(status: Status) -> dict[str, Any]:
@@ -24,7 +40,9 @@ def _shown(status: Status) -> dict[str, Any]:
         "stage": status.progress and status.progress.stage,
         "fraction": status.progress and status.progress.fraction,
         "again": None if status.progress else _again(status),
-        "thinker": THINKER_OFFER if status.offers_thinker and not status.progress else None,
+        "sees": status.model.sees if status.model else True,
+        "context": status.model and status.model.context,
+        "thinker": _thinker_offer() if status.offers_thinker and not status.progress else None,
     }
 
 

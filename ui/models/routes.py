@@ -9,12 +9,13 @@ from typing import Annotated, Any
 from fastapi import Body
 from starlette.routing import BaseRoute, Mount
 
-from core.engine.choice import default_model, remember_context, settings_for, with_context
+from core.engine.choice import default_model, remember_context, with_context
 from core.engine.host import Host
+from core.engine.starting import is_server
 from core.request.errors import RequestError
 from core.shelf.deleting import can_be_deleted, deletion_of
 from core.shelf.disk import Found, add_folder, as_started, elsewhere, listed_as, on_disk, remove_folder, resolved
-from core.shelf.downloads import Downloads
+from core.shelf.downloads import Downloads, delete_paused, paused
 from core.system.preferences import read_preferences
 from core.system.settings import ModelSettings
 from ui.common.service import service
@@ -47,9 +48,9 @@ class Rows:
         others = []
         for source, name in list(self.named.items()):
             row = next((row for row in found if _is_same(row, source, name)), None)
-            if row is None:
+            if row is None and (source == running or is_server(source) or Path(source).exists()):
                 others.append(elsewhere(source, name))
-            elif source == running:
+            elif row and source == running:
                 running = row.source
         return [*others, *found], running
 
@@ -100,17 +101,21 @@ def model_routes(host: Host, downloads: Downloads) -> list[BaseRoute]:
 
     @app.get("/shelf")
     def shelf() -> dict[str, Any]:
-        from core.shelf.catalogue import OFFERS, fits  # it imports PyTorch
-
-        fit = fits(host.settings)
-        usual = default_model(host.settings)
         found, running = rows.listed()
         return {
-            "offers": [asdict(offer) | {"fit": fit[offer.source], "usual": offer.source == usual} for offer in OFFERS],
             "found": [asdict(model) | {"deletable": can_be_deleted(model)} for model in found],
             "running": running,
             "folders": read_preferences().folders,
         }
+
+    @app.get("/offers")
+    def offers() -> list[dict[str, Any]]:
+        """Apart from the shelf, since this may first have to wait for PyTorch."""
+        from core.shelf.catalogue import OFFERS, fits
+
+        fit = fits(host.settings)
+        usual = default_model(host.settings)
+        return [asdict(offer) | {"fit": fit[offer.source], "usual": offer.source == usual} for offer in OFFERS]
 
     @app.get("/choices")
     def choices() -> dict[str, Any]:
@@ -123,7 +128,7 @@ def model_routes(host: Host, downloads: Downloads) -> list[BaseRoute]:
 
         if not (model.path and model.path.exists()):
             raise RequestError("Its files are no longer on this machine.")
-        return traits_of(model, settings_for(as_started(model.source, host.settings), host.settings))
+        return traits_of(model, host.settings_for(as_started(model.source, host.settings)))
 
     @app.post("/frees")
     def frees(text: Typed) -> int:
@@ -155,7 +160,15 @@ def model_routes(host: Host, downloads: Downloads) -> list[BaseRoute]:
             "loading": bool(host.status.progress),
             "context": _context(host),
             "downloads": dict(downloads.open),
+            "paused": {} if host.status.progress else paused(),  # a model that loads may be downloading
         }
+
+    @app.post("/delete-paused")
+    def delete_part(text: Typed) -> None:
+        if text in downloads.under_way or host.status.progress:
+            raise RequestError(f"{text} may be downloading: cancel that first.")
+        downloads.cancel(text)
+        delete_paused(text)
 
     @app.post("/use")
     def use(text: Typed) -> None:

@@ -4,9 +4,10 @@ import { copy } from "./taking.js";
 
 const ROOT = new URL(".", location.href).href.replace(/\/$/, "");
 const KEY = "If Mull has --api-key, put that key in place of none.";
-const AGENT = `${KEY} An agent's prompt is long: start Mull with --context 65536 --cache-memory 4000.`;
+const AGENT = `${KEY} Copy this again when you switch models, since the agent compacts by the context's length.`;
 
-const SNIPPETS = {
+/** @param {number} context */
+const snippets = (context) => ({
   curl: [
     `curl ${ROOT}/v1/chat/completions \\
   -H 'Authorization: Bearer none' \\
@@ -34,29 +35,36 @@ print(reply.content[0].text)`,
     `ANTHROPIC_BASE_URL=${ROOT} \\
 ANTHROPIC_API_KEY=none \\
 CLAUDE_CODE_DISABLE_NONESSENTIAL_TRAFFIC=1 \\
+CLAUDE_CODE_MAX_CONTEXT_TOKENS=${context} \\
 claude --model mull`,
     AGENT,
   ],
   Codex: [
     `MULL_KEY=none codex --model mull \\
+  -c model_context_window=${context} \\
   -c model_provider=mull \\
   -c model_providers.mull.name=Mull \\
   -c model_providers.mull.env_key=MULL_KEY \\
   -c model_providers.mull.base_url=${ROOT}/v1`,
     AGENT,
   ],
-};
+});
+let context = 32768; // until a model has loaded
+mull.follow("context", (/** @type {number} */ tokens) => {
+  context = tokens;
+});
 
 /** @param {Element} panel */
 function fill(panel) {
   const part = (/** @type {string} */ selector) => /** @type {HTMLElement} */ (panel.querySelector(selector));
   const clients = /** @type {HTMLSelectElement} */ (part("select"));
   const show = () => {
-    [part("pre").textContent, part(".hint").textContent] = Object.values(SNIPPETS)[clients.selectedIndex];
+    [part("pre").textContent, part(".hint").textContent] = Object.values(snippets(context))[clients.selectedIndex];
   };
   part(".address").textContent = `${ROOT}/v1`;
-  clients.append(...Object.keys(SNIPPETS).map((textContent) => mull.make("option", { textContent })));
+  clients.append(...Object.keys(snippets(context)).map((textContent) => mull.make("option", { textContent })));
   clients.onchange = show;
+  mull.hear("context", show);
   part("button").onclick = () => copy(part("button"), part("pre").textContent ?? "");
   show();
 }

@@ -10,6 +10,7 @@ from core.engine.remote.server import Json, Server, reasoning_in
 from core.request.errors import MullError, RequestError
 
 OLLAMA_CONTEXT = 4096  # on most machines, for an Ollama that does not say
+LARGER_CONTEXT = "Or raise OLLAMA_CONTEXT_LENGTH, and restart both."  # its OpenAI routes take no context length
 
 
 @dataclass(frozen=True)

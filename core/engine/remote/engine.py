@@ -6,13 +6,13 @@ import math
 import threading
 import time
 from collections.abc import Callable, Coroutine
+from contextlib import suppress
 from functools import partial
 from typing import Any, NoReturn, TypeVar
 
 from core.engine.base import STOPPING, ModelInfo, check_single
 from core.engine.remote.body import body_for, unhonoured
-from core.engine.remote.dialects import OLLAMA
-from core.engine.remote.discovery import OLLAMA_CONTEXT, Served, chat_models, chosen, discover
+from core.engine.remote.discovery import LARGER_CONTEXT, Served, chat_models, chosen, discover
 from core.engine.remote.messages import Messages, estimated_tokens, shielded
 from core.engine.remote.relay import Relay
 from core.engine.remote.server import CHECK_IT_RUNS, CONNECT_SECONDS, Server
@@ -35,10 +35,7 @@ PLACES = 8
 MOST_REPLIES = 512
 TURN_TOKENS = 5
 PREVIEW_NOTE = "This is what the model's server is sent. It applies its own template, so the count is an estimate."
-TRUNCATED = "The prompt may be longer than the context, and the model's server then drops its start without a word."
-SMALL_CONTEXT = (
-    "Ollama gives this model a context of {:,} tokens: raise it with OLLAMA_CONTEXT_LENGTH, and restart both."
-)
+SURE_TO_FIT = 0.9  # of the context, for an estimate
 
 
 class _ModelGoneError(UnavailableError):
@@ -60,6 +57,7 @@ class RemoteEngine:
         self._checked = -math.inf
         self._trouble: MullError | None = None
         self._following = asyncio.Lock()
+        self._name_in_replies = ""
         self._loop = asyncio.new_event_loop()
         self._thread = threading.Thread(target=self._loop.run_forever, name="remote", daemon=True)
         self._thread.start()
@@ -92,10 +90,9 @@ class RemoteEngine:
         latest = (self.sight(attachment, request.detail) for attachment in request.messages[-1].attachments)
         notes = [*request.notes, *dict.fromkeys(note for sight in latest for note in sight.notes)]
         notes += sorted(unhonoured(request, served))
-        if served.dialect.truncates and served.context and tokens > served.context:
-            notes.append(TRUNCATED)
         wanted = request.thinking.enable_thinking
-        defaults = self.info.sampling.of_mode(thinking=served.thinks_unasked if wanted is None else wanted)
+        thinking = served.thinks_unasked if wanted is None else wanted
+        defaults = self.info.sampling.of_mode(thinking=thinking, tools=bool(request.offered_tools))
         relays = [
             Relay(
                 self._server,
@@ -105,6 +102,7 @@ class RemoteEngine:
                 Stream(tokens),
                 notes,
                 arrived=arrived,
+                on_model=self._model_behind,
             )
             for reply_sampling in for_each_reply(request, request.sampling.over(defaults))
         ]
@@ -122,8 +120,8 @@ class RemoteEngine:
     def prompt_text(self, request: Request, marker: str) -> str:
         raise _only_chats()
 
-    def count(self, request: Request) -> int:
-        """An estimate, so only what is far too long is refused here."""
+    def count(self, request: Request, *, past_context: bool = False) -> int:
+        """An estimate, so only what is far too long is refused here, unless the server would cut it in silence."""
         if request.raw is not None:
             raise _only_chats()
         check_answerable(request.messages)
@@ -131,12 +129,13 @@ class RemoteEngine:
         context = self.info.context
         seen = 0
         for attachment in request.attachments:
-            if (seen := seen + self.sight(attachment, request.detail).tokens) >= context:
+            if (seen := seen + self.sight(attachment, request.detail).tokens) >= context and not past_context:
                 break
         tokens = seen + sum(estimated_tokens(text) + TURN_TOKENS for text in texts)
-        if seen >= context or tokens > 2 * context:
-            problem = f"The prompt has about {tokens:,} tokens, and the context holds {context:,}: shorten it."
-            raise ContextError(problem, tokens, context)
+        truncates = self._served.dialect.truncates
+        if not past_context and (seen >= context or tokens > (SURE_TO_FIT if truncates else 2) * context):
+            problem = f"The prompt has about {tokens:,} tokens, and the context holds {context:,} with the reply"
+            raise ContextError(f"{problem}: shorten it.", tokens, context, advice=LARGER_CONTEXT * truncates)
         return tokens
 
     def text_tokens(self, text: str) -> int:
@@ -195,8 +194,6 @@ class RemoteEngine:
         if "context" in settings.model_fields_set:
             context = min(context, settings.context)
         notes = [f"--{name} has no effect: the model runs on another server." for name in settings.local_only]
-        if served.dialect is OLLAMA and served.context and served.context <= OLLAMA_CONTEXT:
-            notes.append(SMALL_CONTEXT.format(served.context))
         qwen = served.switch is not None or "qwen3" in served.name.lower()
         self._served = served
         self._messages = Messages(served)
@@ -213,18 +210,27 @@ class RemoteEngine:
             places=PLACES,
         )
 
-    async def _follow_model(self) -> None:
-        """If the server has put one other model in the place of ours, use that. If ours is just gone, raise."""
+    async def _follow_model(self, answering: str = "") -> None:
+        """If the server has put another model in the place of ours, use that. If ours is just gone, raise."""
         async with self._following:
             models = await self._server.models()
-            if any(model["id"] == self._served.id for model in models):
+            candidates = [model for model in models if model["id"] == answering]
+            if any(model["id"] == self._served.id for model in candidates or models):
                 return
-            if self._server.wanted or len(chat_models(models)) != 1:
+            if not candidates and (self._server.wanted or len(candidates := chat_models(models)) != 1):
                 problem = f"The model's server no longer has {self._served.name}."
                 raise _ModelGoneError(problem, advice="Load it there again, or name another after a # in the address.")
-            self._adopt(await discover(self._server, chat_models(models)[0]))
+            self._adopt(await discover(self._server, candidates[0]))
             log.warning("The model's server now runs %s, and Mull has followed.", self._served.name)
             self._changed()
+
+    async def _model_behind(self, name: str) -> Served:
+        """A server's replies may spell a name otherwise than its list, so a new name is only a cause to look."""
+        if name not in (self._served.id, self._name_in_replies):
+            with suppress(MullError, TimeoutError):
+                await asyncio.wait_for(self._follow_model(name), CONNECT_SECONDS)
+                self._name_in_replies = name
+        return self._served
 
     async def _explain(self, served: Served, failure: MullError) -> MullError:
         """A request that got no word back may have named a model that the server has since given up."""

@@ -39,7 +39,9 @@ def shielded(text: str) -> str:
 
 
 def estimated_tokens(text: str) -> int:
-    return math.ceil(len(text.encode(errors="replace")) / BYTES_PER_TOKEN)
+    """Many vocabularies have a token for each digit."""
+    digits = sum(map(text.count, "0123456789"))
+    return digits + math.ceil((len(text.encode(errors="replace")) - digits) / BYTES_PER_TOKEN)
 
 
 def _bytes_held(view: View) -> int:

@@ -10,7 +10,7 @@ from collections.abc import Awaitable, Callable, Sequence
 from contextlib import aclosing
 
 from core.engine.remote.body import refused_field, set_by_caller
-from core.engine.remote.discovery import Served
+from core.engine.remote.discovery import LARGER_CONTEXT, Served
 from core.engine.remote.messages import shielded
 from core.engine.remote.server import MALFORMED, Json, Server, cut_off, not_understood, reasoning_in
 from core.engine.stream import Stream
@@ -21,7 +21,7 @@ from core.reply.reader import ReplyReader, style_for
 from core.reply.reasoning import ReasoningParser
 from core.reply.stops import StopStrings
 from core.reply.tools import functions_of
-from core.request.errors import MullError, RequestError, TimeLimitError, timed_out
+from core.request.errors import ContextError, MullError, RequestError, TimeLimitError, timed_out
 from core.request.events import Event, Finished, Reason, Reasoning, Timings, Token, ToolCall, Usage
 from core.request.progress import Progress
 from core.request.request import Request
@@ -63,7 +63,10 @@ class Relay:
         notes: Sequence[str],
         *,
         arrived: float,
+        on_model: Callable[[str], Awaitable[Served]],
     ) -> None:
+        """`on_model` is given the model's name in the reply, and returns the model that the server now runs."""
+        self._on_model: Callable[[str], Awaitable[Served]] | None = on_model
         self._server = server
         self._served = served
         self._request = request
@@ -131,6 +134,7 @@ class Relay:
         try:
             async with aclosing(self._server.chunks(body)) as chunks:
                 async for chunk in chunks:
+                    await self._note_model(chunk.get("model"))
                     self._take(chunk, *echoes)
                     if self._reader.stops.found:
                         return
@@ -148,6 +152,15 @@ class Relay:
             return await self._read(_without(body, refused[1]), closable)
         if self._reason in (None, "abort"):
             raise cut_off()
+
+    async def _note_model(self, name: object) -> None:
+        """llama-server and LM Studio answer with the model that they have, whichever was asked for."""
+        if not (name and isinstance(name, str) and self._on_model):
+            return
+        on_model, self._on_model = self._on_model, None
+        if (served := await on_model(name)).id != self._served.id:
+            self.stream.model = served.name
+            self._notes.append(f"The model's server has changed to {served.name}, which wrote this reply.")
 
     def _take(self, chunk: Json, thought_echo: Echo, answer_echo: Echo) -> None:
         choice = (chunk.get("choices") or [{}])[0]
@@ -255,6 +268,10 @@ class Relay:
         if reason == "stop":
             self._say([_call(pieces) for pieces in self._calls.values()])
             reason = "tool_calls" if self._calls or (reader.calls and reader.calls.calls) else reason
+        context = self._served.context
+        if self._served.dialect.truncates and context and self.stream.prompt_tokens >= context - 1:
+            problem = f"The model's server cut the prompt to its context of {context:,} tokens: shorten it."
+            raise ContextError(problem, context + 1, context, advice=LARGER_CONTEXT)
         if self._overran:
             self._notes.append(UNCLOSABLE)
         private = self._served.dialect.salts or not self._request.owner  # or the count could be another's prompt

@@ -8,7 +8,7 @@ from typing import Any
 
 import httpx2
 
-from core.request.errors import ContextError, LoadError, MullError, RequestError, UnavailableError
+from core.request.errors import ContextError, LoadError, MullError, RequestError, ServerFailedError, UnavailableError
 
 Json = dict[str, Any]
 CONNECT_SECONDS = 10
@@ -120,4 +120,5 @@ def _refusal(status: int, text: str) -> MullError:
         if any(words in said.lower() for words in ("context size", "context length", "context holds")):
             return ContextError(f"The prompt is too long for the model's server ({said}): shorten it.")
         return RequestError(f"The model's server refused this ({said}): change it, and try again.")
-    return UnavailableError(f"The model's server failed ({said}): try again in a moment.")
+    failure = ServerFailedError if status == 500 else UnavailableError
+    return failure(f"The model's server failed ({said}): try again in a moment.")

@@ -1,6 +1,5 @@
 """Layers on the card. A short step is captured as a CUDA graph, since launching it takes longer than running it."""
 
-import contextlib
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -14,6 +13,7 @@ from core.kernels.batch import Batch
 from core.kernels.gpu.delta import CardDeltaBlock
 from core.kernels.gpu.slots import CardMixer, LayerStep, table_of
 from core.kernels.state import DeltaState
+from core.system.logs import log
 
 MOST_GRAPH_TOKENS = 64
 KEPT_GRAPHS = 96
@@ -91,8 +91,14 @@ class CardStack:
     def _step(self, inputs: _Inputs, shape: _Shape) -> _Outputs:
         """A shape's first step compiles what it needs, and its second is captured."""
         if shape in self._seen_shapes and shape not in self._graphs:
-            with contextlib.suppress(torch.OutOfMemoryError):  # a capture runs nothing, so the step can still be taken
+            try:  # a capture runs nothing, so the step can still be taken if it fails
                 self._graphs[shape] = self._captured(inputs, shape)
+            except torch.OutOfMemoryError:
+                pass
+            except Exception as error:  # whatever a driver raises
+                log.warning(f"A CUDA graph could not be captured ({error}), so steps run without graphs, and slower.")
+                self._capture_stream = None
+                self._seen_shapes.clear()
         if shape in self._graphs:
             return self._graphs[shape](inputs)
         if self._capture_stream and shape.tokens <= MOST_GRAPH_TOKENS:

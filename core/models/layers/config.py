@@ -4,6 +4,9 @@ from typing import Annotated, Self
 
 from pydantic import BaseModel, Field, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
 
+from core.kernels.backend import HeadShapes
+from core.weights.lora import LowRank
+
 Shapes = dict[str, tuple[int, int]]
 """Tensors by name, each as (rows, columns). A vector is one row."""
 Sixteens = Annotated[int, Field(gt=0, multiple_of=16)]  # the kernels take these in whole vectors
@@ -48,6 +51,18 @@ class TextConfig(BaseModel, frozen=True, allow_inf_nan=False):
         if self.num_experts and not 0 < self.num_experts_per_tok <= self.num_experts:
             raise ValueError("num_experts_per_tok does not fit num_experts")
         return self
+
+    def bytes_of_keys_and_values(self, layer: int) -> int:
+        """For each token, in 16 bits."""
+        rows, _ = self.mixer_shapes(layer).get("self_attn.k_proj.weight", (0, 0))
+        return 4 * rows
+
+    def head_shapes(self) -> HeadShapes:
+        return HeadShapes(self.num_attention_heads, self.num_key_value_heads, self.head_dim, self.gates_attention)
+
+    def in_own_order(self, module: str, change: LowRank) -> LowRank:
+        """Takes an adapter's change from a safetensors checkpoint's order of heads to this model's."""
+        return change
 
     def shapes(self, *, tied: bool) -> Shapes:
         table = (self.vocab_size, self.hidden_size)

@@ -10,11 +10,12 @@ from pathlib import Path
 import torch
 from gguf import GGMLQuantizationType as Kind
 
-from core.kernels.backend import Backend
+from core.kernels.backend import Backend, HeadShapes
 from core.kernels.check import fault_of
 from core.kernels.cpu.precompile import check_record, wait_for_kernels
 from core.kernels.twins import TorchBackend
-from core.models.placement import CPU, Placement, device_for, gpu_dtype, place
+from core.models.layers.config import TextConfig
+from core.models.placement import CPU, LEAST_CACHE_BYTES, Placement, device_for, gpu_dtype, place, room
 from core.request.errors import LoadError
 from core.request.progress import Report
 from core.system.settings import ModelSettings
@@ -23,15 +24,19 @@ from core.weights.stored import Stored
 
 _NEEDS_COMPILER = re.compile(r"C compiler|gcc|clang|Python\.h")
 _WEIGHT_KINDS = {"bfloat16": Kind.BF16, "float16": Kind.F16}
+GROWTH = 1.5  # keys and values are given room for half as many again
+LEAST_CONTEXT = {"cpu": 32768, "cuda": 8192, "mps": 8192}  # to which the usual context is lowered, if memory is short
 
 
 @dataclass(frozen=True)
 class Plan:
     placement: Placement
     backend: Backend
-    weight_bytes: int  # on that backend
+    needed_bytes: int  # on that backend
     spilled: Mapping[str, Backend] = field(default_factory=dict)  # by the prefix of tensors: what the CPU takes
     notes: tuple[str, ...] = ()
+    lowered_context: int | None = None  # if the usual one would not fit
+    state_bytes: int = 0  # of one chat that fills the context
 
     @property
     def layers_on_cpu(self) -> int:
@@ -91,31 +96,54 @@ def plan_for(
     settings: ModelSettings,
     stored_dtype: str | None = None,
     faulty: Collection[str] = (),
+    config: TextConfig | None = None,
     *,
     replacing: bool,
 ) -> Plan:
-    """Refuses a model that would not fit."""
+    """Refuses a model that would not fit. A card must also hold a full context's keys and values, and the cache."""
     parts = _movable_parts(tensors)
 
     def bytes_on(device: torch.device, some: Collection[Stored] = tensors.values()) -> int:
         return sum(map(backend_for(device, settings, stored_dtype, faulty).bytes_for, some))
 
+    def state_of(prefix: str, tokens: int) -> int:
+        layer = re.fullmatch(r"layers\.(\d+)\.", prefix)
+        return int(GROWTH * tokens * config.bytes_of_keys_and_values(int(layer[1]))) if config and layer else 0
+
+    def state_bytes(tokens: int) -> int:
+        return sum(state_of(prefix, tokens) for prefix in parts)
+
+    def needed_on(device: torch.device) -> int:
+        return bytes_on(device) + (0 if device == CPU else state_bytes(context) + cache)
+
     def part_bytes_on(device: torch.device) -> list[int]:
-        return [bytes_on(device, part) for part in parts.values()]
+        tokens = 0 if device == CPU else context
+        return [bytes_on(device, part) + state_of(prefix, tokens) for prefix, part in parts.items()]
 
     stays_packed = keeps_quantised_off_mps(settings) and _mostly_quantised(tensors.values()) and CPU.type not in faulty
     wanted = CPU.type if stays_packed else settings.device
-    placement = place(name, wanted, bytes_on, replacing=replacing, part_bytes=part_bytes_on)
+    cache = LEAST_CACHE_BYTES if settings.cache_memory is None else settings.cache_memory * 10**6
+    context = usual = min(settings.context, config.max_position_embeddings if config else settings.context)
+    if config and "context" not in settings.model_fields_set:
+        device = device_for(wanted)
+        spare = room(device, replacing=replacing) - bytes_on(device) - cache
+        while context > LEAST_CONTEXT[device.type] and state_bytes(context) > spare:
+            context = max(context // 2, LEAST_CONTEXT[device.type])
+    placement = place(name, wanted, needed_on, replacing=replacing, part_bytes=part_bytes_on)
     device = placement.device
     plan = Plan(
         placement=placement,
         backend=backend_for(device, settings, stored_dtype, faulty),
-        weight_bytes=bytes_on(device) - sum(part_bytes_on(device)[: placement.spilled]),
+        needed_bytes=needed_on(device) - sum(part_bytes_on(device)[: placement.spilled]),
+        lowered_context=context if context < usual else None,
+        state_bytes=state_bytes(context),
         spilled=dict.fromkeys(list(parts)[: placement.spilled], backend_for(CPU, settings, stored_dtype, faulty))
         if placement.spilled
         else {},
     )
     notes = list(placement.notes)
+    if plan.lowered_context:
+        notes.append(f"Memory is short, so the context holds {context:,} tokens. --context sets another length.")
     if stays_packed:
         notes.append(f"{name} runs on the CPU, where it stays quantised. --device mps widens it for Apple's GPU.")
     reason = why_no_kernels(device, settings)
@@ -161,6 +189,7 @@ def checked_plan(
     settings: ModelSettings,
     stored_dtype: str | None,
     report: Report,
+    config: TextConfig,
     *,
     replacing: bool,
 ) -> Plan:
@@ -168,20 +197,24 @@ def checked_plan(
     kinds = {tensor.kind for tensor in tensors.values()}
     faults: dict[str, str] = {}
     while True:
-        plan = plan_for(name, tensors, settings, stored_dtype, faults, replacing=replacing)
-        found = {backend.device.type: note for backend in plan.backends if (note := fault_note(backend, kinds, report))}
+        plan = plan_for(name, tensors, settings, stored_dtype, faults, config, replacing=replacing)
+        notes = ((backend, fault_note(backend, kinds, report, config.head_shapes())) for backend in plan.backends)
+        found = {backend.device.type: note for backend, note in notes if note}
         if not found:
             return replace(plan, notes=(*faults.values(), *plan.notes))
         faults |= found
 
 
-def fault_note(backend: Backend, kinds: Collection[Kind], report: Report, *, afresh: bool = False) -> str | None:
+def fault_note(
+    backend: Backend, kinds: Collection[Kind], report: Report, shapes: HeadShapes | None = None, *, afresh: bool = False
+) -> str | None:
     """Checks kernels that have not run on this machine before, or any `afresh`."""
     if isinstance(backend, TorchBackend):
         return None
     if backend.device == CPU:
         wait_for_kernels(report)
-    fault = fault_of(backend, kinds, None if afresh else _record_of(backend.device), report)
+        shapes = None  # only a card's kernels are compiled anew for each shape
+    fault = fault_of(backend, kinds, None if afresh else _record_of(backend.device), report, shapes)
     if fault is None:
         return None
     if backend.device.type == "cuda" and not _still_answers(backend.device):

@@ -9,12 +9,12 @@ from pydantic import ValidationError
 from core.kernels.backend import Backend
 from core.kernels.twins import TorchBackend
 from core.media.sizing import CPU_DETAIL
-from core.models.base import Adapters, LoadedModel
+from core.models.base import Adapters, LoadedModel, Model
 from core.models.families import Family
 from core.models.layers.config import TextConfig
 from core.models.layers.weights import Weights
 from core.models.locate import ModelFiles
-from core.models.native.adapters import fitted
+from core.models.native.adapters import fitted, from_gguf
 from core.models.native.backends import checked_plan
 from core.models.native.chat_files import ChatFiles, read_chat_files
 from core.models.native.checkpoint import Checkpoint
@@ -26,7 +26,8 @@ from core.request.errors import LoadError, NotNativeError
 from core.request.progress import Progress, Report, silent
 from core.system.settings import ModelSettings
 from core.weights.folder import Folder
-from core.weights.lora import Adapter
+from core.weights.gguf_file import GgufFile
+from core.weights.lora import Adapter, LowRank, mixed
 from core.weights.stored import Stored
 
 PACK_NOTE = (
@@ -49,13 +50,16 @@ def load_native(
         raise NotNativeError("its tokenizer is larger than its embedding")
     prompts = _prompt_builder(family, name, checkpoint, chat, settings)
     adapters = [fitted(adapter, name, checkpoint) for adapter in adapters]
+    built_in = []
+    if files.ollama and isinstance(files.weights, GgufFile):
+        built_in = [from_gguf(path, family, files.weights, name, checkpoint) for path in files.ollama.adapters]
     tensors = packed(stored, settings.pack)
     stored_dtype = files.weights.dtype if isinstance(files.weights, Folder) else None
-    plan = checked_plan(name, tensors, settings, stored_dtype, report, replacing=make_room is not None)
+    plan = checked_plan(name, tensors, settings, stored_dtype, report, checkpoint.text, replacing=make_room is not None)
     placement = plan.placement
     if changed := {key: tensor for key, tensor in tensors.items() if tensor is not stored[key]}:
         tensors |= kept_on_disk(changed, files.identity, f"Packing {name} to {settings.pack} bits, once", report)
-    if make_room and (plan.spilled or not fits_now(placement.device, plan.weight_bytes)):
+    if make_room and (plan.spilled or not fits_now(placement.device, plan.needed_bytes)):
         make_room()
     weights = replace(weights_of(name, tensors, plan.backend, report), spilled=plan.spilled)
     notes = list(plan.notes)
@@ -64,17 +68,20 @@ def load_native(
 
     # A file's hints were written for the mode that its template takes unasked.
     hinted_modes = [prompts.thinks_unasked] if prompts.template.switches_thinking else [True, False]
+
+    def build(changes: Mapping[str, LowRank]) -> Model:
+        return family.build(checkpoint, weights.adapted(changes), chat.tokenizer)
+
     return LoadedModel(
         name=name,
-        model=family.build(checkpoint, weights, chat.tokenizer),
-        adapters=Adapters(adapters, lambda changes: family.build(checkpoint, weights.adapted(changes), chat.tokenizer))
-        if adapters
-        else None,
+        model=build(mixed(built_in, [1] * len(built_in))),
+        adapters=Adapters(adapters, build, built_in) if adapters else None,
         prompts=prompts,
         end_ids=chat.end_ids(family.reply_format),
-        sampling=family.sampling(checkpoint.text).under(chat.hints, hinted_modes),
+        sampling=family.sampling(checkpoint.text).hinted(chat.hints, hinted_modes),
         detail=CPU_DETAIL if plan.layers_on_cpu else placement.detail,
-        context=checkpoint.text.max_position_embeddings,
+        context=plan.lowered_context or checkpoint.text.max_position_embeddings,
+        state_bytes=plan.state_bytes,
         device=placement.device.type,
         runtime=plan.backend.name,
         notes=tuple(notes),

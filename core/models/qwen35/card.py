@@ -11,6 +11,8 @@ SMALL = Defaults(
     plain=card_row(1.0, 1.0, presence_penalty=2.0),
     thinking_with_media=card_row(0.6, 0.95),
     plain_with_media=card_row(0.7, 0.8, presence_penalty=1.5),
+    thinking_with_tools=QWEN.thinking_with_tools,
+    plain_with_tools=QWEN.plain_with_tools,
 )
 SMALL_SHAPES = {(24, 1024), (24, 2048)}  # layers and width of the 0.8B and the 2B
 

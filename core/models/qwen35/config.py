@@ -2,11 +2,14 @@
 
 from typing import Annotated, Literal, Self
 
+import numpy as np
 from pydantic import BaseModel, Field, PositiveInt, model_validator
 
+from core.kernels.backend import HeadShapes
 from core.media.sizing import Sizing
 from core.models.layers.config import Shapes, Sixteens, TextConfig, under, with_biases
 from core.models.layers.vision import BlockNames, Colour
+from core.weights.lora import LowRank
 
 BLOCK = BlockNames(
     norm1="norm1", qkv=("attn.qkv",), out="attn.proj", norm2="norm2", up="mlp.linear_fc1", down="mlp.linear_fc2"
@@ -34,6 +37,37 @@ class Qwen35Config(TextConfig, frozen=True):
     @property
     def linear_channels(self) -> int:
         return 2 * self.linear_num_key_heads * self.linear_key_head_dim + self.linear_values
+
+    def head_shapes(self) -> HeadShapes:
+        return (
+            super()
+            .head_shapes()
+            ._replace(
+                delta_key_heads=self.linear_num_key_heads,
+                delta_value_heads=self.linear_num_value_heads,
+                delta_key_size=self.linear_key_head_dim,
+                delta_value_size=self.linear_value_head_dim,
+            )
+        )
+
+    def in_own_order(self, module: str, change: LowRank) -> LowRank:
+        """A GGUF lists value heads by their place in a key head's group first."""
+        keys = self.linear_num_key_heads
+        down, up = change
+
+        def reordered(rows: np.ndarray) -> np.ndarray:
+            by_head = rows.reshape(keys, self.linear_num_value_heads // keys, -1, rows.shape[1])
+            return by_head.swapaxes(0, 1).reshape(rows.shape)
+
+        match module.partition(".linear_attn.")[2] if self.tiled_value_heads else "":
+            case "in_proj_qkv":
+                first = 2 * keys * self.linear_key_head_dim
+                return LowRank(down, np.vstack([up[:first], reordered(up[first:])]))
+            case "in_proj_z" | "in_proj_a" | "in_proj_b":
+                return LowRank(down, reordered(up))
+            case "out_proj":
+                return LowRank(reordered(down.T).T, up)
+        return change
 
     def mixer_shapes(self, layer: int) -> Shapes:
         if self.layer_types[layer] == "full_attention":

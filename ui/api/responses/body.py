@@ -123,17 +123,18 @@ class ResponsesRequest(Watched):
         request = self.request(
             engine,
             messages=[*instructions, *transcript.messages],
-            tools=[tool.definition(name) for name, (_, tool) in self.callable_tools.items() if self._allows(name)],
+            tools=[tool.definition(name) for name, (_, tool) in self.callable_tools.items() if name in self._allowed],
             notes=(*(f"Items of type {kind[:50]!a} are left out." for kind in left_out[:20]), *media.notes),
             temporary=self.store is False,
         )
         return request, transcript.messages
 
-    def _allows(self, name: str) -> bool:
+    @cached_property
+    def _allowed(self) -> set[str]:
         choice = self.tool_choice
         if not isinstance(choice, ToolChoice) or choice.type != "allowed_tools":
-            return True
-        return name in {flat_name(tool.namespace, tool.name) for tool in choice.tools}
+            return set(self.callable_tools)
+        return {flat_name(tool.namespace, tool.name) for tool in choice.tools}
 
     def _tool_choice(self) -> str | None:
         choice = self.tool_choice
