@@ -171,7 +171,8 @@ def _take_in(path: Path, corrections: Corrections) -> None:
     old = _read(path, _Format1)
     rows = path.with_name("results.jsonl")
     plan = Record.read(record_path(rows)).plan
-    corrections.affixes[plan.folder] = old.affixes
+    if old.affixes != Affixes():  # another run of the folder may have some
+        corrections.affixes[plan.folder] = old.affixes
     for row in Journal(rows).rows():
         if not (file := old.files.get(f"{row.case} {row.sha256}")):
             continue
