@@ -21,6 +21,14 @@ PICTURE, PROSE = MEDIA / "red-top.png", "A line of a letter that was really type
     [("Où est le café ?\nÀ gauche.", name) for name in ("utf-8", "utf-8-sig", "utf-16", "cp1252")]
     + [
         ("这是一个文件，里面有中文。", "gbk"),
+        ("Dzień dobry, proszę o fakturę za październik.", "cp1250"),
+        ("Здравствуйте, пришлите счёт за октябрь.", "cp1251"),
+        ("Καλημέρα, τι κάνετε σήμερα;", "cp1253"),
+        ("Bugün hava çok güzel, dışarı çıkalım mı?", "cp1254"),
+        ("שלום, מה שלומך היום?", "cp1255"),
+        ("مرحبا كيف حالك اليوم", "cp1256"),
+        ("Labas rytas, kaip jūs šiandien jaučiatės?", "cp1257"),
+        ("สวัสดีครับ วันนี้อากาศดีมาก", "cp874"),
         ("BMW sales\nGIF89a", "ascii"),
         ("\x1b[31mred\x1b[0m is a colour", "ascii"),
     ],
@@ -35,6 +43,12 @@ def test_a_text_is_the_same_however_it_was_saved(text, encoding):
 def test_a_short_windows_table_keeps_its_signs(form, sign):
     text = form.format(sign)
     assert text in contents_of(Attachment(text.replace("\n", "\r\n").encode("cp1252"), "a.csv")).text
+
+
+@pytest.mark.parametrize("text", ["Grüße aus Köln.", "日本語のテキストです。"])
+def test_a_cut_or_a_stray_byte_in_utf_8_is_one_mark(text):
+    for damaged, wanted in ((b"%s\xe6\x97", "%s\ufffd"), (b"a\x92s %s", "a\ufffds %s")):
+        assert wanted % text in contents_of(Attachment(damaged % text.encode(), "a.txt")).text
 
 
 def test_a_guessed_encoding_is_told_and_the_right_one_can_be_named():
@@ -80,9 +94,9 @@ def test_a_wrong_file_is_named(data, name, message):
 def test_each_page_goes_in_as_what_it_is(tmp_path):
     pages = "One word", PICTURE, (PICTURE, "Scanned with a phone"), (PICTURE, PROSE), ""
     parts = parts_of(Attachment.from_path(write_pdf(tmp_path / "a.pdf", *pages)))
-    assert [part.page for part in parts if isinstance(part, Attachment)] == [2, 3]
+    assert [part.page for part in parts if isinstance(part, Attachment)] == [2, 3, 4]
     text = "".join(part for part in parts if isinstance(part, str))
-    assert "page 1 of 5\nOne word" in text and f"page 4 of 5\n{PROSE}" in text and "page 5 of 5\n(blank)" in text
+    assert "page 1 of 5\nOne word" in text and PROSE not in text and "page 5 of 5\n(blank)" in text
 
 
 def test_two_scanned_pages_are_not_taken_for_each_other(tmp_path, engine):

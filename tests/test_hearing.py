@@ -5,8 +5,10 @@ import difflib
 import os
 import re
 import shutil
+import wave
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
 import openai
@@ -22,7 +24,9 @@ from core.kernels.cpu.backend import CpuBackend
 from core.kernels.twins import TorchBackend
 from core.media.sound import RATE, open_sound
 from core.media.subtitles import read_subtitles
+from core.models.whisper.decoding import WindowDecoder
 from core.models.whisper.model import Whisper
+from core.request.speech import Hints
 from core.sharing.policy import Policy
 from core.speech.listener import Listener
 from core.speech.transcripts import Transcripts
@@ -34,6 +38,7 @@ from tests.test_cli import mull
 from tests.toy import MEETING
 
 pytestmark = pytest.mark.long
+GERMAN = MEETING.with_name("german.ogg")
 SAID = words_of(MEETING.with_suffix(".txt").read_text())
 
 
@@ -44,7 +49,7 @@ def folder():
 
 @pytest.fixture(scope="module")
 def samples():
-    return np.concatenate(list(open_sound(Attachment.from_path(MEETING)).samples(0, 99)))
+    return np.concatenate(list(open_sound(Attachment.from_path(MEETING)).samples(0, 99)))[:, 0].copy()
 
 
 @pytest.fixture(scope="module")
@@ -115,13 +120,13 @@ def test_the_openai_client_transcribes(server, opening):
     assert transcribe(model="", file=opening, prompt="GOOD MORNING, ALL OF YOU. WELCOME HERE.").text != text
     for wrong, message in (
         ({"language": "xx"}, "no language 'xx'"),
-        ({"timestamp_granularities": ["word"]}, "segment"),
+        ({"timestamp_granularities": ["word"]}, "verbose_json"),
     ):
         with pytest.raises(openai.BadRequestError, match=message):
             transcribe(model="", file=opening, **wrong)
 
 
-def test_a_request_hears_a_recording_and_a_clip_only_if_it_asks(scripted_server, script, opening, tmp_path):
+def test_a_request_hears_a_recording_and_a_clip_unless_it_declines(scripted_server, script, opening, tmp_path):
     def prompt(part, **fields):
         script.say("a</think>b")
         client = openai.OpenAI(base_url=f"{scripted_server}/v1", api_key="none")
@@ -132,8 +137,8 @@ def test_a_request_hears_a_recording_and_a_clip_only_if_it_asks(scripted_server,
     assert "[0:00] Good morning" in prompt({"type": "input_audio", "input_audio": recording})
     clip = combined(tmp_path / "a.mkv", write_clip(tmp_path / "a.mp4", 150), opening)
     part = {"type": "video_url", "video_url": {"url": as_url(clip)}}
-    assert "morning" not in prompt(part)
-    assert "Speech:\n[0:00] Good morning" in prompt(part, video_sound=True)
+    assert "morning" not in prompt(part, video_sound=False)
+    assert "Speech:\n[0:00] Good morning" in prompt(part)
 
 
 def test_a_chat_keeps_a_transcript_for_as_long_as_its_file(loaded, script, opening, tmp_path):
@@ -172,3 +177,61 @@ def test_the_first_transcription_goes_on_beside_a_reply_without_openmp(tmp_path)
         while not heard.done():
             assert post(mull.address).json()["choices"][0]["message"]["content"] == GREETING
         assert difflib.SequenceMatcher(None, words_of(heard.result().text), SAID).ratio() > 0.9
+
+
+def heard(transcripts, path, *channels):
+    with wave.open(str(path), "w") as file:
+        file.setparams((len(channels), 2, RATE, 0, "NONE", ""))
+        file.writeframes((np.stack(channels, 1).clip(-1, 1) * 32_000).astype("<i2").tobytes())
+    return transcripts.listen(Attachment.from_path(path))
+
+
+def test_speech_is_heard_whatever_the_other_channel_has(transcripts, samples, tmp_path):
+    voice = samples[: 5 * RATE]
+    noise = np.random.default_rng(0).normal(0, 0.3, len(voice))
+    for number, other in enumerate([-voice / 10, noise, 0 * voice]):
+        assert heard(transcripts, tmp_path / f"{number}.wav", other, voice / 10).text.count("Good morning") == 1
+    both = heard(transcripts, tmp_path / "both.wav", samples[: 12 * RATE], samples[66 * RATE : 78 * RATE]).text
+    assert "Good morning" in both and "purple elephant" in both
+
+
+def test_each_language_is_heard_as_itself_and_translated(transcripts, samples, server, tmp_path):
+    german = np.concatenate(list(open_sound(Attachment.from_path(GERMAN)).samples(0, 99)))[:, 0]
+    pause = np.zeros(RATE, np.float32)
+    mixed = np.concatenate([samples[: 5 * RATE], pause, german, pause, samples[: 5 * RATE]])
+    text = heard(transcripts, tmp_path / "a.wav", mixed).text
+    assert text.count("Good morning") == 2 and "Damen und Herren" in text and "Wetter" in text
+    assert "weather" in client_of(server).audio.translations.create(model="", file=GERMAN).text
+
+
+def test_words_have_the_times_that_transformers_gives_them(folder, server, samples, opening):
+    from transformers import pipeline
+
+    reference = pipeline("automatic-speech-recognition", str(folder.path))
+    wanted = reference(
+        np.concatenate(list(open_sound(Attachment.from_path(opening)).samples(0, 9)))[:, 0].copy(),
+        return_timestamps="word",
+    )
+    transcribe = partial(client_of(server).audio.transcriptions.create, model="", timestamp_granularities=["word"])
+    words = transcribe(file=opening, response_format="verbose_json").words
+    assert [word.word for word in words[:2]] == ["Good", "morning"]
+    errors = [abs(word.start - chunk["timestamp"][0]) for word, chunk in zip(words, wanted["chunks"], strict=False)]
+    assert len(errors) > 6 and np.median(errors) < 0.05 and all(word.start <= word.end for word in words)
+    with pytest.raises(openai.BadRequestError, match="verbose_json"):
+        transcribe(file=opening)
+
+
+def test_an_unsure_window_is_tried_again_and_one_without_speech_is_passed_over(folder, samples, monkeypatch):
+    decoder = WindowDecoder(Whisper(folder, CpuBackend()), folder)
+    write = decoder._write
+    temperatures = []
+
+    def unsure(opening, states, seconds, temperature):
+        temperatures.append(temperature)
+        return write(opening, states, seconds, temperature)._replace(log_probability=-1.1 + temperature / 3)
+
+    monkeypatch.setattr(decoder, "_write", unsure)
+    with torch.inference_mode():
+        assert decoder.decode(np.zeros(5 * RATE, np.float32), Hints("en")).is_silent
+        assert "morning" in decoder.decode(samples[: 5 * RATE], Hints("en")).lines[0].text
+    assert temperatures == [0, 0, 0.2, 0.4]

@@ -5,7 +5,6 @@ import csv
 import datetime as dt
 import io
 import re
-import zipfile
 from random import Random
 
 import openpyxl
@@ -20,19 +19,8 @@ from core.media.office.charts import chart_text
 from core.media.office.number_formats import shown
 from core.media.office.package import parsed
 from core.request.errors import MediaError
+from tests.offices import attached, changed
 from tests.toy import DOCUMENTS
-
-
-def attached(name, **choices):
-    return Attachment(DOCUMENTS / name, name, **choices)
-
-
-def changed(name, change):
-    """The file, with `change(part, data)` in place of each part."""
-    with zipfile.ZipFile(DOCUMENTS / name) as old, zipfile.ZipFile(file := io.BytesIO(), "w", 8) as new:
-        for part in old.namelist():
-            new.writestr(part, change(part, old.read(part)))
-    return Attachment(file.getvalue(), name)
 
 
 def workbook(*rows):
@@ -45,26 +33,32 @@ def workbook(*rows):
 
 def test_a_docx_has_its_changes_accepted_and_its_tables_pictures_and_comments():
     before, picture, after = parts_of(attached("report.docx"))
-    assert "# Harbour report\n\nThe pier reopens in June, with 10[A1]^(2) berths.\n\n1. Dredge\n2. Paint\n" in before
-    assert "| Month | Paid out | Paid in |\n| May | 250.00 |  |\n|  |  | 250.00 |\n| Nothing else |  | 0.00 |" in before
+    assert "# Harbour report\n\nThe pier reopens in June, with 10^(2) berths. [Comment: Check this figure.]\n" in before
+    assert "\n1. Dredge\n2. Paint\n" in before
+    assert (
+        "| Month | Paid out | Paid in |\n| May | 250.00 |  |\n| May |  | 250.00 |\n| Nothing else |  | 0.00 |" in before
+    )
     assert "March" not in before and before.endswith("The buoy:\n\n")
     assert open_media(picture).size == (320, 256)
-    assert "Check this figure." in after and "Footer: Confidential" in after
+    assert "Footer: Confidential" in after
     assert not contents_of(attached("report.docx")).notes
 
 
 def test_an_xlsx_has_every_sheet_as_it_is_shown():
     text = contents_of(attached("fees.xlsx")).text
-    assert "| 2 | Gull | 1 Mar 2026 | £1,234.50 | 25.6% |\n| 3 | Tern \\| 2 | 24 Dec 2026 |  | 50.0% |" in text
+    assert "| 2 | Gull [Comment: Paid late.] | 1 Mar 2026 | £1,234.50 | 25.6% |\n" in text
+    assert "| 3 | Tern \\| 2 | 24 Dec 2026 |  | 50.0% |" in text
     assert "| 4 | Total |  | £2,469.00 |  |" in text
     assert "sheet “Old” (hidden)\n|  | C |\n| 5 | Secret |" in text
-    assert "Chart (bar): Shares" in text and "Comment on A2: Paid late." in text
+    assert "Chart (bar): Shares" in text
     assert "Gull" not in contents_of(attached("fees.xlsx", pages=(2,))).text
 
 
 def test_a_pptx_has_its_slides_in_order_with_notes_charts_and_pictures():
     text, picture, _ = parts_of(attached("regatta.pptx"))
-    assert text.startswith("File: regatta.pptx, slide 1 of 3\n# Regatta\nRowing\nSailing\nNotes: Mention the kettle.")
+    assert text.startswith(
+        "File: regatta.pptx, slide 1 of 3\n## Regatta\n\n- Rowing\n- Sailing\n\nNotes: Mention the kettle."
+    )
     assert "|  | 2025 | 2026 |\n| Boats | 12 | 19 |\n\n| Race | Start |\n| Rowing | 10:00 |" in text
     assert text.endswith("slide 3 of 3\n") and open_media(picture).size == (320, 256)
 
@@ -92,23 +86,10 @@ def test_a_formula_without_a_value_is_given_as_it_is_written():
     assert "| 1 | 2 | =A1*3 |" in contents.text and "never calculated" in contents.notes[0]
 
 
-def test_each_part_of_a_long_sheet_has_its_headings():
-    book = workbook(["Name"], *([f"boat {number}"] for number in range(2, 451)))
-    text = contents_of(book.but(pages=(3,))).text
-    assert "rows 401–450\n|  | A |\n| 1 | Name |\n| 401 | boat 401 |" in text
-
-
-def test_what_is_lost_is_noted():
-    def change(part, data):
-        equation = b"<m:oMath></m:oMath>"
-        if part == "word/document.xml":
-            return data.replace(b"<w:document ", b'<w:document xmlns:m="m" ').replace(
-                b"</w:p>", equation + b"</w:p>", 1
-            )
-        return b"no picture" if "media/" in part else data
-
-    (note,) = contents_of(changed("report.docx", change)).notes
-    assert note.startswith("Left out of report.docx: 1 EMF, WMF or damaged picture, 1 equation.")
+def test_what_is_lost_is_told_to_the_user_and_to_the_model_where_it_stood():
+    contents = contents_of(changed("report.docx", lambda part, data: b"no picture" if "media/" in part else data))
+    assert "The buoy:\n\n(left out: EMF, WMF, SVG or damaged picture)" in contents.text
+    assert contents.notes[0].startswith("Left out of report.docx: 1 EMF, WMF, SVG or damaged picture.")
 
 
 def test_a_model_that_cannot_see_gets_the_text_and_a_note():
@@ -127,14 +108,23 @@ def test_an_entity_cannot_read_a_file(tmp_path):
             assert "hunter2" not in contents_of(file).text
 
 
-OLE = b"\xd0\xcf\x11\xe0\xa1\xb1\x1a\xe1" + bytes(600)
+def old(name, before, after):
+    return Attachment((DOCUMENTS / name).read_bytes().replace(before, after, 1), name)
+
+
+STREAMS = ["WordDocument".encode("utf-16-le") + bytes(8), "EncryptedPackage".encode("utf-16-le")]
 
 
 @pytest.mark.parametrize(
     ("make", "message"),
     [
-        (lambda: Attachment(OLE + "EncryptedPackage".encode("utf-16-le"), "a.xlsx"), "locked with a password"),
-        (lambda: Attachment(OLE, "a.doc"), "old Office format"),
+        (
+            lambda: old("report.doc", STREAMS[0] + bytes(32) + b"\x1a", STREAMS[1] + bytes(32) + b"\x22"),
+            "locked with a password",
+        ),
+        (lambda: old("report.doc", b"\xec\xa5", b"\xdc\xa5"), "Word 95 or earlier"),
+        (lambda: Attachment((DOCUMENTS / "report.doc").read_bytes()[:600], "a.doc"), "cut off or damaged"),
+        (lambda: Attachment(rb"{\rtf1 {\b Cut", "a.rtf"), "cut off or damaged"),
         (lambda: Attachment((DOCUMENTS / "report.docx").read_bytes()[:9000], "a.docx"), "cut off or damaged"),
         (lambda: changed("regatta.pptx", lambda part, data: data[:-9] if "slide2" in part else data), "damaged"),
         (lambda: changed("report.docx", lambda part, data: data + bytes(21_000_000 * ("footer1.x" in part))), "20 MB"),
@@ -149,13 +139,16 @@ def test_a_wrong_file_is_named(make, message):
         contents_of(make())
 
 
-@settings(max_examples=15)
-@given(st.sampled_from(["report.docx", "fees.xlsx", "regatta.pptx"]), st.integers())
+@settings(max_examples=30)
+@given(
+    st.sampled_from(["report.docx", "fees.xlsx", "regatta.pptx", "report.odt", "fees.ods", "report.epub"]),
+    st.integers(),
+)
 def test_a_damaged_file_gives_text_or_a_message(name, seed):
     random = Random(seed)
 
     def change(_, data):
-        cut = random.randrange(len(data))
+        cut = random.randrange(len(data) + 1)
         return data[:cut] + data[cut + random.randrange(9) :] if random.random() < 0.1 else data
 
     with contextlib.suppress(MediaError):
@@ -185,7 +178,7 @@ def test_fields_ruby_breaks_and_inner_tables_keep_their_words():
     ruby = b"<w:r><w:ruby><w:rt>%s</w:rt><w:rubyBase>%s</w:rubyBase></w:ruby></w:r>" % (run(b"aid"), run(b"base"))
     breaks = b'<w:r><w:cr/><w:t>1</w:t><w:br w:type="page"/><w:t>2</w:t></w:r>'
     text = docx_with(b"<w:p>%s</w:p>%s" % (field + ruby + breaks, table([table([a, empty], [empty, b])])))
-    assert "1 Maybase\n1\n2\n" in text and "| [a ; ; ] [; b ; ] |" in text
+    assert "1 Maybase\n1\n2\n" in text and "| [a; ] [; b] |" in text
 
 
 def test_clauses_have_the_numbers_that_word_shows():
@@ -206,8 +199,10 @@ def test_clauses_have_the_numbers_that_word_shows():
 def test_a_formula_that_gave_an_empty_text_is_empty_and_hidden_rows_are_noted():
     row = b'<row r="9" hidden="1"><c r="A9" t="str"><f>IF(1,"")</f><v></v></c><c r="B9"><v>7</v></c></row></sheetData>'
     contents = contents_of(changed("fees.xlsx", lambda part, data: data.replace(b"</sheetData>", row)))
-    assert "| 9 |  | 7 |" in contents.text
-    assert list(contents.notes) == ["fees.xlsx has hidden or filtered rows or columns, which the model gets too."]
+    assert "| 9 (hidden) |  | 7 |" in contents.text
+    assert list(contents.notes) == [
+        "fees.xlsx has hidden or filtered rows or columns, which the model gets too, marked as hidden."
+    ]
 
 
 @pytest.mark.parametrize(

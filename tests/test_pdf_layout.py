@@ -1,13 +1,21 @@
 """What plain extraction would distort, in PDFs that Chromium and LibreOffice printed."""
 
 import io
+from random import Random
 
 import pypdfium2 as pdfium
 import pytest
+from PIL import Image
 
-from core import Attachment
+from core import Attachment, Detail
+from core.engine.cost import cost_of
+from core.engine.fitting import room_in
+from core.engine.shares import Shares
 from core.media.documents import contents_of, in_words, parts_of
+from core.media.loader import open_media
+from core.media.pdf import letters
 from core.media.pdf.letters import Letter, _in_reading_order
+from core.media.pixels import Size
 from core.request.errors import MediaError
 from tests.pdfs import write_pdf
 from tests.toy import DOCUMENTS, MEDIA
@@ -97,13 +105,22 @@ def test_pages_and_their_form_can_be_chosen():
     assert as_text.notes[0].endswith("does not see the pictures or layout on page 2.")
 
 
-def test_of_many_illustrated_pages_those_without_a_picture_are_named():
-    document = pdfium.PdfDocument.new()
-    document.import_pages(pdfium.PdfDocument(CHROMIUM.source), [1] * 4 + [5] * 7)
-    document.save(file := io.BytesIO())
-    many = Attachment(file.getvalue(), "a.pdf")
-    assert pictured(many) == [1, *range(5, 12)]  # charts before tables, whose text has their columns
-    assert "on pages 2–4. Choose fewer" in contents_of(many).notes[0]
+def test_all_illustrated_pages_that_fit_are_seen_and_the_prompt_names_the_others(engine):
+    def report(tables, charts):
+        document = pdfium.PdfDocument.new()
+        document.import_pages(pdfium.PdfDocument(CHROMIUM.source), [1] * tables + [5] * charts)
+        document.save(file := io.BytesIO())
+        return Attachment(file.getvalue(), "a.pdf")
+
+    (small,) = Shares(engine, Detail(picture_tokens=16)).fitted([report(0, 12)])
+    assert pictured(small) == list(range(1, 13)) and not contents_of(small).notes
+    detail = Detail(picture_tokens=engine.info.context // 12)
+    (many,) = Shares(engine, detail).fitted([report(2, 12)])
+    seen = pictured(many)
+    assert 1 < len(seen) < 12 and seen == list(range(3, 3 + len(seen)))  # a table's text has its columns
+    assert room_in(engine.info.context) / 2 < cost_of(engine, many, detail).tokens < room_in(engine.info.context)
+    assert contents_of(many).text.count("(This page's pictures and drawings are left out.)") == 12 - len(seen)
+    assert "14. They do not fit the context" in contents_of(many).notes[0]
 
 
 def test_a_model_that_cannot_see_gets_what_text_there_is(tmp_path):
@@ -116,11 +133,63 @@ def test_a_hyphen_at_the_end_of_a_line_stays():
     assert "re-\nsign" in contents_of(by_hand(cells((20, 300, b"They will re-"), (20, 288, b"sign today.")))).text
 
 
-@pytest.mark.parametrize(("mode", "pages"), [(0, [1]), (3, [])], ids=["text on a picture", "a scan with OCR"])
-def test_a_picture_that_fills_the_page_is_sent_unless_the_text_is_a_reading_of_it(mode, pages):
+@pytest.mark.parametrize("mode", [0, 3], ids=["text on a picture", "a scan with OCR"])
+def test_a_picture_that_fills_the_page_is_seen_and_a_hidden_reading_is_only_for_a_model_that_cannot(mode):
     picture = b"q 400 0 0 400 0 0 cm BI /W 1 /H 1 /BPC 8 /CS /G ID x EI Q %d Tr " % mode
     lines = [(20, 380 - 12 * line, b"Many words stand in every line of this page.") for line in range(20)]
-    assert pictured(by_hand(picture + cells(*lines))) == pages
+    file = by_hand(picture + cells(*lines))
+    assert pictured(file) == [1] and ("Many words" in contents_of(file).text) == (mode == 0)
+    assert "Many words" in (blind := contents_of(in_words(file)).text) and "left out" in blind
+
+
+@pytest.mark.parametrize("by_rows", [False, True], ids=["stored by columns", "stored by rows"])
+@pytest.mark.parametrize("gutter", [7, 40])
+def test_columns_are_read_in_turn(gutter, by_rows):
+    """Each line has the same letters, and so the same width."""
+    words = ["the", "tide", "came", "in", "and", "then", "went", "out"]
+    lines = [f"{' '.join(Random(number).sample(words, len(words)))} {number}" for number in range(10, 26)]
+    placed = [(20 + n // 8 * (165 + gutter), 380 - n % 8 * 12, line.encode()) for n, line in enumerate(lines)]
+    raised = b" BT /F 10 Tf 20 200 Td (10) Tj /F 6 Tf 4 Ts (6) Tj ET"
+    text = contents_of(
+        by_hand(cells(*(sorted(placed, key=lambda cell: -cell[1]) if by_rows else placed)) + raised)
+    ).text
+    assert "\n".join([*lines, "10^(6)"]) in text
+
+
+def test_justified_lines_are_no_table():
+    lines = [
+        b"[(It is quick.) -1300 (It is also small, and it has few options.)] TJ",
+        b"[(Each file is replaced by a smaller one.) -1300 (See below.)] TJ",
+        b"[(Six) -1500 (routines) -1500 (make) -1500 (up) -1500 (its) -1500 (interface)] TJ",
+        b"(which the next chapter describes one at a time.) Tj",
+    ]
+    page = b" ".join(b"BT /F 10 Tf 20 %d Td %s ET" % (380 - 12 * row, line) for row, line in enumerate(lines))
+    text = contents_of(by_hand(page)).text
+    assert "|" not in text and "It is quick. It is also small" in text and "Six routines make up" in text
+
+
+def test_a_large_ruled_table_looks_only_at_the_rules_near_each_row(monkeypatch):
+    looked_at = []
+    near = letters._Rules.near
+    monkeypatch.setattr(letters._Rules, "near", lambda *given: looked_at.append(len(found := near(*given))) or found)
+    rows = range(2, 398, 2)
+    rules = b"0.1 w " + b" ".join(b"20 %d m 200 %d l S" % (y, y) for y in rows)
+    page = b" ".join(b"BT /F 1 Tf %d %d.3 Td (%d) Tj ET" % (x, y, y) for y in rows for x in (30, 120))
+    assert "| 396 | 396 |\n| 394 | 394 |" in contents_of(by_hand(rules + b" " + page)).text
+    assert max(looked_at) < len(rows) / 5
+
+
+def test_a_tiffs_pages_are_read_as_a_pdfs_in_their_true_shape():
+    pages = [Image.new("1", (1728, 1078), 1) for _ in range(3)]
+    pages[2].paste(0, (0, 539, 1728, 1078))
+    pages[0].save(
+        file := io.BytesIO(), "tiff", save_all=True, append_images=pages[1:], dpi=(204, 98), compression="group4"
+    )
+    fax = Attachment(file.getvalue(), "fax.tif")
+    assert pictured(fax) == [1, 2, 3] and pictured(fax.but(pages=(3,))) == [3]
+    assert open_media(fax.but(page=3)).size == (1728, 2244)
+    halves = [open_media(fax.but(page=3, region=(0, top, 99, top + 99))).pixels(Size(9, 9)) for top in (1000, 2100)]
+    assert [half.mean() for half in halves] == [255, 0]
 
 
 @pytest.mark.parametrize(

@@ -70,7 +70,7 @@ def test_a_sound_keeps_its_times_from_wherever_it_is_read(tmp_path, suffix):
     file = Attachment.from_path(write_sound(tmp_path / f"a.{suffix}", beep, CODECS[suffix]))
     assert contents_of(file).kind == "sound" and contents_of(file).duration == pytest.approx(12, abs=0.15)
     for start in (0, 7):
-        samples = np.concatenate(list(open_sound(file).samples(start, 11)))
+        samples = np.concatenate(list(open_sound(file).samples(start, 11)))[:, 0]
         assert len(samples) == (11 - start) * RATE
         assert start + np.argmax(abs(samples) > 0.2) / RATE == pytest.approx(9, abs=0.1)
 
@@ -125,7 +125,8 @@ def test_speech_stands_beside_the_frames_of_its_moment(engine, transcripts, clip
     assert not notes
     assert "friend" not in prompt_of(engine, heard.but(span=(2, 4)))[0]
     assert parts_of(in_words(heard)) == [
-        "File: talk.mp4, what is said from 0:00 to 0:04\n[0:00] Hello there, friend.\n[0:03] 42\n\n"
+        "File: talk.mp4, what is said from 0:00 to 0:04\n[0:00] Hello there, friend.\n[0:03] 42\n"
+        "(Its pictures are left out.)\n\n"
     ]
 
 
@@ -172,3 +173,26 @@ def test_subtitles_keep_speakers_braces_and_a_last_line_of_digits():
     cues = "WEBVTT\n\n00:01.000 --> 00:02.000\n<v Ada Lee>The code is\n4721\n\n"
     cues += "00:03.000 --> 00:04.000\n{\\an8}Dear {name}\n12\n"
     assert read_subtitles(Attachment(cues.encode(), "a.vtt")).text == "Ada Lee: The code is 4721 Dear {name} 12"
+
+
+def test_a_drones_readings_go_in_beside_its_speech(engine, transcripts, clip):
+    cues = (
+        f"{n + 1}\n00:00:0{n // 10},{n % 10}00 --> 00:00:0{n // 10},{n % 10}99\n"
+        f"[iso : 100] [latitude: 47.{n:06}] [longitude: 8.5] [altitude: {400 + n}]\n\n"
+        for n in range(40)
+    )
+    (known,) = transcripts.known([clip, Attachment("".join(cues).encode(), "talk.SRT")])
+    assert transcripts.lacks_speech(known)
+    prompt, _ = prompt_of(engine, known.but(speech=Speech(LINES)))
+    assert "Hello there" in prompt and "not speech, 12 of 40:\n[0:00] [iso : 100]" in prompt and "439]" in prompt
+
+
+def test_the_model_is_told_that_it_does_not_hear_a_clip(engine, clip):
+    assert "(The model sees talk.mp4 but does not hear its sound.)" in prompt_of(engine, clip)[0]
+
+
+def test_a_correction_finds_its_line_even_if_the_sound_has_been_heard_anew():
+    corrections = [Line(0.2, 1.5, "Hullo."), Line(3, 3.9, "")]
+    assert Speech(LINES).corrected(corrections).text == "Hullo."
+    anew = Speech((Line(0.1, 0.9, "Hello there,"), Line(0.9, 1.6, "friend."), Line(2, 2.8, "Well.")))
+    assert anew.corrected(corrections).text == "Hullo. Well."

@@ -1,6 +1,7 @@
 import contextlib
 import re
 import struct
+from fractions import Fraction
 
 import av
 import numpy as np
@@ -90,7 +91,7 @@ def shown(clip, indices):
 def test_a_screen_recording_has_its_true_length_and_times(tmp_path, name, codec):
     clip = open_media(Attachment.from_path(write_clip(tmp_path / name, times=[0, 30, 31, 60], codec=codec)))
     assert (round(clip.timeline.duration, 1), clip.notes) == (60, ())
-    assert shown(clip, clip.timeline.paired(28)) == [(0, 0), (0, 0), (30, 1), (31, 2), (60, 3), (60, 3)]
+    assert shown(clip, clip.timeline.paired(28, 28)) == [(0, 0), (0, 0), (30, 1), (31, 2), (60, 3), (60, 3)]
 
 
 @pytest.mark.parametrize(("name", "codec"), CONTAINERS)
@@ -121,7 +122,7 @@ def test_the_clock_is_a_players_when_sound_begins_earlier_and_ends_later(tmp_pat
 def test_frames_far_apart_share_a_time_only_for_want_of_room(gaps, count):
     times = [0, *np.cumsum(gaps)]
     timeline = Timeline.of(times, times[-1] + 0.1, 30)
-    indices, taken = timeline.paired(count), timeline.spread(count)
+    indices, taken = timeline.paired(count, count), timeline.spread(count)
     assert indices == sorted(indices) and set(indices) == set(taken)
     assert len(indices) % 2 == 0 and len(indices) <= count + 1
     if count >= 2 * len(taken):
@@ -132,7 +133,7 @@ def test_frames_far_apart_share_a_time_only_for_want_of_room(gaps, count):
 def test_an_animation_is_a_video(look, tmp_path, kind):
     first, *rest = (Image.fromarray(numbered(number)) for number in range(4))
     first.save(tmp_path / f"a.{kind}", save_all=True, append_images=rest, duration=[200, 800, 2000, 100], lossless=True)
-    assert look(tmp_path / f"a.{kind}")[:2] == ([0, 1, 2, 3], [0.1, 2.0])
+    assert look(tmp_path / f"a.{kind}")[:2] == ([0, 1, 2, 2, 3, 3], [0.1, 1.0, 3.0])
 
 
 @pytest.mark.parametrize(("name", "options"), [("a.mp4", {"movflags": "faststart"}), ("a.mkv", {})])
@@ -199,11 +200,33 @@ def test_damage_gives_frames_or_a_message(loaded, name, changes):
         assert loaded.prompts.processor.view(Attachment(bytes(data), "damaged"), loaded.detail).pieces
 
 
-@pytest.mark.parametrize("matrix", ["bt2020c", "YCgCo"])
-def test_a_rare_colour_space(look, tmp_path, matrix):
+@pytest.mark.parametrize(("matrix", "name"), [("bt2020c", "constant luminance"), ("YCgCo",) * 2, ("ICtCp",) * 2])
+def test_colours_that_cannot_be_shown_truly_are_refused_by_name(look, tmp_path, matrix, name):
     with av.open(tmp_path / "a.mp4", "w") as container:
         stream = container.add_stream(
             "libx264", rate=1, width=64, height=32, options={"x264-params": f"colormatrix={matrix}"}
         )
         container.mux([*stream.encode(av.VideoFrame.from_ndarray(numbered(77), format="rgb24")), *stream.encode()])
-    assert look(tmp_path / "a.mp4")[0] == [77, 77]
+    with pytest.raises(MediaError, match=f"stores its colours as {name}"):
+        look(tmp_path / "a.mp4")
+
+
+def test_dolby_vision_with_no_ordinary_picture_beneath_is_refused_by_name(look, tmp_path):
+    data = write_clip(tmp_path / "a.mp4", 2).read_bytes()
+    before, _, after = data.rpartition(b"avc1")
+    with pytest.raises(MediaError, match="Dolby Vision profile 5"):
+        look(before + b"dvav" + after)
+
+
+def test_each_screen_of_a_recording_keeps_its_time_while_there_is_room(look, tmp_path):
+    path = write_clip(tmp_path / "a.mkv", times=[0, 30, 31, 60])
+    assert look(path)[:2] == ([0, 0, 1, 2, 3, 3], [0, 30.5, 60])
+    assert look(path, video_frames=4)[0] == [0, 1, 2, 3]
+
+
+def test_a_stretch_does_not_begin_with_the_frame_before_it(tmp_path):
+    file = Attachment.from_path(write_clip(tmp_path / "a.mp4", 100, rate=Fraction(30000, 1001)))
+    clip = open_media(file.but(span=(2, 3)))
+    assert shown(clip, clip.timeline.spread(2)) == [(2, 60), (3, 89)]
+    held = open_media(Attachment.from_path(write_clip(tmp_path / "a.mkv", times=[0, 30, 60])).but(span=(10, 40)))
+    assert shown(held, held.timeline.spread(2)) == [(10, 0), (30, 1)]

@@ -40,6 +40,7 @@ from ui.bench.routes import bench_routes
 from ui.changes import Changes, Topic
 from ui.chat.downloads import download_routes
 from ui.chat.draft_routes import draft_routes
+from ui.chat.sent_routes import sent_routes
 from ui.chat.tool_routes import tool_routes
 from ui.chat.upload_routes import upload_routes
 from ui.common.gradio_insides import report_failures_with, slow_down_polling, stop_server
@@ -82,6 +83,7 @@ def serving(host: Host, settings: ServerSettings) -> Iterator[str]:
             *download_routes(service),
             draft_routes(service.drafts),
             upload_routes(host),
+            sent_routes(host, service),
             *manifest_routes(),
             Mount("/examples", StaticFiles(directory=ASSETS / "examples")),
             Mount("/modules", StaticFiles(directory=ASSETS / "page" / "modules")),

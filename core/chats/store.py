@@ -13,11 +13,12 @@ from pathlib import Path
 from core.chats import search
 from core.chats.database import connect, is_damage, read_chat
 from core.chats.files import Files
-from core.chats.parts import Call, File, Result
+from core.chats.parts import Call, Choice, File, Result
 from core.chats.records import Chat, ChatSettings, Found, Turn
 from core.chats.recovery import UNFINISHED, awaiting_recovery, readable_chats, set_aside_if_damaged
 from core.request.attachment import Attachment
 from core.request.errors import MullError
+from core.request.speech import Line
 
 TITLE_LENGTH = 80
 _ALL = """
@@ -131,6 +132,18 @@ class ChatStore:
             saved = database.execute("UPDATE turns SET reply = ? WHERE id = ?", (turn.reply.model_dump_json(), turn.id))
             if saved.rowcount:
                 self._index_turn(turn)
+
+    def correct_speech(self, chat: str, digest: str, lines: Sequence[Line]) -> None:
+        """Wherever the chat has that file. Other lines keep their corrections."""
+        attached = "SELECT files.rowid, choice FROM files JOIN turns ON turn = id WHERE chat = ? AND digest = ?"
+        with self._transaction() as database:
+            for row, saved in database.execute(attached, (chat, digest)).fetchall():
+                choice = Choice.model_validate_json(saved)
+                by_time = {(line.start, line.end): line for line in (*(choice.corrections or ()), *lines)}
+                changed = Choice.model_validate(choice.chosen | {"corrections": tuple(by_time.values())})
+                database.execute(
+                    "UPDATE files SET choice = ? WHERE rowid = ?", (changed.model_dump_json(exclude={"span"}), row)
+                )
 
     def show(self, chat: Chat, turn: int) -> None:
         """Switch to the branch of one of the chat's turns, as far as its latest descendant."""

@@ -48,7 +48,7 @@ def _speech(file: Attachment, engine: Engine, _: Detail, share: int) -> tuple[At
     shown = first_lines(engine, file, min(share, BEGINNING_TOKENS)) or lines[:1]
     until = clock_time(shown[-1].end)
     remark = f"What is said in {file.name} after {until} can be had only with search_files and watch_clip."
-    return file.but(speech=replace(file.speech, lines=tuple(shown))), remark
+    return file.but(speech=replace(file.speech, lines=tuple(shown)), corrections=None), remark
 
 
 def without_oldest_results(exchange: Exchange, count: int) -> Exchange:

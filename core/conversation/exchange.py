@@ -12,6 +12,8 @@ from core.request.attachment import Attachment
 from core.request.messages import Message, ToolUse
 from core.request.speech import Speech
 
+UNSEEN = "(a picture, which this model cannot see)\n"
+
 
 @dataclass(frozen=True)
 class Exchange:
@@ -60,7 +62,7 @@ class Exchange:
         if self.sees:
             return documents.parts_of(file)
         parts = documents.parts_of(documents.in_words(file))
-        return [part if isinstance(part, str) else "(a picture, which this model cannot see)\n" for part in parts]
+        return [part if isinstance(part, str) else UNSEEN for part in parts]
 
 
 def _assistant_message(parts: Sequence[Part]) -> Message:

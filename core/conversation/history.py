@@ -4,7 +4,7 @@ import contextlib
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
-from core.conversation.exchange import Exchange
+from core.conversation.exchange import UNSEEN, Exchange
 from core.conversation.options import TurnOptions
 from core.engine.base import Engine, ModelInfo
 from core.engine.fitting import turns_to_leave_out
@@ -68,7 +68,10 @@ def _messages(exchanges: Sequence[Exchange], model: ModelInfo) -> list[Message]:
 
 def _without_media(messages: Sequence[Message]) -> list[Message]:
     """The chat may have begun with a model that could see."""
-    return [replace(message, content=message.text) for message in messages]
+    return [
+        replace(message, content="".join(part if isinstance(part, str) else UNSEEN for part in message.parts))
+        for message in messages
+    ]
 
 
 def _left_out_last_time(exchanges: Sequence[Exchange], model: ModelInfo) -> int:

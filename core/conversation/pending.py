@@ -15,12 +15,13 @@ from core.conversation.options import TurnOptions
 from core.conversation.turn import RunningTurn, start_turn
 from core.engine.base import Engine
 from core.engine.fitting import fits, room_in
+from core.engine.shares import Shares
 from core.media.documents import contents_of
 from core.prompt.segments import MAX_CHARACTERS_PER_TOKEN
 from core.prompt.tokenizer import cleaned
 from core.request.attachment import Attachment
 from core.request.errors import ContextError
-from core.request.progress import Report
+from core.request.progress import Report, silent
 from core.request.request import Request
 from core.speech.transcripts import Transcripts
 from core.tools.base import Tool
@@ -45,7 +46,7 @@ class PendingTurn:
 
     def if_ready(self) -> "PendingTurn | None":
         """Returns the turn with its transcripts attached, or None if a transcript or an MCP server is not ready."""
-        turn = self._with_speech(self.transcripts.known)
+        turn = self._with_files(self.transcripts.known)
         servers_started = self._own_servers.are_started(excluding=self.options.tools_off)
         needs_transcript = any(self.transcripts.lacks_speech(file) for file in turn._files)
         return turn if servers_started and not needs_transcript else None
@@ -53,18 +54,25 @@ class PendingTurn:
     def made_ready(self, report: Report) -> "PendingTurn":
         """Starts the MCP servers, and transcribes clips and recordings. The caller cancels by raising in `report`."""
         self._own_servers.start(report, excluding=self.options.tools_off)
-        return self._with_speech(lambda files: self.transcripts.heard(files, report))
+        return self._with_files(lambda files: self.transcripts.heard(files, report))
 
-    def start(self, engine: Engine) -> ToolLoop:
-        """A request that is wrong raises here, before there is any reply."""
+    def needs_a_summary(self, engine: Engine) -> bool:
+        """Whether `start` may take minutes."""
+        shares = self._shares(engine)
+        messages = [list(filter(exists, exchange.files)) for exchange in (*self.earlier, self.last)]
+        return not self._looks_again(engine) and any(map(shares.speech_shares, messages))
+
+    def start(self, engine: Engine, report: Report = silent) -> ToolLoop:
+        """A request that is wrong raises here, before there is any reply. `report` is told of a summary's progress."""
         tool_changes = self._own_servers.tool_changes
-        prepared, tools, notes = self._for_model(engine)
+        fitted = self._fitted(engine, report)
+        prepared, tools, notes = fitted._for_model(engine)
         by_name = {tool.name: tool for tool in tools}
 
         def start_step(last: Exchange) -> RunningTurn:
             nonlocal prepared, tool_changes
             if by_name and tool_changes != (tool_changes := self._own_servers.tool_changes):
-                prepared, tools, _ = self._for_model(engine)
+                prepared, tools, _ = fitted._for_model(engine)
                 by_name.update({tool.name: tool for tool in tools})
             return prepared._start_step(engine, last)
 
@@ -83,7 +91,7 @@ class PendingTurn:
         return ToolLoop(start_step, exchange, toolbox)
 
     def first_request(self, engine: Engine) -> Request:
-        turn, _, _ = self._for_model(engine)
+        turn, _, _ = self._fitted(engine, silent)._for_model(engine)
         return turn.options.request(engine.info, turn._history(engine, turn.last).messages, turn.last)
 
     @property
@@ -98,8 +106,20 @@ class PendingTurn:
                 files += filter(exists, exchange.files)
         return [*files, *self.last.files]
 
-    def _with_speech(self, add_speech: Callable[[Sequence[Attachment]], Sequence[Attachment]]) -> "PendingTurn":
-        return self._with_changed_exchanges(lambda exchange: replace(exchange, files=add_speech(exchange.files)))
+    def _looks_again(self, engine: Engine) -> bool:
+        return self.options.look_again and engine.info.shows_tools
+
+    def _shares(self, engine: Engine) -> Shares:
+        return Shares(engine, self.options.detail(engine.info), self.options.settings, self.transcripts.folder_for)
+
+    def _fitted(self, engine: Engine, report: Report) -> "PendingTurn":
+        """A model that can look again is shown only the beginning of a long file, and fetches the rest."""
+        if self._looks_again(engine):
+            return self
+        return self._with_files(partial(self._shares(engine).fitted, report=report))
+
+    def _with_files(self, change: Callable[[Sequence[Attachment]], Sequence[Attachment]]) -> "PendingTurn":
+        return self._with_changed_exchanges(lambda exchange: replace(exchange, files=change(exchange.files)))
 
     def _with_changed_exchanges(self, change: Callable[[Exchange], Exchange]) -> "PendingTurn":
         """Applies `change` to each exchange that the model may be shown."""

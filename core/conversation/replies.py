@@ -96,11 +96,11 @@ class Replies:
         return list(self._live)
 
     def start(self, pending: PendingTurn) -> ToolLoop | None:
-        """Returns None if it must wait: for the model, a transcript or an MCP server. A wrong request raises."""
+        """Returns None if it must wait: for the model, a transcript, a summary or a server. A wrong request raises."""
         ready = pending.if_ready()
         if pending.options.model or self._awaits_model(pending) or ready is None:
             return None
-        return ready.start(self._host.engine)
+        return None if ready.needs_a_summary(self._host.engine) else ready.start(self._host.engine)
 
     def _awaits_model(self, pending: PendingTurn) -> bool:
         status = self._host.status
@@ -174,7 +174,7 @@ class Replies:
                 report(WAITING_FOR_MODEL)
                 time.sleep(LOOK_SECONDS)
             report(Progress("Starting"))
-            live.running = pending.start(self._engine_for(pending))
+            live.running = pending.start(self._engine_for(pending), report)
         except _Stopped:
             return
         except MullError as error:

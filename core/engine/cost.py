@@ -1,7 +1,9 @@
 """What an attachment will take of the context, and how much of it fits if the whole does not."""
 
+from bisect import bisect_right
 from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import accumulate
 from typing import Any
 
 from core.engine.base import Engine
@@ -47,6 +49,14 @@ def cost_of(engine: Engine, attachment: Attachment, detail: Detail) -> Cost:
     return cost
 
 
+def tokens_of(engine: Engine, parts: Sequence[str | Attachment], detail: Detail, most: int) -> int:
+    return _cost(engine, parts, detail, most).tokens
+
+
+def line_tokens(engine: Engine, lines: Sequence[Line]) -> list[int]:
+    return [engine.text_tokens(transcript([line])) + LINE_OVERHEAD for line in lines]
+
+
 def _cost(engine: Engine, parts: Sequence[str | Attachment], detail: Detail, most: int) -> Cost:
     """Stops counting at `most` tokens."""
     tokens = 0
@@ -75,8 +85,11 @@ def offer_for(engine: Engine, attachment: Attachment, detail: Detail) -> Offer |
     contents = contents_of(attachment)
     room = room_in(engine.info.context)
     if contents.sections:
-        numbers = first_sections(engine, attachment, detail, room)
+        bare = attachment.but(most_pictures=0)
+        numbers = first_sections(engine, bare, detail, room)
         return Offer(named(numbers, contents.unit), {"pages": numbers}) if numbers else None
+    if contents.kind == "picture":
+        return _first_tiles(engine, attachment, detail, room)
     if contents.kind == "clip" and attachment.form != "text":
         room -= detail.over(engine.info.detail).video_tokens or 0
     left_out = lines_of(attachment)[len(first_lines(engine, attachment, room)) :]
@@ -84,6 +97,15 @@ def offer_for(engine: Engine, attachment: Attachment, detail: Detail) -> Offer |
     if not left_out or (end := int(left_out[0].start)) <= start:
         return None
     return Offer(f"{clock_time(start)}–{clock_time(end)}", {"span": (start, end)})
+
+
+def _first_tiles(engine: Engine, picture: Attachment, detail: Detail, room: int) -> Offer | None:
+    tiles = [part.region for part in parts_of(picture) if isinstance(part, Attachment) and part.region]
+    for count in range(len(tiles) - 1, 0, -1):
+        region = (*tiles[0][:2], *tiles[count - 1][2:])
+        if tokens_of(engine, parts_of(picture.but(region=region)), detail, room) < room:
+            return Offer(f"the first {counted(count, 'tile')}", {"region": region})
+    return None
 
 
 def first_sections(engine: Engine, document: Attachment, detail: Detail, room: int) -> list[int]:
@@ -95,17 +117,10 @@ def first_sections(engine: Engine, document: Attachment, detail: Detail, room: i
         if tokens >= room:
             break
         numbers.append(number)
-    # Among fewer pages, more may get a picture.
-    while numbers and _cost(engine, parts_of(document.but(pages=tuple(numbers))), detail, most=room).tokens >= room:
-        numbers.pop()
     return numbers
 
 
 def first_lines(engine: Engine, clip: Attachment, room: int) -> list[Line]:
     """The same for what is said."""
     lines = lines_of(clip)
-    for count, line in enumerate(lines):
-        room -= engine.text_tokens(transcript([line])) + LINE_OVERHEAD
-        if room < 0:
-            return lines[:count]
-    return lines
+    return lines[: bisect_right(list(accumulate(line_tokens(engine, lines))), room)]

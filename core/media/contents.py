@@ -20,6 +20,7 @@ class Contents:
     encoding: str | None = None  # in which a text file was read
     unit: str = ""  # what a document's sections are called
     sections: Mapping[int, Sequence[Piece]] = field(default_factory=dict)  # the pieces of each chosen one
+    optional: Sequence[Piece] = ()  # the pictures that it can do without, the most needed first
 
     @property
     def text(self) -> str:

@@ -29,6 +29,9 @@ class Margins(NamedTuple):
 
 # The scaler's quick way rounds down, which shows with HDR's curves and with linear light.
 _EXACT = Interpolation.BILINEAR | Interpolation.ACCURATE_RND | Interpolation.FULL_CHR_H_INT
+_UNKNOWN_MATRICES = {8: "YCgCo", 10: "constant luminance", 11: "SMPTE 2085", 13: "constant luminance", 14: "ICtCp"}
+_UNKNOWN_MATRICES |= {15: "Dolby Vision's IPT", 16: "YCgCo", 17: "YCgCo"}  # by H.273's codes
+_UNSPECIFIED = 2
 _CROP_ELEMENTS = (b"\x54\xcc", b"\x54\xbb", b"\x54\xdd", b"\x54\xaa")  # Matroska's, in the order of `Margins`
 
 
@@ -80,6 +83,15 @@ class Display:
         if self.angle:
             image = image.rotate(self.angle, Image.Resampling.BILINEAR, expand=self.angle % 90 == 0)
         return resized(image, size, self.profile or _tags(frame))
+
+
+def unknown_colours(stream: VideoStream, first: av.VideoFrame) -> str | None:
+    """Names a way of storing colours that FFmpeg's scaler cannot undo."""
+    kinds = {kind.name for kind in first.side_data}
+    is_dolby = stream.codec_tag in ("dvhe", "dvh1", "dvav", "dva1") or any(kind.startswith("DOVI") for kind in kinds)
+    if is_dolby and first.colorspace == _UNSPECIFIED:  # the other profiles lie on top of an ordinary picture
+        return "Dolby Vision profile 5"
+    return None if first.format.is_rgb else _UNKNOWN_MATRICES.get(first.colorspace)
 
 
 def _tags(frame: av.VideoFrame) -> Tags:
@@ -138,7 +150,7 @@ def _image(frame: av.VideoFrame) -> Image.Image:
         pixels = frame.to_ndarray(
             format=layout, interpolation=_EXACT if _tags(frame).curve in ("pq", "hlg", 1.0) else None
         )
-    except (av.FFmpegError, OSError):  # a rare matrix that the scaler lacks: the shapes are right, if not the colours
+    except (av.FFmpegError, OSError):  # a code that names no matrix
         pixels = frame.to_ndarray(format=layout, src_colorspace="ITU709")
     if transparent and not pixels[..., 3].any():  # screen recorders leave the fourth channel empty
         pixels = pixels[..., :3]

@@ -10,14 +10,14 @@ from cachetools import LRUCache, cached
 
 from core.media.containers import has_only_sound
 from core.media.contents import Contents
-from core.media.formats import document_of, is_paged
+from core.media.formats import document_of, format_of
 from core.media.loader import Clip, check_span, find_media, unknown_format
 from core.media.notation import clock_time, length_of
 from core.media.paging import laid_out
 from core.media.picture import Picture
 from core.media.sections import Look, Piece
 from core.media.sound import open_sound
-from core.media.storyboard import lines_of, transcript
+from core.media.storyboard import left_out_of, lines_of, readings_of, transcript
 from core.media.text import MAX_TEXT_BYTES, decoded
 from core.media.tiles import tiles_of
 from core.media.video import Video
@@ -50,7 +50,7 @@ def as_parts(pieces: Sequence[Piece], attachment: Attachment) -> list[str | Atta
 
 def in_unicode(attachment: Attachment) -> Attachment:
     """Returns a text file whose encoding is named as UTF-8, which can be stored without the name."""
-    if not attachment.encoding or contents_of(attachment).kind != "text":
+    if not attachment.encoding or contents_of(attachment).kind not in ("text", "web"):
         return attachment
     with attachment.open() as file:
         return replace(attachment, source=file.read().decode(attachment.encoding).encode("utf-8-sig"), encoding=None)
@@ -100,7 +100,15 @@ def _named(message: Message, said: str) -> Message:
 def notes_on_words(attachments: Sequence[Attachment]) -> list[str]:
     """Returns the notes of the files that become text. The engine gives those of pictures and frames itself."""
     every = map(contents_of, attachments)
-    return [note for contents in every if contents.pieces != [Look()] for note in contents.notes]
+    notes = [note for contents in every if contents.pieces != [Look()] for note in contents.notes]
+    return notes + [summary_note(file) for file in attachments if file.speech and file.speech.is_summary]
+
+
+def summary_note(attachment: Attachment) -> str:
+    return (
+        f"What is said in {attachment.name} does not fit the context, so the model reads its own summary of it. "
+        "For the exact words, trim it."
+    )
 
 
 def _size(contents: Contents) -> int:
@@ -111,7 +119,7 @@ def _size(contents: Contents) -> int:
 @cached(LRUCache(10 * MAX_TEXT_BYTES, _size), key=lambda attachment: attachment.key, lock=threading.Lock())
 def contents_of(attachment: Attachment) -> Contents:
     """Each turn of a chat brings its files again, so they are remembered."""
-    if not attachment.page and is_paged(attachment):
+    if not attachment.page and format_of(attachment):
         return laid_out(document_of(attachment), attachment)
     is_media = bool(attachment.page) or _named_as_media(attachment.name)
     if not is_media and _begins_as_text(attachment):
@@ -148,7 +156,7 @@ def _picture(picture: Picture) -> Contents:
     attachment = picture.attachment
     size = picture.size
     summary = f"{size.width} × {size.height}" + (" region" if attachment.region else "")
-    tiles = tiles_of(size, attachment.region)
+    tiles = [] if attachment.detail == "low" else tiles_of(size, attachment.region)
     if not tiles:
         return Contents("picture", [Look()], summary, picture.notes, size)
     way = "top to bottom" if size.height > size.width else "left to right"
@@ -166,7 +174,8 @@ def _clip(clip: Clip) -> Contents:
     if attachment.form != "text":
         return contents
     unseen = f"The model reads what is said in {attachment.name}, but does not see it."
-    return replace(contents, pieces=[_transcript(attachment, duration)], notes=[*clip.notes, unseen])
+    words = _transcript(attachment, duration, [*clip.notes, "Its pictures are left out."])
+    return replace(contents, pieces=[words], notes=[*clip.notes, unseen])
 
 
 def _recording(attachment: Attachment) -> Contents:
@@ -178,11 +187,12 @@ def _recording(attachment: Attachment) -> Contents:
     notes = list(sound.notes)
     if attachment.speech and not lines_of(attachment):
         notes.append(f"No speech was found in {name}, and the model cannot hear other sounds.")
-    pieces = [_transcript(attachment, sound.duration)]
+    pieces = [_transcript(attachment, sound.duration, sound.notes)]
     return Contents("sound", pieces, length_of(sound.duration), notes, duration=sound.duration, has_sound=True)
 
 
-def _transcript(attachment: Attachment, duration: float) -> str:
+def _transcript(attachment: Attachment, duration: float, notes: Sequence[str]) -> str:
     start, end = attachment.span or (0, duration)
     heading = f"File: {attachment.name}, what is said from {clock_time(start)} to {clock_time(min(end, duration))}"
-    return f"{heading}\n{transcript(lines_of(attachment)) or '(no speech)'}\n\n"
+    said = transcript(lines_of(attachment)) or "(no speech)"
+    return f"{heading}\n{said}\n{readings_of(attachment)}{left_out_of(attachment, notes)}\n"

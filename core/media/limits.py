@@ -13,9 +13,10 @@ class MediaLimits:
     frames: int = 1_000_000  # over nine hours at 30 a second
     pages: int = 1000  # or slides
     sound_seconds: int = 12 * 3600
-    unpacked_bytes: int = 300_000_000  # of an Office file
-    markup_bytes: int = 20_000_000  # of a docx. A pptx or an xlsx is read more thriftily, and may have twice as much.
+    unpacked_bytes: int = 300_000_000  # of a document
+    markup_bytes: int = 20_000_000  # of a document. Slides and sheets may have twice as much.
     cells: int = 500_000
+    optional_pictures: int = 10_000  # of one message's documents, beside their text
 
 
 PUBLIC = MediaLimits(
@@ -28,6 +29,7 @@ PUBLIC = MediaLimits(
     unpacked_bytes=100_000_000,
     markup_bytes=3_000_000,
     cells=50_000,
+    optional_pictures=8,
 )
 _in_force = [MediaLimits()]
 

@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from core.media.pdf.file import open_page
+from core.media.pdf.file import is_pdf, open_page
 from core.media.picture import Animation, Picture, open_picture
 from core.media.slides import FrameList, Slides, open_slides
 from core.media.video import Video, open_video
@@ -67,7 +67,8 @@ def _open_file(attachment: Attachment) -> Picture | Clip | None:
         start = file.read(12)
     if not start:
         raise MediaError(f"{attachment.name} is empty: save it again and attach that.")
-    media = open_page(attachment) if attachment.page else open_picture(attachment) or open_video(attachment)
+    is_page = attachment.page and is_pdf(attachment)
+    media = open_page(attachment) if is_page else open_picture(attachment) or open_video(attachment)
     if media is None and start[4:8] == b"ftyp":
         raise MediaError(f"{attachment.name} is cut off or damaged, and its index is lost: copy or export it again.")
     return media

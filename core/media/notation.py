@@ -64,7 +64,7 @@ def split_choices(name: str) -> tuple[str, dict[str, Any]]:
             left, top, width, height = map(int, value.split(","))
             choices["region"] = (left, top, left + width, top + height)
         else:
-            forms = "t=FROM,TO, pages=1-3, xywh=LEFT,TOP,WIDTH,HEIGHT, or as=text, pictures or both"
+            forms = "t=FROM,TO, pages=1-3, xywh=LEFT,TOP,WIDTH,HEIGHT, or as=text, pictures, both or source"
             raise MediaError(f"#{item[:50]} cannot be read: write {forms}.")
     return found[1], choices
 

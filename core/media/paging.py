@@ -2,13 +2,25 @@
 
 import re
 from collections.abc import Mapping, Sequence
+from typing import NamedTuple
 
 from core.media.contents import Contents
 from core.media.sections import Document, Look, Piece, Section, counted, named
-from core.request.attachment import Attachment, Form
+from core.request.attachment import Attachment
 from core.request.errors import MediaError
 
-MOST_PICTURES = 8  # unless the user asks for more. Each costs as much as two pages of text, and takes far longer.
+_UNSEEN = {
+    "all": "(This page is a scan, which is left out. The text is the file's own reading of it, and may be wrong.)",
+    "needed": "(This page's pictures and drawings are left out.)",
+    "helpful": "(This page's layout is left out.)",
+    "spare": "(a picture, which is left out)",
+}
+
+
+class _Layout(NamedTuple):
+    bodies: dict[int, list[Piece]]
+    unseen: list[int]  # the sections that should have had a picture, and have none
+    optional: list[Piece]
 
 
 def laid_out(document: Document, attachment: Attachment) -> Contents:
@@ -16,30 +28,34 @@ def laid_out(document: Document, attachment: Attachment) -> Contents:
     chosen = _chosen(document, attachment)
     if document.kind == "text":
         return _text_file(document, attachment, chosen)
-    if document.kind == "pdf":
-        bodies, unseen = _pages(chosen, attachment.form)
-    else:
-        bodies, unseen = _with_embedded_pictures(chosen, attachment.form)
-    is_blank = not any(isinstance(p, Look | Attachment) or p.strip() for body in bodies.values() for p in body)
-    if unseen and is_blank:
+    bodies, unseen, optional = (_pages if document.kind == "pages" else _with_embedded_pictures)(chosen, attachment)
+    if unseen and attachment.form == "text" and not any(section.text.strip() for section in chosen.values()):
         raise MediaError(f"{name} has only pictures, and is taken as text: choose pictures, and a model that sees.")
     sections = {}
     for number, body in bodies.items():
         title = "" if chosen[number].title == "part 1 of 1" else f", {chosen[number].title}"
-        blank = "(a picture, which is left out)" if number in unseen else "(blank)"
-        sections[number] = [f"File: {name}{title}\n", *(_trimmed(body) or [blank]), "\n\n"]
+        sections[number] = [f"File: {name}{title}\n", *(_trimmed(body) or ["(blank)"]), "\n\n"]
     pieces = [piece for section in sections.values() for piece in section]
     if len(document.sections) == 1 and bodies[1] == [Look(page=1)]:  # one scan, which is as good as a picture
         pieces = [Look(page=1)]
     notes = list(document.notes)
     if unseen:
-        cure = "" if attachment.form else " Choose fewer, or choose text and pictures for all."
+        cure = "" if attachment.form else " They do not fit the context: choose fewer."
         where = named(unseen, document.unit)
         notes.append(f"The model reads the text of {name}, but does not see the pictures or layout on {where}.{cure}")
     summary = _summary(document, attachment)
     if scans := sum(section.picture_is == "all" for section in chosen.values()):
         summary += ", scanned" if scans == len(chosen) else f", {scans} scanned"
-    return Contents(document.kind, pieces, summary, notes, unit=document.unit, sections=sections)
+    return Contents(
+        document.kind,
+        pieces,
+        summary,
+        notes,
+        encoding=document.encoding,
+        unit=document.unit,
+        sections=sections,
+        optional=() if attachment.form else optional,
+    )
 
 
 def _chosen(document: Document, attachment: Attachment) -> dict[int, Section]:
@@ -56,7 +72,7 @@ def _summary(document: Document, attachment: Attachment) -> str:
         return f"{named(sorted(set(attachment.pages)), document.unit).capitalize()} of {count:,}"
     if document.kind == "text":
         return counted(sum(section.text.count("\n") for section in document.sections) + 1, "line")
-    if document.kind == "docx":
+    if document.kind in ("prose", "web"):
         return counted(sum(len(section.text.split()) for section in document.sections), "word")
     return counted(count, document.unit)
 
@@ -79,41 +95,41 @@ def _fenced(title: str, text: str) -> str:
     return f"File: {title}\n{fence}\n{text.rstrip(chr(10))}\n{fence}\n\n"
 
 
-def _pages(chosen: Mapping[int, Section], form: Form | None) -> tuple[dict[int, list[Piece]], list[int]]:
-    """Returns each page's pieces, and the numbers of those that should have had a picture and have none."""
+def _pages(chosen: Mapping[int, Section], attachment: Attachment) -> _Layout:
+    """A scan needs its picture. Among the other pages, one with a drawing gets its picture before one with a table."""
 
     def those(need: str) -> list[int]:
         return [number for number, page in chosen.items() if page.picture_is == need]
 
-    scans = those("all")
+    form = attachment.form
+    scans = set(those("all"))
     illustrated = [*those("needed"), *those("helpful")]
-    pictured = {"text": [], None: [*scans, *illustrated[:MOST_PICTURES]]}.get(form, list(chosen))
+    pictured = set({"text": [], None: [*scans, *illustrated[: attachment.most_pictures]]}.get(form, list(chosen)))
+    unseen = {*scans, *illustrated} - pictured
     bodies: dict[int, list[Piece]] = {}
     for number, page in chosen.items():
         is_picture_alone = form == "pictures" or (form is None and number in scans)
         bodies[number] = [Look(page=number)] if number in pictured else []
         if page.text and not is_picture_alone:
             bodies[number].append(f"\n{page.text}" if bodies[number] else page.text)
-    return bodies, sorted({*scans, *illustrated} - set(pictured))
+        if number in unseen:
+            bodies[number].append("\n" * bool(page.text) + _UNSEEN[page.picture_is if page.text else "spare"])
+    return _Layout(bodies, sorted(unseen), [Look(page=number) for number in illustrated])
 
 
-def _with_embedded_pictures(
-    chosen: Mapping[int, Section], form: Form | None
-) -> tuple[dict[int, list[Piece]], list[int]]:
-    """The same for an Office file, whose text is always taken."""
-    allowed = {"text": 0, None: 3 * MOST_PICTURES}.get(form, float("inf"))  # each costs a third of a page
+def _with_embedded_pictures(chosen: Mapping[int, Section], attachment: Attachment) -> _Layout:
+    """The text is always taken."""
+    allowed = {"text": 0, None: attachment.most_pictures}.get(attachment.form)
     bodies: dict[int, list[Piece]] = {number: [] for number in chosen}
+    pictures: list[Piece] = []
     unseen = set()
     for number, section in chosen.items():
         for piece in section.pieces:
-            if isinstance(piece, str):
-                bodies[number].append(piece)
-            elif allowed > 0:
-                bodies[number].append(piece)
-                allowed -= 1
-            else:
-                unseen.add(number)
-    return bodies, sorted(unseen)
+            pictures += [] if isinstance(piece, str) else [piece]
+            is_left_out = not isinstance(piece, str) and allowed is not None and len(pictures) > allowed
+            bodies[number].append(_UNSEEN["spare"] if is_left_out else piece)
+            unseen.update([number] * is_left_out)
+    return _Layout(bodies, sorted(unseen), pictures)
 
 
 def _trimmed(body: Sequence[Piece]) -> list[Piece]:

@@ -1,11 +1,11 @@
 """Still and animated pictures, through Pillow."""
 
+import math
 import re
 from collections.abc import Iterator, Sequence
 from contextlib import closing, contextmanager, suppress
 from dataclasses import dataclass
 from itertools import accumulate
-from typing import ClassVar
 
 import numpy as np
 import pi_heif
@@ -29,6 +29,8 @@ HEADER_BYTES = 200_000
 STRIP_ASPECT = 3  # a phone's screen is under this
 STRIP_LENGTH = 2000
 REGION_BUDGETS = 2
+PAGE_BUDGETS = 3  # print needs more pixels than a photograph does
+_TIFF = (b"II*\0", b"MM\0*", b"II+\0", b"MM\0+")
 READABLE_SCALE = 0.6  # text of 16 pixels then has about 10
 
 pi_heif.register_heif_opener()
@@ -39,6 +41,8 @@ Image.MAX_IMAGE_PIXELS = limits().picture_pixels
 def _opened(attachment: Attachment) -> Iterator[Image.Image]:
     try:
         with attachment.open() as file, closing(Image.open(file, formats=FORMATS)) as image:
+            if attachment.page:
+                _turn_to(attachment, image)
             if image.width * image.height > limits().picture_pixels:
                 raise Image.DecompressionBombError
             with DECODING.holding(image.width * image.height):  # even to read a PNG's EXIF decodes it
@@ -53,6 +57,30 @@ def _opened(attachment: Attachment) -> Iterator[Image.Image]:
         raise MediaError(f"{attachment.name} is cut off or damaged: save or export it again.") from error
 
 
+def tiff_pages(attachment: Attachment) -> int:
+    """0 for any other file."""
+    with attachment.open() as file:
+        if file.read(4) not in _TIFF:
+            return 0
+    with suppress(UnidentifiedImageError), _opened(attachment) as image:
+        return sum(1 for _ in _pages(attachment, image))
+    return 0
+
+
+def _pages(attachment: Attachment, image: Image.Image) -> Iterator[Image.Image]:
+    """A TIFF may also hold masks, and small copies of a page."""
+    for number, frame in enumerate(ImageSequence.Iterator(image)):
+        if number >= limits().pages:
+            raise MediaError(f"{attachment.name} has over {limits().pages:,} pages: attach the part that matters.")
+        if not number or not getattr(frame, "tag_v2", {}).get(ExifTags.Base.NewSubfileType, 0) & 0b101:
+            yield frame
+
+
+def _turn_to(attachment: Attachment, image: Image.Image) -> None:
+    if not any(number == attachment.page for number, _ in enumerate(_pages(attachment, image), 1)):
+        raise MediaError(f"{attachment.name} has no page {attachment.page}.")
+
+
 def is_strip(size: Size) -> bool:
     """Whether a picture is so tall or wide that text in it is lost when it is scaled to a usual budget."""
     return max(size) >= max(STRIP_ASPECT * min(size), STRIP_LENGTH)
@@ -60,7 +88,6 @@ def is_strip(size: Size) -> bool:
 
 @dataclass(frozen=True)
 class Picture:
-    budgets: ClassVar[int] = 1
     attachment: Attachment
     whole: Size  # upright, before any region is cut from it
     notes: tuple[str, ...]
@@ -72,7 +99,7 @@ class Picture:
 
     def budget(self, detail: Detail) -> int:
         """A region or a tile is looked at for its small things, and so gets more."""
-        budgets = max(self.budgets, REGION_BUDGETS if self.attachment.region else 1)
+        budgets = PAGE_BUDGETS if self.attachment.page else REGION_BUDGETS if self.attachment.region else 1
         tokens = detail.scaled(budgets * DETAIL_LEVELS[(self.attachment.detail or "normal").title()]).picture_tokens
         assert tokens
         return tokens
@@ -83,7 +110,7 @@ class Picture:
         name = self.attachment.name
         if scale >= READABLE_SCALE or not (self.attachment.region or is_strip(self.whole)):
             return list(self.notes)
-        cure = "raise Detail, or choose a smaller region" if self.attachment.region else "send it with detail high"
+        cure = "raise Detail, or choose a smaller region" if self.attachment.region else "send it without detail low"
         return [*self.notes, f"At this token budget, {name} is scaled down too far for small text to be read: {cure}."]
 
     def pixels(self, size: Size) -> np.ndarray:
@@ -95,7 +122,12 @@ class Picture:
             return resized(self.cropped(image), size, colours)
 
     def cropped(self, image: Image.Image) -> Image.Image:
-        return image.crop(self.attachment.region) if self.attachment.region else image
+        """A fax has fewer pixels than its true shape."""
+        if not (region := self.attachment.region):
+            return image
+        across, down = image.width / self.whole.width, image.height / self.whole.height
+        left, top, right, bottom = region
+        return image.crop((int(left * across), int(top * down), math.ceil(right * across), math.ceil(bottom * down)))
 
 
 @dataclass(frozen=True)
@@ -123,15 +155,26 @@ def open_picture(attachment: Attachment) -> Picture | Animation | None:
         with _opened(attachment) as image:
             if image.format in _ANIMATED and getattr(image, "is_animated", False):
                 return _open_animation(attachment, image)
-            paged = image.format == "TIFF" and getattr(image, "is_animated", False)
-            notes = (f"Only the first page of {attachment.name} was read.",) if paged else ()
-            return Picture(attachment, _upright_size(image), notes)
+            size = _true_size(image)
+            paged = image.format == "TIFF" and not attachment.page and len(list(_pages(attachment, image))) > 1
+            notes = (f"Only the first page of {attachment.name} was read: send it as a file.",) if paged else ()
+            return Picture(attachment, size, notes)
     except UnidentifiedImageError:
         return None
 
 
 def _orientation(image: Image.Image) -> int:
     return image.getexif().get(ExifTags.Base.Orientation, 1)
+
+
+def _true_size(image: Image.Image) -> Size:
+    """A TIFF's pixels need not be square."""
+    width, height = _upright_size(image)
+    across, down = map(float, image.info.get("dpi") or image.info.get("resolution") or (1, 1))
+    if image.format != "TIFF" or not (across > 0 and down > 0 and 1 / 8 < across / down < 8):
+        return Size(width, height)
+    aspect = down / across if _orientation(image) in (5, 6, 7, 8) else across / down
+    return Size(round(width / min(aspect, 1)), round(height * max(aspect, 1)))
 
 
 def _upright_size(image: Image.Image) -> Size:

@@ -1,15 +1,19 @@
 """A document as a list of sections, which are what a user can choose among: pages, slides, sheets or parts."""
 
+import re
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import groupby
-from typing import Literal
+from typing import Literal, NamedTuple
 
 from core.request.attachment import Attachment, Region
 
-PART_CHARACTERS = 4000  # a text that has no pages is cut into parts of about this length
+PART_TOKENS = 1000  # a document that has no pages is cut into parts of about this size
+PICTURE_TOKENS = 300
+_SLICE = re.compile(r".{1,500}(?:\n|\Z)|.{1,500}\s|.{1,500}", re.DOTALL)
+_DENSE = re.compile(r"[\d|\u0900-\U0010ffff]")  # each is about a token
 MOST_RANGES_NAMED = 12
-DocumentKind = Literal["text", "pdf", "docx", "xlsx", "pptx"]
+DocumentKind = Literal["text", "web", "pages", "prose", "sheets", "slides"]
 
 
 @dataclass(frozen=True)
@@ -56,23 +60,47 @@ class Document:
         return pictures + sum(section.characters for section in self.sections)
 
 
-def in_parts(blocks: Iterable[Sequence[Piece]]) -> list[Section]:
-    """Gathers paragraphs or lines into numbered parts."""
+class Block(NamedTuple):
+    """A paragraph, a line or a table's row."""
+
+    pieces: Sequence[Piece]
+    lead: str = ""  # stands before it if it begins a part: a table's headings
+
+
+def rough_tokens(text: str) -> float:
+    """For sizing parts, which must be the same for every model."""
+    return (len(text) + 3 * _DENSE.subn("", text)[1]) / 4
+
+
+def in_parts(blocks: Iterable[Block]) -> list[Section]:
+    """Gathers blocks into numbered parts. Only a block that is longer than a part is cut."""
     parts: list[list[Piece]] = [[]]
-    length = 0
+    tokens = 0.0
     for block in blocks:
-        if length >= PART_CHARACTERS:
-            parts.append([])
-            length = 0
-        parts[-1] += block
-        length += sum(len(piece) for piece in block if isinstance(piece, str))
-    return [Section(f"part {number} of {len(parts)}", list(_joined(part))) for number, part in enumerate(parts, 1)]
+        for pieces in _slices(block.pieces):
+            if tokens >= PART_TOKENS:
+                parts.append([block.lead] if rough_tokens(block.lead) < PART_TOKENS else [])
+                tokens = 0
+            parts[-1] += pieces
+            tokens += sum(rough_tokens(piece) if isinstance(piece, str) else PICTURE_TOKENS for piece in pieces)
+    return [Section(f"part {number} of {len(parts)}", joined(part)) for number, part in enumerate(parts, 1)]
 
 
-def _joined(pieces: Iterable[Piece]) -> Iterator[Piece]:
-    for is_text, run in groupby(pieces, lambda piece: isinstance(piece, str)):
+def _slices(pieces: Sequence[Piece]) -> Iterator[Sequence[Piece]]:
+    if sum(len(piece) if isinstance(piece, str) else PICTURE_TOKENS for piece in pieces) <= 2 * PART_TOKENS:
+        yield pieces
+        return
+    for piece in pieces:
+        yield from ([text] for text in _SLICE.findall(piece)) if isinstance(piece, str) else [[piece]]
+
+
+def joined(pieces: Iterable[Piece]) -> list[Piece]:
+    """With each run of texts as one."""
+    whole: list[Piece] = []
+    for is_text, run in groupby(filter(None, pieces), lambda piece: isinstance(piece, str)):
         alike = list(run)
-        yield from ["".join(map(str, alike))] if is_text else alike
+        whole += ["".join(map(str, alike))] if is_text else alike
+    return whole
 
 
 def table_row(cells: Iterable[str]) -> str:

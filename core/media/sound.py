@@ -28,7 +28,7 @@ class Sound:
     notes: tuple[str, ...]
 
     def samples(self, start: float, end: float) -> Iterator[np.ndarray]:
-        """Yields mono float32 in short pieces, which run on from `start` by a player's clock."""
+        """Yields stereo float32, [samples, 2], in short pieces, which run on from `start` by a player's clock."""
         with open_container(self.attachment) as container:
             stream = _main_track(container)
             assert stream
@@ -42,9 +42,9 @@ class Sound:
                 offset = 0 if time is None else round((time - zero) * RATE) - position
                 if offset > LEAST_GAP * RATE:
                     for _ in range(min(offset, last - position) // RATE):
-                        yield np.zeros(RATE, np.float32)
+                        yield np.zeros((RATE, 2), np.float32)
                     position += offset - offset % RATE
-                    piece = np.concatenate([np.zeros(offset % RATE, np.float32), piece])
+                    piece = np.concatenate([np.zeros((offset % RATE, 2), np.float32), piece])
                 elif offset < 0 and position == round(start * RATE):  # decoding began before the start
                     piece = piece[-offset:]
                 if position >= last:
@@ -61,11 +61,14 @@ def _decoded(container: InputContainer, stream: AudioStream) -> Iterator[tuple[f
             for frame in stream.codec_context.decode(packet):
                 form = (frame.format.name, frame.layout.name, frame.rate)
                 if form not in resamplers:
-                    resamplers[form] = av.AudioResampler("flt", "mono", RATE)
+                    resamplers[form] = av.AudioResampler(
+                        "flt", "mono" if frame.layout.nb_channels == 1 else "stereo", RATE
+                    )
                 time = None if frame.pts is None else float(frame.pts * (stream.time_base or 0))
                 frame.pts = None
                 for resampled in resamplers[form].resample(frame):
-                    yield time, np.nan_to_num(resampled.to_ndarray()[0])
+                    samples = np.nan_to_num(resampled.to_ndarray()).reshape(resampled.samples, -1)
+                    yield time, np.broadcast_to(samples, (resampled.samples, 2))
 
 
 def _main_track(container: InputContainer) -> AudioStream | None:

@@ -2,7 +2,7 @@
 
 from bisect import bisect_right
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import TypeGuard
 
 from core.media.loader import Clip
@@ -14,6 +14,12 @@ from core.request.groups import Detail
 from core.request.speech import Line
 
 LONG_SECONDS = 120  # a longer video is shown by its scenes
+MOST_READINGS = 12
+READING_CHARACTERS = 400
+SUMMARISED = (
+    "The exact words did not fit, so each line above sums up a passage, and has its time. "
+    "Give that time, as it is written above, with each point that you make."
+)
 
 
 @dataclass(frozen=True)
@@ -48,11 +54,21 @@ class Storyboard:
         )
 
     def words_after(self, times: Sequence[float]) -> list[str]:
-        """For each frame's time, returns the lines that begin before the next frame. They are not shielded."""
+        """For each frame's time, returns the lines that begin before the next frame. They are not shielded.
+
+        After the last comes word of what is left out.
+        """
+        attachment = self.clip.attachment
         said: list[list[Line]] = [[] for _ in times]
-        for line in lines_of(self.clip.attachment):
+        for line in lines_of(attachment):
             said[max(bisect_right(times, line.start) - 1, 0)].append(line)
-        return [f"\nSpeech:\n{transcript(lines)}\n" if lines else "" for lines in said]
+        words = [f"\nSpeech:\n{transcript(lines)}\n" if lines else "" for lines in said]
+        notes = list(self.clip.notes)
+        if self.scenes and len(times) < len(self.scenes):
+            notes.append(f"Of its {len(self.scenes):,} scenes, only these {len(times)} are shown.")
+        if closing := readings_of(attachment) + left_out_of(attachment, notes):
+            words[-1] += f"\n{closing}"
+        return words
 
 
 def is_long(clip: Clip) -> TypeGuard[Video]:
@@ -60,8 +76,27 @@ def is_long(clip: Clip) -> TypeGuard[Video]:
 
 
 def lines_of(attachment: Attachment) -> list[Line]:
-    """Returns what is said within the attachment's stretch."""
-    lines = attachment.speech.lines if attachment.speech else ()
+    """Returns what is said within the attachment's stretch, with the user's corrections."""
+    lines = attachment.speech.corrected(attachment.corrections or ()).lines if attachment.speech else ()
+    return _within(lines, attachment)
+
+
+def readings_of(attachment: Attachment) -> str:
+    """A drone writes one for each frame, so only a few are taken."""
+    if not (readings := _within(attachment.readings, attachment)):
+        return ""
+    places = sorted({round(step * (len(readings) - 1) / (MOST_READINGS - 1)) for step in range(MOST_READINGS)})
+    taken = [replace(readings[place], text=readings[place].text[:READING_CHARACTERS]) for place in places]
+    return f"Subtitles that are not speech, {len(taken)} of {len(readings):,}:\n{transcript(taken)}\n"
+
+
+def left_out_of(attachment: Attachment, notes: Sequence[str]) -> str:
+    """Returns the notes on a clip or a recording, as the model is told them."""
+    notes = [*notes, SUMMARISED] if attachment.speech and attachment.speech.is_summary else notes
+    return f"({' '.join(notes)})\n" if notes else ""
+
+
+def _within(lines: Sequence[Line], attachment: Attachment) -> list[Line]:
     start, end = attachment.span or (0, float("inf"))
     return [line for line in lines if line.start < end and (line.end > start or line.start >= start)]
 

@@ -1,4 +1,4 @@
-"""Subtitles, from a clip's own track or from a file beside it. They take the place of listening."""
+"""Subtitles, from a clip's own track or from a file beside it. If they are speech, they take the place of listening."""
 
 import contextlib
 import html
@@ -23,6 +23,7 @@ _TEXT_CODECS = ("subrip", "srt", "ass", "ssa", "mov_text", "webvtt", "text")  # 
 # In a VTT. pysubs2 would take either for the end of the cue before it.
 _NAME_OR_NOTE = re.compile(r"(?m)(?<=\n\n)(?:NOTE\b.*(?:\n.+)*|.+(?=\n.*-->))\n")
 _VOICE = re.compile(r"<v(?:\.[\w.-]+)? ([^<>\n]{1,100})>")  # names the speaker
+_DESCRIPTION = re.compile(r"\[[^\[\]\d]*\]|\([^()\d]*\)")  # such as [Music]
 
 
 def is_subtitles(name: str) -> bool:
@@ -32,6 +33,16 @@ def is_subtitles(name: str) -> bool:
 def belong_together(subtitles: str, clip: str) -> bool:
     """Whether the names match, as `talk.srt` and `talk.en.vtt` do with `talk.mp4`."""
     return subtitles.casefold().startswith(f"{PurePath(clip).stem.casefold()}.")
+
+
+def is_speech(subtitles: Speech) -> bool:
+    """Cameras and drones write their readings as subtitles, which differ from each other only in their figures."""
+    texts = [line.text for line in subtitles.lines[:1000]]
+    words = "".join(_DESCRIPTION.sub("", text) for text in texts)
+    letters, digits = (sum(map(kind, words)) for kind in (str.isalpha, str.isdigit))
+    forms = {re.sub(r"[-+\d.,]+", "", text) for text in texts}
+    is_one_form = len(forms) <= max(len(texts) // 10, 1) and digits > 0.15 * letters and digits >= 8 * len(texts)
+    return letters > 0 and not is_one_form
 
 
 def read_subtitles(attachment: Attachment) -> Speech:

@@ -1,6 +1,7 @@
 """Text on its way in from a file."""
 
 import codecs
+import re
 from contextlib import suppress
 
 import chardet
@@ -9,12 +10,8 @@ from core.request.attachment import Attachment
 from core.request.errors import MediaError
 
 MAX_TEXT_BYTES = 10_000_000
-# What Windows, Excel and editors write. Other code pages must be named, since bytes cannot tell them from these:
-# Central Europe's has Ł where Western Europe's has £.
-_DETECTED = (
-    "ascii", "utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32",
-    "cp1252", "cp1251", "gb18030", "big5", "cp932", "cp949",
-)  # fmt: skip
+# A few signs among ASCII fit many code pages about equally: Central Europe's has Ł where Western Europe's has £.
+_HEAD_START = {"Windows-1252": 0.04}
 USUAL_ENCODINGS = {
     "windows-1252": "Western European",
     "windows-1250": "Central European",
@@ -32,12 +29,25 @@ USUAL_ENCODINGS = {
     "cp949": "Korean",
     "mac-roman": "Western European, Mac",
 }
+_WIDE = re.compile("[^\0-\x7f\ufffd]")
 _NOT_FOR_FILES = ("idna", "punycode", "unicode-escape", "raw-unicode-escape")
 
 
 def encoding_of(data: bytes) -> str:
-    """The likeliest encoding. The library names none for bytes that begin as some format does, as "BMI" does."""
-    return chardet.detect(data, max_bytes=len(data) + 1, include_encodings=_DETECTED)["encoding"] or "utf-8"
+    """The likeliest encoding. The library would take a stray byte in UTF-8 as proof of a code page."""
+    text = data.decode(errors="replace")
+    if _WIDE.search(text) and _is_sound(text) and "\0" not in text:
+        return "utf-8"
+    era = chardet.EncodingEra.MODERN_WEB
+    guesses = chardet.detect_all(data, ignore_threshold=True, encoding_era=era, max_bytes=len(data) + 1)
+    best = max(guesses, key=lambda guess: guess["confidence"] + _HEAD_START.get(guess["encoding"] or "", 0))
+    return best["encoding"] or "windows-1252"
+
+
+def _is_sound(text: str) -> bool:
+    """Whether no more of it failed to decode than a cut or a stray byte explains."""
+    marks = text.removesuffix("\ufffd").count("\ufffd")
+    return not marks or marks <= (_WIDE.subn("", text)[1] + 9) // 10
 
 
 def check_encoding(name: str) -> None:
@@ -50,10 +60,11 @@ def check_encoding(name: str) -> None:
 def decoded(data: bytes, encoding: str | None = None) -> str | None:
     """The text with plain line ends, or None if the bytes are not text in that encoding, or in the likeliest."""
     try:
-        text = data.decode(encoding or encoding_of(data))
-    except UnicodeError:
-        return None
-    return None if "\0" in text else text.removeprefix("\ufeff").replace("\r\n", "\n").replace("\r", "\n")
+        text = data.decode(encoding or encoding_of(data), "replace")
+    except LookupError:
+        return decoded(data)
+    is_text = "\0" not in text and (_is_sound(text) or text.count("\ufffd") == data.count("\ufffd".encode()))
+    return None if not is_text else text.removeprefix("\ufeff").replace("\r\n", "\n").replace("\r", "\n")
 
 
 def read_text(attachment: Attachment) -> tuple[str, str]:
@@ -73,5 +84,5 @@ def read_text(attachment: Attachment) -> tuple[str, str]:
     if text is None and attachment.encoding:
         raise MediaError(f"{name} is not text in {encoding}: name another encoding, or none.")
     if text is None:
-        raise MediaError(f"{name} is not a file that Mull can read: save it as a PDF, docx, xlsx, pptx or plain text.")
+        raise MediaError(f"{name} is not a file that Mull can read: save it as a PDF, an Office file or plain text.")
     return text, encoding

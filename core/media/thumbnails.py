@@ -31,7 +31,7 @@ def data_url(pixels: np.ndarray, *, exact: bool = False) -> str:
 def thumbnail(attachment: Attachment, side: int = SIDE) -> str | None:
     """Of a picture or its first tile, of a clip's first frame, or of a PDF's first page."""
     contents = contents_of(attachment)
-    if contents.kind == "pdf":
+    if contents.kind == "pages":
         attachment = attachment.but(page=min(contents.sections), pages=None)
     elif contents.kind == "picture":
         attachment = next(part for part in parts_of(attachment) if isinstance(part, Attachment))

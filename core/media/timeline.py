@@ -55,10 +55,12 @@ class Timeline:
 
     @property
     def taken(self) -> range:
-        """The frames that are on screen at some time in the span."""
+        """The frames of the span. One that was on screen before it counts only if it stays for a while."""
         start, end = self.span or (0, math.inf)
         first = max(bisect_right(self.times, start + 1e-6) - 1, 0)
-        return range(first, max(bisect_left(self.times, end - 1e-6), first + 1))
+        stop = max(bisect_left(self.times, end - 1e-6), first + 1)
+        is_leaving = first + 1 < stop and self.times[first] < start - 1e-6 and self.times[first + 1] - start < NEAR
+        return range(first + is_leaving, stop)
 
     def allowance(self, detail: Detail) -> int:
         """How many frames may be taken, before any token budget, if the clip has so many."""
@@ -82,8 +84,8 @@ class Timeline:
         times = np.linspace(self.time_of(first), self.times[last], count)
         return sorted({bisect_right(self.times, time) - 1 for time in times})
 
-    def paired(self, count: int) -> list[int]:
-        """Indices of up to `count` frames, or one more if that is odd, for a model that gives each two one time.
+    def paired(self, count: int, places: int) -> list[int]:
+        """Indices of up to `count` frames in so many places, for a model that gives each two places one time.
 
         A frame with no other near it is paired with itself, so that it keeps its own time. If that makes too many
         pairs, the nearest frames share one.
@@ -96,7 +98,7 @@ class Timeline:
                 if len(pairs) % 2 and gap > reach:
                     pairs.append(pairs[-1])
                 pairs.append(index)
-            if len(pairs) <= count + count % 2:
+            if len(pairs) <= places + places % 2:
                 break
         return [*pairs, pairs[-1]] if len(pairs) % 2 else pairs
 

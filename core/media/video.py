@@ -16,7 +16,7 @@ from av.video.reformatter import VideoReformatter
 from av.video.stream import VideoStream
 
 from core.media.containers import moving_tracks, open_container, packets_of, pixel_bound
-from core.media.display import Display
+from core.media.display import Display, unknown_colours
 from core.media.limits import limits
 from core.media.memory import DECODING
 from core.media.pixels import Size
@@ -176,6 +176,11 @@ def open_video(attachment: Attachment) -> Video | None:
                 raise MediaError(
                     f"{attachment.name} has no frame that can be decoded, or its frames are over "
                     f"{limits().frame_pixels // 10**6} megapixels: export it again, at a usual size."
+                )
+            if colours := unknown_colours(stream, first):
+                raise MediaError(
+                    f"{attachment.name} stores its colours as {colours}, which Mull cannot show truly: "
+                    "export it as ordinary video, or as HDR10 or HLG."
                 )
             display = Display.of(stream, first)
         with _opened(attachment) as (container, stream):

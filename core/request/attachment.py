@@ -11,13 +11,13 @@ from typing import Any, BinaryIO, Literal, Self
 from PIL import Image
 
 from core.request.errors import MediaError, RequestError
-from core.request.speech import Speech
+from core.request.speech import Line, Speech
 
 Span = tuple[float, float]
 """From and to, in seconds."""
 Region = tuple[int, int, int, int]
 """Left, top, right and bottom, in pixels of the upright picture."""
-Form = Literal["text", "pictures", "both"]
+Form = Literal["text", "pictures", "both", "source"]
 
 
 @dataclass(frozen=True)
@@ -29,19 +29,28 @@ class Attachment:
     span: Span | None = None
     """Of a clip or a recording, only this stretch is taken."""
     page: int | None = None
-    """Of a PDF, this page is seen as a picture. The first is 1."""
+    """Of a PDF or a TIFF, this page is seen as a picture. The first is 1."""
     encoding: str | None = None
     """Of a text file, such as `windows-1250`. Without it, the encoding is detected."""
     pages: tuple[int, ...] | None = None
     """Of a document, only these pages, slides, sheets or parts are taken. The first is 1."""
     form: Form | None = None
-    """Whether the model gets a document's or a clip's words, its pictures, or both. By default, what it needs."""
+    """Whether the model gets a document's or a clip's words, its pictures, or both. By default, what it needs.
+
+    `source` takes a web page, a mail or an RTF file as the text that it is stored as.
+    """
     region: Region | None = None
     """Of a picture, only this part is seen. It is cut from the original."""
     detail: Literal["low", "high"] | None = None
     """A picture gets a quarter of its token budget, or four times as much."""
     speech: Speech | None = field(default=None, repr=False)
     """What is said in a clip or a recording. The model reads it beside the frames."""
+    corrections: tuple[Line, ...] | None = field(default=None, repr=False)
+    """The user's words, in place of what was heard at those times."""
+    readings: tuple[Line, ...] = field(default=(), repr=False)
+    """Subtitles that are not speech, such as a drone's position."""
+    most_pictures: int | None = None
+    """Of the pictures that a document can do without, only so many are seen."""
 
     @classmethod
     def from_path(cls, path: str | Path) -> "Attachment":
@@ -78,7 +87,8 @@ class Attachment:
     @property
     def key(self) -> tuple[object, ...]:
         """Differs whenever anything may that a model gets of it. Two copies of a file have the same."""
-        return self.identity, self.name, self.encoding, self.pages, self.form, self.detail, self.speech
+        words = (self.speech, self.corrections, self.readings)
+        return self.identity, self.name, self.encoding, self.pages, self.form, self.detail, self.most_pictures, *words
 
 
 def as_attachment(media: object) -> Attachment:

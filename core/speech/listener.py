@@ -37,6 +37,7 @@ class Hearing:
         self.error: MullError | None = None
         self.failed_at = 0.0
         self.lines: list[Line] = []
+        self.words: list[Line] = []
         self.languages: list[str] = []  # of each window
         self.position = 0.0
         self.followers = 0
@@ -117,11 +118,13 @@ class Listener:
         end = min(end, sound.duration)
         for advance in self._transcriber.advances(sound, max(start, hearing.position), end, hints, report):
             hearing.lines += advance.lines
+            hearing.words += advance.words
             hearing.languages += [advance.language] if advance.lines else []
             hearing.position = advance.position
             report(Progress(f"Listening to {attachment.name}", (advance.position - start) / max(end - start, 1e-3)))
         language = max(hearing.languages, key=hearing.languages.count, default=hints.language or "")
-        hearing.speech = Speech(tuple(hearing.lines), language)
+        lines, words = (tuple(sorted(said, key=lambda line: line.start)) for said in (hearing.lines, hearing.words))
+        hearing.speech = Speech(lines, language, words=words)
 
 
 def _key(attachment: Attachment, owner: str, hints: Hints) -> object:

@@ -2,7 +2,8 @@
 
 import threading
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
 
 import numpy as np
 import torch
@@ -27,12 +28,17 @@ JOINT_SECONDS = 0.5  # by so much Whisper's times may be off, around the joint o
 SLOW_BYTES = 9  # of text in a second of slow speech, in any script
 SKIPPED_SECONDS = 4
 ORPHAN_WORDS = 3
+TELLING_SECONDS = 4  # of speech tell its language well
+LEAST_TOLD_SECONDS = 2.5
+SURE_OF_A_LANGUAGE = 0.7
+UNSURE = "?"  # stands for a language, so that such speech gets a window and a judgement of its own
 UNWRITTEN_SECONDS = 1.5  # if more than this follows a window's last line, Whisper has stopped early
 
 
 @dataclass(frozen=True)
 class Advance:
     lines: Sequence[Line]
+    words: Sequence[Line]
     language: str
     position: float  # all that is said before this time has been written down
 
@@ -46,51 +52,91 @@ class Transcriber:
         self._lock = threading.Lock()  # so that many sounds take no more memory or cores than one
 
     def advances(self, sound: Sound, start: float, end: float, hints: Hints, report: Report) -> Iterator[Advance]:
+        """A window holds one language, since Whisper would garble or translate a second."""
         use_threads(self._settings.threads)
         waiting: list[Utterance] = []
+        waiting_language = None  # by a quick guess
+        last_language = None  # by Whisper's full judgement
+
+        def written() -> Advance:
+            nonlocal last_language
+            is_leftover = sum(utterance.seconds for utterance in waiting) < TELLING_SECONDS and not waiting_language
+            language = hints.language or (last_language if is_leftover else None)
+            advance = self._write_down(waiting, replace(hints, language=language), report)
+            last_language = advance.language if advance.lines else last_language
+            return advance
+
         for found, position in VoiceDetector().utterances(sound.samples(start, end), start):
-            for utterance in found:
-                if sum(other.seconds for other in waiting) + utterance.seconds > WINDOW_SECONDS:
-                    yield self._write_down(waiting, hints, report)
-                    waiting = []
+            for utterance, language in (pair for whole in found for pair in self._by_language(whole, hints, report)):
+                is_full = sum(other.seconds for other in waiting) + utterance.seconds > WINDOW_SECONDS
+                if is_full or (language and waiting_language and language != waiting_language):
+                    yield written()
+                    waiting, waiting_language = [], None
                 waiting.append(utterance)
-            yield Advance([], "", waiting[0].start if waiting else position)
+                waiting_language = language or waiting_language
+            yield Advance([], [], "", waiting[0].start if waiting else position)
         if waiting:
-            yield self._write_down(waiting, hints, report)
+            yield written()
+
+    def _by_language(self, utterance: Utterance, hints: Hints, report: Report) -> list[tuple[Utterance, str | None]]:
+        """Returns it with its language if that is plain, or its parts if it ends in another than it begins in."""
+
+        def guess(samples: np.ndarray) -> str | None:
+            with self._decoding(report) as decoder:
+                language, probability = decoder.language_of(samples)
+            return language if probability > SURE_OF_A_LANGUAGE else None
+
+        if hints.language or utterance.seconds < LEAST_TOLD_SECONDS:
+            return [(utterance, None)]
+        unsure = UNSURE if utterance.seconds >= TELLING_SECONDS else None
+        if utterance.seconds < 1.5 * TELLING_SECONDS:
+            return [(utterance, guess(utterance.samples) or unsure)]
+        sample = TELLING_SECONDS * RATE
+        first, last = guess(utterance.samples[:sample]), guess(utterance.samples[-sample:])
+        if not first or not last or first == last:
+            return [(utterance, first or last or unsure)]
+        halves = utterance.cut(_quietest(utterance.samples))
+        return [pair for half in halves for pair in self._by_language(half, hints, report)]
 
     def _write_down(self, utterances: Sequence[Utterance], hints: Hints, report: Report) -> Advance:
+        def on_the_clock(line: Line, margin: float) -> Line:
+            start = player_time(utterances, line.start, margin=margin)
+            end = player_time(utterances, line.end, margin=-margin)
+            return Line(round(start, 2), round(max(start, end), 2), line.text)
+
         window = self._all_lines(np.concatenate([utterance.samples for utterance in utterances]), hints, report)
-        lines = []
-        for line in window.lines:
-            start = player_time(utterances, line.start, margin=JOINT_SECONDS)
-            end = player_time(utterances, line.end, margin=-JOINT_SECONDS)
-            lines.append(Line(round(start, 2), round(max(start, end), 2), line.text))
-        return Advance(_without_orphans(lines), window.language, utterances[-1].end)
+        lines = _without_orphans([on_the_clock(line, JOINT_SECONDS) for line in window.lines])
+        words = [on_the_clock(word, (word.end - word.start) / 2) for word in window.words]
+        return Advance(lines, words, window.language, utterances[-1].end)
 
     def _all_lines(self, samples: np.ndarray, hints: Hints, report: Report) -> Window:
         """Whisper sometimes skips sentences, or stops early. These samples are all speech, so either can be told."""
-        with self._lock:
-            decoder = self._loaded(report)
+        with self._decoding(report) as decoder:
             decoder.check(hints)
-            with turn_at_kernels(), torch.inference_mode():
-                window = decoder.decode(samples, hints)
-            dismiss_threads()
+            window = decoder.decode(samples, hints)
+        hints = replace(hints, language=window.language)
         seconds = len(samples) / RATE
-        if seconds > 2 * SKIPPED_SECONDS and _has_skipped(window.lines):
+        if seconds > 2 * SKIPPED_SECONDS and not window.is_silent and _has_skipped(window.lines):
             cut = _quietest(samples)
             window = self._all_lines(samples[:cut], hints, report)
         elif window.lines and seconds - window.lines[-1].end > UNWRITTEN_SECONDS:
             cut = round(max(window.lines[-1].end, 1) * RATE)
         else:
             return window
-        rest = self._all_lines(samples[cut:], hints, report).lines
-        later = [Line(line.start + cut / RATE, line.end + cut / RATE, line.text) for line in rest]
-        return Window([*window.lines, *later], window.language)
 
-    def _loaded(self, report: Report) -> WindowDecoder:
-        if self._decoder is None:
-            self._decoder = _load(self._settings.speech_model, report)
-        return self._decoder
+        def later(lines: Sequence[Line]) -> list[Line]:
+            return [Line(line.start + cut / RATE, line.end + cut / RATE, line.text) for line in lines]
+
+        rest = self._all_lines(samples[cut:], hints, report)
+        return Window([*window.lines, *later(rest.lines)], window.language, [*window.words, *later(rest.words)])
+
+    @contextmanager
+    def _decoding(self, report: Report) -> Iterator[WindowDecoder]:
+        with self._lock:
+            self._decoder = self._decoder or _load(self._settings.speech_model, report)
+            with turn_at_kernels(), torch.inference_mode():
+                yield self._decoder
+            dismiss_threads()
 
 
 def _without_orphans(lines: Sequence[Line]) -> list[Line]:

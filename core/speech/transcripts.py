@@ -11,7 +11,7 @@ from cachetools import LRUCache, cached
 from pydantic import TypeAdapter, ValidationError
 
 from core.media.documents import contents_of
-from core.media.subtitles import belong_together, embedded_subtitles, is_subtitles, read_subtitles
+from core.media.subtitles import belong_together, embedded_subtitles, is_speech, is_subtitles, read_subtitles
 from core.request.attachment import Attachment
 from core.request.errors import MediaError, SettingError
 from core.request.progress import Report, silent
@@ -45,8 +45,11 @@ class Transcripts:
 
     def known_of(self, file: Attachment, beside: Sequence[Attachment]) -> Attachment:
         """The same for one file, among the others of its message."""
-        if _is_timed(file) and (subtitles := _subtitles_for(file, beside)):
-            return file.but(speech=read_subtitles(subtitles))
+        subtitles = _subtitles_for(file, beside) if _is_timed(file) else None
+        cues = read_subtitles(subtitles) if subtitles else _embedded(file) if self.lacks_speech(file) else None
+        if cues and is_speech(cues):
+            return file.but(speech=cues)
+        file = file.but(readings=cues.lines) if cues else file
         return file.but(speech=self._known(file)) if self.lacks_speech(file) else file
 
     def heard(self, files: Sequence[Attachment], report: Report = silent) -> list[Attachment]:
@@ -77,8 +80,6 @@ class Transcripts:
         return replace(self.hints, language=self.hints.language or self.listener.settings.speech_language)
 
     def _known(self, file: Attachment) -> Speech | None:
-        if subtitles := _embedded(file):
-            return subtitles
         if not contents_of(file).has_sound:
             return Speech()
         for stretch in (file.but(span=None), file):
@@ -107,6 +108,7 @@ class Transcripts:
     def _path(self, file: Attachment) -> Path | None:
         folder = self.folder_for(file)
         made_by = repr((self.listener.settings.speech_model, file.span, self.owner, self._hints))
+        made_by += " translated" * self.hints.translates + " with words" * self.hints.times_words
         return folder / f"speech-{hashlib.sha256(made_by.encode()).hexdigest()[:16]}.json" if folder else None
 
 

@@ -83,7 +83,7 @@ class Looks:
 
     def tools(self) -> list[Tool]:
         """Returns those that the chat's files give something to do."""
-        has_pictures = any(contents_of(file).kind in ("picture", "pdf", "docx", "pptx") for file in self.files)
+        has_pictures = any(contents_of(file).kind in ("picture", "pages", "prose", "slides") for file in self.files)
         tools = []
         if has_pictures and self.engine.info.sees:
             about = "Zoom in on a region of an image, to see what is too small to make out."

@@ -299,7 +299,7 @@ class Run:
             returns = returns_for(self.plan.kind, task.case)
             files = about_files(attachments)
             turn = asker.turn(self.inputs, task, variant, returns=returns, party=str(self.journal.path))
-            loop = turn.made_ready(self._waiting).start(engine).begin()
+            loop = turn.made_ready(self._waiting).start(engine, self._waiting).begin()
             self.pending[row.variant, row.case] = Pending(task, row, files, loop)
         except _Stopped:
             return

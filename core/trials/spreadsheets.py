@@ -107,12 +107,13 @@ class _Worksheet:
 
 
 def _heading(sheet: Sheet) -> list[str]:
-    return ["file", *(column.name for column in sheet.columns), "unsure", "error"]
+    names = [column.name for column in sheet.columns]
+    return ["file", *names, "unsure", "error", "Mull's notes" if "notes" in map(str.lower, names) else "notes"]
 
 
 def _remarks(sheet: Sheet, line: Line, cells: Sequence[Cell]) -> list[str | None]:
     unsure = [column.name for column, cell in zip(sheet.columns, cells, strict=True) if cell.unsure]
-    return [", ".join(unsure) or None, line.row.error]
+    return [", ".join(unsure) or None, line.row.error, " ".join(line.row.notes) or None]
 
 
 def _exported(sheet: Sheet) -> Iterator[tuple[Line, list[Cell]]]:

@@ -3,16 +3,18 @@
 import csv
 import io
 import re
-import zipfile
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from itertools import islice
 from typing import Any
 
+from core.request.attachment import Attachment
+from core.request.errors import MediaError
 from core.trials.columns import MOST_BYTES, MOST_CASES, RawCase, cell_text, find_columns
 
 DELIMITERS = ",;\t|"
 HEADER_WITHIN = 50  # rows
+MOST_COLUMNS = 64
 NO_HEADER = "no row names the columns: begin with one that has file, question and expected"
 _MEDIA_NAME = re.compile(r"\.(jpe?g|png|mp4)$", re.IGNORECASE)
 _FORMULA_GUARD = re.compile(r"^'(?=\s*[-=+@])")  # the apostrophe that keeps a spreadsheet from running a cell
@@ -41,8 +43,8 @@ def read_excel(data: bytes) -> Iterator[RawCase]:
     """Returns the rows of the first sheet that has the columns."""
     try:
         sheets = _excel_sheets(data)
-    except Exception as error:  # openpyxl has no exception of its own
-        raise ValueError(f"the workbook cannot be read ({error}): save it as CSV") from error
+    except MediaError as error:
+        raise ValueError(f"the workbook cannot be read, since {str(error).rstrip('.')}") from error
     for sheet in sheets:
         rows = iter(sheet)
         if header := _skip_to_header(rows):
@@ -65,25 +67,25 @@ def _csv_rows(text: str, delimiter: str) -> Iterator[Row]:
 
 
 def _excel_sheets(data: bytes) -> list[list[Row]]:
-    import openpyxl
+    from core.media.office.package import opened
+    from core.media.office.xlsx import xlsx_sheets
 
-    with zipfile.ZipFile(io.BytesIO(data)) as archive:
-        unpacked_bytes = sum(member.file_size for member in archive.infolist())
-    if unpacked_bytes > 10 * MOST_BYTES:
-        raise ValueError("too large")
-    workbook = openpyxl.load_workbook(io.BytesIO(data), read_only=True, data_only=True)
-    sheets = []
-    for sheet in workbook.worksheets:
-        rows = sheet.iter_rows(max_row=2 * MOST_CASES, max_col=64)
-        sheets.append([Row(line, list(map(_excel_value, cells))) for line, cells in enumerate(rows, 1)])
-    return sheets
+    with opened(Attachment(data, "it")) as package:
+        sheets = xlsx_sheets(package)
+    return [
+        [
+            Row(line, [_excel_value(cells.get(column)) for column in range(1, MOST_COLUMNS + 1)])
+            for line, cells in islice(sheet.cells.items(), 2 * MOST_CASES)
+        ]
+        for sheet in sheets
+    ]
 
 
 def _excel_value(cell: Any) -> Any:
     """Excel keeps 25% as 0.25."""
-    if isinstance(cell.value, int | float) and "%" in cell.number_format:
+    if cell and isinstance(cell.value, int | float) and "%" in cell.number_format:
         return f"{cell.value * 100:.12g}%"
-    return cell.value
+    return cell and cell.value
 
 
 def _skip_to_header(rows: Iterator[Row]) -> Row | None:

@@ -6,7 +6,9 @@ import json
 import httpx2
 import openai
 
+from core.engine.shares import Shares
 from core.media.urls import UrlReader
+from core.request.groups import Detail
 from core.speech.listener import Listener
 from core.speech.transcripts import Transcripts
 from core.system.settings import ModelSettings
@@ -30,7 +32,7 @@ CLIENT = httpx2.Client(timeout=60, headers={"Content-Type": "application/json"})
 
 
 def media_reader():
-    return MediaReader(UrlReader(), Transcripts(Listener(ModelSettings())))
+    return MediaReader(UrlReader(), Transcripts(Listener(ModelSettings())), Shares(None, Detail()))  # for text alone
 
 
 def client_of(address, key="none"):

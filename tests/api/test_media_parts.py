@@ -77,7 +77,7 @@ def sent(address, part, **fields):
     return answer(address, "/v1/chat/completions", messages=about(part), max_tokens=0, **fields)
 
 
-def test_a_pictures_detail_scales_its_budget_and_high_cuts_a_tall_one_into_tiles(server):
+def test_a_pictures_detail_scales_its_budget_and_a_tall_one_is_cut_into_tiles(server):
     def reply(size, detail):
         url = "data:image/png;base64," + base64.b64encode(saved(np.zeros((*size, 3), np.uint8), "PNG")).decode()
         return sent(server, {"type": "image_url", "image_url": {"url": url, "detail": detail}})
@@ -85,8 +85,9 @@ def test_a_pictures_detail_scales_its_budget_and_high_cuts_a_tall_one_into_tiles
     low, usual, high = (reply((640, 640), detail) for detail in ("low", "auto", "high"))
     tokens = [own["usage"]["prompt_tokens"] - usual["usage"]["prompt_tokens"] for own in (low, high)]
     assert tokens == [25 - 100, 400 - 100] and "notes" not in high
-    assert "too far for small text to be read: send it with detail high" in reply((2400, 200), "auto")["notes"][0]
-    assert "notes" not in reply((2400, 200), "high")
+    assert "too far for small text to be read: send it without detail low" in reply((2400, 200), "low")["notes"][0]
+    tiled = reply((2400, 200), "auto")
+    assert "notes" not in tiled and tiled["usage"]["prompt_tokens"] > 3 * usual["usage"]["prompt_tokens"]
 
 
 @pytest.mark.parametrize(
@@ -104,12 +105,12 @@ def test_a_documents_notes_reach_the_reply(server):
     assert reply["notes"][0].startswith("a.txt was read as")
 
 
-def test_subtitles_go_with_a_clip_only_if_its_sound_is_asked_for(server):
+def test_subtitles_go_with_a_clip_unless_its_sound_is_declined(server):
     cue = base64.b64encode(b"1\n00:00:00,100 --> 00:00:00,900\nUp it goes\n").decode()
     clip = {"type": "video_url", "video_url": {"url": as_url(MEDIA / "blue-up.mp4")}}
     messages = [{"role": "user", "content": [clip, {"type": "file", "file": {"filename": "a.srt", "file_data": cue}}]}]
-    assert "File: a.srt" in answer(server, "/apply-template", messages=messages)["prompt"]
-    assert "File: a.srt" not in answer(server, "/apply-template", messages=messages, video_sound=True)["prompt"]
+    assert "File: a.srt" in answer(server, "/apply-template", messages=messages, video_sound=False)["prompt"]
+    assert "File: a.srt" not in answer(server, "/apply-template", messages=messages)["prompt"]
 
 
 def test_what_is_no_sound_is_refused_as_one(server):

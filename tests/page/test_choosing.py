@@ -117,7 +117,7 @@ def test_listening_shows_its_progress_and_can_be_stopped_and_a_time_plays_a_reco
 @pytest.mark.long
 def test_dictation_adds_to_the_message(browser, server, tmp_path):
     fetched("openai/whisper-base")
-    samples = np.concatenate(list(open_sound(Attachment.from_path(MEETING)).samples(0, 5)))
+    samples = np.concatenate(list(open_sound(Attachment.from_path(MEETING)).samples(0, 5)))[:, 0].copy()
     voice = write_sound(tmp_path / "voice.wav", samples, "pcm_s16le")
     arguments = [*FAKE_CAMERA, f"--use-file-for-fake-audio-capture={voice}"]
     with browser.browser_type.launch(executable_path=chromium(), args=arguments) as speaking:

@@ -67,14 +67,14 @@ def test_a_workbook_has_real_numbers_and_dates_and_text_that_stays_text(page, ta
     _, run = table
     sheet = workbook(page, run).worksheets[0]
     heading, black, broken, red = sheet.values
-    assert heading == ("file", "shop", "date", "total", "paid", "unsure", "error")
-    assert black == (BLACK.name, "=1+1", datetime.datetime(2026, 5, 4), 12.5, True, None, None)
-    assert broken[:-1] == ("broken.jpg", *[None] * 5) and "broken.jpg" in broken[-1]
-    assert red[2:] == (None, 7, False, "total", None) and red[1].startswith("{=A1}")
+    assert heading == ("file", "shop", "date", "total", "paid", "unsure", "error", "notes")
+    assert black == (BLACK.name, "=1+1", datetime.datetime(2026, 5, 4), 12.5, True, None, None, None)
+    assert broken[:-2] == ("broken.jpg", *[None] * 5) and "broken.jpg" in broken[-2]
+    assert red[2:] == (None, 7, False, "total", None, None) and red[1].startswith("{=A1}")
     assert {sheet["B2"].data_type, sheet["B4"].data_type} == {"s"}
     assert [sheet[place].fill.fill_type for place in ("D2", "D4")] == [None, "solid"]
     lines = list(csv.reader(io.StringIO(page.get(f"runs/{run}/export/results.csv").content.decode("utf-8-sig"))))
-    assert lines[1] == [BLACK.name, "'=1+1", "2026-05-04", "12.5", "yes", "", ""]
+    assert lines[1] == [BLACK.name, "'=1+1", "2026-05-04", "12.5", "yes", "", "", ""]
     assert "<mark>7</mark>" in page.get(f"runs/{run}/export/report.html").text
 
 

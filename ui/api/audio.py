@@ -1,4 +1,4 @@
-"""OpenAI's transcriptions: speech to text."""
+"""OpenAI's transcriptions and translations: speech to text."""
 
 import shutil
 from collections.abc import Iterator
@@ -15,7 +15,7 @@ from core.engine.host import Host
 from core.media.sound import open_sound
 from core.media.subtitles import write_subtitles
 from core.request.attachment import Attachment
-from core.request.errors import MediaError
+from core.request.errors import MediaError, SettingError
 from core.request.speech import Hints, Speech
 from core.speech.transcripts import Transcripts
 from core.system.paths import scratch
@@ -24,6 +24,7 @@ from ui.api.media import until_disconnected
 from ui.api.wire import Json, encoded, respond
 
 TRANSCRIPTIONS = "/v1/audio/transcriptions"
+TRANSLATIONS = "/v1/audio/translations"
 
 
 class TranscriptionRequest(Body):
@@ -32,7 +33,7 @@ class TranscriptionRequest(Body):
     prompt: str = Field(default="", max_length=10_000, description="Names and terms, spelt as they should be.")
     response_format: Literal["json", "verbose_json", "text", "srt", "vtt"] = "json"
     temperature: float = Field(default=0, ge=0, le=1)
-    granularities: list[Literal["segment"]] = Field(default=[], alias="timestamp_granularities[]")
+    granularities: list[Literal["segment", "word"]] = Field(default=[], alias="timestamp_granularities[]")
     stream: bool = False
 
 
@@ -43,11 +44,16 @@ class AudioApi:
     def router(self) -> APIRouter:
         router = APIRouter()
         router.add_api_route(TRANSCRIPTIONS, self.transcribe, methods=["POST"])
+        router.add_api_route(TRANSLATIONS, self.transcribe, methods=["POST"], name="translate")
         return router
 
     def transcribe(
         self, body: Annotated[TranscriptionRequest, Form(media_type="multipart/form-data")], connection: Request
     ) -> Response:
+        translates = connection.url.path.endswith(TRANSLATIONS)
+        times_words = "word" in body.granularities
+        if times_words and body.response_format != "verbose_json":
+            raise SettingError("timestamp_granularities", "words' times need the response_format verbose_json.")
         with TemporaryDirectory(dir=scratch()) as folder:
             with (path := Path(folder) / "sound").open("wb") as copy:
                 shutil.copyfileobj(body.file.file, copy)
@@ -55,7 +61,7 @@ class AudioApi:
             if (sound := open_sound(file)) is None:
                 raise MediaError(f"{file.name} has no sound that Mull can decode: send MP3, M4A, WAV, Ogg or FLAC.")
             language = (body.language or "").lower().partition("-")[0] or None
-            hints = Hints(language, body.prompt, body.temperature)
+            hints = Hints(language, body.prompt, body.temperature, translates, times_words)
             transcripts = Transcripts(self.host.listener, connection.state.owner, hints=hints)
             speech = transcripts.listen(file, until_disconnected(connection), or_note=False)
         if body.stream:
@@ -66,7 +72,10 @@ class AudioApi:
             return PlainTextResponse(write_subtitles(speech, body.response_format))
         reply: Json = {"text": speech.text, "usage": {"type": "duration", "seconds": round(sound.duration)}}
         if body.response_format == "verbose_json":
-            reply |= {"task": "transcribe", "language": speech.language, "duration": sound.duration}
+            task, language = ("translate", "english") if translates else ("transcribe", speech.language)
+            reply |= {"task": task, "language": language, "duration": sound.duration}
+            if times_words:
+                reply["words"] = [{"word": word.text, "start": word.start, "end": word.end} for word in speech.words]
             reply["segments"] = [
                 {"id": number, "start": line.start, "end": line.end, "text": line.text}
                 for number, line in enumerate(speech.lines)

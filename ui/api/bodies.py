@@ -144,7 +144,7 @@ class Generation(Body):
         default=None, description=Structure.model_fields["tool_choice"].description
     )
     video_sound: Annotated[bool | None, Lenient] = Field(
-        default=None, description="Put the speech of a message's videos beside their frames."
+        default=None, description="With false, videos go in without their speech."
     )
     extra_configs: dict[str, Any] | None = Field(default=None, description="More settings, by RTP-LLM's conventions.")
     gen_timeline: bool | None = Field(default=None, description="When each phase began, and how long it took.")

@@ -148,7 +148,7 @@ class LlamaApi:
 
     def apply_template(self, body: ChatRequest, connection: Request) -> Response:
         engine = self.host.engine
-        media = MediaReader.of(self.host, self.urls(), connection, video_sound=body.video_sound)
+        media = MediaReader.of(self.host, self.urls(), connection, body)
         return respond({"prompt": engine.prompt_text(body.read(engine, media), MARKER), **reports.notes(body)})
 
     async def props(self) -> Json:

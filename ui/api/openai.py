@@ -79,7 +79,7 @@ class OpenAiApi:
     async def chat(self, body: ChatRequest, connection: Request) -> Response:
         engine = self.host.engine
         head = self._head("chatcmpl")
-        media = MediaReader.of(self.host, self.urls(), connection, video_sound=body.video_sound)
+        media = MediaReader.of(self.host, self.urls(), connection, body)
         replies = await Replies.start(engine, body, connection, lambda: [body.read(engine, media)])
         wants_logprobs = body.logprobs
         if wants_logprobs is None:
@@ -95,7 +95,7 @@ class OpenAiApi:
 
     def count(self, body: ChatRequest, connection: Request) -> Response:
         engine = self.host.engine
-        media = MediaReader.of(self.host, self.urls(), connection, video_sound=body.video_sound)
+        media = MediaReader.of(self.host, self.urls(), connection, body)
         tokens = count_tokens(engine, body.read(engine, media), connection)
         return respond({"object": "response.input_tokens", "input_tokens": tokens})
 

@@ -17,7 +17,7 @@ from core.request.errors import RequestError, UnavailableError, UnsupportedError
 from core.sharing.policy import Policy
 from core.system.settings import ServerSettings
 from ui.api.anthropic.routes import AnthropicApi
-from ui.api.audio import TRANSCRIPTIONS, AudioApi
+from ui.api.audio import TRANSCRIPTIONS, TRANSLATIONS, AudioApi
 from ui.api.errors import TOO_DEEP, handle_errors
 from ui.api.llama import LlamaApi
 from ui.api.openai import OpenAiApi
@@ -27,7 +27,7 @@ from ui.api.responses.store import ResponseStore
 from ui.api.rtp import RtpApi
 
 KEYLESS = ("/health", "/v1/health", "/v1/openapi.json")
-TAKES_FORMS = (TRANSCRIPTIONS,)
+TAKES_FORMS = (TRANSCRIPTIONS, TRANSLATIONS)
 
 
 async def _check_depth(connection: Request) -> None:

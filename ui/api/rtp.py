@@ -137,7 +137,7 @@ class RtpApi:
 
     async def generate(self, body: Generate, connection: Request) -> Response:
         engine = self.host.engine
-        media = MediaReader.of(self.host, self.urls(), connection, video_sound=body.video_sound)
+        media = MediaReader.of(self.host, self.urls(), connection, body)
         replies = await Replies.start(engine, body, connection, lambda: body.read(engine, media))
         if body.stream and body.sent_as("stream") == "stream":
             return replies.streamed(_chunks(body, replies), frame=b"data: %s\r\n\r\n")

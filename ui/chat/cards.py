@@ -7,7 +7,8 @@ from core.conversation.exchange import Exchange
 from core.conversation.options import TurnOptions
 from core.engine.base import Engine
 from core.engine.cost import cost_of, offer_for
-from core.media.documents import contents_of, in_words
+from core.engine.shares import Shares
+from core.media.documents import contents_of, in_words, summary_note
 from core.media.formats import telling_word
 from core.media.storyboard import LONG_SECONDS, lines_of
 from core.media.text import USUAL_ENCODINGS
@@ -28,8 +29,11 @@ def card_of(attachment: Attachment, transcripts: Transcripts) -> Card:
         card["encodings"] = USUAL_ENCODINGS
     if contents.encoding and attachment.encoding:
         card["sample"] = telling_word(contents.text.partition("\n")[2])  # after the heading, which has the name
-    if contents.unit and (contents.kind != "text" or attachment.pages or len(contents.sections) > 1):
+    if contents.unit and (
+        contents.kind != "text" or attachment.form == "source" or attachment.pages or len(contents.sections) > 1
+    ):
         card["unit"] = contents.unit
+        card["has_source"] = contents.kind == "web" or attachment.form == "source"
     if contents.kind in ("clip", "sound"):
         card["duration"] = contents.duration
         card["speech"] = _about_speech(attachment, has_sound=contents.has_sound)
@@ -65,13 +69,24 @@ def with_cost(card: Card, attachment: Attachment, engine: Engine, options: TurnO
         if options.look_again:
             shown = abridged(Exchange("", [attachment]), engine, detail)
             (attachment,), remarks = shown.files, shown.remarks
+        elif tokens := (shares := Shares(engine, detail)).speech_shares([attachment]).get(0):
+            offer = offer_for(engine, attachment, detail)
+            card |= {"offer": vars(offer)} if offer else {}
+            return card | {
+                "tokens": tokens,
+                "seen": "as a summary",
+                "context": model.context,
+                "notes": [summary_note(attachment)],
+            }
+        else:
+            (attachment,) = shares.with_pictures([attachment])
         cost = cost_of(engine, attachment, detail)
     except ContextError as error:
         offer = offer_for(engine, attachment, detail)
         if offer is None:
             return card | {"error": str(error)}
         fits = f"{error} As much as {offer.words} would fit."
-        return card | {"error": fits, "offer": {"words": offer.words, "choice": offer.choice}}
+        return card | {"error": fits, "offer": vars(offer)}
     except MullError as error:
         return card | {"error": str(error)}
     notes = [] if card.get("unheard") else list(dict.fromkeys([*contents_of(attachment).notes, *cost.notes, *remarks]))

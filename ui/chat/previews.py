@@ -23,7 +23,7 @@ VIDEO_FRAMES = 32
 _PLAYABLE = {".mp4": ("h264", "av1", "vp9"), ".m4v": ("h264",), ".mov": ("h264",), ".webm": ("vp8", "vp9", "av1")}
 _ANIMATIONS = (".gif", ".webp", ".png", ".avif")
 _STILL, _MOVING = "preview-2.jpg", "preview-2.webm"  # raise the number when files come to be decoded differently
-_ORIGINALS = "|".join(re.escape(suffix) for suffix in (*_PLAYABLE, *_ANIMATIONS))
+_ORIGINALS = "|".join(re.escape(suffix) for suffix in (*_PLAYABLE, *_ANIMATIONS, ".pdf"))
 NAMES = re.compile(rf"{re.escape(_STILL)}|{re.escape(_MOVING)}|region(-\d+){{4}}\.jpg|original({_ORIGINALS})?")
 
 

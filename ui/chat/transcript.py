@@ -2,8 +2,8 @@
 
 import contextlib
 from collections import defaultdict
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import Any
 
 from core.chats.parts import Call, Result, Text, Thought
@@ -12,6 +12,7 @@ from core.conversation.replies import LiveReply
 from core.media.contents import Contents
 from core.media.documents import contents_of
 from core.media.notation import clock_time
+from core.media.pdf.file import is_pdf
 from core.reply.marks import clips_named, marks_to_draw, picture_meant
 from core.reply.markup import literal, marked_picture
 from core.request.attachment import Attachment
@@ -42,6 +43,7 @@ class Shown:
     plays: bool = False
     span: tuple[float, float] | None = None
     digest: str = ""
+    choice: Mapping[str, object] = field(default_factory=dict)  # of a document's pages
 
     @property
     def is_picture(self) -> bool:
@@ -50,6 +52,7 @@ class Shown:
 
 @dataclass(frozen=True)
 class Placed:
+    chat: str
     turn: Turn
     siblings: Sequence[int]  # with the turn itself
     files: Sequence[Shown]
@@ -70,7 +73,8 @@ def placed(chat: Chat, attachments: Callable[[Turn], Sequence[Attachment]], left
         files = [_shown(attachment) for attachment in attachments(turn)]
         pictures = pictures + [file for file in files if file.is_picture]
         clips = _clips_after(clips, turn.question, files)
-        found.append(Placed(turn, children[turn.parent], files, pictures, clips, len(found) < left_out, attachments))
+        is_left_out = len(found) < left_out
+        found.append(Placed(chat.id, turn, children[turn.parent], files, pictures, clips, is_left_out, attachments))
     return found
 
 
@@ -87,7 +91,8 @@ def _shown(attachment: Attachment) -> Shown:
     with contextlib.suppress(MediaError, OSError):
         contents = contents_of(attachment)
         if contents.unit:  # a document
-            return Shown(attachment.name, contents)
+            address = f"media/{attachment.digest}/original{'.pdf' * is_pdf(attachment)}"
+            return Shown(attachment.name, contents, address, choice={"pages": attachment.pages})
         file = preview(attachment)
         digest = file.parent.name
         return Shown(attachment.name, contents, f"media/{digest}/{file.name}", plays(file), attachment.span, digest)
@@ -112,7 +117,8 @@ def _question_row(place: Placed) -> Row:
     turn = place.turn
     inside = ""
     if place.files:
-        inside += _block("media", "".join(map(_file, place.files)))
+        sent = ({"chat": place.chat, "turn": turn.id, "file": number} for number in range(len(place.files)))
+        inside += _block("media", "".join(map(_file, place.files, sent)))
     if turn.question:
         inside += _block("typed", literal(turn.question))
     inside += _block("actions", _arrows(place) + button("edit", "Edit", {"turn": turn.id}))
@@ -178,12 +184,14 @@ def _arrows(place: Placed) -> str:
     return _block("branches", inside)
 
 
-def _file(file: Shown) -> str:
+def _file(file: Shown, sent: Mapping[str, object]) -> str:
     name = literal(file.name)
     if file.contents is None:
         return _block("failure", f"{name} is missing from Mull's folder, or damaged.")
-    if not file.address:
-        return _block("document", f"<b>{name}</b><span>{file.contents.summary}</span>")
+    card = {"name": file.name, "url": file.address, "sent": sent}
+    if unit := file.contents.unit:
+        label = f"<b>{name}</b><span>{file.contents.summary}</span>"
+        return button("open-pages", label, card | {"unit": unit, "choice": file.choice}, title="Open", look="document")
     if not file.plays:
         region = ""
         if file.contents.kind == "picture":
@@ -194,7 +202,8 @@ def _file(file: Shown) -> str:
     player = "audio" if file.contents.kind == "sound" else "video"
     source = file.address + ("#t={},{}".format(*file.span) if file.span else "")
     element = f'<{player} src="{source}" title="{name}" controls preload="metadata"></{player}>'
-    return f"<figure>{element}{_caption(file)}</figure>"
+    opener = _block("actions", button("open-transcript", "Transcript", card)) if file.contents.has_sound else ""
+    return f"<figure>{element}{_caption(file)}{opener}</figure>"
 
 
 def _caption(file: Shown) -> str:

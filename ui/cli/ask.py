@@ -88,7 +88,8 @@ def ask(
         with progress_bar() as report:
             pending = pending.made_ready(report)
         load(host)
-        loop = pending.start(host.engine).begin()
+        with progress_bar() as report:
+            loop = pending.start(host.engine, report).begin()
         try:
             _follow(loop)
         finally:

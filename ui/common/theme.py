@@ -29,6 +29,7 @@ _MODULES = (
     "changes.js",
     "composer.js",
     "connect.js",
+    "correcting.js",
     "dictation.js",
     "draft.js",
     "grid/grid.js",

@@ -1,4 +1,8 @@
-// What the dialogs that choose a part of an upload have in common.
+// What the dialogs that look into a file have in common.
+
+import { linesOf } from "./lines.js";
+
+/** @typedef {{ start: number, end: number, text: string }} Line */
 
 /**
  * @typedef {object} Choice
@@ -10,7 +14,7 @@
  */
 
 /**
- * An upload, with what its card knows of it.
+ * An upload, with what its card knows of it; or a file that has been sent.
  * @typedef {object} Card
  * @property {string} path
  * @property {string} url
@@ -20,6 +24,10 @@
  * @property {number} duration
  * @property {string} unit
  * @property {object} [detail]
+ * @property {boolean} [has_source]
+ * @property {boolean} [unheard]
+ * @property {string} [speech]
+ * @property {{ chat: string, turn: number, file: number }} [sent]
  * @property {string[]} subtitles The paths of those in the draft.
  */
 
@@ -33,16 +41,21 @@ export class Opening {
   constructor(id, title, card) {
     this.dialog = /** @type {HTMLDialogElement} */ (document.getElementById(id));
     this.card = card;
-    this.closed = false;
+    this.routes = card.sent ? "sent" : "uploads";
+    this.closing = new AbortController();
     this.form = this.part("form", HTMLFormElement);
     this.part("h2", HTMLElement).textContent = title;
-    this.part(".cancel", HTMLElement).onclick = () => this.dialog.close();
+    for (const cancel of this.inputs(".cancel")) cancel.onclick = () => this.dialog.close();
     this.dialog.onclose = () => {
-      this.closed = true;
+      this.closing.abort();
       for (const player of this.dialog.querySelectorAll("video")) player.pause();
     };
     this.complain("");
     this.dialog.showModal();
+  }
+
+  get closed() {
+    return this.closing.signal.aborted;
   }
 
   /**
@@ -71,11 +84,61 @@ export class Opening {
    */
   async ask(route, body) {
     try {
-      const answer = await mull.call(`uploads/${route}`, body);
+      const answer = await mull.call(`${this.routes}/${route}`, body);
       return this.closed ? null : answer;
     } catch (error) {
       if (!this.closed) this.complain(/** @type {Error} */ (error).message);
       return null;
+    }
+  }
+
+  /** @param {string} state */
+  tell(state) {
+    this.part(".state", HTMLElement).textContent = state;
+  }
+
+  /** @param {string} url */
+  playFrom(url) {
+    const player = this.part("video", HTMLVideoElement);
+    player.hidden = true; // until it is plain that this browser can play it
+    player.onloadeddata = () => {
+      player.hidden = false;
+      player.classList.toggle("sound", !player.videoWidth);
+    };
+    player.src = url;
+  }
+
+  /**
+   * The server listens, if it must, for as long as the dialog is open.
+   * @param {object} body
+   * @param {(lines: Line[]) => void} add
+   */
+  async readLines(body, add) {
+    const request = { method: "POST", headers: { "Content-Type": "application/json" }, body: JSON.stringify(body) };
+    this.tell("");
+    try {
+      const response = await fetch(`page/${this.routes}/lines`, { ...request, signal: this.closing.signal });
+      if (!response.ok || !response.body) throw new Error(response.statusText);
+      for await (const json of linesOf(response.body)) {
+        const { lines, done, problem, stage, fraction } = JSON.parse(json);
+        if (lines.length) add(lines);
+        this.tell(done ? "" : `${stage}… ${Math.floor(100 * fraction)}%`);
+        if (problem) this.complain(problem);
+      }
+    } catch {
+      if (!this.closed) this.complain("The transcript could not be fetched: close this, and open it again.");
+    }
+  }
+
+  /**
+   * Hides the lines that lack a word of the search.
+   * @param {Line[]} lines
+   */
+  showMatches(lines) {
+    const words = this.part("[type=search]", HTMLInputElement).value.toLowerCase().split(/\s+/);
+    const items = this.part(".lines", HTMLElement).children;
+    for (const [number, { text }] of lines.entries()) {
+      items[number].toggleAttribute("hidden", !words.every((word) => text.toLowerCase().includes(word)));
     }
   }
 

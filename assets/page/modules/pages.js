@@ -1,4 +1,4 @@
-// The dialog of a document: choose its pages and their form, and see each as the model gets it.
+// The dialog of a document: choose its pages and their form, and see each as the model gets it. Once sent, it is only read.
 
 import { Opening } from "./choosing.js";
 
@@ -40,8 +40,16 @@ class Pages extends Opening {
     this.part(".unit", HTMLElement).textContent = `${card.unit[0].toUpperCase()}${card.unit.slice(1)}s`;
     this.typed.value = asTyped(card.choice.pages ?? []);
     this.how.value = card.choice.form ?? "";
-    this.part("[value=pictures]", HTMLElement).hidden = card.kind !== "pdf";
-    this.how.closest("label")?.toggleAttribute("hidden", card.kind === "text");
+    this.part("[value=pictures]", HTMLElement).hidden = card.kind !== "pages";
+    this.part("[value=source]", HTMLElement).hidden = !card.has_source;
+    this.dialog.classList.toggle("sent", Boolean(card.sent));
+    this.part(".cancel", HTMLElement).textContent = card.sent ? "Close" : "Cancel";
+    const original = this.part(".original", HTMLAnchorElement);
+    original.href = card.url;
+    original.textContent = card.url.endsWith(".pdf") ? "Open the PDF" : "Save the file";
+    if (card.url.endsWith(".pdf")) original.removeAttribute("download");
+    else original.download = card.name;
+    this.how.closest("label")?.toggleAttribute("hidden", card.kind === "text" && !card.has_source);
     this.titles.replaceChildren();
     this.sheet.replaceChildren();
     this.part(".back", HTMLElement).onclick = () => this.turnTo(this.number - 1);
@@ -72,6 +80,7 @@ class Pages extends Opening {
 
   /** @param {number} number */
   fetchPage(number) {
+    if (this.card.sent) return this.ask("page", { ...this.card.sent, number });
     const upload = { path: this.card.path, encoding: this.card.choice.encoding, form: this.how.value || null };
     return this.ask("page", { upload, typed: this.typed.value, number, detail: this.card.detail });
   }

@@ -3,7 +3,7 @@
 import { Opening } from "./choosing.js";
 import { clockTime, readTime } from "./clock.js";
 
-/** @typedef {{ start: number, end: number, text: string }} Line */
+/** @typedef {import("./choosing.js").Line} Line */
 
 class Stretch extends Opening {
   /** @param {import("./choosing.js").Card} card */
@@ -21,12 +21,7 @@ class Stretch extends Opening {
     this.span = [0, this.duration];
 
     for (const slider of this.sliders) slider.max = String(this.duration);
-    this.player.hidden = true; // until it is plain that this browser can play it
-    this.player.onloadeddata = () => {
-      this.player.hidden = false;
-      this.player.classList.toggle("sound", !this.player.videoWidth);
-    };
-    this.player.src = card.url;
+    this.playFrom(card.url);
     this.form.oninput = (event) => this.edited(event);
     this.form.onsubmit = () => {
       const [start, end] = this.span;
@@ -58,21 +53,24 @@ class Stretch extends Opening {
     }
   }
 
-  async showLines() {
+  /** Of the whole, whatever stretch is chosen. */
+  showLines() {
     const speech = this.part(".speech", HTMLElement);
     speech.hidden = true;
+    this.list.replaceChildren();
     this.part("[type=search]", HTMLInputElement).value = "";
-    const beside = this.card.subtitles.map((path) => ({ path }));
-    const lines = await this.ask("lines", { upload: { path: this.card.path, ...this.card.choice }, beside });
-    if (!lines) return;
-    this.lines = lines;
-    const items = this.lines.map(({ start, text }) => {
-      const time = mull.make("button", { type: "button", textContent: clockTime(Math.floor(start)) });
-      return mull.make("li", {}, time, mull.make("span", { textContent: text, dir: "auto" }));
+    const { path, subtitles, unheard } = this.card;
+    const beside = subtitles.map((path) => ({ path }));
+    this.readLines({ upload: { path }, beside, listens: Boolean(unheard || this.card.speech) }, (lines) => {
+      for (const line of lines) {
+        const time = mull.make("button", { type: "button", textContent: clockTime(Math.floor(line.start)) });
+        this.list.append(mull.make("li", {}, time, mull.make("span", { textContent: line.text, dir: "auto" })));
+        this.lines.push(line);
+      }
+      speech.hidden = false;
+      this.showMatches(this.lines);
+      this.markTaken();
     });
-    this.list.replaceChildren(...items);
-    speech.hidden = !items.length;
-    this.show(this.span);
   }
 
   /**
@@ -93,6 +91,11 @@ class Stretch extends Opening {
       left: `${percent(start)}%`,
       right: `${100 - percent(end)}%`,
     });
+    this.markTaken();
+  }
+
+  markTaken() {
+    const [start, end] = this.span;
     const isTrimmed = start > 0 || end < this.duration;
     for (const [number, line] of this.lines.entries()) {
       this.list.children[number].classList.toggle("taken", isTrimmed && line.start < end && line.end > start);
@@ -103,7 +106,7 @@ class Stretch extends Opening {
   edited(event) {
     event.stopPropagation();
     const input = /** @type {HTMLInputElement} */ (event.target);
-    if (input.type === "search") return this.search(input.value);
+    if (input.type === "search") return this.showMatches(this.lines);
     const time = readTime(input.value);
     if (!(time <= this.duration)) {
       return input.setCustomValidity(`Write a time up to ${clockTime(this.duration)}, such as 90 or 1:30.`);
@@ -111,15 +114,6 @@ class Stretch extends Opening {
     const side = Math.max(this.sliders.indexOf(input), this.fields.indexOf(input));
     this.show(this.span.with(side, time), input);
     this.player.currentTime = time;
-  }
-
-  /** @param {string} typed */
-  search(typed) {
-    const words = typed.toLowerCase().split(/\s+/);
-    for (const [number, { text }] of this.lines.entries()) {
-      const hasAll = words.every((word) => text.toLowerCase().includes(word));
-      this.list.children[number].toggleAttribute("hidden", !hasAll);
-    }
   }
 
   /** @param {MouseEvent} event */

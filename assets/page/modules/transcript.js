@@ -27,6 +27,7 @@ function press(button, clicks) {
   const data = JSON.parse(button.value);
   if (button.name === "seek") return playFrom(data);
   if (button.name === "region") return mull.tell("region-of", data);
+  if (button.name === "open-pages" || button.name === "open-transcript") return mull.tell(button.name, data);
   if (button.name === "show-block") return showPreview(data.kind, codeBeside(button) ?? "");
   if (button.name === "retry-with") return mull.tell("pick-model", { ...data, beside: button });
   // A second click would start a reply over; arrows may be clicked as fast as one likes.

@@ -5,10 +5,8 @@ from itertools import zip_longest
 from typing import Any
 
 from lxml import etree
-from openpyxl.styles.numbers import is_date_format
-from openpyxl.utils.datetime import from_excel
 
-from core.media.office.number_formats import shown
+from core.media.office.number_formats import as_meant, shown
 from core.media.office.package import words_in
 from core.media.sections import table_row
 
@@ -19,6 +17,8 @@ def chart_text(chart: Any) -> str:
     kind = " and ".join(name.removesuffix("Chart") for name in kinds if name.endswith("Chart"))
     titles = " / ".join(filter(None, map(words_in, chart.iter("{*}title"))))
     lines = [f"Chart ({kind}){f': {titles}' if titles else ''}"]
+    for data in chart.iterfind(".//{*}chartData/{*}data/*/{*}lvl"):  # of the newer kinds, such as a waterfall
+        lines.append(table_row(point.text or "" for point in data))
     last_labels = None
     for series in chart.iter("{*}ser"):
         labels = _points(series, "cat") or _points(series, "xVal")
@@ -54,8 +54,7 @@ def _points_by_place(element: Any) -> dict[int, str]:
     for point in element.iter("{*}pt"):
         text = point.findtext("{*}v", "")
         if number_format:
-            with suppress(ValueError, OverflowError):
-                number = float(text)
-                text = shown(from_excel(number) if is_date_format(number_format) else number, number_format)
+            with suppress(ValueError):
+                text = shown(as_meant(float(text), number_format), number_format)
         points[int(point.get("idx"))] = text
     return points

@@ -4,7 +4,12 @@ import datetime as dt
 import re
 from decimal import ROUND_HALF_UP, Decimal, DecimalException
 from fractions import Fraction
+from functools import lru_cache
 from operator import eq, ge, gt, le, lt, ne
+from typing import cast
+
+from openpyxl.styles.numbers import is_date_format, is_timedelta_format
+from openpyxl.utils.datetime import WINDOWS_EPOCH, from_excel
 
 _MONTHS = "January February March April May June July August September October November December".split()  # noqa: SIM905
 _DAYS = "Monday Tuesday Wednesday Thursday Friday Saturday Sunday".split()  # noqa: SIM905
@@ -20,6 +25,21 @@ _COMPARISONS = {"<": lt, "<=": le, ">": gt, ">=": ge, "=": eq, "<>": ne}
 _EPOCH = dt.datetime(1899, 12, 30)
 
 
+def as_meant(value: object, number_format: str, epoch: dt.datetime = WINDOWS_EPOCH) -> object:
+    """A date or a time is stored as a number of days, which only its format tells from any other."""
+    if type(value) not in (int, float) or not (kind := _date_kind(number_format)):
+        return value
+    try:
+        return from_excel(value, epoch, timedelta=kind == "duration")
+    except (ValueError, OverflowError):
+        return _plain(cast(float, value))
+
+
+@lru_cache(1000)
+def _date_kind(number_format: str) -> str | None:
+    return "duration" if is_timedelta_format(number_format) else "date" if is_date_format(number_format) else None
+
+
 def shown(value: object, number_format: str) -> str:
     if isinstance(value, bool):
         return str(value).upper()
@@ -32,6 +52,8 @@ def shown(value: object, number_format: str) -> str:
         return _date(value, _sections(number_format)[0]).strip()
     if not isinstance(value, int | float):
         return str(value)
+    if number_format == "General":
+        return _plain(value)
     sections = _sections(number_format)
     try:
         if _CONDITION.search(number_format):
@@ -41,6 +63,7 @@ def shown(value: object, number_format: str) -> str:
         return _plain(value)
 
 
+@lru_cache(1000)
 def _sections(number_format: str) -> list[list[str]]:
     """Returns the tokens for positive numbers, and for negative ones and zero if the format has those."""
     sections: list[list[str]] = [[]]

@@ -5,7 +5,7 @@ import time
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
 from dataclasses import dataclass
-from typing import Any, ClassVar
+from typing import Any
 
 import numpy as np
 import pypdfium2 as pdfium
@@ -23,8 +23,6 @@ PDFIUM = threading.RLock()  # it is not safe across threads, even for different 
 
 @dataclass(frozen=True)
 class PagePicture(Picture):
-    budgets: ClassVar[int] = 3  # print needs more pixels than a photograph does
-
     def pixels(self, size: Size) -> np.ndarray:
         with _page(self.attachment) as page:
             image = page.render(scale=self.whole.width / page.get_width()).to_pil().convert("RGB")

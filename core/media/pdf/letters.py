@@ -4,11 +4,12 @@ import ctypes
 import math
 import statistics
 import unicodedata
-from collections import Counter
+from bisect import bisect_left, bisect_right
+from collections import Counter, defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import groupby, pairwise
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import pypdfium2 as pdfium
 import regex
@@ -21,6 +22,11 @@ WORD_GAP = 0.14
 CELL_GAP = 0.8
 JUSTIFIED_GAP = 1.6  # what one typed space may be stretched to
 RAISED = 0.12
+
+FAR_IN_THE_FILE = 60  # letters. Neighbours that are stored so far apart belong to different columns.
+LEAST_COLUMN_ROWS = 4
+LARGEST_PAGE = 15_000  # points
+Break = Literal["space", "gutter", "rule"]
 
 _ARABIC_OR_HEBREW = r"\p{bc=R}\p{bc=AL}"  # and the other scripts of their bidirectional classes
 RIGHT_TO_LEFT = regex.compile(f"[{_ARABIC_OR_HEBREW}]")
@@ -42,6 +48,7 @@ class Letter(NamedTuple):
     baseline: float
     height: float
     typed_spaces: int  # before it, in the file
+    begins_word: bool = False  # by PDFium's judgement, which knows the font's widths
 
 
 @dataclass(frozen=True)
@@ -51,6 +58,8 @@ class Run:
     left: float
     right: float
     is_mended: bool  # whether PDFium's own text would have it wrong
+    height: float
+    after: Break  # what parts it from the run to its left
 
 
 @dataclass(frozen=True)
@@ -61,7 +70,9 @@ class Lettering:
 
 def lettering_of(text_page: Any, shapes: Shapes) -> Lettering:
     letters, slanted = _letters(text_page)
-    return Lettering([_runs(row, shapes) for row in _rows(letters)], slanted)
+    rows = _rows(letters)
+    across, down, column_starts = _Rules(shapes.across), _Rules(shapes.down), _column_starts(rows)
+    return Lettering([_runs(row, across, down, column_starts) for row in rows], slanted)
 
 
 def _letters(text_page: Any) -> tuple[list[Letter], str]:
@@ -76,11 +87,13 @@ def _letters(text_page: Any) -> tuple[list[Letter], str]:
     letters = []
     slanted = ""
     spaces = 0
+    begins_word = False
     for index in range(count):
         code = raw.FPDFText_GetUnicode(page, index)
         text = "-" if code == 2 else chr(code) if code <= 0x10FFFF else "\ufffd"  # 2 is a hyphen at a line's end
         if text.isspace():
             spaces += not raw.FPDFText_IsGenerated(page, index)
+            begins_word = text == " "
             slanted += " " if slanted[-1:].strip() else ""
         elif turns[index] != usual:
             slanted += text
@@ -89,8 +102,10 @@ def _letters(text_page: Any) -> tuple[list[Letter], str]:
             raw.FPDFText_GetCharOrigin(page, index, x, y)
             left, right = sorted((box.left * cos - box.bottom * sin, box.right * cos - box.top * sin))
             height = abs((box.right - box.left) * sin + (box.top - box.bottom) * cos)
-            letters.append(Letter(text, index, left, right, x.value * sin + y.value * cos, max(height, 1), spaces))
+            baseline = x.value * sin + y.value * cos
+            letters.append(Letter(text, index, left, right, baseline, max(height, 1), spaces, begins_word))
             spaces = 0
+            begins_word = False
     return letters, slanted.strip()
 
 
@@ -107,29 +122,73 @@ def _rows(letters: Sequence[Letter]) -> list[list[Letter]]:
     return [sorted(row, key=lambda letter: letter.left + letter.right) for row in rows]
 
 
-def _runs(row: Sequence[Letter], shapes: Shapes) -> list[Run]:
+def _gaps(row: Sequence[Letter]) -> list[float]:
+    """Before each letter but the first."""
+    return [(letter.left - before.right) / max(before.height, letter.height) for before, letter in pairwise(row)]
+
+
+def _column_starts(rows: Sequence[Sequence[Letter]]) -> set[int]:
+    """Returns the places at which many rows go on after a gap that is wider than their other spaces."""
+    starts = Counter[int]()
+    for row in rows:
+        spaces = [(gap, letter) for gap, letter in zip(_gaps(row), row[1:], strict=True) if gap > WORD_GAP]
+        if len(spaces) > LEAST_COLUMN_ROWS:
+            usual = statistics.median(gap for gap, _ in spaces)
+            starts.update(round(letter.left) for gap, letter in spaces if gap > 1.4 * usual)
+    return {start for start, count in starts.items() if count >= max(LEAST_COLUMN_ROWS, len(rows) // 8)}
+
+
+class _Rules:
+    """Finds those at a height, without looking through all of the page's."""
+
+    STEP = 20  # points
+
+    def __init__(self, rules: Sequence[Box]) -> None:
+        self._bands = defaultdict(list)
+        for rule in rules:
+            first, last = (
+                int(min(max(edge, -LARGEST_PAGE), LARGEST_PAGE) // self.STEP) for edge in (rule.bottom, rule.top)
+            )
+            for band in range(first - 1, last + 2):
+                self._bands[band].append(rule)
+
+    def near(self, height: float) -> list[Box]:
+        return self._bands.get(int(height // self.STEP), [])
+
+
+def _runs(row: Sequence[Letter], across: _Rules, down: _Rules, column_starts: set[int]) -> list[Run]:
     baseline = row[0].baseline
-    borders = [rule.left for rule in shapes.down if rule.bottom <= baseline <= rule.top]
+    borders = sorted(rule.left for rule in down.near(baseline) if rule.bottom <= baseline <= rule.top)
     groups = [[row[0]]]
-    for before, letter in pairwise(row):
-        gap = (letter.left - before.right) / max(before.height, letter.height)
-        is_ruled_off = gap > 0 and any(before.right - 1 <= border <= letter.left for border in borders)
-        if is_ruled_off or gap > (JUSTIFIED_GAP if letter.typed_spaces == 1 else CELL_GAP):
+    breaks: list[Break] = ["space"]
+    for gap, (before, letter) in zip(_gaps(row), pairwise(row), strict=True):
+        parted: Break | None = None
+        if gap > 0 and bisect_left(borders, before.right - 1) < bisect_right(borders, letter.left):
+            parted = "rule"
+        elif gap > WORD_GAP and (
+            abs(letter.order - before.order) > FAR_IN_THE_FILE or round(letter.left) in column_starts
+        ):
+            parted = "gutter"
+        elif gap > (JUSTIFIED_GAP if letter.typed_spaces == 1 else CELL_GAP):
+            parted = "space"
+        if parted:
             groups.append([])
+            breaks.append(parted)
         groups[-1].append(letter)
     if len(groups) == 2 and _BULLET.fullmatch("".join(letter.text for letter in groups[0])):
-        groups = [list(row)]
-    return [_run(group, shapes.across) for group in groups]
+        groups, breaks = [list(row)], breaks[:1]
+    return [_run(group, after, across.near(baseline)) for group, after in zip(groups, breaks, strict=True)]
 
 
-def _run(letters: Sequence[Letter], rules: Sequence[Box]) -> Run:
+def _run(letters: Sequence[Letter], after: Break, rules: Sequence[Box]) -> Run:
     if any(RIGHT_TO_LEFT.match(letter.text) for letter in letters):
         text = _in_reading_order(letters)
         is_mended = True
     else:
         text, is_mended = _with_styles(sorted(letters, key=lambda letter: letter.order), rules)
     text = text.encode("utf-16", "surrogatepass").decode("utf-16", "replace")  # PDFium gives an emoji in halves
-    return Run(text, min(letter.order for letter in letters), letters[0].left, letters[-1].right, is_mended)
+    order = min(letter.order for letter in letters)
+    return Run(text, order, letters[0].left, letters[-1].right, is_mended, letters[0].height, after)
 
 
 def _with_styles(letters: Sequence[Letter], rules: Sequence[Box]) -> tuple[str, bool]:
@@ -142,7 +201,8 @@ def _with_styles(letters: Sequence[Letter], rules: Sequence[Box]) -> tuple[str, 
         if any(stroke.left < (letter.left + letter.right) / 2 < stroke.right for stroke in strokes):
             return "~~{}~~"
         shift = (letter.baseline - baseline) / height
-        if letter.height > 0.9 * height or abs(shift) < RAISED / 2 or unicodedata.combining(letter.text):
+        is_level = letter.height > 0.9 * height or abs(shift) < RAISED / 2
+        if is_level or letter.text == "*" or unicodedata.combining(letter.text):
             return "{}"
         return "^({})" if shift > 0 else "_({})"
 
@@ -153,6 +213,7 @@ def _with_styles(letters: Sequence[Letter], rules: Sequence[Box]) -> tuple[str, 
         words = ""
         for letter in group:
             is_apart = letter.left - right > WORD_GAP * height and not unicodedata.category(letter.text).startswith("M")
+            is_apart |= letter.begins_word and letter.text.isascii() and form == "{}" and words[-1:].isalpha()
             words += f" {letter.text}" if letter.typed_spaces or is_apart else letter.text
             right = max(right, letter.right)
         text += (" " if words.startswith(" ") else "") + form.format(words.lstrip())

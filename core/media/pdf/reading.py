@@ -11,7 +11,7 @@ from core.media.limits import limits
 from core.media.pdf.drawings import annotations_of, has_invisible_text, pictured_share, shapes_of
 from core.media.pdf.file import let_others_in, opened
 from core.media.pdf.letters import JOINED_SCRIPTS, RIGHT_TO_LEFT, lettering_of
-from core.media.pdf.tables import tables_in, written
+from core.media.pdf.tables import arranged, written
 from core.media.pdf.xfa import form_text
 from core.media.sections import Document, Section
 from core.request.attachment import Attachment
@@ -21,6 +21,7 @@ MAX_CHARACTERS = 10_000_000
 STAMP_CHARACTERS = 300  # a scan may carry this much real text: a header, a stamp, a scanner's name
 LOGO_SHARE = 0.01  # of a page; a smaller picture is passed over
 LINE_END_HYPHEN = "\x02"  # PDFium's mark. It cannot be dropped, since it may belong to the word: "re-sign".
+_LEADER = regex.compile(r"(?: ?\.){8,}")  # the dots that lead to a page's number
 _MATHS = regex.compile(r"[∑∏∫√∂\U0001d400-\U0001d7ff]")
 
 
@@ -40,7 +41,7 @@ def read_pdf(attachment: Attachment) -> Document:
             let_others_in()
     if not any(section.text or section.picture_is != "spare" for section in sections):
         raise MediaError(f"{name} has only blank pages: check the file.")
-    return Document("pdf", "page", sections)
+    return Document("pages", "page", sections)
 
 
 def _xfa_form(document: Any, name: str) -> Document:
@@ -72,15 +73,14 @@ def _section(page: Any, title: str) -> Section:
         lettering = lettering_of(text_page, shapes)
     is_drawn = any(True for _ in page.get_objects()) or annotations.are_drawn
     is_scan = (is_drawn and not text) or (pictured >= 0.25 and len("".join(text.split())) < STAMP_CHARACTERS)
-    tables = tables_in(lettering.rows)
-    if tables or any(run.is_mended for row in lettering.rows for run in row):
-        text = f"{written(lettering.rows, tables)}\n{lettering.slanted}".strip()
-    pieces = ["\n".join(filter(None, [text, *annotations.comments]))]
+    rows, tables = arranged(lettering.rows)
+    if tables or any(run.is_mended for row in rows for run in row):
+        text = f"{written(rows, tables)}\n{lettering.slanted}".strip()
+    pieces = ["\n".join(filter(None, [_LEADER.sub(" …", text), *annotations.comments]))]
 
-    is_reading_of_a_scan = pictured >= 0.9 and has_invisible_text(page)
-    has_picture = pictured >= LOGO_SHARE and not is_reading_of_a_scan
+    has_picture = pictured >= LOGO_SHARE
     is_ruled_figure = not tables and len(shapes.across) > 2 and len(shapes.down) > 2
-    if is_scan:
+    if is_scan or (pictured >= 0.25 and has_invisible_text(page)):  # what OCR has made of it may be anything
         return Section(title, pieces, "all")
     if has_picture or shapes.has_figure or is_ruled_figure or annotations.are_drawn or _MATHS.search(text):
         return Section(title, pieces, "needed")

@@ -47,8 +47,12 @@ class QwenProcessor:
         longest_label = time_label(clip.timeline.duration) + START + END  # each digit is a token
         label_tokens = len(self._tokenizer.encode(longest_label))
         copies = 2 if board.scenes else 1  # the model takes frames in pairs, and two scenes must not be blended
-        count, size = self._sizing.clip(clip.size, copies * board.count, board.tokens, label_tokens)
-        frames = [frame for frame in clip.frames(board.indices(count // copies), size) for _ in range(copies)]
+        timeline = clip.timeline
+        is_uneven = not board.scenes and not timeline.steady  # as a screen recording is
+        wanted = len(timeline.paired(board.count, timeline.allowance(detail))) if is_uneven else copies * board.count
+        count, size = self._sizing.clip(clip.size, wanted, board.tokens, label_tokens)
+        indices = timeline.paired(min(count, board.count), count) if is_uneven else board.indices(count // copies)
+        frames = [frame for frame in clip.frames(indices, size) for _ in range(copies)]
         if len(frames) % 2:
             frames.append(frames[-1])
         said = board.words_after([time for time, _ in frames[::2]])

@@ -1,6 +1,6 @@
 """Whisper's layers. The encoder reads 30 seconds of sound, and the decoder writes tokens while it attends to them."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import numpy as np
 import torch
@@ -44,6 +44,12 @@ class EncoderLayer:
 class LayerState:
     written: AttentionState
     heard: AttentionState
+    sound_keys: Tensor  # [frames, heads, width]. These and the queries tell which sound each token came from.
+    queries: list[Tensor] = field(default_factory=list)
+
+    def forget_the_written(self) -> None:
+        self.written.rewind(self.written.length)
+        self.queries.clear()
 
 
 class DecoderLayer:
@@ -63,7 +69,7 @@ class DecoderLayer:
 
     def new_state(self, sound: Tensor) -> LayerState:
         k, v = self.cross_kv(sound).view(len(sound), 2, self.heads, -1).unbind(1)
-        state = LayerState(self.ops.attention_state(*k.shape[1:]), self.ops.attention_state(*k.shape[1:]))
+        state = LayerState(self.ops.attention_state(*k.shape[1:]), self.ops.attention_state(*k.shape[1:]), k)
         self.ops.attend(k[:1], k, v, state.heard)  # only to store the keys and values
         return state
 
@@ -72,6 +78,7 @@ class DecoderLayer:
         x = x + self.out(self.ops.attend(q, k, v, state.written).flatten(1))
         # One query that brings no keys of its own sees all that the state holds.
         q = self.cross_q(self.cross_norm(x)).view(1, self.heads, -1)
+        state.queries.append(q[0].clone())
         x = x + self.cross_out(self.ops.attend(q, q[:0], q[:0], state.heard).flatten(1))
         return x + self.down(F.gelu(self.up(self.mlp_norm(x))))
 
@@ -112,12 +119,15 @@ class Whisper:
         levels = (self.mel_filters @ power).clamp(min=1e-10).log10()
         return (levels.clamp(min=float(levels.max()) - 8) + 4) / 4
 
-    def encode(self, samples: np.ndarray) -> list[LayerState]:
-        """Returns the state of a decoder that has heard the samples, and written nothing yet."""
-        x = self.spectrogram(samples)
+    def encode(self, samples: np.ndarray, seconds: float = WINDOW_SECONDS) -> list[LayerState]:
+        """Returns the state of a decoder that has heard the samples, and written nothing yet.
+
+        A window of fewer `seconds` is quicker in proportion, and good enough to tell a language.
+        """
+        x = self.spectrogram(samples)[:, : round(seconds * RATE / HOP_SAMPLES)]
         for weight, bias, stride in self.convolutions:
             x = F.gelu(F.conv1d(x, weight, bias, stride, padding=1))
-        x = x.T.contiguous() + self.sound_positions
+        x = x.T.contiguous() + self.sound_positions[: x.shape[1]]
         for layer in self.encoder_layers:
             x = layer(x)
         sound = self.encoder_norm(x)

@@ -29,7 +29,7 @@ class AnthropicApi:
 
     async def create(self, body: MessagesRequest, connection: Request) -> Response:
         engine = self.host.engine
-        media = MediaReader.of(self.host, self.urls(), connection, video_sound=body.video_sound)
+        media = MediaReader.of(self.host, self.urls(), connection, body)
         replies = await Replies.start(engine, body, connection, lambda: [body.read(engine, media)])
         events = MessageEvents(body, replies, engine.info)
         if body.stream:
@@ -42,5 +42,5 @@ class AnthropicApi:
 
     def count(self, body: MessagesRequest, connection: Request) -> Response:
         engine = self.host.engine
-        media = MediaReader.of(self.host, self.urls(), connection, video_sound=body.video_sound)
+        media = MediaReader.of(self.host, self.urls(), connection, body)
         return respond({"input_tokens": count_tokens(engine, body.read(engine, media), connection)})

@@ -41,7 +41,7 @@ class ResponsesApi:
 
     async def create(self, body: ResponsesRequest, connection: Request) -> Response:
         engine = self.host.engine
-        media = MediaReader.of(self.host, self.urls(), connection, video_sound=body.video_sound)
+        media = MediaReader.of(self.host, self.urls(), connection, body)
         shelf = self.store.of(connection.state.owner)
         response = events.Response(body, engine.info.name)
         asked: list[Message] = []
@@ -77,7 +77,7 @@ class ResponsesApi:
 
     def count(self, body: ResponsesRequest, connection: Request) -> Response:
         engine = self.host.engine
-        media = MediaReader.of(self.host, self.urls(), connection, video_sound=body.video_sound)
+        media = MediaReader.of(self.host, self.urls(), connection, body)
         request, _ = body.read(engine, media, self.store.of(connection.state.owner))
         return respond({"object": "response.input_tokens", "input_tokens": count_tokens(engine, request, connection)})
 
