@@ -51,6 +51,10 @@ def test_a_cut_or_a_stray_byte_in_utf_8_is_one_mark(text):
         assert wanted % text in contents_of(Attachment(damaged % text.encode(), "a.txt")).text
 
 
+def test_a_nul_and_a_last_line_of_spaces_change_nothing():
+    assert parts_of(Attachment("Köln\0\nBonn\n  \n".encode(), "a.txt")) == ["File: a.txt\n```\nKöln\nBonn\n```\n\n"]
+
+
 def test_a_guessed_encoding_is_told_and_the_right_one_can_be_named():
     text = "Zażółć gęślą jaźń, proszę pana."
     assert not contents_of(Attachment(text.encode(), "a.txt")).notes

@@ -9,6 +9,7 @@ import wave
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from functools import partial
+from pathlib import Path
 
 import numpy as np
 import openai
@@ -235,3 +236,23 @@ def test_an_unsure_window_is_tried_again_and_one_without_speech_is_passed_over(f
         assert decoder.decode(np.zeros(5 * RATE, np.float32), Hints("en")).is_silent
         assert "morning" in decoder.decode(samples[: 5 * RATE], Hints("en")).lines[0].text
     assert temperatures == [0, 0, 0.2, 0.4]
+
+
+@pytest.mark.skipif("MULL_PUBLIC_VOICES" not in os.environ, reason="needs a folder of short WAVs in MULL_PUBLIC_VOICES")
+def test_real_voices_give_the_words_that_the_reference_does(folder, transcripts):
+    from transformers import WhisperForConditionalGeneration, WhisperProcessor
+
+    model = WhisperForConditionalGeneration.from_pretrained(folder.path)
+    processor = WhisperProcessor.from_pretrained(folder.path)
+    thresholds = {"logprob_threshold": -1.0, "no_speech_threshold": 0.6, "compression_ratio_threshold": 2.4}
+    ours, theirs = [], []
+    for path in sorted(Path(os.environ["MULL_PUBLIC_VOICES"]).rglob("*.wav")):
+        file = Attachment.from_path(path)
+        sound = np.concatenate(list(open_sound(file).samples(0, 30))).mean(1)
+        features = processor(sound, sampling_rate=RATE, return_tensors="pt").input_features
+        tokens = model.generate(features, return_timestamps=True, temperature=(0.0, 0.2, 0.4), **thresholds)
+        theirs += re.findall(r"\w+", processor.decode(tokens[0], skip_special_tokens=True).lower())
+        ours += re.findall(r"\w+", transcripts.listen(file.but(span=(0, 30))).text.lower())
+    alike = difflib.SequenceMatcher(None, ours, theirs, autojunk=False).ratio()
+    print(f"{alike:.1%} of {len(theirs)} words are alike")
+    assert len(theirs) > 100 and alike > 0.9

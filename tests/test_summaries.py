@@ -1,4 +1,4 @@
-"""Speech that does not fit the context is summed up in stages."""
+"""Speech that does not fit the context is summed up in stages, and a chat keeps what was chosen of its files."""
 
 import contextlib
 import re
@@ -19,6 +19,7 @@ from core.sharing.policy import Policy
 from tests.api.calling import answer, as_url
 from tests.clips import write_sound
 from tests.conftest import eventually, host_of
+from tests.offices import attached
 
 LINES = tuple(Line(n / 2, n / 2 + 0.4, f"The tide at berth {n} is high. " * 8) for n in range(400))
 
@@ -95,3 +96,11 @@ def test_corrections_reach_the_model_and_travel_with_an_export(service, script, 
     service.open(visit, read_archive(service.kept, "", tmp_path / "chat.zip"))
     answered(service, visit, "And?")
     assert "[0:00] Low tide." in script.prompt() and "berth" not in script.prompt()
+
+
+def test_a_chat_goes_on_if_a_stored_choice_names_a_part_that_its_file_no_longer_has(service, script):
+    script.say("Yes.")
+    turn = service.kept.add("", chat := "a" * 32, None, "Well?", [attached("fees.xlsx", pages=(1, 3))])
+    service.open(visit := Visit(""), chat)
+    assert answered(service, visit, "And?").answer == "Yes." and "Gull" in script.prompt()
+    assert service.attachments(visit, turn)[0].pages == (1, 2)

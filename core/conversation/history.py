@@ -33,7 +33,8 @@ def whole_history(model: ModelInfo, earlier: Sequence[Exchange]) -> History:
 
 def fit_history(engine: Engine, options: TurnOptions, earlier: Sequence[Exchange], last: Exchange) -> History:
     model = engine.info
-    notes = [f"{name} is missing from Mull's folder, so the model was not shown it." for name in _lost_files(earlier)]
+    lost = "is missing from Mull's folder, or cannot be read, so the model was not shown it."
+    notes = [f"{name} {lost}" for name in _lost_files(earlier)]
     earlier = [_without_lost_files(exchange) for exchange in earlier]
 
     def request_without(oldest_turns: int) -> Request:
@@ -119,4 +120,9 @@ def _without_lost_files(exchange: Exchange) -> Exchange:
 
 
 def exists(file: Attachment) -> bool:
+    """An earlier version may have taken a file that this one refuses."""
+    try:
+        contents_of(file)
+    except MediaError:
+        return False
     return isinstance(file.source, bytes) or file.source.is_file()

@@ -21,8 +21,9 @@ from core.conversation.options import TurnOptions
 from core.conversation.pending import PendingTurn
 from core.conversation.replies import LiveReply, Replies
 from core.engine.host import Host
+from core.media.formats import document_of
 from core.request.attachment import Attachment
-from core.request.errors import MullError, RequestError, TooManyRepliesError
+from core.request.errors import MediaError, MullError, RequestError, TooManyRepliesError
 from core.sharing.policy import Policy
 from core.shelf.disk import as_started
 from core.speech.transcripts import Transcripts
@@ -114,7 +115,12 @@ class ChatService:
         return [self._attachment(visit, file) for file in turn.files]
 
     def _attachment(self, visit: Visit, file: File) -> Attachment:
-        return _cached_attachment(self.store(visit).files.path(file.digest), file.name, **file.chosen)
+        stored = _cached_attachment(self.store(visit).files.path(file.digest), file.name, **file.chosen)
+        with contextlib.suppress(MediaError):  # it is lost, which whoever opens it is told
+            if stored.pages and max(stored.pages) > (count := len(document_of(stored).sections)):
+                # An earlier version cut it into more parts.
+                return stored.but(pages=tuple(sorted({min(number, count) for number in stored.pages})))
+        return stored
 
     def open(self, visit: Visit, chat: str = "", *, temporary: bool = False) -> None:
         """Moves the visit to a kept chat, or to a new one. A temporary chat that it leaves is erased.

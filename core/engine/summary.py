@@ -31,8 +31,8 @@ AT_ONCE = 4  # passages, which are then decoded together
 REPORT_SECONDS = 0.05
 _ASK = (
     "Here is a passage from the transcript of a recording.\n\n{}\n\n"
-    "State its main points in one or two short sentences, in its own language. "
-    "Keep its names and numbers, and add nothing of your own."
+    "State its main point in one sentence of at most 40 words, in its own language. "
+    "Keep its names and numbers, add nothing of your own, and do not speak of the passage."
 )
 _points = LRUCache[str, str](20_000)
 _lock = threading.Lock()

@@ -46,7 +46,7 @@ def format_of(attachment: Attachment) -> str | None:
         return _compound_format(attachment)
     if tiff_pages(attachment) > 1:
         return "tiff"
-    if attachment.form == "source":
+    if attachment.form == "source" or not start:
         return None
     start = start.removeprefix(b"\xef\xbb\xbf").lstrip()
     if start.startswith(b"{\\rtf"):
@@ -143,7 +143,7 @@ def _text_file(attachment: Attachment) -> Document:
     guessed = not attachment.encoding and not encoding.lower().startswith("utf")
     if guessed and (word := telling_word(text)):
         notes.append(f"{attachment.name} was read as {encoding}. If “{word}” looks wrong, choose its encoding.")
-    lines = re.findall(r"[^\n]+\n?|\n", text.rstrip("\n"))
+    lines = re.findall(r"[^\n]+\n?|\n", text.rstrip())
     return Document("text", "part", in_parts(Block([line]) for line in lines), notes, encoding)
 
 

@@ -20,6 +20,7 @@ from core.request.errors import MediaError
 
 HEADERS = ("From", "To", "Cc", "Bcc", "Date", "Subject")
 MOST_PARTS = 500
+MOST_HEADER = 30_000  # Python's parser takes quadratic time
 _RECIPIENTS = {2: "Cc", 3: "Bcc"}
 _RECIPIENT_TYPE = 0x0C15
 encodings.aliases.aliases |= {f"windows_{page}": f"cp{page}" for page in (874, 932, 936, 949, 950)}  # oxmsg's names
@@ -82,7 +83,9 @@ def _mime(data: bytes, name: str) -> _Mail:
             )
             pictures |= {f"cid:{part.get('Content-ID', '').strip('<>')}": file, part.get("Content-Location"): file}
             files += [file] * (not is_page and "signature" not in part.get_content_subtype())
-    headers = {key: ", ".join(message.get_all(key, [])) for key in HEADERS}
+    if any(len(value) > MOST_HEADER for key, value in message.raw_items() if key.title() in HEADERS):
+        raise MediaError(f"{name} has a header of over {MOST_HEADER:,} characters: attach its text.")
+    headers = {key: ", ".join(message.get_all(key, [])[:10]) for key in HEADERS}
     text = body is not None and decoded(cast(bytes, body.get_payload(decode=True)), body.get_content_charset())
     return _Mail(headers, text or "", body is not None and body.get_content_subtype() == "html", files, pictures)
 

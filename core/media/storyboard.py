@@ -18,7 +18,7 @@ MOST_READINGS = 12
 READING_CHARACTERS = 400
 SUMMARISED = (
     "The exact words did not fit, so each line above sums up a passage, and has its time. "
-    "Give that time, as it is written above, with each point that you make."
+    "Begin each point that you make with the one time in brackets that its line has, copied exactly."
 )
 
 

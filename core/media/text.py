@@ -30,6 +30,7 @@ USUAL_ENCODINGS = {
     "mac-roman": "Western European, Mac",
 }
 _WIDE = re.compile("[^\0-\x7f\ufffd]")
+_BINARY = re.compile(rb"^\xff\xfe|^\xfe\xff|[\x01-\x08\x0e-\x19]")  # or UTF-16
 _NOT_FOR_FILES = ("idna", "punycode", "unicode-escape", "raw-unicode-escape")
 
 
@@ -42,6 +43,12 @@ def encoding_of(data: bytes) -> str:
     guesses = chardet.detect_all(data, ignore_threshold=True, encoding_era=era, max_bytes=len(data) + 1)
     best = max(guesses, key=lambda guess: guess["confidence"] + _HEAD_START.get(guess["encoding"] or "", 0))
     return best["encoding"] or "windows-1252"
+
+
+def _unpadded(data: bytes) -> bytes:
+    """Without the few NULs that an export may leave in what is plainly text."""
+    is_padded = 0 < data.count(b"\0") <= max(len(data) // 20, 1) and not _BINARY.search(data)
+    return data.replace(b"\0", b"") if is_padded else data
 
 
 def _is_sound(text: str) -> bool:
@@ -59,6 +66,7 @@ def check_encoding(name: str) -> None:
 
 def decoded(data: bytes, encoding: str | None = None) -> str | None:
     """The text with plain line ends, or None if the bytes are not text in that encoding, or in the likeliest."""
+    data = _unpadded(data)
     try:
         text = data.decode(encoding or encoding_of(data), "replace")
     except LookupError:
@@ -79,7 +87,7 @@ def read_text(attachment: Attachment) -> tuple[str, str]:
         )
     if attachment.encoding:
         check_encoding(attachment.encoding)
-    encoding = attachment.encoding or encoding_of(data)
+    encoding = attachment.encoding or encoding_of(_unpadded(data))
     text = decoded(data, encoding)
     if text is None and attachment.encoding:
         raise MediaError(f"{name} is not text in {encoding}: name another encoding, or none.")

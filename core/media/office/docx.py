@@ -55,8 +55,8 @@ class _Styles:
     def of(self, run: Any) -> dict[str, Any]:
         """Returns a run's properties by name: its paragraph style's, under its own style's, under its own."""
         own = _properties(run)
-        paragraph = next(run.iterancestors(f"{W}p"), run)
-        return self._named(paragraph.find(f"{W}pPr/{W}pStyle")) | self._named(own.get("rStyle")) | own
+        look = next(run.iterancestors(f"{W}p"), run.getparent())[0]  # a search would go through all of its runs
+        return self._named(look.find(f"{W}pStyle")) | self._named(own.get("rStyle")) | own
 
     def _named(self, reference: Any) -> dict[str, Any]:
         name = _value(reference)
@@ -94,17 +94,22 @@ def _accept_changes(root: Any) -> None:
     for ruby in list(root.iter(f"{W}ruby")):
         ruby.tag = ruby.getparent().tag = f"{W}sdt"
     etree.strip_tags(root, *(W + tag for tag in _WRAPPERS))
-    for paragraph in reversed([found for found in root.iter(f"{W}p") if found in unended]):
+    waiting: list[Any] = []  # what runs on into the next paragraph
+    for paragraph in [found for found in root.iter(f"{W}p") if found in unended]:
         following = next(paragraph.itersiblings(f"{W}p", f"{W}tbl"), None)
-        content = [child for child in paragraph if child.tag != f"{W}pPr"]
-        if unended[paragraph] == f"{W}vanish" and any(_visible_texts(paragraph)):
-            continue  # a heading that runs in keeps its number
-        if following is not None and following.tag == f"{W}p":
-            place = len(following.findall(f"{W}pPr"))
-            following[place:place] = content
+        has_words = any(_visible_texts(paragraph))
+        runs_in = has_words and unended[paragraph] == f"{W}vanish"  # such a heading keeps its number
+        if following is not None and following.tag == f"{W}p" and not runs_in:
+            waiting += paragraph.iterfind(f"{W}*")
             remove(paragraph)
-        elif not any(_visible_texts(paragraph)):
-            paragraph[:] = content
+            if following in unended:
+                continue
+            paragraph = following
+        elif not has_words:
+            paragraph[:] = []
+        place = len(paragraph.findall(f"{W}pPr"))
+        paragraph[place:place] = [child for child in waiting if child.tag != f"{W}pPr"]
+        waiting = []
 
 
 def _visible_texts(paragraph: Any) -> Iterator[str]:

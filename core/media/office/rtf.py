@@ -3,8 +3,6 @@
 import re
 from typing import NamedTuple
 
-import regex
-
 from core.media.office.marks import LOWERED, RAISED, in_font
 
 _TOKEN = re.compile(
@@ -13,7 +11,7 @@ _TOKEN = re.compile(
 )
 _LETTER = re.compile(r"\\u(-?\d+) ?(?:\\'..|[^\\])?|\\'([0-9a-fA-F]{2})|\\?([^\r\n])")
 _SIGN_FONT = re.compile(r"\\f(\d+)(?:[^;{}]|\{[^{}]*\}){0,200}?(?<=[ }])(Symbol|Wingdings(?: \d)?|Webdings) ?[;{]")
-_COMMENT = regex.compile(r"\{\\\*\\annotation(?![a-z])((?:[^{}\\]++|\\.|\{(?1)\})*+)\}", regex.DOTALL)
+MOST_DEPTH = 500  # of groups
 _NO_TEXT = ("pict", "objdata", "fldinst", "fonttbl", "stylesheet", "listtable", "listtext", "pntext", "pn")
 _LABELS = {f"{kind}{pages}": f"{kind.title()}: " for kind in ("header", "footer") for pages in ("", "l", "r", "f")}
 
@@ -24,10 +22,11 @@ class _Look(NamedTuple):
     is_hidden: bool = False
     is_deleted: bool = False
     is_text: bool = True
+    closing: str = ""  # ends its group
 
 
 def marked_rtf(data: bytes) -> bytes:
-    source = _COMMENT.sub(r"{\\plain  [Comment: \1]}", data.decode("latin-1"))
+    source = data.decode("latin-1").replace("{\\*\\annotation", "{\\annotation")
     fonts = {int(number): name for number, name in _SIGN_FONT.findall(source[:200_000])}
     looks = [_Look()]
     output = []
@@ -36,13 +35,18 @@ def marked_rtf(data: bytes) -> bytes:
         place = token.end()
         text, word, number = token[0], token["word"], int(token["number"] or 1)
         if text == "{":
-            looks.append(looks[-1])
+            looks.append(looks[-1]._replace(closing="") if looks[-1].closing else looks[-1])
+            if len(looks) > MOST_DEPTH:
+                raise RecursionError
         elif text == "}":
+            text = looks[-1].closing + text
             del looks[max(len(looks) - 1, 1) :]
         elif token["text"]:
             text = _shown(text, looks[-1])
         elif word == "bin":
             text += source[place : (place := place + max(number, 0))]
+        elif word == "annotation":
+            text, looks[-1] = "\\plain  [Comment: ", _Look(closing="]")
         elif word in _LABELS:
             text = f"\\par {_LABELS[word]}"
         elif word:
@@ -69,7 +73,7 @@ def _after(word: str, number: int, look: _Look, fonts: dict[int, str]) -> _Look:
         case "f":
             return look._replace(font=fonts.get(number))
         case "plain":
-            return _Look(is_text=look.is_text)
+            return _Look(is_text=look.is_text, closing=look.closing)
     return look._replace(is_text=False) if word in _NO_TEXT else look
 
 

@@ -70,7 +70,7 @@ def _marked(source: str, sheets: str = "") -> Any:
         element.attrib.clear()
         element.attrib.update({key: _NOT_XML.sub("", value) for key, value in attributes.items()})
         if "hidden" in attributes or _UNSEEN.search(attributes.get("style", "")) or element.tag in ("rt", "rp"):
-            element.drop_tree()
+            element.tag = "template"  # which shows nothing
         elif shift in ("sup", "sub") and not len(element):
             element.text = marked(element.text or "", RAISED if shift == "sup" else LOWERED)
         elif shift in ("sup", "sub"):

@@ -65,7 +65,7 @@ class Writer:
             case "heading":
                 return f"{'#' * block.level} {self._inline(block.content, is_plain=True)}"
             case "paragraph":
-                return self._inline(block.content, is_plain)
+                return self._inline(block.content, is_plain).strip(" ")
             case "list":
                 return "\n".join(self._items(block.list))
             case "table":  # inside a cell or a list
