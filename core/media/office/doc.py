@@ -20,6 +20,7 @@ PAGE = 512  # bytes, of a list of formats
 _STORIES = ("", "", "Header or footer", "", "Comment", "", "Text box", "Header or footer")
 _IS_NARROW = 1 << 30
 _FIELD_CODE = re.compile("\x13[^\x13\x14\x15]*")
+_LOST = {"\x08": "drawing", "\x13 EMBED ": "embedded object"}
 _NOTHING = "\x1f"  # an optional hyphen
 _DELETED, _HIDDEN, _SHIFT, _DOUBLY_STRUCK, _FONT, _SYMBOL = 0x0800, 0x083C, 0x2A48, 0x2A53, 0x4A4F, 0x6A09
 
@@ -49,7 +50,9 @@ def marked_doc(data: bytes, inserts: Inserts) -> tuple[bytes, list[str]]:
         inserts.letters.update(_swap_letters(main, table, pieces))
         main[0x06:0x08], main[0x0B] = b"\x09\x04", main[0x0B] & ~0x40  # so that anydoc reads narrow text as cp1252
         streams.write_stream("WordDocument", bytes(main))
-        return file.getvalue(), list(_side_texts(main, pieces))
+    text = _text(main, pieces)
+    lost = [f"{inserts.lost(noun)}\n" for mark, noun in _LOST.items() if mark in text]
+    return file.getvalue(), [*_side_texts(main, text), *lost]
 
 
 def _pieces(main: bytearray, table: bytes) -> Iterator[_Piece]:
@@ -73,8 +76,7 @@ def _text(main: bytearray, pieces: list[_Piece]) -> str:
     return "".join(text or "".join(map(chr, units.cast("H"))) for text, units in zip(narrow, wide, strict=True))
 
 
-def _side_texts(main: bytearray, pieces: list[_Piece]) -> Iterator[str]:
-    text = _text(main, pieces)
+def _side_texts(main: bytearray, text: str) -> Iterator[str]:
     ends = accumulate(struct.unpack_from("<8I", main, 0x4C), initial=0)
     for label, (start, end) in zip(_STORIES, pairwise(ends), strict=True):
         story = text[start:end].encode("utf-16", "surrogatepass").decode("utf-16", "replace") if label else ""
