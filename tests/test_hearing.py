@@ -201,8 +201,8 @@ def test_each_language_is_heard_as_itself_and_translated(transcripts, samples, s
     pause = np.zeros(RATE, np.float32)
     mixed = np.concatenate([samples[: 5 * RATE], pause, german, pause, samples[: 5 * RATE]])
     text = heard(transcripts, tmp_path / "a.wav", mixed).text
-    assert text.count("Good morning") == 2 and "Damen und Herren" in text and "Wetter" in text
-    assert "weather" in client_of(server).audio.translations.create(model="", file=GERMAN).text
+    assert text.count("Good morning") == 2 and "Guten Morgen" in text and "sehr schön" in text
+    assert "Good morning" in client_of(server).audio.translations.create(model="", file=GERMAN).text
 
 
 def test_words_have_the_times_that_transformers_gives_them(folder, server, samples, opening):

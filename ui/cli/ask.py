@@ -102,6 +102,8 @@ def _is_at_a_terminal() -> bool:
 
 def _piped(encoding: str | None, *, is_asked_for: bool) -> Attachment | None:
     """A program that starts Mull may leave it a socket that never ends, so only a pipe or a file is read unasked."""
+    if _is_at_a_terminal() and not is_asked_for:
+        return None
     with contextlib.suppress(io.UnsupportedOperation):
         mode = os.fstat(sys.stdin.fileno()).st_mode
         if not (is_asked_for or stat.S_ISFIFO(mode) or stat.S_ISREG(mode)):
