@@ -18,7 +18,8 @@ MOST_READINGS = 12
 READING_CHARACTERS = 400
 SUMMARISED = (
     "The exact words did not fit, so each line above sums up a passage, and has its time. "
-    "Begin each point that you make with the one time in brackets that its line has, copied exactly."
+    "A summary must draw evenly on the beginning, the middle and the end. "
+    "Begin each point with only the time at which its line starts, in the form [m:ss], copied exactly."
 )
 
 
