@@ -59,7 +59,7 @@ class PendingTurn:
     def needs_a_summary(self, engine: Engine) -> bool:
         """Whether `start` may take minutes."""
         shares = self._shares(engine)
-        messages = [list(filter(exists, exchange.files)) for exchange in (*self.earlier, self.last)]
+        messages = (list(filter(exists, exchange.files)) for exchange in (*self.earlier, self.last))
         return not self._looks_again(engine) and any(map(shares.speech_shares, messages))
 
     def start(self, engine: Engine, report: Report = silent) -> ToolLoop:

@@ -1,9 +1,7 @@
 """What an attachment will take of the context, and how much of it fits if the whole does not."""
 
-from bisect import bisect_right
 from collections.abc import Sequence
 from dataclasses import dataclass
-from itertools import accumulate
 from typing import Any
 
 from core.engine.base import Engine
@@ -113,7 +111,7 @@ def first_sections(engine: Engine, document: Attachment, detail: Detail, room: i
     numbers: list[int] = []
     tokens = 0
     for number, pieces in contents_of(document).sections.items():
-        tokens += _cost(engine, as_parts(pieces, document), detail, most=room).tokens
+        tokens += tokens_of(engine, as_parts(pieces, document), detail, room)
         if tokens >= room:
             break
         numbers.append(number)
@@ -123,4 +121,8 @@ def first_sections(engine: Engine, document: Attachment, detail: Detail, room: i
 def first_lines(engine: Engine, clip: Attachment, room: int) -> list[Line]:
     """The same for what is said."""
     lines = lines_of(clip)
-    return lines[: bisect_right(list(accumulate(line_tokens(engine, lines))), room)]
+    for count, line in enumerate(lines):
+        room -= line_tokens(engine, [line])[0]
+        if room < 0:
+            return lines[:count]
+    return lines

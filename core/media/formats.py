@@ -30,7 +30,7 @@ _STREAMS |= {"Workbook": "xls", "Book": "xls", "__properties_version1.0": "msg"}
 _MAIL = re.compile(
     rb"(?:From .*\n)?(?:[\w-]+:.*\n(?:[ \t].*\n)*)*?(?:mime-version|message-id|received):", re.IGNORECASE
 )
-_reading: ContextVar[tuple[int, list[Attachment]] | None] = ContextVar("reading", default=None)  # depth, inner files
+_reading: ContextVar[tuple[int, list[int]] | None] = ContextVar("reading", default=None)  # depth, inner files' sizes
 
 
 def format_of(attachment: Attachment) -> str | None:
@@ -98,8 +98,8 @@ def document_of(attachment: Attachment) -> Document:
         case "tiff":
             count = tiff_pages(attachment)
             return Document("pages", "page", [Section(f"page {n + 1} of {count}", [], "all") for n in range(count)])
-    depth, files = _reading.get() or (0, [])
-    token = _reading.set((depth + 1, files))
+    depth, sizes = _reading.get() or (0, [])
+    token = _reading.set((depth + 1, sizes))
     try:
         document = _through_a_library(attachment, kind, Inserts(name, _inner_file))
     finally:
@@ -127,10 +127,9 @@ def _through_a_library(attachment: Attachment, kind: str, inserts: Inserts) -> D
 def _inner_file(file: Attachment) -> Sequence[Piece]:
     from core.media.documents import contents_of, parts_of  # which reads a document through this module
 
-    depth, files = _reading.get() or (0, [])
-    files.append(file)
-    unpacked = sum(len(bytes_of(inner)) for inner in files)
-    if depth > MOST_DEPTH or len(files) > MOST_INNER_FILES or unpacked > limits().unpacked_bytes:
+    depth, sizes = _reading.get() or (0, [])
+    sizes.append(len(bytes_of(file)))
+    if depth > MOST_DEPTH or len(sizes) > MOST_INNER_FILES or sum(sizes) > limits().unpacked_bytes:
         raise MediaError(f"{file.name} lies too deep inside other files.")
     if contents_of(file).kind in ("sound", "clip"):
         raise MediaError(f"{file.name} is heard only if it is attached by itself.")
