@@ -27,10 +27,13 @@ from core.media.sound import RATE, open_sound
 from core.media.subtitles import read_subtitles
 from core.models.whisper.decoding import WindowDecoder
 from core.models.whisper.model import Whisper
-from core.request.speech import Hints
+from core.request.progress import silent
+from core.request.speech import Hints, Line
 from core.sharing.policy import Policy
 from core.speech.listener import Listener
+from core.speech.transcriber import Advance, Transcriber
 from core.speech.transcripts import Transcripts
+from core.speech.voice import Utterance, VoiceDetector
 from core.system.settings import ModelSettings
 from tests.api.calling import GREETING, as_url, client_of, post
 from tests.clips import combined, write_clip, write_sound
@@ -256,3 +259,17 @@ def test_real_voices_give_the_words_that_the_reference_does(folder, transcripts)
     alike = difflib.SequenceMatcher(None, ours, theirs, autojunk=False).ratio()
     print(f"{alike:.1%} of {len(theirs)} words are alike")
     assert len(theirs) > 100 and alike > 0.9
+
+
+def test_a_short_leftover_keeps_the_language_before_it(samples, monkeypatch):
+    utterances = [Utterance(0, np.resize(samples[: 5 * RATE], 29 * RATE)), Utterance(30, samples[: 2 * RATE])]
+    monkeypatch.setattr(VoiceDetector, "utterances", lambda *_: [(utterances, 32)])
+    asked = []
+
+    def write_down(self, utterances, hints, report):
+        asked.append(hints.language)
+        return Advance([Line(0, 1, "Ja.")], [], "de", 0)
+
+    monkeypatch.setattr(Transcriber, "_write_down", write_down)
+    list(Transcriber(ModelSettings()).advances(open_sound(Attachment.from_path(MEETING)), 0, 32, Hints(), silent))
+    assert asked == [None, "de"]

@@ -249,6 +249,17 @@ def test_rtf_has_its_signs_and_no_hidden_text():
     assert contents_of(Attachment(source.encode(), "a.rtf")).text == "File: a.rtf\ncafé 50 μg H_(2)O\n\n"
 
 
+def test_an_rtf_drawing_is_named_where_it_stood():
+    source = rb"{\rtf1 Before {\shp{\*\shpinst{\sp{\sn shapeType}{\sv 1}}}} after\par}"
+    assert "Before (left out: drawing) after" in contents_of(Attachment(source, "a.rtf")).text
+
+
+def test_an_odp_has_its_masters_words_once():
+    box = b"<draw:frame><draw:text-box><text:p>Secret</text:p></draw:text-box></draw:frame></style:master-page>"
+    text = contents_of(changed("regatta.odp", lambda _, data: data.replace(b"</style:master-page>", box))).text
+    assert "Secret" in text[: text.index("slide 2")] and "Click to" not in text
+
+
 def test_a_saved_web_page_gives_its_words_and_on_request_its_source():
     source = (
         "<!doctype html><title>Tides</title><style>.up{vertical-align:super}</style><script>track()</script>"

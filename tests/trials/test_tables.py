@@ -16,7 +16,7 @@ from core.sharing.policy import Policy
 from core.trials.suites import read_suite
 from tests.conftest import eventually, host_of
 from tests.test_cli import mull
-from tests.toy import MEDIA
+from tests.toy import DOCUMENTS, MEDIA
 from tests.trials.test_routes import BLACK, RED, Page
 from tests.upstream import Upstream, behind
 from ui.bench.bench import Bench
@@ -217,3 +217,10 @@ def test_the_command_writes_a_workbook_and_captions(tmp_path, monkeypatch):
     (folder / "table.xlsx").unlink()
     mull("batch", folder, "--prompt", "Describe the picture.", "--captions", "--prefix", "ohwx, ", "--suffix", "!")
     assert (folder / "red-top.txt").read_text() == "ohwx, A red shape at the top.!\n"
+
+
+def test_a_row_and_its_export_say_what_the_model_did_not_get(page, script):
+    answering(script, SURE)
+    run = page.run(tray=page.tray(DOCUMENTS / "fees.xls"), question="", columns=COLUMNS)
+    assert "Left out of fees.xls: 1 chart" in files_of(page, run)["fees.xls"]["notes"][0]
+    assert "Left out of fees.xls: 1 chart" in list(workbook(page, run).worksheets[0].values)[1][-1]

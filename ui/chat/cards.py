@@ -74,7 +74,7 @@ def with_cost(card: Card, attachment: Attachment, engine: Engine, options: TurnO
             card |= {"offer": vars(offer)} if offer else {}
             return card | {
                 "tokens": tokens,
-                "seen": "as a summary",
+                "seen": "a summary",
                 "context": model.context,
                 "notes": [summary_note(attachment)],
             }

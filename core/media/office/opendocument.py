@@ -40,7 +40,13 @@ def mark_opendocument(package: Package, inserts: Inserts) -> list[str]:
     titles = []
     if pages := body.findall(f"{DRAW}page"):
         check_slides(len(pages), package.name)
+        masters = {master.get(f"{STYLE}name"): master for master in shared.iter(f"{STYLE}master-page")}
         for page in pages:
+            shapes = (
+                shape for shape in masters.pop(page.get(f"{DRAW}master-page-name"), ()) if shape.tag.startswith(DRAW)
+            )
+            words = (_words(shape) for shape in shapes if not shape.get(f"{PRESENTATION}class"))
+            page.append(_frame(" ".join(filter(None, words))))  # once for each master
             page.insert(0, _frame(NEW_SECTION))
             page[0].set(f"{PRESENTATION}class", "title")  # titles are read first
         looks = [styles.get(page.get(f"{DRAW}style-name"), {}) for page in pages]

@@ -82,7 +82,7 @@ def _marked(attachment: Attachment, kind: str, inserts: Inserts) -> tuple[bytes,
         data = bytes_of(attachment)
         if data.count(b"\\") + data.count(b"{") > limits().markup_bytes // 5:  # its pictures are text too
             raise too_much_markup(attachment.name, limits().markup_bytes)
-        return marked_rtf(data), []
+        return marked_rtf(data, inserts), []
     with opened(attachment) as package:
         package.check_markup_size(limits().markup_bytes * (2 if kind in ("pptx", "ods") else 1))
         titles = []

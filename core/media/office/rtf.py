@@ -3,7 +3,7 @@
 import re
 from typing import NamedTuple
 
-from core.media.office.marks import LOWERED, RAISED, in_font
+from core.media.office.marks import LOWERED, RAISED, Inserts, in_font
 
 _TOKEN = re.compile(
     r"(?P<text>(?:[^\\{}]++|\\'..|\\u-?\d+ ?|\\[\\{}~_-])++)|\\(?P<word>[a-zA-Z]+)(?P<number>-?\d{1,10})? ?|\\?.",
@@ -25,11 +25,11 @@ class _Look(NamedTuple):
     closing: str = ""  # ends its group
 
 
-def marked_rtf(data: bytes) -> bytes:
+def marked_rtf(data: bytes, inserts: Inserts) -> bytes:
     source = data.decode("latin-1").replace("{\\*\\annotation", "{\\annotation")
     fonts = {int(number): name for number, name in _SIGN_FONT.findall(source[:200_000])}
     looks = [_Look()]
-    output = []
+    output: list[str] = []
     place = 0
     while token := _TOKEN.match(source, place):
         place = token.end()
@@ -47,6 +47,8 @@ def marked_rtf(data: bytes) -> bytes:
             text += source[place : (place := place + max(number, 0))]
         elif word == "annotation":
             text, looks[-1] = "\\plain  [Comment: ", _Look(closing="]")
+        elif word in ("shp", "do") and (start := len(output) - 1 - (output[-1] == "\\*")) > 0 and output[start] == "{":
+            output.insert(start, _escaped(inserts.lost("drawing")))
         elif word in _LABELS:
             text = f"\\par {_LABELS[word]}"
         elif word:
