@@ -12,10 +12,10 @@ from pathlib import Path
 from gguf import GGMLQuantizationType as Kind
 from llvmlite import binding, ir
 
-from core.kernels.cpu.routines import EMITTERS
-from core.kernels.cpu.tiles import codes_product
+from core.kernels.cpu.jit import EMITTERS
+from core.kernels.cpu.tiles import codes_matmul
 from core.kernels.cpu.vectors import I64
-from core.kernels.packing import BLOCK, LANES
+from core.kernels.layout import BLOCK, LANES
 from core.weights.codes import Form
 from core.weights.forms import form_of
 
@@ -49,7 +49,8 @@ def our_product(instruction_set: str, form: Form) -> bytes:
     module = ir.Module()
     function = ir.Function(module, ir.FunctionType(ir.VoidType(), [I64] * 9), "ours")
     builder = ir.IRBuilder(function.append_basic_block())
-    codes_product(EMITTERS[instruction_set](builder), form, *function.args)
+    arguments = [*function.args[:7], I64(0), *function.args[7:]]  # every token starts from the same bias
+    codes_matmul(EMITTERS[instruction_set](builder), form, *arguments)
     builder.ret_void()
     target = binding.Target.from_triple("aarch64-unknown-linux-gnu")
     machine = target.create_target_machine(features=",".join(FEATURES[instruction_set]), opt=3)

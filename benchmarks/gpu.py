@@ -21,7 +21,7 @@ from core.engine.base import Engine
 from core.trials.speed import memory_bandwidth, story, tokens_per_second
 
 TOKENS = 256
-CARD = torch.device("cuda")
+GPU = "cuda"
 GREEDY = story(TOKENS)
 SAMPLED = replace(GREEDY, sampling=Sampling(temperature=0.7, top_k=20, top_p=0.8, presence_penalty=1.5))
 
@@ -80,12 +80,12 @@ def transformers_speed(size: shaped.Size) -> float:
         linear_num_value_heads=size.delta_heads,
         tie_word_embeddings=size.tied,
     )
-    with CARD:
+    with torch.device(GPU):
         model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).eval()
 
     def seconds(tokens: int) -> float:
         start = time.perf_counter()
-        prompt = torch.arange(16, device=CARD)[None]
+        prompt = torch.arange(16, device=GPU)[None]
         model.generate(prompt, min_new_tokens=tokens, max_new_tokens=tokens, do_sample=False).cpu()
         return time.perf_counter() - start
 
@@ -100,7 +100,7 @@ def main() -> None:
     parser.add_argument("--gpu-kernels", default="auto")
     parser.add_argument("--only", default="", metavar="TEXT", help="run only the rows whose labels end so")
     options = parser.parse_args()
-    bandwidth = memory_bandwidth(CARD)
+    bandwidth = memory_bandwidth(GPU)
     print(f"{torch.cuda.get_device_name()}, {bandwidth / 1e9:.0f} GB/s, PyTorch {torch.__version__}")
     with closing(core.load(options.model, device="cuda", gpu_kernels=options.gpu_kernels, cache_disk=0)) as engine:
         print(f"{engine.info.name} on {engine.info.runtime}, {torch.cuda.memory_allocated() / 1e9:.2f} GB")

@@ -11,8 +11,8 @@ import gguf
 import numpy as np
 from gguf import GGMLQuantizationType as Kind
 
+from core.kernels.check import random_matrix
 from core.system.paths import ASSETS
-from core.weights.random import random_matrix
 
 VOCABULARY = 248_320
 HEAD_SIZE = 256

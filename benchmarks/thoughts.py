@@ -82,7 +82,7 @@ def main() -> None:
             tokens += reply.finished.usage.reasoning_tokens
             alarms += alarm is not None
             forced += was_forced
-            second_tags += was_forced and engine.info.reply_format.thought_end in reply.answer
+            second_tags += was_forced and engine.info.reply_format.tags.thought_end in reply.answer
     print(f"{len(QUESTIONS)} thoughts of {tokens:,} tokens in all: {alarms} alarms.")
     print(f"{forced} reached the budget, and {second_tags} of their answers had the closing tag again.")
 

@@ -4,7 +4,7 @@ import atexit
 import threading
 
 from core.engine.host import Host
-from core.engine.starting import release_memory
+from core.models.devices import release_memory
 from core.request.errors import LoadError
 from core.system.logs import log
 from core.system.settings import ModelSettings

@@ -16,16 +16,14 @@ from gguf import GGMLQuantizationType as Kind
 import core
 from core import LoadError
 from core.engine.local import LocalEngine
-from core.kernels.check import TOLERANCE, distance, fault_of, trials_for
-from core.kernels.cpu.backend import CpuBackend
+from core.kernels.check import TOLERANCE, checks_for, distance, fault_of
+from core.kernels.cpu.backend import CpuBackend, CpuProgram
 from core.kernels.cpu.processor import INSTRUCTION_SET
+from core.kernels.graph import Value
+from core.kernels.ops import KvCache
 from core.kernels.threads import dismiss_threads
-from core.models import cards, placement
-from core.models.families import family_of
-from core.models.layers.config import TextConfig
-from core.models.locate import locate
-from core.models.native import backends
-from core.models.native.loading import read_checkpoint
+from core.models import devices, placement, planning
+from core.models.loading import load_model
 from core.shelf import catalogue
 from core.system.settings import ModelSettings
 from core.weights.stored import Stored
@@ -33,7 +31,7 @@ from tests.conftest import eventually
 from tests.test_cli import mull
 from tests.toy import TOY, asking
 
-CARD = torch.device("cuda")
+GPU = "cuda"
 
 
 def raising(message):
@@ -45,7 +43,7 @@ def raising(message):
 
 @pytest.fixture
 def unchecked(monkeypatch, tmp_path):
-    monkeypatch.setattr(backends, "check_record", lambda: tmp_path / "record")
+    monkeypatch.setattr(planning, "check_record", lambda: tmp_path / "record")
 
 
 def test_a_trial_that_has_passed_is_not_run_again(tmp_path, monkeypatch):
@@ -53,20 +51,30 @@ def test_a_trial_that_has_passed_is_not_run_again(tmp_path, monkeypatch):
     monkeypatch.setattr(CpuBackend, "matrix", raising("Broken"))
     assert fault_of(CpuBackend(), [Kind.Q4_K], tmp_path / "record") is None
     for _ in range(2):  # a failure is not recorded
-        assert fault_of(CpuBackend(), [Kind.Q6_K], tmp_path / "record") == "the Q6_K products could not run (Broken)"
+        assert fault_of(CpuBackend(), [Kind.Q6_K], tmp_path / "record") == "the Q6_K matmul could not run (Broken)"
+
+
+def filling(number):
+    """In place of an operation: its first operand times a number."""
+
+    def lower(program, out, **arguments):
+        first = next(x for x in arguments.values() if isinstance(x, type(out)))
+        program.scale(first._replace(head_count=out.head_count, size=out.size, head_stride=0), number, out)
+
+    return lower
 
 
 @pytest.mark.parametrize(
     ("broken", "replacement", "said"),
     [
-        ("delta.gated_delta", lambda *arguments: arguments[-1].fill(0), r"the layers came out wrong by \d+%.*doctor"),
-        ("attention.attend", lambda *arguments: arguments[-1].fill(float("nan")), "the layers came out wrong"),
-        ("pointwise.gelu_tanh", lambda x: None, "the vision tower's steps came out wrong"),
-        ("pointwise.swiglu", raising("Failed to find C compiler."), "could not run.*install a C compiler"),
+        ("gated_delta", filling(0.0), r"the delta rule came out wrong by \d+%.*doctor"),
+        ("attention", filling(float("nan")), "the attention came out wrong"),
+        ("layer_norm", filling(1.0), "the vision tower's steps came out wrong"),
+        ("activation", raising("Failed to find C compiler."), "could not run.*install a C compiler"),
     ],
 )
 def test_kernels_that_fail_their_check_give_way_to_pytorch(unchecked, monkeypatch, broken, replacement, said):
-    monkeypatch.setattr(f"core.kernels.cpu.{broken}", replacement)
+    monkeypatch.setattr(CpuProgram, broken, replacement)
     with closing(core.load("demo")) as engine:
         assert engine.info.runtime == "PyTorch"
         assert re.search(said, engine.info.notes[0])
@@ -93,10 +101,10 @@ def test_a_thread_can_dismiss_its_idle_threads_and_still_compute():
 
 def with_card(monkeypatch, card_bytes, memory_bytes=10**11):
     def free(device):
-        return card_bytes + placement.WORKING_BYTES["gpu"] if device == CARD else memory_bytes
+        return card_bytes + placement.GPU_WORKING_BYTES if device == GPU else memory_bytes
 
-    for module in (placement, catalogue):
-        monkeypatch.setattr(module, "gpu", lambda: CARD)
+    for module in (devices, catalogue):
+        monkeypatch.setattr(module, "gpu", lambda: GPU)
     monkeypatch.setattr(placement, "free_bytes", free)
     monkeypatch.setattr(placement, "_free_after_release", free)
 
@@ -108,25 +116,24 @@ def plan(config=None, **settings):
     settings = ModelSettings(
         **{"device": "auto", "gpu_kernels": "pytorch", "dtype": "float16", "cache_memory": 0} | settings
     )
-    return backends.plan_for("m", tensors, settings, config=config, replacing=False)
+    return planning.plan_for("m", tensors, settings, needs=config, replacing=False)
 
 
 def test_a_cards_plan_counts_the_context_and_the_cache(monkeypatch):
-    sizes = {"vocab_size": 8, "hidden_size": 16, "num_hidden_layers": 10, "max_position_embeddings": 10**6}
-    heads = {"num_attention_heads": 2, "num_key_value_heads": 2, "head_dim": 128, "rotary_dim": 128}
-    config = TextConfig(**sizes, **heads, rms_norm_eps=1e-6, rope_theta=1e4)  # 10 kB for each token
+    steps = [Value("attention", (), {"state": KvCache(f"layers.{number}.", 2, 128)}) for number in range(10)]
+    config = planning.Needs(steps, 10**6)  # 10 kB for each token
     with_card(monkeypatch, 2300 * 10**6)
-    assert (plan(config).lowered_context, plan(config).spilled) == (None, {})
+    assert (plan(config).lowered_context, plan(config).offloaded) == (None, {})
     short = plan(config, cache_memory=None)
-    assert (short.lowered_context, short.spilled) == (32768, {}) and "32,768" in short.notes[0]
+    assert (short.lowered_context, short.offloaded) == (32768, {}) and "32,768" in short.notes[0]
     assert plan(config, context=131072).layers_on_cpu == 3
 
 
 def test_a_models_own_heads_are_checked():
-    shapes = read_checkpoint(family_of((files := locate(str(TOY / "odd"))).weights), files).text.head_shapes()
-    (name,) = trials_for([], shapes).keys() - trials_for([]).keys()
-    assert distance(CpuBackend(), trials_for([], shapes)[name]) < TOLERANCE
-    assert shapes.delta_value_heads > shapes.delta_key_heads
+    steps = load_model(str(TOY / "odd"), ModelSettings()).model.forward.graph.steps
+    names = checks_for([], steps).keys() - checks_for([]).keys()
+    assert sorted(name.split()[0] for name in names) == ["attention", "delta"]
+    assert all(distance(CpuBackend(), checks_for([], steps)[name]) < TOLERANCE for name in names)
 
 
 def test_the_prompt_cache_is_sized_by_the_machine(monkeypatch, loaded):
@@ -140,18 +147,18 @@ def test_the_prompt_cache_is_sized_by_the_machine(monkeypatch, loaded):
 @pytest.mark.parametrize("device", ["auto", "cuda"])
 def test_a_small_card_gives_up_the_embedding_and_then_the_first_layers(monkeypatch, device):
     with_card(monkeypatch, 1150 * 10**6)
-    assert (list(plan(device=device).spilled), plan(device=device).notes) == (["embed_tokens."], ())
+    assert (list(plan(device=device).offloaded), plan(device=device).notes) == (["embed_tokens."], ())
     with_card(monkeypatch, 850 * 10**6)
     split = plan(device=device)
-    assert list(split.spilled) == ["embed_tokens.", "layers.0.", "layers.1.", "layers.2."]
-    assert [backend.device.type for backend in split.backends] == ["cuda", "cpu"]
+    assert list(split.offloaded) == ["embed_tokens.", "layers.0.", "layers.1.", "layers.2."]
+    assert [backend.device for backend in split.backends] == ["cuda", "cpu"]
     assert split.needed_bytes == 800 * 10**6
     assert "the CPU runs 3 of its 10 layers" in split.notes[0]
 
 
 def test_a_card_without_room_for_one_layer_is_left_out(monkeypatch):
     with_card(monkeypatch, 150 * 10**6)
-    assert (plan().backend.device.type, plan().spilled) == ("cpu", {})
+    assert (plan().backend.device, plan().offloaded) == ("cpu", {})
     assert plan().notes[0].endswith("so it runs on the CPU.")
 
 
@@ -166,34 +173,34 @@ def test_a_model_that_card_and_memory_cannot_hold_together_is_refused(monkeypatc
 )
 def test_a_mac_keeps_a_quantised_model_on_its_cpu(monkeypatch, kind, wanted, device):
     with_card(monkeypatch, 0)
-    monkeypatch.setattr(placement, "gpu", lambda: torch.device("mps"))
+    monkeypatch.setattr(devices, "gpu", lambda: "mps")
     tensors = {"layers.0.weight": Stored(512, 512, kind, raising("It is not read"))}
-    found = backends.plan_for("m", tensors, ModelSettings(device=wanted), replacing=False)
-    assert found.backend.device.type == device
+    found = planning.plan_for("m", tensors, ModelSettings(device=wanted), replacing=False)
+    assert found.backend.device == device
     assert any("--device mps" in note for note in found.notes) == (device == "cpu")
 
 
 def test_without_triton_the_card_runs_pytorch_and_says_so(monkeypatch):
     with_card(monkeypatch, 10**10)
-    monkeypatch.setattr(backends, "triton_fault", backends.triton_fault.__wrapped__)
+    monkeypatch.setattr(planning, "triton_fault", planning.triton_fault.__wrapped__)
     monkeypatch.setitem(sys.modules, "core.kernels.gpu.backend", None)  # which makes its import fail
     found = plan(gpu_kernels="auto")
-    assert (found.backend.name, found.backend.device) == ("PyTorch", CARD)
+    assert (found.backend.name, found.backend.device) == ("PyTorch", GPU)
     assert "install triton" in found.notes[0]
 
 
 def test_a_fault_that_takes_the_card_down_names_the_way_round_it(monkeypatch):
     backend = CpuBackend()
-    backend.device = CARD
-    monkeypatch.setattr(backends, "fault_of", lambda *_: "the layers could not run (an illegal memory access)")
+    backend.device = GPU
+    monkeypatch.setattr(planning, "fault_of", lambda *_: "the layers could not run (an illegal memory access)")
     monkeypatch.setattr("torch.cuda.synchronize", raising("an illegal memory access"))
     with pytest.raises(LoadError, match=r"illegal memory access.*--gpu-kernels pytorch"):
-        backends.fault_note(backend, [], print, afresh=True)
+        planning.fault_note(backend, [], print, afresh=True)
 
 
 def test_a_quantised_model_fits_a_card_by_its_packed_size(monkeypatch):
     with_card(monkeypatch, 8 * 10**9)
-    monkeypatch.setattr(backends, "triton_fault", lambda: None)
+    monkeypatch.setattr(planning, "triton_fault", lambda: None)
     nine = "unsloth/Qwen3.5-9B-GGUF:Q4_K_M"
     assert catalogue.fits(ModelSettings(device="auto"))[nine] == "GPU"
     assert catalogue.fits(ModelSettings(device="auto", gpu_kernels="pytorch"))[nine] == "CPU"
@@ -221,8 +228,7 @@ def test_a_card_that_cannot_be_used_is_named_with_the_cure(monkeypatch, tmp_path
     monkeypatch.setenv("PATH", f"{tmp_path}{os.pathsep}{os.environ['PATH']}")
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", visible)
     monkeypatch.setattr(torch.version, "cuda", cuda)
-    for module in (cards, placement):
-        monkeypatch.setattr(module, "gpu", lambda: None)
+    monkeypatch.setattr(devices, "gpu", lambda: None)
     (note,) = placement.place("m", "auto", lambda _: 1).notes
     assert listed.partition(",")[0] in note and cure in note
     assert placement.place("m", "cpu", lambda _: 1).notes == ()
@@ -243,7 +249,7 @@ def test_the_doctor_describes_the_machine_and_times_a_model():
 
 
 def test_the_doctor_checks_afresh_and_fails_if_the_kernels_do(monkeypatch):
-    monkeypatch.setattr("core.kernels.cpu.pointwise.swiglu", raising("Illegal instruction"))
+    monkeypatch.setattr(CpuProgram, "rope", raising("Illegal instruction"))
     result = mull("doctor")
     assert result.exit_code == 1
-    assert "the layers could not run (Illegal instruction)" in result.stdout
+    assert "the attention could not run (Illegal instruction)" in result.stdout

@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 
 from core import Answer, Reasoning, ToolCall
 from core.reply.calls import CallParser
-from core.reply.format import ReplyFormat
+from core.reply.format import JSON_CALLS
 from core.reply.tools import Function
 from tests.api.calling import xml_call
 from tests.test_reply import reader_of
@@ -131,7 +131,7 @@ def test_a_call_without_its_opening_tag_counts_if_it_names_a_declared_tool(text,
 
 @pytest.mark.parametrize(("name", "is_call"), [("f", True), ("Ada", False)])
 def test_a_json_call_without_its_tags_counts_if_it_names_a_declared_tool(name, is_call):
-    parser = CallParser(FUNCTIONS, ReplyFormat(call_syntax="json"))
+    parser = JSON_CALLS.call_parser(FUNCTIONS)
     text = json.dumps({"name": name, "arguments": {"count": 1}})
     assert parser.feed(text) + parser.finish() == [CALL if is_call else Answer(text)]
 

@@ -10,7 +10,7 @@ import core
 from core import Message, MullError, Progress, Request, RequestError, Sampling, Stopping, Thinking
 from core.engine.local import LocalEngine
 from core.engine.scheduler import MAX_RUNNING
-from core.models.layers.state import State
+from core.models.native import State
 from core.request.errors import ContextError, UnavailableError
 from core.system.settings import ModelSettings
 from tests.conftest import eventually

@@ -17,8 +17,9 @@ from safetensors.torch import load_file, save_file
 
 import core
 from core import Detail, LoadError, Request, Returns, Setup, Speed, Stopping
-from core.models.layers.config import TextConfig
+from core.models.family import TextConfig
 from core.prompt.segments import Media, Prompt, Text
+from core.reply.format import BareJsonCalls, JsonCalls, XmlCalls
 from tests import random_models, reference
 from tests.clips import write_clip
 from tests.ggufs import rewrite
@@ -168,18 +169,20 @@ def test_a_gguf_with_another_tokenizer_goes_to_transformers_unless_that_would_dr
         load(rewrite(made("Llama 3")[2], tmp_path / "b.gguf", other))
 
 
+def is_tied(model):
+    return model.head.graph.outputs[0].arguments["matrix"] is model.embedding
+
+
 def test_a_checkpoints_unknown_tensor_refuses_it_and_a_harmless_one_does_not(made, tmp_path):
     folder = shutil.copytree(made("SmolLM2")[1], tmp_path / "model")
     tensors = {name: x.clone() for name, x in load_file(folder / "model.safetensors").items()}
     tensors["lm_head.weight"] = tensors["model.embed_tokens.weight"].clone()
     tensors["model.layers.0.self_attn.rotary_emb.inv_freq"] = torch.ones(8)
     save_file(tensors, folder / "model.safetensors")
-    text = load(folder).model.text
-    assert text.lm_head is text.embed_tokens
+    assert is_tied(load(folder).model)
     tensors["lm_head.weight"][800] += 1
     save_file(tensors, folder / "model.safetensors")
-    text = load(folder).model.text
-    assert text.lm_head is not text.embed_tokens
+    assert not is_tied(load(folder).model)
     save_file(tensors | {"model.layers.0.self_attn.sinks": torch.ones(4)}, folder / "model.safetensors")
     with pytest.raises(LoadError, match=r"holds the tensor layers\.0\.self_attn\.sinks"):
         load(folder)
@@ -192,11 +195,15 @@ def test_a_tokenizer_that_outgrew_its_embedding_goes_to_transformers(tmp_path):
 
 @pytest.mark.parametrize(
     ("variant", "taught", "syntax"),
-    [("Llama 3", "", "bare_json"), ("Llama 3", "<tool_call>{}", "json"), ("Qwen3", "<tool_call><function=f>", "xml")],
+    [
+        ("Llama 3", "", BareJsonCalls),
+        ("Llama 3", "<tool_call>{}", JsonCalls),
+        ("Qwen3", "<tool_call><function=f>", XmlCalls),
+    ],
 )
 def test_a_fine_tunes_template_says_how_it_writes_calls(made, tmp_path, variant, taught, syntax):
     (tmp_path / "own.jinja").write_text(taught + random_models.TEMPLATE)
-    assert load(made(variant)[1], template=str(tmp_path / "own.jinja")).prompts.reply_format.call_syntax == syntax
+    assert type(load(made(variant)[1], template=str(tmp_path / "own.jinja")).prompts.reply_format) is syntax
 
 
 def test_the_first_part_of_a_split_is_a_model_however_few_tensors_it_has(tmp_path):

@@ -22,14 +22,14 @@ from core import Attachment
 from core.conversation.options import TurnOptions
 from core.conversation.service import ChatService, Visit
 from core.kernels.cpu.backend import CpuBackend
-from core.kernels.twins import TorchBackend
+from core.kernels.reference import TorchBackend
 from core.media.sound import RATE, open_sound
 from core.media.subtitles import read_subtitles
-from core.models.whisper.decoding import WindowDecoder
-from core.models.whisper.model import Whisper
+from core.models.families.whisper import Whisper
 from core.request.progress import silent
 from core.request.speech import Hints, Line
 from core.sharing.policy import Policy
+from core.speech.decoding import WindowDecoder
 from core.speech.listener import Listener
 from core.speech.transcriber import Advance, Transcriber
 from core.speech.transcripts import Transcripts
@@ -80,7 +80,7 @@ def test_the_logits_are_those_of_transformers(folder, samples):
     with torch.inference_mode():
         reference = WhisperForConditionalGeneration.from_pretrained(folder.path)
         wanted = reference(features, decoder_input_ids=torch.tensor([tokens])).logits[0].log_softmax(-1)
-        plain = Whisper(folder, TorchBackend(torch.device("cpu"), torch.float32), packed=False)
+        plain = Whisper(folder, TorchBackend(), quantized=False)
         # The mean, since rounding to bytes can move one uncertain token by twice as much on another processor.
         for model, most in ((plain, 1e-6), (Whisper(folder, CpuBackend()), 3e-3)):
             states = model.encode(sound)

@@ -139,7 +139,7 @@ def test_a_load_that_is_superseded_while_it_warms_up_is_dropped(scripted_host):
 def test_without_room_for_both_a_switch_waits_for_the_reply_and_the_last_model_returns(
     scripted_host, script, noise, monkeypatch
 ):
-    monkeypatch.setattr("core.models.native.loading.fits_now", lambda *_: False)
+    monkeypatch.setattr("core.models.loading.fits_now", lambda *_: False)
     script.say(f"{FOREVER}Done.", pause=0.01)
     stream = scripted_host.engine.stream(asking("Hello"))
     loader = scripted_host.load_in_background(name=noise)

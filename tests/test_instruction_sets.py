@@ -26,7 +26,7 @@ from core.kernels.cpu import processor, tiles
 tiles.FORMS = [form for form in tiles.FORMS if form.group == 16 and (form.table or form.bits == 6)]
 @numba.njit
 def product(a, n):
-    tiles.times_codes(n, a, a, n, a, a, n, a, a, n)
+    tiles.times_codes(n, a, a, n, a, a, n, a, n, a, n)
     tiles.times_shorts(a, n, a, a, a, a, a, n)
 product.compile((numba.uint8[::1], numba.int64))
 print(processor.INSTRUCTION_SET, *product.inspect_asm().values())
@@ -85,7 +85,7 @@ def test_kernels_and_whole_replies(name):
 
 @pytest.mark.long
 def test_a_damaged_kernel_is_compiled_again(tmp_path):
-    (tmp_path / "own.py").write_text("from core.kernels.cpu.jit import serial\n@serial\ndef twice(n): return 2 * n")
+    (tmp_path / "own.py").write_text("from core.kernels.cpu.jit import kernel\n@kernel\ndef twice(n): return 2 * n")
     code = "import logging, sys, own; logging.basicConfig(stream=sys.stdout); print(own.twice(21))"
     environment = {"NUMBA_CACHE_DIR": str(tmp_path / "kernels"), "PYTHONPATH": str(tmp_path)}
     assert python("-c", code, **environment) == "42\n"

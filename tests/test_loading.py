@@ -3,18 +3,20 @@
 import contextlib
 import json
 import shutil
+import subprocess
+import sys
 
 import gguf
 import numpy as np
 import pytest
-import torch
 from gguf import GGMLQuantizationType as Kind
 from hypothesis import given
 from hypothesis import strategies as st
 from safetensors.torch import load_file, save_file
 
+from benchmarks.process import free_port
 from core import LoadError, Request, RequestError
-from core.models import placement
+from core.models import devices, placement
 from core.models.loading import load_model
 from core.models.locate import locate
 from core.system.settings import ModelSettings
@@ -254,10 +256,10 @@ def test_too_little_memory(monkeypatch):
 
 
 def test_auto_takes_a_gpu_only_if_the_model_fits(monkeypatch):
-    monkeypatch.setattr(placement, "gpu", lambda: torch.device("cuda"))
+    monkeypatch.setattr(devices, "gpu", lambda: "cuda")
     monkeypatch.setattr(placement, "free_bytes", lambda device: 8e9)
-    assert placement.place("m", "auto", lambda _: 10**9) == placement.Placement(torch.device("cuda"))
-    chosen = placement.place("m", "auto", lambda device: 2 * 10**9 if device.type == "cpu" else 7 * 10**9)
+    assert placement.place("m", "auto", lambda _: 10**9) == placement.Placement("cuda")
+    chosen = placement.place("m", "auto", lambda device: 2 * 10**9 if device == "cpu" else 7 * 10**9)
     assert chosen == placement.Placement(
         placement.CPU, ("m needs 8.5 GB of GPU memory and 8.0 GB is free, so it runs on the CPU.",)
     )
@@ -269,7 +271,29 @@ def test_auto_takes_a_gpu_only_if_the_model_fits(monkeypatch):
 
 def test_packing_at_load_saves_memory():
     def size(**settings):
-        matrix = load(TOY / "model", **settings).model.text.layers[0].mixer.weights.out_proj
+        steps = load(TOY / "model", **settings).model.forward.graph.steps
+        matrix = next(step.arguments["matrix"] for step in steps if step.module.endswith("out_proj."))
         return matrix.runs[0].tiles.nbytes * 8 / 256**2
 
     assert (size(), size(pack=8), size(pack=4)) == (16, 8.5, 5)
+
+
+def test_serving_a_gguf_on_a_cpu_imports_neither_torch_nor_transformers(loaded):
+    """The fixture has had the kernels checked. The image needs scaling."""
+    code = f"""
+import sys, httpx2, base64, pathlib, core.engine.host, core.system.settings as settings, ui.server
+host = core.engine.host.Host(settings.ModelSettings(model="demo", device="auto"))
+host.load()
+data = pathlib.Path({str(MEDIA / "blue-left-large.jpg")!r}).read_bytes()
+image = "data:image/jpeg;base64," + base64.b64encode(data).decode()
+parts = [dict(type="image_url", image_url=dict(url=image)), dict(type="text", text="Describe the picture.")]
+with ui.server.serving(host, settings.ServerSettings(no_browser=True, port={free_port()})) as address:
+    reply = httpx2.post(address + "v1/chat/completions", json=dict(messages=[dict(role="user", content=parts)]))
+    print("blue" in reply.text, httpx2.get(address + "props").json()["backend"], httpx2.get(address).status_code)
+host.close()
+print(sorted(sys.modules.keys() & ["torch", "transformers"]))
+"""
+    if devices.gpu():
+        pytest.skip("needs a machine without a GPU")
+    lines = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True).stdout.splitlines()
+    assert lines[-2:] == ["True cpu 200", "[]"]

@@ -10,12 +10,13 @@ from gguf import GGMLQuantizationType as Kind
 from PIL import Image
 
 from core import Detail
-from core.kernels.twins import TorchBackend
+from core.kernels.reference import DenseMatrix, TorchBackend
 from core.models.base import Chunk, Run
 from core.models.families import family_of
-from core.models.loading import load_model
+from core.models.loading import load_model, read_checkpoint
 from core.models.locate import locate
-from core.models.native.loading import read_checkpoint, weights_of
+from core.models.native import NativeModel
+from core.models.weights import Weights
 from core.prompt.segments import Media
 from core.system.settings import ModelSettings
 from core.weights.forms import FLOAT_KINDS
@@ -32,19 +33,21 @@ PARTS = {
 }
 
 
+class Rounding(DenseMatrix):
+    pass
+
+
 class RoundingBackend(TorchBackend):
     """float32, but for what quantisation itself asks: the input of a quantised matrix is rounded to Q8_0."""
 
-    def matrix(self, *parts, bias=None):
-        dense = super().matrix(*parts, bias=bias)
-        if parts[0].kind in FLOAT_KINDS:
-            return dense
+    def matrix(self, *parts, **others):
+        dense = super().matrix(*parts, **others)
+        return dense if parts[0].kind in FLOAT_KINDS else Rounding(dense.weight, dense.bias)
 
-        def rounding(x):
-            return dense(torch.from_numpy(Stored.of(x.numpy()).converted(Kind.Q8_0).floats()))
-
-        rounding.lookup, rounding.first_rows = dense.lookup, lambda count, **_: lambda x: rounding(x)[:, :count]
-        return rounding
+    def matmul(self, x, matrix, **others):
+        if isinstance(matrix, Rounding):
+            x = torch.from_numpy(Stored.of(x.numpy()).converted(Kind.Q8_0).floats())
+        return super().matmul(x, matrix, **others)
 
 
 @cache
@@ -52,12 +55,12 @@ def load(path, **settings):
     return load_model(str(path), ModelSettings(**settings))
 
 
-def built(backend, path, mmproj=None):
+def built(backend, path, mmproj=None, **others):
     files = locate(str(path), mmproj)
     family = family_of(files.weights)
     checkpoint = read_checkpoint(family, files)
-    weights = weights_of(path.stem, checkpoint.needed(path.stem), backend)
-    return family.build(checkpoint, weights, load(path, mmproj=mmproj).prompts.tokenizer)
+    weights = Weights(path.stem, checkpoint.tensors, backend, **others)
+    return NativeModel(family, checkpoint, weights, load(path, mmproj=mmproj).prompts.tokenizer)
 
 
 def prompt_of(folder, parts, detail=None):
@@ -94,7 +97,7 @@ def test_the_kernels_differ_only_by_their_16_bit_keys(name, path, chunk):
 )
 def test_packed_kernels_stay_within_the_quantisations_own_error(path):
     prompt, exact = prompt_of(TOY / "model", PARTS["all"]), reference.logits(TOY / "model", PARTS["all"])
-    rounding = built(RoundingBackend(torch.device("cpu"), torch.float32), path, MMPROJ)
+    rounding = built(RoundingBackend(), path, MMPROJ)
     ours, own = (our_logits(model, prompt) for model in (load(path, mmproj=MMPROJ).model, rounding))
     exact = exact[:, : ours.shape[1]]
     assert np.linalg.norm(own - exact) < 0.15 * np.linalg.norm(exact)
@@ -102,9 +105,9 @@ def test_packed_kernels_stay_within_the_quantisations_own_error(path):
 
 
 @pytest.mark.parametrize("name", ["model", "odd"])
-@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+@pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
 def test_the_gpu_path_holds_in_16_bits_on_a_cpu(name, dtype):
-    model = built(TorchBackend(torch.device("cpu"), dtype), TOY / name)
+    model = built(TorchBackend("cpu", dtype), TOY / name)
     ours = our_logits(model, prompt_of(TOY / name, PARTS["picture"]), 50)
     assert reference.divergence(ours, reference.logits(TOY / name, PARTS["picture"])) < 0.01
 
@@ -117,12 +120,11 @@ def test_pixels_equal_the_processors(size, tmp_path):
     tower = load(TOY / "model", dtype="float32").model.visual
     picture, *pairs = (tower.patches(segment.inputs) for segment in prompt.segments if isinstance(segment, Media))
     assert prompt.tokens == theirs["input_ids"][0].tolist()
-    torch.testing.assert_close(picture, theirs["pixel_values"])
-    torch.testing.assert_close(torch.cat(pairs), theirs["pixel_values_videos"])
+    torch.testing.assert_close(torch.from_numpy(picture), theirs["pixel_values"])
+    torch.testing.assert_close(torch.from_numpy(np.concatenate(pairs)), theirs["pixel_values_videos"])
 
 
 @pytest.mark.parametrize("dtype", ["auto", "float32"])
-@torch.inference_mode()
 def test_a_ragged_batch_equals_each_alone(dtype):
     model = load(TOY / "odd", dtype=dtype).model
     rounds = [[range(5, 40), [7], range(100, 109)], [[3], range(20), [9]]]
@@ -134,7 +136,6 @@ def test_a_ragged_batch_equals_each_alone(dtype):
 
 
 @pytest.mark.parametrize("dtype", ["auto", "float32"])
-@torch.inference_mode()
 def test_a_snapshot_is_untouched_by_what_follows(dtype):
     model = load(TOY / "odd", dtype=dtype).model
     state = model.new_state()
@@ -151,7 +152,6 @@ def test_a_snapshot_is_untouched_by_what_follows(dtype):
 
 @pytest.mark.parametrize("dtype", ["auto", "float32"])
 @pytest.mark.parametrize("name", ["model", "odd"])
-@torch.inference_mode()
 def test_going_back_equals_never_having_read(name, dtype):
     model = load(TOY / name, dtype=dtype).model
     plain, rewound = model.new_state(), model.new_state()

@@ -12,8 +12,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from core.kernels.cpu import precompile
+from core.models import quantizing
 from core.models.loading import load_model
-from core.models.native import packing
 from core.system.settings import ModelSettings
 from core.weights.stored import Stored
 from tests.test_instruction_sets import python
@@ -48,15 +48,15 @@ def test_a_changed_model_or_a_cut_off_file_is_packed_again_and_old_files_go(kept
     kept()[0].write_bytes(b"cut")
     kept()[0].with_name(".left by a killed start").write_bytes(b"x")
     assert packs(folder) and len(kept()) == 1
-    for _ in range(packing.KEPT_FILES):
+    for _ in range(quantizing.KEPT_FILES):
         (folder / "model.safetensors").touch()
         assert packs(folder)
-    assert len(kept()) == packing.KEPT_FILES and not packs(folder)
+    assert len(kept()) == quantizing.KEPT_FILES and not packs(folder)
 
 
 def test_a_nearly_full_disk_keeps_nothing_and_gives_the_same_model(kept, monkeypatch, caplog):
     with monkeypatch.context() as patch:
-        patch.setattr(shutil, "disk_usage", lambda _: SimpleNamespace(free=packing.CACHE_RESERVE))
+        patch.setattr(shutil, "disk_usage", lambda _: SimpleNamespace(free=quantizing.CACHE_RESERVE))
         unkept = logits(TOY / "model", pack=8)
     assert not kept() and "the disk is nearly full" in caplog.text
     assert np.array_equal(logits(TOY / "model", pack=8), unkept)
@@ -65,7 +65,7 @@ def test_a_nearly_full_disk_keeps_nothing_and_gives_the_same_model(kept, monkeyp
 def test_on_a_nearly_full_disk_other_models_packed_weights_give_way(kept, monkeypatch):
     assert packs(TOY / "model", 4) and packs(TOY / "model", 8)
     in_use = min(kept(), key=lambda path: path.stat().st_size)
-    monkeypatch.setattr(shutil, "disk_usage", lambda _: SimpleNamespace(free=packing.CACHE_RESERVE - 1))
+    monkeypatch.setattr(shutil, "disk_usage", lambda _: SimpleNamespace(free=quantizing.CACHE_RESERVE - 1))
     assert not packs(TOY / "model", 4) and kept() == [in_use]
 
 

@@ -12,7 +12,7 @@ from safetensors.torch import load_file, save_file
 
 from core import LoadError, Message, Request, Sampling, Stopping, Thinking
 from core.engine.local import LocalEngine
-from core.models.qwen35 import card
+from core.models.families import qwen3_5
 from core.prompt.template import Template
 from core.sampling.defaults import QWEN
 from core.shelf.disk import in_folder
@@ -149,9 +149,9 @@ def test_an_mlx_folder_is_called_one(folder):
     ],
 )
 def test_the_small_sizes_are_sampled_as_their_card_says(loaded, thinking, parts, row):
-    config = loaded.model.text.config
-    assert card.sampling(config.model_copy(update={"num_hidden_layers": 40, "hidden_size": 2048})) == QWEN
-    small = card.sampling(config.model_copy(update={"num_hidden_layers": 24, "hidden_size": 2048}))
+    config = qwen3_5.read_gguf(read_gguf(Q8_0), None).text
+    assert qwen3_5.sampling(config.model_copy(update={"num_hidden_layers": 40, "hidden_size": 2048})) == QWEN
+    small = qwen3_5.sampling(config.model_copy(update={"num_hidden_layers": 24, "hidden_size": 2048}))
     own = replace(loaded, sampling=small.under(Sampling(min_p=0.1)))
     request = asking(
         *parts, sampling=Sampling(), thinking=Thinking(enable_thinking=thinking), stopping=Stopping(max_tokens=1)

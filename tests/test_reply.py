@@ -7,8 +7,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from core import Answer, Reasoning
+from core.reply.format import COMMON_FORMAT
 from core.reply.reader import ReplyReader
-from core.reply.reasoning import ReasoningParser, split_reasoning
+from core.reply.reasoning import ReasoningParser
 from core.reply.stops import StopStrings
 
 CALL = "<tool_call>\n<function=f>\n</function>\n</tool_call>"
@@ -73,8 +74,8 @@ def test_the_split(thinking, output, reasoning, answer):
 
 
 def test_a_text_without_its_prompt():
-    assert split_reasoning("a</think>b") == ("a", "b")
-    assert split_reasoning("b") == ("", "b")
+    assert COMMON_FORMAT.split("a</think>b") == ("a", "b")
+    assert COMMON_FORMAT.split("b") == ("", "b")
 
 
 @given(

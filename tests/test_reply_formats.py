@@ -14,8 +14,8 @@ from core import Answer, Message, Request, Returns, Sampling, Stopping, Structur
 from core.engine.local import LocalEngine
 from core.models.families import FAMILIES
 from core.prompt.template import Template
-from core.reply.calls import CallParser
-from core.reply.format import ReplyFormat
+from core.reply.format import BareJsonCalls, JsonCalls, XmlCalls, format_of
+from core.reply.reasoning import Tags
 from core.reply.tools import functions_of
 from core.sampling.defaults import Defaults, card_row
 from core.system.settings import ModelSettings
@@ -43,7 +43,9 @@ def engine_for(loaded, script):
     with ExitStack() as engines:
 
         def start(family, template=THINKER, model=script, **changes):
-            prompts = replace(loaded.prompts, template=Template(template), reply_format=FORMATS[family])
+            prompts = replace(
+                loaded.prompts, template=Template(template), reply_format=format_of(template, FORMATS[family])
+            )
             own = replace(loaded, model=model, prompts=prompts, identity=family, **changes)
             return engines.enter_context(closing(LocalEngine(own, ModelSettings(cache_disk=0))))
 
@@ -165,7 +167,7 @@ def test_llama_3_calls_with_bare_json_or_answers(engine_for, script, strict):
 
 
 def parsed(pieces, reply_format):
-    parser = CallParser(functions_of([WEATHER]), reply_format)
+    parser = reply_format.call_parser(functions_of([WEATHER]))
     events = [event for piece in pieces for event in parser.feed(piece)] + parser.finish()
     text = "".join(event.text for event in events if isinstance(event, Answer))
     return text, [event for event in events if isinstance(event, ToolCall)]
@@ -177,11 +179,11 @@ def test_json_that_is_no_call_stays_the_answer(text):
 
 
 @given(
-    st.sampled_from(["xml", "json", "bare_json"]),
+    st.sampled_from([XmlCalls, JsonCalls, BareJsonCalls]),
     st.text().filter(lambda city: city == city.strip("\n") and "<" not in city),
     st.integers(1, 20),
 )
 def test_a_written_call_reads_back_in_any_chunks_and_with_any_tags(syntax, city, size):
-    reply_format = ReplyFormat(call_start="[CALL]", call_end="[/CALL]", call_syntax=syntax)
+    reply_format = syntax(Tags(call_start="[CALL]", call_end="[/CALL]"))
     text = reply_format.written(call := ToolCall("get_weather", {"city": city, "days": 2}), str)
     assert parsed([text[at : at + size] for at in range(0, len(text), size)], reply_format) == ("", [call])

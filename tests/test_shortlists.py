@@ -26,8 +26,8 @@ CASES = {
 
 
 def best_24(_, logits):
-    ids = np.argsort(-logits.numpy())[:, :24]
-    scores = np.take_along_axis(logits.numpy(), ids, 1)
+    ids = np.argsort(-logits)[:, :24]
+    scores = np.take_along_axis(logits, ids, 1)
     return Candidates(ids, scores, scores[:, -1])
 
 

@@ -2,6 +2,8 @@
 
 import contextlib
 
+from core.models.devices import gpu, likely_on_cpu
+from core.models.placement import room
 from core.request.errors import MullError
 from core.system.preferences import changing_preferences, read_preferences
 from core.system.settings import ModelSettings
@@ -19,8 +21,6 @@ _FOR_ONE_MODEL: dict[str, object] = {"mmproj": None, "template": None, "lora": [
 
 
 def default_model(settings: ModelSettings) -> str:
-    from core.models.placement import gpu, room  # it imports PyTorch
-
     device = None if settings.device == "cpu" else gpu()
     if device and room(device) >= GPU_MODEL_BYTES:
         return GPU_MODEL
@@ -64,8 +64,6 @@ def settings_for(name: str, settings: ModelSettings, *, is_first: bool = True) -
         settings = settings.model_copy(update={"pack": None})
     if name == (settings.model or default_model(settings)):
         return settings
-    from core.models.placement import likely_on_cpu  # it imports PyTorch
-
     precision_is_open = not settings.pack and settings.dtype == "auto"
     if name in PACKED_BITS and precision_is_open and likely_on_cpu(settings.device):
         settings = settings.model_copy(update={"pack": PACKED_BITS[name]})

@@ -10,8 +10,9 @@ from core.engine.base import STOPPING, SWITCHING, Engine, Lender
 from core.engine.cache.chats import erase_files
 from core.engine.choice import CPU_MODEL, GPU_MODEL, candidates, remember_choice, settings_for
 from core.engine.encoders import Encoders
-from core.engine.starting import is_server, release_memory, start_local, start_remote, wait_for_replies
+from core.engine.starting import is_server, start_local, start_remote, wait_for_replies
 from core.engine.status import NO_MODEL, QWEN_LABEL, Fallback, Status
+from core.models.devices import release_memory
 from core.request.errors import HubError, LoadError, MullError, UnavailableError
 from core.request.progress import Progress, Report, silent
 from core.speech.listener import Listener

@@ -200,7 +200,7 @@ class Intake:
             system_prompt = prompt.tokens[: prompt.instruction_tokens]
             positions_in_system_prompt = self._system_prompts.snapshot_positions(scope, system_prompt)
         # `snapshot_marks` uses these ids to find where turns end and a thought starts. The next prompt diverges there.
-        think_id = self._tokenizer.id_of(self._loaded.prompts.reply_format.thought_start)
+        think_id = self._tokenizer.id_of(self._loaded.prompts.reply_format.tags.thought_start)
         return partial(snapshot_marks, prompt, self._loaded.end_ids, think_id, extra=positions_in_system_prompt)
 
     def _cache_scope(self, owner: str, scales: tuple[float, ...]) -> str:

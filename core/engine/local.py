@@ -3,8 +3,6 @@
 import threading
 from concurrent.futures import Future
 
-import torch
-
 from core.engine.base import STOPPING
 from core.engine.cache.chats import cache_folder, ending, erase_files
 from core.engine.cache.disk import DiskCache
@@ -14,7 +12,8 @@ from core.engine.scheduler import Scheduler
 from core.engine.stream import Stream
 from core.kernels.threads import dismiss_threads, turn_at_kernels, use_threads
 from core.models.base import LoadedModel
-from core.models.placement import device_for, usual_cache_bytes
+from core.models.devices import device_for
+from core.models.placement import usual_cache_bytes
 from core.request.errors import UnavailableError
 from core.request.request import Request
 from core.system.settings import ModelSettings
@@ -73,7 +72,7 @@ class LocalEngine(ModelEngine):
     def _drive(self, threads: int | None, warm: Future[None]) -> None:
         try:
             use_threads(threads)
-            with turn_at_kernels(), torch.inference_mode():
+            with turn_at_kernels():
                 self._loaded.model.warm_up()
         except Exception as error:
             warm.set_exception(error)

@@ -2,8 +2,7 @@
 
 import numpy as np
 
-from core.models.base import Output
-from core.models.pooling import pooled
+from core.models.base import Output, pooled
 from core.prompt.segments import Prompt
 from core.request.events import Measured, Token
 from core.request.request import Request
@@ -36,7 +35,7 @@ class Measures:
                 self._scored.append(scored(token, log_probabilities(logits), self._returns.top_logprobs))
         if self._pooling and output.hidden is not None:
             share = len(output.hidden) / len(self._prompt) if self._pooling == "mean" else 1
-            self._rows.append(share * pooled(output.hidden.float().cpu().numpy(), self._pooling))
+            self._rows.append(share * pooled(output.hidden, self._pooling))
 
     @property
     def result(self) -> Measured:

@@ -47,6 +47,7 @@ class ModelEngine(ABC):
             end_ids=tuple(sorted(loaded.end_ids)),
             files=tuple(loaded.files),
             reply_format=prompts.reply_format,
+            backend=loaded.backend,
             runtime=loaded.runtime,
             bytes_per_token=loaded.bytes_per_token,
         )

@@ -7,10 +7,8 @@ from collections.abc import Iterator
 from itertools import islice
 from typing import NamedTuple
 
-import torch
-
 from core.engine.job import Job
-from core.models.base import Model, Run
+from core.models.base import Model, Run, ran_out_of_memory
 from core.request.errors import MemoryRanOutError, MullError, UnavailableError
 from core.system.logs import log
 
@@ -56,7 +54,6 @@ class Scheduler:
             if position > 0:
                 job.wait_at(position)
 
-    @torch.inference_mode()
     def step(self) -> None:
         for job in self.jobs:
             with _failing_on_error(job):
@@ -172,7 +169,7 @@ def explained(error: Exception) -> MullError:
     """Returns an error whose message is fit for a user. An unexpected one is logged."""
     if isinstance(error, MullError):
         return error
-    if isinstance(error, MemoryError | torch.OutOfMemoryError) or "allocate memory" in str(error):
+    if ran_out_of_memory(error):
         return MemoryRanOutError()
     log.error("A reply failed", exc_info=error)
     return MullError(f"The model failed ({type(error).__name__}): try again; the server's log has the details.")

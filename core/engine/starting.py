@@ -1,12 +1,13 @@
 """Make the right kind of engine for a model's name.
 
-PyTorch is imported only in here, once loading begins, so that the page need not wait for it.
+The kernels are imported only in here, once loading begins, so that the page need not wait for them.
 """
 
 import time
 from collections.abc import Callable
 
 from core.engine.base import Engine, Lender
+from core.models.devices import release_memory
 from core.request.progress import Progress, Report
 from core.system.settings import ModelSettings
 from core.weights.names import without_link
@@ -53,9 +54,3 @@ def wait_for_replies(engine: Engine | None, report: Report) -> None:
     while not all(stream.done for stream in under_way):
         report(Progress("Waiting for the replies under way, since both models do not fit in memory"))
         time.sleep(WAIT_SECONDS)
-
-
-def release_memory() -> None:
-    from core.models import placement
-
-    placement.release_memory()

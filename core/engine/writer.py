@@ -7,14 +7,11 @@ from dataclasses import dataclass, field, replace
 from typing import Self
 
 import numpy as np
-from torch import Tensor
 
 from core.prompt.segments import Prompt
 from core.prompt.tokenizer import Tokenizer
-from core.reply.calls import CallParser
 from core.reply.format import ReplyFormat
 from core.reply.reader import ReplyReader, style_for
-from core.reply.reasoning import ReasoningParser
 from core.reply.stops import StopStrings, as_characters
 from core.reply.tools import Function
 from core.request.events import Event, Reason, Token
@@ -52,7 +49,7 @@ class Step:
     """The model's own numbers for one token."""
 
     logits: np.ndarray
-    hidden: Tensor | None = None
+    hidden: np.ndarray | None = None
     logprobs: np.ndarray | None = None
 
 
@@ -70,15 +67,14 @@ class Writer:
         self._stop_ids = StopStrings([as_characters(run) for run in stopping.stop_words_list or ()], keep=keep)
         skip = request.structure.skips_bad_calls
         self.reader = ReplyReader(
-            ReasoningParser(
-                prepared.reply_format,
+            prepared.reply_format.thought_parser(
                 thinking=prepared.prompt.opens_thinking,
-                closing=None if prepared.reply_format.thought_end in closing else closing.strip(),
                 begun=prepared.prompt.thought == "begun",
+                closing=closing,
                 calls_close=not self._guide,
             ),
             StopStrings(stopping.stop or (), keep=keep),
-            CallParser(prepared.functions, prepared.reply_format, skip_failures=skip) if prepared.functions else None,
+            prepared.reply_format.call_parser(prepared.functions, skip_failures=skip) if prepared.functions else None,
             style="verbatim" if request.raw is not None else style_for(request.thinking.reasoning_format),
             after_space=prepared.prompt.continued or prepared.prompt.text[-1:].isspace(),
         )
@@ -109,7 +105,7 @@ class Writer:
         return self._sampler.keeps_to_the_likeliest and not self._guide and not self._prepared.request.returns.tokens
 
     def write(
-        self, logits: np.ndarray | Shortlist, hidden: Tensor | None = None, *, hurry: bool = False
+        self, logits: np.ndarray | Shortlist, hidden: np.ndarray | None = None, *, hurry: bool = False
     ) -> list[Event]:
         """Add one token. `reason` is set if it is the last. The logits are overwritten."""
         if isinstance(logits, Shortlist):
@@ -143,7 +139,7 @@ class Writer:
         self._sampler.adjust(scores, ends if early or prepared.request.stopping.ignore_eos else ())
         if self.reader.thinking:
             if self._guide:  # a thought that ended in another way than by its tag would slip past the grammar
-                exits = [*ends, *filter(None, [prepared.tokenizer.id_of(prepared.reply_format.call_start)])]
+                exits = [*ends, *filter(None, [prepared.tokenizer.id_of(prepared.reply_format.tags.call_start)])]
                 hurry |= int(scores.argmax()) in exits
                 scores[exits] = BANNED
             circling = self.reader.watch.circling and prepared.request.thinking.loop_watch is not False
@@ -161,7 +157,7 @@ class Writer:
     def _thought_openers(self) -> list[int]:
         """The token with which the model may now open its thought. A grammar binds only what comes after that."""
         prepared = self._prepared
-        token = prepared.tokenizer.id_of(prepared.reply_format.thought_start)
+        token = prepared.tokenizer.id_of(prepared.reply_format.tags.thought_start)
         return [token] if token is not None and prepared.prompt.thought == "expected" and not self.tokens else []
 
     def _closing(self) -> Sequence[int]:
@@ -230,6 +226,6 @@ class Writer:
             if returns.return_all_probs and step.logprobs is not None:
                 vectors["all_probs"] = np.exp(step.logprobs)
             if returns.return_hidden_states and step.hidden is not None:
-                vectors["hidden_states"] = step.hidden.float().cpu().numpy().copy()
+                vectors["hidden_states"] = step.hidden.copy()
         numbers = Token(token) if step.logprobs is None else scored(token, step.logprobs, returns.top_logprobs)
         return replace(numbers, in_answer=in_answer, vectors=vectors)

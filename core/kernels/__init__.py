@@ -1,1 +1,1 @@
-"""The arithmetic under a model: Numba kernels for the CPU, and their plain PyTorch twins for every device."""
+"""Operations, the graphs that are recorded of them, and the backends that run those."""

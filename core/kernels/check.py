@@ -1,161 +1,185 @@
-"""Hold a backend to the twins on this machine, before a model is trusted to it."""
+"""Hold a backend to the reference on this machine, before a model is trusted to it."""
 
 import contextlib
 import math
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Iterable
 from functools import partial
 from pathlib import Path
 
-import torch
+import gguf
+import numpy as np
 from gguf import GGMLQuantizationType as Kind
-from torch import Tensor
 
-from core.kernels.backend import (
-    AttentionWeights,
-    Backend,
-    DeltaBlockWeights,
-    DeltaWeights,
-    HeadShapes,
-    Layer,
-    MlpWeights,
-    Norm,
-)
-from core.kernels.batch import Batch
+from core.kernels import ops
+from core.kernels.backend import Backend, Span
+from core.kernels.graph import Graph, Value
+from core.kernels.ops import DeltaMemory, KvCache, Rotary
+from core.kernels.state import Array, to_numpy
 from core.kernels.threads import dismiss_threads, turn_at_kernels
-from core.kernels.twins import TorchBackend
 from core.request.progress import Progress, Report, silent
 from core.system.logs import log
-from core.weights.random import random_matrix
+from core.weights.forms import FLOAT_KINDS
+from core.weights.stored import Stored
 
-TWINS = TorchBackend(torch.device("cpu"), torch.float32)
 TOLERANCE = 0.03  # of the result's length. Rounding inputs to bytes costs a third of it, and a fault far more.
 WIDTH = 256
 
-Trial = Callable[[Backend], list[Tensor]]
+Check = Callable[[Backend], list[Array]]
 """Computes the same results on any backend."""
 
 
-class _Numbers:
-    """Seeded random tensors on a backend's device."""
+def random_matrix(kind: Kind, rows: int, columns: int) -> Stored:
+    """A quantized one is of random blocks, kept if their scales are of a size that real weights have."""
+    rng = np.random.default_rng(int(kind))
+    if kind in FLOAT_KINDS:
+        return Stored.of(rng.normal(size=(rows, columns))).converted(kind)
+    weights, size = gguf.GGML_QUANT_SIZES[kind]
+    count = rows * columns // weights
+    blocks = rng.integers(0, 256, (200 * count, size), np.uint8)
+    with np.errstate(all="ignore"):
+        largest = np.abs(gguf.dequantize(blocks, kind)).max(-1)
+    data = blocks[(largest > 0.05) & (largest < 50)][:count].reshape(rows, count // rows * size)
+    return Stored(rows, columns, kind, lambda start, stop: data[start:stop])
+
+
+class Randoms:
+    """Seeded inputs and weights for one backend."""
 
     def __init__(self, backend: Backend) -> None:
-        self._generator = torch.Generator().manual_seed(0)
-        self._device = backend.device
+        self._backend = backend
+        self._rng = np.random.default_rng(0)
 
-    def __call__(self, *shape: int) -> Tensor:
-        return torch.randn(shape, generator=self._generator).to(self._device)
+    def __call__(self, *shape: int) -> np.ndarray:
+        return self._rng.standard_normal(shape, np.float32)
+
+    def vector(self, *shape: int) -> Array:
+        return self._backend.vector(self(*shape))
+
+    def linear(self, x: Value, rows: int, *, bulk: bool = False) -> Value:
+        """It keeps the size of its input's numbers. One for `bulk` has a bias, as in a vision tower."""
+        stored = Stored.of(self(rows, x.width) / math.sqrt(x.width)).converted(Kind.F16)
+        return ops.matmul(x, self._backend.matrix(stored, bias=self(rows) if bulk else None, bulk=bulk), rows)
+
+    def rms_norm(self, x: Value) -> Value:
+        return ops.rms_norm(x, self.vector(x.shape[-1]), 1e-6)
+
+    def steps(self, forward: Callable[[Value], Value]) -> list[Array]:
+        """For two requests. The last shape comes three times, so that a GPU captures it as a graph."""
+        program = self._backend.compile(Graph.record(forward, WIDTH))
+        first, second = program.new_states(), program.new_states()
+        results = []
+        for one, other in ((140, 3), (1, 1), (1, 1), (1, 1)):
+            spans = [Span(one, first), Span(other, second, mutual=True)]
+            results += program(self(one + other, WIDTH), positions=self(one + other, 1), spans=spans)
+        return results
 
 
-def _products(kind: Kind, backend: Backend) -> list[Tensor]:
-    numbers = _Numbers(backend)
+def _matmul(kind: Kind, backend: Backend) -> list[Array]:
+    random = Randoms(backend)
     matrix = backend.matrix(random_matrix(kind, 32, WIDTH))
-    return [matrix.lookup([31, 2]), *(matrix(numbers(tokens, WIDTH)) for tokens in (1, 3, 20, 150))]
+    graph = Graph.record(lambda x: [ops.matmul(x, matrix, 32), ops.matmul(x, matrix, 20, fine=True)], WIDTH)
+    program = backend.compile(graph)
+    return [matrix.lookup([31, 2]), *(y for tokens in (1, 3, 20, 150) for y in program(random(tokens, WIDTH)))]
 
 
-def _layers(shapes: HeadShapes, backend: Backend) -> list[Tensor]:
-    """A delta layer and an attention layer. The last shape comes three times, so that a card makes a graph of it."""
-    numbers = _Numbers(backend)
+def _attention(heads: int, cache: KvCache, backend: Backend) -> list[Array]:
+    random = Randoms(backend)
+    rotary = Rotary(random(cache.size // 4))
 
-    def matrix(rows: int, columns: int) -> Callable[[Tensor], Tensor]:
-        return backend.matrix(random_matrix(Kind.F16, rows, columns))
+    def forward(x: Value) -> Value:
+        all_heads = random.linear(random.rms_norm(x), 2 * (heads + cache.heads) * cache.size).heads(cache.size)
+        queries, k, v = all_heads[: 2 * heads], all_heads[2 * heads : -cache.heads], all_heads[-cache.heads :]
+        q, k = (ops.rope(random.rms_norm(own), rotary) for own in (queries[0::2], k))
+        return x + random.linear((ops.attention(q, k, v, cache) * ops.sigmoid(queries[1::2])).flatten(), WIDTH)
 
-    norm = Norm(numbers(WIDTH) / 16, 1e-6)  # which undoes the size of the random weights
-    value_heads = shapes.delta_value_heads
-    values = value_heads * shapes.delta_value_size
-    channels = 2 * shapes.delta_key_heads * shapes.delta_key_size + values
-    rule = DeltaWeights(
-        conv=numbers(4, channels),
-        decay_rate=-numbers(value_heads).abs(),
-        dt_bias=numbers(value_heads),
-        norm=numbers(shapes.delta_value_size) / 16,
-        key_head_of=torch.arange(value_heads, device=backend.device) % shapes.delta_key_heads,
-        key_heads=shapes.delta_key_heads,
-        key_size=shapes.delta_key_size,
-        eps=1e-6,
-    )
-    attention = AttentionWeights(
-        norm=norm,
-        qkv_proj=matrix((shapes.heads * (1 + shapes.gated) + 2 * shapes.key_heads) * shapes.size, WIDTH),
-        o_proj=matrix(WIDTH, shapes.heads * shapes.size),
-        head_norms=numbers(2, shapes.size),
-        heads=shapes.heads,
-        key_heads=shapes.key_heads,
-        head_size=shapes.size,
-        gated=shapes.gated,
-        rotates=True,
-    )
-    delta = DeltaBlockWeights(norm, matrix(channels + values + 2 * value_heads, WIDTH), matrix(WIDTH, values), rule)
-    mlp = backend.mlp_block(MlpWeights(Norm(norm.weight / 4, 1e-6), matrix(128, WIDTH), matrix(WIDTH, 64)))
-    layers = [Layer(backend.delta_block(delta), mlp), Layer(backend.attention_block(attention), mlp)]
-    stack = backend.stack(layers)
-    states = [[layer.mixer.new_state() for _ in range(2)] for layer in layers]
-    results = []
-    for lengths in ([140, 3], [1, 1], [1, 1], [1, 1]):
-        angles = numbers(sum(lengths), 8).cpu()
-        batch = Batch(lengths, angles.cos(), angles.sin())
-        results.append(stack(numbers(sum(lengths), WIDTH), batch, states).clone())
-    return results
+    return random.steps(forward)
 
 
-def _vision(backend: Backend) -> list[Tensor]:
-    numbers = _Numbers(backend)
-    x = backend.layer_norm(numbers(150, WIDTH), numbers(WIDTH) / 16, numbers(WIDTH) / 16, 1e-6)
-    x = backend.bulk_matrix(random_matrix(Kind.F16, 192, WIDTH), numbers(192))(x)
-    q, k, v = backend.gelu_tanh(x).view(150, 3, 2, 32).unbind(1)
-    angles = numbers(150, 16)
-    return [backend.attend(backend.rotary(q, angles.cos(), angles.sin()), k, v, None)]
+def _delta_rule(memory: DeltaMemory, backend: Backend) -> list[Array]:
+    random = Randoms(backend)
+    heads = memory.value_heads
+
+    def forward(x: Value) -> Value:
+        qkv, b, a = (random.linear(x, rows) for rows in (memory.channels, heads, heads))
+        conv, decay_rate = random.vector(memory.taps, memory.channels), backend.vector(-abs(random(heads)))
+        y = random.rms_norm(ops.gated_delta(qkv, b, a, conv, decay_rate, random.vector(heads), memory)).flatten()
+        return x * 0.5 + random.linear(ops.silu(random.linear(x, y.width)) * y, WIDTH)
+
+    return random.steps(forward)
 
 
-def _experts(backend: Backend) -> list[Tensor]:
-    numbers = _Numbers(backend)
+def _encoder(backend: Backend) -> list[Array]:
+    random = Randoms(backend)
+
+    def forward(x: Value) -> Value:
+        x = ops.layer_norm(x, random.vector(WIDTH), random.vector(WIDTH), 1e-6)
+        qkv = ops.gelu(random.linear(x, 192, bulk=True), tanh=True).heads(32)
+        y = ops.full_attention(ops.rope(qkv[:2], Rotary(random(16))), qkv[2:4], qkv[4:]).flatten()
+        return ops.concat(y + ops.gelu(y), y * x[:1])
+
+    return backend.compile(Graph.record(forward, WIDTH))(random(150, WIDTH), positions=random(150, 1))
+
+
+def _experts(backend: Backend) -> list[Array]:
+    random = Randoms(backend)
     matrix = backend.matrix(random_matrix(Kind.Q4_K, 4 * 16, WIDTH))
-    routes = (torch.tensor(chosen, device=backend.device) for chosen in ([0, 3], [1] * 140 + [2, 3]))
-    return [matrix.by_experts(numbers(len(chosen), WIDTH), 4, chosen) for chosen in routes]
+
+    def forward(x: Value) -> Value:
+        routes = ops.route(x[:4], 2, normalize=True)
+        return ops.combine(ops.expert_matmul(ops.dispatch(x, routes), matrix, 16, routes), routes)
+
+    program = backend.compile(Graph.record(forward, WIDTH))
+    return [*program(random(1, WIDTH)), *program(random(210, WIDTH))]
 
 
-def _candidates(backend: Backend) -> list[Tensor]:
+def _candidates(backend: Backend) -> list[Array]:
     """The ids of the likeliest tokens."""
-    logits = _Numbers(backend)(1, 20_000)
-    found = backend.candidates(logits)
-    if found is None:
-        return [logits[0].topk(8).indices.float()]
-    return [torch.from_numpy(found.ids[0, (-found.logits[0]).argsort()[:8]]).float()]
+    logits = Randoms(backend)(1, 20_000)
+    found = backend.candidates(backend.joined([logits]))
+    ids, scores = (found.ids[0], found.logits[0]) if found else (np.arange(logits.shape[1]), logits[0])
+    return [ids[(-scores).argsort()[:8]].astype(np.float32)]
 
 
-def trials_for(kinds: Collection[Kind], shapes: HeadShapes | None = None) -> dict[str, Trial]:
-    """By name, for a model whose weights are of these types, and whose heads have these shapes."""
-    products: dict[str, Trial] = {f"{kind.name} products": partial(_products, kind) for kind in sorted(kinds)}
-    return products | {
-        "layers": partial(_layers, HeadShapes()),
-        **({f"layers with heads of {tuple(shapes)}": partial(_layers, shapes)} if shapes else {}),
+def checks_for(kinds: Collection[Kind], steps: Iterable[Value] = ()) -> dict[str, Check]:
+    """By name, for a model whose weights are of these types. Its `steps` add checks with its own shapes of heads."""
+    checks: dict[str, Check] = {f"{kind.name} matmul": partial(_matmul, kind) for kind in sorted(kinds)}
+    checks |= {
+        "attention": partial(_attention, 2, KvCache("", 1, 64)),
+        "sliding attention": partial(_attention, 2, KvCache("", 1, 64, window=9)),
+        "delta rule": partial(_delta_rule, DeltaMemory("", 1, 64, 2, 64, 4)),
         "experts": _experts,
         "candidates": _candidates,
-        "vision tower's steps": _vision,
+        "vision tower's steps": _encoder,
     }
+    for step in steps:
+        if step.op == "attention":
+            cache = step.arguments["state"]
+            checks[f"attention of {step.shape[0]} heads on {cache[1:]}"] = partial(_attention, step.shape[0], cache)
+        elif step.op == "gated_delta":
+            checks[f"delta rule on {step.arguments['state'][1:]}"] = partial(_delta_rule, step.arguments["state"])
+    return checks
 
 
-@torch.inference_mode()
-def distance(backend: Backend, trial: Trial) -> float:
-    """Returns the largest distance of a result from the twin's, as a share of that one's length."""
-    pairs = zip(trial(backend), trial(TWINS), strict=True)
-    return float(torch.stack([(ours.cpu() - twin).norm() / twin.norm() for ours, twin in pairs]).max())
+def distance(backend: Backend, check: Check) -> float:
+    """The largest distance of a result from the reference's, as a share of that one's length."""
+    from core.kernels.reference import TorchBackend  # only a machine's first start pays for PyTorch
+
+    pairs = zip(map(to_numpy, check(backend)), map(to_numpy, check(TorchBackend())), strict=True)
+    with np.errstate(all="ignore"):
+        return float(np.max([np.linalg.norm(ours - exact) / np.linalg.norm(exact) for ours, exact in pairs]))
 
 
 def fault_of(
-    backend: Backend,
-    kinds: Collection[Kind],
-    record: Path | None,
-    report: Report = silent,
-    shapes: HeadShapes | None = None,
+    backend: Backend, kinds: Collection[Kind], record: Path | None, report: Report = silent, steps: Iterable[Value] = ()
 ) -> str | None:
-    """Says what is wrong with the backend, if anything. Trials that the `record` lists as passed are skipped."""
+    """Says what is wrong with the backend, if anything. Checks that the `record` lists as passed are skipped."""
     passed = set(record.read_text(errors="replace").splitlines()) if record and record.is_file() else set()
-    trials = {name: trial for name, trial in trials_for(kinds, shapes).items() if name not in passed}
-    for done, (name, trial) in enumerate(trials.items()):
-        report(Progress(f"Checking {backend.name}, once", done / len(trials)))
+    checks = {name: check for name, check in checks_for(kinds, steps).items() if name not in passed}
+    for done, (name, check) in enumerate(checks.items()):
+        report(Progress(f"Checking {backend.name}, once", done / len(checks)))
         try:
             with turn_at_kernels():
-                found = distance(backend, trial)
+                found = distance(backend, check)
         except Exception as error:  # whatever a compiler or a driver raises
             log.warning("%s failed on the %s", backend.name, name, exc_info=error)
             return f"the {name} could not run ({_last_line(error)})"

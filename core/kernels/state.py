@@ -1,97 +1,176 @@
-"""What one request remembers in one layer. The order of the numbers inside is the backend's own.
-
-`save` gives tensors that later tokens cannot change. It and `rewind` can go `back` over tokens of the latest step.
-"""
+"""What one request remembers in one layer. The order of the numbers inside is the backend's own."""
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
-from typing import Any, TypeVar
+from dataclasses import dataclass, replace
+from typing import Any, Protocol, TypeAlias
 
 import numpy as np
-import torch
-from torch import Tensor
 
-Rows = TypeVar("Rows", Tensor, np.ndarray)
+from core.kernels.ops import DeltaMemory
+
+Array: TypeAlias = Any
+"""A NumPy array, or a backend's own."""
 
 
-@dataclass
-class DeltaState:
-    """A recurrent layer's state. It cannot be cut back, so going back means replaying from a copy."""
+def to_numpy(x: Array) -> np.ndarray:
+    """NumPy has no bfloat16, so that is widened."""
+    if isinstance(x, np.ndarray):
+        return x
+    return np.asarray((x.float() if "bfloat16" in str(x.dtype) else x).cpu())
 
-    window: Tensor  # [taps - 1, channels], the convolution's latest inputs
-    matrix: Tensor  # [value heads, key size, value size]
-    rewindable: bool = False  # whether the next step keeps a trail
-    trail: "tuple[DeltaState, Any, Callable[[Any, DeltaState], object]] | None" = None
 
-    def copy(self) -> "DeltaState":
-        return DeltaState(self.window.clone(), self.matrix.clone())
+def buffer_of(x: Array) -> tuple[int, int]:
+    """The address and size of the memory that an array is a view of."""
+    if isinstance(x, np.ndarray):
+        owner = x.base if isinstance(x.base, np.ndarray) else x
+        return owner.ctypes.data, owner.nbytes
+    return x.untyped_storage().data_ptr(), x.untyped_storage().nbytes()
 
-    def advance(self, inputs: Rows, rule: "Callable[[Rows, DeltaState], Rows]") -> Rows:
-        self.trail = (self.copy(), inputs, rule) if self.rewindable else None
-        return rule(inputs, self)
 
-    def _earlier(self, back: int, *, keep_trail: bool) -> "DeltaState":
-        assert self.trail
-        before, inputs, rule = self.trail
-        state = before.copy() if keep_trail else before
-        rule(inputs[:-back], state)
-        return state
+class Memory(Protocol):
+    """The part of a backend that states need."""
 
-    def save(self, back: int) -> dict[str, Tensor]:
-        state = self._earlier(back, keep_trail=True) if back else self.copy()
-        return {"window": state.window, "matrix": state.matrix}
+    def empty(self, shape: tuple[int, ...], like: Array | None = None) -> Array:
+        """Of float32, unless it is to be `like` another array."""
 
-    def restore(self, saved: Mapping[str, Tensor]) -> None:
-        self.window.copy_(saved["window"])
-        self.matrix.copy_(saved["matrix"])
+    def array(self, values: Array, like: Array) -> Array:
+        """Values from anywhere, as an array `like` another. It may share their memory."""
+
+    def address(self, x: Array) -> int: ...
+
+
+class LayerState(Protocol):
+    def extend(self, tokens: int, rewindable: bool) -> None:
+        """Gets ready for a step of so many tokens."""
+
+    def slot(self) -> tuple[int, int, int, int]:
+        """For kernels: how many tokens it holds, and up to three addresses."""
+
+    def save(self, back: int) -> dict[str, Array]:
+        """As it was `back` tokens ago, within the latest step, in arrays that later tokens cannot change."""
+
+    def restore(self, saved: Mapping[str, Array]) -> None: ...
 
     def rewind(self, back: int) -> None:
-        earlier = self._earlier(back, keep_trail=False)
-        self.window = earlier.window
-        self.matrix = earlier.matrix
-        self.trail = None
+        """Takes back tokens of the latest step."""
 
 
 @dataclass
-class AttentionState:
-    """Keys and values, in pages of `page` tokens along the first axis. They grow as they are used.
+class KvState:
+    """Keys and values, in pages along the first axis. They grow as they are used.
 
     A request only appends, so its snapshots share its memory. Whoever restores one copies it before writing.
     """
 
-    keys: Tensor
-    values: Tensor
-    page: int
+    memory: Memory
+    keys: Array
+    values: Array
+    page: int  # tokens
     length: int = 0
-    borrowed: bool = False
+    shared: bool = False
 
-    def _pages(self, tokens: int) -> int:
-        return -(-tokens // self.page)
-
-    def extend(self, tokens: int) -> int:
-        """Make room for more tokens, and return the place of the first."""
-        start = self.length
+    def extend(self, tokens: int, rewindable: bool) -> None:
+        if self.shared or self._pages(self.length + tokens) > len(self.keys):
+            kept = self._kept(self.length)
+            self.length -= kept.start * self.page
+            pages = self._pages(self.length + tokens) + (kept.stop - kept.start) // 2
+            self.keys, self.values = (self._moved(old[kept], pages) for old in (self.keys, self.values))
+            self.shared = False
         self.length += tokens
-        used, needed = self._pages(start), self._pages(self.length)
-        if self.borrowed or needed > self.keys.shape[0]:
-            self.keys, self.values = (_moved(old, used, needed + used // 2) for old in (self.keys, self.values))
-            self.borrowed = False
-        return start
 
-    def save(self, back: int) -> dict[str, Tensor]:
-        pages = self._pages(self.length - back)
-        return {"keys": self.keys[:pages], "values": self.values[:pages], "length": torch.tensor(self.length - back)}
+    def slot(self) -> tuple[int, int, int, int]:
+        return self.length, self.memory.address(self.keys), self.memory.address(self.values), 0
 
-    def restore(self, saved: Mapping[str, Tensor]) -> None:
-        self.keys, self.values = saved["keys"].to(self.keys.device), saved["values"].to(self.keys.device)
-        self.length = int(saved["length"])
-        self.borrowed = True
+    def save(self, back: int) -> dict[str, Array]:
+        kept = self._kept(self.length - back)
+        length = self.length - back - kept.start * self.page
+        return {"keys": self.keys[kept], "values": self.values[kept], "length": np.array([length])}
+
+    def restore(self, saved: Mapping[str, Array]) -> None:
+        self.keys, self.values = (self.memory.array(saved[name], self.keys) for name in ("keys", "values"))
+        self.length = int(saved["length"][0])
+        self.shared = True
 
     def rewind(self, back: int) -> None:
         self.length -= back
 
+    def _pages(self, tokens: int) -> int:
+        return -(-tokens // self.page)
 
-def _moved(old: Tensor, used: int, pages: int) -> Tensor:
-    new = old.new_empty(pages, *old.shape[1:])
-    new[:used] = old[:used]
-    return new
+    def _kept(self, length: int) -> slice:
+        """The pages that the token after so many can see."""
+        return slice(0, self._pages(length))
+
+    def _moved(self, old: Array, pages: int) -> Array:
+        new = self.memory.empty((pages, *old.shape[1:]), old)
+        new[: len(old)] = old
+        return new
+
+
+@dataclass
+class WindowState(KvState):
+    """For a sliding window. Pages that have left it are dropped whenever the memory is full."""
+
+    window: int = 0
+
+    def _kept(self, length: int) -> slice:
+        return slice(max(length + 1 - self.window, 0) // self.page, self._pages(length))
+
+
+@dataclass
+class DeltaState:
+    """A recurrent state cannot be cut back. A rewindable step leaves a trail of its inputs, to replay on what it was.
+
+    Snapshots share its memory until the next step, which then works on a copy.
+    """
+
+    memory: Memory
+    kind: DeltaMemory
+    replay: Callable[[Array, "DeltaState"], None]
+    recent: Array = None  # [taps - 1, channels], the convolution's latest inputs
+    matrix: Array = None  # [value heads, key size, value size]. Both are None until they are needed.
+    shared: bool = False
+    trail: Array = None  # [tokens, qkv + b + a], which the step fills
+    before: "DeltaState | None" = None
+
+    def extend(self, tokens: int, rewindable: bool) -> None:
+        kind = self.kind
+        self.before = self.trail = None
+        if rewindable:
+            self.before = replace(self)
+            self.trail = self.memory.empty((tokens, kind.channels + 2 * kind.value_heads))
+        if rewindable or self.shared or self.matrix is None:
+            self.recent = self._copy(self.recent, (kind.taps - 1, kind.channels))
+            self.matrix = self._copy(self.matrix, (kind.value_heads, kind.key_size, kind.value_size))
+            self.shared = False
+
+    def slot(self) -> tuple[int, int, int, int]:
+        address = self.memory.address
+        return 0, address(self.recent), address(self.matrix), 0 if self.trail is None else address(self.trail)
+
+    def save(self, back: int) -> dict[str, Array]:
+        state = self._earlier(back, shared=True) if back else self
+        if state.matrix is None:
+            state.extend(0, rewindable=False)
+        state.shared = True
+        return {"recent": state.recent, "matrix": state.matrix}
+
+    def restore(self, saved: Mapping[str, Array]) -> None:
+        self.recent, self.matrix = saved["recent"], saved["matrix"]
+        self.shared = True
+
+    def rewind(self, back: int) -> None:
+        earlier = self._earlier(back, shared=False)
+        self.recent, self.matrix = earlier.recent, earlier.matrix
+        self.before = self.trail = None
+
+    def _earlier(self, back: int, *, shared: bool) -> "DeltaState":
+        assert self.before, "the latest step was not rewindable"
+        state = replace(self.before, shared=shared or self.before.shared)
+        self.replay(self.trail[:-back], state)
+        return state
+
+    def _copy(self, old: Array, shape: tuple[int, ...]) -> Array:
+        new = self.memory.empty(shape)
+        new[:] = 0 if old is None else self.memory.array(old, new)
+        return new

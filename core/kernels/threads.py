@@ -3,6 +3,7 @@
 import contextlib
 import ctypes
 import functools
+import importlib.util
 import math
 import subprocess
 import sys
@@ -11,10 +12,21 @@ from pathlib import Path
 
 import numba
 import psutil
-import torch
 
 _KERNELS = threading.Lock()
 _SOFT_PAUSE = 1
+
+
+def _share_pytorchs_openmp() -> None:
+    """Numba takes the first OpenMP that it finds. PyTorch may be imported later, and two would fight for the cores."""
+    spec = importlib.util.find_spec("torch")
+    for folder in (spec and spec.submodule_search_locations) or ():
+        for library in (*Path(folder).glob("lib/libgomp*"), *Path(folder).glob("lib/libomp.dylib")):
+            with contextlib.suppress(OSError):
+                ctypes.CDLL(str(library), ctypes.RTLD_GLOBAL)
+
+
+_share_pytorchs_openmp()
 
 
 @functools.cache
@@ -43,7 +55,8 @@ def use_threads(count: int | None) -> None:
     """Both libraries keep this for each calling thread, so the thread that runs the model must call it."""
     count = min(count or available_cores(), _usable_processors())
     numba.set_num_threads(count)
-    torch.set_num_threads(count)
+    if torch := sys.modules.get("torch"):
+        torch.set_num_threads(count)
 
 
 def dismiss_threads() -> None:

@@ -59,9 +59,29 @@ def resized(image: Image.Image, size: Size, colours: ColourSpace | None = None) 
 
 
 def _scaled(image: Image.Image, size: Size) -> Image.Image:
-    """PyTorch's antialiased bicubic is the one that transformers' processors use."""
-    import torch
+    """Antialiased bicubic, to the very bytes that transformers' processors give. Pillow's differ by 1 or 2."""
+    if image.width != size.width:
+        image = _with_height(image.transpose(Image.Transpose.TRANSPOSE), size.width).transpose(
+            Image.Transpose.TRANSPOSE
+        )
+    return image if image.height == size.height else _with_height(image, size.height)
 
-    batch = torch.from_numpy(np.array(image))[None].permute(0, 3, 1, 2)
-    scaled = torch.nn.functional.interpolate(batch, (size.height, size.width), mode="bicubic", antialias=True)
-    return Image.frombytes(image.mode, size, scaled[0].permute(1, 2, 0).numpy().tobytes())
+
+def _with_height(image: Image.Image, height: int) -> Image.Image:
+    """Each new row is a sum of old ones, by weights that are rounded to 16 bits."""
+    scale = image.height / height
+    stretch = max(scale, 1)
+    centres = (np.arange(height)[:, None] + 0.5) * scale
+    rows = np.maximum((centres - 2 * stretch + 0.5).astype(int), 0) + np.arange(2 * math.ceil(2 * stretch) + 1)
+    x = abs(rows + 0.5 - centres) / stretch
+    weights = np.where(x < 1, (1.5 * x - 2.5) * x * x + 1, ((2.5 - 0.5 * x) * x - 4) * x + 2)
+    weights *= (x < 2) & (rows < image.height)
+    weights /= weights.sum(1, keepdims=True)
+    bits = next((bits for bits in range(22) if int(0.5 + weights.max() * 2 ** (bits + 1)) >= 2**15), 22)
+    whole = np.trunc(weights * 2**bits + np.copysign(0.5, weights)).astype(np.int32)
+    pixels = np.asarray(image).reshape(image.height, -1)
+    out = np.empty((height, pixels.shape[1]), np.uint8)
+    for row, first in enumerate(rows[:, 0]):
+        block = pixels[first : first + whole.shape[1]]
+        out[row] = ((np.einsum("r,rx->x", whole[row, : len(block)], block) + 2 ** (bits - 1)) >> bits).clip(0, 255)
+    return Image.frombytes(image.mode, (image.width, height), out.tobytes())

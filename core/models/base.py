@@ -6,11 +6,11 @@ from functools import lru_cache
 from typing import Any, Protocol
 
 import numpy as np
-from torch import Tensor
 
+from core.kernels.state import Array
 from core.prompt.builder import PromptBuilder
 from core.prompt.segments import Media
-from core.request.groups import Detail
+from core.request.groups import Detail, Pooling
 from core.sampling.defaults import Defaults
 from core.sampling.shortlist import Shortlist
 from core.weights.lora import Adapter, LowRank, mixed
@@ -43,7 +43,7 @@ class Run:
 @dataclass(frozen=True)
 class Output:
     logits: np.ndarray  # float32 [asked, vocabulary], the caller's to overwrite
-    hidden: Tensor | None = None  # [tokens, width], after the last norm
+    hidden: np.ndarray | None = None  # float32 [tokens, width], after the last norm, if they were asked for
     shortlists: Sequence[Shortlist] = ()  # if there are any, `logits` has no rows
 
 
@@ -59,10 +59,10 @@ class Model(Protocol):
 
     def new_state(self) -> Any: ...
 
-    def save(self, state: Any, back: int = 0) -> Mapping[str, Tensor] | None:
-        """The state as it was `back` tokens ago, in tensors that nothing will change; None if that cannot be done."""
+    def save(self, state: Any, back: int = 0) -> Mapping[str, Array] | None:
+        """The state as it was `back` tokens ago, in arrays that nothing will change; None if that cannot be done."""
 
-    def restore(self, saved: Mapping[str, Tensor]) -> Any: ...
+    def restore(self, saved: Mapping[str, Array]) -> Any: ...
 
     def fork(self, state: Any) -> Any:
         """A state that can go its own way from here."""
@@ -73,10 +73,10 @@ class Model(Protocol):
     def draft(self, state: Any, token: int, count: int) -> Sequence[int]:
         """The model's own cheap guess at what follows `token`, which the state has yet to read."""
 
-    def look(self, media: Media) -> Iterator[float | Tensor]:
+    def look(self, media: Media) -> Iterator[float | Array]:
         """Work on pixels a little at a time: gives the share done so far, and last what it saw, if that can be kept."""
 
-    def chunks(self, media: Media, seen: Tensor | None, size: int) -> Iterator[Chunk]: ...
+    def chunks(self, media: Media, seen: Array | None, size: int) -> Iterator[Chunk]: ...
 
     def step(self, runs: Sequence[Run]) -> list[Output]:
         """Read a ragged batch."""
@@ -111,12 +111,27 @@ class LoadedModel:
     detail: Detail
     context: int
     device: str
+    backend: str  # as `/props` reports it
     runtime: str  # a backend's name, or transformers
     notes: tuple[str, ...] = ()
     identity: str = ""
     """Differs whenever the same prompt could give another state."""
     adapters: Adapters | None = None
     files: Sequence[tuple[str, int, int]] = ()
-    layers_on_cpu: int = 0  # of a model that is otherwise on a card
+    layers_on_cpu: int = 0  # of a model that is otherwise on a GPU
     bytes_per_token: int = 0  # as in `ModelInfo`
     state_bytes: int = 0  # that one chat takes when it fills the context, where that is known
+
+
+def ran_out_of_memory(error: Exception) -> bool:
+    """PyTorch's own error is known by its name, so that it need not be imported."""
+    return (
+        isinstance(error, MemoryError) or type(error).__name__ == "OutOfMemoryError" or "allocate memory" in str(error)
+    )
+
+
+def pooled(rows: np.ndarray, pooling: Pooling) -> np.ndarray:
+    """[tokens, width] as [1, width]; with `none`, as it is. The result shares no memory with the rows."""
+    if pooling == "mean":
+        return rows.mean(0, keepdims=True)
+    return {"cls": rows[:1], "last": rows[-1:], "none": rows}[pooling].copy()

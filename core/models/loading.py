@@ -1,29 +1,48 @@
-"""Load whatever the settings name."""
+"""Load whatever the settings name: a known family on Mull's own backends, and any other model through transformers."""
 
-from collections.abc import Callable, Sequence
+import re
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 
-import torch
+from pydantic import ValidationError
 
+from core.kernels.backend import Backend
 from core.kernels.cpu.precompile import start_compiling
-from core.models.base import LoadedModel
-from core.models.chatting import check_chats
+from core.kernels.graph import Value
+from core.media.sizing import CPU_DETAIL
+from core.models.adapters import fitted, from_gguf
+from core.models.base import Adapters, LoadedModel, Model, ran_out_of_memory
+from core.models.chat_files import ChatFiles, check_chats, read_chat_files
+from core.models.devices import likely_on_cpu, type_of
 from core.models.families import family_of
+from core.models.family import Checkpoint, Family, TextConfig
 from core.models.locate import Expected, ModelFiles, locate
-from core.models.memory import shortage
-from core.models.native.loading import load_native
-from core.models.placement import likely_on_cpu
+from core.models.native import NativeModel
+from core.models.placement import fits_now
+from core.models.planning import Needs, checked_plan, shortage
+from core.models.quantizing import kept_on_disk, quantized
+from core.models.weights import Weights, inspected
+from core.prompt.builder import PromptBuilder
 from core.prompt.chat import Extras
-from core.prompt.files import read_tasks, read_template
+from core.prompt.files import chosen_template, read_tasks, read_template
 from core.prompt.template import Template
+from core.reply.format import format_of
 from core.request.errors import LoadError, NotNativeError
 from core.request.groups import Detail, Sampling
 from core.request.progress import Progress, Report, silent
 from core.sampling.defaults import hints
 from core.system.settings import ModelSettings
-from core.weights.lora import Adapter, read_adapters
+from core.weights.folder import Folder
+from core.weights.gguf_file import GgufFile
+from core.weights.lora import Adapter, LowRank, mixed, read_adapters
 from core.weights.ollama import OllamaModel
+from core.weights.stored import Stored
 
+PACK_NOTE = (
+    "Plain PyTorch widens packed weights again, so --pack saves no memory here: add --device cpu, or leave it out."
+)
+# A draft head that is not whole only goes unused, and a trainer's value head has no part in a reply.
+_HARMLESS = re.compile(r"(mtp|v_head)\..*|.*\.(inv_freq|position_ids)")
 # The toy behind `demo` gives its known answers only so.
 DEMO_SAMPLING = Sampling(temperature=0, presence_penalty=0)
 DEMO_DETAIL = Detail(picture_tokens=100)
@@ -47,12 +66,14 @@ def load_model(
         files = locate(name, settings.mmproj, report, refuse_oversized, vet=None if settings.template else check_chats)
         report(Progress(f"Loading {files.name}"))
         loaded = _load(files, settings, adapters, report, make_room)
-    except (MemoryError, torch.OutOfMemoryError) as error:
+    except OSError as error:
+        raise LoadError(f"{error.filename or name} cannot be read ({error.strerror}): check the file.") from error
+    except (MemoryError, RuntimeError) as error:
+        if not ran_out_of_memory(error):
+            raise
         raise LoadError(
             f"Memory ran out while loading {name}: close other programs, or choose a smaller model."
         ) from error
-    except OSError as error:
-        raise LoadError(f"{error.filename or name} cannot be read ({error.strerror}): check the file.") from error
     if name == "demo":
         loaded = replace(loaded, sampling=loaded.sampling.under(DEMO_SAMPLING), detail=DEMO_DETAIL.over(loaded.detail))
     if max(extras.opening_ids, default=0) >= loaded.prompts.tokenizer.size:
@@ -97,7 +118,7 @@ def _load(
     because = ""
     if family := family_of(files.weights):
         try:
-            return load_native(family, files, settings, adapters, report, make_room)
+            return _load_native(family, files, settings, adapters, report, make_room)
         except NotNativeError as error:
             because = str(error)
     if files.ollama and files.ollama.adapters:
@@ -105,3 +126,141 @@ def _load(
     from core.models.others.loading import load_other  # transformers takes seconds to import
 
     return load_other(files, settings, adapters, make_room, because=because)
+
+
+def _load_native(
+    family: Family,
+    files: ModelFiles,
+    settings: ModelSettings,
+    adapters: Sequence[Adapter],
+    report: Report,
+    make_room: Callable[[], None] | None,
+) -> LoadedModel:
+    name = files.name
+    checkpoint = read_checkpoint(family, files)
+    chat = read_chat_files(files.weights)
+    if chat.tokenizer.size > checkpoint.text.vocab_size + family.tokens_without_embedding:
+        raise NotNativeError("its tokenizer is larger than its embedding")
+    chat.tokenizer.size = min(chat.tokenizer.size, checkpoint.text.vocab_size)
+    stored, steps = _checked(
+        files, checkpoint, lambda weights: NativeModel(family, checkpoint, weights, chat.tokenizer)
+    )
+    prompts = _prompt_builder(family, name, checkpoint, chat, settings)
+    adapters = [fitted(adapter, name, checkpoint) for adapter in adapters]
+    built_in = []
+    if files.ollama and isinstance(files.weights, GgufFile):
+        built_in = [from_gguf(path, family, files.weights, name, checkpoint) for path in files.ollama.adapters]
+    tensors = quantized(stored, settings.pack)
+    stored_dtype = files.weights.dtype if isinstance(files.weights, Folder) else None
+    needs = Needs(steps, checkpoint.text.max_position_embeddings)
+    plan = checked_plan(name, tensors, settings, stored_dtype, report, needs, replacing=make_room is not None)
+    placement = plan.placement
+    if changed := {key: tensor for key, tensor in tensors.items() if tensor is not stored[key]}:
+        tensors |= kept_on_disk(changed, files.identity, f"Packing {name} to {settings.pack} bits, once", report)
+    if make_room and (plan.offloaded or not fits_now(placement.device, plan.needed_bytes)):
+        make_room()
+    weights = Weights(name, tensors, plan.backend, plan.offloaded, _progress(name, tensors, report))
+    notes = list(plan.notes)
+    if settings.pack and plan.backend.key == "pytorch":
+        notes.append(PACK_NOTE)
+
+    # A file's hints were written for the mode that its template takes unasked.
+    hinted_modes = [prompts.thinks_unasked] if prompts.template.switches_thinking else [True, False]
+
+    def build(changes: Mapping[str, LowRank]) -> Model:
+        return NativeModel(family, checkpoint, replace(weights, changes=changes), chat.tokenizer)
+
+    return LoadedModel(
+        name=name,
+        model=build(mixed(built_in, [1] * len(built_in))),
+        adapters=Adapters(adapters, build, built_in) if adapters else None,
+        prompts=prompts,
+        end_ids=chat.end_ids(family.end_tokens),
+        sampling=family.sampling(checkpoint.text).hinted(chat.hints, hinted_modes),
+        detail=CPU_DETAIL if plan.layers_on_cpu else placement.detail,
+        context=plan.lowered_context or checkpoint.text.max_position_embeddings,
+        state_bytes=plan.state_bytes,
+        device=type_of(placement.device),
+        backend=plan.backend.key,
+        runtime=plan.backend.name,
+        notes=tuple(notes),
+        layers_on_cpu=plan.layers_on_cpu,
+        bytes_per_token=0 if plan.layers_on_cpu else _bytes_per_token(checkpoint.text, tensors, plan.backend),
+    )
+
+
+def _bytes_per_token(config: TextConfig, tensors: Mapping[str, Stored], backend: Backend) -> int:
+    unread = ("visual.", "mtp.", *(["embed_tokens"] if "lm_head.weight" in tensors else []))
+    sizes = {key: backend.bytes_for(tensor) for key, tensor in tensors.items() if not key.startswith(unread)}
+    share_of_experts = config.num_experts_per_tok / max(config.num_experts, 1)
+    return int(sum(size * (share_of_experts if ".experts." in key else 1) for key, size in sizes.items()))
+
+
+def _checked(
+    files: ModelFiles, checkpoint: Checkpoint, build: Callable[[Weights], object]
+) -> tuple[dict[str, Stored], list[Value]]:
+    """The tensors that the model uses, and its operations. Any other tensor refuses it."""
+    try:
+        used, steps = inspected(files.name, checkpoint.tensors, build)
+        for key in checkpoint.tensors:
+            if key not in used and not _HARMLESS.fullmatch(key):
+                raise LoadError(
+                    f"{files.name} holds the tensor {key}, which Mull does not know how to apply, and its answers "
+                    "would be wrong without it: use another file of this model, such as its Q4_K_M."
+                )
+    except LoadError as error:
+        if isinstance(files.weights, Folder) and files.weights.is_mlx:
+            raise LoadError(
+                f"{files.name} is an MLX conversion, whose tensors are laid out otherwise: use a GGUF or the original."
+            ) from error
+        raise
+    return used, steps
+
+
+def read_checkpoint(family: Family, files: ModelFiles) -> Checkpoint:
+    try:
+        if isinstance(files.weights, Folder):
+            return family.read_folder(files.weights)
+        return family.read_gguf(files.weights, files.mmproj)
+    except ValidationError as error:
+        problem = error.errors()[0]
+        cause = ": ".join([*map(str, problem["loc"][:1]), problem["msg"].removeprefix("Value error, ")])
+        if isinstance(files.weights, Folder):
+            raise NotNativeError(cause) from error
+        raise LoadError(
+            f"{files.name} has a setting that Mull cannot use ({cause}): use the files as they were published."
+        ) from error
+    except (TypeError, KeyError, AttributeError, ZeroDivisionError) as error:  # met while deriving one from others
+        raise LoadError(
+            f"{files.name} has a setting that is missing or of the wrong kind ({error}): "
+            "use the files as they were published."
+        ) from error
+
+
+def _prompt_builder(
+    family: Family, name: str, checkpoint: Checkpoint, chat: ChatFiles, settings: ModelSettings
+) -> PromptBuilder:
+    given = settings.template or (None if chat.template else family.spare_template)
+    template = chosen_template(name, given, chat.template, chat.special_tokens)
+    processor = None
+    if family.vision and checkpoint.vision:
+        processor = family.vision.processor(checkpoint.vision, chat.tokenizer)
+    return PromptBuilder(
+        tokenizer=chat.tokenizer,
+        template=template,
+        processor=processor,
+        reply_format=format_of(template.source, family.reply_format),
+        template_defaults=family.template_defaults,
+    )
+
+
+def _progress(name: str, tensors: Mapping[str, Stored], report: Report) -> Callable[[int], None]:
+    total = sum(tensor.size for tensor in tensors.values())
+    done = 0
+
+    def loaded(count: int) -> None:
+        nonlocal done
+        done += count
+        report(Progress(f"Loading {name}", done / total))
+
+    return loaded

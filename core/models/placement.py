@@ -1,115 +1,66 @@
 """Decide where a model runs, and refuse one that would not fit."""
 
-import contextlib
-import ctypes
-import gc
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from pathlib import Path
 
 import psutil
-import torch
 
 from core.media.sizing import CPU_DETAIL, GPU_DETAIL
-from core.models.cards import gpu, why_no_gpu
+from core.models.devices import CPU, device_for, free_bytes, held_bytes, type_of, why_no_gpu
 from core.request.errors import LoadError
 from core.request.groups import Detail
 from core.request.progress import gigabytes
 
-CPU = torch.device("cpu")
-WORKING_BYTES = {"cpu": 500_000_000, "gpu": 1_500_000_000}  # beside the weights: activations, and a card's graphs
-LEAST_CACHE_BYTES = 512_000_000
-OWN_BYTES = 600_000_000  # Python, PyTorch and the page
+CPU_WORKING_BYTES, GPU_WORKING_BYTES = 500_000_000, 1_500_000_000  # beside the weights: activations, and CUDA graphs
+MIN_CACHE_BYTES = 512_000_000
 
 
 @dataclass(frozen=True)
 class Placement:
-    device: torch.device
+    device: str
     notes: tuple[str, ...] = ()
-    spilled: int = 0  # how many of the model's parts the CPU takes, because the card is too small
+    offloaded: int = 0  # how many of the model's parts the CPU takes, because the GPU is too small
 
     @property
     def detail(self) -> Detail:
         """The default token budgets for media."""
-        return CPU_DETAIL if self.device.type == "cpu" else GPU_DETAIL
+        return CPU_DETAIL if self.device == CPU else GPU_DETAIL
 
 
-def _kind(device: torch.device) -> str:
-    return "cpu" if device.type == "cpu" else "gpu"
+def _working_bytes(device: str) -> int:
+    return CPU_WORKING_BYTES if device == CPU else GPU_WORKING_BYTES
 
 
-def free_bytes(device: torch.device) -> int:
-    if device.type == "cuda":
-        return torch.cuda.mem_get_info(device)[0]
-    free: int = psutil.virtual_memory().available
-    if device.type == "mps":
-        return min(free, torch.mps.recommended_max_memory())
-    with contextlib.suppress(OSError, ValueError):  # a container's own limit, which psutil does not see
-        free = min(free, int(Path("/sys/fs/cgroup/memory.max").read_text()) - psutil.Process().memory_info().rss)
-    return free
+def _free_after_release(device: str) -> int:
+    return free_bytes(device) + held_bytes(device)
 
 
-def release_memory() -> None:
-    """Hand back to the system what a model that is gone has left, so that `free_bytes` counts it."""
-    gc.collect()
-    torch.cuda.empty_cache()
-    if torch.backends.mps.is_available():
-        torch.mps.empty_cache()
-    with contextlib.suppress(OSError):  # only glibc keeps freed memory so
-        ctypes.CDLL("libc.so.6").malloc_trim(0)
-
-
-def room(device: torch.device, *, replacing: bool = True) -> int:
+def room(device: str, *, replacing: bool = True) -> int:
     """Bytes for a model. When `replacing` one, the memory that it holds counts as free."""
-    return (_free_after_release(device) if replacing else free_bytes(device)) - WORKING_BYTES[_kind(device)]
+    return (_free_after_release(device) if replacing else free_bytes(device)) - _working_bytes(device)
 
 
-def usual_cache_bytes(device: torch.device, state_bytes: int) -> int:
+def usual_cache_bytes(device: str, state_bytes: int) -> int:
     """For the prompt cache of a model that has loaded: half of what is left beside one full context.
 
     Other programs need the machine's own memory too, so the cache takes at most a quarter of that.
     """
     spare = (room(device, replacing=False) - state_bytes) // 2
-    return max(spare if device.type == "cuda" else min(spare, psutil.virtual_memory().total // 4), LEAST_CACHE_BYTES)
+    return max(spare if type_of(device) == "cuda" else min(spare, psutil.virtual_memory().total // 4), MIN_CACHE_BYTES)
 
 
-def _free_after_release(device: torch.device) -> int:
-    if device.type == "cuda":
-        return free_bytes(device) + torch.cuda.memory_reserved(device)
-    return free_bytes(device) + max(psutil.Process().memory_info().rss - OWN_BYTES, 0)
-
-
-def fits_now(device: torch.device, weight_bytes: int) -> bool:
+def fits_now(device: str, weight_bytes: int) -> bool:
     """Beside the model that runs."""
-    return weight_bytes + WORKING_BYTES[_kind(device)] <= free_bytes(device)
-
-
-def gpu_dtype(device: torch.device, stored: str | None) -> torch.dtype:
-    """The checkpoint's own number type, where the device has it."""
-    dtype: torch.dtype = getattr(torch, stored or "bfloat16")
-    lacking = device.type == "cuda" and not torch.cuda.is_bf16_supported(including_emulation=False)
-    return torch.float16 if dtype == torch.bfloat16 and lacking else dtype
-
-
-def transformers_dtype(device: torch.device, wanted: str) -> torch.dtype:
-    """Few processors have 16-bit arithmetic, so PyTorch is fastest there in float32."""
-    if wanted == "auto":
-        return torch.float32 if device == CPU else gpu_dtype(device, None)
-    return gpu_dtype(device, wanted)
-
-
-def likely_on_cpu(wanted: str) -> bool:
-    """Before the model's size is known. `wanted` is the setting."""
-    return wanted == "cpu" or (wanted == "auto" and gpu() is None)
+    return weight_bytes <= room(device, replacing=False)
 
 
 def place(
     name: str,
     wanted: str,
-    weight_bytes: Callable[[torch.device], int],
+    weight_bytes: Callable[[str], int],
     *,
     replacing: bool = False,
-    part_bytes: Callable[[torch.device], Sequence[int]] = lambda _: (),
+    part_bytes: Callable[[str], Sequence[int]] = lambda _: (),
 ) -> Placement:
     """`auto` takes the GPU if the model fits there, and otherwise says why not.
 
@@ -117,12 +68,9 @@ def place(
     may be left to the CPU, first to go first.
     """
 
-    def free(device: torch.device) -> int:
-        return _free_after_release(device) if replacing else free_bytes(device)
-
-    def shortfall(device: torch.device, weights: int) -> str | None:
-        needed = weights + WORKING_BYTES[_kind(device)]
-        available = free(device)
+    def shortfall(device: str, weights: int) -> str | None:
+        needed = weights + _working_bytes(device)
+        available = room(device, replacing=replacing) + _working_bytes(device)
         memory = "memory" if device == CPU else "GPU memory"
         if needed <= available:
             return None
@@ -132,28 +80,14 @@ def place(
     whole = weight_bytes(device)
     reason = shortfall(device, whole)
     if reason is None:
-        unused_card = why_no_gpu() if wanted == "auto" else None
-        return Placement(device, (unused_card,) if unused_card else ())
-    if device.type == "cuda":
-        on_card, on_cpu = part_bytes(device), part_bytes(CPU)
-        for spilled in range(1, len(on_card)):
-            if not shortfall(device, whole - sum(on_card[:spilled])) and not shortfall(CPU, sum(on_cpu[:spilled])):
-                return Placement(device, spilled=spilled)
+        unused = why_no_gpu() if wanted == "auto" else None
+        return Placement(device, (unused,) if unused else ())
+    if type_of(device) == "cuda":
+        on_gpu, on_cpu = part_bytes(device), part_bytes(CPU)
+        for offloaded in range(1, len(on_gpu)):
+            if not shortfall(device, whole - sum(on_gpu[:offloaded])) and not shortfall(CPU, sum(on_cpu[:offloaded])):
+                return Placement(device, offloaded=offloaded)
     if wanted == "auto" and device != CPU:
         place(name, "cpu", weight_bytes, replacing=replacing)  # which refuses it if it does not fit there either
         return Placement(CPU, (f"{reason}, so it runs on the CPU.",))
     raise LoadError(f"{reason}: close other programs, or choose a smaller model or quantisation.")
-
-
-def device_for(wanted: str) -> torch.device:
-    """The device that the setting stands for, whatever the model."""
-    if wanted == "auto":
-        return gpu() or CPU
-    device = torch.device(wanted)
-    if device == CPU:
-        return device
-    found = gpu()
-    if found is None or found.type != device.type or (device.index or 0) >= max(torch.cuda.device_count(), 1):
-        missing = f"PyTorch finds no {wanted} device here: use --device cpu, or install PyTorch for your GPU."
-        raise LoadError(why_no_gpu() or missing)
-    return device

@@ -12,7 +12,7 @@ from typing import Any
 
 from cachetools import LRUCache, cachedmethod
 
-from core.prompt.chat import Chat, ChatTemplate, Parts, check_answerable, holds_thought, is_question
+from core.prompt.chat import Chat, ChatTemplate, Parts, check_answerable, is_question
 from core.prompt.segments import (
     MAX_CHARACTERS_PER_TOKEN,
     Media,
@@ -21,12 +21,10 @@ from core.prompt.segments import (
     Prompt,
     Segment,
     Text,
-    ThoughtState,
     View,
 )
 from core.prompt.tokenizer import MARK, SLICE_CHARACTERS, Tokenizer, cleaned
-from core.reply.format import COMMON_FORMAT, ReplyFormat
-from core.reply.reasoning import split_reasoning
+from core.reply.format import COMMON_FORMAT, ReplyFormat, ThoughtState
 from core.request.attachment import Attachment
 from core.request.errors import ContextError, NoVisionError, RequestError, SettingError
 from core.request.groups import Detail, Thinking
@@ -44,8 +42,8 @@ class PromptBuilder:
     tokenizer: Tokenizer
     template: ChatTemplate
     processor: MediaProcessor | None
-    tasks: Mapping[str, str] = field(default_factory=dict)
     reply_format: ReplyFormat = COMMON_FORMAT
+    tasks: Mapping[str, str] = field(default_factory=dict)
     template_defaults: Callable[[Thinking], Mapping[str, Any]] | None = None
     """Gives values for the template variables that a request does not set."""
     opening: Sequence[Message] = ()
@@ -120,13 +118,7 @@ class PromptBuilder:
         return False
 
     def _thought_state(self, text: str) -> ThoughtState:
-        """At the end of a chat as its template wrote it."""
-        if self.reply_format.opens_thought(text):
-            return "opened"
-        switched_off = text.rstrip().endswith(self.reply_format.thought_end)
-        if self.reply_format.model_opens_thought and self.template.switches_thinking and not switched_off:
-            return "expected"
-        return "closed"
+        return self.reply_format.thought_state(text, may_open=self.template.switches_thinking)
 
     def _task(self, request: Request) -> str:
         name = request.setup.task_id
@@ -176,8 +168,7 @@ class PromptBuilder:
         thought = self._thought_state(text)
         if begun and thought != "opened" and (messages[-1].text or messages[-1].reasoning):
             # Tags in messages are still shielded, so these are the real ones.
-            inside = text.rfind(self.reply_format.thought_start) > text.rfind(self.reply_format.thought_end)
-            thought = "begun" if inside else "closed"
+            thought = "begun" if self.reply_format.ends_inside_thought(text) else "closed"
         systems = [message for message in messages if message.role == "system"]
         instructed = replace(request, messages=systems)
         return Prompt(
@@ -257,8 +248,8 @@ class PromptBuilder:
         reply_format = self.reply_format
         thought = begun.reasoning or ""
         answer = begun.text
-        if begun.reasoning is None and holds_thought(answer, reply_format):
-            thought, answer = split_reasoning(answer, reply_format)
+        if begun.reasoning is None and reply_format.holds_thought(answer):
+            thought, answer = reply_format.split(answer)
         if state == "closed" or (state == "expected" and not thought):
             return shield(answer)
         opening = reply_format.opening if state == "expected" else ""
@@ -296,10 +287,8 @@ class PromptBuilder:
         segments = _joined([Text(opening), *segments])
         text = "".join(self.tokenizer.decode(segment.tokens) for segment in segments if isinstance(segment, Text))
         notes = dict.fromkeys(note for view in views.values() for note in view.notes)
-        thought: ThoughtState = "closed"
-        if self.reply_format.opens_thought(text):
-            thought = "opened"
-        elif request.thinking.enable_thinking:
+        thought = self.reply_format.thought_state(text)
+        if thought == "closed" and request.thinking.enable_thinking:
             thought = "begun"
         return Prompt(text, segments, tuple(notes), len(opening) if task else 0, continued=True, thought=thought)
 

@@ -8,7 +8,6 @@ from typing import Any, Protocol
 
 from core.prompt.tokenizer import MARK
 from core.reply.format import COMMON_FORMAT, ReplyFormat
-from core.reply.reasoning import split_reasoning
 from core.request.attachment import Attachment
 from core.request.errors import RequestError
 from core.request.messages import Message
@@ -131,26 +130,10 @@ def tidied(messages: Sequence[Message], reply_format: ReplyFormat = COMMON_FORMA
     return merged + [_thought_split_off(message, reply_format) for message in messages if message.role != "system"]
 
 
-def holds_thought(answer: str, reply_format: ReplyFormat) -> bool:
-    """Whether an earlier answer begins with a thought, and does not merely speak of the tags.
-
-    A thought begins with its opening tag. If the prompt had that, the closing tag comes first, in a line of its own.
-    """
-    opening = reply_format.thought_start
-    closing = reply_format.thought_end
-    start = answer.lstrip()
-    if start.startswith(opening):
-        return not start.startswith(f"{opening} ")
-    before, tag, after = answer.partition(closing)
-    alone_in_line = bool(tag) and before[-1:] in ("", "\n") and after[:1] in ("", "\n")
-    in_code = before.count("```") % 2 == 1
-    return alone_in_line and not in_code and opening not in before
-
-
 def _thought_split_off(message: Message, reply_format: ReplyFormat) -> Message:
     if message.role != "assistant" or message.reasoning is not None or message.attachments:
         return message
-    if not holds_thought(message.text, reply_format):
+    if not reply_format.holds_thought(message.text):
         return message
-    reasoning, answer = split_reasoning(message.text, reply_format)
+    reasoning, answer = reply_format.split(message.text)
     return replace(message, content=answer, reasoning=reasoning)

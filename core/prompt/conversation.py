@@ -8,7 +8,7 @@ from typing import Annotated, Any, Literal
 from pydantic import BaseModel, Field, StrictBool, StrictInt
 
 from core.media.urls import UrlReader
-from core.prompt.chat import Chat, Extras, holds_thought
+from core.prompt.chat import Chat, Extras
 from core.request.attachment import Attachment
 from core.request.errors import RequestError, SettingError
 from core.request.messages import Message
@@ -134,9 +134,9 @@ def _turn(chat: Chat, message: Message, strip: bool) -> _Turn:
     if message.role != "assistant":
         return _Turn(message.role, parts)
     reply_format = chat.reply_format
-    if isinstance(message.content, str) and message.reasoning is None and holds_thought(message.content, reply_format):
+    if isinstance(message.content, str) and message.reasoning is None and reply_format.holds_thought(message.content):
         text = chat.shield(_answer(chat, message.content) if strip else message.content)
-        for tag in (reply_format.thought_start, reply_format.thought_end):
+        for tag in reply_format.tags[:2]:
             text = text.replace(chat.shield(tag), tag, 1)
         parts = [text]
     before = ""
@@ -149,7 +149,7 @@ def _turn(chat: Chat, message: Message, strip: bool) -> _Turn:
 
 
 def _answer(chat: Chat, text: str) -> str:
-    _, tag, answer = text.rpartition(chat.reply_format.thought_end)
+    _, tag, answer = text.rpartition(chat.reply_format.tags.thought_end)
     return answer.lstrip("\n") if tag else text
 
 

@@ -2,10 +2,11 @@
 
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any, Literal, Protocol
+from typing import Any, Protocol
 
 import numpy as np
 
+from core.reply.format import ThoughtState
 from core.request.attachment import Attachment
 from core.request.groups import Detail
 
@@ -46,10 +47,6 @@ def with_media(tokens: Sequence[int], placeholders: Collection[int], views: Sequ
         segments += [Text(tokens[start:place]), piece]
         start = place + 1
     return [segment for segment in (*segments, Text(tokens[start:])) if segment.tokens]
-
-
-ThoughtState = Literal["closed", "expected", "opened", "begun"]
-"""At a prompt's end: no thought is due, the model will open one, its tag has just been written, or it has text."""
 
 
 @dataclass(frozen=True)

@@ -12,7 +12,7 @@ import tokenizers
 from gguf.vocab import bytes_to_unicode
 from tokenizers import AddedToken, normalizers
 
-from core.reply.format import COMMON_FORMAT, ReplyFormat
+from core.reply.reasoning import TAGS
 from core.request.errors import SettingError
 
 MARK = "\ufdd0"  # a noncharacter, which Unicode sets aside for a program's own use
@@ -29,10 +29,9 @@ def cleaned(text: str) -> str:
 
 
 class Tokenizer:
-    def __init__(self, backend: tokenizers.Tokenizer, reply_format: ReplyFormat = COMMON_FORMAT) -> None:
+    def __init__(self, backend: tokenizers.Tokenizer) -> None:
         """Takes over `backend`, and changes it in place so that whoever else holds it honours the marks too."""
         self._backend = backend
-        self._parsed_tags = reply_format.tags
         self._added = backend.get_added_tokens_decoder()
         controls = [
             token for token in self._added.values() if token.special or re.fullmatch(r"<.+>|\[.+]", token.content)
@@ -98,7 +97,7 @@ class Tokenizer:
         """The bytes that a token adds to a reply, which may end inside a character. Special tokens add none."""
         text = self.text_of(token)
         if added := self._added.get(token):
-            return b"" if added.special and text not in self._parsed_tags else text.replace("▁", " ").encode()
+            return b"" if added.special and text not in TAGS else text.replace("▁", " ").encode()
         if self._byte_level:
             return bytes(_BYTE_OF[character] for character in text) if _BYTE_OF.keys() >= set(text) else text.encode()
         if byte := re.fullmatch(r"<0x([0-9A-F]{2})>", text):

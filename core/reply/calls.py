@@ -4,9 +4,8 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
-from core.reply.format import COMMON_FORMAT, ReplyFormat
-from core.reply.holdback import partial_match
 from core.reply.json_values import read_json
+from core.reply.reasoning import TAGS, Tags, partial_match
 from core.reply.tools import Function
 from core.request.events import Answer, ToolCall
 
@@ -27,16 +26,17 @@ class CallParser:
     def __init__(
         self,
         functions: Mapping[str, Function],
-        reply_format: ReplyFormat = COMMON_FORMAT,
+        tags: Tags = TAGS,
         *,
+        xml: bool = True,
         skip_failures: bool = False,
     ) -> None:
         self._functions = functions
         self._skip_failures = skip_failures
-        self._start = reply_format.call_start
-        self._end = reply_format.call_end
-        self._may_be_bare = reply_format.call_syntax != "xml"
-        self._may_be_untagged = reply_format.call_syntax == "xml"
+        self._start = tags.call_start
+        self._end = tags.call_end
+        self._may_be_bare = not xml
+        self._may_be_untagged = xml
         self._end_may_follow = False  # the closing tag, after a call that had no opening one
         self._pending = ""
         self._searched = 0

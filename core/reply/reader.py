@@ -94,7 +94,7 @@ class ReplyReader:
     def _tag(self, *, opened: bool) -> Iterator[Answer]:
         if opened != self._tag_open:
             self._tag_open = opened
-            yield Answer(self.parser.format.opening if opened else self.parser.format.closing)
+            yield Answer(self.parser.tags.opening if opened else self.parser.tags.closing)
 
     def _before_stop(self, events: Iterable[Said]) -> Iterator[Said]:
         for event in events:

@@ -2,12 +2,38 @@
 
 import re
 from collections.abc import Callable
+from typing import NamedTuple
 
-from core.reply.format import COMMON_FORMAT, ReplyFormat
-from core.reply.holdback import partial_match
 from core.request.events import Answer, Reasoning
 
 _FUNCTION = "<function="
+
+
+class Tags(NamedTuple):
+    thought_start: str = "<think>"
+    thought_end: str = "</think>"
+    call_start: str = "<tool_call>"
+    call_end: str = "</tool_call>"
+
+    @property
+    def opening(self) -> str:
+        return f"{self.thought_start}\n"
+
+    @property
+    def closing(self) -> str:
+        """Models were trained on the tag in a line of its own. Without the newlines, they write it a second time."""
+        return f"\n{self.thought_end}\n\n"
+
+
+TAGS = Tags()
+
+
+def partial_match(text: str, marker: str) -> int:
+    """Where the end of `text` begins to spell `marker`; `len(text)` if it does not."""
+    at = text.find(marker[0], max(0, len(text) - len(marker) + 1))
+    while at >= 0 and not marker.startswith(text[at:]):
+        at = text.find(marker[0], at + 1)
+    return len(text) if at < 0 else at
 
 
 class ReasoningParser:
@@ -15,7 +41,7 @@ class ReasoningParser:
 
     def __init__(
         self,
-        reply_format: ReplyFormat = COMMON_FORMAT,
+        tags: Tags = TAGS,
         *,
         thinking: bool,
         closing: str | None = None,
@@ -26,12 +52,12 @@ class ReasoningParser:
 
         A thought that has `begun` there keeps the space that its continuation starts with.
         """
-        self.format = reply_format
+        self.tags = tags
         self.thinking = thinking
-        self._closings = {reply_format.thought_end, closing or reply_format.thought_end}
+        self._closings = {tags.thought_end, closing or tags.thought_end}
         endings = [re.escape(text) for text in sorted(self._closings)]
         if calls_close:
-            endings.insert(0, rf"{re.escape(reply_format.call_start)}(?=\s*(?:{_FUNCTION}|\{{))")
+            endings.insert(0, rf"{re.escape(tags.call_start)}(?=\s*(?:{_FUNCTION}|\{{))")
         self._ending = re.compile("|".join(endings))
         self.thought_end: int | None = None
         """How many characters of the input belonged to the thought, once it has ended."""
@@ -62,10 +88,10 @@ class ReasoningParser:
 
     def _start(self) -> bool:
         text = self._pending.lstrip()
-        if text.startswith(self.format.thought_start):
+        if text.startswith(self.tags.thought_start):
             self.thinking = True
-            self._pending = text[len(self.format.thought_start) :]
-        elif self.format.thought_start.startswith(text):
+            self._pending = text[len(self.tags.thought_start) :]
+        elif self.tags.thought_start.startswith(text):
             return False
         self._state = self._thought if self.thinking else self._plain
         return True
@@ -87,10 +113,10 @@ class ReasoningParser:
     def _undecided(self) -> int:
         """Where the text begins that may yet end the thought."""
         text = self._pending
-        call = text.rfind(self.format.call_start)
-        if call >= 0 and _FUNCTION.startswith(text[call + len(self.format.call_start) :].lstrip()):
+        call = text.rfind(self.tags.call_start)
+        if call >= 0 and _FUNCTION.startswith(text[call + len(self.tags.call_start) :].lstrip()):
             return call
-        return min(partial_match(text, marker) for marker in (self.format.call_start, *self._closings))
+        return min(partial_match(text, marker) for marker in (self.tags.call_start, *self._closings))
 
     def _gap(self) -> bool:
         self._pending = self._pending.lstrip("\n")
@@ -100,21 +126,21 @@ class ReasoningParser:
 
     def _call(self) -> bool:
         """Inside a call that ended the thought."""
-        end = self._pending.find(self.format.call_end)
+        end = self._pending.find(self.tags.call_end)
         if end < 0:
-            self._answer(partial_match(self._pending, self.format.call_end))
+            self._answer(partial_match(self._pending, self.tags.call_end))
             return False
-        self._answer(end + len(self.format.call_end))
+        self._answer(end + len(self.tags.call_end))
         self._state = self._after_call
         return True
 
     def _after_call(self) -> bool:
         text = self._pending.lstrip()
-        if text.startswith(self.format.thought_end):
-            self._pending = text[len(self.format.thought_end) :]
-        elif self.format.thought_end.startswith(text) or self.format.call_start.startswith(text):
+        if text.startswith(self.tags.thought_end):
+            self._pending = text[len(self.tags.thought_end) :]
+        elif self.tags.thought_end.startswith(text) or self.tags.call_start.startswith(text):
             return False
-        self._state = self._call if text.startswith(self.format.call_start) else self._plain
+        self._state = self._call if text.startswith(self.tags.call_start) else self._plain
         return True
 
     def _plain(self) -> bool:
@@ -134,13 +160,3 @@ class ReasoningParser:
         self._pending = self._pending[count:]
         if text:
             self._events.append(Answer(text))
-
-
-def split_reasoning(text: str, reply_format: ReplyFormat = COMMON_FORMAT) -> tuple[str, str]:
-    """The thought and the answer of a whole text whose prompt is unknown."""
-    parser = ReasoningParser(reply_format, thinking=reply_format.thought_end in text)
-    events = parser.feed(text) + parser.finish()
-    reasoning, answer = (
-        "".join(event.text for event in events if isinstance(event, kind)) for kind in (Reasoning, Answer)
-    )
-    return reasoning, answer

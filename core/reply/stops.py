@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from core.reply.holdback import partial_match
+from core.reply.reasoning import partial_match
 
 
 class StopStrings:

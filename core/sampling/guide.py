@@ -10,10 +10,10 @@ import numpy as np
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer, TokenizerWrapper
 
 from core.reply.format import ReplyFormat
+from core.reply.grammar import Part, answer_part
 from core.reply.tools import Function
 from core.request.errors import RequestError, SettingError
 from core.request.groups import Structure
-from core.sampling.grammar import Part, answer_part, with_calls
 
 T = TypeVar("T")
 MOST_GRAMMAR_BYTES = 1_000_000
@@ -97,7 +97,7 @@ class Guides:
         """None if the answer is free."""
         name, answer = answer_part(structure) or ("", None)
         matcher = self._matcher(name, [answer]) if answer else None  # alone first, so that an error names its source
-        if functions and (parts := with_calls(answer, functions, structure.tool_choice or "auto", self._format)):
+        if functions and (parts := self._format.grammar(answer, functions, structure.tool_choice or "auto")):
             matcher = self._matcher("tools", parts)
         return Guide(matcher, self._end, SPARE_SECONDS) if matcher else None
 

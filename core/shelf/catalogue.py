@@ -3,8 +3,9 @@
 from dataclasses import dataclass
 from typing import Literal
 
-from core.models.native.backends import keeps_quantised_off_mps, why_no_kernels
-from core.models.placement import CPU, gpu, room
+from core.models.devices import CPU, gpu
+from core.models.placement import room
+from core.models.planning import keeps_quantised_off_mps, why_no_kernels
 from core.system.settings import ModelSettings
 
 Fit = Literal["GPU", "CPU", "no"]
@@ -28,7 +29,7 @@ class Offer:
     form: str
     about: str
     download: int  # bytes, as are the next two
-    on_cpu: int  # packed, as it also is on a card that runs Mull's kernels
+    on_cpu: int  # packed, as it also is on a GPU that runs Mull's kernels
     on_gpu: int  # in plain PyTorch
 
 
@@ -44,15 +45,15 @@ OFFERS = [_offer(size, form) for size in _SIZES for form in _FORMS]
 
 def fits(settings: ModelSettings) -> dict[str, Fit]:
     """Where each offer would run, by its source. One that is split between the two counts as on the CPU."""
-    card = None if settings.device == "cpu" else gpu()
-    on_card = room(card) if card else 0
+    device = None if settings.device == "cpu" else gpu()
+    gpu_bytes = room(device) if device else 0
     in_memory = room(CPU) if settings.device in ("auto", "cpu") else 0
-    stays_packed = card is not None and not why_no_kernels(card, settings)
+    stays_quantized = device is not None and not why_no_kernels(device, settings)
 
     def fit(offer: Offer) -> Fit:
         left_to_cpu = offer.form != "16-bit" and keeps_quantised_off_mps(settings)
-        if (offer.on_cpu if stays_packed else offer.on_gpu) <= on_card and not left_to_cpu:
+        if (offer.on_cpu if stays_quantized else offer.on_gpu) <= gpu_bytes and not left_to_cpu:
             return "GPU"
-        return "CPU" if offer.on_cpu <= in_memory + (max(on_card, 0) if stays_packed else 0) else "no"
+        return "CPU" if offer.on_cpu <= in_memory + (max(gpu_bytes, 0) if stays_quantized else 0) else "no"
 
     return {offer.source: fit(offer) for offer in OFFERS}

@@ -125,7 +125,7 @@ def _folders(root: Path) -> Iterator[Path]:
 
 def _models_in(folder: Path) -> Iterator[Found]:
     """Its GGUFs, and then its safetensors model. If that one cannot chat, this ends in a `LoadError`."""
-    from core.models.chatting import check_chats  # it imports PyTorch
+    from core.models.chat_files import check_chats  # it imports the kernels
 
     for file in ggufs_in(folder):
         if role_of(file) == "model":

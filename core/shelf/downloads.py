@@ -28,9 +28,9 @@ def fetch(source: str, settings: ModelSettings, report: Report, warn: Callable[[
     One that cannot chat is refused, unless the settings have a use for it. One that is too large to run here is warned
     of first, and still fetched.
     """
-    from core.models.chatting import check_chats  # these import PyTorch
+    from core.models.chat_files import check_chats  # these import the kernels
     from core.models.locate import Expected, locate
-    from core.models.memory import shortage
+    from core.models.planning import shortage
 
     def warn_if_oversized(expected: Expected) -> None:
         if reason := shortage(expected, settings):

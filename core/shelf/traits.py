@@ -3,12 +3,12 @@
 from dataclasses import dataclass
 from pathlib import Path
 
+from core.models.chat_files import template_in
 from core.models.families import family_of
 from core.models.locate import Expected, ModelFiles, locate
-from core.models.memory import shortage
-from core.models.native.chat_files import template_in
+from core.models.planning import shortage
 from core.prompt.template import Template
-from core.reply.format import COMMON_FORMAT
+from core.reply.format import format_of
 from core.shelf.disk import Found
 from core.system.settings import ModelSettings
 from core.weights.folder import Folder
@@ -35,7 +35,7 @@ def traits_of(model: Found, settings: ModelSettings) -> Traits:
         tensors = tensors | files.mmproj.tensors
     return Traits(
         sees=_sees(files),
-        thinks=template.switches_thinking or COMMON_FORMAT.thought_start in template.source,
+        thinks=template.switches_thinking or format_of(template.source).tags.thought_start in template.source,
         calls_tools=template.shows_tools,
         too_large=shortage(Expected(model.name, tensors, native=family is not None), settings),
     )

@@ -6,19 +6,18 @@ from contextlib import contextmanager
 from dataclasses import dataclass, replace
 
 import numpy as np
-import torch
 
+from core.kernels.reference import TorchBackend
 from core.kernels.threads import dismiss_threads, turn_at_kernels, use_threads
-from core.kernels.twins import TorchBackend
 from core.media.sound import RATE, Sound
+from core.models.devices import CPU
+from core.models.families.whisper import WEIGHT_KINDS, WINDOW_SECONDS, Whisper
 from core.models.locate import locate
-from core.models.native.backends import backend_for, fault_note
-from core.models.placement import CPU
-from core.models.whisper.decoding import Window, WindowDecoder
-from core.models.whisper.model import WEIGHT_KINDS, WINDOW_SECONDS, Whisper
+from core.models.planning import backend_for, fault_note
 from core.request.errors import LoadError
 from core.request.progress import Progress, Report
 from core.request.speech import Hints, Line
+from core.speech.decoding import Window, WindowDecoder
 from core.speech.voice import Utterance, VoiceDetector, player_time
 from core.system.logs import log
 from core.system.settings import ModelSettings
@@ -134,7 +133,7 @@ class Transcriber:
     def _decoding(self, report: Report) -> Iterator[WindowDecoder]:
         with self._lock:
             self._decoder = self._decoder or _load(self._settings.speech_model, report)
-            with turn_at_kernels(), torch.inference_mode():
+            with turn_at_kernels():
                 yield self._decoder
             dismiss_threads()
 
@@ -182,7 +181,7 @@ def _load(name: str, report: Report) -> WindowDecoder:
     backend = backend_for(CPU, ModelSettings(dtype="auto"))
     if fault := fault_note(backend, WEIGHT_KINDS, report):  # which takes its own turns at the kernels
         log.warning(fault)
-        backend = TorchBackend(CPU, torch.float32)
+        backend = TorchBackend()
     with turn_at_kernels():
         try:
             return WindowDecoder(Whisper(folder, backend), folder)

@@ -15,10 +15,8 @@ import core
 from core.engine.host import Host
 from core.kernels.cpu.processor import INSTRUCTION_SET
 from core.kernels.threads import available_cores, use_threads
-from core.kernels.twins import TorchBackend
-from core.models.cards import gpu, nvidia_cards, why_no_gpu
-from core.models.native.backends import backend_for, fault_note, why_no_kernels
-from core.models.placement import CPU, device_for, free_bytes
+from core.models.devices import CPU, device_for, free_bytes, gpu, nvidia_gpus, type_of, why_no_gpu
+from core.models.planning import backend_for, fault_note, why_no_kernels
 from core.request.errors import LoadError
 from core.request.progress import Report, gigabytes
 from core.shelf.catalogue import OFFERS, fits
@@ -40,23 +38,23 @@ class Findings:
 def examine(settings: ModelSettings, report: Report) -> Findings:
     use_threads(settings.threads)
     device = device_for(settings.device)
-    devices = list(dict.fromkeys([device, CPU]))  # the CPU takes what does not fit on a card
-    findings = Findings(bandwidths={each.type: memory_bandwidth(each) for each in devices})
+    devices = list(dict.fromkeys([device, CPU]))  # the CPU takes what does not fit on a GPU
+    findings = Findings(bandwidths={type_of(each): memory_bandwidth(each) for each in devices})
     processor = f"{binding.get_host_cpu_name()} ({platform.machine()}), {available_cores()} cores, {INSTRUCTION_SET}"
     findings.rows = [
         ("Mull", f"{core.VERSION} on Python {platform.python_version()}, {platform.platform()}"),
         ("Libraries", _libraries()),
         ("Processor", processor),
         ("Memory", _memory(CPU, psutil.virtual_memory().total, findings)),
-        ("GPU", _card(device)),
+        ("GPU", _gpu(device)),
     ]
-    if device.type == "cuda":
+    if type_of(device) == "cuda":
         findings.rows.append(("GPU memory", _memory(device, torch.cuda.mem_get_info(device)[1], findings)))
     findings.rows.append(("Backend", _backend_and_why(device, settings)))
-    fitting = _models_that_fit(settings)  # first, since a failed check may leave the card unusable
+    fitting = _models_that_fit(settings)  # first, since a failed check may leave the GPU unusable
     for each in devices:
         backend = backend_for(each, settings)
-        if isinstance(backend, TorchBackend):
+        if backend.key == "pytorch":
             continue
         try:
             fault = fault_note(backend, USUAL_KINDS, report, afresh=True)
@@ -75,27 +73,27 @@ def _libraries() -> str:
     return ", ".join(versions)
 
 
-def _memory(device: torch.device, total: int, findings: Findings) -> str:
-    bandwidth = findings.bandwidths[device.type] / 1e9
+def _memory(device: str, total: int, findings: Findings) -> str:
+    bandwidth = findings.bandwidths[type_of(device)] / 1e9
     return f"{gigabytes(free_bytes(device))} free of {gigabytes(total)}, read at {bandwidth:.0f} GB/s"
 
 
-def _card(chosen: torch.device) -> str:
+def _gpu(chosen: str) -> str:
     device = gpu() if chosen == CPU else chosen
     if device is None:
         return why_no_gpu() or "none found"
-    if device.type != "cuda":
+    if type_of(device) != "cuda":
         return "Apple's, through MPS"
     facts = [torch.cuda.get_device_name(device), "capability {}.{}".format(*torch.cuda.get_device_capability(device))]
-    return ", ".join([*facts, *(f"driver {card.driver}" for card in nvidia_cards()[:1])])
+    return ", ".join([*facts, *(f"driver {found.driver}" for found in nvidia_gpus()[:1])])
 
 
-def _backend_and_why(device: torch.device, settings: ModelSettings) -> str:
+def _backend_and_why(device: str, settings: ModelSettings) -> str:
     if settings.device != "auto":
         why = f"--device is {settings.device}"
     elif device == CPU:
         why = "there is no GPU to use"
-    elif device.type == "mps":
+    elif type_of(device) == "mps":
         why = "a GPU comes first, except for a quantised model, which runs on the CPU's kernels,"
     else:
         why = "a GPU comes first"

@@ -28,15 +28,15 @@ def tokens_per_second(engine: Engine, request: Request) -> float:
     return engine.stream(request).result().finished.tokens_per_second
 
 
-def memory_bandwidth(device: torch.device) -> float:
+def memory_bandwidth(device: str) -> float:
     """Bytes a second, for PyTorch's sum of a large array: the best of three rounds."""
     memory = torch.ones(PROBE_BYTES // 4, device=device)
-    sums = 8 if device.type == "cpu" else 64
+    sums = 8 if device == "cpu" else 64
 
     def seconds() -> float:
         start = time.perf_counter()
         totals = [memory.sum() for _ in range(sums)]
-        totals[-1].item()  # which waits for a card
+        totals[-1].item()  # which waits for a GPU
         return time.perf_counter() - start
 
     best = min(seconds() for _ in range(3))

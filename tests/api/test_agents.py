@@ -15,14 +15,13 @@ from hypothesis import strategies as st
 
 import core
 from core.engine.local import LocalEngine
-from core.models.qwen35.card import SMALL
+from core.models.families.qwen3_5 import SMALL
 from core.prompt.files import read_tasks
 from core.reply.format import COMMON_FORMAT
 from core.reply.tools import functions_of
 from core.request.groups import Sampling, Thinking
 from core.request.progress import Progress
 from core.sampling.defaults import QWEN
-from core.sampling.grammar import with_calls
 from core.system.settings import ModelSettings
 from tests.api.calling import WEATHER, answer, post
 from tests.conftest import host_of, served
@@ -80,7 +79,7 @@ def test_many_tools_share_the_grammars_of_their_like_parameters():
         properties = {f"{name}{number}": {"type": "integer", "description": f"Of {number}"} for name in "abc"}
         return {"name": f"tool{number}", "strict": True, "parameters": {"properties": properties}}
 
-    parts = with_calls(None, functions_of([tool(number) for number in range(300)]), "auto", COMMON_FORMAT)
+    parts = COMMON_FORMAT.grammar(None, functions_of([tool(number) for number in range(300)]), "auto")
     assert len(parts) == 1 + 300 + 1
 
 

@@ -2,6 +2,7 @@
 
 import json
 import sys
+from functools import partial
 
 import numpy as np
 import torch
@@ -9,15 +10,16 @@ import triton
 from gguf import GGMLQuantizationType as Kind
 from triton.backends.compiler import GPUTarget
 
-from core.kernels.backend import AttentionWeights, DeltaWeights, Norm
-from core.kernels.batch import Batch
+from core.kernels import ops
+from core.kernels.check import random_matrix
 from core.kernels.gpu.backend import TritonBackend
-from core.weights.random import random_matrix
+from core.kernels.ops import DeltaMemory, KvCache
+from tests.operations import attended, computed, delta_results, layer_results, normal, through_experts, times
 
 WIDTH = 256
 
 
-class AbsentCard:
+class AbsentGpu:
     def __init__(self, name):
         nvidia = name.startswith("sm_")
         self._target = GPUTarget("cuda", int(name[3:]), 32) if nvidia else GPUTarget("hip", name, 32)
@@ -43,38 +45,41 @@ def compile_instead_of_running():
     return compiled
 
 
-def launch_products(ops):
+def launch_matmuls(backend):
     for kind in (Kind.Q4_K, Kind.Q6_K, Kind.IQ4_XS, Kind.Q8_0, Kind.BF16):
-        matrix = ops.matrix(random_matrix(kind, 32, WIDTH))
-        matrix.lookup([1])
+        stored = random_matrix(kind, 32, WIDTH)
+        backend.matrix(stored).lookup([1])
         for tokens in (1, 4, 30, 600):
-            matrix(torch.empty(tokens, WIDTH))
-    matrix = ops.matrix(random_matrix(Kind.Q4_K, 32, WIDTH))
+            times(backend, normal(tokens, WIDTH), stored)
+    stored = random_matrix(Kind.Q4_K, 80, WIDTH)
     for tokens in (2, 200):
-        matrix.by_experts(torch.empty(tokens, WIDTH), 2, torch.zeros(tokens, dtype=torch.int64))
-        matrix(torch.empty(tokens, WIDTH), norm=Norm(torch.empty(WIDTH), 1e-6))
-        matrix(torch.empty(tokens, 2 * WIDTH), swiglu=True)
+        through_experts(backend, stored, normal(tokens, WIDTH), [0] * tokens)
+        computed(backend, partial(gelu_gated, backend.matrix(stored)), normal(tokens, WIDTH))
 
 
-def launch_mixers(ops):
-    norm, one_each = Norm(torch.empty(WIDTH), 1e-6), torch.empty(32)
-    projections = (lambda x: torch.empty(len(x), 40 * 256)), (lambda x: x[:, :WIDTH])
-    attention = ops.attention_block(AttentionWeights(norm, *projections, torch.empty(2, 256), 16, 4, 256, True, True))
-    rule = DeltaWeights(torch.empty(4, 8192), one_each, one_each, torch.empty(128), torch.arange(32), 16, 128, 1e-6)
-    for tokens in (1, 1024):
-        batch = Batch([tokens], torch.empty(tokens, 32), torch.empty(tokens, 32))
-        attention(torch.empty(tokens, WIDTH), batch, [attention.new_state()])
-        ops.gated_delta(torch.empty(tokens, 12352), rule, rule.new_state())
+def gelu_gated(matrix, x):
+    return ops.matmul(ops.gelu(x, tanh=True) * x, matrix, 32)
+
+
+def launch_the_rest(backend):
+    layer_results(backend, [[1, 1], [1, 1], [512, 512]], 256, True, True, True)
+    attended(backend, (1, 1024), KvCache("", 2, 256, 512))
+    delta_results(backend, DeltaMemory("", 16, 128, 32, 128, 4), (1, 1024))
+    for size in (128, 5376):
+        computed(backend, partial(normed, backend.vector(normal(size))), normal(1, 2 * size))
+    backend.candidates(torch.empty(1, 248077))
+
+
+def normed(weight, x):
+    return ops.rms_norm(x.heads(len(weight)), weight, 1e-6)
 
 
 def compiled_for(name):
-    triton.runtime.driver.set_active(AbsentCard(name))
+    triton.runtime.driver.set_active(AbsentGpu(name))
     compiled = compile_instead_of_running()
-    ops = TritonBackend(torch.device("cpu"))
-    launch_products(ops)
-    launch_mixers(ops)
-    with np.errstate(invalid="ignore"):  # its result is whatever lay in memory
-        ops.candidates(torch.empty(1, 248077))
+    with np.errstate(invalid="ignore"):  # results are whatever lay in memory
+        launch_matmuls(TritonBackend("cpu"))
+        launch_the_rest(TritonBackend("cpu"))
     return compiled
 
 

@@ -1,10 +1,10 @@
-"""These tests run on a card if there is one, and otherwise in Triton's interpreter."""
+"""These tests run on a GPU if there is one, and otherwise in Triton's interpreter."""
 
 import pytest
 import torch
 
-ON_CARD = torch.cuda.is_available()
-DEVICE = torch.device("cuda" if ON_CARD else "cpu")
+ON_GPU = torch.cuda.is_available()
+DEVICE = "cuda" if ON_GPU else "cpu"
 
 
 @pytest.fixture(scope="session")
@@ -18,7 +18,7 @@ def kernels():
 @pytest.fixture
 def large_tiles(kernels, monkeypatch):
     """The interpreter runs one program after another, so a whole model needs few programs with large tiles."""
-    if ON_CARD:
+    if ON_GPU:
         return
     few = {"TOKENS": 4, "ROWS": 1024, "DEPTH": 256, "PREFETCH": 0}
     sizes = {

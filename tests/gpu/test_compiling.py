@@ -9,8 +9,8 @@ from tests.test_instruction_sets import python
 pytestmark = pytest.mark.triton
 # KiB that a program may have
 SHARED_MEMORY = {"sm_75": 64, "sm_80": 163, "sm_86": 99, "sm_89": 99, "sm_90": 227, "sm_120": 99, "gfx1100": 64}
-KERNELS = {"look_up", "times_few", "_round", "_split_heads", "_attend", "_join_and_gate", "_best_of_groups"}
-KERNELS |= {"_convolve", "_recur", "_norm_and_gate"}
+KERNELS = {"look_up", "times_few", "_round", "_prepare_heads", "_attend", "_join_and_gate", "_best_of_groups"}
+KERNELS |= {"_convolve", "_recur", "_rms_norm"}
 FOR_TENSOR_CORES = {"times_many", "_narrow"}
 
 

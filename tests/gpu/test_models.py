@@ -5,17 +5,14 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
-import torch
 
 from core.engine.local import LocalEngine
 from core.kernels.cpu.backend import CpuBackend
+from core.kernels.state import to_numpy
 from core.models.base import Chunk, Run
-from core.models.families import family_of
-from core.models.locate import locate
-from core.models.native.loading import read_checkpoint, weights_of
 from core.system.settings import ModelSettings
 from tests import reference
-from tests.gpu.conftest import ON_CARD
+from tests.gpu.conftest import ON_GPU
 from tests.test_logits import built, load, prompt_of
 from tests.toy import ANSWERS, MEDIA, MMPROJ, TOY, request_for
 
@@ -24,7 +21,7 @@ PARTS = [MEDIA / "red-top.png", "Describe the picture."]
 Q4_K_M = TOY / "gguf/toy-Q4_K_M.gguf"
 
 
-@pytest.mark.parametrize("chunk", [10**6, 5, 1] if ON_CARD else [10**6])
+@pytest.mark.parametrize("chunk", [10**6, 5, 1] if ON_GPU else [10**6])
 @pytest.mark.parametrize("name", ["model", "odd"])
 def test_logits_match_transformers(kernels, name, chunk):
     ours = reference.our_logits(built(kernels, TOY / name), prompt_of(TOY / name, PARTS), chunk)
@@ -34,7 +31,7 @@ def test_logits_match_transformers(kernels, name, chunk):
 def test_the_toy_gives_its_known_answers(kernels):
     """All at once, with drafts. The interpreter takes a second for each step, so it gets the shortest of each kind."""
     rows = sorted(ANSWERS, key=lambda row: len(row["reasoning"] + row["answer"]))
-    if not ON_CARD:
+    if not ON_GPU:
         rows = [next(row for row in rows if kind in row) for kind in ("question", "image", "video")]
     loaded = replace(load(Q4_K_M, mmproj=MMPROJ), model=built(kernels, Q4_K_M, MMPROJ), identity="gpu")
     with closing(LocalEngine(loaded, ModelSettings())) as engine:
@@ -43,29 +40,25 @@ def test_the_toy_gives_its_known_answers(kernels):
 
 
 @pytest.mark.parametrize("name", ["model", "odd"])
-@torch.inference_mode()
 def test_going_back_in_a_batch_equals_never_having_read(kernels, name):
     """On a card, the later rounds replay a graph for states that it has not met."""
     model = built(kernels, TOY / name)
-    for first in range(3 if ON_CARD else 1):
+    for first in range(3 if ON_GPU else 1):
         plain, rewound, bystander = (model.new_state() for _ in range(3))
         model.step([Run(Chunk(range(first, 12)), plain), Run(Chunk(range(first, 10)), rewound)])
         model.step([Run(Chunk([4]), bystander), Run(Chunk([10, 11, 9, 9]), rewound, rewindable=True)])
-        restored = model.restore({key: tensor.cpu() for key, tensor in model.save(rewound, back=2).items()})
+        restored = model.restore({key: to_numpy(tensor) for key, tensor in model.save(rewound, back=2).items()})
         model.rewind(rewound, 2)
         expected, *others = model.step([Run(Chunk([7, 8]), state) for state in (plain, rewound, restored)])
         assert max(reference.divergence(other.logits, expected.logits) for other in others) < 1e-5
 
 
-@torch.inference_mode()
 def test_a_model_split_between_cpu_and_card_matches(kernels):
-    files = locate(str(TOY / "odd"))
-    family = family_of(files.weights)
-    checkpoint = read_checkpoint(family, files)
-    spilled = dict.fromkeys(["embed_tokens.", "layers.0.", "layers.1."], CpuBackend())
-    weights = replace(weights_of("odd", checkpoint.needed("odd"), kernels), spilled=spilled)
-    model = family.build(checkpoint, weights, load(TOY / "odd").prompts.tokenizer)
-    assert [type(layer.mixer).__name__[:4] for layer in model.text.layers] == ["CpuD", "CpuD", "Card", "Card"]
+    model = built(
+        kernels, TOY / "odd", offloaded=dict.fromkeys(["embed_tokens.", "layers.0.", "layers.1."], CpuBackend())
+    )
+    states = [state.save(0) for state in model.forward.new_states().values()]
+    assert [isinstance(next(iter(state.values())), np.ndarray) for state in states] == [True, True, False, False]
     ours = reference.our_logits(model, prompt_of(TOY / "odd", PARTS))
     assert np.isfinite(ours).all()
     assert reference.divergence(ours, reference.logits(TOY / "odd", PARTS)) < 1e-5

@@ -13,7 +13,7 @@ import pytest
 from PIL import Image
 from playwright.sync_api import expect
 
-from core.models.qwen35.vision import VisionTower
+from core.models.families.qwen3_5 import VisionTower
 from core.system.paths import home
 from core.trials.workshop import workshop_of
 from tests.conftest import host_of, served

@@ -7,8 +7,8 @@ from gguf import GGMLQuantizationType as Kind
 
 from core import Detail
 from core.weights.stored import Stored
+from tests.operations import CPU, REFERENCE, both, error, times
 from tests.reference import our_logits
-from tests.test_kernels import KERNELS, TWINS, error
 from tests.test_other_models import SMOLLM, SMOLVLM, through_transformers
 from tests.toy import asking
 from ui.chat.examples import FOLDER
@@ -40,17 +40,16 @@ def test_the_activations_do_have_outliers(layers):
 
 
 @pytest.mark.parametrize("kind", [Kind.Q4_0, Kind.Q5_1, Kind.Q8_0, Kind.F16])
-def test_products_lose_no_more_than_rounding_to_q8_0(layers, kind):
+def test_matmuls_lose_no_more_than_rounding_to_q8_0(layers, kind):
     for weight, x in layers:
         stored = Stored.of(weight.numpy()).converted(kind)
-        rounded = torch.from_numpy(gguf.dequantize(gguf.quantize(x.numpy(), Kind.Q8_0), Kind.Q8_0))
-        twin = TWINS.matrix(stored)
-        allowed = 1e-5 if kind == Kind.F16 else 1.1 * error(twin(rounded), twin(x))
-        assert error(KERNELS.matrix(stored)(x), twin(x)) < allowed
+        rounded = gguf.dequantize(gguf.quantize(x.numpy(), Kind.Q8_0), Kind.Q8_0)
+        allowed = 1.1 * error(times(REFERENCE, rounded, stored), times(REFERENCE, x, stored))
+        assert both(CPU, times, x, stored) < (1e-5 if kind == Kind.F16 else allowed)
 
 
-def test_16_bit_products_lose_under_half_of_what_bfloat16_would(layers):
+def test_16_bit_matmuls_lose_under_half_of_what_bfloat16_would(layers):
     for weight, x in layers:
         stored = Stored.of(weight.numpy()).converted(Kind.F16)
-        twin = TWINS.matrix(stored)
-        assert error(KERNELS.bulk_matrix(stored, None)(x), twin(x)) < error(twin(x.bfloat16().float()), twin(x)) / 2
+        in_bfloat16 = error(times(REFERENCE, x.bfloat16().float(), stored), times(REFERENCE, x, stored))
+        assert both(CPU, times, x, stored, bulk=True) < in_bfloat16 / 2

@@ -12,7 +12,7 @@ import pytest
 from PIL import Image
 
 from core.engine.host import Host
-from core.models.qwen35.vision import VisionTower
+from core.models.families.qwen3_5 import VisionTower
 from core.system.settings import ModelSettings
 from core.trials.asking import Asker
 from core.trials.records import Case, Plan

@@ -170,6 +170,7 @@ class LlamaApi:
             },
             "bos_token": tokenizer.decode(tokenizer.opening),
             "eos_token": info.end_token,
+            "backend": info.backend,
             "build_info": f"mull {core.VERSION}",
             "is_sleeping": False,
         }

@@ -7,10 +7,11 @@ import zlib
 from collections.abc import Mapping
 from pathlib import Path
 
+import numpy as np
 from safetensors import SafetensorError
-from safetensors.torch import load, save
-from torch import Tensor
+from safetensors.numpy import load, save
 
+from core.kernels.state import Array, to_numpy
 from core.system.disk_space import CACHE_RESERVE, spare_bytes
 from core.system.logs import log
 
@@ -29,7 +30,7 @@ class DiskCache:
         self._looked = time.monotonic()  # at the disk
         self._trim()
 
-    def get(self, key: str) -> dict[str, Tensor] | None:
+    def get(self, key: str) -> dict[str, Array] | None:
         if key not in self.keys:
             return None
         with contextlib.suppress(OSError, SafetensorError), self._path(key).open("rb") as file:
@@ -40,7 +41,7 @@ class DiskCache:
         self._remove(self._path(key))
         return None
 
-    def put(self, key: str, tensors: Mapping[str, Tensor]) -> None:
+    def put(self, key: str, tensors: Mapping[str, Array]) -> None:
         size = sum(tensor.nbytes for tensor in tensors.values())
         if key in self.keys or size > self._budget:
             return
@@ -49,7 +50,7 @@ class DiskCache:
         if self._spare() < size:
             return
         try:
-            data = save({name: tensor.cpu().contiguous() for name, tensor in tensors.items()})
+            data = save({name: np.ascontiguousarray(to_numpy(tensor)) for name, tensor in tensors.items()})
             self._folder.mkdir(mode=0o700, parents=True, exist_ok=True)
             with self._path(key).open("wb") as file:
                 file.writelines([_checksum(data), data])

@@ -5,13 +5,12 @@ from array import array
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 
-from torch import Tensor
-
 from core.engine.cache.chats import ending
 from core.engine.cache.store import Store, Tensors
+from core.kernels.state import Array
 from core.prompt.segments import Media, Prompt, Text
 
-FORMAT = 3  # raise it when a model's saved state, or the kernels' layout of it, changes
+FORMAT = 4  # raise it when a model's saved state, or the kernels' layout of it, changes
 QUICK_TO_READ = 512  # tokens
 
 
@@ -47,11 +46,11 @@ class Prefixes:
         longer = replace(self.prompt, segments=[*self.prompt.segments, Text(reply)])
         replace(self, prompt=longer).keep(len(longer), tensors)
 
-    def seen(self, media: Media) -> Tensor | None:
+    def seen(self, media: Media) -> Array | None:
         tensors = self.store.get(self._media_key(media))
         return tensors["seen"] if tensors else None
 
-    def keep_seen(self, media: Media, seen: Tensor) -> None:
+    def keep_seen(self, media: Media, seen: Array) -> None:
         self.store.put(self._media_key(media), {"seen": seen}, lasting=self.lasting)
 
     def _media_key(self, media: Media) -> str:

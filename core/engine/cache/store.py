@@ -3,11 +3,10 @@
 from collections import Counter, OrderedDict
 from collections.abc import Mapping
 
-from torch import Tensor
-
 from core.engine.cache.disk import DiskCache
+from core.kernels.state import Array, buffer_of
 
-Tensors = Mapping[str, Tensor]
+Tensors = Mapping[str, Array]
 
 
 class Store:
@@ -45,10 +44,9 @@ class Store:
 
         Replies wait while it is written on leaving, so one that is `quick` to make again is dropped then.
         """
-        storages = (tensor.untyped_storage() for tensor in tensors.values())
         self._release(key)
         self._entries[key] = tensors
-        self._buffers[key] = {storage.data_ptr(): storage.nbytes() for storage in storages}
+        self._buffers[key] = dict(map(buffer_of, tensors.values()))
         self.nbytes += sum(size for address, size in self._buffers[key].items() if address not in self._sharers)
         self._sharers.update(self._buffers[key].keys())
         self.touch(key)

@@ -14,11 +14,9 @@ from core.engine.remote.discovery import LARGER_CONTEXT, Served
 from core.engine.remote.messages import shielded
 from core.engine.remote.server import MALFORMED, Json, Server, cut_off, not_understood, reasoning_in
 from core.engine.stream import Stream
-from core.reply.calls import CallParser
 from core.reply.format import COMMON_FORMAT
 from core.reply.json_values import read_json
 from core.reply.reader import ReplyReader, style_for
-from core.reply.reasoning import ReasoningParser
 from core.reply.stops import StopStrings
 from core.reply.tools import functions_of
 from core.request.errors import ContextError, MullError, RequestError, TimeLimitError, timed_out
@@ -85,9 +83,9 @@ class Relay:
         inline = served.thinks_inline and (served.thinks_unasked if wanted is None else wanted)
         skip = request.structure.skips_bad_calls
         self._reader = ReplyReader(
-            ReasoningParser(thinking=inline and not self._begun.get("content"), begun=bool(self._begun)),
+            COMMON_FORMAT.thought_parser(thinking=inline and not self._begun.get("content"), begun=bool(self._begun)),
             StopStrings(request.stopping.stop or (), keep=bool(request.stopping.print_stop_words)),
-            CallParser(functions, skip_failures=skip) if functions else None,
+            COMMON_FORMAT.call_parser(functions, skip_failures=skip) if functions else None,
             style=style_for(request.thinking.reasoning_format),
         )
         self._calls = defaultdict[int, Json](lambda: {"name": "", "arguments": ""})
@@ -170,10 +168,10 @@ class Relay:
         answer = answer_echo.feed(delta.get("content") or "")
         text = ""
         if thought and not self._reader.answering:
-            text = COMMON_FORMAT.thought_start * (not thinking) + thought
+            text = thought if thinking else COMMON_FORMAT.tags.thought_start + thought
             self._apart = True
         if self._apart and (answer or delta.get("tool_calls")):
-            text = text + COMMON_FORMAT.thought_end
+            text = text + COMMON_FORMAT.tags.thought_end
             self._apart = False
         for call in delta.get("tool_calls") or ():
             for key, piece in (call.get("function") or {}).items():
@@ -228,7 +226,7 @@ class Relay:
 
     def _closing(self) -> Json:
         """Close the thought, and give the request for the answer."""
-        self._say(self._reader.feed(COMMON_FORMAT.thought_end.encode()))
+        self._say(self._reader.feed(COMMON_FORMAT.tags.thought_end.encode()))
         self._earlier = self._written
         self._apart = False
         if "max_tokens" in self._body:

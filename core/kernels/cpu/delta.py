@@ -1,15 +1,14 @@
-"""The gated delta rule, with the convolution before it and the gated norm after it.
+"""The gated delta rule, with the convolution before it.
 
 A head's state lies in strips of 16 value columns, [strips, key size, 16]. Strips never meet, so one can stay in the
 nearest cache while all the tokens pass.
 """
 
 import numpy as np
-from numba import float32, prange
+from numba import carray, float32
 
-from core.kernels.cpu.jit import helper, parallel
-from core.kernels.cpu.routines import routine
-from core.kernels.cpu.scalars import inverse_root, sigmoid
+from core.kernels.cpu.jit import dense, helper, kernel, pointer, routine, share
+from core.kernels.cpu.pointwise import copy_row, inverse_root, sigmoid
 from core.kernels.cpu.vectors import FLOATS, LANES, Emitter, Value
 
 
@@ -17,7 +16,7 @@ from core.kernels.cpu.vectors import FLOATS, LANES, Emitter, Value
 def _sweep(
     e: Emitter, strip: Value, key_size: Value, tokens: Value, q: Value, k: Value, gates: Value, v: Value, stride: Value
 ) -> None:
-    """Run the rule over one strip, replacing each value by its output. `k` has a spare row at its end.
+    """Run the rule over one strip, replacing each value by its output. A row past `k` is read, to no effect.
 
     One pass over the strip writes a token, reads its output, and recalls what the next token's key finds.
     """
@@ -45,25 +44,26 @@ def _sweep(
 
 
 @helper
-def _convolve(x: np.ndarray, first: int, conv: np.ndarray, window: np.ndarray, out: np.ndarray) -> None:
-    """Causal convolution and SiLU of the channels from `first` on, into `out`. Moves their window along."""
+def _convolve(x: np.ndarray, first: int, conv: np.ndarray, slot: np.ndarray, out: np.ndarray) -> None:
+    """Causal convolution and SiLU of the channels from `first` on, into `out`. Keeps their latest inputs."""
     tokens = len(x)
     size = out.shape[1]
-    past = len(window)
+    past = len(conv) - 1
+    recent = carray(pointer(slot[4]), (past, conv.shape[1]), np.float32)
     for t in range(tokens):
         row = out[t]
         for i in range(size):
             row[i] = 0
         for tap in range(past + 1):
-            source = window[t + tap, first:] if t + tap < past else x[t + tap - past, first:]
+            source = recent[t + tap, first:] if t + tap < past else dense(x[t + tap - past, first:])
             weights = conv[tap, first:]
             for i in range(size):
                 row[i] += weights[i] * source[i]
         for i in range(size):
             row[i] *= sigmoid(row[i])
     for tap in range(past):
-        source = window[tokens + tap, first:] if tokens + tap < past else x[tokens + tap - past, first:]
-        target = window[tap, first:]
+        source = recent[tokens + tap, first:] if tokens + tap < past else dense(x[tokens + tap - past, first:])
+        target = recent[tap, first:]
         for i in range(size):
             target[i] = source[i]
 
@@ -87,46 +87,55 @@ def _gates(b: np.ndarray, a: np.ndarray, decay_rate: float, dt_bias: float) -> n
     return gates
 
 
-@helper
-def _gated_norm(row: np.ndarray, norm: np.ndarray, eps: float, z: np.ndarray, out: np.ndarray) -> None:
-    factor = inverse_root(row, len(row), eps)
-    for i in range(len(row)):
-        out[i] = row[i] * factor * norm[i] * z[i] * sigmoid(z[i])
+@kernel
+def queries_and_keys(
+    thread: int, threads: int, x: np.ndarray, conv: np.ndarray, key_heads: int, slots: np.ndarray, scratch: np.ndarray
+) -> None:
+    """Fills `scratch` with [2 * key heads, tokens, key size]: the queries, and then the keys."""
+    key_size = scratch.shape[1] // (2 * key_heads)
+    qk = scratch.reshape((2 * key_heads, len(x), key_size))
+    for slot in slots:
+        rows = slice(slot[0], slot[0] + slot[1])
+        for head in range(*share(2 * key_heads, thread, threads)):
+            _convolve(x[rows], head * key_size, conv, slot, qk[head, rows])
+            _unit_rows(qk[head, rows], 1 / np.sqrt(key_size) if head < key_heads else 1.0)
 
 
-@parallel
-def gated_delta(
+@kernel
+def recur(
+    thread: int,
+    threads: int,
     x: np.ndarray,
+    b: np.ndarray,
+    a: np.ndarray,
     conv: np.ndarray,
     decay_rate: np.ndarray,
     dt_bias: np.ndarray,
-    norm: np.ndarray,
     key_head_of: np.ndarray,
     key_heads: int,
-    eps: float,
-    window: np.ndarray,
-    matrix: np.ndarray,
+    slots: np.ndarray,
+    scratch: np.ndarray,
     out: np.ndarray,
 ) -> None:
-    tokens = len(x)
-    channels = conv.shape[1]
-    heads, key_size, size = matrix.shape
-    qk = np.empty((2 * key_heads, tokens + 1, key_size), np.float32)
-    for index in prange(2 * key_heads):
-        _convolve(x, np.int64(index) * key_size, conv, window, qk[index])
-        _unit_rows(qk[index, :tokens], 1 / np.sqrt(key_size) if index < key_heads else 1.0)
-        for i in range(key_size):
-            qk[index, tokens, i] = 0
-    for index in prange(heads):
-        head = np.int64(index)
+    _, heads, size = out.shape
+    channels = x.shape[1]
+    key_size = scratch.shape[1] // (2 * key_heads)
+    qk = scratch.reshape((2 * key_heads, len(x), key_size))
+    for slot in slots:
+        first, tokens = slot[0], slot[1]
+        rows = slice(first, first + tokens)
+        strips = carray(pointer(slot[5]), (heads, size // LANES, key_size * LANES), np.float32)
         v = np.empty((tokens, size), np.float32)
-        _convolve(x, 2 * key_heads * key_size + head * size, conv, window, v)
-        b = channels + heads * size + head
-        gates = _gates(x[:, b], x[:, b + heads], decay_rate[head], dt_bias[head])
-        q = qk[key_head_of[head]]
-        k = qk[key_heads + key_head_of[head]]
-        for column in range(0, size, LANES):
-            start = column * key_size
-            _sweep(matrix[head, start // size, start % size :], key_size, tokens, q, k, gates, v[0, column:], 4 * size)
-        for t in range(tokens):
-            _gated_norm(v[t], norm, eps, x[t, channels + head * size :], out[t, head * size :])
+        for head in range(*share(heads, thread, threads)):
+            _convolve(x[rows], channels - (heads - head) * size, conv, slot, v)
+            gates = _gates(b[rows, head], a[rows, head], decay_rate[head], dt_bias[head])
+            q, k = qk[key_head_of[head], first], qk[key_heads + key_head_of[head], first]
+            for strip in range(size // LANES):
+                _sweep(strips[head, strip], key_size, tokens, q, k, gates, v[0, strip * LANES :], 4 * size)
+            for t in range(tokens):
+                copy_row(v[t], dense(out[first + t, head]))
+        trail = carray(pointer(slot[6]), (tokens if slot[6] else 0, channels + 2 * heads), np.float32)
+        for t in range(*share(len(trail), thread, threads)):
+            copy_row(dense(x[first + t]), trail[t])
+            copy_row(dense(b[first + t]), trail[t, channels:])
+            copy_row(dense(a[first + t]), trail[t, channels + heads :])

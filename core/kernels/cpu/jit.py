@@ -10,13 +10,30 @@ from pathlib import Path
 from typing import Any
 
 import numba
+from numba import types
+from numba.core import cgutils
 from numba.core.caching import FunctionCache
+from numba.core.imputils import impl_ret_borrowed
+from numba.extending import intrinsic
 
-from core.kernels import packing
-from core.kernels.cpu.processor import TARGET
+from core.kernels import layout, ops
+from core.kernels.cpu import arm, x86
+from core.kernels.cpu.processor import INSTRUCTION_SET, TARGET
+from core.kernels.cpu.vectors import I64, Emitter
 from core.system.logs import log
 from core.system.paths import home
 from core.weights import codes, forms, grids
+
+EMITTERS: dict[str, type[Emitter]] = {
+    "avx512-vnni": x86.Avx512Vnni,
+    "avx512": x86.Avx512,
+    "avx2-vnni": x86.Avx2Vnni,
+    "avx2": x86.Avx2,
+    "neon-smmla": arm.Smmla,
+    "neon-sdot": arm.Sdot,
+    "portable": Emitter,
+}
+EMITTER = EMITTERS[INSTRUCTION_SET]
 
 
 @functools.cache
@@ -24,7 +41,7 @@ def cache_folder() -> Path:
     """Numba notices a change in a kernel's own file only, so the folder is named after all the files that shape one."""
     sources = [
         *sorted(Path(__file__).parent.glob("*.py")),
-        *(Path(str(module.__file__)) for module in (codes, forms, grids, packing)),
+        *(Path(str(module.__file__)) for module in (ops, codes, forms, grids, layout)),
     ]
     digest = hashlib.sha256(b"".join(source.read_bytes() for source in sources)).hexdigest()[:16]
     return Path(os.environ.get("NUMBA_CACHE_DIR") or home() / "kernels") / digest
@@ -70,9 +87,45 @@ def _compiler(*, cache: bool = False, **options: bool) -> Callable[[Callable[...
     return decorate
 
 
-WORTH_THREADS = 4
-"""Tokens. For fewer, a small step is done before the other threads would have started on it."""
-
 helper = _compiler()
-serial = _compiler(cache=True)
 parallel = _compiler(cache=True, parallel=True)
+kernel = _compiler(cache=True)
+"""For a function `(thread, threads, ...)`, which does that thread's share of an operation and returns nothing."""
+
+
+def routine(emit: Callable[..., None]) -> Callable[..., None]:
+    """For a function `emit(emitter, ...)`. An array arrives as the address of its first item."""
+
+    def define(_: Any, *kinds: Any) -> Any:
+        def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
+            values = [
+                builder.ptrtoint(context.make_array(kind)(context, builder, value).data, I64)
+                if isinstance(kind, types.Array)
+                else context.cast(builder, value, kind, types.int64)
+                for kind, value in zip(kinds, cgutils.unpack_tuple(builder, arguments[0]), strict=True)
+            ]
+            emit(EMITTER(builder), *values)
+
+        return types.void(types.StarArgTuple.from_types(kinds)), generate
+
+    call: Callable[..., None] = intrinsic(define)
+    return call
+
+
+@helper
+def share(count: int, thread: int, threads: int) -> tuple[int, int]:
+    """A thread's own range of so many items."""
+    return count * thread // threads, count * (thread + 1) // threads
+
+
+@intrinsic
+def dense(_: Any, row: Any) -> Any:
+    """A row of a strided array, declared to have no gaps, so that a loop over it becomes vector code."""
+    kind = row.copy(layout="C")
+    return kind(row), lambda context, builder, _, values: impl_ret_borrowed(context, builder, kind, values[0])
+
+
+@intrinsic
+def pointer(_: Any, address: Any) -> Any:
+    """An address from the table of slots, for `numba.carray`."""
+    return types.voidptr(address), lambda _, builder, __, values: builder.inttoptr(values[0], cgutils.voidptr_t)

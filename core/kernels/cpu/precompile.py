@@ -14,7 +14,9 @@ from functools import cache
 from pathlib import Path
 
 from filelock import FileLock, Timeout
+from gguf import GGMLQuantizationType as Kind
 
+from core.kernels.check import checks_for
 from core.kernels.cpu.jit import cache_folder, machine_tag
 from core.request.progress import Progress, Report
 from core.system.logs import log
@@ -82,21 +84,19 @@ def wait_for_kernels(report: Report) -> None:
 
 
 def _compile_all() -> None:
-    from core.kernels.cpu.exercises import EXERCISES
+    """The self-check's computations call every kernel."""
+    from core.kernels.cpu.backend import CpuBackend
 
-    done = 0
-    total = sum(seconds for _, seconds in EXERCISES)
-    waiting = deque(enumerate(EXERCISES))
+    checks = checks_for([Kind.F16, Kind.Q8_0]).values()
+    waiting = deque(enumerate(checks))
     while waiting:
-        number, (exercise, seconds) = waiting.popleft()
+        number, check = waiting.popleft()
         try:
             with FileLock(cache_folder() / f"compiling-{number}", timeout=0.2):
-                exercise()
+                check(CpuBackend())
         except Timeout:  # another Mull is compiling this one, which can then be read from the cache
-            waiting.append((number, (exercise, seconds)))
-        else:
-            done += seconds
-        print(done / total, flush=True)  # which also ends this process if Mull has gone
+            waiting.append((number, check))
+        print(1 - len(waiting) / len(checks), flush=True)  # which also ends this process if Mull has gone
     _finished_mark().touch()
 
 

@@ -1,6 +1,6 @@
 """The innermost loops: one tile of 16 rows times a few tokens, with the sums held in registers.
 
-`packing.py` describes the tiles. Strides count bytes. A token's sum is taken in the same order however many
+`layout.py` describes the tiles. Strides count bytes. A token's sum is taken in the same order however many
 tokens come with it: rounding activations to bytes would turn a last bit's difference into a visible one.
 """
 
@@ -12,9 +12,9 @@ from functools import partial, reduce
 from gguf import GGMLQuantizationType as Kind
 from llvmlite import ir
 
-from core.kernels.cpu.routines import routine
+from core.kernels.cpu.jit import routine
 from core.kernels.cpu.vectors import BYTES, F32, FLOATS, I8, I64, INTS, LANES, Emitter, Value, filled
-from core.kernels.packing import BLOCK, block_type
+from core.kernels.layout import BLOCK, block_type
 from core.weights.codes import Form
 from core.weights.forms import FLOAT_KINDS, FORMS
 
@@ -27,7 +27,7 @@ STARTS_AT = 12
 
 
 @routine
-def quantise(e: Emitter, form_index: Value, x: Value, blocks: Value, codes: Value, steps: Value) -> None:
+def quantize(e: Emitter, form_index: Value, x: Value, blocks: Value, codes: Value, steps: Value) -> None:
     """One token as signed bytes. Each block of 32 has its own step, so an outlier coarsens only its neighbours."""
     b = e.ir
     with e.loop(blocks) as block:
@@ -52,7 +52,7 @@ def quantise(e: Emitter, form_index: Value, x: Value, blocks: Value, codes: Valu
 
 @dataclass(frozen=True)
 class _Tile:
-    """A tile of quantised weights."""
+    """A tile of quantized weights."""
 
     e: Emitter
     form: Form
@@ -105,7 +105,9 @@ class _Tile:
             for step, total in zip(steps, sums, strict=True) if offsets else ():
                 e.accumulate(total, reduce(e.ir.fadd, offsets), e.splat(FLOATS, step, SUMS_AT + 4 * group))
 
-    def times(self, codes: Value, steps: Value, tokens: Value, start: Value, out: Value, out_stride: Value) -> None:
+    def times(
+        self, codes: Value, steps: Value, tokens: Value, start: Value, start_stride: Value, out: Value, stride: Value
+    ) -> None:
         e = self.e
         for batch in e.batches(tokens, e.widened_batches if self.widened else e.code_batches):
             sums = e.accumulators(len(batch))
@@ -115,7 +117,8 @@ class _Tile:
                 own_steps = [e.at(steps, place, 4 * STEP_WORDS) for place in places]
                 self.add_block(self.block(index), own_codes, own_steps, sums)
             for t, total in zip(batch, sums, strict=True):
-                e.store(e.ir.fadd(e.ir.load(total), e.load(FLOATS, start)), e.at(out, t, out_stride))
+                first = e.load(FLOATS, e.at(start, t, start_stride))
+                e.store(e.ir.fadd(e.ir.load(total), first), e.at(out, t, stride))
 
     @contextmanager
     def as_bytes(self) -> Iterator["_Tile"]:
@@ -140,7 +143,7 @@ class _Tile:
             yield wide
 
 
-def codes_product(
+def codes_matmul(
     e: Emitter,
     form: Form,
     table: Value,
@@ -150,12 +153,13 @@ def codes_product(
     steps: Value,
     tokens: Value,
     start: Value,
+    start_stride: Value,
     out: Value,
     out_stride: Value,
 ) -> None:
-    """out = start + tile x, for activations as `quantise` writes them."""
+    """out = start + tile x, for activations as `quantize` writes them."""
     tile = _Tile(e, form, e.load(ir.VectorType(I8, 16), table), address, blocks)
-    arguments = (codes, steps, tokens, start, out, out_stride)
+    arguments = (codes, steps, tokens, start, start_stride, out, out_stride)
     if not e.widened_batches:
         tile.times(*arguments)
         return
@@ -168,12 +172,12 @@ def codes_product(
 
 @routine
 def times_codes(e: Emitter, form_index: Value, *arguments: Value) -> None:
-    """`codes_product` for weights of any form."""
+    """`codes_matmul` for weights of any form."""
     for form in e.cases(form_index, FORMS):
-        codes_product(e, form, *arguments)
+        codes_matmul(e, form, *arguments)
 
 
-def _float_product(
+def _float_matmul(
     e: Emitter,
     kind: Kind,
     tile: Value,
@@ -206,15 +210,15 @@ def _float_product(
 
 @routine
 def times_floats(e: Emitter, kind_index: Value, *arguments: Value) -> None:
-    """`_float_product` for weights of any float type."""
+    """`_float_matmul` for weights of any float type."""
     for kind in e.cases(kind_index, FLOAT_KINDS):
-        _float_product(e, kind, *arguments)
+        _float_matmul(e, kind, *arguments)
 
 
 @routine
 def times_halves(e: Emitter, *arguments: Value) -> None:
-    """`_float_product` for float16 alone, in which keys and values are kept."""
-    _float_product(e, Kind.F16, *arguments)
+    """`_float_matmul` for float16 alone, in which keys and values are kept."""
+    _float_matmul(e, Kind.F16, *arguments)
 
 
 @routine

@@ -13,7 +13,7 @@ from llvmlite import ir
 from numba.core import cgutils
 
 from core.kernels.cpu.processor import FEATURES, IS_ARM
-from core.kernels.packing import LANES
+from core.kernels.layout import LANES
 from core.weights.codes import Form
 
 Value = Any  # llvmlite carries no annotations

@@ -1,1 +1,1 @@
-"""Triton kernels for NVIDIA and AMD cards, over the weights as `packing.py` lays them out."""
+"""Triton kernels for NVIDIA and AMD GPUs, over the weights as `layout.py` lays them out."""

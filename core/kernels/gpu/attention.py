@@ -1,29 +1,46 @@
 """Attention for a whole batch. A request's keys and values are float16 [tokens, key heads, head size]."""
 
-from collections.abc import Sequence
+from typing import NamedTuple
 
 import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
-from core.kernels.backend import AttentionWeights
-from core.kernels.batch import Batch
 from core.kernels.gpu import tuning
 from core.kernels.gpu.launching import (
     Pointer,
     Scalar,
+    Slots,
     count_tiles,
     has_tensor_cores,
+    is_mutual,
     launch,
     padded,
+    state_of,
     take_turn,
+    tokens_of,
 )
-from core.kernels.gpu.matrix import product
-from core.kernels.gpu.slots import CardMixer, LayerStep, Slot, state_of, tokens_of
-from core.kernels.state import AttentionState
+from core.kernels.ops import KvCache
 
 PAGE = 256
+
+
+class Heads(NamedTuple):
+    """Queries or keys, [tokens, heads, size] with any strides, and what is yet to be done to them."""
+
+    x: Tensor
+    norm: Tensor | None = None  # the weight of an RMS norm
+    eps: float = 0.0
+    angles: Tensor | None = None  # of a rotation after that
+
+    @property
+    def arguments(self) -> tuple[object, ...]:
+        return self.x, *self.x.stride()[:2], self.norm, self.eps, self.angles
+
+    @property
+    def pairs(self) -> int:
+        return 0 if self.angles is None else self.angles.shape[1] // 2
 
 
 @triton.jit
@@ -32,8 +49,7 @@ def _normed_and_turned(
     wanted: tl.tensor,
     norm: Pointer,
     eps: Scalar,
-    cos: Pointer,
-    sin: Pointer,
+    angles: Pointer,
     row: tl.tensor,
     SIZE: tl.constexpr,
     WIDTH: tl.constexpr,
@@ -50,27 +66,38 @@ def _normed_and_turned(
         factor = tl.rsqrt(tl.sum(x * x, 1) / SIZE + eps)[:, None]
         x *= factor * tl.load(norm + dimension, dimension < SIZE, 0)
         other *= factor * tl.load(norm + partner, turns, 0)
-    angle = row * PAIRS + tl.minimum(dimension, partner)
-    other = tl.where(is_first, -other, other)
-    return x * tl.load(cos + angle, wanted & turns, 1) + other * tl.load(sin + angle, wanted & turns, 0)
+    if angles is not None:
+        cos = angles + row * 2 * PAIRS + tl.minimum(dimension, partner)
+        other = tl.where(is_first, -other, other)
+        x = x * tl.load(cos, wanted & turns, 1) + other * tl.load(cos + PAIRS, wanted & turns, 0)
+    return x
 
 
 @triton.jit
-def _split_heads(
-    projected: Pointer,
+def _prepare_heads(
+    q: Pointer,
+    q_stride: Scalar,
+    q_head_stride: Scalar,
+    q_norm: Pointer,
+    q_eps: Scalar,
+    q_angles: Pointer,
+    k: Pointer,
+    k_stride: Scalar,
+    k_head_stride: Scalar,
+    k_norm: Pointer,
+    k_eps: Scalar,
+    k_angles: Pointer,
+    v: Pointer,
+    v_stride: Scalar,
+    v_head_stride: Scalar,
     table: Pointer,
-    query_norm: Pointer,
-    key_norm: Pointer,
-    eps: Scalar,
-    cos: Pointer,
-    sin: Pointer,
     queries: Pointer,
     HEADS: tl.constexpr,
     KEY_HEADS: tl.constexpr,
-    GATED: tl.constexpr,
     SIZE: tl.constexpr,
     WIDTH: tl.constexpr,
-    PAIRS: tl.constexpr,
+    Q_PAIRS: tl.constexpr,
+    K_PAIRS: tl.constexpr,
     TOKENS: tl.constexpr,
 ) -> None:
     """Writes one head of some tokens: a query, or a key and its value, which go to the request's state."""
@@ -82,17 +109,14 @@ def _split_heads(
     row = first_row + token
     dimension = tl.arange(0, WIDTH)[None, :]
     wanted = (token < tokens) & (dimension < SIZE)
-    query_stride: tl.constexpr = 2 * SIZE if GATED else SIZE
-    projected += row * (HEADS * query_stride + 2 * KEY_HEADS * SIZE)
     if head < HEADS:
-        query = _normed_and_turned(
-            projected + head * query_stride, token < tokens, query_norm, eps, cos, sin, row, SIZE, WIDTH, PAIRS
-        )
+        q_head = q + row * q_stride + head * q_head_stride
+        query = _normed_and_turned(q_head, token < tokens, q_norm, q_eps, q_angles, row, SIZE, WIDTH, Q_PAIRS)
         tl.store(queries + (row * HEADS + head) * SIZE + dimension, query.to(tl.float16), wanted)
     else:
-        source = projected + HEADS * query_stride + (head - HEADS) * SIZE
-        key = _normed_and_turned(source, token < tokens, key_norm, eps, cos, sin, row, SIZE, WIDTH, PAIRS)
-        value = tl.load(source + KEY_HEADS * SIZE + dimension, wanted)
+        k_head = k + row * k_stride + (head - HEADS) * k_head_stride
+        key = _normed_and_turned(k_head, token < tokens, k_norm, k_eps, k_angles, row, SIZE, WIDTH, K_PAIRS)
+        value = tl.load(v + row * v_stride + (head - HEADS) * v_head_stride + dimension, wanted)
         place = ((earlier + token) * KEY_HEADS + head - HEADS) * SIZE + dimension
         tl.store(state_of(table, request, 0, tl.float16) + place, key.to(tl.float16), wanted)
         tl.store(state_of(table, request, 1, tl.float16) + place, value.to(tl.float16), wanted)
@@ -110,6 +134,7 @@ def _attend(
     KEY_HEADS: tl.constexpr,
     SIZE: tl.constexpr,
     WIDTH: tl.constexpr,
+    WINDOW: tl.constexpr,
     QUERIES: tl.constexpr,
     KEYS: tl.constexpr,
 ) -> None:
@@ -130,21 +155,27 @@ def _attend(
     wanted = (token < tokens)[:, None] & (dimension < SIZE)
     q = tl.load(queries + query_place[:, None] * SIZE + dimension, wanted, 0)
 
-    last_token = tl.minimum(((tl.program_id(0) + 1) * QUERIES - 1) // group, tokens - 1)
-    visible = tl.where(tl.program_id(0) * QUERIES < tokens * group, earlier + last_token + 1, 0)
-    share = tl.cdiv(visible, splits * KEYS) * KEYS
-    end = tl.minimum((split + 1) * share, visible)
+    ends = earlier + tl.where(is_mutual(table, request), tokens, tl.minimum(token + 1, tokens))
+    visible = tl.where(tl.program_id(0) * QUERIES < tokens * group, tl.max(ends), 0)
+    lowest = 0
+    if WINDOW:
+        lowest = tl.minimum(tl.maximum(earlier + tl.min(token) + 1 - WINDOW, 0), visible)
+    share = tl.cdiv(visible - lowest, splits * KEYS) * KEYS
+    end = tl.minimum(lowest + (split + 1) * share, visible)
     keys = state_of(table, request, 0, tl.float16) + key_head * SIZE
     values = state_of(table, request, 1, tl.float16) + key_head * SIZE
     peak = tl.full((QUERIES,), -1e30, tl.float32)
     denominator = tl.zeros((QUERIES,), tl.float32)
     total = tl.zeros((QUERIES, WIDTH), tl.float32)
-    for first_key in range(split * share, end, KEYS):
+    for first_key in range(lowest + split * share, end, KEYS):
         key = first_key + tl.arange(0, KEYS)
         place = key[:, None] * (KEY_HEADS * SIZE) + dimension
         held = (key < end)[:, None] & (dimension < SIZE)
         scores = tl.dot(q, tl.trans(tl.load(keys + place, held, 0))) * scale
-        scores = tl.where(key[None, :] <= earlier + token[:, None], scores, -float("inf"))
+        seen = key[None, :] < ends[:, None]
+        if WINDOW:
+            seen &= key[None, :] > earlier + token[:, None] - WINDOW
+        scores = tl.where(seen, scores, -float("inf"))
         new_peak = tl.maximum(peak, tl.max(scores, 1))
         kept = tl.exp(peak - new_peak)
         shares = tl.exp(scores - new_peak[:, None])
@@ -162,12 +193,12 @@ def _join_and_gate(
     parts: Pointer,
     weights: Pointer,
     splits: Scalar,
-    projected: Pointer,
+    gate: Pointer,
+    gate_stride: Scalar,
+    gate_head_stride: Scalar,
     count: Scalar,
     out: Pointer,
     HEADS: tl.constexpr,
-    KEY_HEADS: tl.constexpr,
-    GATED: tl.constexpr,
     SIZE: tl.constexpr,
     WIDTH: tl.constexpr,
     SPLITS: tl.constexpr,
@@ -184,90 +215,57 @@ def _join_and_gate(
     shares = tl.exp(logarithms - tl.max(logarithms, 1, keep_dims=True))
     results = tl.load(parts + part * SIZE + dimension, (split < splits) & (dimension < SIZE), 0)
     joined = tl.sum(results * shares, 1, keep_dims=True) / tl.sum(shares, 1, keep_dims=True)
-    if GATED:
-        gate = (query // HEADS * 2 * (HEADS + KEY_HEADS) + query % HEADS * 2 + 1) * SIZE
-        joined *= tl.sigmoid(tl.load(projected + gate + dimension, dimension < SIZE, 0))
+    if gate is not None:
+        own_gate = gate + query // HEADS * gate_stride + query % HEADS * gate_head_stride
+        joined *= tl.sigmoid(tl.load(own_gate + dimension, dimension < SIZE, 0))
     tl.store(out + query * SIZE + dimension, joined, dimension < SIZE)
 
 
-class CardAttentionBlock(CardMixer):
-    def __init__(self, weights: AttentionWeights) -> None:
-        self._weights = weights
-        self._head_norms = tuple(weights.head_norms) or (None, None)
-        self._shape = {
-            "HEADS": weights.heads,
-            "KEY_HEADS": weights.key_heads,
-            "SIZE": weights.head_size,
-            "WIDTH": padded(weights.head_size),
-        }
+def prepare(q: Heads | None, k: Heads | None, v: Tensor | None, cache: KvCache, slots: Slots) -> Tensor:
+    """Adds any keys and values to the states, and returns any queries in float16."""
+    either = q or k
+    assert either
+    heads = q.x.shape[1] if q else 0
+    values = either.x if v is None else v
+    queries = either.x.new_empty(len(either.x), max(heads, 1), cache.size, dtype=torch.float16)
+    launch(
+        _prepare_heads,
+        (count_tiles(slots.longest, tuning.SMALL_STEP_ROWS), len(slots.table), heads + (cache.heads if k else 0)),
+        *((q or either).arguments + (k or either).arguments),
+        *(values, *values.stride()[:2], slots.table, queries),
+        *(heads, cache.heads, cache.size, padded(cache.size), (q or either).pairs, (k or either).pairs),
+        TOKENS=tuning.SMALL_STEP_ROWS,
+    )
+    return queries
 
-    def new_state(self) -> AttentionState:
-        weights = self._weights
-        empty = weights.norm.weight.new_empty(0, PAGE, weights.key_heads, weights.head_size, dtype=torch.float16)
-        return AttentionState(empty, empty, PAGE)
 
-    def reserve(self, state: AttentionState, tokens: int) -> Slot:
-        earlier = state.extend(tokens)
-        return state.keys.data_ptr(), state.values.data_ptr(), earlier
-
-    def run(self, x: Tensor, step: LayerStep) -> Tensor:
-        weights = self._weights
-        projected = product(weights.qkv_proj, x, norm=weights.norm)
-        parts, part_weights = self._attend(self._split_heads(projected, step), step)
-        return product(weights.o_proj, self._joined(parts, part_weights, projected), residual=x)
-
-    def remember(self, x: Tensor, batch: Batch, states: Sequence[AttentionState]) -> None:
-        projected = product(self._weights.qkv_proj, x, norm=self._weights.norm)
-        self._split_heads(projected, self.step_alone(x.device, batch, states))
-
-    def _split_heads(self, projected: Tensor, step: LayerStep) -> Tensor:
-        """Adds the keys and values to the states, and returns the queries."""
-        weights = self._weights
-        queries = projected.new_empty(len(projected), weights.heads, weights.head_size, dtype=torch.float16)
-        launch(
-            _split_heads,
-            (count_tiles(step.longest, tuning.SMALL_STEP_ROWS), len(step.table), weights.heads + weights.key_heads),
-            *(projected, step.table, *self._head_norms, weights.norm.eps, step.cos, step.sin, queries),
-            **self._shape,
-            GATED=weights.gated,
-            PAIRS=step.cos.shape[1] if weights.rotates else 0,
-            TOKENS=tuning.SMALL_STEP_ROWS,
-        )
-        return queries
-
-    def _attend(self, queries: Tensor, step: LayerStep) -> tuple[Tensor, Tensor]:
-        """A few queries cannot keep a card busy, so several programs then share out their keys."""
-        weights = self._weights
-        per_key_head = step.longest * weights.heads // weights.key_heads
-        large_tiles = has_tensor_cores(queries.device)
-        at_once = 64 if per_key_head > 64 and large_tiles else 16
-        query_tiles = count_tiles(per_key_head, at_once)
-        programs = count_tiles(len(queries) * weights.heads, at_once * weights.key_heads) * weights.key_heads
-        splits = min(count_tiles(tuning.WANTED_PROGRAMS, programs), tuning.MOST_SPLITS)
-        parts = step.cos.new_empty(len(queries), weights.heads, splits, weights.head_size)
-        part_weights = parts.new_empty(parts.shape[:-1])
-        launch(
-            _attend,
-            (query_tiles, len(step.table), weights.key_heads * splits),
-            *(queries, step.table, weights.head_size**-0.5, splits, parts, part_weights),
-            **self._shape,
-            QUERIES=at_once,
-            KEYS=tuning.ATTENTION_KEYS if large_tiles else 16,
-            num_stages=1,
-        )
-        return parts, part_weights
-
-    def _joined(self, parts: Tensor, part_weights: Tensor, projected: Tensor) -> Tensor:
-        tokens, heads, splits, size = parts.shape
-        out = parts.new_empty(tokens, heads * size)
-        at_once = tuning.SMALL_STEP_ROWS if splits == 1 else 1
-        launch(
-            _join_and_gate,
-            (count_tiles(tokens * heads, at_once),),
-            *(parts, part_weights, splits, projected, tokens * heads, out),
-            **self._shape,
-            GATED=self._weights.gated,
-            SPLITS=1 if splits == 1 else tuning.MOST_SPLITS,
-            QUERIES=at_once,
-        )
-        return out
+def attend(queries: Tensor, cache: KvCache, scale: float, slots: Slots, gate: Tensor | None) -> Tensor:
+    """A few queries cannot keep a GPU busy, so several programs then share out their keys."""
+    tokens, heads, size = queries.shape
+    per_key_head = slots.longest * heads // cache.heads
+    large_tiles = has_tensor_cores(queries.device)
+    at_once = 64 if per_key_head > 64 and large_tiles else 16
+    programs = count_tiles(tokens * heads, at_once * cache.heads) * cache.heads
+    splits = min(count_tiles(tuning.WANTED_PROGRAMS, programs), tuning.MAX_SPLITS)
+    parts = queries.new_empty(tokens, heads, splits, size, dtype=torch.float32)
+    weights = parts.new_empty(tokens, heads, splits)
+    launch(
+        _attend,
+        (count_tiles(per_key_head, at_once), len(slots.table), cache.heads * splits),
+        *(queries, slots.table, scale, splits, parts, weights),
+        *(heads, cache.heads, size, padded(size), cache.window),
+        QUERIES=at_once,
+        KEYS=tuning.ATTENTION_KEYS if large_tiles else 16,
+        num_stages=1,
+    )
+    out = parts.new_empty(tokens, heads, size)
+    joined_at_once = tuning.SMALL_STEP_ROWS if splits == 1 else 1
+    launch(
+        _join_and_gate,
+        (count_tiles(tokens * heads, joined_at_once),),
+        *(parts, weights, splits, gate, *((0, 0) if gate is None else gate.stride()[:2]), tokens * heads, out),
+        *(heads, size, padded(size)),
+        SPLITS=1 if splits == 1 else tuning.MAX_SPLITS,
+        QUERIES=joined_at_once,
+    )
+    return out

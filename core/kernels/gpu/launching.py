@@ -1,4 +1,4 @@
-"""What every kernel has in common: how it is launched, and how it waits for the one before it.
+"""What every kernel has in common: how it is launched, waits for the one before it, and finds each request's state.
 
 A decoding step is some hundreds of kernels, many of which are done in a microsecond. From sm_90 on, a kernel may
 start while its predecessors still run (programmatic dependent launch), which hides the gaps between them.
@@ -7,7 +7,7 @@ start while its predecessors still run (programmatic dependent launch), which hi
 import hashlib
 from functools import cache
 from pathlib import Path
-from typing import Any, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 import torch
 import triton
@@ -16,12 +16,44 @@ from torch import Tensor
 from triton.language import target_info
 from triton.language.extra import cuda
 
-from core.kernels import packing
+from core.kernels import layout
+from core.kernels.backend import SLOT
 from core.system.paths import home
 
 # What a kernel's arguments are. To Triton they are all tensors.
 Pointer: TypeAlias = tl.tensor
 Scalar: TypeAlias = tl.tensor
+FIELDS = tl.constexpr(len(SLOT))
+
+
+class Slots(NamedTuple):
+    """The requests' part in one stateful operation. No launch names their memory, so a CUDA graph serves any."""
+
+    table: Tensor  # [requests, FIELDS], which the host writes before each step
+    longest: int  # of the requests' numbers of tokens
+
+
+@triton.jit
+def tokens_of(table: Pointer, request: Scalar) -> tl.tuple:
+    """Returns the request's first row in the batch, its number of tokens, and how many its state held before."""
+    slot = table + FIELDS * request
+    tokens = tl.load(slot + 1).to(tl.int32)
+    return tl.load(slot), tokens, tl.load(slot + 3).to(tl.int32) - tokens
+
+
+@triton.jit
+def is_mutual(table: Pointer, request: Scalar) -> tl.tensor:
+    return tl.load(table + FIELDS * request + 2) != 0
+
+
+@triton.jit
+def address_of(table: Pointer, request: Scalar, WHICH: tl.constexpr) -> tl.tensor:
+    return tl.load(table + FIELDS * request + 4 + WHICH)
+
+
+@triton.jit
+def state_of(table: Pointer, request: Scalar, WHICH: tl.constexpr, DTYPE: tl.constexpr) -> Pointer:
+    return tl.multiple_of(address_of(table, request, WHICH).to(tl.pointer_type(DTYPE)), 16)
 
 
 @triton.jit
@@ -67,9 +99,9 @@ def launch(kernel: Any, grid: tuple[int, ...], *arguments: Any, **options: Any) 
         kernel[grid](*arguments, **options)
 
 
-def check_record(device: torch.device) -> Path:
+def check_record(device: str) -> Path:
     """The file that lists the checks which this version of the kernels has passed on such a card."""
-    sources = [path.read_bytes() for path in (*sorted(Path(__file__).parent.glob("*.py")), Path(packing.__file__))]
+    sources = [path.read_bytes() for path in (*sorted(Path(__file__).parent.glob("*.py")), Path(layout.__file__))]
     described = (sources, torch.cuda.get_device_name(device), torch.__version__, triton.__version__)
     return home() / "kernels" / f"checked-{hashlib.sha256(repr(described).encode()).hexdigest()[:16]}"
 

@@ -6,10 +6,10 @@ from torch import Tensor
 
 from core.kernels.gpu.launching import has_tensor_cores
 
-MOST_FEW_TOKENS = 8
-MOST_FEW_ROUTED = 128  # on their way to experts, where few share a matrix
+MAX_FEW_TOKENS = 8
+MAX_FEW_ROUTED = 128  # on their way to experts, where few share a matrix
 WANTED_PROGRAMS = 256  # two for each multiprocessor of a large card
-MOST_SPLITS = 32  # of one request's keys among programs
+MAX_SPLITS = 32  # of one request's keys among programs
 
 # What one program takes at a time.
 ROUNDED_BLOCKS = 16
@@ -19,7 +19,7 @@ DELTA_COLUMNS = 8
 
 
 def are_few(x: Tensor, most: int) -> bool:
-    """Whether `times_few` is the faster product for these tokens."""
+    """Whether `times_few` is the faster matmul for these tokens."""
     return len(x) <= most or not has_tensor_cores(x.device)
 
 

@@ -9,10 +9,10 @@ import torch
 import transformers
 
 from core.kernels.threads import use_threads
+from core.models.base import pooled
 from core.models.locate import locate
 from core.models.others.loading import read_module
 from core.models.placement import place
-from core.models.pooling import pooled
 from core.prompt.tokenizer import cleaned
 from core.request.attachment import Attachment
 from core.request.errors import ContextError, LoadError, MediaError, SettingError

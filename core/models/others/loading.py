@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -10,14 +11,17 @@ import transformers
 from transformers.models.auto.modeling_auto import MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES
 
 from core.models.base import Adapters, LoadedModel
+from core.models.devices import CPU, transformers_dtype, type_of
+from core.models.formats import unimplemented
 from core.models.locate import ModelFiles
-from core.models.native.from_gguf import unimplemented
 from core.models.others.model import TransformersModel
 from core.models.others.processor import TransformersProcessor
-from core.models.placement import CPU, fits_now, place, transformers_dtype
+from core.models.placement import fits_now, place
+from core.models.planning import transformers_bytes
 from core.prompt.builder import PromptBuilder
 from core.prompt.files import chosen_template
 from core.prompt.tokenizer import Tokenizer
+from core.reply.format import format_of
 from core.request.errors import LoadError
 from core.request.groups import Detail
 from core.sampling.defaults import OTHER, hints
@@ -42,13 +46,8 @@ def load_other(
     folder = isinstance(weights, Folder)
     if not isinstance(weights, Folder):
         _check_gguf(weights)
-    count = sum(
-        tensor.size for tensor in (weights.tensors() if isinstance(weights, Folder) else weights.tensors).values()
-    )
-
-    def bytes_on(device: torch.device) -> int:
-        return count * transformers_dtype(device, settings.dtype).itemsize
-
+    tensors = weights.tensors() if isinstance(weights, Folder) else weights.tensors
+    bytes_on = partial(transformers_bytes, tensors.values(), settings=settings)
     placement = place(files.name, settings.device, bytes_on, replacing=make_room is not None)
     source = {
         "pretrained_model_name_or_path": weights.path if folder else weights.path.parent,
@@ -73,7 +72,7 @@ def load_other(
         make_room()
     with _explained(f"{files.name} {cause}"):
         kind = transformers.AutoModelForImageTextToText if sees else transformers.AutoModelForCausalLM
-        module = read_module(kind, source, transformers_dtype(placement.device, settings.dtype))
+        module = read_module(kind, source, getattr(torch, transformers_dtype(placement.device, settings.dtype)))
 
     linears = {name: x.weight.shape for name, x in module.named_modules() if isinstance(x, torch.nn.Linear)}
     for adapter in adapters:
@@ -91,12 +90,13 @@ def load_other(
         name=files.name,
         model=model,
         adapters=Adapters(adapters, model.adapted) if adapters else None,
-        prompts=PromptBuilder(tokenizer, template, media_processor),
+        prompts=PromptBuilder(tokenizer, template, media_processor, format_of(template.source)),
         end_ids=frozenset(int(end) for end in ends if end is not None),
         sampling=OTHER.under(hints(module.generation_config.to_diff_dict())),
         detail=(CPU_DETAIL if placement.device == CPU else Detail()).over(placement.detail),
         context=getattr(module.config.get_text_config(), "max_position_embeddings", settings.context),
-        device=placement.device.type,
+        device=type_of(placement.device),
+        backend="transformers",
         runtime="transformers",
         notes=tuple(notes),
     )

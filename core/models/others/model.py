@@ -14,6 +14,7 @@ import torch.nn.functional as F
 from torch import Tensor
 from transformers import DynamicCache, DynamicLayer
 
+from core.kernels.state import Array
 from core.models.base import Chunk, Output, Run
 from core.prompt.segments import Media
 from core.weights.lora import LowRank
@@ -67,19 +68,20 @@ class TransformersModel:
     def new_state(self) -> State:
         return State()
 
-    def save(self, state: State, back: int = 0) -> Mapping[str, Tensor] | None:
+    def save(self, state: State, back: int = 0) -> Mapping[str, Array] | None:
         """Only plain keys and values are safe to keep: a step replaces those tensors, but changes others in place."""
         layers = getattr(state.cache, "layers", None)
         if not layers or any(type(layer) is not DynamicLayer or layer.keys is None for layer in layers):
             return None
         saved = {f"{name}.{n}": getattr(layer, name) for n, layer in enumerate(layers) for name in ("keys", "values")}
-        return saved | {"counts": torch.tensor([state.length, state.position])}
+        return saved | {"counts": np.array([state.length, state.position])}
 
-    def restore(self, saved: Mapping[str, Tensor]) -> State:
+    def restore(self, saved: Mapping[str, Array]) -> State:
         cache = DynamicCache()
-        device = self._module.device
+        module = self._module
         for number in range(len(saved) // 2):
-            cache.update(saved[f"keys.{number}"].to(device), saved[f"values.{number}"].to(device), number)
+            keys, values = (torch.as_tensor(saved[f"{name}.{number}"]) for name in ("keys", "values"))
+            cache.update(keys.to(module.device, module.dtype), values.to(module.device, module.dtype), number)
         return State(cache, *saved["counts"].tolist())
 
     def fork(self, state: State) -> State:
@@ -97,6 +99,7 @@ class TransformersModel:
     def chunks(self, media: Media, seen: Tensor | None, size: int) -> Iterator[Chunk]:
         yield Chunk(media.tokens, media.inputs)
 
+    @torch.inference_mode()
     def step(self, runs: Sequence[Run]) -> list[Output]:
         with contextlib.ExitStack() as hooks:
             hooks.callback(self._current.clear)
@@ -123,7 +126,8 @@ class TransformersModel:
         state.cache = output.cache
         state.length = state.length + len(run.chunk.tokens)
         logits = output.logits[0, output.logits.shape[1] - run.logits :, : self._vocabulary]
-        return Output(np.asarray(logits.float().cpu()), output.hidden_states[-1][0] if run.hidden else None)
+        hidden = np.asarray(output.hidden_states[-1][0].float().cpu()) if run.hidden else None
+        return Output(np.asarray(logits.float().cpu()), hidden)
 
     def _positions(self, inputs: dict[str, Any], state: State) -> dict[str, Tensor]:
         """Models with three-axis positions would otherwise keep one request's offset on the shared module."""

@@ -1,0 +1,166 @@
+"""How weights lie in memory, a CPU's or a GPU's: in tiles of 16 rows, so that one vector holds
+the same columns of all 16.
+
+A float tile is [columns, 16]. A quantised tile is a row of blocks of 32 columns. A block holds `bits` vectors of
+codes, then a vector of float16 scales for each group, then as many of offsets if the form has them. A quad is four
+neighbouring codes of a row. With 4 bits a word holds two quads; with 6 bits three words hold three quads in their low
+bits and a fourth in their top two.
+"""
+
+import math
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from itertools import accumulate
+from typing import Any
+
+import gguf
+import numpy as np
+from gguf import GGMLQuantizationType as Kind
+
+from core.kernels.threads import available_cores
+from core.weights.codes import Codes, Form
+from core.weights.forms import FLOAT_KINDS, form_of, read_codes
+from core.weights.stored import Stored
+
+LANES = 16
+BLOCK = 32
+MAX_WORKERS = 4
+SIGN_BITS = 0x80808080
+Layout = Form | Kind
+
+
+def layout_of(kind: Kind) -> Layout:
+    return kind if kind in FLOAT_KINDS else form_of(kind)
+
+
+def block_type(form: Form) -> np.dtype:
+    factors = ["scales", "offsets"] if form.offsets else ["scales"]
+    groups = (BLOCK // form.group, LANES)
+    return np.dtype([("words", np.uint32, (form.bits, LANES)), *((name, np.float16, groups) for name in factors)])
+
+
+def tile_bytes(layout: Layout, columns: int) -> int:
+    if isinstance(layout, Form):
+        return columns // BLOCK * block_type(layout).itemsize
+    return columns * LANES * gguf.GGML_QUANT_SIZES[layout][1]
+
+
+def tiled_bytes(stored: Stored) -> int:
+    return stored.rows * tile_bytes(layout_of(stored.kind), stored.columns) // LANES
+
+
+@dataclass(frozen=True)
+class Tiles:
+    """Rows of one layout. The last tile is filled up with zeros."""
+
+    layout: Layout
+    rows: int
+    tiles: np.ndarray  # uint8 [tiles, bytes]
+    signed: bool  # whether codes of 8 bits are kept less 128
+
+    @classmethod
+    def of(cls, parts: Sequence[Stored], *, signed: bool = False) -> "Tiles":
+        """Stack parts of one layout. Only the last may end inside a tile."""
+        layout = layout_of(parts[0].kind)
+        rows = sum(part.rows for part in parts)
+        tiles = aligned((math.ceil(rows / LANES), tile_bytes(layout, parts[0].columns)))
+        firsts = accumulate((part.rows for part in parts), initial=0)
+        slices = [(part, at, *span) for part, at in zip(parts, firsts, strict=False) for span in part.spans(LANES)]
+
+        def fill(part: Stored, first: int, start: int, stop: int) -> None:
+            target = tiles[(first + start) // LANES : math.ceil((first + stop) / LANES)]
+            if isinstance(layout, Form):
+                blocks = target.view(block_type(layout))
+                _fill_blocks(blocks, layout, read_codes(part, start, stop), stop - start)
+                if signed and layout.bits == 8:
+                    blocks["words"] ^= SIGN_BITS
+            else:
+                numbers = _tiled(part.read(start, stop).view(_bits_type(layout)))
+                target.view(numbers.dtype).reshape(len(target), -1, LANES)[:] = numbers.transpose(0, 2, 1)
+
+        with ThreadPoolExecutor(min(available_cores(), MAX_WORKERS)) as workers:  # NumPy lets go of Python's lock
+            list(workers.map(fill, *zip(*slices, strict=True)))
+        return cls(layout, rows, tiles, signed)
+
+    @classmethod
+    def runs(cls, parts: Sequence[Stored], *, signed: bool = False) -> list["Tiles"]:
+        """Stack parts in as few runs of one layout as their mix of types allows."""
+        groups: list[list[Stored]] = []
+        for before, part in zip([None, *parts], parts, strict=False):
+            if before and before.rows % LANES == 0 and layout_of(before.kind) == layout_of(part.kind):
+                groups[-1].append(part)
+            else:
+                groups.append([part])
+        return [cls.of(group, signed=signed) for group in groups]
+
+    def floats(self, rows: Sequence[int]) -> np.ndarray:
+        """The given rows as float32: an embedding, and the reference for the matmuls."""
+        tile, lane = np.divmod(rows, LANES)
+        if not isinstance(self.layout, Form):
+            numbers = self.tiles.view(_bits_type(self.layout)).reshape(len(self.tiles), -1, LANES)[tile, :, lane]
+            return gguf.dequantize(numbers.view(np.uint8), self.layout)
+        form = self.layout
+        blocks = self.tiles.view(block_type(self.layout))
+        words = blocks["words"][tile, :, :, lane]
+        if self.signed and form.bits == 8:
+            words ^= SIGN_BITS
+        codes = _split_words(words, form.bits).view(np.uint8)
+        scales = blocks["scales"][tile, :, :, lane][..., None].astype(np.float32)
+        levels = np.array(form.table, np.float32)[codes] if form.table else codes.astype(np.float32) - form.zero
+        values = scales * levels.reshape(*scales.shape[:-1], -1)
+        if form.offsets:
+            values += blocks["offsets"][tile, :, :, lane][..., None]
+        return np.asarray(values).reshape(len(rows), -1)
+
+
+def _bits_type(kind: Kind) -> type[np.unsignedinteger]:
+    return np.uint32 if kind == Kind.F32 else np.uint16
+
+
+def aligned(shape: tuple[int, ...], dtype: Any = np.uint8, allocate: Any = np.zeros) -> np.ndarray:
+    """An array that starts on a cache line, so that no vector straddles two."""
+    size = math.prod(shape) * np.dtype(dtype).itemsize
+    spare = allocate(size + 64, np.uint8)
+    return spare[-spare.ctypes.data % 64 :][:size].view(dtype).reshape(shape)
+
+
+def _tiled(rows: np.ndarray) -> np.ndarray:
+    """[rows, ...] as [tiles, 16, ...]."""
+    if missing := -len(rows) % LANES:
+        rows = np.concatenate([rows, np.zeros((missing, *rows.shape[1:]), rows.dtype)])
+    return rows.reshape(-1, LANES, *rows.shape[1:])
+
+
+def _fill_blocks(blocks: np.ndarray, form: Form, codes: Codes, rows: int) -> None:
+    def by_lane(values: np.ndarray) -> np.ndarray:
+        return _tiled(values.reshape(rows, blocks.shape[1], -1)).transpose(0, 2, 3, 1)
+
+    blocks["words"] = by_lane(_join_quads(codes.codes.view(np.uint32).ravel(), form.bits))
+    blocks["scales"] = by_lane(codes.scales)
+    if codes.offsets is not None:
+        blocks["offsets"] = by_lane(codes.offsets)
+
+
+def _join_quads(quads: np.ndarray, bits: int) -> np.ndarray:
+    """A flat row of quads as a flat row of words."""
+    if bits == 4:
+        return np.asarray(quads[0::2] | quads[1::2] << 4)
+    if bits == 6:
+        words = np.empty(len(quads) // 4 * 3, np.uint32)
+        fourth = quads[3::4].copy()
+        for place in range(3):
+            words[place::3] = quads[place::4] | fourth << (6 - 2 * place) & 0xC0C0C0C0
+        return words
+    return quads
+
+
+def _split_words(words: np.ndarray, bits: int) -> np.ndarray:
+    """[rows, blocks, bits] to quads, in order along the last axes."""
+    if bits == 4:
+        return np.stack([words & 0x0F0F0F0F, words >> 4 & 0x0F0F0F0F], -1)
+    if bits == 6:
+        threes = words.reshape(-1, 3)
+        fourth = np.bitwise_or.reduce((threes & 0xC0C0C0C0) >> np.array([6, 4, 2], np.uint32), -1, keepdims=True)
+        return np.concatenate([threes & 0x3F3F3F3F, fourth], -1)
+    return np.ascontiguousarray(words)

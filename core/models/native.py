@@ -1,0 +1,153 @@
+"""A family's recorded forward pass, behind the engine's `Model` protocol."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import partial
+from itertools import accumulate, pairwise
+
+import numpy as np
+
+from core.kernels.backend import Candidates, Span
+from core.kernels.state import Array, LayerState, to_numpy
+from core.models.base import Chunk, Output, Run
+from core.models.family import Checkpoint, DraftHead, Embedded, Family, Tower
+from core.models.weights import Weights
+from core.prompt.segments import Media
+from core.prompt.tokenizer import Tokenizer
+from core.request.errors import LoadError
+from core.sampling.shortlist import Shortlist
+
+
+@dataclass
+class State:
+    """What a request remembers."""
+
+    layers: dict[str, LayerState]
+    hidden: Array  # of the latest step's tokens
+    position: int = 0  # the rotary counter, which an image may advance by less than its tokens
+
+
+class NativeModel:
+    rewinds = True
+
+    def __init__(self, family: Family, checkpoint: Checkpoint, weights: Weights, tokenizer: Tokenizer) -> None:
+        """The embedding has spare rows past the tokenizer's size that are no token, and get no logits."""
+        config = checkpoint.text
+        weights = replace(weights, eps=config.rms_norm_eps, biased=config.biased)
+        self._backend = weights.backend
+        self._width = width = config.hidden_size
+        self._vocabulary = tokenizer.size
+        self.embedding = weights.embedding("embed_tokens", config.vocab_size, width)
+        self.forward = weights.record(partial(family.forward, config, weights), width)
+        self.head = weights.record(lambda x: weights.head(x, config.vocab_size, tokenizer.size, fine=True), width)
+        self.visual: Tower | None = None
+        if family.vision and checkpoint.vision:
+            self.visual = family.vision.tower(checkpoint.vision, weights / "visual", tokenizer)
+        self.draft_head: DraftHead | None = None
+        if family.draft_head:
+            with weights.optional():
+                self.draft_head = family.draft_head(config, weights, tokenizer.size)
+
+    def warm_up(self) -> None:
+        (output,) = self.step([Run(Chunk([0]), self.new_state())])
+        if not np.isfinite(output.logits).all():
+            raise LoadError(
+                "The model computes values that are not numbers, so its weights are damaged: download it again."
+            )
+
+    def new_state(self) -> State:
+        layers = self.forward.new_states() | (self.draft_head.remember.new_states() if self.draft_head else {})
+        return State(layers, np.zeros((1, self._width), np.float32))
+
+    def save(self, state: State, back: int = 0) -> Mapping[str, Array]:
+        saved = {f"{name}/{part}": x for name, layer in state.layers.items() for part, x in layer.save(back).items()}
+        hidden = self._backend.joined([state.hidden[-1 - back][None]])
+        return saved | {"hidden": hidden, "position": np.array([state.position - back])}
+
+    def restore(self, saved: Mapping[str, Array]) -> State:
+        layers = self.new_state().layers
+        parts: dict[str, dict[str, Array]] = {}
+        for key, x in saved.items():
+            name, _, part = key.rpartition("/")
+            parts.setdefault(name, {})[part] = x
+        for name, layer in layers.items():
+            layer.restore(parts[name])
+        return State(layers, saved["hidden"], int(saved["position"][0]))
+
+    def fork(self, state: State) -> State:
+        return self.restore(self.save(state))
+
+    def rewind(self, state: State, back: int) -> None:
+        for layer in state.layers.values():
+            layer.rewind(back)
+        state.hidden = state.hidden[:-back]
+        state.position -= back
+
+    def draft(self, state: State, token: int, count: int) -> Sequence[int]:
+        if not self.draft_head:
+            return ()
+        return self.draft_head.draft(state.layers, state.hidden[-1:], state.position, token, count)
+
+    def look(self, media: Media) -> Iterator[float | Array]:
+        assert self.visual
+        seen = yield from self.visual(media.inputs)
+        yield seen
+
+    def chunks(self, media: Media, seen: Array | None, size: int) -> Iterator[Chunk]:
+        """The position stays where the media begins until its last chunk is read."""
+        assert self.visual and seen is not None
+        whole = self.visual.embed(media, seen, self.embedding.lookup)
+        size = len(media.tokens) if whole.mutual else size
+        for start in range(0, len(media.tokens), size):
+            part = slice(start, start + size)
+            advance = whole.advance if part.stop >= len(media.tokens) else 0
+            yield Chunk(
+                media.tokens[part], Embedded(whole.embeddings[part], whole.offsets[part], advance, whole.mutual)
+            )
+
+    def step(self, runs: Sequence[Run]) -> list[Output]:
+        joined = self._backend.joined
+        inputs = [run.chunk.media or Embedded.in_line(self.embedding.lookup(run.chunk.tokens)) for run in runs]
+        pairs = list(zip(runs, inputs, strict=True))
+        spans = [Span(len(run.chunk.tokens), run.state.layers, run.rewindable, own.mutual) for run, own in pairs]
+        positions = np.concatenate([own.offsets + run.state.position for run, own in pairs])
+        embeddings = joined([own.embeddings for own in inputs])
+        (hidden,) = self.forward(embeddings, positions=positions, spans=spans)
+        hiddens = [hidden[rows] for rows in _end_to_end([span.tokens for span in spans])]
+        if self.draft_head:
+            before = joined(
+                [x for run, own in zip(runs, hiddens, strict=True) for x in (run.state.hidden[-1:], own[:-1])]
+            )
+            self.draft_head.remember(embeddings, before, positions=positions, spans=spans)
+        for (run, own), rows in zip(pairs, hiddens, strict=True):
+            run.state.position += own.advance
+            run.state.hidden = rows
+        return self._outputs(runs)
+
+    def _outputs(self, runs: Sequence[Run]) -> list[Output]:
+        wanted = self._backend.joined([run.state.hidden[len(run.state.hidden) - run.logits :] for run in runs])
+        no_logits = np.empty((0, self._vocabulary), np.float32)
+        logits = self.head(wanted)[0] if len(wanted) else no_logits
+        candidates = self._backend.candidates(logits) if any(run.shortlists for run in runs) else None
+        outputs = []
+        for run, rows in zip(runs, _end_to_end([run.logits for run in runs]), strict=True):
+            hidden = _floats(run.state.hidden) if run.hidden else None
+            if candidates and run.shortlists:
+                shortlists = [_shortlist(candidates, logits, row) for row in range(rows.start, rows.stop)]
+                outputs.append(Output(no_logits, hidden, shortlists))
+            else:
+                outputs.append(Output(_floats(logits[rows]), hidden))
+        return outputs
+
+
+def _end_to_end(lengths: Sequence[int]) -> list[slice]:
+    return [slice(*ends) for ends in pairwise(accumulate(lengths, initial=0))]
+
+
+def _floats(x: Array) -> np.ndarray:
+    return to_numpy(x).astype(np.float32, copy=False)
+
+
+def _shortlist(candidates: Candidates, logits: Array, row: int) -> Shortlist:
+    ids, scores, floor = (part[row] for part in candidates)
+    return Shortlist(ids, scores, float(floor), logits.shape[1], whole=lambda: _floats(logits[row]))

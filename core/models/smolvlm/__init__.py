@@ -1,1 +1,0 @@
-"""SmolVLM2: Llama's layers, a SigLIP vision tower and a pixel shuffle."""

@@ -1,1 +1,0 @@
-"""Whisper, which writes down speech."""

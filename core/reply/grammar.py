@@ -1,0 +1,168 @@
+"""Write the grammar of an answer, in llguidance's terms: the caller's schema or grammar, and the calls of tools."""
+
+import json
+from collections.abc import Callable, Iterator, Mapping
+from functools import partial
+from typing import Any
+
+from core.reply.gbnf import as_lark
+from core.reply.tools import Function, allowed
+from core.request.errors import SettingError
+from core.request.groups import Structure
+
+Part = dict[str, Any]  # one grammar of several; the others refer to it as @name
+Reference = Callable[[Any], str]
+"""Adds a schema to the parts, and returns its @name."""
+_JSON_STYLE = {"whitespace_pattern": r"\x20|\x0A[\x20\x09]{0,24}", "coerce_one_of": True, "lenient": True}
+_VALUE_END = json.dumps("\n</parameter>\n")
+_COMBINED = {"allOf", "anyOf", "oneOf", "$ref"}
+_ANNOTATIONS = {"description", "title", "default", "examples"}
+_TEXT_BOUNDS = {"pattern", "format", "minLength", "maxLength"}
+_OPEN_OBJECT = {"additionalProperties", "patternProperties", "minProperties", *_COMBINED}
+
+
+def answer_part(structure: Structure) -> tuple[str, Part] | None:
+    """The setting that shapes the answer, and its grammar."""
+    if structure.json_schema is not None and structure.grammar:
+        raise SettingError("grammar", "there is a JSON schema too: send only one.")
+    if structure.json_schema is not None:
+        return "json_schema", _json_part("answer", structure.json_schema)
+    if not structure.grammar:
+        return None
+    try:
+        return "grammar", {"name": "answer", "lark_grammar": as_lark(structure.grammar)}
+    except Exception as error:  # the converter raises nothing more exact
+        raise SettingError("grammar", f"this is neither GBNF nor Lark ({str(error)[:300]}): mend it.") from error
+
+
+def with_calls(
+    answer: Part | None,
+    functions: Mapping[str, Function],
+    choice: str,
+    rules: str,
+    body_rules: Callable[[Function, Reference], Iterator[str]],
+) -> list[Part]:
+    """The whole grammar, or none if the model may write as it likes. The format's `rules` say where a body stands."""
+    if not functions or (choice == "auto" and not answer and not any(f.strict for f in functions.values())):
+        return [answer] if answer else []
+    if choice == "auto":
+        start = "@answer | calls" if answer else "text_or_calls"
+    else:
+        start = "calls" if choice == "required" else "call"
+        answer = None
+    usable = [f for f in functions.values() if choice in ("auto", "required", f.name)]
+    parts: dict[str, Part] = {}
+    bodies = " | ".join(body for f in usable for body in body_rules(f, partial(_reference, f, parts)))
+    return [{"lark_grammar": f"start: {start}\nbody: {bodies}{rules}"}, *([answer] if answer else []), *parts.values()]
+
+
+def tagged_rules(call_start: str, call_end: str) -> str:
+    start, end = _quoted(call_start), _quoted(call_end)
+    return f"""
+call: {start} after_tag
+calls: call ("\\n" call)*
+text_or_calls: (text_then_tag after_tag)* TEXT
+after_tag: "\\n" body "\\n" {end}
+text_then_tag[lazy]: TEXT {start}
+text_value[lazy]: (TEXT & ~(TEXT ("<parameter=" | {end}) TEXT)) {_VALUE_END}
+TEXT: /(?s:.*)/
+"""
+
+
+# A call without tags is the whole answer, so there is only one.
+BARE_RULES = r"""
+call: body
+calls: call
+text_or_calls: call | /\s*([^{\s](?s:.*))?/
+"""
+
+
+def _reference(function: Function, parts: dict[str, Part], schema: Any) -> str:
+    """llguidance's time grows faster than the number of parts, so schemas that allow the same share one."""
+    standalone = _standalone(schema if isinstance(schema, Mapping) else {}, function)
+    standalone = {key: inner for key, inner in standalone.items() if key not in _ANNOTATIONS}
+    if (written := json.dumps(standalone)) not in parts:
+        parts[written] = _json_part(f"part{len(parts)}", standalone)
+    return f"@{parts[written]['name']}"
+
+
+def json_body(function: Function, reference: Reference, arguments_key: str) -> str:
+    opening = f'{{"name": {json.dumps(function.name, ensure_ascii=False)}, "{arguments_key}": '
+    return f'{_quoted(opening)} {reference({"properties": {}, **function.parameters, "type": "object"})} "}}"'
+
+
+def xml_body(function: Function, reference: Reference) -> str:
+    required = function.parameters.get("required")
+    lines = []
+    for key, schema in function.properties.items():
+        value = _text_value(function, key)
+        types = function.types(key)
+        if types and "string" not in types:
+            python = "".join(f' | "{word}"' for word in ("True", "False") if schema == {"type": "boolean"})
+            value = f"({reference(schema)}{python}) {_VALUE_END}"
+        line = f"({_quoted(f'<parameter={key}>' + chr(10))} {value})"
+        lines.append(line if isinstance(required, list) and key in required else f"{line}?")
+    return f'{_quoted(f"<function={function.name}>" + chr(10))} {" ".join(lines)} "</function>"'
+
+
+def fits_xml(function: Function) -> bool:
+    """XML has a list of parameters, and text that only an enum can bind."""
+    bounds = (_TEXT_BOUNDS & schema.keys() for key in function.properties for schema in function.branches(key))
+    return not _COMBINED & function.parameters.keys() and not (function.strict and any(bounds))
+
+
+def _standalone(schema: Mapping[str, Any], function: Function) -> dict[str, Any]:
+    """A part of the parameters, with just what it refers to as its own definitions."""
+    references: list[str] = []
+
+    def rebased(node: Any) -> Any:
+        if not isinstance(node, Mapping):
+            return [rebased(item) for item in node] if isinstance(node, list) else node
+        copied = {key: rebased(inner) for key, inner in node.items()}
+        if isinstance(reference := copied.get("$ref"), str) and reference.startswith("#"):
+            references.extend({reference}.difference(references))
+            copied["$ref"] = f"#/$defs/{references.index(reference)}"
+        return copied
+
+    def alone(node: Mapping[str, Any]) -> dict[str, Any]:
+        return rebased({key: inner for key, inner in node.items() if key not in ("$defs", "definitions", "$id")})
+
+    top = alone(schema)
+    return top | {
+        "$defs": {str(at): alone(function.target(reference)) for at, reference in enumerate(references)}
+    }  # which grows
+
+
+def _text_value(function: Function, key: str) -> str:
+    branches = [schema for schema in function.branches(key) if schema.get("type") == "string" or allowed(schema)]
+    if not branches or not all(map(allowed, branches)):
+        return "text_value"
+    words = [value if isinstance(value, str) else json.dumps(value) for schema in branches for value in allowed(schema)]
+    return "(" + " | ".join(_quoted(f"{word}\n</parameter>\n") for word in words) + ")"
+
+
+def _quoted(text: str) -> str:
+    return json.dumps(text, ensure_ascii=False)
+
+
+def _json_part(name: str, schema: Mapping[str, Any]) -> Part:
+    closed = schema if '"allOf"' in json.dumps(schema) else _closed(schema)
+    return {"name": name, "json_schema": {**closed, "x-guidance": _JSON_STYLE}}
+
+
+def _closed(schema: Any) -> Any:
+    """An object that lists its properties gets no others unless it says so: that is what people mean by one."""
+    if not isinstance(schema, Mapping):
+        return schema
+    closed = dict(schema)
+    listed = schema.get("properties")
+    required = schema.get("required", [])
+    for key in ("properties", "$defs", "definitions"):
+        if isinstance(inner := schema.get(key), Mapping):
+            closed[key] = {name: _closed(member) for name, member in inner.items()}
+    if "items" in schema:
+        closed["items"] = _closed(schema["items"])
+    if listed is None and isinstance(schema.get("anyOf"), list):
+        closed["anyOf"] = [_closed(branch) for branch in schema["anyOf"]]
+    named = isinstance(listed, Mapping) and isinstance(required, list) and all(str(key) in listed for key in required)
+    return {**closed, "additionalProperties": False} if named and not _OPEN_OBJECT & schema.keys() else closed
