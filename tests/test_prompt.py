@@ -1,11 +1,14 @@
 """Templates and tokenizers."""
 
 from dataclasses import replace
+from itertools import pairwise
+from pathlib import Path
 
 import pytest
 import tokenizers
 import transformers
-from hypothesis import given
+from gguf import TokenType
+from hypothesis import assume, given
 from hypothesis import strategies as st
 
 from core import LoadError, Message, Request, RequestError, Thinking
@@ -18,7 +21,7 @@ from core.prompt.template import Template
 from core.prompt.tokenizer import SLICE_CHARACTERS, Tokenizer
 from core.request.errors import ContextError
 from core.request.messages import ToolUse
-from core.weights.gguf_file import read_gguf
+from core.weights.gguf_file import GgufFile, read_gguf
 from tests.api.calling import media_reader
 from tests.toy import MEDIA, TOY, user
 from ui.api.chat_request import ChatRequest
@@ -104,18 +107,38 @@ def test_the_published_template_with_media_and_inline_thoughts(loaded, theirs, l
     assert replace(loaded.prompts, template=Template(source)).build(request, 10000).text == expected
 
 
-@pytest.mark.parametrize("name", ["qwen35", "qwen2", "llama-bpe"])
+@pytest.mark.parametrize("name", ["qwen35", "qwen2", "llama-bpe", "llama-spm"])
 def test_ids_equal_llama_cpps(llama_cpp, name):
     vocabulary = llama_cpp / f"models/ggml-vocab-{name}.gguf"
     backend = read_tokenizer(read_gguf(vocabulary))
     if name == "qwen35":
         backend.normalizer = None  # these ids were made without NFC
     tokenizer = Tokenizer(backend)
-    assert tokenizer.opening == ([128000] if name == "llama-bpe" else [])
+    assert tokenizer.opening == {"llama-bpe": [128000], "llama-spm": [1]}.get(name, [])
     texts = vocabulary.with_suffix(".gguf.inp").read_bytes().decode().split("\n__ggml_vocab_test__\n")[:-1]
     expected = [list(map(int, line.split())) for line in vocabulary.with_suffix(".gguf.out").read_text().splitlines()]
     assert len(texts) > 40
     assert [tokenizer.encode(text) for text in texts] == expected
+
+
+PIECES = ["a", "b", "▁", "ab", "▁a", "ba", "▁ab", "bab", "▁b", "a▁", "abab"]
+
+
+@given(st.text("ab é", max_size=30), st.permutations(range(len(PIECES))))
+def test_sentencepiece_merges_the_best_pair_first_and_spells_the_rest_in_bytes(text, scores):
+    tokens = [*PIECES, *(f"<0x{byte:02X}>" for byte in range(256))]
+    settings = {"model": "llama", "tokens": tokens, "scores": [*scores, *[0] * 256], "add_space_prefix": False}
+    settings["token_type"] = [TokenType.NORMAL] * len(PIECES) + [TokenType.BYTE] * 256
+    file = GgufFile(Path("a.gguf"), {f"tokenizer.ggml.{key}": value for key, value in settings.items()}, {})
+    parts = list(text.replace(" ", "▁"))
+    while pairs := [(-scores[PIECES.index(a + b)], at) for at, (a, b) in enumerate(pairwise(parts)) if a + b in PIECES]:
+        assume(len({parts[at] for score, at in pairs if score == min(pairs)[0]}) == 1)  # or two cuts tie
+        _, at = min(pairs)
+        parts[at : at + 2] = [parts[at] + parts[at + 1]]
+    expected = [own for part in parts for own in ([part] if part in PIECES else ["<0xC3>", "<0xA9>"])]
+    tokenizer = Tokenizer(read_tokenizer(file))
+    assert [tokens[token] for token in tokenizer.encode(text)] == expected
+    assert tokenizer.decode(tokenizer.encode(text)) == text
 
 
 @given(text=st.text())

@@ -10,7 +10,7 @@ from pathlib import Path
 import httpx2
 
 from core.models.families import family_of
-from core.prompt.gguf_tokenizer import SCHEMES, scheme_name
+from core.prompt.gguf_tokenizer import is_known
 from core.request.errors import HubError, LoadError
 from core.request.progress import Report, silent
 from core.system.paths import DEMO
@@ -212,5 +212,5 @@ def _headers(parts: Sequence[RemoteFile]) -> list[GgufFile]:
 def _expected_gguf(name: str, headers: Sequence[GgufFile]) -> Expected:
     tensors = {key: tensor for header in headers for key, tensor in header.tensors.items()}
     first = headers[0]
-    native = not first.architecture or (family_of(first) is not None and scheme_name(first) in SCHEMES)
+    native = not first.architecture or (family_of(first) is not None and is_known(first))
     return Expected(name, tensors, native)

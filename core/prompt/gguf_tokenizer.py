@@ -1,4 +1,4 @@
-"""Rebuild a byte-level BPE tokenizer from a GGUF, which holds the vocabulary but only names how text is split."""
+"""Rebuild a tokenizer from a GGUF: a byte-level BPE, of which it only names how text is split, or SentencePiece's."""
 
 import re
 from collections.abc import Sequence
@@ -39,6 +39,8 @@ SCHEMES = {
     "smollm": Scheme((r"\p{N}", _GPT2_WORDS)),
 }
 """By the value of `tokenizer.ggml.pre`."""
+SENTENCEPIECE = "llama"  # as `tokenizer.ggml.model` calls it
+_IMAGE_TOKENS = ("<start_of_image>", "<end_of_image>")  # which Ollama lists as ordinary pieces
 _PADDING = re.compile(r"\[PAD\d+]")
 
 
@@ -48,26 +50,46 @@ def scheme_name(file: GgufFile) -> str:
     return str(file.metadata.get("tokenizer.ggml.pre", "default") if model == "gpt2" else model)
 
 
+def is_known(file: GgufFile) -> bool:
+    return scheme_name(file) in (*SCHEMES, SENTENCEPIECE)
+
+
 def read_tokenizer(file: GgufFile) -> tokenizers.Tokenizer:
-    if (scheme := SCHEMES.get(scheme_name(file))) is None:
+    if not is_known(file):
         raise NotNativeError(f"its tokenizer is of the kind {scheme_name(file)}")
-    tokens, merges, kinds = (file.need(f"tokenizer.ggml.{key}") for key in ("tokens", "merges", "token_type"))
+    scheme = SCHEMES.get(scheme_name(file))
+    keys = "tokens", "token_type", "merges" if scheme else "scores"
+    tokens, kinds, order = (file.need(f"tokenizer.ggml.{key}") for key in keys)
+    settings = file.under("tokenizer.ggml.")
     try:
-        tokenizer = _built(tokens, merges, kinds, scheme)
-        bos = file.metadata.get("tokenizer.ggml.bos_token_id")
-        if bos is not None and file.metadata.get("tokenizer.ggml.add_bos_token", scheme.adds_bos):
+        size = len(tokens)
+        while kinds[size - 1] == TokenType.UNUSED or _PADDING.fullmatch(tokens[size - 1]):
+            size -= 1  # the rows at the end that only pad the vocabulary
+        vocabulary = dict(zip(tokens, range(size), strict=False))
+        if scheme:
+            tokenizer = _byte_level(vocabulary, order, scheme)
+        else:
+            kinds = [
+                TokenType.CONTROL if token in _IMAGE_TOKENS else kind for token, kind in zip(tokens, kinds, strict=True)
+            ]
+            prefixed = settings.get("add_space_prefix", not file.architecture.startswith("gemma"))
+            tokenizer = _sentencepiece(vocabulary, order, kinds, prefixed=prefixed)
+        tokenizer.add_tokens(
+            [
+                AddedToken(token, special=kind == TokenType.CONTROL, normalized=False)
+                for token, kind in zip(tokens[:size], kinds, strict=False)
+                if kind in (TokenType.CONTROL, TokenType.USER_DEFINED)
+            ]
+        )
+        bos = settings.get("bos_token_id")
+        if bos is not None and settings.get("add_bos_token", scheme.adds_bos if scheme else True):
             tokenizer.post_processor = processors.TemplateProcessing("BOS $A", special_tokens=[("BOS", bos)])
     except Exception as error:  # the library raises nothing more exact
         raise LoadError(f"The vocabulary in {file.path.name} is damaged: download it again.") from error
     return tokenizer
 
 
-def _built(tokens: Sequence[str], merges: Sequence[str], kinds: Sequence[int], scheme: Scheme) -> tokenizers.Tokenizer:
-    """Without the rows at the end that only pad the vocabulary."""
-    size = len(tokens)
-    while kinds[size - 1] == TokenType.UNUSED or _PADDING.fullmatch(tokens[size - 1]):
-        size -= 1
-    vocabulary = dict(zip(tokens, range(size), strict=False))
+def _byte_level(vocabulary: dict[str, int], merges: Sequence[str], scheme: Scheme) -> tokenizers.Tokenizer:
     pairs: Any = [tuple(merge.split(" ", 1)) for merge in merges]
     tokenizer = tokenizers.Tokenizer(tokenizers.models.BPE(vocabulary, pairs, ignore_merges=scheme.whole_words))
     if scheme.nfc:
@@ -75,11 +97,21 @@ def _built(tokens: Sequence[str], merges: Sequence[str], kinds: Sequence[int], s
     splits = [pre_tokenizers.Split(Regex(pattern), "isolated") for pattern in scheme.splits]
     tokenizer.pre_tokenizer = pre_tokenizers.Sequence([*splits, pre_tokenizers.ByteLevel(False, use_regex=False)])
     tokenizer.decoder = decoders.ByteLevel()
-    tokenizer.add_tokens(
-        [
-            AddedToken(token, special=kind == TokenType.CONTROL, normalized=False)
-            for token, kind in zip(tokens[:size], kinds, strict=False)
-            if kind in (TokenType.CONTROL, TokenType.USER_DEFINED)
-        ]
-    )
+    return tokenizer
+
+
+def _sentencepiece(
+    vocabulary: dict[str, int], scores: Sequence[float], kinds: Sequence[int], *, prefixed: bool
+) -> tokenizers.Tokenizer:
+    """It lists no merges: any two neighbours that make a piece may merge, and the best score goes first."""
+    pieces = {piece for piece, token in vocabulary.items() if kinds[token] == TokenType.NORMAL}
+    pairs: Any = [
+        (piece[:cut], piece[cut:])
+        for piece in sorted(pieces, key=lambda piece: (-scores[vocabulary[piece]], vocabulary[piece]))
+        for cut in range(len(piece) - 1, 0, -1)
+        if piece[:cut] in pieces and piece[cut:] in pieces
+    ]
+    tokenizer = tokenizers.Tokenizer(tokenizers.models.BPE(vocabulary, pairs, byte_fallback=True))
+    spaces = normalizers.Replace(" ", "▁")
+    tokenizer.normalizer = normalizers.Sequence([normalizers.Prepend("▁"), spaces]) if prefixed else spaces
     return tokenizer
