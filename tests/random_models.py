@@ -11,6 +11,7 @@ import transformers
 from gguf import TokenType
 from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 
+from core.system.paths import ASSETS
 from tests.toy import TOY
 
 SIZES = {
@@ -34,6 +35,13 @@ LLAMA3_ROPE = {
     "original_max_position_embeddings": 64,
 }
 EXPERTS = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 32}
+GEMMA = {
+    "num_hidden_layers": 7,
+    "head_dim": 32,
+    "query_pre_attn_scalar": 32,
+    "sliding_window": 24,
+    "rope_scaling": {"rope_type": "linear", "factor": 8.0},
+}
 VARIANTS = {
     "SmolLM2": ("llama", {"tie_word_embeddings": True}),
     "Llama 3": ("llama", {"rope_parameters": LLAMA3_ROPE}),
@@ -41,6 +49,7 @@ VARIANTS = {
     "SmolLM3": ("smollm3", {}),
     "Qwen2.5": ("qwen2", {}),
     "Qwen3": ("qwen3", {"head_dim": 32}),
+    "Gemma 3, text only": ("gemma3_text", GEMMA | {"rope_scaling": None}),
     "Qwen3 with experts": ("qwen3_moe", EXPERTS | {"head_dim": 32, "norm_topk_prob": True}),
 }
 TEMPLATE = (
@@ -54,7 +63,8 @@ def randomised(model):
     """With norms and biases too, which transformers starts at 1 and 0."""
     torch.manual_seed(0)
     for name, parameter in model.named_parameters():
-        parameter.data.normal_(1 if "norm" in name and name.endswith("weight") else 0, 0.15)
+        adds_one = type(model.get_submodule(name.rpartition(".")[0])).__name__ == "Gemma3RMSNorm"
+        parameter.data.normal_(1 if "norm" in name and name.endswith("weight") and not adds_one else 0, 0.15)
     return model.eval()
 
 
@@ -87,6 +97,29 @@ def smolvlm(folder):
         image_token_id=backend.token_to_id("<image>"),
     )
     model = randomised(transformers.SmolVLMForConditionalGeneration(config))
+    model.save_pretrained(folder)
+    return model
+
+
+def gemma3(folder):
+    """Its images are 64 pixels across and take 16 tokens."""
+    marks = {"boi_token": "<start_of_image>", "eoi_token": "<end_of_image>", "image_token": "<image_soft_token>"}
+    backend = tokenizers.Tokenizer.from_file(str(TOY / "model/tokenizer.json"))
+    backend.add_special_tokens([*marks.values(), "<bos>", "<start_of_turn>", "<end_of_turn>"])
+    tokenizer = transformers.PreTrainedTokenizerFast(
+        tokenizer_object=backend, bos_token="<bos>", extra_special_tokens=marks
+    )
+    pictures = transformers.Gemma3ImageProcessor(size={"height": 64, "width": 64}, image_seq_length=16)
+    template = (ASSETS / "templates/gemma3.jinja").read_text("utf-8")
+    transformers.Gemma3Processor(pictures, tokenizer, template, 16).save_pretrained(folder)
+    vision = {"hidden_size": 32, "intermediate_size": 48, "num_hidden_layers": 2, "num_attention_heads": 2}
+    config = transformers.Gemma3Config(
+        text_config=SIZES | GEMMA,
+        vision_config=vision | {"image_size": 64, "patch_size": 8, "vision_use_head": False},
+        mm_tokens_per_image=16,
+        **{f"{name}_index": backend.token_to_id(token) for name, token in marks.items()},
+    )
+    model = randomised(transformers.Gemma3ForConditionalGeneration(config))
     model.save_pretrained(folder)
     return model
 
@@ -124,7 +157,8 @@ def write(path, architecture, metadata, tensors):
 def as_gguf(model, folder, path):
     """The language model, under the names that the gguf library gives its tensors."""
     config = model.config.get_text_config()
-    architecture = config.model_type.replace("_", "")
+    architecture = config.model_type.removesuffix("_text").replace("_", "")
+    rope = config.rope_parameters.get("full_attention", config.rope_parameters)
     head_dim = getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
     settings = {
         "block_count": config.num_hidden_layers,
@@ -135,14 +169,20 @@ def as_gguf(model, folder, path):
         "attention.head_count_kv": config.num_key_value_heads,
         "attention.key_length": head_dim,
         "attention.layer_norm_rms_epsilon": config.rms_norm_eps,
-        "rope.freq_base": float(config.rope_parameters["rope_theta"]),
+        "rope.freq_base": float(rope["rope_theta"]),
     }
     if architecture == "qwen3moe":
         settings |= {"expert_count": 4, "expert_used_count": 2, "expert_feed_forward_length": 32}
+    if architecture == "gemma3":
+        settings["attention.sliding_window"] = config.sliding_window
+    if rope["rope_type"] == "linear":
+        settings |= {"rope.scaling.type": "linear", "rope.scaling.factor": rope["factor"]}
     kind = next(kind for kind, name in gguf.MODEL_ARCH_NAMES.items() if name == architecture)
     names, tensors = gguf.get_tensor_name_map(kind, config.num_hidden_layers), {}
     for name, parameter in model.named_parameters():
-        name, values = name.replace("text_model.", ""), parameter.detach().numpy()
+        name, values = name.replace("text_model.", "").replace("language_model.", ""), parameter.detach().numpy()
+        if architecture == "gemma3" and name.endswith("norm.weight"):
+            values = values + 1
         if architecture in ("llama", "smollm3") and (".q_proj." in name or ".k_proj." in name):
             values = values.reshape(-1, 2, head_dim // 2, *values.shape[1:]).swapaxes(1, 2).reshape(values.shape)
         if name.endswith("gate_up_proj"):
@@ -150,21 +190,47 @@ def as_gguf(model, folder, path):
                 tensors[names.get_name(name.replace("gate_up", half)) + ".weight"] = own
         elif name.endswith("experts.down_proj"):
             tensors[names.get_name(name) + ".weight"] = values
-        elif "vision_model" not in name and "connector" not in name:
+        elif not is_visual(name):
             tensors[names.get_name(name, (".weight", ".bias"))] = values
-    if config.rope_parameters["rope_type"] == "llama3":
-        plain = config.rope_parameters["rope_theta"] ** -(torch.arange(0, head_dim, 2) / head_dim)
+    if rope["rope_type"] == "llama3":
+        plain = rope["rope_theta"] ** -(torch.arange(0, head_dim, 2) / head_dim)
         tensors["rope_freqs.weight"] = (plain / ROPE_INIT_FUNCTIONS["llama3"](config)[0]).numpy()
     metadata = {f"{architecture}.{key}": value for key, value in settings.items()}
-    metadata |= vocabulary(folder, "qwen35", config.vocab_size) | {"tokenizer.chat_template": TEMPLATE}
+    metadata |= vocabulary(folder, "qwen35", config.vocab_size) | {
+        "tokenizer.chat_template": (folder / "chat_template.jinja").read_text("utf-8")
+    }
+    if "<bos>" in (tokens := metadata["tokenizer.ggml.tokens"]):
+        metadata["tokenizer.ggml.bos_token_id"] = tokens.index("<bos>")
     return write(path, architecture, metadata, tensors)
+
+
+def is_visual(name):
+    return any(part in name for part in ("vision_", "connector", "projector"))
+
+
+def gemma3_tower(model):
+    """The settings of its tower, and its tensors with the names and the norm that a GGUF has."""
+    names, tensors = gguf.get_tensor_name_map(gguf.MODEL_ARCH.MMPROJ, 2), {}
+    for name, parameter in model.named_parameters():
+        if is_visual(name):
+            name = name.removeprefix("model.").replace("_weight", ".weight").replace("tower.", "tower.vision_model.")
+            tensors[names.get_name(name, (".weight", ".bias"))] = parameter.detach().numpy() + ("soft_emb" in name)
+    settings = {"block_count": 2, "embedding_length": 32, "attention.head_count": 2, "image_size": 64, "patch_size": 8}
+    return settings | {"attention.layer_norm_epsilon": 1e-6}, tensors
+
+
+def gemma3_mmproj(model, path):
+    settings, tensors = gemma3_tower(model)
+    settings |= {"projection_dim": 64, "projector.scale_factor": 2, "image_mean": [0.5] * 3, "image_std": [0.5] * 3}
+    metadata = {f"clip.vision.{key}": value for key, value in settings.items()}
+    return write(path, "clip", metadata | {"clip.projector_type": "gemma3"}, tensors)
 
 
 def as_mmproj(model, path, *, swapped=False):
     """Older converters `swapped` the names of the MLP's matrices."""
     names, tensors = gguf.get_tensor_name_map(gguf.MODEL_ARCH.MMPROJ, 2), {}
     for name, parameter in model.named_parameters():
-        if "vision_model" in name or "connector" in name:
+        if is_visual(name):
             if swapped:
                 name = name.replace("fc1", "fc2") if "fc1" in name else name.replace("fc2", "fc1")
             tensors[names.get_name(name, (".weight", ".bias"))] = parameter.detach().numpy()

@@ -23,7 +23,7 @@ from core.reply.format import BareJsonCalls, JsonCalls, XmlCalls
 from tests import random_models, reference
 from tests.clips import write_clip
 from tests.ggufs import rewrite
-from tests.random_models import EXPERTS, LLAMA3_ROPE, VARIANTS
+from tests.random_models import EXPERTS, GEMMA, LLAMA3_ROPE, VARIANTS
 from tests.reference import our_logits
 from tests.test_adapters import trained
 from tests.test_loading import edit, load
@@ -88,7 +88,11 @@ def test_what_llama_cpps_own_converter_writes_matches(made, variant, llama_cpp, 
 
 @pytest.mark.parametrize(
     ("model_type", "settings"),
-    [("qwen3_moe", EXPERTS | {"norm_topk_prob": False}), ("smollm3", {"no_rope_layers": [0, 1, 0, 1]})],
+    [
+        ("qwen3_moe", EXPERTS | {"norm_topk_prob": False}),
+        ("smollm3", {"no_rope_layers": [0, 1, 0, 1]}),
+        ("gemma3_text", GEMMA | {"query_pre_attn_scalar": 9, "sliding_window_pattern": 2}),
+    ],
 )
 def test_settings_that_only_a_config_can_hold(tmp_path, model_type, settings):
     model = random_models.text_model(tmp_path, model_type, **settings)
@@ -118,6 +122,8 @@ def test_a_config_as_older_transformers_saved_it(made, tmp_path):
         ("qwen3", {"rope_parameters": {"rope_type": "yarn", "factor": 4.0, "rope_theta": 1e4}}, "rope_type is 'yarn'"),
         ("llama", {"sliding_window": 4096}, "sliding_window is 4096"),
         ("qwen2", {"use_sliding_window": True, "sliding_window": 8, "max_window_layers": 0}, "use_sliding_window"),
+        ("gemma3_text", GEMMA | {"final_logit_softcapping": 3.0}, "final_logit_softcapping is 3.0"),
+        ("gemma3_text", GEMMA | {"rope_scaling": {"rope_type": "yarn", "factor": 4.0}}, "rope_type is 'yarn'"),
         ("qwen3_moe", EXPERTS | {"mlp_only_layers": [1]}, "mlp_only_layers is [1]"),
         ("qwen3_moe", EXPERTS | {"decoder_sparse_step": 2}, "decoder_sparse_step is 2"),
     ],
@@ -137,6 +143,14 @@ def test_transformers_knows_no_setting_that_we_have_not_weighed(model_type):
     only_with_those = {"sliding_window", "max_window_layers", "no_rope_layer_interval"}
     not_in_a_reply = {"initializer_range", "use_cache", "pretraining_tp", "attention_dropout", "output_router_logits"}
     not_in_a_reply |= {"router_aux_loss_coef", "pad_token_id", "bos_token_id", "eos_token_id"}
+    if model_type == "gemma3_text":
+        checked |= {
+            "hidden_activation",
+            "use_bidirectional_attention",
+            "attn_logit_softcapping",
+            "final_logit_softcapping",
+        }
+        derived_from |= {"query_pre_attn_scalar"}
     own, common = (
         {field.name for field in dataclasses.fields(kind)}
         for kind in (transformers.CONFIG_MAPPING[model_type], transformers.PreTrainedConfig)
@@ -224,7 +238,7 @@ def ids(reply):
     return [token.id for token in reply.tokens]
 
 
-@pytest.mark.parametrize("variant", ["SmolLM3", "Qwen3 with experts"])
+@pytest.mark.parametrize("variant", ["SmolLM3", "Qwen3 with experts", "Gemma 3, text only"])
 def test_packing_batching_the_cache_and_drafts_change_no_token(made, variant):
     slow = Speed(cache_prompt=False, no_speculation=True)
     prompts = [TOKENS[:length] for length in (130, 40, 3)]

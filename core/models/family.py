@@ -124,6 +124,7 @@ class Vision:
     projector: str  # the `clip.projector_type` of its mmproj files
     processor: Callable[[Any, Tokenizer], MediaProcessor]
     tower: Callable[[Any, Weights, Tokenizer], Tower]
+    comes_with: Callable[[GgufFile], bool] = lambda model: True  # whether this size was published with a tower
 
 
 class DraftHead(Protocol):

@@ -28,13 +28,13 @@ _IN_EVERY_PROCESSOR: Implemented = {
     "rescale_factor": [1 / 255],
 }
 _IGNORED_BY_TRANSFORMERS = ("rope_interleaved", "mrope_interleaved", "attn_output_gate", "output_gate_type")
-_TEXT_PREFIX = re.compile(r"^(model\.)?(language_model\.|text_model\.)*")
+_TEXT_PREFIX = re.compile(r"^(model\.|language_model\.|text_model\.)*")
 
 
 def own_name(name: str) -> str:
     """A checkpoint's or an adapter's name for a tensor, as `Checkpoint` has it."""
     name = _TEXT_PREFIX.sub("", name)
-    return re.sub(r"^(vision_model\.|(?=connector\.))", "visual.", name)
+    return re.sub(r"^((vision_tower\.|vision_model\.)+|(?=connector\.|multi_modal_projector\.))", "visual.", name)
 
 
 def check_implemented(settings: Settings, implemented: Implemented) -> None:

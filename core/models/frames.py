@@ -22,10 +22,13 @@ class FrameProcessor:
         return self._placeholder
 
     def segments(self, text: str, views: Sequence[View]) -> list[Segment]:
+        self.check_shown(text, views)
+        return with_media(self.tokenizer.encode(text), self.tokenizer.encode(self._placeholder), views)
+
+    def check_shown(self, text: str, views: Sequence[View]) -> None:
         pieces = sum(len(view.pieces) for view in views)
         if (shown := text.count(self._placeholder)) != pieces:
             raise MediaError(f"The chat template shows {shown} of {pieces} pictures: put them in user messages.")
-        return with_media(self.tokenizer.encode(text), self.tokenizer.encode(self._placeholder), views)
 
 
 def frame_label(seconds: float) -> str:

@@ -131,7 +131,9 @@ def _from_folder(name: str, folder: Folder, mmproj: Path | None) -> ModelFiles:
 
 def _projector(model: GgufFile) -> Projector | None:
     family = family_of(model)
-    return Projector(family.vision.projector, family.name) if family and family.vision else None
+    if not family or not family.vision:
+        return None
+    return Projector(family.vision.projector, family.name, family.vision.comes_with(model))
 
 
 def _from_gguf(model: GgufFile, mmproj: Path | None) -> ModelFiles:
@@ -145,7 +147,7 @@ def _from_gguf(model: GgufFile, mmproj: Path | None) -> ModelFiles:
     if not projector or model.has_vision_tower:
         return ModelFiles(name, model)
     found = find_mmproj(model, projector)
-    return ModelFiles(name, model, found, doubts(model, found))
+    return ModelFiles(name, model, found, doubts(model, found) if found or projector.expected else ())
 
 
 def _from_hub(

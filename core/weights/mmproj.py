@@ -20,6 +20,7 @@ class Projector(NamedTuple):
 
     type: str  # its `clip.projector_type`
     family: str  # for messages
+    expected: bool  # whether this size has one
 
 
 def ggufs_in(folder: Path) -> Iterator[GgufFile]:

@@ -5,19 +5,25 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
+import transformers
 
 from core.engine.local import LocalEngine
 from core.kernels.cpu.backend import CpuBackend
+from core.kernels.reference import TorchBackend
 from core.kernels.state import to_numpy
 from core.models.base import Chunk, Run
+from core.models.families.whisper import Whisper
 from core.system.settings import ModelSettings
-from tests import reference
+from core.weights.folder import Folder
+from tests import random_models, reference
 from tests.gpu.conftest import ON_GPU
+from tests.operations import normal
 from tests.test_logits import built, load, prompt_of
 from tests.toy import ANSWERS, MEDIA, MMPROJ, TOY, request_for
 
 pytestmark = [pytest.mark.triton, pytest.mark.usefixtures("large_tiles")]
 PARTS = [MEDIA / "red-top.png", "Describe the picture."]
+WHISPER = {"layers": 1, "attention_heads": 2, "ffn_dim": 96}
 Q4_K_M = TOY / "gguf/toy-Q4_K_M.gguf"
 
 
@@ -62,3 +68,22 @@ def test_a_model_split_between_cpu_and_card_matches(kernels):
     ours = reference.our_logits(model, prompt_of(TOY / "odd", PARTS))
     assert np.isfinite(ours).all()
     assert reference.divergence(ours, reference.logits(TOY / "odd", PARTS)) < 1e-5
+
+
+def test_gemma_3_matches_past_its_window_and_over_an_image(kernels, tmp_path):
+    random_models.gemma3(tmp_path)
+    prompt = prompt_of(tmp_path, ["Count to 40. " * 8, *PARTS])
+    ours, exact = (reference.our_logits(built(backend, tmp_path), prompt) for backend in (kernels, TorchBackend()))
+    assert reference.divergence(ours, exact) < 1e-5
+
+
+def test_whisper_matches(kernels, tmp_path):
+    layers = {f"{half}_{name}": size for half in ("encoder", "decoder") for name, size in WHISPER.items()}
+    config = transformers.WhisperConfig(d_model=64, vocab_size=96, pad_token_id=0, **layers)
+    random_models.randomised(transformers.WhisperForConditionalGeneration(config)).save_pretrained(tmp_path)
+    results = []
+    for backend in (kernels, TorchBackend()):
+        model = Whisper(Folder(tmp_path), backend, quantized=False)
+        heard = model.encode(normal(16_000), seconds=1)
+        results.append(np.array([model.step(token, heard) for token in (3, 7)]))
+    assert reference.divergence(*results) < 1e-5

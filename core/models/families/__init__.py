@@ -1,11 +1,11 @@
 """The families that run on Mull's own backends, one to a file. Any other model goes through transformers."""
 
-from core.models.families import llama, qwen3_5, smolvlm
+from core.models.families import gemma3, llama, qwen3_5, smolvlm
 from core.models.family import Family
 from core.weights.folder import Folder
 from core.weights.gguf_file import GgufFile
 
-FAMILIES = (qwen3_5.FAMILY, smolvlm.FAMILY, *llama.FAMILIES)
+FAMILIES = (qwen3_5.FAMILY, gemma3.FAMILY, smolvlm.FAMILY, *llama.FAMILIES)
 
 
 def family_of(weights: Folder | GgufFile) -> Family | None:
