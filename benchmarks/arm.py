@@ -44,7 +44,7 @@ int main(int, char** words) {
 COMPILER = ["aarch64-linux-gnu-g++", "-O3", "-std=c++17", "-DNDEBUG", "-ffunction-sections"]
 
 
-def our_product(instruction_set: str, form: Form) -> bytes:
+def our_matmul(instruction_set: str, form: Form) -> bytes:
     """As an object file."""
     module = ir.Module()
     function = ir.Function(module, ir.FunctionType(ir.VoidType(), [I64] * 9), "ours")
@@ -79,7 +79,7 @@ def compare(instruction_set: str, ggml: Path, folder: Path) -> None:
     subprocess.run([*COMPILER, processor, *includes, "-c", source, "-o", folder / "theirs.o"], check=True)
     (folder / "main.cpp").write_text(PROGRAM)
     for kind, kernels in THEIRS.items():
-        (folder / "ours.o").write_bytes(our_product(instruction_set, form_of(kind)))
+        (folder / "ours.o").write_bytes(our_matmul(instruction_set, form_of(kind)))
         names = [f"-D{shape.upper()}=ggml_{shape}_{kernels[instruction_set]}" for shape in ("gemv", "gemm")]
         linking = ["main.cpp", "ours.o", "theirs.o", "-static", "-Wl,--gc-sections", "-o", "both"]
         subprocess.run([*COMPILER, *names, *linking], cwd=folder, check=True)

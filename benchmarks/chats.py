@@ -9,7 +9,7 @@ from functools import partial
 from pathlib import Path
 
 from core.chats.parts import Text
-from core.chats.records import Chat, SavedReply, Turn
+from core.chats.records import SavedReply, StoredChat, Turn
 from core.chats.store import ChatStore
 
 WORDS = [f"{number:x}word" for number in range(20000)]
@@ -32,7 +32,7 @@ def main() -> None:
                 Turn(id=n, parent=n - 1 or None, question=text(15), reply=SavedReply(parts=(Text(text=text(150)),)))
                 for n in range(1, TURNS + 1)
             )
-            store.add_whole("", Chat(id="", title="A chat", updated=0, turns=turns, leaf=TURNS))
+            store.add_whole("", StoredChat(id="", title="A chat", updated=0, turns=turns, leaf=TURNS))
         searches = {
             "The list": "",
             "A rare word": WORDS[-1],

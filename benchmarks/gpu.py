@@ -17,8 +17,8 @@ import torch
 import core
 from benchmarks import shaped
 from core import Message, Returns, Sampling, Speed
+from core.bench.speed import memory_bandwidth, story, tokens_per_second
 from core.engine.base import Engine
-from core.trials.speed import memory_bandwidth, story, tokens_per_second
 
 TOKENS = 256
 GPU = "cuda"

@@ -11,12 +11,12 @@ from PIL import Image
 from playwright.sync_api import sync_playwright
 
 from benchmarks.process import running
-from core.trials.inputs import digests
-from core.trials.plans import plan_for
-from core.trials.records import Case, Row, record_path
-from core.trials.run import Run
-from core.trials.variant import Variant
-from core.trials.workshop import workshop_of
+from core.bench.inputs import digests
+from core.bench.plans import plan_for
+from core.bench.records import Case, Row, record_path
+from core.bench.run import BenchRun
+from core.bench.service import bench_service_of
+from core.bench.variant import Variant
 
 _SCROLL = """async (grid) => {
     const frame = () => new Promise(requestAnimationFrame);
@@ -33,12 +33,12 @@ _SCROLL = """async (grid) => {
 
 def write_table(home: Path, count: int) -> None:
     """Stores a finished run of made-up rows, each with a picture of its own."""
-    workshop = workshop_of("", home)
-    folder = workshop.tray(workshop.new_tray())
+    bench_service = bench_service_of("", home)
+    folder = bench_service.tray(bench_service.new_tray())
     for number in range(count):
         Image.new("RGB", (320, 480), (number % 256, number // 256, 200)).save(folder / f"{number}.png")
     plan = plan_for("batch", "Long table", folder, [Case(columns="shop, date, total, paid: yes/no")], [Variant()])
-    run = Run(plan, workshop.rows(workshop.new_run()))
+    run = BenchRun(plan, bench_service.rows(bench_service.new_run()))
     run.journal.add(
         Row(
             file=task.file,

@@ -87,7 +87,7 @@ def scan(key_seconds: int) -> None:
     start = time.perf_counter()
     video = open_media(core.Attachment.from_path(file))
     assert isinstance(video, Video)
-    times = [video.timeline.time_of(index) for index in scenes_of(video).most_distinct(13)]
+    times = [video.timeline.time_of(index) for index in scenes_of(video).max_distinct(13)]
     found = any(SLIDE[0] <= seen < SLIDE[1] for seen in times)
     print(f"Scanned in {time.perf_counter() - start:.1f} s. The slide is among 13 frames: {found}")
 

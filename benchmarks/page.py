@@ -24,7 +24,7 @@ from core import Answer, Attachment, Finished, Request, Stopping, Stream
 from core.chats.parts import Text, Thought
 from core.chats.records import SavedReply
 from core.chats.store import ChatStore
-from core.engine.host import Host
+from core.engine.manager import ModelManager
 from core.request.events import Timings, Usage
 from core.system.paths import home
 from core.system.settings import ModelSettings, ServerSettings
@@ -58,13 +58,13 @@ def long_chat() -> str:
 
 
 @contextmanager
-def opened(model: str, port: int) -> Iterator[tuple[Host, Page, str]]:
-    (host := Host(ModelSettings(model=model))).load()
-    with serving(host, ServerSettings(no_browser=True, port=port)) as address, sync_playwright() as playwright:
+def opened(model: str, port: int) -> Iterator[tuple[ModelManager, Page, str]]:
+    (manager := ModelManager(ModelSettings(model=model))).load()
+    with serving(manager, ServerSettings(no_browser=True, port=port)) as address, sync_playwright() as playwright:
         browser = playwright.chromium.launch(executable_path=os.environ.get("CHROMIUM") or shutil.which("chromium"))
-        engine = host.engine
-        host.wrap = lambda _: engine  # one wrapper for every request, so that its `stream` can be replaced
-        yield host, browser.new_page(), address
+        engine = manager.engine
+        manager.wrap = lambda _: engine  # one wrapper for every request, so that its `stream` can be replaced
+        yield manager, browser.new_page(), address
 
 
 def send(page: Page, address: str, wait_for: str) -> None:
@@ -90,8 +90,8 @@ def lag(port: int) -> None:
         threading.Thread(target=write, args=(stream := Stream(),)).start()
         return stream
 
-    with opened("demo", port) as (host, page, address):
-        host.engine.stream = scripted  # type: ignore[method-assign]
+    with opened("demo", port) as (manager, page, address):
+        manager.engine.stream = scripted  # type: ignore[method-assign]
         send(page, f"{address}?chat={chat}", "#live .reply-end")
         whole = f"document.querySelector('#live').textContent.includes('{LAST}') && Date.now()"
         shown = page.wait_for_function(whole, polling=50, timeout=200_000).json_value() / 1000
@@ -100,14 +100,14 @@ def lag(port: int) -> None:
 
 def cost(model: str, port: int, rounds: int) -> None:
     speeds: dict[str, list[float]] = {"no page": [], "page": [], "page, browser paused": []}
-    with opened(model, port) as (host, page, address):
-        start, streams = host.engine.stream, list[Stream]()
+    with opened(model, port) as (manager, page, address):
+        start, streams = manager.engine.stream, list[Stream]()
 
         def bounded(request: Request) -> Stream:
             streams.append(start(Request(request.messages, stopping=Stopping(max_tokens=200, ignore_eos=True))))
             return streams[-1]
 
-        host.engine.stream = bounded  # type: ignore[method-assign]
+        manager.engine.stream = bounded  # type: ignore[method-assign]
         for _, (case, measured) in itertools.product(range(rounds), speeds.items()):
             streams.clear()
             send(page, address, "#welcome button")

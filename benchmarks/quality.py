@@ -4,7 +4,7 @@
 
 Shows the mean KL divergence of the next-token distributions, over the tokens that follow each length of context. One
 reference is the model's own weights in float32, which leaves only the arithmetic's error. The other, if it is named, is
-the checkpoint that the model was quantised from.
+the checkpoint that the model was quantized from.
 """
 
 import argparse

@@ -13,9 +13,9 @@ import numpy as np
 from PIL import Image, ImageDraw, ImageFilter, ImageFont
 
 from benchmarks.process import APP
-from core.trials.extraction.values import Value
-from core.trials.run import Run
-from core.trials.sheet import UNSURE_BELOW, Cell, Sheet
+from core.bench.extraction.values import Value
+from core.bench.run import BenchRun
+from core.bench.sheet import UNSURE_BELOW, Cell, Sheet
 
 COLUMNS = "shop, date, total"
 _FIRST_WORDS = ["Amber", "Birch", "Copper", "Harbour", "Juniper", "Lantern", "Maple", "Quarry", "Saffron", "Willow"]
@@ -72,7 +72,7 @@ def main() -> None:
     rows = arguments.folder / "results.jsonl"
     subprocess.run([*APP, "batch", str(pictures), "--columns", COLUMNS, "--out", str(rows), *flags], check=True)
 
-    sheet = Sheet(Run.read(rows))
+    sheet = Sheet(BenchRun.read(rows))
     right: list[Cell] = []
     wrong: list[Cell] = []
     absent: list[Cell] = []

@@ -67,7 +67,7 @@ def edit(url: str) -> float:
 
 
 def long_decode(url: str) -> float:
-    """The prompt is read beforehand, so that only the writing is timed."""
+    """The prompt is cached beforehand, so that only decoding is timed."""
     timed(url, 1, question := text(LONG_WORDS))
     return timed(url, 128, question)
 

@@ -7,7 +7,7 @@ reply = engine.stream(core.Request([core.Message("user", "Hello")])).result()
 from typing import Any
 
 from core.engine.base import Engine
-from core.engine.host import Host
+from core.engine.manager import ModelManager
 from core.engine.stream import Reply, Stream
 from core.request.attachment import Attachment
 from core.request.errors import LoadError, MullError, RequestError
@@ -31,8 +31,8 @@ def load(model: str | None = None, **settings: Any) -> Engine:
     """Load a model and wait until it is ready. The arguments are the command line's flags, such as `threads=4`."""
     if model:
         settings["model"] = model
-    host = Host(ModelSettings(**settings))
-    host.load()
-    if host.status.error:
-        raise LoadError(host.status.error)
-    return host.engine
+    manager = ModelManager(ModelSettings(**settings))
+    manager.load()
+    if manager.status.error:
+        raise LoadError(manager.status.error)
+    return manager.engine

@@ -22,7 +22,7 @@ from core.request.groups import DEFAULT_THINKING_BUDGET, GROUPS, SETTINGS, Struc
 from core.request.progress import silent
 from core.request.request import Request
 from core.speech.transcripts import Transcripts, in_home
-from mull.models import host_for
+from mull.models import manager_for
 
 Media = str | os.PathLike[str] | bytes | Image.Image | Attachment
 """Text here is a file's path, which may end in a choice such as `#pages=8`."""
@@ -111,10 +111,10 @@ class Chat:
         files = [named_file(item) if isinstance(item, str | os.PathLike) else as_attachment(item) for item in media]
         for file in files:
             contents_of(file)  # a wrong file shows before the wait for a model
-        host = host_for(self._model)
-        transcripts = Transcripts(host.listener, hears_clips=not host.settings.no_listening, folder_for=in_home)
+        manager = manager_for(self._model)
+        transcripts = Transcripts(manager.listener, hears_clips=not manager.settings.no_listening, folder_for=in_home)
         pending = PendingTurn(options, self._earlier, Exchange(question, files), transcripts).made_ready(silent)
-        return pending.start(host.engine).begin()
+        return pending.start(manager.engine).begin()
 
 
 @overload

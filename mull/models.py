@@ -3,29 +3,29 @@
 import atexit
 import threading
 
-from core.engine.host import Host
+from core.engine.manager import ModelManager
 from core.models.devices import release_memory
 from core.request.errors import LoadError
 from core.system.logs import log
 from core.system.settings import ModelSettings
 
 _lock = threading.Lock()
-_hosts: list[Host] = []  # none, or one
+_managers: list[ModelManager] = []  # none, or one
 
 
-def host_for(model: str | None) -> Host:
+def manager_for(model: str | None) -> ModelManager:
     """Without a name, it is the model that is loaded, or else the one that `mull` would start with."""
     with _lock:
-        if not _hosts or model not in (None, _hosts[0].status.source):
-            host = Host(ModelSettings(model=model) if model else ModelSettings())
+        if not _managers or model not in (None, _managers[0].status.source):
+            manager = ModelManager(ModelSettings(model=model) if model else ModelSettings())
             _close()  # first, since both may not fit in memory
-            host.load()
-            if host.status.error:
-                raise LoadError(host.status.error)
-            for notice in host.status.notices:
+            manager.load()
+            if manager.status.error:
+                raise LoadError(manager.status.error)
+            for notice in manager.status.notices:
                 log.warning(notice)
-            _hosts.append(host)
-        return _hosts[0]
+            _managers.append(manager)
+        return _managers[0]
 
 
 def unload() -> None:
@@ -35,8 +35,8 @@ def unload() -> None:
 
 
 def _close() -> None:
-    if _hosts:
-        _hosts.pop().close()
+    if _managers:
+        _managers.pop().close()
         release_memory()
 
 

@@ -27,12 +27,12 @@ import torch
 
 import core
 from benchmarks.process import free_port
-from core.engine.host import Host
 from core.engine.local import LocalEngine
+from core.engine.manager import ModelManager
+from core.model_store import other_apps
 from core.models.loading import load_model
 from core.models.locate import locate
 from core.request.errors import HubError
-from core.shelf import other_apps
 from core.system.settings import ModelSettings, ServerSettings
 from tests.hub import Hub, http_server
 from tests.scripted import ScriptedModel
@@ -69,19 +69,19 @@ def eventually(condition, seconds=30):
 
 
 @contextmanager
-def served(host, **settings):
+def served(manager, **settings):
     from ui.server import serving
 
-    with serving(host, ServerSettings(no_browser=True, **{"port": free_port()} | settings)) as address:
+    with serving(manager, ServerSettings(no_browser=True, **{"port": free_port()} | settings)) as address:
         yield address.rstrip("/")
 
 
-def host_of(loaded):
-    host = Host(ModelSettings(model=loaded.name))
+def manager_of(loaded):
+    manager = ModelManager(ModelSettings(model=loaded.name))
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr("core.models.loading.load_model", lambda *_: loaded)
-        host.load()
-    return host
+        manager.load()
+    return manager
 
 
 def fetched(name):
@@ -120,13 +120,13 @@ def scripted_engine(loaded, script):
 
 @pytest.fixture(scope="session")
 def server(loaded):
-    with served(host_of(loaded)) as address:
+    with served(manager_of(loaded)) as address:
         yield address
 
 
 @pytest.fixture(scope="session")
 def scripted_server(loaded, script):
-    with served(host_of(replace(loaded, model=script, identity="scripted", name="scripted"))) as address:
+    with served(manager_of(replace(loaded, model=script, identity="scripted", name="scripted"))) as address:
         yield address
 
 

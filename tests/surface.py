@@ -7,7 +7,7 @@ import typer
 from pydantic import BaseModel
 
 import core
-from core.engine.host import Host
+from core.engine.manager import ModelManager
 from core.engine.metrics import Metrics
 from core.sharing.policy import Policy
 from core.system.settings import ModelSettings, ServerSettings
@@ -66,7 +66,7 @@ def fields(path, schema, definitions, within=()):
 
 
 def routes():
-    description = api_app(Host(ModelSettings()), ServerSettings(), Policy(), Metrics()).openapi()
+    description = api_app(ModelManager(ModelSettings()), ServerSettings(), Policy(), Metrics()).openapi()
     for path, operations in description["paths"].items():
         for method, operation in operations.items():
             yield f"{method.upper()} {path}"

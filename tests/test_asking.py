@@ -17,7 +17,7 @@ from core.request.attachment import Attachment
 from core.request.errors import ContextError
 from core.request.progress import PromptProgress
 from core.sharing.policy import Policy
-from tests.conftest import eventually, host_of
+from tests.conftest import eventually, manager_of
 from tests.scripted import FOREVER
 from tests.test_cli import mull
 from tests.toy import DOCUMENTS, MEDIA, MEETING
@@ -28,8 +28,8 @@ RED, BLACK = (Attachment.from_path(MEDIA / name) for name in ("red-top.png", "bl
 
 @pytest.fixture
 def service(loaded, script, tmp_path):
-    host = host_of(replace(loaded, model=script, identity="scripted", context=900))
-    with closing(host), closing(ChatService(host, tmp_path, Policy())) as service:
+    manager = manager_of(replace(loaded, model=script, identity="scripted", context=900))
+    with closing(manager), closing(ChatService(manager, tmp_path, Policy())) as service:
         yield service
 
 

@@ -22,9 +22,9 @@ from core.kernels.cpu.processor import INSTRUCTION_SET
 from core.kernels.graph import Value
 from core.kernels.ops import KvCache
 from core.kernels.threads import dismiss_threads
+from core.model_store import catalogue
 from core.models import devices, placement, planning
 from core.models.loading import load_model
-from core.shelf import catalogue
 from core.system.settings import ModelSettings
 from core.weights.stored import Stored
 from tests.conftest import eventually
@@ -46,7 +46,7 @@ def unchecked(monkeypatch, tmp_path):
     monkeypatch.setattr(planning, "check_record", lambda: tmp_path / "record")
 
 
-def test_a_trial_that_has_passed_is_not_run_again(tmp_path, monkeypatch):
+def test_a_check_that_has_passed_is_not_run_again(tmp_path, monkeypatch):
     assert fault_of(CpuBackend(), [Kind.Q4_K], tmp_path / "record") is None
     monkeypatch.setattr(CpuBackend, "matrix", raising("Broken"))
     assert fault_of(CpuBackend(), [Kind.Q4_K], tmp_path / "record") is None
@@ -99,9 +99,9 @@ def test_a_thread_can_dismiss_its_idle_threads_and_still_compute():
         thread.submit(compute).result()
 
 
-def with_card(monkeypatch, card_bytes, memory_bytes=10**11):
+def with_gpu(monkeypatch, gpu_bytes, memory_bytes=10**11):
     def free(device):
-        return card_bytes + placement.GPU_WORKING_BYTES if device == GPU else memory_bytes
+        return gpu_bytes + placement.GPU_WORKING_BYTES if device == GPU else memory_bytes
 
     for module in (devices, catalogue):
         monkeypatch.setattr(module, "gpu", lambda: GPU)
@@ -122,7 +122,7 @@ def plan(config=None, **settings):
 def test_a_cards_plan_counts_the_context_and_the_cache(monkeypatch):
     steps = [Value("attention", (), {"state": KvCache(f"layers.{number}.", 2, 128)}) for number in range(10)]
     config = planning.Needs(steps, 10**6)  # 10 kB for each token
-    with_card(monkeypatch, 2300 * 10**6)
+    with_gpu(monkeypatch, 2300 * 10**6)
     assert (plan(config).lowered_context, plan(config).offloaded) == (None, {})
     short = plan(config, cache_memory=None)
     assert (short.lowered_context, short.offloaded) == (32768, {}) and "32,768" in short.notes[0]
@@ -146,9 +146,9 @@ def test_the_prompt_cache_is_sized_by_the_machine(monkeypatch, loaded):
 
 @pytest.mark.parametrize("device", ["auto", "cuda"])
 def test_a_small_card_gives_up_the_embedding_and_then_the_first_layers(monkeypatch, device):
-    with_card(monkeypatch, 1150 * 10**6)
+    with_gpu(monkeypatch, 1150 * 10**6)
     assert (list(plan(device=device).offloaded), plan(device=device).notes) == (["embed_tokens."], ())
-    with_card(monkeypatch, 850 * 10**6)
+    with_gpu(monkeypatch, 850 * 10**6)
     split = plan(device=device)
     assert list(split.offloaded) == ["embed_tokens.", "layers.0.", "layers.1.", "layers.2."]
     assert [backend.device for backend in split.backends] == ["cuda", "cpu"]
@@ -157,13 +157,13 @@ def test_a_small_card_gives_up_the_embedding_and_then_the_first_layers(monkeypat
 
 
 def test_a_card_without_room_for_one_layer_is_left_out(monkeypatch):
-    with_card(monkeypatch, 150 * 10**6)
+    with_gpu(monkeypatch, 150 * 10**6)
     assert (plan().backend.device, plan().offloaded) == ("cpu", {})
     assert plan().notes[0].endswith("so it runs on the CPU.")
 
 
 def test_a_model_that_card_and_memory_cannot_hold_together_is_refused(monkeypatch):
-    with_card(monkeypatch, 850 * 10**6, memory_bytes=800 * 10**6)
+    with_gpu(monkeypatch, 850 * 10**6, memory_bytes=800 * 10**6)
     with pytest.raises(LoadError, match="choose a smaller model"):
         plan()
 
@@ -171,8 +171,8 @@ def test_a_model_that_card_and_memory_cannot_hold_together_is_refused(monkeypatc
 @pytest.mark.parametrize(
     ("kind", "wanted", "device"), [(Kind.Q4_K, "auto", "cpu"), (Kind.F16, "auto", "mps"), (Kind.Q4_K, "mps", "mps")]
 )
-def test_a_mac_keeps_a_quantised_model_on_its_cpu(monkeypatch, kind, wanted, device):
-    with_card(monkeypatch, 0)
+def test_a_mac_keeps_a_quantized_model_on_its_cpu(monkeypatch, kind, wanted, device):
+    with_gpu(monkeypatch, 0)
     monkeypatch.setattr(devices, "gpu", lambda: "mps")
     tensors = {"layers.0.weight": Stored(512, 512, kind, raising("It is not read"))}
     found = planning.plan_for("m", tensors, ModelSettings(device=wanted), replacing=False)
@@ -181,7 +181,7 @@ def test_a_mac_keeps_a_quantised_model_on_its_cpu(monkeypatch, kind, wanted, dev
 
 
 def test_without_triton_the_card_runs_pytorch_and_says_so(monkeypatch):
-    with_card(monkeypatch, 10**10)
+    with_gpu(monkeypatch, 10**10)
     monkeypatch.setattr(planning, "triton_fault", planning.triton_fault.__wrapped__)
     monkeypatch.setitem(sys.modules, "core.kernels.gpu.backend", None)  # which makes its import fail
     found = plan(gpu_kernels="auto")
@@ -198,8 +198,8 @@ def test_a_fault_that_takes_the_card_down_names_the_way_round_it(monkeypatch):
         planning.fault_note(backend, [], print, afresh=True)
 
 
-def test_a_quantised_model_fits_a_card_by_its_packed_size(monkeypatch):
-    with_card(monkeypatch, 8 * 10**9)
+def test_a_quantized_model_fits_a_card_by_its_packed_size(monkeypatch):
+    with_gpu(monkeypatch, 8 * 10**9)
     monkeypatch.setattr(planning, "triton_fault", lambda: None)
     nine = "unsloth/Qwen3.5-9B-GGUF:Q4_K_M"
     assert catalogue.fits(ModelSettings(device="auto"))[nine] == "GPU"

@@ -146,12 +146,12 @@ def test_a_search_names_the_turn_that_matches(store):
 
 
 @pytest.mark.parametrize(
-    ("damage", "least_kept"),
+    ("damage", "min_kept"),
     [(lambda data: b"", 0), (lambda data: b"nonsense" * 99, 0), (lambda data: data[:-4096] + b"?" * 4096, 25),
      (lambda data: data[:-8192], 25)],
     ids=["emptied", "overwritten", "one bad page", "cut short"],
 )  # fmt: skip
-def test_a_damaged_database_is_set_aside_whole_and_saving_goes_on(tmp_path, monkeypatch, damage, least_kept):
+def test_a_damaged_database_is_set_aside_whole_and_saving_goes_on(tmp_path, monkeypatch, damage, min_kept):
     monkeypatch.setenv("MULL_HOME", str(tmp_path))
     with closing(ChatStore(tmp_path / "chats")) as store:
         for number in range(30):
@@ -159,8 +159,8 @@ def test_a_damaged_database_is_set_aside_whole_and_saving_goes_on(tmp_path, monk
     file = tmp_path / "chats" / "chats.sqlite"
     file.write_bytes(damaged := damage(file.read_bytes()))
     with closing(ChatStore(tmp_path / "chats")) as store:
-        assert len(store.listed("", "long")) >= least_kept
-        assert store.files.path(RED.digest).exists() == bool(least_kept)
+        assert len(store.listed("", "long")) >= min_kept
+        assert store.files.path(RED.digest).exists() == bool(min_kept)
         said(store, "new", None, "Again")
     (aside,) = tmp_path.glob("chats.damaged-*")
     assert (aside / "chats.sqlite").read_bytes() == damaged and (aside / "media" / RED.digest).exists()

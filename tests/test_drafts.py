@@ -9,7 +9,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from core.chats.drafts import Draft, DraftFile, Drafts
-from tests.conftest import eventually, host_of, served
+from tests.conftest import eventually, manager_of, served
 from tests.sharing.visitor import Visitor
 
 
@@ -76,7 +76,7 @@ def test_an_abandoned_draft_expires_and_an_error_names_its_field(loaded, tmp_pat
         index.write_text(Draft(text=key).model_dump_json())
         for path in (index, index.parent):
             os.utime(path, (then := time.time() - days * 24 * 3600, then))
-    with served(host_of(loaded)) as address:
+    with served(manager_of(loaded)) as address:
         eventually(lambda: not drafts.read("", "old").text, 5)
         assert Visitor(address).post("page/drafts/a", json={"files": [7]}).json()["problem"].startswith("Files: ")
     assert drafts.read("", "recent").text == "recent"

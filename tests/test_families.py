@@ -18,7 +18,7 @@ from safetensors.torch import load_file, save_file
 import core
 from core import Detail, LoadError, Request, Returns, Setup, Speed, Stopping
 from core.models.family import TextConfig
-from core.prompt.segments import Media, Prompt, Text
+from core.prompt.segments import Media, Prompt, TextTokens
 from core.reply.format import BareJsonCalls, JsonCalls, XmlCalls
 from tests import random_models, reference
 from tests.clips import write_clip
@@ -31,7 +31,7 @@ from tests.toy import GREEDY, MEDIA, Q8_0, TOY, asking, user
 from ui.chat.examples import FOLDER
 
 TOKENS = np.random.default_rng(0).integers(0, 780, 150).tolist()
-PROMPT = Prompt("", [Text(TOKENS)])
+PROMPT = Prompt("", [TextTokens(TOKENS)])
 pytestmark = pytest.mark.filterwarnings("ignore:Model has `tie_word_embeddings")
 
 

@@ -37,7 +37,7 @@ from core.speech.voice import Utterance, VoiceDetector
 from core.system.settings import ModelSettings
 from tests.api.calling import GREETING, as_url, client_of, post
 from tests.clips import combined, write_clip, write_sound
-from tests.conftest import eventually, fetched, host_of
+from tests.conftest import eventually, fetched, manager_of
 from tests.test_cli import mull
 from tests.toy import MEETING
 
@@ -147,12 +147,12 @@ def test_a_request_hears_a_recording_and_a_clip_unless_it_declines(scripted_serv
 
 def test_a_chat_keeps_a_transcript_for_as_long_as_its_file(loaded, script, opening, tmp_path):
     script.say("a</think>b")
-    host = host_of(replace(loaded, model=script, identity="scripted"))
-    with contextlib.closing(host), contextlib.closing(ChatService(host, tmp_path, Policy())) as service:
+    manager = manager_of(replace(loaded, model=script, identity="scripted"))
+    with contextlib.closing(manager), contextlib.closing(ChatService(manager, tmp_path, Policy())) as service:
         service.ask(visit := Visit(""), TurnOptions(), "Well?", [Attachment.from_path(opening)])
         eventually(lambda: service.chat(visit).turns[0].reply.answer, 120)
         assert "Good morning" in script.prompt() and len(list(tmp_path.rglob("speech-*.json"))) == 1
-        host.listener = Listener(host.settings)  # as after a restart
+        manager.listener = Listener(manager.settings)  # as after a restart
         service.ask(visit, TurnOptions(), "And?", [])
         assert service.replies.of(visit.chat).running
         service.delete(visit, visit.chat)

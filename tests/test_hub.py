@@ -10,12 +10,12 @@ from gguf import GGMLQuantizationType as Kind
 
 import core
 from core import LoadError
+from core.model_store.disk import in_folder, on_disk, resolved
+from core.model_store.downloads import fetch
 from core.models.loading import load_model
 from core.models.locate import locate
 from core.request.errors import HubError
 from core.request.progress import silent
-from core.shelf.disk import in_folder, on_disk, resolved
-from core.shelf.downloads import fetch
 from core.system.settings import ModelSettings
 from tests.conftest import free_port
 from tests.ggufs import rewrite
@@ -76,7 +76,7 @@ def test_only_the_needed_safetensors_are_fetched(hub, tmp_path):
     assert sorted(name for name, _ in hub.downloads) == sorted(folder_files(folder))
 
 
-def test_a_quantised_checkpoint_is_refused_before_its_weights_are_fetched(hub):
+def test_a_quantized_checkpoint_is_refused_before_its_weights_are_fetched(hub):
     hub.add("a/toy", {"config.json": b'{"quantization_config": {"quant_method": "gptq"}}', "model.safetensors": b"x"})
     with pytest.raises(LoadError, match="GPTQ"):
         locate("a/toy")

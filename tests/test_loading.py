@@ -281,8 +281,8 @@ def test_packing_at_load_saves_memory():
 def test_serving_a_gguf_on_a_cpu_imports_neither_torch_nor_transformers(loaded):
     """The fixture has had the kernels checked. The image needs scaling."""
     code = f"""
-import sys, httpx2, base64, pathlib, core.engine.host, core.system.settings as settings, ui.server
-host = core.engine.host.Host(settings.ModelSettings(model="demo", device="auto"))
+import sys, httpx2, base64, pathlib, core.engine.manager, core.system.settings as settings, ui.server
+host = core.engine.manager.ModelManager(settings.ModelSettings(model="demo", device="auto"))
 host.load()
 data = pathlib.Path({str(MEDIA / "blue-left-large.jpg")!r}).read_bytes()
 image = "data:image/jpeg;base64," + base64.b64encode(data).decode()

@@ -38,7 +38,7 @@ class Rounding(DenseMatrix):
 
 
 class RoundingBackend(TorchBackend):
-    """float32, but for what quantisation itself asks: the input of a quantised matrix is rounded to Q8_0."""
+    """float32, but for what quantization itself asks: the input of a quantized matrix is rounded to Q8_0."""
 
     def matrix(self, *parts, **others):
         dense = super().matrix(*parts, **others)
@@ -80,7 +80,7 @@ def test_float32_logits_match(name, kind, chunk):
     ("name", "path", "mmproj"),
     [("odd", TOY / "odd-gguf/odd-BF16.gguf", None), ("model", TOY / "gguf/toy-BF16-00001-of-00002.gguf", MMPROJ)],
 )
-def test_an_unquantised_gguf_matches_as_closely(name, path, mmproj):
+def test_an_unquantized_gguf_matches_as_closely(name, path, mmproj):
     ours = our_logits(load(path, mmproj=mmproj, dtype="float32").model, prompt_of(TOY / name, PARTS["all"]))
     assert np.abs(ours - reference.logits(TOY / name, PARTS["all"])[:, : ours.shape[1]]).max() < 1e-3
 
@@ -95,7 +95,7 @@ def test_the_kernels_differ_only_by_their_16_bit_keys(name, path, chunk):
 @pytest.mark.parametrize(
     "path", [Q8_0, TOY / "gguf/toy-Q4_K_M.gguf", TOY / "gguf/toy-mixed.gguf"], ids=lambda p: p.stem
 )
-def test_packed_kernels_stay_within_the_quantisations_own_error(path):
+def test_packed_kernels_stay_within_the_quantizations_own_error(path):
     prompt, exact = prompt_of(TOY / "model", PARTS["all"]), reference.logits(TOY / "model", PARTS["all"])
     rounding = built(RoundingBackend(), path, MMPROJ)
     ours, own = (our_logits(model, prompt) for model in (load(path, mmproj=MMPROJ).model, rounding))

@@ -7,7 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from core.request.errors import RequestError
-from core.tools.config import Entry, expanded, parse_config, read_config_text
+from core.tools.config import ServerEntry, expanded, parse_config, read_config_text
 
 TIME = '"time": {"command": "uvx", "args": ["mcp-server-time", 2], "env": {"DEBUG": true}}'
 CLEAN = f'{{"mcpServers": {{{TIME}}}}}'
@@ -29,7 +29,7 @@ CLEAN = f'{{"mcpServers": {{{TIME}}}}}'
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
 def test_a_pasted_file_is_the_clean_one(tmp_path, text, encoding):
     (tmp_path / "a.json").write_bytes(text.replace("\n", "\r\n").encode(encoding))
-    wanted = Entry(command="uvx", args=("mcp-server-time", "2"), env={"DEBUG": "true"})
+    wanted = ServerEntry(command="uvx", args=("mcp-server-time", "2"), env={"DEBUG": "true"})
     assert parse_config(read_config_text(tmp_path / "a.json")) == {"time": wanted}
 
 

@@ -19,9 +19,9 @@ from core.request.request import Request
 from core.speech.listener import Listener
 from core.speech.transcripts import Transcripts
 from core.system.settings import ModelSettings, ToolSettings
+from core.tools.approval import Approval
 from core.tools.base import CallContext
 from core.tools.config import parse_config
-from core.tools.leave import Leave
 from core.tools.results import outcome_of
 from core.tools.servers import Servers
 from tests.conftest import eventually
@@ -78,9 +78,9 @@ def start(tmp_path):
 def run(scripted_engine, script):
     def run(servers, *steps, owner=""):
         script.say(steps[0], then=steps[1:])
-        leave = Leave(["misfit", "pid", "grow", "toil", "learn", "juggle"])
+        approval = Approval(["misfit", "pid", "grow", "toil", "learn", "juggle"])
         options, transcripts = TurnOptions(settings=Request(owner=owner)), Transcripts(Listener(ModelSettings()))
-        pending = PendingTurn(options, [], Exchange("Well?"), transcripts, servers, leave)
+        pending = PendingTurn(options, [], Exchange("Well?"), transcripts, servers, approval)
         loop = pending.made_ready(silent).start(scripted_engine).begin()
         loop.wait()
         return [part for part in loop.reply.parts if isinstance(part, Result)], loop.reply.notes

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 import core
-from core.shelf.disk import on_disk
+from core.model_store.disk import on_disk
 from tests.ggufs import rewrite
 from tests.test_shelf import pull
 from tests.toy import Q8_0, asking

@@ -1,4 +1,4 @@
-"""What is slow at a first start is done once: quantising for `--pack`, and compiling the kernels."""
+"""What is slow at a first start is done once: quantizing for `--pack`, and compiling the kernels."""
 
 import shutil
 import sys
@@ -33,7 +33,7 @@ def packs(path, bits=4):
     return [progress.fraction for progress in seen if progress.stage.startswith("Packing")]
 
 
-def test_a_model_is_quantised_at_its_first_start_only(kept, monkeypatch):
+def test_a_model_is_quantized_at_its_first_start_only(kept, monkeypatch):
     shares = packs(TOY / "model")
     assert shares == sorted(shares) and shares[0] == 0 < 0.9 < shares[-1]
     first = logits(TOY / "model", pack=4)

@@ -11,11 +11,11 @@ import pytest
 
 from core.conversation.options import TurnOptions
 from core.conversation.service import ChatService, Visit
-from core.engine.host import Host
+from core.engine.manager import ModelManager
 from core.request.errors import RequestError
 from core.sharing.policy import Policy, policy_for
 from core.system.settings import ModelSettings, ServerSettings
-from tests.conftest import eventually, host_of, served
+from tests.conftest import eventually, manager_of, served
 from tests.scripted import FOREVER
 from tests.sharing.visitor import Visitor
 from tests.toy import MEDIA
@@ -34,7 +34,7 @@ def test_every_start_wires_the_page_alike_and_tells_of_damage_at_once(loaded, se
     """A page that stays open through a restart goes on with the wiring that it got first."""
     monkeypatch.setenv("MULL_HOME", str(tmp_path))
     (tmp_path / "preferences.json").write_text("{")
-    with served(host_of(loaded)) as address:
+    with served(manager_of(loaded)) as address:
         assert "preferences.json was empty or damaged" in Visitor(address).get("/page/who").json()["notices"][0]
         assert wiring(address) == wiring(server)
 
@@ -44,8 +44,8 @@ def test_continue_keeps_a_public_chat_from_expiring(loaded, script, tmp_path):
     script.say(f"a</think>{FOREVER}", pause=0.01)
     visit = Visit("visitor")
     with (
-        closing(host_of(replace(loaded, model=script, identity="scripted"))) as host,
-        closing(ChatService(host, tmp_path, policy_for(ServerSettings(public=True)))) as service,
+        closing(manager_of(replace(loaded, model=script, identity="scripted"))) as manager,
+        closing(ChatService(manager, tmp_path, policy_for(ServerSettings(public=True)))) as service,
     ):
         service.ask(visit, settings, "Hello", [])
         service.replies.end(visit.chat)
@@ -59,7 +59,7 @@ def test_continue_keeps_a_public_chat_from_expiring(loaded, script, tmp_path):
 
 
 def test_a_public_servers_drafts_take_no_space_beyond_their_uploads(loaded):
-    with served(host_of(loaded), public=True) as address:
+    with served(manager_of(loaded), public=True) as address:
         visitor = Visitor(address)
         upload = visitor.upload(MEDIA / "red-top.png")
         assert visitor.post("page/drafts/a", json={"files": [{"path": upload}] * 2}).is_success
@@ -69,46 +69,46 @@ def test_a_public_servers_drafts_take_no_space_beyond_their_uploads(loaded):
 
 
 def test_only_whoever_started_mull_sees_why_a_model_did_not_load(tmp_path):
-    with closing(Host(ModelSettings(model=str(tmp_path / "nowhere")))) as host:
-        host.load()
+    with closing(ModelManager(ModelSettings(model=str(tmp_path / "nowhere")))) as manager:
+        manager.load()
         policies = [policy_for(ServerSettings(**flags)) for flags in ({}, {"public": True}, {"sign_in": True})]
-        errors = [StatusView(host, policy).value(host.status)["error"] for policy in policies]
+        errors = [StatusView(manager, policy).value(manager.status)["error"] for policy in policies]
     assert all(errors) and [str(tmp_path) in error for error in errors] == [True, False, False]
 
 
 def test_the_server_says_when_the_model_has_changed_and_nothing_about_it(loaded):
-    host = host_of(loaded)
-    with served(host) as address, Visitor(address).stream("GET", "/page/changes") as stream:
+    manager = manager_of(loaded)
+    with served(manager) as address, Visitor(address).stream("GET", "/page/changes") as stream:
         messages = (json.loads(line[5:]) for line in stream.iter_lines() if line.startswith("data:"))
         first = next(messages)
-        host.load(name="/nowhere")
+        manager.load(name="/nowhere")
         second = next(messages)
     assert [topic for topic in first if first[topic] != second[topic]] == ["model"] and "nowhere" not in str(second)
 
 
 def test_work_that_begins_and_ends_between_two_looks_is_told_of(loaded, monkeypatch):
-    monkeypatch.setattr("core.shelf.downloads.fetch", lambda *_: "")
-    host = host_of(loaded)
-    host.load(name="/nowhere")
-    with served(host) as address, Visitor(address).stream("GET", "/page/changes") as stream:
+    monkeypatch.setattr("core.model_store.downloads.fetch", lambda *_: "")
+    manager = manager_of(loaded)
+    manager.load(name="/nowhere")
+    with served(manager) as address, Visitor(address).stream("GET", "/page/changes") as stream:
         messages = (json.loads(line[5:]) for line in stream.iter_lines() if line.startswith("data:"))
         first = next(messages)
         assert Visitor(address).post("/page/models/download", json={"text": "some/model"}).is_success
         assert next(messages)["downloads"] != first["downloads"]
-        host.load(name="/nowhere")
+        manager.load(name="/nowhere")
         assert any(message["model"] != first["model"] for message in messages)
 
 
 def test_a_retry_with_a_model_that_cannot_load_is_not_answered_by_the_old_one(loaded, tmp_path):
     visit = Visit("")
-    with closing(host_of(loaded)) as host, closing(ChatService(host, tmp_path, Policy())) as service:
+    with closing(manager_of(loaded)) as manager, closing(ChatService(manager, tmp_path, Policy())) as service:
         service.ask(visit, TurnOptions(), "Hello", [])
         service.ask_another_model(visit, TurnOptions(), visit.last, str(tmp_path / "gone.gguf"))
         eventually(lambda: service.replies.of(visit.chat) is None)
         reply = service.chat(visit).branch[-1].reply
         assert (reply.state, reply.answer) == ("refused", "") and "gone.gguf" in reply.error
     shared = policy_for(ServerSettings(public=True))
-    with closing(ChatService(host, tmp_path, shared)) as service, pytest.raises(RequestError, match="shared server"):
+    with closing(ChatService(manager, tmp_path, shared)) as service, pytest.raises(RequestError, match="shared server"):
         service.ask_another_model(visit, TurnOptions(), visit.last, "demo")
 
 

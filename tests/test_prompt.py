@@ -160,7 +160,7 @@ def test_typed_control_tokens_stay_text(loaded, parts):
     assert f"x{typed}x" in b"".join(map(tokenizer.piece, prompt.tokens)).decode()
 
 
-def test_every_other_channel_is_shielded_too(build, loaded):
+def test_every_other_channel_is_escaped_too(build, loaded):
     def ends(text):
         answer = Message("assistant", text, text, [ToolUse(text, {text: [text]})])
         messages = (
@@ -180,7 +180,7 @@ def test_a_control_token_that_the_normaliser_would_reveal_stays_text():
     backend.add_tokens([tokenizers.AddedToken("[INST]", normalized=True)])
     tokenizer = Tokenizer(backend)
     assert tokenizer.encode("[INST]") == [tokenizer.id_of("[INST]")]
-    assert tokenizer.id_of("[INST]") not in tokenizer.encode(tokenizer.shield("[INST]"))
+    assert tokenizer.id_of("[INST]") not in tokenizer.encode(tokenizer.escape("[INST]"))
 
 
 def test_a_typed_placeholder_takes_no_attachment(build):

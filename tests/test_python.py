@@ -8,7 +8,7 @@ from pydantic import BaseModel
 
 import core
 import mull
-from mull.models import host_for
+from mull.models import manager_for
 from tests.toy import GREEDY, MEDIA
 
 RED = MEDIA / "red-top.png"
@@ -36,9 +36,9 @@ def test_a_pillow_picture_is_turned_upright():
 
 
 def test_the_model_stays_loaded_and_settings_have_their_effect():
-    engine = host_for("demo").engine
+    engine = manager_for("demo").engine
     cut = mull.ask("Hello", think=False, max_tokens=2)
-    assert (cut, cut.thought, cut.reason) == ("Hello!", "", "length") and host_for("demo").engine is engine
+    assert (cut, cut.thought, cut.reason) == ("Hello!", "", "length") and manager_for("demo").engine is engine
     for wrong in ({"temprature": 1}, {"temperature": -1}, {"n": 2}):
         with pytest.raises(mull.RequestError, match=next(iter(wrong))):
             mull.ask("Hello", **wrong)

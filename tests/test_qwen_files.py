@@ -12,10 +12,10 @@ from safetensors.torch import load_file, save_file
 
 from core import LoadError, Message, Request, Sampling, Stopping, Thinking
 from core.engine.local import LocalEngine
+from core.model_store.disk import in_folder
 from core.models.families import qwen3_5
 from core.prompt.template import Template
 from core.sampling.defaults import QWEN
-from core.shelf.disk import in_folder
 from core.system.settings import ModelSettings
 from core.weights.gguf_file import read_gguf
 from tests import random_models
@@ -135,7 +135,7 @@ def test_an_mlx_folder_is_called_one(folder):
         load(folder)
     bits = {"group_size": 64, "bits": 4, "mode": "affine"}
     edit(folder / "config.json", lambda config: config | {"quantization": bits, "quantization_config": bits})
-    with pytest.raises(LoadError, match="stored in MLX's quantisation"):
+    with pytest.raises(LoadError, match="stored in MLX's quantization"):
         load(folder)
 
 

@@ -25,7 +25,7 @@ SHEETS = (".xlsx", ".xls", ".ods")
 SUFFIXES = (".pdf", ".docx", ".doc", ".odt", ".rtf", ".pptx", ".ppsx", ".ppt", ".odp", *SHEETS)
 FOLDER = os.environ.get("MULL_PUBLIC_FILES")
 FILES = sorted(path for path in Path(FOLDER).rglob("*") if path.suffix in SUFFIXES) if FOLDER else []
-LEAST_IN_ORDER = 0.9  # of the words that stand once. Notes, headers and text boxes have no one right place.
+MIN_IN_ORDER = 0.9  # of the words that stand once. Notes, headers and text boxes have no one right place.
 
 
 def words_of(text):
@@ -93,14 +93,14 @@ def differences(path, cache):
         for word in missing(theirs, ours, pages=len(pages) * (path.suffix not in (".pdf", *SHEETS)))
     ]
     if path.suffix not in SHEETS:  # whose files come in the order of their names
-        found += [f"only {share:.0%} in order" for pair in pairs if (share := share_in_order(*pair)) < LEAST_IN_ORDER]
+        found += [f"only {share:.0%} in order" for pair in pairs if (share := share_in_order(*pair)) < MIN_IN_ORDER]
     return found
 
 
 def test_the_comparison_finds_a_lost_word_a_changed_number_and_a_wrong_order():
     assert missing("Pay 1245 by Fri-\nday, or else. 2", "Pay 12450 by Friday.", pages=2) == ["1245", "or", "else"]
     words = [f"{number}" for number in range(40)]
-    assert share_in_order(" ".join(words), " ".join(words[::2] + words[1::2])) < LEAST_IN_ORDER
+    assert share_in_order(" ".join(words), " ".join(words[::2] + words[1::2])) < MIN_IN_ORDER
 
 
 @pytest.mark.real

@@ -10,14 +10,14 @@ import huggingface_hub
 import pytest
 
 from core.engine.choice import remember_choice
-from core.engine.host import Host
+from core.engine.manager import ModelManager
 from core.engine.status import Status
+from core.model_store.deleting import can_be_deleted, deletion_of
+from core.model_store.disk import listed_as, on_disk, resolved
+from core.model_store.traits import Traits, traits_of
 from core.models.locate import locate
 from core.request.errors import RequestError
 from core.sharing.policy import Policy
-from core.shelf.deleting import can_be_deleted, deletion_of
-from core.shelf.disk import listed_as, on_disk, resolved
-from core.shelf.traits import Traits, traits_of
 from core.system.preferences import read_preferences
 from core.system.settings import ModelSettings
 from tests.hub import COMMIT
@@ -63,7 +63,7 @@ def test_lm_studios_models_are_found_where_its_settings_put_them(tmp_path, monke
         shutil.copy(Q8_0, folder / "maker" / "repo" / name)
     (home / "settings.json").write_text(json.dumps({"downloadsFolder": str(moved)}))
     (tmp_path / "pointer").write_text(f"{home}\n")
-    monkeypatch.setattr("core.shelf.other_apps.LM_STUDIO_POINTER", str(tmp_path / "pointer"))
+    monkeypatch.setattr("core.model_store.other_apps.LM_STUDIO_POINTER", str(tmp_path / "pointer"))
     assert [(model.name, model.place[:9]) for model in on_disk()[:-1]] == [
         ("moved", "LM Studio"),
         ("usual", "LM Studio"),
@@ -134,8 +134,8 @@ def test_a_linked_model_keeps_its_name_and_the_mmproj_beside_the_link(tmp_path):
 
 def test_a_model_that_a_mull_runs_is_not_deleted(hub):
     hub.add("ada/toy", GGUFS)
-    with closing(Host(ModelSettings(model="ada/toy:Q8_0"))) as host:
-        host.load()
+    with closing(ModelManager(ModelSettings(model="ada/toy:Q8_0"))) as manager:
+        manager.load()
         assert "is in use" in mull("models", "delete", "ada/toy:Q8_0", "--yes").stderr
     assert mull("models", "delete", "ada/toy:Q8_0", "--yes").exit_code == 0
 
@@ -156,7 +156,7 @@ def test_an_unfinished_download_is_listed_and_can_be_deleted(hub, tmp_path):
 def test_the_thinker_is_not_called_a_download_once_it_is_here(hub, monkeypatch):
     monkeypatch.setattr("ui.common.status.THINKER", "ada/toy")
     monkeypatch.setattr(Status, "offers_thinker", True)
-    view = StatusView(Host(ModelSettings()), Policy())
+    view = StatusView(ModelManager(ModelSettings()), Policy())
     assert "download" in view.value(Status())["thinker"]
     hub.add("ada/toy", folder_files(TOY / "model"))
     locate("ada/toy")
@@ -169,7 +169,7 @@ def test_pack_is_for_one_model(loaded, monkeypatch, named):
     monkeypatch.setattr(
         "core.models.loading.load_model", lambda _, settings, *more: packs.append(settings.pack) or loaded
     )
-    with closing(Host(ModelSettings(model="first" if named else None, pack=4))) as host:
+    with closing(ModelManager(ModelSettings(model="first" if named else None, pack=4))) as manager:
         for name in ("first", "second", "first"):
-            host.load(name=name)
+            manager.load(name=name)
     assert packs == [4, None, 4]

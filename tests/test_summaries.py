@@ -18,7 +18,7 @@ from core.request.speech import Line, Speech
 from core.sharing.policy import Policy
 from tests.api.calling import answer, as_url
 from tests.clips import write_sound
-from tests.conftest import eventually, host_of
+from tests.conftest import eventually, manager_of
 from tests.offices import attached
 
 LINES = tuple(Line(n / 2, n / 2 + 0.4, f"The tide at berth {n} is high. " * 8) for n in range(400))
@@ -33,8 +33,8 @@ def files(tmp_path_factory):
 
 @pytest.fixture
 def service(loaded, script, tmp_path):
-    host = host_of(replace(loaded, model=script, identity="scripted"))
-    with contextlib.closing(host), contextlib.closing(ChatService(host, tmp_path, Policy())) as service:
+    manager = manager_of(replace(loaded, model=script, identity="scripted"))
+    with contextlib.closing(manager), contextlib.closing(ChatService(manager, tmp_path, Policy())) as service:
         yield service
 
 

@@ -21,15 +21,15 @@ from core.sharing.policy import Policy
 from core.speech.listener import Listener
 from core.speech.transcripts import Transcripts
 from core.system.settings import ModelSettings, ToolSettings
-from core.tools.config import Entry
-from core.tools.leave import Leave
+from core.tools.approval import Approval
+from core.tools.config import ServerEntry
 from core.tools.servers import Servers
 from tests.api.calling import CLIENT
-from tests.conftest import eventually, host_of, served
+from tests.conftest import eventually, manager_of, served
 from tests.test_cli import mull
 from tests.tooling import DONE, SERVER, calling, counted, entry, write_config
 
-ALL = Leave(["count", "misbehave", "photograph"])
+ALL = Approval(["count", "misbehave", "photograph"])
 
 
 @pytest.fixture(scope="module")
@@ -48,10 +48,10 @@ def log(shared):
 
 @pytest.fixture
 def run(scripted_engine, script, shared):
-    def run(*steps, servers=shared, leave=ALL, **options):
+    def run(*steps, servers=shared, approval=ALL, **options):
         script.say(steps[0], then=steps[1:])
         transcripts = Transcripts(Listener(ModelSettings()))
-        pending = PendingTurn(TurnOptions(**options), [], Exchange("Well?"), transcripts, servers, leave)
+        pending = PendingTurn(TurnOptions(**options), [], Exchange("Well?"), transcripts, servers, approval)
         loop = pending.made_ready(silent).start(scripted_engine).begin()
         loop.wait()
         return loop.reply
@@ -63,8 +63,8 @@ def run(scripted_engine, script, shared):
 def service(loaded, script, shared, tmp_path, monkeypatch):
     monkeypatch.setenv("MULL_HOME", str(tmp_path / "home"))
     with (
-        closing(host_of(replace(loaded, model=script, identity="scripted"))) as host,
-        closing(ChatService(host, tmp_path, Policy(), shared)) as service,
+        closing(manager_of(replace(loaded, model=script, identity="scripted"))) as manager,
+        closing(ChatService(manager, tmp_path, Policy(), shared)) as service,
     ):
         yield service
 
@@ -90,8 +90,8 @@ def test_a_reply_is_a_timeline_and_a_picture_reaches_the_model(run, script, log)
     assert "<tool_response>\n<|vision_start|><|image_pad|>" in script.prompt()
 
 
-def test_nothing_runs_without_leave_and_the_model_is_told(run, script, log):
-    reply = run(calling("count", word="one"), DONE, leave=Leave(["photograph"]))
+def test_nothing_runs_without_approval_and_the_model_is_told(run, script, log):
+    reply = run(calling("count", word="one"), DONE, approval=Approval(["photograph"]))
     assert results(reply)[0][0] == "refused" and "did not allow this call" in script.prompt() and not counted(log)
     assert reply.notes == ("count was not run. To allow it, add --allow-tool count",)
 
@@ -161,8 +161,8 @@ def test_names_that_clash_get_their_servers_and_servers_end_with_mull(run, tmp_p
             with closing(Servers(ToolSettings(mcp=config))) as servers:
                 assert servers.connection("", "near") is None
                 steps = calling("far_count", word="a"), calling("misbehave", how="pid"), DONE
-                leave = Leave(["far_count", "misbehave"])
-                reply = run(*steps, servers=servers, leave=leave, tools_off=frozenset({"far/misbehave"}))
+                approval = Approval(["far_count", "misbehave"])
+                reply = run(*steps, servers=servers, approval=approval, tools_off=frozenset({"far/misbehave"}))
         finally:
             far.kill()
     assert counted(tmp_path / "far") == ["a"] and not psutil.pid_exists(int(results(reply)[1][1]))
@@ -218,7 +218,7 @@ def test_stop_ends_a_call_that_runs_and_a_results_picture_is_kept(service, scrip
 
 
 def test_only_the_operator_names_servers(loaded, shared):
-    with served(host_of(loaded), no_sign_in=True, mcp=shared.file) as address:
+    with served(manager_of(loaded), no_sign_in=True, mcp=shared.file) as address:
         assert CLIENT.get(f"{address}/page/tools/servers").json() == {
             "servers": [{"name": "test", "state": "idle", "tools": []}]
         }
@@ -265,13 +265,15 @@ def test_a_server_cannot_take_the_name_of_anothers_tool(shared, monkeypatch):
     servers.entries = dict.fromkeys("ba")
     monkeypatch.setattr(servers, "connection", connection)
     for allowed in ("a_count", "a/count"):
-        assert [tool.full_name for tool in servers.of("").tools(()) if Leave([allowed]).is_given(tool)] == ["a/count"]
+        assert [tool.full_name for tool in servers.of("").tools(()) if Approval([allowed]).is_given(tool)] == [
+            "a/count"
+        ]
 
 
 def test_always_does_not_hold_for_another_account(monkeypatch):
     def fingerprint(key):
         monkeypatch.setenv("SOME_KEY", key)
-        return Entry(command="a", env={"KEY": "${SOME_KEY}"}).fingerprint
+        return ServerEntry(command="a", env={"KEY": "${SOME_KEY}"}).fingerprint
 
     assert fingerprint("test") == fingerprint("test") != fingerprint("live")
 
@@ -286,7 +288,7 @@ def test_half_a_character_in_a_call_is_saved_and_a_switch_of_models_ends_the_wai
     script.say('Now.\n</think>\n\n<tool_call>{"name": "count", "arguments": {"word": "\\ud83d"}}</tool_call>')
     service.ask(visit := Visit(""), TurnOptions(), "Well?", [])
     asked(service, visit)
-    service._host.load(name="demo")
+    service._manager.load(name="demo")
     reply = ended(service, visit)
     assert reply.parts[1].arguments == {"word": "\ufffd"} and not counted(log)
     assert (reply.state, reply.notes) == ("cancelled", ("The model was switched in mid-reply.",))

@@ -21,7 +21,7 @@ from core.conversation.turn import start_turn
 from core.request.errors import RequestError
 from core.sharing.policy import Policy
 from tests.api.calling import WEATHER
-from tests.conftest import eventually, host_of
+from tests.conftest import eventually, manager_of
 from tests.scripted import FOREVER
 from tests.toy import GREEDY, MEDIA
 from ui.chat.transcript import placed, reply_rows
@@ -144,7 +144,7 @@ def test_the_page_shows_each_part_in_order_and_as_text(store):
 def test_an_export_has_what_is_not_saved_yet(loaded, tmp_path, monkeypatch):
     monkeypatch.setattr("core.conversation.service.SAVE_SECONDS", 1000)
     visit = Visit("")
-    with closing(host_of(loaded)) as host, closing(ChatService(host, tmp_path, Policy())) as service:
+    with closing(manager_of(loaded)) as manager, closing(ChatService(manager, tmp_path, Policy())) as service:
         service.ask(visit, TurnOptions(), "What is 2 + 3?", [])
         service.replies.of(visit.chat).stream.wait()
         assert service.chat(visit).turns[0].reply.answer == ""
@@ -153,13 +153,13 @@ def test_an_export_has_what_is_not_saved_yet(loaded, tmp_path, monkeypatch):
 
 @pytest.fixture
 def endless(loaded, script, tmp_path):
-    """A service whose replies go on until they are stopped, and its host."""
+    """A service whose replies go on until they are stopped, and its manager."""
     script.say(f"a</think>{FOREVER}", pause=0.01)
     with (
-        closing(host_of(replace(loaded, model=script, identity="scripted"))) as host,
-        closing(ChatService(host, tmp_path, Policy())) as service,
+        closing(manager_of(replace(loaded, model=script, identity="scripted"))) as manager,
+        closing(ChatService(manager, tmp_path, Policy())) as service,
     ):
-        yield service, host
+        yield service, manager
 
 
 def test_of_two_questions_sent_at_once_one_is_refused(endless):
@@ -178,14 +178,14 @@ def test_of_two_questions_sent_at_once_one_is_refused(endless):
 
 
 def test_continue_keeps_the_chosen_picture_and_a_shutdown_is_called_one(endless):
-    service, host = endless
+    service, manager = endless
     visit = Visit("")
     service.ask(visit, TurnOptions(), "Hello", [RED, RED])
     eventually(lambda: service.replies.of(visit.chat).turn.reply.answer)
     turn = service.chat(visit).leaf
     service.draw_on(visit, turn, 1)
     service.continue_reply(visit, TurnOptions(), turn)
-    host.close()
+    manager.close()
     eventually(lambda: not service.replies.of(visit.chat))
     reply = service.chat(visit).turns[0].reply
     assert (reply.boxes_on, reply.notes) == (1, ("Mull was shut down in mid-reply.",))
@@ -194,18 +194,18 @@ def test_continue_keeps_the_chosen_picture_and_a_shutdown_is_called_one(endless)
 def test_closing_the_service_says_that_mull_was_shut_down(loaded, script, tmp_path):
     script.say(f"a</think>{FOREVER}", pause=0.01)
     visit = Visit("")
-    with closing(host_of(replace(loaded, model=script, identity="scripted"))) as host:
-        with closing(ChatService(host, tmp_path, Policy())) as service:
+    with closing(manager_of(replace(loaded, model=script, identity="scripted"))) as manager:
+        with closing(ChatService(manager, tmp_path, Policy())) as service:
             service.ask(visit, TurnOptions(), "Hello", [])
             eventually(lambda: "hmm" in service.replies.of(visit.chat).turn.reply.answer)
-        with closing(ChatService(host, tmp_path, Policy())) as service:
+        with closing(ChatService(manager, tmp_path, Policy())) as service:
             reply = service.chat(visit).turns[0].reply
     assert "hmm" in reply.answer and reply.notes == ("Mull was shut down in mid-reply.",)
 
 
 def test_a_second_question_follows_the_first_without_a_page(loaded, tmp_path):
     visit = Visit("")
-    with closing(host_of(loaded)) as host, closing(ChatService(host, tmp_path, Policy())) as service:
+    with closing(manager_of(loaded)) as manager, closing(ChatService(manager, tmp_path, Policy())) as service:
         for question in ("My name is Ada.", "What is my name?"):
             service.ask(visit, TurnOptions(), question, [])
             eventually(lambda: not service.replies.of(visit.chat))

@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 import pytest
 
 from benchmarks.process import free_port, healthy
-from core.engine.host import Host
+from core.engine.manager import ModelManager
 from core.system.settings import ModelSettings
 from tests.conftest import eventually
 from tests.hub import Handler, http_server
@@ -105,15 +105,15 @@ def lm_studio(**more):
     return Upstream("organization_owner", first, models=models, routes=routes, switch="reasoning_effort", **more)
 
 
-def host_at(address, **settings):
-    (host := Host(ModelSettings(model=address, **settings))).load()
-    return host
+def manager_at(address, **settings):
+    (manager := ModelManager(ModelSettings(model=address, **settings))).load()
+    return manager
 
 
 @contextmanager
 def behind(upstream, **settings):
-    with http_server(upstream.handler()) as address, closing(host_at(f"{address}/v1", **settings)) as host:
-        yield host
+    with http_server(upstream.handler()) as address, closing(manager_at(f"{address}/v1", **settings)) as manager:
+        yield manager
 
 
 @contextmanager

@@ -11,8 +11,8 @@ import spaces  # noqa: F401 (before PyTorch)
 import torch
 
 import core
-from core.engine.base import Lender
-from core.engine.borrowed import BorrowedEngine
+from core.engine.base import ZeroGpu
+from core.engine.zero_gpu import ZeroGpuEngine
 from core.models.loading import load_model
 from core.system.settings import ModelSettings
 from tests.toy import MEDIA, asking
@@ -34,7 +34,7 @@ def on_the_cpu(model):
 
 
 def answer(loaded):
-    engine = BorrowedEngine(loaded, Lender(lambda steps: steps, 3600))
+    engine = ZeroGpuEngine(loaded, ZeroGpu(lambda steps: steps, 3600))
     question = [MEDIA / "red-top.png", "Describe the picture."] if engine.info.sees else ["Hello"]
     request = asking(
         *question,

@@ -15,22 +15,22 @@ from starlette.staticfiles import StaticFiles
 from core.chats.drafts import ABANDONED_SECONDS
 from core.conversation.service import ChatService
 from core.engine.base import Engine
-from core.engine.caps import Capped, Shares
-from core.engine.host import Host
+from core.engine.caps import Capped, Quotas
+from core.engine.manager import ModelManager
 from core.engine.metrics import Counted, Metrics
 from core.media.limits import PUBLIC, limited_to
+from core.model_store.downloads import Downloads
 from core.request.errors import MullError
 from core.sharing.accounts import RESTORABLE_DAYS
 from core.sharing.policy import Policy, policy_for
-from core.shelf.downloads import Downloads
 from core.system.logs import log, without_messages
 from core.system.paths import ASSETS, home, scratch
 from core.system.settings import ServerSettings
 from core.tools.servers import IDLE_SECONDS, Servers
 from ui.access import removed_users
+from ui.access.authentication import Api, Authentication
 from ui.access.callers import Callers
 from ui.access.expiry import expiring
-from ui.access.gate import Api, Gate
 from ui.access.modes import check_mode
 from ui.access.sign_in import account_routes
 from ui.api.errors import refusal
@@ -50,25 +50,25 @@ from ui.common.uploads import UPLOAD_ROUTE, expire_uploads
 from ui.models.routes import model_routes
 from ui.shell import build_page
 
-MOST_EVENTS = 1000  # of all pages, waiting at once; on ZeroGPU, Gradio's own default is 1
+MAX_EVENTS = 1000  # of all pages, waiting at once; on ZeroGPU, Gradio's own default is 1
 
 
 @contextmanager
-def serving(host: Host, settings: ServerSettings) -> Iterator[str]:
+def serving(manager: ModelManager, settings: ServerSettings) -> Iterator[str]:
     """Serve in a thread, and give the address. It is Gradio's `launch` that serves, since a Space expects that."""
     check_server(settings)
     _keep_prompts_out_of_logs()
-    policy = policy_for(settings, lent_gpu=host.lender is not None)
+    policy = policy_for(settings, zero_gpu=manager.zero_gpu is not None)
     metrics = Metrics()
     callers = Callers(settings, policy)
-    host.wrap = _wrapper(policy, metrics)
+    manager.wrap = _wrapper(policy, metrics)
     with ExitStack() as last, ExitStack() as parts:
         folder = home() if policy.uses_home else Path(last.enter_context(TemporaryDirectory(dir=scratch())))
-        parts.enter_context(closing(host))
+        parts.enter_context(closing(manager))
         # What was set up in Settings was for one person, so a shared server has only those that --mcp names.
         servers = parts.enter_context(closing(Servers(settings, home() / "mcp.json" if policy.own_machine else None)))
-        service = parts.enter_context(closing(ChatService(host, folder, policy, servers)))
-        bench = parts.enter_context(closing(Bench(host, folder, policy, servers)))
+        service = parts.enter_context(closing(ChatService(manager, folder, policy, servers)))
+        bench = parts.enter_context(closing(Bench(manager, folder, policy, servers)))
         if policy.quota:
             parts.enter_context(limited_to(PUBLIC))
         if policy.idle_seconds:
@@ -82,33 +82,33 @@ def serving(host: Host, settings: ServerSettings) -> Iterator[str]:
             *account_routes(callers, policy),
             *download_routes(service),
             draft_routes(service.drafts),
-            upload_routes(host),
-            sent_routes(host, service),
+            upload_routes(manager),
+            sent_routes(manager, service),
             *manifest_routes(),
             Mount("/examples", StaticFiles(directory=ASSETS / "examples")),
             Mount("/modules", StaticFiles(directory=ASSETS / "page" / "modules")),
             Mount("/vendor", StaticFiles(directory=ASSETS / "page" / "vendor")),
         ]
-        topics: dict[str, Topic] = {"model": lambda _: (host.loads, host.status.summary)}
+        topics: dict[str, Topic] = {"model": lambda _: (manager.loads, manager.status.summary)}
         if policy.has_bench:
             routes += bench_routes(bench)
             topics["run"] = bench.activity
         if policy.has_mcp:
-            routes.append(tool_routes(servers, host, policy))
+            routes.append(tool_routes(servers, manager, policy))
             topics["tools"] = lambda owner: servers.of(owner).summary
             parts.enter_context(expiring(IDLE_SECONDS, [servers.close_idle]))
         if policy.own_machine:
-            downloads = Downloads(host.settings_for)
-            routes += model_routes(host, downloads)
+            downloads = Downloads(manager.settings_for)
+            routes += model_routes(manager, downloads)
             topics["downloads"] = lambda _: (downloads.ended, downloads.open.copy())
         changes = parts.enter_context(closing(Changes(topics, service)))
         routes.append(changes.route())
 
-        api = api_app(host, settings, policy, metrics)
+        api = api_app(manager, settings, policy, metrics)
         gate = Middleware(
-            Gate, Api(api, paths_of(api), KEYLESS, TAKES_FORMS, refusal), callers, settings, policy, metrics
+            Authentication, Api(api, paths_of(api), KEYLESS, TAKES_FORMS, refusal), callers, settings, policy, metrics
         )
-        blocks = build_page(host, service, policy).queue(max_size=MOST_EVENTS)
+        blocks = build_page(manager, service, policy).queue(max_size=MAX_EVENTS)
         slow_down_polling(blocks)
         name = f"[{settings.host}]" if ":" in settings.host else settings.host
         blocks.launch(
@@ -117,7 +117,7 @@ def serving(host: Host, settings: ServerSettings) -> Iterator[str]:
             root_path=settings.root_path,
             inbrowser=policy.own_machine and not settings.no_browser,
             app_kwargs={"routes": routes, "middleware": [gate]},
-            max_threads=MOST_EVENTS,  # a page that follows a reply counts as one
+            max_threads=MAX_EVENTS,  # a page that follows a reply counts as one
             state_session_capacity=policy.open_pages,
             prevent_thread_lock=True,
             quiet=True,
@@ -149,7 +149,7 @@ def _wrapper(policy: Policy, metrics: Metrics) -> Callable[[Engine], Engine]:
     """Returns what puts the metrics, and any quota, around whichever engine runs."""
     if policy.quota is None:
         return lambda engine: Counted(engine, metrics)
-    shares = Shares(policy.quota.reply_tokens, policy.quota.replies_an_hour)
+    shares = Quotas(policy.quota.reply_tokens, policy.quota.replies_an_hour)
     return lambda engine: Counted(Capped(engine, shares), metrics)
 
 

@@ -3,7 +3,7 @@
 import gradio as gr
 
 from core.conversation.service import ChatService
-from core.engine.host import Host
+from core.engine.manager import ModelManager
 from core.sharing.policy import Policy
 from ui.chat.controls import Controls
 from ui.chat.page import ChatTab
@@ -14,23 +14,23 @@ from ui.common.status import StatusView
 from ui.common.widgets import QUIET, widget
 
 
-def build_page(host: Host, service: ChatService, policy: Policy) -> gr.Blocks:
+def build_page(manager: ModelManager, service: ChatService, policy: Policy) -> gr.Blocks:
     with Page(title="Mull", fill_height=True, fill_width=True, analytics_enabled=False) as blocks:
         state = gr.State(PageState())
         controls = Controls(
-            listens=not host.settings.no_listening,
+            listens=not manager.settings.no_listening,
             looks_again=service.servers.settings.look_again,
             has_mcp=policy.has_mcp,
         )
-        status = StatusView(host, policy)
+        status = StatusView(manager, policy)
         with gr.Column(elem_id="page"):
-            header = widget("header", status.value(host.status))
-            chat = ChatTab(host, service, policy, state, controls)
+            header = widget("header", status.value(manager.status))
+            chat = ChatTab(manager, service, policy, state, controls)
             if policy.has_bench:
                 widget("bench")
             if policy.own_machine:
                 widget("models")
-        panel = Panel(host, chat.kept_settings, state, chat.chats, controls)
+        panel = Panel(manager, chat.kept_settings, state, chat.chats, controls)
         starts = [
             panel.on_load(blocks),
             header.apply(status.try_again, **QUIET),

@@ -12,18 +12,18 @@ from typing import Literal, Self
 from pydantic import BaseModel, ValidationError, model_validator
 
 from core.chats.parts import LOST, Call, File, Part, Result, Text, Thought
-from core.chats.records import Chat, Turn
+from core.chats.records import StoredChat, Turn
 from core.chats.store import ChatStore
 from core.request.attachment import Attachment
 from core.request.errors import RequestError
 
 INDEX = "chat.json"
-MOST_INDEX_BYTES = 100_000_000
+MAX_INDEX_BYTES = 100_000_000
 
 
 class _Archive(BaseModel):
     format: Literal[1, 2]  # in 1, a reply has a thought and an answer in place of parts
-    chat: Chat
+    chat: StoredChat
 
     @model_validator(mode="after")
     def _is_a_tree(self) -> Self:
@@ -31,7 +31,7 @@ class _Archive(BaseModel):
         return self
 
 
-def as_markdown(chat: Chat) -> str:
+def as_markdown(chat: StoredChat) -> str:
     """The branch that is shown."""
     blocks = [f"# {chat.title}"]
     if system := str((chat.settings or {}).get("system") or "").strip():
@@ -61,13 +61,13 @@ def _as_code(text: str) -> str:
     return "\n".join(f"    {line}" for line in text.splitlines())
 
 
-def missing_files(store: ChatStore, chat: Chat) -> dict[str, str]:
+def missing_files(store: ChatStore, chat: StoredChat) -> dict[str, str]:
     """Returns the digests and names of the chat's files that are no longer on the disk."""
     files = (file for turn in chat.turns for file in turn.all_files)
     return {file.digest: file.name for file in files if not store.files.path(file.digest).is_file()}
 
 
-def write_archive(store: ChatStore, chat: Chat, target: Path) -> None:
+def write_archive(store: ChatStore, chat: StoredChat, target: Path) -> None:
     """A missing file keeps its name, but not its digest: whoever imports a digest must bring the file too."""
     missing = missing_files(store, chat)
     chat = chat.model_copy(update={"turns": tuple(_marked_lost(turn, missing) for turn in chat.turns)})
@@ -84,8 +84,8 @@ def read_archive(store: ChatStore, owner: str, source: Path, *, packed: bool = T
         with zipfile.ZipFile(source) as archive:
             if not packed and sum(member.file_size for member in archive.infolist()) > source.stat().st_size:
                 raise ValueError("it has been compressed, which this server does not allow")
-            if archive.getinfo(INDEX).file_size > MOST_INDEX_BYTES:
-                raise ValueError(f"its text is over {MOST_INDEX_BYTES // 10**6} MB")
+            if archive.getinfo(INDEX).file_size > MAX_INDEX_BYTES:
+                raise ValueError(f"its text is over {MAX_INDEX_BYTES // 10**6} MB")
             chat = _Archive.model_validate_json(archive.read(INDEX)).chat
             digests = _digests(chat)
             members = [archive.getinfo(f"media/{digest}") for digest in digests]
@@ -118,7 +118,7 @@ def _marked_lost(turn: Turn, missing: Container[str]) -> Turn:
     return turn.model_copy(update={"files": marked(turn.files), "reply": reply})
 
 
-def _digests(chat: Chat) -> set[str]:
+def _digests(chat: StoredChat) -> set[str]:
     return {file.digest for turn in chat.turns for file in turn.all_files} - {LOST}
 
 

@@ -10,7 +10,7 @@ from filelock import FileLock
 from pydantic import TypeAdapter, ValidationError
 
 from core.chats.parts import File, with_parts
-from core.chats.records import Chat, ChatSettings, SavedReply, Turn
+from core.chats.records import ChatSettings, SavedReply, StoredChat, Turn
 from core.request.errors import MullError
 
 _SETTINGS = TypeAdapter[ChatSettings | None](ChatSettings | None)
@@ -94,7 +94,7 @@ def is_damage(error: Exception) -> bool:
     return name.startswith(("SQLITE_CORRUPT", "SQLITE_NOTADB")) or "no such table" in str(error)
 
 
-def read_chat(database: sqlite3.Connection, owner: str, chat: str) -> Chat | None:
+def read_chat(database: sqlite3.Connection, owner: str, chat: str) -> StoredChat | None:
     heading = "SELECT * FROM chats WHERE id = ? AND owner = ? AND deleted IS NULL"
     if not (row := database.execute(heading, (chat, owner)).fetchone()):
         return None
@@ -117,7 +117,7 @@ def read_chat(database: sqlite3.Connection, owner: str, chat: str) -> Chat | Non
             "SELECT id, parent, question, reply FROM turns WHERE chat = ? ORDER BY id", (chat,)
         )
     )
-    return Chat(
+    return StoredChat(
         id=chat, title=title, updated=updated, pinned=pinned, leaf=leaf, turns=turns, settings=_read_settings(settings)
     )
 

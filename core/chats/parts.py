@@ -10,7 +10,7 @@ from core.request.speech import Line
 
 DIGEST = r"[0-9a-f]{64}"
 LOST = "0" * 64  # the digest of a file that was missing when its chat was exported
-MOST_CORRECTIONS = 100_000  # lines of one transcript
+MAX_CORRECTIONS = 100_000  # lines of one transcript
 CUT_OFF = "This call was cut off, and has no result. It is not known whether it had effect."
 
 
@@ -29,7 +29,7 @@ class Choice(Record, frozen=True):
     pages: tuple[int, ...] | None = Field(default=None, max_length=10_000, exclude_if=_is_none)
     form: Form | None = Field(default=None, exclude_if=_is_none)
     region: Region | None = Field(default=None, exclude_if=_is_none)
-    corrections: tuple[Line, ...] | None = Field(default=None, max_length=MOST_CORRECTIONS, exclude_if=_is_none)
+    corrections: tuple[Line, ...] | None = Field(default=None, max_length=MAX_CORRECTIONS, exclude_if=_is_none)
 
     @property
     def chosen(self) -> dict[str, Any]:

@@ -77,11 +77,11 @@ class Listed(Record, frozen=True):
     pinned: bool = False
 
 
-class Found(Listed, frozen=True):
+class ChatMatch(Listed, frozen=True):
     turn: int | None = None  # the latest that has the words searched for
 
 
-class Chat(Listed, frozen=True):
+class StoredChat(Listed, frozen=True):
     turns: tuple[Turn, ...]  # oldest first, so each comes after its parent
     leaf: int  # the last turn of the branch that is shown
     settings: ChatSettings | None = None  # None if it is from before chats had their own

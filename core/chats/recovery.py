@@ -8,7 +8,7 @@ from pathlib import Path
 from filelock import FileLock
 
 from core.chats.database import is_damage, read_chat
-from core.chats.records import Chat
+from core.chats.records import StoredChat
 from core.request.errors import MullError
 from core.system.damage import aside_path
 
@@ -34,7 +34,7 @@ def awaiting_recovery(folder: Path) -> list[Path]:
     return [marker.parent for marker in folder.parent.glob(f"{folder.name}.*/{UNFINISHED}")]
 
 
-def readable_chats(folder: Path) -> Iterator[tuple[str, Chat]]:
+def readable_chats(folder: Path) -> Iterator[tuple[str, StoredChat]]:
     """Yields each chat that can be read whole, with its owner."""
     with suppress(sqlite3.Error), closing(_read_only(folder / "chats.sqlite")) as database:
         database.execute("PRAGMA writable_schema = ON")  # or SQLite refuses a file that was cut short

@@ -5,7 +5,7 @@ import unicodedata
 
 _UNSPACED = re.compile("[\u0e00-\u0eff\u3040-\u30ff\u3400-\u9fff\uac00-\ud7af\uf900-\ufaff\U00020000-\U0003ffff]")
 _SIGNS = re.compile(r"(?<=[^\W_])[+#]+$")  # that make another word of it, as in C++ and F#
-MOST_WORDS = 20
+MAX_WORDS = 20
 SHORTEST_BEGINNING = 2  # a single letter would gather most of the index
 
 
@@ -21,14 +21,14 @@ def condition(typed: str) -> tuple[str, list[str]]:
     """
     phrases = []
     symbols = []
-    for word in typed.replace("\0", " ").split()[:MOST_WORDS]:
+    for word in typed.replace("\0", " ").split()[:MAX_WORDS]:
         emoji = [character for character in word if unicodedata.category(character) == "So"]
         if any(map(str.isalnum, word)):
             phrases.append(_phrase("".join(" " if character in emoji else character for character in word)))
             symbols += emoji + _SIGNS.findall(word)
         else:
             symbols += emoji or [word]
-    parameters = list(dict.fromkeys(symbols))[:MOST_WORDS]
+    parameters = list(dict.fromkeys(symbols))[:MAX_WORDS]
     clauses = ["instr(words.text, ?)"] * len(parameters)
     if phrases:
         clauses.append("words MATCH ?")

@@ -14,7 +14,7 @@ from core.chats import search
 from core.chats.database import connect, is_damage, read_chat
 from core.chats.files import Files
 from core.chats.parts import Call, Choice, File, Result
-from core.chats.records import Chat, ChatSettings, Found, Turn
+from core.chats.records import ChatMatch, ChatSettings, StoredChat, Turn
 from core.chats.recovery import UNFINISHED, awaiting_recovery, readable_chats, set_aside_if_damaged
 from core.request.attachment import Attachment
 from core.request.errors import MullError
@@ -86,17 +86,17 @@ class ChatStore:
             reason = error.strerror if isinstance(error, OSError) else error
             raise MullError(f"The chat cannot be read or saved ({reason}): {cure}.") from error
 
-    def listed(self, owner: str, typed: str = "", most: int = 100) -> list[Found]:
+    def listed(self, owner: str, typed: str = "", most: int = 100) -> list[ChatMatch]:
         """The pinned first, then the latest. With `typed`, those with all its words in their title or in one turn."""
         condition, parameters = search.condition(_text(typed))
         with self._transaction() as database:
             rows = database.execute(_MATCHING.format(condition) if condition else _ALL, (*parameters, owner, most))
             return [
-                Found(id=chat, title=title, updated=updated, pinned=pinned, turn=turn)
+                ChatMatch(id=chat, title=title, updated=updated, pinned=pinned, turn=turn)
                 for chat, title, updated, pinned, turn in rows
             ]
 
-    def chat(self, owner: str, chat: str) -> Chat | None:
+    def chat(self, owner: str, chat: str) -> StoredChat | None:
         with self._transaction() as database:
             return read_chat(database, owner, _text(chat))
 
@@ -114,7 +114,7 @@ class ChatStore:
                 self.files.add(attachment)
         return turn
 
-    def add_whole(self, owner: str, chat: Chat) -> str:
+    def add_whole(self, owner: str, chat: StoredChat) -> str:
         """As a new chat. Its files must be in `files` already."""
         with self._transaction():
             self._insert_chat(owner, chat.model_copy(update={"id": (new := new_id())}))
@@ -145,7 +145,7 @@ class ChatStore:
                     "UPDATE files SET choice = ? WHERE rowid = ?", (changed.model_dump_json(exclude={"span"}), row)
                 )
 
-    def show(self, chat: Chat, turn: int) -> None:
+    def show(self, chat: StoredChat, turn: int) -> None:
         """Switch to the branch of one of the chat's turns, as far as its latest descendant."""
         family: set[int] = set()
         for other in chat.turns:
@@ -164,7 +164,9 @@ class ChatStore:
         with self._transaction() as database:
             database.execute("UPDATE chats SET pinned = ? WHERE id = ? AND owner = ?", (pinned, _text(chat), owner))
 
-    def change_settings(self, owner: str, chat: str, change: Callable[[Chat], ChatSettings]) -> ChatSettings | None:
+    def change_settings(
+        self, owner: str, chat: str, change: Callable[[StoredChat], ChatSettings]
+    ) -> ChatSettings | None:
         """Returns the new settings, or None if there is no such chat. Nobody else can change them in between."""
         with self._transaction() as database:
             database.execute("BEGIN IMMEDIATE")
@@ -236,7 +238,7 @@ class ChatStore:
         made = self._database.execute("INSERT INTO chats (id, owner, title, updated) VALUES (?, ?, ?, ?)", values)
         self._index(-(made.lastrowid or 0), _title(title))
 
-    def _insert_chat(self, owner: str, chat: Chat) -> None:
+    def _insert_chat(self, owner: str, chat: StoredChat) -> None:
         self._create(owner, chat.id, chat.title)
         ids: dict[int | None, int | None] = {None: None}
         for turn in chat.turns:

@@ -24,13 +24,13 @@ from core.request.errors import ContextError
 from core.request.progress import Report, silent
 from core.request.request import Request
 from core.speech.transcripts import Transcripts
+from core.tools.approval import Approval
 from core.tools.base import Tool
-from core.tools.leave import Leave
 from core.tools.looks import Looks
 from core.tools.servers import OwnServers, Servers
 
 RESULT_SHARE = 1 / 4  # of the context, for one tool result
-MOST_RESULT_TOKENS = 4000
+MAX_RESULT_TOKENS = 4000
 
 
 @dataclass(frozen=True)
@@ -40,7 +40,7 @@ class PendingTurn:
     last: Exchange
     transcripts: Transcripts
     servers: Servers = field(default_factory=Servers)
-    leave: Leave = field(default_factory=Leave)  # the user's permission to run tools
+    approval: Approval = field(default_factory=Approval)  # the user's permission to run tools
     drops_old_turns: bool = True
     """If False, a history that is too long raises an error, and does not lose its oldest turns."""
 
@@ -76,11 +76,11 @@ class PendingTurn:
                 by_name.update({tool.name: tool for tool in tools})
             return prepared._start_step(engine, last)
 
-        tokens_per_result = min(int(engine.info.context * RESULT_SHARE), MOST_RESULT_TOKENS)
+        tokens_per_result = min(int(engine.info.context * RESULT_SHARE), MAX_RESULT_TOKENS)
         toolbox = Toolbox(
             tools=by_name,
-            leave=self.leave,
-            most_steps=self.servers.settings.tool_steps,
+            approval=self.approval,
+            max_steps=self.servers.settings.tool_steps,
             result_tokens=tokens_per_result,
             shorten=partial(_shortened, engine=engine, most=tokens_per_result),
         )

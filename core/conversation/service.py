@@ -14,28 +14,28 @@ from cachetools import LRUCache
 
 from core.chats.drafts import Drafts
 from core.chats.parts import File
-from core.chats.records import Chat, Turn
+from core.chats.records import StoredChat, Turn
 from core.chats.store import ChatStore, new_id
 from core.conversation.exchange import Exchange
 from core.conversation.options import TurnOptions
 from core.conversation.pending import PendingTurn
 from core.conversation.replies import LiveReply, Replies
-from core.engine.host import Host
+from core.engine.manager import ModelManager
 from core.media.formats import document_of
+from core.model_store.disk import as_started
 from core.request.attachment import Attachment
 from core.request.errors import MediaError, MullError, RequestError, TooManyRepliesError
 from core.sharing.policy import Policy
-from core.shelf.disk import as_started
 from core.speech.transcripts import Transcripts
 from core.system.logs import log
 from core.system.paths import scratch
-from core.tools.leave import Decision, Leave
+from core.tools.approval import Approval, Decision
 from core.tools.servers import Servers
 
 SAVE_SECONDS = 0.5
 UNDO_SECONDS = 15
 SILENT_SECONDS = 3600  # a temporary chat is erased once its page has been gone for so long
-MOST_EXPIRED = 100_000  # ids that are kept, so that a user who comes back can be told that the chat expired
+MAX_EXPIRED = 100_000  # ids that are kept, so that a user who comes back can be told that the chat expired
 _cached_attachment = lru_cache(256)(Attachment)  # each keeps its file's hash, so a file is hashed only once
 
 
@@ -51,19 +51,19 @@ class Visit:
 
 
 class ChatService:
-    def __init__(self, host: Host, folder: Path, policy: Policy, servers: Servers | None = None) -> None:
+    def __init__(self, manager: ModelManager, folder: Path, policy: Policy, servers: Servers | None = None) -> None:
         self.servers = servers or Servers()
-        self._host = host
+        self._manager = manager
         self._policy = policy
         self.folder = folder
         self._scratch = TemporaryDirectory(dir=scratch())
         self._temporary = ChatStore(Path(self._scratch.name), in_memory=True)
         self._temporary_page_seen: dict[tuple[str, str], float] = {}  # by owner and chat
         self._last_used: dict[str, float] = {}  # by chat; filled only on a server that expires chats
-        self._expired = LRUCache[str, bool](MOST_EXPIRED)
+        self._expired = LRUCache[str, bool](MAX_EXPIRED)
         self.kept = ChatStore(folder / "chats")
         self.drafts = Drafts(folder / "drafts", may_copy=policy.uploads_may_grow)
-        self.replies = Replies(host)
+        self.replies = Replies(manager)
         self._chat_locks = WeakValueDictionary[str, threading.Lock]()
         self._chat_locks_guard = threading.Lock()
         self._closing = threading.Event()
@@ -99,10 +99,10 @@ class ChatService:
     def store(self, visit: Visit) -> ChatStore:
         return self._temporary if visit.temporary else self.kept
 
-    def chat(self, visit: Visit) -> Chat | None:
+    def chat(self, visit: Visit) -> StoredChat | None:
         return self.store(visit).chat(visit.owner, visit.chat)
 
-    def chat_with_live_reply(self, owner: str, chat: str) -> Chat | None:
+    def chat_with_live_reply(self, owner: str, chat: str) -> StoredChat | None:
         """A kept chat, with what its reply has gained since it was last saved."""
         # The live reply is fetched first. If it ends in between, the store already has it.
         live = self.replies.of(chat)
@@ -209,8 +209,8 @@ class ChatService:
         if not self._policy.own_machine:
             raise RequestError("On a shared server nobody can switch models: press Retry.")
         self._branch(visit, turn)  # so that no model is loaded for a chat that is gone
-        name = as_started(source, self._host.settings)
-        self._host.load_in_background(name=name, remember=True)
+        name = as_started(source, self._manager.settings)
+        self._manager.load_in_background(name=name, remember=True)
         self.ask_again(visit, replace(options, model=name), turn)
 
     def continue_reply(self, visit: Visit, options: TurnOptions, turn: int) -> None:
@@ -302,9 +302,11 @@ class ChatService:
     def _pending_turn(self, visit: Visit, options: TurnOptions, earlier: Sequence[Turn], last: Exchange) -> PendingTurn:
         request = replace(options.settings, owner=visit.owner, chat=visit.chat, temporary=visit.temporary)
         history = [self._exchange(visit, turn) for turn in earlier]
-        transcripts = Transcripts(self._host.listener, visit.owner, options.listen, self.store(visit).files.folder_of)
-        leave = Leave(self.servers.settings.allow_tool, visit.owner, can_ask=True)
-        return PendingTurn(replace(options, settings=request), history, last, transcripts, self.servers, leave)
+        transcripts = Transcripts(
+            self._manager.listener, visit.owner, options.listen, self.store(visit).files.folder_of
+        )
+        approval = Approval(self.servers.settings.allow_tool, visit.owner, can_ask=True)
+        return PendingTurn(replace(options, settings=request), history, last, transcripts, self.servers, approval)
 
     def _save_and_purge_until_closed(self) -> None:
         while not self._closing.wait(SAVE_SECONDS):
@@ -325,7 +327,7 @@ class ChatService:
             for store in self.stores:
                 grace = undo_seconds if store is self.kept else 0
                 for chat in store.purge(time.time() - grace):
-                    self._host.forget(chat)
+                    self._manager.forget(chat)
                     self.drafts.erase_of_chat(chat)
         except MullError as error:
             log.warning(error)

@@ -133,8 +133,8 @@ def check_single(request: Request) -> None:
 
 
 @dataclass(frozen=True)
-class Lender:
-    """Who lends a GPU for one call at a time."""
+class ZeroGpu:
+    """Hugging Face's ZeroGPU, which gives a GPU to one call at a time."""
 
-    lend: Callable[[Callable[..., Any]], Callable[..., Any]]  # decorates a generator
+    on_gpu: Callable[[Callable[..., Any]], Callable[..., Any]]  # decorates a generator
     seconds: int

@@ -40,7 +40,7 @@ class Beams:
         else:
             self._cut("length")
 
-    def runs(self, most_drafts: int) -> list[Run]:
+    def runs(self, max_drafts: int) -> list[Run]:
         return [Run(Chunk(beam.writer.tokens[-1:]), beam.state, hidden=self._hidden) for beam in self._live]
 
     def take(self, runs: Sequence[Run], outputs: Sequence[Output]) -> None:
@@ -71,7 +71,9 @@ class Beams:
         """Three times the width, so that enough go on even if the best all end."""
         hidden = None if output.hidden is None else output.hidden[-1]
         step = Step(output.logits[-1], hidden, logprobs := log_probabilities(output.logits[-1]))
-        beam.writer.constrain(scores := logprobs.copy(), hurry=any(stream.hurried for stream in self._streams))
+        beam.writer.constrain(
+            scores := logprobs.copy(), force_answer=any(stream.answer_forced for stream in self._streams)
+        )
         best = likeliest(scores, 3 * self._width).tolist()
         return [(beam.score + float(scores[token]), beam, token, step) for token in best]
 

@@ -21,11 +21,11 @@ from core.request.owner import Owner, as_owner
 from core.request.request import Request
 
 AT_ONCE = 3
-MOST_ATTACHMENTS = 20
-MOST_COUNTED = 1_000_000  # characters of a prompt that is counted though it cannot fit
+MAX_ATTACHMENTS = 20
+MAX_COUNTED = 1_000_000  # characters of a prompt that is counted though it cannot fit
 
 
-class Shares:
+class Quotas:
     """Counts everyone's replies. Becoming a new visitor costs nothing, so the hourly limit is for an address."""
 
     def __init__(self, tokens: int, replies_an_hour: int) -> None:
@@ -59,7 +59,7 @@ class Shares:
 
 
 class Capped(Wrapped):
-    def __init__(self, engine: Engine, shares: Shares) -> None:
+    def __init__(self, engine: Engine, shares: Quotas) -> None:
         super().__init__(engine)
         self._shares = shares
 
@@ -88,7 +88,7 @@ class Capped(Wrapped):
         return streams
 
     def count(self, request: Request, *, past_context: bool = False) -> int:
-        if sum(len(message.text) for message in request.messages) > MOST_COUNTED:
+        if sum(len(message.text) for message in request.messages) > MAX_COUNTED:
             past_context = False
         return self.inner.count(self._capped(request), past_context=past_context)
 
@@ -103,8 +103,8 @@ class Capped(Wrapped):
 
     def _capped(self, request: Request) -> Request:
         """Returns the request within a visitor's limits. Nothing of it goes to disk."""
-        if len(request.attachments) > MOST_ATTACHMENTS:  # as with any full context, the page leaves out old turns
-            raise ContextError(f"A public server takes {MOST_ATTACHMENTS} pictures, clips or scans: send fewer.")
+        if len(request.attachments) > MAX_ATTACHMENTS:  # as with any full context, the page leaves out old turns
+            raise ContextError(f"A public server takes {MAX_ATTACHMENTS} pictures, clips or scans: send fewer.")
         most = self._shares.tokens
         lowered = self._lowered(request.detail)
         notes = []

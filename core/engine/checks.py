@@ -11,9 +11,9 @@ from core.request.errors import SettingError
 from core.request.groups import Group
 from core.request.request import Request
 
-MOST_NUMBERS = 64_000_000  # in the vectors that one streamed reply may have to hold
-MOST_UNPOOLED_TOKENS = 8192
-MOST_SELECTED = 65536
+MAX_NUMBERS = 64_000_000  # in the vectors that one streamed reply may have to hold
+MAX_UNPOOLED_TOKENS = 8192
+MAX_SELECTED = 65536
 _DRAW = ("temperature", "top_k", "top_p", "min_p", "seed", "top_p_decay", "top_p_min", "top_p_reset_ids")
 _VECTORS = ("return_logits", "return_all_probs", "return_hidden_states")
 _CALLING = ("tool_choice", "parallel_tool_calls", "tool_call_message_extract_strategy")
@@ -59,13 +59,13 @@ def check_sizes(prepared: Prepared) -> None:
         logits = 0
     probabilities = vocabulary if returns.return_all_probs else 0
     each_step = (logits + probabilities) * (request.choices.beams or request.choices.count)
-    if logits > vocabulary + MOST_SELECTED:
+    if logits > vocabulary + MAX_SELECTED:
         raise SettingError("select_tokens_str", f"these come to {logits:,} tokens: select fewer.")
-    if request.every_step and each_step * prepared.limit > MOST_NUMBERS:
-        cure = f"write at most {MOST_NUMBERS // each_step:,} tokens, select some logits, or do not stream"
+    if request.every_step and each_step * prepared.limit > MAX_NUMBERS:
+        cure = f"write at most {MAX_NUMBERS // each_step:,} tokens, select some logits, or do not stream"
         raise SettingError("max_tokens", f"each step would send {each_step:,} numbers: {cure}.")
-    if request.pooling == "none" and len(prepared.prompt) > MOST_UNPOOLED_TOKENS:
-        raise SettingError("pooling", f"without it, send at most {MOST_UNPOOLED_TOKENS:,} tokens.")
+    if request.pooling == "none" and len(prepared.prompt) > MAX_UNPOOLED_TOKENS:
+        raise SettingError("pooling", f"without it, send at most {MAX_UNPOOLED_TOKENS:,} tokens.")
 
 
 def without_effect(sent: Request, prepared: Prepared, template: ChatTemplate, *, speculates: bool) -> Iterator[str]:

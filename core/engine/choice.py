@@ -16,7 +16,7 @@ SMALLER_STAND_IN = "HuggingFaceTB/SmolVLM2-256M-Video-Instruct"  # which may be 
 FALLBACKS = (STAND_IN, SMALLER_STAND_IN, "demo")
 THINKER = "HuggingFaceTB/SmolLM3-3B"  # the page offers it, since the stand-in does not think
 THINKER_DOWNLOAD_BYTES = 6_170_000_000
-PACKED_BITS = {STAND_IN: 8, SMALLER_STAND_IN: 8, THINKER: 4}  # on a CPU, unless --model names them
+QUANTIZED_BITS = {STAND_IN: 8, SMALLER_STAND_IN: 8, THINKER: 4}  # on a CPU, unless --model names them
 _FOR_ONE_MODEL: dict[str, object] = {"mmproj": None, "template": None, "lora": [], "remote_key": None}
 
 
@@ -65,6 +65,6 @@ def settings_for(name: str, settings: ModelSettings, *, is_first: bool = True) -
     if name == (settings.model or default_model(settings)):
         return settings
     precision_is_open = not settings.pack and settings.dtype == "auto"
-    if name in PACKED_BITS and precision_is_open and likely_on_cpu(settings.device):
-        settings = settings.model_copy(update={"pack": PACKED_BITS[name]})
+    if name in QUANTIZED_BITS and precision_is_open and likely_on_cpu(settings.device):
+        settings = settings.model_copy(update={"pack": QUANTIZED_BITS[name]})
     return settings.model_copy(update=_FOR_ONE_MODEL)

@@ -26,7 +26,7 @@ class Cost:
 
 
 @dataclass(frozen=True)
-class Offer:
+class FittingPart:
     """The beginning of a file, as much as leaves room for a reply."""
 
     words: str  # names it for the user
@@ -79,13 +79,13 @@ def _cost(engine: Engine, parts: Sequence[str | Attachment], detail: Detail, mos
     return Cost(tokens, seen, notes)
 
 
-def offer_for(engine: Engine, attachment: Attachment, detail: Detail) -> Offer | None:
+def offer_for(engine: Engine, attachment: Attachment, detail: Detail) -> FittingPart | None:
     contents = contents_of(attachment)
     room = room_in(engine.info.context)
     if contents.sections:
-        bare = attachment.but(most_pictures=0)
+        bare = attachment.but(max_pictures=0)
         numbers = first_sections(engine, bare, detail, room)
-        return Offer(named(numbers, contents.unit), {"pages": numbers}) if numbers else None
+        return FittingPart(named(numbers, contents.unit), {"pages": numbers}) if numbers else None
     if contents.kind == "picture":
         return _first_tiles(engine, attachment, detail, room)
     if contents.kind == "clip" and attachment.form != "text":
@@ -94,15 +94,15 @@ def offer_for(engine: Engine, attachment: Attachment, detail: Detail) -> Offer |
     start = attachment.span[0] if attachment.span else 0
     if not left_out or (end := int(left_out[0].start)) <= start:
         return None
-    return Offer(f"{clock_time(start)}–{clock_time(end)}", {"span": (start, end)})
+    return FittingPart(f"{clock_time(start)}–{clock_time(end)}", {"span": (start, end)})
 
 
-def _first_tiles(engine: Engine, picture: Attachment, detail: Detail, room: int) -> Offer | None:
+def _first_tiles(engine: Engine, picture: Attachment, detail: Detail, room: int) -> FittingPart | None:
     tiles = [part.region for part in parts_of(picture) if isinstance(part, Attachment) and part.region]
     for count in range(len(tiles) - 1, 0, -1):
         region = (*tiles[0][:2], *tiles[count - 1][2:])
         if tokens_of(engine, parts_of(picture.but(region=region)), detail, room) < room:
-            return Offer(f"the first {counted(count, 'tile')}", {"region": region})
+            return FittingPart(f"the first {counted(count, 'tile')}", {"region": region})
     return None
 
 

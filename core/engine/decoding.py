@@ -18,7 +18,7 @@ class Decoding(Protocol):
     def begin(self, state: Any, output: Output) -> None:
         """From the state after the prompt, and the output for its last token alone."""
 
-    def runs(self, most_drafts: int) -> list[Run]: ...
+    def runs(self, max_drafts: int) -> list[Run]: ...
 
     def take(self, runs: Sequence[Run], outputs: Sequence[Output]) -> None: ...
 
@@ -64,9 +64,9 @@ class Samples:
             else:
                 self._emit(sequence.stream, sequence.writer, sequence.writer.end("length"), None)
 
-    def runs(self, most_drafts: int) -> list[Run]:
+    def runs(self, max_drafts: int) -> list[Run]:
         self._open = [sequence for sequence in self._open if not sequence.stream.done]
-        return [self._run(sequence, most_drafts) for sequence in self._open[: self._width]]
+        return [self._run(sequence, max_drafts) for sequence in self._open[: self._width]]
 
     def take(self, runs: Sequence[Run], outputs: Sequence[Output]) -> None:
         for sequence, run, output in zip(self._open, runs, outputs, strict=False):
@@ -78,11 +78,11 @@ class Samples:
             if sequence.stream.cancelled and not sequence.stream.done:
                 self._emit(sequence.stream, sequence.writer, sequence.writer.end("cancelled"), sequence.drafter)
 
-    def _run(self, sequence: _Sequence, most_drafts: int) -> Run:
+    def _run(self, sequence: _Sequence, max_drafts: int) -> Run:
         if sequence.state is None:
             self._start(sequence)
         written = sequence.writer.tokens
-        drafts = sequence.drafter.draft(written, min(most_drafts, sequence.writer.room - 1))
+        drafts = sequence.drafter.draft(written, min(max_drafts, sequence.writer.room - 1))
         return Run(
             Chunk([written[-1], *drafts]),
             sequence.state,
@@ -107,7 +107,7 @@ class Samples:
         accepted = 0
         for logits, draft in zip(output.shortlists or output.logits, [*drafts, None], strict=True):
             hidden = output.hidden[accepted] if self._hidden and output.hidden is not None else None
-            events += writer.write(logits, hidden, hurry=sequence.stream.hurried)
+            events += writer.write(logits, hidden, force_answer=sequence.stream.answer_forced)
             if writer.reason or writer.tokens[-1] != draft:
                 break
             accepted += 1

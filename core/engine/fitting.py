@@ -11,12 +11,12 @@ from core.engine.base import Engine
 from core.request.errors import ContextError
 from core.request.request import Request
 
-MOST_RESERVE = 4096  # a quarter of the context is kept for the reply, up to this
+MAX_RESERVE = 4096  # a quarter of the context is kept for the reply, up to this
 
 
 def room_in(context: int) -> int:
     """For a prompt."""
-    return context - min(context // 4, MOST_RESERVE)
+    return context - min(context // 4, MAX_RESERVE)
 
 
 def fits(engine: Engine, request: Request, tokens: int) -> bool:

@@ -213,8 +213,8 @@ class Intake:
     def _draft(self, request: Request) -> tuple[int, ...]:
         """Returns the caller's prediction of the reply, as tokens. A text is first cut to about the context's size."""
         if text := request.speed.draft_text:
-            most_characters = DRAFT_CHARACTERS_PER_TOKEN * self._loaded.context
-            return tuple(self._tokenizer.encode(cleaned(text[:most_characters])))
+            max_characters = DRAFT_CHARACTERS_PER_TOKEN * self._loaded.context
+            return tuple(self._tokenizer.encode(cleaned(text[:max_characters])))
         return request.speed.draft_token_ids or ()
 
 

@@ -75,10 +75,10 @@ class Job:
         self._cached = self._prefill.cached
         self._report_prefill()
 
-    def next_runs(self, most_drafts: int) -> list[Run]:
+    def next_runs(self, max_drafts: int) -> list[Run]:
         """This job's share of the next step; none if it spent its turn looking at media."""
         if not self.prefilling:
-            return self._decoding.runs(most_drafts)
+            return self._decoding.runs(max_drafts)
         if run := self._prefill.next_run(self._abandoned):
             return [run]
         self._report_prefill()
@@ -90,16 +90,16 @@ class Job:
         if not self.prefilling:
             self._decoding.take(runs, outputs)
             return
-        reading = self._prefill
+        prefill = self._prefill
         (output,) = outputs
-        reading.advance(runs[0].chunk, output)
+        prefill.advance(runs[0].chunk, output)
         self._report_prefill()
-        if reading.done < reading.length:
+        if prefill.done < prefill.length:
             return
         self.prefilling = False
         self._first_token = time.perf_counter()
         self._decoding.begin(
-            reading.state, Output(output.logits[-1:], None if output.hidden is None else output.hidden[-1:])
+            prefill.state, Output(output.logits[-1:], None if output.hidden is None else output.hidden[-1:])
         )
 
     def end_if_unwanted(self) -> None:
@@ -169,7 +169,7 @@ class Job:
         timings = Timings(
             first_token=first_token - self._arrived,
             prompt=first_token - self._started,
-            writing=now - first_token,
+            decode=now - first_token,
             media=self._making,
             vision=None if self.prefilling else self._prefill.vision_seconds,
         )

@@ -22,7 +22,7 @@ class Metrics:
         self._first = Histogram(
             "mull_first_token_seconds", "Until the first token.", buckets=_SECONDS, registry=registry
         )
-        self._writing = Counter("mull_writing_seconds", "From first to last token, of all replies.", registry=registry)
+        self._decode = Counter("mull_writing_seconds", "From first to last token, of all replies.", registry=registry)
 
     def under_way(self, owner: str) -> list[Stream]:
         return [stream for stream, its_owner in list(self._owners.items()) if its_owner == owner]
@@ -43,7 +43,7 @@ class Metrics:
         self._tokens.labels("prompt").inc(last.usage.prompt_tokens)
         self._tokens.labels("reply").inc(last.usage.completion_tokens)
         self._first.observe(last.timings.first_token)
-        self._writing.inc(last.timings.writing)
+        self._decode.inc(last.timings.decode)
 
 
 class Counted(Wrapped):

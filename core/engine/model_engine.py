@@ -75,8 +75,8 @@ class ModelEngine(ABC):
         return self._intake.length(request)
 
     def text_tokens(self, text: str) -> int:
-        shielded = self.tokenizer.shield(text)  # as in a message, a typed control token stays text
-        return self.tokenizer.count(shielded, most=self.info.context)
+        escaped = self.tokenizer.escape(text)  # as in a message, a typed control token stays text
+        return self.tokenizer.count(escaped, most=self.info.context)
 
     def preview(self, request: Request) -> Preview:
         prompt = self._intake.prompt(request)

@@ -62,7 +62,7 @@ class Shares:
                 break
             taken[number] += 1
         return [
-            file if count == len(pieces) else file.but(most_pictures=count)
+            file if count == len(pieces) else file.but(max_pictures=count)
             for file, count, pieces in zip(files, taken, optional, strict=True)
         ]
 
@@ -70,7 +70,7 @@ class Shares:
         return [file if self.engine.info.sees else in_words(file) for file in files]
 
     def _bare(self, file: Attachment) -> Attachment:
-        return file.but(most_pictures=0) if contents_of(file).optional else file
+        return file.but(max_pictures=0) if contents_of(file).optional else file
 
     def _room_beside(self, files: Sequence[Attachment], *, counts_speech: bool) -> int:
         room = int(FILES_SHARE * room_in(self.engine.info.context))

@@ -36,7 +36,7 @@ class Stream:
         self.error: MullError | None = None
         self.done = False
         self.cancelled = False
-        self.hurried = False  # whether `answer_now` has been called
+        self.answer_forced = False  # whether `answer_now` has been called
         self.interruption = ""  # why the server cancelled it, if it did
         self._lock = threading.Lock()
         self._thought_began: float | None = None
@@ -61,7 +61,7 @@ class Stream:
 
     def answer_now(self) -> None:
         """Close the thought, and go on to the answer."""
-        self.hurried = True
+        self.answer_forced = True
 
     @property
     def finished(self) -> Finished | None:
@@ -148,10 +148,6 @@ class Stream:
 
         with self._watching(seen, wake):
             await woken.wait()
-
-    async def waited(self, seen: float = math.inf) -> None:
-        """An alias of `wait_async`, kept for backward compatibility."""
-        await self.wait_async(seen)
 
     def _may_have_more(self, seen: int) -> bool:
         return not self.done or seen < len(self.events)

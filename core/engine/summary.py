@@ -26,7 +26,7 @@ from core.system.paths import replacing
 
 POINT_TOKENS = 80  # at most, for one passage
 TIME_TOKENS = 10
-LEAST_PASSAGE = 6 * POINT_TOKENS
+MIN_PASSAGE = 6 * POINT_TOKENS
 AT_ONCE = 4  # passages, which are then decoded together
 REPORT_SECONDS = 0.05
 _ASK = (
@@ -51,13 +51,13 @@ class Summariser:
     def summary(self, lines: Sequence[Line], tokens: int) -> list[Line]:
         """Returns points that take at most `tokens`. If those of one stage are too many, they are summed up too."""
         largest = room_in(self.engine.info.context) - 2 * POINT_TOKENS
-        most_points = tokens // (POINT_TOKENS + TIME_TOKENS)
-        if not most_points or largest < 3 * POINT_TOKENS:
+        max_points = tokens // (POINT_TOKENS + TIME_TOKENS)
+        if not max_points or largest < 3 * POINT_TOKENS:
             raise ContextError(f"The context is too small even for a summary of {self.name}: trim it.")
         points = list(lines)
         sizes = line_tokens(self.engine, points)
         while sum(sizes) > tokens:
-            size = min(max(sum(sizes) // most_points + 1, LEAST_PASSAGE), largest // 2)
+            size = min(max(sum(sizes) // max_points + 1, MIN_PASSAGE), largest // 2)
             points = self._stage(_passages(points, sizes, size), is_first=len(points) == len(lines))
             before, sizes = sizes, line_tokens(self.engine, points)
             if sum(sizes) >= sum(before):

@@ -105,11 +105,11 @@ class Writer:
         return self._sampler.keeps_to_the_likeliest and not self._guide and not self._prepared.request.returns.tokens
 
     def write(
-        self, logits: np.ndarray | Shortlist, hidden: np.ndarray | None = None, *, hurry: bool = False
+        self, logits: np.ndarray | Shortlist, hidden: np.ndarray | None = None, *, force_answer: bool = False
     ) -> list[Event]:
         """Add one token. `reason` is set if it is the last. The logits are overwritten."""
         if isinstance(logits, Shortlist):
-            token = self._drawn_from(logits, hurry=hurry)
+            token = self._drawn_from(logits, force_answer=force_answer)
             if token is not None:
                 return self.accept(token, Step(logits.logits))
             logits = logits.whole()
@@ -117,21 +117,21 @@ class Writer:
         step = Step(logits)
         if returns.tokens:
             step = Step(logits.copy(), hidden, log_probabilities(logits) if returns.probabilities else None)
-        self.constrain(logits, hurry=hurry)
+        self.constrain(logits, force_answer=force_answer)
         if self._prepared.request.after_sampling and returns.probabilities:
             step = replace(step, logprobs=self._sampler.log_chances(logits))
         return self.accept(self._sampler.draw(logits), step)
 
-    def _drawn_from(self, shortlist: Shortlist, *, hurry: bool) -> int | None:
+    def _drawn_from(self, shortlist: Shortlist, *, force_answer: bool) -> int | None:
         """The token that all the logits would give. None if the shortlist cannot tell which that is."""
         scores = np.zeros(shortlist.vocabulary, np.float32)  # only the shortlist's places are read again
         scores[shortlist.ids] = shortlist.logits
-        self.constrain(scores, hurry=hurry)
+        self.constrain(scores, force_answer=force_answer)
         if self._forced:
             return None
         return self._sampler.draw_above(shortlist.floor, shortlist.ids, scores[shortlist.ids])
 
-    def constrain(self, scores: np.ndarray, *, hurry: bool = False) -> None:
+    def constrain(self, scores: np.ndarray, *, force_answer: bool = False) -> None:
         """Apply to the next token's scores every setting but those of the draw."""
         prepared = self._prepared
         ends = self._prepared.end_ids
@@ -140,10 +140,12 @@ class Writer:
         if self.reader.thinking:
             if self._guide:  # a thought that ended in another way than by its tag would slip past the grammar
                 exits = [*ends, *filter(None, [prepared.tokenizer.id_of(prepared.reply_format.tags.call_start)])]
-                hurry |= int(scores.argmax()) in exits
+                force_answer |= int(scores.argmax()) in exits
                 scores[exits] = BANNED
             circling = self.reader.watch.circling and prepared.request.thinking.loop_watch is not False
-            if not self._forced and self.budget.must_close(len(self.tokens), circling=circling, hurry=hurry):
+            if not self._forced and self.budget.must_close(
+                len(self.tokens), circling=circling, force_answer=force_answer
+            ):
                 self._forced.extend(self._closing())
         if self._forced:
             scores.fill(-np.inf)

@@ -1,7 +1,7 @@
 """How weights lie in memory, a CPU's or a GPU's: in tiles of 16 rows, so that one vector holds
 the same columns of all 16.
 
-A float tile is [columns, 16]. A quantised tile is a row of blocks of 32 columns. A block holds `bits` vectors of
+A float tile is [columns, 16]. A quantized tile is a row of blocks of 32 columns. A block holds `bits` vectors of
 codes, then a vector of float16 scales for each group, then as many of offsets if the form has them. A quad is four
 neighbouring codes of a row. With 4 bits a word holds two quads; with 6 bits three words hold three quads in their low
 bits and a fourth in their top two.

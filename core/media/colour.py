@@ -54,14 +54,14 @@ class Profile:
 
 
 @dataclass(frozen=True)
-class Tags:
+class ColourTags:
     """A colour space that is named by its primaries and its transfer curve."""
 
     primaries: Primaries
     curve: Curve
 
     @classmethod
-    def from_codes(cls, primaries: int, transfer: int) -> "Tags":
+    def from_codes(cls, primaries: int, transfer: int) -> "ColourTags":
         """A code that is unspecified or unknown stands for ordinary video."""
         return cls(_PRIMARIES.get(primaries, BT709), _CURVES.get(transfer, "video"))
 
@@ -86,7 +86,7 @@ class Tags:
         return Image.fromarray((255 * signal).round().clip(0, 255).astype(np.uint8))
 
 
-ColourSpace = Profile | Tags
+ColourSpace = Profile | ColourTags
 
 
 def _is_grey(image: Image.Image) -> bool:

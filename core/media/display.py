@@ -16,7 +16,7 @@ from av.video.reformatter import Interpolation
 from av.video.stream import VideoStream
 from PIL import Image, ImageOps
 
-from core.media.colour import Profile, Tags
+from core.media.colour import ColourTags, Profile
 from core.media.pixels import Size, resized
 
 
@@ -94,8 +94,8 @@ def unknown_colours(stream: VideoStream, first: av.VideoFrame) -> str | None:
     return None if first.format.is_rgb else _UNKNOWN_MATRICES.get(first.colorspace)
 
 
-def _tags(frame: av.VideoFrame) -> Tags:
-    return Tags.from_codes(frame.color_primaries, frame.color_trc)
+def _tags(frame: av.VideoFrame) -> ColourTags:
+    return ColourTags.from_codes(frame.color_primaries, frame.color_trc)
 
 
 def _orientation(matrix: bytes | None) -> tuple[bool, int]:

@@ -19,8 +19,8 @@ from core.media.text import read_text
 from core.request.attachment import Attachment
 from core.request.errors import MediaError
 
-MOST_INNER_FILES = 100  # attachments and embedded documents, at any depth
-MOST_DEPTH = 4
+MAX_INNER_FILES = 100  # attachments and embedded documents, at any depth
+MAX_DEPTH = 4
 _OLE = b"\xd0\xcf\x11\xe0\xa1\xb1\x1a\xe1"  # holds the formats from before 2007, and encrypted files
 _PACKAGED = re.compile(r"\.((do[ct]|xl[st]|p[po][ts])[xm]|o[dt][tsp]|epub)$", re.IGNORECASE)
 _OPENDOCUMENT = {b"text": "odt", b"spreadsheet": "ods", b"presentation": "odp"}
@@ -129,7 +129,7 @@ def _inner_file(file: Attachment) -> Sequence[Piece]:
 
     depth, sizes = _reading.get() or (0, [])
     sizes.append(len(bytes_of(file)))
-    if depth > MOST_DEPTH or len(sizes) > MOST_INNER_FILES or sum(sizes) > limits().unpacked_bytes:
+    if depth > MAX_DEPTH or len(sizes) > MAX_INNER_FILES or sum(sizes) > limits().unpacked_bytes:
         raise MediaError(f"{file.name} lies too deep inside other files.")
     if contents_of(file).kind in ("sound", "clip"):
         raise MediaError(f"{file.name} is heard only if it is attached by itself.")

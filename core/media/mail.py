@@ -19,8 +19,8 @@ from core.request.attachment import Attachment
 from core.request.errors import MediaError
 
 HEADERS = ("From", "To", "Cc", "Bcc", "Date", "Subject")
-MOST_PARTS = 500
-MOST_HEADER = 30_000  # Python's parser takes quadratic time
+MAX_PARTS = 500
+MAX_HEADER = 30_000  # Python's parser takes quadratic time
 _RECIPIENTS = {2: "Cc", 3: "Bcc"}
 _RECIPIENT_TYPE = 0x0C15
 encodings.aliases.aliases |= {f"windows_{page}": f"cp{page}" for page in (874, 932, 936, 949, 950)}  # oxmsg's names
@@ -67,8 +67,8 @@ def inline_picture(address: str) -> bytes:
 
 
 def _mime(data: bytes, name: str) -> _Mail:
-    if data.lower().count(b"\ncontent-type:") > MOST_PARTS:
-        raise MediaError(f"{name} has over {MOST_PARTS} parts: attach those that matter.")
+    if data.lower().count(b"\ncontent-type:") > MAX_PARTS:
+        raise MediaError(f"{name} has over {MAX_PARTS} parts: attach those that matter.")
     message = email.message_from_bytes(data.removeprefix(b"\xef\xbb\xbf").lstrip(), policy=email.policy.default)
     body = message.get_body(("html", "plain"))
     is_page = message.get_content_type() == "multipart/related" and "to" not in message
@@ -83,8 +83,8 @@ def _mime(data: bytes, name: str) -> _Mail:
             )
             pictures |= {f"cid:{part.get('Content-ID', '').strip('<>')}": file, part.get("Content-Location"): file}
             files += [file] * (not is_page and "signature" not in part.get_content_subtype())
-    if any(len(value) > MOST_HEADER for key, value in message.raw_items() if key.title() in HEADERS):
-        raise MediaError(f"{name} has a header of over {MOST_HEADER:,} characters: attach its text.")
+    if any(len(value) > MAX_HEADER for key, value in message.raw_items() if key.title() in HEADERS):
+        raise MediaError(f"{name} has a header of over {MAX_HEADER:,} characters: attach its text.")
     headers = {key: ", ".join(message.get_all(key, [])[:10]) for key in HEADERS}
     text = body is not None and decoded(cast(bytes, body.get_payload(decode=True)), body.get_content_charset())
     return _Mail(headers, text or "", body is not None and body.get_content_subtype() == "html", files, pictures)

@@ -9,7 +9,7 @@ from core.request.attachment import Attachment, Form
 from core.request.errors import MediaError
 
 TIME = r"\d{1,6}(?::\d{1,2}){0,2}(?:\.\d+)?"
-MOST_PAGE = 10_000
+MAX_PAGE = 10_000
 _CHOICES = re.compile(r"(.+)#((?:t|pages?|as|xywh)=[^#/\\]*)")
 
 
@@ -40,7 +40,7 @@ def read_pages(typed: str) -> tuple[int, ...]:
     numbers: set[int] = set()
     for item in re.split(r"[,;\s]+", re.sub(r"\s*[-–—]\s*", "-", typed).strip(",; \t\n")):
         found = re.fullmatch(r"(\d{1,6})(?:-(\d{1,6}))?", item, re.ASCII)
-        if not found or not 1 <= int(found[1]) <= int(found[2] or found[1]) <= MOST_PAGE:
+        if not found or not 1 <= int(found[1]) <= int(found[2] or found[1]) <= MAX_PAGE:
             raise MediaError(f"{typed[:50]!r} is not a list of pages: write one such as 1-3, 7.")
         numbers.update(range(int(found[1]), int(found[2] or found[1]) + 1))
     return tuple(sorted(numbers))

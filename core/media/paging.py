@@ -104,7 +104,7 @@ def _pages(chosen: Mapping[int, Section], attachment: Attachment) -> _Layout:
     form = attachment.form
     scans = set(those("all"))
     illustrated = [*those("needed"), *those("helpful")]
-    pictured = set({"text": [], None: [*scans, *illustrated[: attachment.most_pictures]]}.get(form, list(chosen)))
+    pictured = set({"text": [], None: [*scans, *illustrated[: attachment.max_pictures]]}.get(form, list(chosen)))
     unseen = {*scans, *illustrated} - pictured
     bodies: dict[int, list[Piece]] = {}
     for number, page in chosen.items():
@@ -119,7 +119,7 @@ def _pages(chosen: Mapping[int, Section], attachment: Attachment) -> _Layout:
 
 def _with_embedded_pictures(chosen: Mapping[int, Section], attachment: Attachment) -> _Layout:
     """The text is always taken."""
-    allowed = {"text": 0, None: attachment.most_pictures}.get(attachment.form)
+    allowed = {"text": 0, None: attachment.max_pictures}.get(attachment.form)
     bodies: dict[int, list[Piece]] = {number: [] for number in chosen}
     pictures: list[Piece] = []
     unseen = set()

@@ -11,7 +11,7 @@ import numpy as np
 import pi_heif
 from PIL import ExifTags, Image, ImageOps, ImageSequence, UnidentifiedImageError
 
-from core.media.colour import BT709, ColourSpace, Profile, Tags, spans_colours
+from core.media.colour import BT709, ColourSpace, ColourTags, Profile, spans_colours
 from core.media.limits import limits
 from core.media.memory import DECODING
 from core.media.pixels import HUGE_PIXELS, Size, resized
@@ -20,7 +20,7 @@ from core.request.attachment import Attachment
 from core.request.errors import MediaError
 from core.request.groups import DETAIL_LEVELS, Detail
 
-LEAST_FRAME_COST = 100_000  # pixels that a tiny frame counts as
+MIN_FRAME_COST = 100_000  # pixels that a tiny frame counts as
 FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF", "AVIF", "HEIF")
 _ANIMATED = ("GIF", "WEBP", "PNG", "AVIF")
 # Pillow does not pass on these formats' colour tags: a code for the primaries, then one for the transfer curve.
@@ -194,28 +194,28 @@ def _colour_space(attachment: Attachment, image: Image.Image) -> ColourSpace | N
     return tags
 
 
-def _tags(attachment: Attachment, image: Image.Image) -> Tags | None:
+def _tags(attachment: Attachment, image: Image.Image) -> ColourTags | None:
     if codes := image.info.get("nclx_profile"):
-        return Tags.from_codes(codes["color_primaries"], codes["transfer_characteristics"])
+        return ColourTags.from_codes(codes["color_primaries"], codes["transfer_characteristics"])
     if image.format not in _TAGS:
         return None
     with attachment.open() as file:
         found = _TAGS[image.format].search(file.read(HEADER_BYTES))
-    return Tags.from_codes(ord(found[1]), ord(found[2])) if found else None
+    return ColourTags.from_codes(ord(found[1]), ord(found[2])) if found else None
 
 
-def _png_gamma(image: Image.Image) -> Tags | None:
+def _png_gamma(image: Image.Image) -> ColourTags | None:
     """The colour space of a PNG's older chunks. Programs write a gamma of 1/2.2 when they mean sRGB."""
     if not (gamma := image.info.get("gamma")):
         return None
     primaries = image.info.get("chromaticity", BT709)
-    return Tags(primaries if spans_colours(primaries) else BT709, "srgb" if 0.45 <= gamma <= 0.46 else 1 / gamma)
+    return ColourTags(primaries if spans_colours(primaries) else BT709, "srgb" if 0.45 <= gamma <= 0.46 else 1 / gamma)
 
 
 def _open_animation(attachment: Attachment, image: Image.Image) -> Animation:
     size = _upright_size(image)
     colours = _colour_space(attachment, image)
-    ordinary = _orientation(image) == 1 and not (isinstance(colours, Tags) and colours.hdr)
+    ordinary = _orientation(image) == 1 and not (isinstance(colours, ColourTags) and colours.hdr)
     delays: list[float] = []
     notes: tuple[str, ...] = ()
     with suppress(OSError, IndexError):  # damage is met again below
@@ -236,5 +236,5 @@ def _open_animation(attachment: Attachment, image: Image.Image) -> Animation:
 
 
 def _check_length(attachment: Attachment, image: Image.Image, frames: int) -> None:
-    if frames * max(image.width * image.height, LEAST_FRAME_COST) > limits().animation_pixels:
+    if frames * max(image.width * image.height, MIN_FRAME_COST) > limits().animation_pixels:
         raise MediaError(f"{attachment.name} is too long an animation: convert it to MP4.")

@@ -12,7 +12,7 @@ from core.media.video import Video
 
 LONGEST_UNSEEN = 10.0  # seconds. Whatever is shown for this long is found.
 UNSEEN_SHARE = 1 / 60  # of a shorter video's length
-MOST_SAMPLES = 1800
+MAX_SAMPLES = 1800
 SAMPLE_SIZE = Size(64, 36)
 CHANGED_CELL = 10  # of 255, in any colour. Less is noise.
 CHANGED_PICTURE = 0.002  # of the cells: a few words on a slide, but not a pointer
@@ -30,7 +30,7 @@ class Scenes:
     def __len__(self) -> int:
         return len(self.indices)
 
-    def most_distinct(self, count: int) -> list[int]:
+    def max_distinct(self, count: int) -> list[int]:
         """Returns the frames of so many scenes. Each next one is the scene least like all that have been chosen."""
         if count >= len(self):
             return list(self.indices)
@@ -62,7 +62,7 @@ def _differences(these: np.ndarray, those: np.ndarray) -> np.ndarray:
 def scenes_of(video: Video) -> Scenes:
     seconds = video.timeline.seconds
     unseen = min(LONGEST_UNSEEN, seconds * UNSEEN_SHARE)
-    step = min(max(seconds / MOST_SAMPLES, 0.5), LONGEST_UNSEEN / 2)
+    step = min(max(seconds / MAX_SAMPLES, 0.5), LONGEST_UNSEEN / 2)
     skimmed = dict(video.skim(step, unseen, SAMPLE_SIZE))
     indices = sorted(skimmed)
     samples = np.array([skimmed[index].reshape(-1, 3).T for index in indices])

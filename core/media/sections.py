@@ -12,7 +12,7 @@ PART_TOKENS = 1000  # a document that has no pages is cut into parts of about th
 PICTURE_TOKENS = 300
 _SLICE = re.compile(r".{1,500}(?:\n|\Z)|.{1,500}\s|.{1,500}", re.DOTALL)
 _DENSE = re.compile(r"[\d|\u0900-\U0010ffff]")  # each is about a token
-MOST_RANGES_NAMED = 12
+MAX_RANGES_NAMED = 12
 DocumentKind = Literal["text", "web", "pages", "prose", "sheets", "slides"]
 
 
@@ -120,7 +120,7 @@ def named(numbers: Sequence[int], unit: str) -> str:
             ranges[-1][1] = number
         else:
             ranges.append([number, number])
-    if len(ranges) > MOST_RANGES_NAMED:
+    if len(ranges) > MAX_RANGES_NAMED:
         return f"{counted(len(numbers), unit)} from {numbers[0]} to {numbers[-1]}"
     written = ", ".join(str(first) if first == last else f"{first}–{last}" for first, last in ranges)
     return f"{unit}{'s' * (len(numbers) != 1)} {written}"

@@ -17,7 +17,7 @@ from core.request.attachment import Attachment
 from core.request.errors import MediaError
 
 RATE = 16_000  # samples a second, as speech models take them
-LEAST_GAP = 0.2  # seconds; where the file has no sound for longer, silence is put in
+MIN_GAP = 0.2  # seconds; where the file has no sound for longer, silence is put in
 UNDECLARED_PACKETS = 500_000  # a file that does not say how long it is must be counted, which takes about a second
 
 
@@ -40,7 +40,7 @@ class Sound:
             last = round(end * RATE)
             for time, piece in _decoded(container, stream):
                 offset = 0 if time is None else round((time - zero) * RATE) - position
-                if offset > LEAST_GAP * RATE:
+                if offset > MIN_GAP * RATE:
                     for _ in range(min(offset, last - position) // RATE):
                         yield np.zeros((RATE, 2), np.float32)
                     position += offset - offset % RATE

@@ -14,7 +14,7 @@ from core.request.groups import Detail
 from core.request.speech import Line
 
 LONG_SECONDS = 120  # a longer video is shown by its scenes
-MOST_READINGS = 12
+MAX_READINGS = 12
 READING_CHARACTERS = 400
 SUMMARISED = (
     "The exact words did not fit, so each line above sums up a passage, and has its time. "
@@ -43,7 +43,7 @@ class Storyboard:
         return cls(clip, scenes, min(count, len(scenes)), min(detail.video_tokens, as_pictures))
 
     def indices(self, count: int) -> list[int]:
-        return self.scenes.most_distinct(count) if self.scenes else self.clip.timeline.spread(count)
+        return self.scenes.max_distinct(count) if self.scenes else self.clip.timeline.spread(count)
 
     def notes(self, shown: int) -> tuple[str, ...]:
         if not self.scenes or shown == len(self.scenes):
@@ -55,7 +55,7 @@ class Storyboard:
         )
 
     def words_after(self, times: Sequence[float]) -> list[str]:
-        """For each frame's time, returns the lines that begin before the next frame. They are not shielded.
+        """For each frame's time, returns the lines that begin before the next frame. They are not escaped.
 
         After the last comes word of what is left out.
         """
@@ -86,7 +86,7 @@ def readings_of(attachment: Attachment) -> str:
     """A drone writes one for each frame, so only a few are taken."""
     if not (readings := _within(attachment.readings, attachment)):
         return ""
-    places = sorted({round(step * (len(readings) - 1) / (MOST_READINGS - 1)) for step in range(MOST_READINGS)})
+    places = sorted({round(step * (len(readings) - 1) / (MAX_READINGS - 1)) for step in range(MAX_READINGS)})
     taken = [replace(readings[place], text=readings[place].text[:READING_CHARACTERS]) for place in places]
     return f"Subtitles that are not speech, {len(taken)} of {len(readings):,}:\n{transcript(taken)}\n"
 

@@ -18,7 +18,7 @@ from core.request.errors import MediaError
 from core.request.speech import Line, Speech
 
 SUFFIXES = (".srt", ".vtt", ".ass", ".ssa")
-MOST_LINES = 100_000
+MAX_LINES = 100_000
 _TEXT_CODECS = ("subrip", "srt", "ass", "ssa", "mov_text", "webvtt", "text")  # the others are pictures of text
 # In a VTT. pysubs2 would take either for the end of the cue before it.
 _NAME_OR_NOTE = re.compile(r"(?m)(?<=\n\n)(?:NOTE\b.*(?:\n.+)*|.+(?=\n.*-->))\n")
@@ -89,8 +89,8 @@ def embedded_subtitles(attachment: Attachment) -> Speech | None:
             start = max((packet.pts or 0) * unit - start_of(container), 0)
             texts = [cue.dialogue.decode(errors="replace") for cue in packet.decode() if isinstance(cue, AssSubtitle)]
             lines.append(Line(start, start + (packet.duration or 0) * unit, "\n".join(texts)))
-            if len(lines) > MOST_LINES:
-                raise MediaError(f"{attachment.name} has over {MOST_LINES:,} subtitles: cut out the part that matters.")
+            if len(lines) > MAX_LINES:
+                raise MediaError(f"{attachment.name} has over {MAX_LINES:,} subtitles: cut out the part that matters.")
     speech = _as_speech(lines)
     return speech if speech.lines else None
 

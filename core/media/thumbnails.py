@@ -18,7 +18,7 @@ from core.request.attachment import Attachment
 
 SIDE = 160
 STRIP_FRAMES = 8
-MOST_SCENES = 40
+MAX_SCENES = 40
 
 
 def data_url(pixels: np.ndarray, *, exact: bool = False) -> str:
@@ -46,7 +46,7 @@ def scene_strip(attachment: Attachment) -> list[tuple[float, str]]:
     contents = contents_of(whole)
     if contents.kind != "clip":
         return []
-    return _frames(whole, MOST_SCENES if contents.duration > LONG_SECONDS else STRIP_FRAMES, SIDE)
+    return _frames(whole, MAX_SCENES if contents.duration > LONG_SECONDS else STRIP_FRAMES, SIDE)
 
 
 def _characters(frames: list[tuple[float, str]]) -> int:
@@ -63,5 +63,5 @@ def _frames(attachment: Attachment, count: int, side: int) -> list[tuple[float, 
     size = at_most(media.size, side)
     if isinstance(media, Picture):
         return [(0, data_url(media.pixels(size)))]
-    indices = scenes_of(media).most_distinct(count) if count > 1 and is_long(media) else media.timeline.spread(count)
+    indices = scenes_of(media).max_distinct(count) if count > 1 and is_long(media) else media.timeline.spread(count)
     return [(time, data_url(pixels)) for time, pixels in media.frames(indices, size)]

@@ -6,9 +6,9 @@ from core.media.picture import is_strip
 from core.media.pixels import Size
 from core.request.attachment import Region
 
-LEAST_LENGTH = 800  # pixels along the picture, so that a narrow one does not become many small tiles
+MIN_LENGTH = 800  # pixels along the picture, so that a narrow one does not become many small tiles
 OVERLAP = 64  # so that a line of text that one tile cuts through is whole in the next
-MOST_TILES = 24
+MAX_TILES = 24
 
 
 def tiles_of(size: Size, within: Region | None = None) -> list[Region]:
@@ -16,7 +16,7 @@ def tiles_of(size: Size, within: Region | None = None) -> list[Region]:
     if not is_strip(size):
         return []
     length = max(size)
-    count = min(math.ceil((length - OVERLAP) / (max(min(size), LEAST_LENGTH) - OVERLAP)), MOST_TILES)
+    count = min(math.ceil((length - OVERLAP) / (max(min(size), MIN_LENGTH) - OVERLAP)), MAX_TILES)
     cuts = [round(number * (length - OVERLAP) / count) for number in range(count + 1)]
     left, top, right, bottom = within or (0, 0, *size)
     if size.height > size.width:

@@ -42,7 +42,7 @@ def picture_view(picture: Picture, piece: Media, budget: int, seen: Size) -> Vie
 
 
 def frames_view(board: Storyboard, introduction: str, pieces: Sequence[Media], tokenizer: Tokenizer) -> View:
-    said = [tokenizer.shield(words) for words in board.words_after([piece.times[0] for piece in pieces])]
+    said = [tokenizer.escape(words) for words in board.words_after([piece.times[0] for piece in pieces])]
     parts = [{"type": "text", "text": introduction}]
     for piece, words in zip(pieces, said, strict=True):
         parts += [{"type": "text", "text": frame_label(piece.times[0])}, {"type": "image"}]

@@ -125,7 +125,7 @@ def _as_model(path: Path) -> GgufFile:
 def _from_folder(name: str, folder: Folder, mmproj: Path | None) -> ModelFiles:
     if mmproj:
         raise LoadError(f"{name} is a safetensors model, which takes no mmproj: leave out --mmproj.")
-    folder.refuse_quantised()
+    folder.refuse_quantized()
     return ModelFiles(name, folder)
 
 

@@ -90,4 +90,4 @@ def place(
     if wanted == "auto" and device != CPU:
         place(name, "cpu", weight_bytes, replacing=replacing)  # which refuses it if it does not fit there either
         return Placement(CPU, (f"{reason}, so it runs on the CPU.",))
-    raise LoadError(f"{reason}: close other programs, or choose a smaller model or quantisation.")
+    raise LoadError(f"{reason}: close other programs, or choose a smaller model or quantization.")

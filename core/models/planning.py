@@ -143,7 +143,7 @@ def plan_for(
         tokens = 0 if device == CPU else context
         return [bytes_on(device, part) + state_of(prefix, tokens) for prefix, part in parts.items()]
 
-    stays_quantized = keeps_quantised_off_mps(settings) and _mostly_quantised(tensors.values()) and CPU not in faulty
+    stays_quantized = keeps_quantized_off_mps(settings) and _mostly_quantized(tensors.values()) and CPU not in faulty
     wanted = CPU if stays_quantized else settings.device
     cache = MIN_CACHE_BYTES if settings.cache_memory is None else settings.cache_memory * 10**6
     context = usual = min(settings.context, needs.max_context if needs else settings.context)
@@ -168,7 +168,7 @@ def plan_for(
     if plan.lowered_context:
         notes.append(f"Memory is short, so the context holds {context:,} tokens. --context sets another length.")
     if stays_quantized:
-        notes.append(f"{name} runs on the CPU, where it stays quantised. --device mps widens it for Apple's GPU.")
+        notes.append(f"{name} runs on the CPU, where it stays quantized. --device mps widens it for Apple's GPU.")
     reason = why_no_kernels(device, settings)
     if reason and reason.startswith("Triton"):  # the other reasons are the user's own choices
         notes.append(f"Plain PyTorch runs on the GPU, slower and with weights in 16 bits, because {reason}.")
@@ -176,19 +176,19 @@ def plan_for(
         layers = sum(prefix.startswith("layers.") for prefix in parts)
         notes.append(
             f"{name} does not fit in the GPU's free memory, "
-            f"so the CPU runs {plan.layers_on_cpu} of its {layers} layers. A smaller quantisation would be faster."
+            f"so the CPU runs {plan.layers_on_cpu} of its {layers} layers. A smaller quantization would be faster."
         )
     return replace(plan, notes=tuple(notes))
 
 
-def keeps_quantised_off_mps(settings: ModelSettings) -> bool:
+def keeps_quantized_off_mps(settings: ModelSettings) -> bool:
     """A Mac's GPU reads the same memory as its CPU, and would read two to three times as many bytes for a token."""
     return settings.device == "auto" and settings.dtype == "auto" and device_for("auto") == "mps"
 
 
-def _mostly_quantised(tensors: Collection[Stored]) -> bool:
-    quantised = sum(tensor.size for tensor in tensors if tensor.kind not in FLOAT_KINDS)
-    return 2 * quantised > sum(tensor.size for tensor in tensors)
+def _mostly_quantized(tensors: Collection[Stored]) -> bool:
+    quantized = sum(tensor.size for tensor in tensors if tensor.kind not in FLOAT_KINDS)
+    return 2 * quantized > sum(tensor.size for tensor in tensors)
 
 
 def _movable_parts(tensors: Mapping[str, Stored]) -> dict[str, list[Stored]]:

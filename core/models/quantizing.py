@@ -1,4 +1,4 @@
-"""`--pack`: quantise a model's float matrices, once. The result is kept on disk for later starts."""
+"""`--pack`: quantize a model's float matrices, once. The result is kept on disk for later starts."""
 
 import contextlib
 import hashlib
@@ -37,7 +37,7 @@ def quantized_kind(name: str, tensor: Stored, bits: int | None) -> Kind:
 
 
 def quantized(tensors: Mapping[str, Stored], bits: int | None) -> dict[str, Stored]:
-    """Each is quantised whenever it is read."""
+    """Each is quantized whenever it is read."""
     return {name: tensor.converted(quantized_kind(name, tensor, bits)) for name, tensor in tensors.items()}
 
 

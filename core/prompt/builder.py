@@ -12,7 +12,7 @@ from typing import Any
 
 from cachetools import LRUCache, cachedmethod
 
-from core.prompt.chat import Chat, ChatTemplate, Parts, check_answerable, is_question
+from core.prompt.chat import ChatTemplate, Parts, TemplateInput, check_answerable, is_question
 from core.prompt.segments import (
     MAX_CHARACTERS_PER_TOKEN,
     Media,
@@ -20,7 +20,7 @@ from core.prompt.segments import (
     Preview,
     Prompt,
     Segment,
-    Text,
+    TextTokens,
     View,
 )
 from core.prompt.tokenizer import MARK, SLICE_CHARACTERS, Tokenizer, cleaned
@@ -32,7 +32,7 @@ from core.request.messages import Message, in_call_order
 from core.request.request import RawPrompt, Request
 
 DECODED_BYTES = 128_000_000
-MOST_COUNTED_CHARACTERS = 20_000_000
+MAX_COUNTED_CHARACTERS = 20_000_000
 SAMPLES, SAMPLE_CHARACTERS = 32, 1024
 _ANY_QUESTION = Message("user", "\ufffd")
 
@@ -84,9 +84,9 @@ class PromptBuilder:
             tokens += sum(len(segment.tokens) for segment in self._segments(written, [view]))
             tokens -= len(self.tokenizer.encode(written))
         text = self._rendered(request, parts.__getitem__)
-        if len(text) > MOST_COUNTED_CHARACTERS:
+        if len(text) > MAX_COUNTED_CHARACTERS:
             raise RequestError(
-                f"Mull counts a prompt of up to {MOST_COUNTED_CHARACTERS:,} characters: send it in parts."
+                f"Mull counts a prompt of up to {MAX_COUNTED_CHARACTERS:,} characters: send it in parts."
             )
         return tokens + self.tokenizer.count(text, most=4 * len(text))
 
@@ -159,15 +159,15 @@ class PromptBuilder:
         views = self._views(attachments, request, context)
         text = self._rendered(request, lambda attachment: views[attachment].parts)
         self._check_may_fit(text, context)  # now with the tools
-        segments = [Text(extras.opening_ids), *self._segments(text, [views[item] for item in attachments])]
+        segments = [TextTokens(extras.opening_ids), *self._segments(text, [views[item] for item in attachments])]
         latest = [message.attachments for message in messages if message.role != "system"][-1]
         notes = dict.fromkeys(note for attachment in latest for note in views[attachment].notes)
-        task = self.tokenizer.shield(self._task(request)).strip()
+        task = self.tokenizer.escape(self._task(request)).strip()
         shared = len(self.tokenizer.encode(text[: text.index(task)] + task)) if task and task in text else 0
         begun = _is_begun(messages)
         thought = self._thought_state(text)
         if begun and thought != "opened" and (messages[-1].text or messages[-1].reasoning):
-            # Tags in messages are still shielded, so these are the real ones.
+            # Tags in messages are still escaped, so these are the real ones.
             thought = "begun" if self.reply_format.ends_inside_thought(text) else "closed"
         systems = [message for message in messages if message.role == "system"]
         instructed = replace(request, messages=systems)
@@ -226,8 +226,8 @@ class PromptBuilder:
             variables["enable_thinking"] = thinking
         tools = request.offered_tools
         choice = request.structure.tool_choice
-        chat = Chat(
-            messages, tools, choice, variables, self.tokenizer.shield, parts_of, self._written, self.reply_format
+        chat = TemplateInput(
+            messages, tools, choice, variables, self.tokenizer.escape, parts_of, self._written, self.reply_format
         )
         text = self.template.write(chat)
         if self._thought_state(text) == "expected" and any(message.tool_calls for message in messages):
@@ -244,16 +244,16 @@ class PromptBuilder:
 
     def _beginning(self, begun: Message, state: ThoughtState) -> str:
         """The start of the reply, as the caller wrote it. Without an answer, its thought is left open."""
-        shield = self.tokenizer.shield
+        escape = self.tokenizer.escape
         reply_format = self.reply_format
         thought = begun.reasoning or ""
         answer = begun.text
         if begun.reasoning is None and reply_format.holds_thought(answer):
             thought, answer = reply_format.split(answer)
         if state == "closed" or (state == "expected" and not thought):
-            return shield(answer)
+            return escape(answer)
         opening = reply_format.opening if state == "expected" else ""
-        return opening + shield(thought) + (reply_format.closing + shield(answer) if answer else "")
+        return opening + escape(thought) + (reply_format.closing + escape(answer) if answer else "")
 
     def _written(self, parts: Parts) -> str:
         """Writes a message's parts as one text, with the model's placeholder for each picture or video."""
@@ -277,15 +277,15 @@ class PromptBuilder:
             if isinstance(part, Attachment):
                 segments += self._segments(self._written(views[part].parts), [views[part]])
             else:
-                segments.append(Text([part] if isinstance(part, int) else self.tokenizer.encode(cleaned(part))))
+                segments.append(TextTokens([part] if isinstance(part, int) else self.tokenizer.encode(cleaned(part))))
         if not any(segment.tokens for segment in segments):
             raise SettingError("prompt", "it is empty: send some text.")
         opening = [
             *(self.tokenizer.opening if task or not isinstance(raw[0], int) else ()),
             *self.tokenizer.encode(task),
         ]
-        segments = _joined([Text(opening), *segments])
-        text = "".join(self.tokenizer.decode(segment.tokens) for segment in segments if isinstance(segment, Text))
+        segments = _joined([TextTokens(opening), *segments])
+        text = "".join(self.tokenizer.decode(segment.tokens) for segment in segments if isinstance(segment, TextTokens))
         notes = dict.fromkeys(note for view in views.values() for note in view.notes)
         thought = self.reply_format.thought_state(text)
         if thought == "closed" and request.thinking.enable_thinking:
@@ -293,7 +293,11 @@ class PromptBuilder:
         return Prompt(text, segments, tuple(notes), len(opening) if task else 0, continued=True, thought=thought)
 
     def _segments(self, text: str, views: Sequence[View]) -> list[Segment]:
-        return self.processor.segments(text, views) if self.processor and views else [Text(self.tokenizer.encode(text))]
+        return (
+            self.processor.segments(text, views)
+            if self.processor and views
+            else [TextTokens(self.tokenizer.encode(text))]
+        )
 
     def _views(self, attachments: Sequence[Attachment], request: Request, context: int) -> dict[Attachment, View]:
         views: dict[Attachment, View] = {}
@@ -336,9 +340,9 @@ def _is_begun(messages: Sequence[Message]) -> bool:
 def _joined(segments: Sequence[Segment]) -> list[Segment]:
     """With neighbouring texts as one, since each segment costs a pass through the weights."""
     joined: list[Segment] = []
-    for is_text, run in groupby(segments, lambda segment: isinstance(segment, Text)):
+    for is_text, run in groupby(segments, lambda segment: isinstance(segment, TextTokens)):
         neighbours = list(run)
-        joined += [Text([token for segment in neighbours for token in segment.tokens])] if is_text else neighbours
+        joined += [TextTokens([token for segment in neighbours for token in segment.tokens])] if is_text else neighbours
     return [segment for segment in joined if segment.tokens]
 
 

@@ -30,7 +30,7 @@ class Extras:
     notes: Sequence[str] = ()
 
 
-class _Shielded(str):
+class _Escaped(str):
     """Some templates print a tool as Python does, which would spell out the marks in its texts."""
 
     def __repr__(self) -> str:
@@ -42,32 +42,32 @@ def _mark_restored(escape: re.Match[str]) -> str:
 
 
 @dataclass(frozen=True)
-class Chat:
+class TemplateInput:
     messages: Sequence[Message]
     tools: Sequence[Mapping[str, Any]]
     tool_choice: str | None
     variables: Mapping[str, Any]
-    shield: Callable[[str], str]
+    escape: Callable[[str], str]
     parts_of: Callable[[Attachment], Parts]
     written: Callable[[Parts], str]  # an attachment's parts as the model's own template would write them
     reply_format: ReplyFormat
     before_calls: str = ""  # opens each turn whose calls the template cannot write itself
 
-    def shielded(self, value: Any) -> Any:
+    def escaped(self, value: Any) -> Any:
         if isinstance(value, str):
-            return _Shielded(self.shield(value))
+            return _Escaped(self.escape(value))
         if isinstance(value, Mapping):
-            return {self.shielded(key): self.shielded(item) for key, item in value.items()}
-        return [self.shielded(item) for item in value] if isinstance(value, list | tuple) else value
+            return {self.escaped(key): self.escaped(item) for key, item in value.items()}
+        return [self.escaped(item) for item in value] if isinstance(value, list | tuple) else value
 
     def text(self, text: str, role: str) -> str:
         if role == "user" and (result := _TOOL_RESULT.fullmatch(text)):
-            return f"<tool_response>{self.shield(result[1])}</tool_response>"
-        return self.shield(text)
+            return f"<tool_response>{self.escape(result[1])}</tool_response>"
+        return self.escape(text)
 
     def calls_after_text(self, message: Message) -> str:
         """A message's calls as the model wrote them, for a template that cannot write them itself."""
-        calls = "\n".join(self.reply_format.written(call, self.shield) for call in message.tool_calls)
+        calls = "\n".join(self.reply_format.written(call, self.escape) for call in message.tool_calls)
         return "\n\n" + calls if calls and message.text else calls
 
     def mappings(self, *, strings: bool, shows_calls: bool) -> list[dict[str, Any]]:
@@ -87,10 +87,10 @@ class Chat:
         plain = strings and not message.attachments
         mapping: dict[str, Any] = {"role": message.role, "content": self.written(parts) if plain else parts}
         if message.role == "assistant":
-            mapping["reasoning_content"] = self.shield(message.reasoning or "")
+            mapping["reasoning_content"] = self.escape(message.reasoning or "")
         if message.tool_calls and shows_calls:
             calls = [{"name": call.name, "arguments": call.arguments} for call in message.tool_calls]
-            mapping["tool_calls"] = [{"type": "function", "function": self.shielded(call)} for call in calls]
+            mapping["tool_calls"] = [{"type": "function", "function": self.escaped(call)} for call in calls]
         return mapping
 
 
@@ -107,8 +107,8 @@ class ChatTemplate(Protocol):
     @property
     def shows_tools(self) -> bool: ...
 
-    def write(self, chat: Chat) -> str:
-        """The prompt, up to where the assistant goes on. All text from the request is shielded."""
+    def write(self, chat: TemplateInput) -> str:
+        """The prompt, up to where the assistant goes on. All text from the request is escaped."""
 
 
 def is_question(message: Message) -> bool:

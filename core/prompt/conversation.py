@@ -8,7 +8,7 @@ from typing import Annotated, Any, Literal
 from pydantic import BaseModel, Field, StrictBool, StrictInt
 
 from core.media.urls import UrlReader
-from core.prompt.chat import Chat, Extras
+from core.prompt.chat import Extras, TemplateInput
 from core.request.attachment import Attachment
 from core.request.errors import RequestError, SettingError
 from core.request.messages import Message
@@ -83,13 +83,13 @@ class Conversation:
         patterns = (fields.system_template, fields.system_message, *fields.role_templates.values())
         self.shows_tools = any(FUNCTIONS in text for text in patterns)
 
-    def write(self, chat: Chat) -> str:
+    def write(self, chat: TemplateInput) -> str:
         pieces = list(self._pieces(chat))
         if holes := [at for at, piece in enumerate(pieces) if piece is None]:
             pieces[holes[-1]] = _function_string(chat)
         return "".join(filter(None, pieces))
 
-    def _pieces(self, chat: Chat) -> Pieces:
+    def _pieces(self, chat: TemplateInput) -> Pieces:
         fields = self._fields
         turns = self._turns(chat)
         systems = [str(part) for turn in turns if turn.role == "system" for part in turn.parts or ()]
@@ -117,7 +117,7 @@ class Conversation:
             raise RequestError(f"The conversation template has no role {role!r}: add it to the template's roles.")
         return self._fields.roles[role]
 
-    def _turns(self, chat: Chat) -> list[_Turn]:
+    def _turns(self, chat: TemplateInput) -> list[_Turn]:
         roles = [*(role for role, _ in self._fixed), *(message.role for message in chat.messages)]
         last_user = max((at for at, role in enumerate(roles) if role == "user"), default=0)
         stripping = self._fields.strip_reasoning_in_history
@@ -129,26 +129,26 @@ class Conversation:
         return fixed + [_turn(chat, *pair) for pair in zip(chat.messages, stripped[len(fixed) :], strict=True)]
 
 
-def _turn(chat: Chat, message: Message, strip: bool) -> _Turn:
+def _turn(chat: TemplateInput, message: Message, strip: bool) -> _Turn:
     parts = [chat.text(part, message.role) if isinstance(part, str) else part for part in message.parts]
     if message.role != "assistant":
         return _Turn(message.role, parts)
     reply_format = chat.reply_format
     if isinstance(message.content, str) and message.reasoning is None and reply_format.holds_thought(message.content):
-        text = chat.shield(_answer(chat, message.content) if strip else message.content)
+        text = chat.escape(_answer(chat, message.content) if strip else message.content)
         for tag in reply_format.tags[:2]:
-            text = text.replace(chat.shield(tag), tag, 1)
+            text = text.replace(chat.escape(tag), tag, 1)
         parts = [text]
     before = ""
     if message.reasoning and not strip:
-        before = reply_format.opening + chat.shield(message.reasoning) + reply_format.closing
+        before = reply_format.opening + chat.escape(message.reasoning) + reply_format.closing
     after = chat.calls_after_text(message)
     if len(parts) == 1 and isinstance(parts[0], str):
         return _Turn(message.role, [before + parts[0] + after])
     return _Turn(message.role, [*filter(None, [before]), *parts, *filter(None, [after])])
 
 
-def _answer(chat: Chat, text: str) -> str:
+def _answer(chat: TemplateInput, text: str) -> str:
     _, tag, answer = text.rpartition(chat.reply_format.tags.thought_end)
     return answer.lstrip("\n") if tag else text
 
@@ -162,10 +162,10 @@ def _filled(template: str, slot: str = "", filling: Sequence[str | None] = ()) -
             yield from (*(filling if place else ()), text)
 
 
-def _function_string(chat: Chat) -> str:
+def _function_string(chat: TemplateInput) -> str:
     functions: list[Mapping[str, Any]] = [tool.get("function", tool) for tool in chat.tools]
     chosen = next((function for function in functions if function.get("name") == chat.tool_choice), functions)
-    return chat.shield(json.dumps(chosen, ensure_ascii=False)) if functions else ""
+    return chat.escape(json.dumps(chosen, ensure_ascii=False)) if functions else ""
 
 
 def _fixed_part(part: _TextPart | _ImagePart, turn: int) -> str | Attachment:

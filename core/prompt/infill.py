@@ -28,7 +28,7 @@ class Infill:
         if before is None or after is None or middle is None:
             raise UnsupportedError(f"This model has no {_NEEDED[0]} tokens, so it cannot fill in: choose another.")
         reach = room * REACH
-        plain = tokenizer.shield
+        plain = tokenizer.escape
         project = tokenizer.encode(f"{_PROJECT}myproject\n") if tokenizer.id_of(_PROJECT) is not None else []
         separator = _FILE if tokenizer.id_of(_FILE) is not None else "\n\n"
         this_file = tokenizer.encode(f"{_FILE}filename\n") if separator == _FILE else []

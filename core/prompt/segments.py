@@ -14,7 +14,7 @@ MAX_CHARACTERS_PER_TOKEN = 32  # no real text comes near, so what is longer need
 
 
 @dataclass(frozen=True)
-class Text:
+class TextTokens:
     tokens: Sequence[int]
 
 
@@ -35,7 +35,7 @@ class Media:
         )
 
 
-Segment = Text | Media
+Segment = TextTokens | Media
 
 
 def with_media(tokens: Sequence[int], placeholders: Collection[int], views: Sequence["View"]) -> list[Segment]:
@@ -44,9 +44,9 @@ def with_media(tokens: Sequence[int], placeholders: Collection[int], views: Sequ
     segments: list[Segment] = []
     start = 0
     for place, piece in zip((at for at, token in enumerate(tokens) if token in placeholders), pieces, strict=True):
-        segments += [Text(tokens[start:place]), piece]
+        segments += [TextTokens(tokens[start:place]), piece]
         start = place + 1
-    return [segment for segment in (*segments, Text(tokens[start:])) if segment.tokens]
+    return [segment for segment in (*segments, TextTokens(tokens[start:])) if segment.tokens]
 
 
 @dataclass(frozen=True)

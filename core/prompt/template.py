@@ -11,7 +11,7 @@ from typing import Any, NoReturn
 import jinja2
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
-from core.prompt.chat import Chat, Extras
+from core.prompt.chat import Extras, TemplateInput
 from core.request.errors import LoadError, RequestError
 
 _TRAINING_TAGS = re.compile(r"(\{%-?\s*)(end)?generation(\s*-?%})")  # they only mark what a trainer scores
@@ -49,8 +49,8 @@ class Template:
                 f"{name} is broken at line {error.lineno} ({error}): mend it, or download it again."
             ) from error
 
-    def write(self, chat: Chat) -> str:
-        variables = chat.shielded({**chat.variables, "tools": chat.tools or None})
+    def write(self, chat: TemplateInput) -> str:
+        variables = chat.escaped({**chat.variables, "tools": chat.tools or None})
         return self.render(chat.mappings(strings=self.takes_strings, shows_calls=self.shows_calls), variables)
 
     def render(self, messages: Sequence[Mapping[str, Any]], variables: Mapping[str, Any]) -> str:

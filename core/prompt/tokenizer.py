@@ -1,6 +1,6 @@
 """Text to token ids and ids to bytes, keeping typed control tokens as text.
 
-`shield` puts a mark inside anything that could begin a control token. The tokenizer looks for control tokens first,
+`escape` puts a mark inside anything that could begin a control token. The tokenizer looks for control tokens first,
 and so misses these; its normaliser then removes the marks, and the rest is split as if they had never been there.
 """
 
@@ -46,12 +46,12 @@ class Tokenizer:
         self.size: int = max(backend.get_vocab_size(with_added_tokens=False), max(self._added, default=0) + 1)
         self.piece = cache(self._piece)
 
-    def shield(self, text: str) -> str:
+    def escape(self, text: str) -> str:
         """The text, made to stay text wherever a template puts it."""
         return cleaned(text).translate(self._marks)
 
     def encode(self, text: str) -> list[int]:
-        """Control tokens count as such unless they were shielded. Nothing is added at either end."""
+        """Control tokens count as such unless they were escaped. Nothing is added at either end."""
         return list(self._backend.encode_batch_fast([_SURROGATE.sub("\ufffd", text)], add_special_tokens=False)[0].ids)
 
     def count(self, text: str, *, most: int) -> int:

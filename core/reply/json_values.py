@@ -4,7 +4,7 @@ import json
 import re
 from typing import Any
 
-MOST_DEPTH = 64
+MAX_DEPTH = 64
 _HALF_A_CHARACTER = re.compile("[\ud800-\udfff]")  # JSON can spell a lone surrogate, but UTF-8 cannot
 
 
@@ -23,7 +23,7 @@ def read_json(text: str) -> Any:
 def too_deep(value: Any) -> bool:
     """Templates and grammars walk JSON by recursion."""
     level = [value]
-    for _ in range(MOST_DEPTH):
+    for _ in range(MAX_DEPTH):
         inner = (item.values() if isinstance(item, dict) else item for item in level if isinstance(item, dict | list))
         level = [item for items in inner for item in items if isinstance(item, dict | list)]
     return bool(level)

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 from core.reply.format import COMMON_FORMAT
 
-MOST_MARKS = 300
+MAX_MARKS = 300
 _N = r"-?\d{1,5}(?:\.\d{1,8})?"
 _GAP = r"\s{0,40}"
 _PAIR = rf"{_GAP}{_N}{_GAP},{_GAP}{_N}{_GAP}"
@@ -109,7 +109,7 @@ class Mark:
 def find_marks(answer: str, scale: int = COMMON_FORMAT.box_scale) -> list[Mark]:
     """Those under a key of Qwen's; or if there is none, whatever four numbers look like a box. JSON may be cut off."""
     found = list(_marks(answer, scale))
-    return ([mark for keyed, mark in found if keyed] or [mark for _, mark in found])[:MOST_MARKS]
+    return ([mark for keyed, mark in found if keyed] or [mark for _, mark in found])[:MAX_MARKS]
 
 
 def marks_to_draw(question: str, answer: str, scale: int) -> list[Mark]:

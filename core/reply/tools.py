@@ -12,7 +12,7 @@ from urllib.parse import unquote
 from core.reply.json_values import read_json
 from core.request.errors import SettingError
 
-MOST_TOOLS = 512
+MAX_TOOLS = 512
 _TYPES = {"null": type(None), "boolean": bool, "integer": int, "number": float, "array": list, "object": dict}
 
 
@@ -67,8 +67,8 @@ class Function:
 
 
 def functions_of(tools: Sequence[Mapping[str, Any]]) -> dict[str, Function]:
-    if len(tools) > MOST_TOOLS:
-        raise SettingError("tools", f"there are {len(tools)}: send at most {MOST_TOOLS}.")
+    if len(tools) > MAX_TOOLS:
+        raise SettingError("tools", f"there are {len(tools)}: send at most {MAX_TOOLS}.")
     functions = {}
     for number, tool in enumerate(tools):
         declared = _mapping(tool.get("function", tool))

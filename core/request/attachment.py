@@ -49,7 +49,7 @@ class Attachment:
     """The user's words, in place of what was heard at those times."""
     readings: tuple[Line, ...] = field(default=(), repr=False)
     """Subtitles that are not speech, such as a drone's position."""
-    most_pictures: int | None = None
+    max_pictures: int | None = None
     """Of the pictures that a document can do without, only so many are seen."""
 
     @classmethod
@@ -88,7 +88,7 @@ class Attachment:
     def key(self) -> tuple[object, ...]:
         """Differs whenever anything may that a model gets of it. Two copies of a file have the same."""
         words = (self.speech, self.corrections, self.readings)
-        return self.identity, self.name, self.encoding, self.pages, self.form, self.detail, self.most_pictures, *words
+        return self.identity, self.name, self.encoding, self.pages, self.form, self.detail, self.max_pictures, *words
 
 
 def as_attachment(media: object) -> Attachment:

@@ -1,4 +1,4 @@
-"""What comes back from a request. ModelEngine ends render these, and never parse the model's text."""
+"""What comes back from a request. Front ends render these, and never parse the model's text."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
@@ -70,7 +70,7 @@ class Timings:
 
     first_token: float  # from the request's arrival, so queueing and decoding media count
     prompt: float
-    writing: float  # from the first token to the last
+    decode: float  # from the first token to the last
     media: float = 0  # decoding it, and making the prompt
     vision: float | None = None  # the part of `prompt` that the vision tower took, where that can be told
 
@@ -92,7 +92,7 @@ class Finished:
 
     @property
     def tokens_per_second(self) -> float:
-        return max(self.usage.completion_tokens - 1, 0) / self.timings.writing if self.timings.writing else 0.0
+        return max(self.usage.completion_tokens - 1, 0) / self.timings.decode if self.timings.decode else 0.0
 
 
 Said = Reasoning | Answer | ToolCall

@@ -3,8 +3,6 @@
 A setting left at None takes the server's value, then the model's own.
 """
 
-from collections.abc import Mapping
-from operator import attrgetter
 from typing import Annotated, Any, Literal, Self, TypeVar
 
 from pydantic import AliasChoices, AliasGenerator, BaseModel, ConfigDict, Field
@@ -12,9 +10,9 @@ from pydantic import AliasChoices, AliasGenerator, BaseModel, ConfigDict, Field
 DEFAULT_THINKING_BUDGET = 2048
 THINKING_LEVELS = {"Off": None, "Brief": 256, "Auto": DEFAULT_THINKING_BUDGET, "Long": -1}  # budgets
 DETAIL_LEVELS = {"Low": 0.25, "Normal": 1, "High": 4}  # times the usual budgets
-MOST_SEQUENCES = 64
-MOST_BEAMS = 16
-MOST_RUNNERS_UP = 100
+MAX_SEQUENCES = 64
+MAX_BEAMS = 16
+MAX_RUNNERS_UP = 100
 
 TokenId = Annotated[int, Field(ge=0)]
 T = TypeVar("T")
@@ -148,7 +146,7 @@ RTP_NAMES = {
     "sp_advice_prompt_token_ids": "draft_token_ids",
     "sp_edit": "draft_in_order",
 }
-"""RTP-LLM's names for fields of `Speed`. They were released, so they are still taken, and can be read."""
+"""RTP-LLM's names for fields of `Speed`. Every route takes them, and so does `Speed` itself."""
 
 
 def _either_name(name: str) -> AliasChoices:
@@ -167,15 +165,6 @@ class Speed(Group):
         default=None, max_length=262144, description="The same as token ids. Text comes first if both are given."
     )
     draft_in_order: bool | None = Field(default=None, description="The reply is an edited copy of that, in its order.")
-
-    force_disable_sp_run = property(attrgetter("no_speculation"))
-    sp_advice_prompt = property(attrgetter("draft_text"))
-    sp_advice_prompt_token_ids = property(attrgetter("draft_token_ids"))
-    sp_edit = property(attrgetter("draft_in_order"))
-
-    def model_copy(self, *, update: Mapping[str, Any] | None = None, deep: bool = False) -> Self:
-        renamed = {RTP_NAMES.get(name, name): value for name, value in (update or {}).items()}
-        return super().model_copy(update=renamed, deep=deep)
 
 
 class Structure(Group):
@@ -199,13 +188,13 @@ class Structure(Group):
 
 class Choices(Group):
     n: int | None = Field(
-        default=None, ge=1, le=MOST_SEQUENCES, description="Replies to write from one reading of the prompt."
+        default=None, ge=1, le=MAX_SEQUENCES, description="Replies to write from one reading of the prompt."
     )
     num_beams: int | None = Field(
-        default=None, ge=0, le=MOST_BEAMS, description="Search with this many beams, in place of sampling."
+        default=None, ge=0, le=MAX_BEAMS, description="Search with this many beams, in place of sampling."
     )
     per_sequence: Several[Sampling] | None = Field(
-        default=None, max_length=MOST_SEQUENCES, description="Sampling settings for each of the `n` replies."
+        default=None, max_length=MAX_SEQUENCES, description="Sampling settings for each of the `n` replies."
     )
 
     @property
@@ -221,7 +210,7 @@ class Returns(Group):
     """Numbers to send back. Probabilities are the model's own, before any penalty, grammar or temperature."""
 
     top_logprobs: int | None = Field(
-        default=None, ge=0, le=MOST_RUNNERS_UP, description="Each token's log probability, and this many likeliest."
+        default=None, ge=0, le=MAX_RUNNERS_UP, description="Each token's log probability, and this many likeliest."
     )
     return_input_ids: bool | None = Field(default=None, description="The prompt's token ids.")
     return_output_ids: bool | None = Field(default=None, description="The reply's token ids.")

@@ -17,8 +17,8 @@ class ThinkingBudget:
         self._limit_note = CROWDED if budget is None else SPENT
         self.notes: tuple[str, ...] = ()
 
-    def must_close(self, tokens: int, *, circling: bool, hurry: bool) -> bool:
+    def must_close(self, tokens: int, *, circling: bool, force_answer: bool) -> bool:
         """Whether an open thought of so many tokens has to end now."""
         if circling or 0 <= self._limit <= tokens:
             self.notes = (CIRCLING if circling else self._limit_note,)
-        return bool(self.notes) or hurry
+        return bool(self.notes) or force_answer

@@ -16,7 +16,7 @@ from core.request.errors import RequestError, SettingError
 from core.request.groups import Structure
 
 T = TypeVar("T")
-MOST_GRAMMAR_BYTES = 1_000_000
+MAX_GRAMMAR_BYTES = 1_000_000
 SPARE_SECONDS, SECONDS_PER_TOKEN = 2.0, 0.01  # a grammar is followed on the engine's thread, so all replies wait for it
 
 
@@ -102,8 +102,8 @@ class Guides:
         return Guide(matcher, self._end, SPARE_SECONDS) if matcher else None
 
     def _matcher(self, name: str, parts: Sequence[Part]) -> LLMatcher:
-        if len(grammar := json.dumps({"grammars": parts})) > MOST_GRAMMAR_BYTES:
-            raise SettingError(name, f"as a grammar this takes over {MOST_GRAMMAR_BYTES:,} bytes: shorten it.")
+        if len(grammar := json.dumps({"grammars": parts})) > MAX_GRAMMAR_BYTES:
+            raise SettingError(name, f"as a grammar this takes over {MAX_GRAMMAR_BYTES:,} bytes: shorten it.")
         with self._lock:
             self._indexed = self._indexed or LLTokenizer(TokenizerWrapper(_Vocabulary(self._tokenizer, self._end)))
         matcher = LLMatcher(self._indexed, grammar, log_level=0, limits=LLParserLimits(verbose_errors=False))

@@ -13,7 +13,7 @@ from core.sampling.truncation import candidates
 
 GREEDY_BELOW = 1e-7
 LOWEST_TOP_P = 1e-6
-MOST_SHORTLISTED = 100  # with a larger top-k, a shortlist would often fall short
+MAX_SHORTLISTED = 100  # with a larger top-k, a shortlist would often fall short
 BANNED = -1e30  # finite, so that a grammar that allows only banned tokens still has its way
 _shared_bad_words = lru_cache(1)(BadWords)  # among the sequences of a request
 
@@ -43,7 +43,7 @@ class Sampler:
             or min(settings.presence_penalty or 0, settings.frequency_penalty or 0) < 0
             or min(settings.repetition_penalty or 1, settings.repeat_penalty or 1) < 1
         )
-        return not raises and (self._greedy or 0 < (settings.top_k or 0) <= MOST_SHORTLISTED)
+        return not raises and (self._greedy or 0 < (settings.top_k or 0) <= MAX_SHORTLISTED)
 
     def adjust(self, scores: np.ndarray, banned: Collection[int] = ()) -> None:
         """Apply bias, penalties and bans in place."""

@@ -12,9 +12,9 @@ from pydantic import BaseModel, field_validator, model_validator
 from core.request.errors import RequestError
 from core.system.jsonfile import JsonFile
 
-LEAST_PASSWORD = 8
+MIN_PASSWORD = 8
 SESSION_SECONDS = 30 * 24 * 3600
-MOST_SESSIONS = 100  # of one account; a further sign-in ends the oldest
+MAX_SESSIONS = 100  # of one account; a further sign-in ends the oldest
 RESTORABLE_DAYS = 30  # after which all that a removed user had is erased
 
 
@@ -69,8 +69,8 @@ def set_password(name: str, password: str, *, restore: bool = False) -> bool:
     """Returns whether the user is new. With `restore`, they get the chats of the last removed user of that name."""
     if not re.fullmatch(r"[\w.@+-]{1,64}", name := folded(name)):
         raise RequestError("A name has up to 64 letters, digits and . @ + - _, and no spaces: choose another.")
-    if len(password) < LEAST_PASSWORD:
-        raise RequestError(f"A password has at least {LEAST_PASSWORD} characters: choose a longer one.")
+    if len(password) < MIN_PASSWORD:
+        raise RequestError(f"A password has at least {MIN_PASSWORD} characters: choose a longer one.")
     with _FILE.changing() as accounts:
         existing = accounts.users.get(name)
         if existing and restore:
@@ -123,7 +123,7 @@ def start_session(name: str, password: str) -> str | None:
             return None
         account.sessions[_token_hash(token)] = now + SESSION_SECONDS
         running = [(key, end) for key, end in account.sessions.items() if end > now]
-        account.sessions = dict(running[-MOST_SESSIONS:])
+        account.sessions = dict(running[-MAX_SESSIONS:])
     return token
 
 

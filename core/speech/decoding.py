@@ -20,11 +20,11 @@ from core.weights.folder import Folder
 SMOOTHING = 7  # frames of a median filter
 TIME_STEP = 0.02  # seconds between one time token and the next
 LATEST_FIRST_TIME = 50  # in those steps
-MOST_TOKENS = 224  # in a window; a prompt gets fewer, and both together fit the decoder's 448 positions
-MOST_PROMPT_TOKENS = 200
+MAX_TOKENS = 224  # in a window; a prompt gets fewer, and both together fit the decoder's 448 positions
+MAX_PROMPT_TOKENS = 200
 # These four are the reference's.
 LOOPING_RATIO = 2.4  # text that compresses better than this goes in circles
-LEAST_LOG_PROBABILITY = -1.0  # of a window's mean token
+MIN_LOG_PROBABILITY = -1.0  # of a window's mean token
 NO_SPEECH = 0.6  # a window that is so likely to have none, and whose text is unsure, is passed over
 TEMPERATURES = (0.2, 0.4, 0.6, 0.8, 1.0)  # at which an unsure or looping window is tried again
 _UNSPACED = regex.compile(r"[\p{Han}\p{Hiragana}\p{Katakana}\p{Thai}\p{Lao}\p{Myanmar}]")
@@ -77,7 +77,7 @@ class WindowDecoder:
         tried = []
         for temperature in (hints.temperature, *(higher for higher in TEMPERATURES if higher > hints.temperature)):
             attempt = self._write(opening, heard, seconds, temperature)
-            is_sure = attempt.log_probability >= LEAST_LOG_PROBABILITY
+            is_sure = attempt.log_probability >= MIN_LOG_PROBABILITY
             if attempt.no_speech > NO_SPEECH and not is_sure:
                 return Window([], language, is_silent=True)
             lines = self._lines(attempt.tokens, seconds)
@@ -108,7 +108,7 @@ class WindowDecoder:
         if prompt.strip():
             encoded = self._tokenizer.encode(f" {prompt.strip()}", add_special_tokens=False).ids
             words = [token for token in encoded if token < self._end]  # a typed control token has no effect
-            tokens += [self._earlier_text, *words[-MOST_PROMPT_TOKENS:]]
+            tokens += [self._earlier_text, *words[-MAX_PROMPT_TOKENS:]]
         tokens.append(self._start)
         if self._languages:
             tokens += [self._languages[language], self._tasks["translate" if hints.translates else "transcribe"]]
@@ -123,7 +123,7 @@ class WindowDecoder:
         random = np.random.default_rng(0)  # so that one sound always gives one text
         written: list[int] = []
         total = 0.0
-        while len(written) < MOST_TOKENS:
+        while len(written) < MAX_TOKENS:
             self._ban(logits, written, seconds)
             token = int((logits / temperature + random.gumbel(size=len(logits)) if temperature else logits).argmax())
             total += logits[token] - _log_total(logits)
@@ -190,7 +190,7 @@ class WindowDecoder:
                 lines.append(Line(start, time, self._tokenizer.decode(words).strip()))
             start = time
             words = []
-        was_cut_off = len(written) == MOST_TOKENS and lines  # then the caller hears the rest again
+        was_cut_off = len(written) == MAX_TOKENS and lines  # then the caller hears the rest again
         if words and not was_cut_off:
             lines.append(Line(start, seconds, self._tokenizer.decode(words).strip()))
         return [line for line in lines if any(map(str.isalnum, line.text))]

@@ -19,7 +19,7 @@ from core.system.settings import ModelSettings
 if TYPE_CHECKING:
     from core.speech.transcriber import Transcriber
 
-MOST_HEARINGS = 256  # that are remembered
+MAX_HEARINGS = 256  # that are remembered
 RETRY_SECONDS = 60  # a failure stands for so long, so that not every turn of a chat waits for a hub that is down
 
 
@@ -51,7 +51,7 @@ class Hearing:
 class Listener:
     def __init__(self, settings: ModelSettings) -> None:
         self.settings = settings
-        self._hearings = LRUCache[object, Hearing](MOST_HEARINGS)
+        self._hearings = LRUCache[object, Hearing](MAX_HEARINGS)
         self._transcriber: Transcriber | None = None
         self._lock = threading.Lock()
 

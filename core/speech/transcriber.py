@@ -28,7 +28,7 @@ SLOW_BYTES = 9  # of text in a second of slow speech, in any script
 SKIPPED_SECONDS = 4
 ORPHAN_WORDS = 3
 TELLING_SECONDS = 4  # of speech tell its language well
-LEAST_TOLD_SECONDS = 2.5
+MIN_TOLD_SECONDS = 2.5
 SURE_OF_A_LANGUAGE = 0.7
 UNSURE = "?"  # stands for a language, so that such speech gets a window and a judgement of its own
 UNWRITTEN_SECONDS = 1.5  # if more than this follows a window's last line, Whisper has stopped early
@@ -85,7 +85,7 @@ class Transcriber:
                 language, probability = decoder.language_of(samples)
             return language if probability > SURE_OF_A_LANGUAGE else None
 
-        if hints.language or utterance.seconds < LEAST_TOLD_SECONDS:
+        if hints.language or utterance.seconds < MIN_TOLD_SECONDS:
             return [(utterance, None)]
         unsure = UNSURE if utterance.seconds >= TELLING_SECONDS else None
         if utterance.seconds < 1.5 * TELLING_SECONDS:

@@ -36,7 +36,7 @@ class Tool:
     run: Callable[[Mapping[str, Any], CallContext], Outcome]
     server: str = ""  # the name of the MCP server that has it
     full_name: str = ""  # as `server/tool`, which no other tool can have
-    leave_key: str = ""
+    approval_key: str = ""
     """Names it in a user's list of tools that are always allowed. A tool without one needs no leave."""
 
     @property

@@ -13,15 +13,15 @@ from pydantic import AliasChoices, BaseModel, ConfigDict, Field, ValidationError
 from core.media.text import decoded
 from core.request.errors import RequestError
 
-MOST_BYTES = 100_000
-MOST_SERVERS = 50
+MAX_BYTES = 100_000
+MAX_SERVERS = 50
 EXAMPLE = '{"mcpServers": {"time": {"command": "uvx", "args": ["mcp-server-time"]}}}'
 _FENCE = re.compile(r"\A\s*```\w*|```\s*\Z")
 _VARIABLE = re.compile(r"\$\{(?:env:)?([^}]*?)(?::-([^}]*))?\}")
 _OVER_HTTP = ("http", "streamablehttp", "sse")
 
 
-class Entry(BaseModel):
+class ServerEntry(BaseModel):
     """How to reach one server: a command to start, or an address."""
 
     model_config = ConfigDict(frozen=True, extra="allow", coerce_numbers_to_str=True)
@@ -87,7 +87,7 @@ def expanded(text: str) -> str:
 def read_config_text(path: Path) -> str:
     try:
         with path.open("rb") as file:
-            text = decoded(file.read(MOST_BYTES + 1))
+            text = decoded(file.read(MAX_BYTES + 1))
     except OSError as error:
         raise RequestError(f"{path} cannot be read ({error.strerror}): check the name given as --mcp.") from error
     if text is None:
@@ -103,17 +103,17 @@ def workspace_of(path: Path) -> Path:
     return path.parent if path.name == ".mcp.json" else Path.cwd()
 
 
-def parse_config(text: str, workspace: Path | None = None) -> dict[str, Entry]:
+def parse_config(text: str, workspace: Path | None = None) -> dict[str, ServerEntry]:
     """Takes comments, trailing commas, a code fence, missing outer braces, and VS Code's names and variables."""
-    if len(text) > MOST_BYTES:
-        raise RequestError(f"The list of MCP servers is over {MOST_BYTES // 1000} kB: keep only its mcpServers.")
+    if len(text) > MAX_BYTES:
+        raise RequestError(f"The list of MCP servers is over {MAX_BYTES // 1000} kB: keep only its mcpServers.")
     servers = _servers_in(_as_meant(_json_in(_FENCE.sub("", text).replace("\xa0", " ")), workspace or Path.cwd()))
-    if len(servers) > MOST_SERVERS:
-        raise RequestError(f"There are over {MOST_SERVERS} MCP servers: leave some out.")
+    if len(servers) > MAX_SERVERS:
+        raise RequestError(f"There are over {MAX_SERVERS} MCP servers: leave some out.")
     entries = {}
     for name, entry in servers.items():
         try:
-            entries[name] = Entry.model_validate(entry)
+            entries[name] = ServerEntry.model_validate(entry)
         except ValidationError as error:
             problem = error.errors()[0]
             place = "".join(f", in {step}" for step in problem["loc"][:1])

@@ -18,12 +18,12 @@ from core.request.errors import MullError
 from core.request.progress import Progress
 from core.system.logs import log
 from core.tools.base import CallContext, ToolError
-from core.tools.config import Entry, expanded
+from core.tools.config import ServerEntry, expanded
 
 LOOK_SECONDS = 0.05
 SILENT_SECONDS = 5
 LAST_WORDS = 400  # bytes of what a server printed before it failed
-MOST_TIME_LIMITS = 60  # that one call may take, however much progress it reports
+MAX_TIME_LIMITS = 60  # that one call may take, however much progress it reports
 _MISFIT = "(The tool ran. Its result does not fit the tool's own output schema, and may be incomplete.)"
 _WANTS_SIGN_IN = "wants a sign-in (HTTP {}): put a valid token in its entry's Authorization header. Mull has no OAuth"
 State = Literal["starting", "ready", "failed"]
@@ -33,7 +33,7 @@ logging.getLogger("mcp").setLevel(logging.CRITICAL)  # it would log each stray l
 class Connection:
     """It starts when it is made, and cannot be started again."""
 
-    def __init__(self, name: str, entry: Entry, start_seconds: float) -> None:
+    def __init__(self, name: str, entry: ServerEntry, start_seconds: float) -> None:
         self.name = name
         self.entry = entry
         self.state: State = "starting"
@@ -94,7 +94,7 @@ class Connection:
 
         async def on_progress(done: float, total: float | None, message: str | None) -> None:
             nonlocal deadline, progress
-            deadline = min(time.monotonic() + seconds, started + MOST_TIME_LIMITS * seconds)
+            deadline = min(time.monotonic() + seconds, started + MAX_TIME_LIMITS * seconds)
             progress = Progress((message or "")[:200], min(max(done / total, 0), 1) if total else None)
 
         if self.state != "ready":

@@ -23,8 +23,8 @@ from core.request.groups import Detail
 from core.tools.base import CallContext, Outcome, Tool, ToolError
 
 BOX_SCALE = 1000
-LEAST_SIDE = 32  # pixels of a zoomed region
-MOST_HITS = 12
+MIN_SIDE = 32  # pixels of a zoomed region
+MAX_HITS = 12
 SNIPPET_CHARACTERS = 240
 A = TypeVar("A", bound=BaseModel)
 _Text = Annotated[
@@ -162,10 +162,10 @@ class Looks:
             key=lambda hit: -sum(math.log(1 + len(passages) / uses[word]) for word in hit[2]),
         )
         lines = [
-            f"{place}: {_around(min(found, key=uses.__getitem__), text)}" for place, text, found in hits[:MOST_HITS]
+            f"{place}: {_around(min(found, key=uses.__getitem__), text)}" for place, text, found in hits[:MAX_HITS]
         ]
-        if len(hits) > MOST_HITS:
-            lines.append(f"{len(hits) - MOST_HITS:,} more places match less well.")
+        if len(hits) > MAX_HITS:
+            lines.append(f"{len(hits) - MAX_HITS:,} more places match less well.")
         return Outcome("\n".join(lines) or "Nothing has these words. Pictures and scanned pages are not searched.")
 
     def _passages(self) -> Iterator[tuple[str, str]]:
@@ -183,7 +183,7 @@ def _pixels(low: float, high: float, start: int, stop: int) -> tuple[int, int]:
     length = stop - start
     first = math.floor(low * length / BOX_SCALE)
     last = math.ceil(high * length / BOX_SCALE)
-    size = min(max(last - first, LEAST_SIDE, length // 100), length)
+    size = min(max(last - first, MIN_SIDE, length // 100), length)
     first = min(max((first + last - size) // 2, 0), length - size)
     return start + first, start + first + size
 

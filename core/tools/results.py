@@ -12,8 +12,8 @@ from core.request.attachment import Attachment
 from core.request.errors import MediaError
 from core.tools.base import Outcome, ToolError
 
-MOST_PICTURES = 4
-MOST_PICTURE_BYTES = 20_000_000
+MAX_PICTURES = 4
+MAX_PICTURE_BYTES = 20_000_000
 
 
 def outcome_of(result: Any, tool: str, remark: str = "") -> Outcome:
@@ -32,8 +32,8 @@ def outcome_of(result: Any, tool: str, remark: str = "") -> Outcome:
             texts.append(_link(block))
         elif not mime_type.startswith("image/"):
             texts.append(f"({mime_type or 'a file'}, which is left out)")
-        elif len(pictures) == MOST_PICTURES:
-            texts.append(f"(a picture, which is left out: a result may have {MOST_PICTURES})")
+        elif len(pictures) == MAX_PICTURES:
+            texts.append(f"(a picture, which is left out: a result may have {MAX_PICTURES})")
         elif picture := _picture(encoded, f"picture {len(pictures) + 1} from {tool}"):
             pictures.append(picture)
         else:
@@ -68,7 +68,7 @@ def _json_or_text(text: str) -> Any:
 
 
 def _picture(encoded: str, name: str) -> Attachment | None:
-    if len(encoded) > MOST_PICTURE_BYTES * 4 // 3:
+    if len(encoded) > MAX_PICTURE_BYTES * 4 // 3:
         return None
     try:
         picture = Attachment(base64.b64decode(encoded), name)

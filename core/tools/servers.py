@@ -17,13 +17,13 @@ from core.request.progress import Progress, Report
 from core.system.paths import replacing
 from core.system.settings import ToolSettings
 from core.tools.base import CallContext, Outcome, Tool, ToolError
-from core.tools.config import Entry, parse_config, read_config_text, workspace_of
+from core.tools.config import ServerEntry, parse_config, read_config_text, workspace_of
 from core.tools.connection import LOOK_SECONDS, Connection
 from core.tools.results import outcome_of
 
 RETRY_SECONDS = 60  # after a failed start, so that not every question waits for a server that hangs
 IDLE_SECONDS = 15 * 60  # after which a connection of one of several users is closed
-MOST_DESCRIPTION = 4000  # characters, of a tool or of a server's instructions
+MAX_DESCRIPTION = 4000  # characters, of a tool or of a server's instructions
 
 
 def switch_of(server: str, tool: str) -> str:
@@ -36,7 +36,7 @@ class Servers:
         """`usual_file` is read if there is no `--mcp`. A mistake in that one is only shown, to be mended."""
         self.settings = settings = settings or ToolSettings(mcp=None)
         self.file = settings.mcp or usual_file
-        self.entries: dict[str, Entry] = {}
+        self.entries: dict[str, ServerEntry] = {}
         self.text = ""
         self.problem = ""
         self._connections: dict[tuple[str, str], Connection] = {}  # by the owner and the server's name
@@ -136,7 +136,7 @@ class OwnServers:
     def instructions(self, tools: Collection[Tool]) -> list[str]:
         """Returns a paragraph for each server of these tools that says how to use them."""
         return [
-            f"The MCP server {connection.name} says of its tools: {connection.instructions[:MOST_DESCRIPTION].strip()}"
+            f"The MCP server {connection.name} says of its tools: {connection.instructions[:MAX_DESCRIPTION].strip()}"
             for connection in self._connections(excluding=())
             if connection.instructions and any(tool.server == connection.name for tool in tools)
         ]
@@ -164,15 +164,17 @@ class OwnServers:
     def tool(self, connection: Connection, listed: Any) -> Tool:
         return Tool(
             name=_plain(listed.name),
-            description=(listed.description or "")[:MOST_DESCRIPTION],
+            description=(listed.description or "")[:MAX_DESCRIPTION],
             parameters=listed.input_schema,
             run=partial(self._call, connection.name, connection.entry, listed.name),
             server=connection.name,
             full_name=switch_of(connection.name, listed.name),
-            leave_key=f"{switch_of(connection.name, listed.name)} {connection.entry.fingerprint}",
+            approval_key=f"{switch_of(connection.name, listed.name)} {connection.entry.fingerprint}",
         )
 
-    def _call(self, name: str, entry: Entry, tool: str, arguments: Mapping[str, Any], call: CallContext) -> Outcome:
+    def _call(
+        self, name: str, entry: ServerEntry, tool: str, arguments: Mapping[str, Any], call: CallContext
+    ) -> Outcome:
         """A server that has crashed or hung since the last call is started again."""
         if self.servers.entries.get(name) != entry:
             raise ToolError(f"The MCP server {name} has been changed or removed since this reply began.")

@@ -1,4 +1,4 @@
-"""The few forms in which the kernels multiply quantised weights."""
+"""The few forms in which the kernels multiply quantized weights."""
 
 from typing import NamedTuple
 

@@ -53,9 +53,9 @@ class Folder:
         header, _ = _header(self._shards()[0])
         return header.get("__metadata__", {}).get("format") == "mlx"
 
-    def refuse_quantised(self) -> None:
-        if quantised := self.config.get("quantization_config") or self.config.get("quantization"):
-            method = str(quantised.get("quant_method", "")).upper() or "MLX's quantisation"  # which names no method
+    def refuse_quantized(self) -> None:
+        if quantized := self.config.get("quantization_config") or self.config.get("quantization"):
+            method = str(quantized.get("quant_method", "")).upper() or "MLX's quantization"  # which names no method
             raise LoadError(
                 f"This checkpoint is stored in {method}, which Mull cannot read: use a GGUF or the 16-bit one."
             )

@@ -1,4 +1,4 @@
-"""GGUF's many quantised types, mapped onto the few forms that the kernels multiply.
+"""GGUF's many quantized types, mapped onto the few forms that the kernels multiply.
 
 The integer codes are kept. Only a K-quant's two-level scales are multiplied out, to 16-bit floats.
 """
@@ -93,12 +93,12 @@ FLOAT_KINDS = (Kind.F16, Kind.BF16, Kind.F32)
 
 
 def form_of(kind: Kind) -> Form:
-    """The form of a quantised type. One that has no form of its own is packed to 8 bits."""
+    """The form of a quantized type. One that has no form of its own is packed to 8 bits."""
     return _KEPT[kind][0] if kind in _KEPT else EIGHT_BITS
 
 
 def read_codes(stored: Stored, start: int, stop: int) -> Codes:
-    """Some rows of a quantised matrix, in the form that `form_of` names."""
+    """Some rows of a quantized matrix, in the form that `form_of` names."""
     if stored.kind not in _KEPT:
         return _q8_0(stored.converted(Kind.Q8_0).read(start, stop).reshape(-1, gguf.GGML_QUANT_SIZES[Kind.Q8_0][1]))
     return _KEPT[stored.kind][1](stored.read(start, stop).reshape(-1, gguf.GGML_QUANT_SIZES[stored.kind][1]))

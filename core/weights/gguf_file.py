@@ -20,7 +20,7 @@ from core.weights.stored import Stored
 
 SPLIT_SUFFIX = re.compile(r"-\d{5}-of-\d{5}(?=\.gguf$|$)", re.IGNORECASE)
 BLOB_PREFIX = "sha256-"
-LEAST_TENSORS_PER_BLOCK = 5
+MIN_TENSORS_PER_BLOCK = 5
 _DRAFT_ARCHITECTURES = ("dflash", "eagle3")
 _LENGTH = struct.Struct("<Q")
 
@@ -152,7 +152,7 @@ def _parse(path: Path, cursor: _Cursor, file_size: int, glance: bool) -> GgufFil
     tensors = {}
     for name, (columns, *others), kind, offset in entries:
         if kind not in gguf.GGML_QUANT_SIZES:
-            raise LoadError(f"{path.name} uses tensor type {kind}, which Mull cannot read: use another quantisation.")
+            raise LoadError(f"{path.name} uses tensor type {kind}, which Mull cannot read: use another quantization.")
         tensor = tensors[name] = Stored.in_file(path, start + offset, math.prod(others), columns, Kind(kind))
         if columns % gguf.GGML_QUANT_SIZES[kind][0] or start + offset + tensor.nbytes > file_size:
             raise EOFError
@@ -185,5 +185,5 @@ def role_of(file: GgufFile) -> str:
     # A draft head's side file has a whole model's settings, and the tensors of one block.
     blocks = file.metadata.get(f"{file.architecture}.block_count")
     split = SPLIT_SUFFIX.search(file.path.name)  # a glance may end before `split.count`
-    hollow = isinstance(blocks, int) and not split and file.tensor_count < LEAST_TENSORS_PER_BLOCK * blocks
+    hollow = isinstance(blocks, int) and not split and file.tensor_count < MIN_TENSORS_PER_BLOCK * blocks
     return "draft" if role == "model" and (hollow or file.architecture in _DRAFT_ARCHITECTURES) else role

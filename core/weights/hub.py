@@ -17,7 +17,7 @@ from core.weights.gguf_file import SPLIT_SUFFIX
 DEFAULT_TAG = "Q4_K_M"
 _SETTINGS = re.compile(r"[^/]+\.(json|jinja)|\d_Pooling/config\.json|merges\.txt|vocab\.txt|(tokenizer|spiece)\.model")
 _DRAFT_FILE = re.compile(r"(mtp|dflash|eagle3)-", re.IGNORECASE)
-QUANTISATION = re.compile(r"(?<![a-z0-9])(UD-)?([IT]?Q\d\w*|B?F16|F32|MXFP4\w*)", re.IGNORECASE)
+QUANTIZATION = re.compile(r"(?<![a-z0-9])(UD-)?([IT]?Q\d\w*|B?F16|F32|MXFP4\w*)", re.IGNORECASE)
 
 
 def _has_tag(name: str, tag: str) -> bool:
@@ -77,7 +77,7 @@ class Repository:
         """These come first, since they say which weights are needed and whether Mull can read them."""
         folder = Folder(self.fetch(["config.json"])[0].parent)
         self.fetch([name for name in self._files if _SETTINGS.fullmatch(name)])
-        folder.refuse_quantised()
+        folder.refuse_quantized()
         return folder
 
     def fetch_weights(self, folder: Folder, preview: Preview) -> None:
@@ -88,10 +88,10 @@ class Repository:
         return [name for name in names if ("mmproj" in PurePosixPath(name).name.lower()) == mmproj]
 
     def gguf_parts(self, tag: str | None) -> list[str]:
-        """The file or files of one quantisation. Of `Q4_K_M` and `UD-Q4_K_M`, the plainer name wins."""
+        """The file or files of one quantization. Of `Q4_K_M` and `UD-Q4_K_M`, the plainer name wins."""
         models = defaultdict(list)
         for name in self._ggufs(mmproj=False):
-            imatrix = "imatrix" in name.lower() and not QUANTISATION.search(name)
+            imatrix = "imatrix" in name.lower() and not QUANTIZATION.search(name)
             if not imatrix and not _DRAFT_FILE.match(PurePosixPath(name).name):
                 models[SPLIT_SUFFIX.sub("", name)].append(name)
         matching = [model for model in models if _has_tag(model, SPLIT_SUFFIX.sub("", tag or DEFAULT_TAG))]
@@ -102,7 +102,7 @@ class Repository:
             return models[plainest[0]]
         if plainest:
             raise LoadError(f"Several files fit ({', '.join(plainest)}): put one's name after the colon.")
-        if tags := sorted({found[0] for model in models if (found := QUANTISATION.search(model))}):
+        if tags := sorted({found[0] for model in models if (found := QUANTIZATION.search(model))}):
             wanted = tag or DEFAULT_TAG
             raise HubError(f"{self.name} has no {wanted}: after a colon, name one of {', '.join(tags)}.")
         lack = "GGUF file: leave out the tag" if tag else "safetensors or GGUF model: name another"

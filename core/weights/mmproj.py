@@ -53,7 +53,7 @@ def checked_mmproj(model: GgufFile, path: Path, projector: Projector) -> GgufFil
 
 
 def find_mmproj(model: GgufFile, projector: Projector) -> GgufFile | None:
-    """The mmproj beside the model, or above it if the model sits in a folder named after its quantisation.
+    """The mmproj beside the model, or above it if the model sits in a folder named after its quantization.
 
     All of Ollama's models lie in one folder, so there only the manifest tells which belongs to which.
     """

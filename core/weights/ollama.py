@@ -25,7 +25,7 @@ class _Manifest(BaseModel):
     layers: list[_Layer]
 
 
-class _Turn(BaseModel):
+class _ExampleTurn(BaseModel):
     role: Literal["system", "user", "assistant"]
     content: str
 
@@ -69,7 +69,7 @@ class OllamaModel:
             raise LoadError(f"The {role} of {self.name} are damaged: pull or create it again in Ollama.") from error
 
 
-_TURNS = TypeAdapter(list[_Turn])
+_TURNS = TypeAdapter(list[_ExampleTurn])
 
 
 def read_manifest(path: Path) -> OllamaModel | None:

@@ -65,7 +65,7 @@ class Stored:
 
     @property
     def readable(self) -> bool:
-        return _can_dequantise(self.kind)
+        return _can_dequantize(self.kind)
 
     def reshaped(self, columns: int) -> "Stored":
         """With neighbouring rows joined into longer ones. It stays as it is if they do not come out even."""
@@ -118,7 +118,7 @@ def bytes_of(weights: int, kind: Kind) -> int:
 
 
 @cache
-def _can_dequantise(kind: Kind) -> bool:
+def _can_dequantize(kind: Kind) -> bool:
     try:
         gguf.dequantize(np.zeros((1, gguf.GGML_QUANT_SIZES[kind][1]), np.uint8), kind)
     except NotImplementedError:

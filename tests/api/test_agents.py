@@ -24,14 +24,14 @@ from core.request.progress import Progress
 from core.sampling.defaults import QWEN
 from core.system.settings import ModelSettings
 from tests.api.calling import WEATHER, answer, post
-from tests.conftest import host_of, served
+from tests.conftest import manager_of, served
 from tests.toy import MEDIA, MEETING, asking
 
 
 @pytest.mark.parametrize("store", [False, None])
 def test_a_completion_that_is_not_to_be_stored_stays_off_the_disk(loaded, tmp_path, monkeypatch, store):
     monkeypatch.setenv("MULL_HOME", str(tmp_path))
-    with served(host_of(loaded)) as address:
+    with served(manager_of(loaded)) as address:
         assert not post(address, store=store).json().get("notes")
     assert bool(list(tmp_path.glob("cache/*"))) == (store is None)
 
@@ -109,7 +109,7 @@ def test_a_stop_during_a_transcription_is_named(loaded, monkeypatch):
 
     monkeypatch.setattr("core.speech.listener.Listener._write_down", endless)
     with ThreadPoolExecutor() as caller:
-        with served(host_of(loaded)) as address:
+        with served(manager_of(loaded)) as address:
             files = {"file": MEETING.read_bytes()}
             call = caller.submit(httpx2.post, f"{address}/v1/audio/transcriptions", files=files, timeout=30)
             assert begun.wait(30)

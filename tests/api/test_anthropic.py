@@ -6,7 +6,7 @@ import anthropic
 import pytest
 
 from tests.api.calling import CLIENT, GREETING, HELLO, WEATHER, answer, as_url, encoded, events, send, xml_call
-from tests.conftest import host_of, served
+from tests.conftest import manager_of, served
 from tests.scripted import FOREVER
 from tests.toy import DOCUMENTS
 
@@ -134,7 +134,7 @@ def test_a_wrong_request_gets_this_protocols_400(server, body, message):
 
 
 def test_the_key_may_come_as_x_api_key(loaded):
-    with served(host_of(loaded), api_key="secret") as address:
+    with served(manager_of(loaded), api_key="secret") as address:
         assert (
             messages_of(address, "secret").create(model="", max_tokens=99, messages=HELLO).content[0].text == GREETING
         )

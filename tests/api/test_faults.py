@@ -12,10 +12,10 @@ from pydantic import TypeAdapter, ValidationError
 
 from benchmarks.process import running
 from benchmarks.soak import metrics
-from core.engine.host import Host
+from core.engine.manager import ModelManager
 from core.system.settings import ModelSettings
 from tests.api.calling import CLIENT, HELLO, post, send
-from tests.conftest import eventually, host_of, served
+from tests.conftest import eventually, manager_of, served
 from tests.scripted import FOREVER
 from tests.toy import Q8_0
 from ui.api.bodies import _BiasMap
@@ -49,24 +49,24 @@ def test_sigterm_ends_every_reply_in_an_error_that_says_so():
 
 def test_a_switch_of_models_ends_a_reply_in_an_error_that_says_so(loaded, script):
     script.say(FOREVER, pause=0.01)
-    host = host_of(replace(loaded, model=script, identity="scripted"))
-    with served(host) as address, ThreadPoolExecutor() as callers:
+    manager = manager_of(replace(loaded, model=script, identity="scripted"))
+    with served(manager) as address, ThreadPoolExecutor() as callers:
         call = callers.submit(post, address)
         eventually(lambda: script.steps)
-        host.load(name="demo")
+        manager.load(name="demo")
         assert call.result().status_code == 503 and "switching to another model" in call.result().text
-        host.close()
+        manager.close()
         assert "The server is stopping" in post(address).text
 
 
 @pytest.mark.parametrize("shared", [False, True])
 def test_only_the_operator_is_told_of_flags_and_paths(tmp_path, shared):
     (alone := tmp_path / Q8_0.name).symlink_to(Q8_0)  # with no mmproj beside it
-    host = Host(ModelSettings(model=str(alone), context=64))
-    with served(host, no_sign_in=shared) as address:
-        host.load(name=str(tmp_path / "gone.gguf"))
+    manager = ModelManager(ModelSettings(model=str(alone), context=64))
+    with served(manager, no_sign_in=shared) as address:
+        manager.load(name=str(tmp_path / "gone.gguf"))
         answers = [CLIENT.get(f"{address}/health"), post(address)]
-        host.load()
+        manager.load()
         answers += [
             post(address, messages=[{"role": "user", "content": "Hello " * 99}]),
             post(address, task_id="a"),
@@ -82,10 +82,10 @@ def test_a_visitors_status_has_no_flags_or_paths(tmp_path, hub, monkeypatch):
     monkeypatch.setenv("MULL_HOME", str(tmp_path))
     (tmp_path / "preferences.json").write_text(f'{{"model": "{tmp_path.as_posix()}/gone.gguf"}}')
     (alone := tmp_path / Q8_0.name).symlink_to(Q8_0)
-    with closing(Host(ModelSettings())) as host:
+    with closing(ModelManager(ModelSettings())) as manager:
         for name in (str(tmp_path / "nothing"), None, str(alone)):  # an error, a fallback, and a note
-            host.load(name=name)
-            status = host.status
+            manager.load(name=name)
+            status = manager.status
             assert FOR_THE_OPERATOR.search(f"{status.error} {status.notices}")
             assert not FOR_THE_OPERATOR.search(f"{status.for_visitors().error} {status.for_visitors().notices}")
             assert str(tmp_path) not in repr(status.for_visitors())

@@ -6,7 +6,7 @@ import pytest
 
 from core.prompt.infill import Infill
 from tests.api.calling import CLIENT, GREETING, HELLO, about, answer, client_of, encoded, events, raw, send
-from tests.conftest import eventually, host_of, served
+from tests.conftest import eventually, manager_of, served
 from tests.scripted import FOREVER
 
 SEEING = raw("<__media__>Describe the picture.")
@@ -99,10 +99,10 @@ def test_errors_use_the_callers_names_and_give_sizes(server):
 
 
 def test_a_bad_prompt_in_a_list_leaves_none_running(loaded):
-    host = host_of(loaded)
-    with served(host) as address:
+    manager = manager_of(loaded)
+    with served(manager) as address:
         assert send(address, "/completion", prompt=["a", [808]], ignore_eos=True).status_code == 400
-        assert all(stream.cancelled for job in host.engine.inner._scheduler.jobs for stream in job.streams)
+        assert all(stream.cancelled for job in manager.engine.inner._scheduler.jobs for stream in job.streams)
 
 
 def test_tokenize(server):
@@ -215,7 +215,7 @@ def test_a_caller_sees_only_their_own_slots(loaded, script):
         return sum(slot["is_processing"] for slot in slots)
 
     script.say(FOREVER, pause=0.01)
-    with served(host_of(replace(loaded, model=script, identity="scripted")), api_key="ada,bob") as address:
+    with served(manager_of(replace(loaded, model=script, identity="scripted")), api_key="ada,bob") as address:
         with client_of(address, "ada").chat.completions.create(model="", messages=HELLO, stream=True):
             assert (busy("ada"), busy("bob")) == (1, 0)
         eventually(lambda: not busy("ada"))

@@ -12,7 +12,7 @@ from tests.api.calling import about, answer, as_url, client_of, encoded, post
 from tests.clips import number_of, numbered
 from tests.test_pictures import saved
 from tests.toy import DOCUMENTS, MEDIA
-from ui.api.messages import Part
+from ui.api.messages import ContentPart
 
 FRAMES = [base64.b64encode(saved(numbered(number), "JPEG")).decode() for number in range(4)]
 URLS = [f"data:image/jpeg;base64,{frame}" for frame in FRAMES]
@@ -20,7 +20,7 @@ JOINED = "data:video/jpeg;base64," + ",".join(FRAMES)
 
 
 def read(part):
-    return Part.model_validate(part).read(UrlReader(), "part").attachment
+    return ContentPart.model_validate(part).read(UrlReader(), "part").attachment
 
 
 @pytest.mark.parametrize(

@@ -12,12 +12,12 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from core.engine.host import Host
+from core.engine.manager import ModelManager
 from core.media.urls import UrlReader
 from core.request.errors import MediaError
 from core.system.settings import ModelSettings
 from tests.api.calling import HELLO, about, client_of, encoded, picture_at, post
-from tests.conftest import eventually, host_of, served
+from tests.conftest import eventually, manager_of, served
 from tests.hub import Handler, http_server
 from tests.scripted import FOREVER
 from tests.toy import ANSWERS, MEDIA
@@ -182,25 +182,25 @@ def test_models_and_health(server):
 
 
 def test_until_the_model_is_ready_the_page_is_up_and_the_api_says_so():
-    with served(Host(ModelSettings())) as address:
+    with served(ModelManager(ModelSettings())) as address:
         assert httpx2.get(address).status_code == 200
         for response in (httpx2.get(f"{address}/health"), post(address)):
             assert response.json()["error"] == {"code": 503, "message": "Loading model", "type": "unavailable_error"}
 
 
 @pytest.mark.parametrize("stream", [False, True])
-@pytest.mark.parametrize("content", ["Hello", "Hello " * 7000], ids=["writing", "reading"])
+@pytest.mark.parametrize("content", ["Hello", "Hello " * 7000], ids=["decode", "prefill"])
 def test_a_client_that_leaves_ends_the_work(loaded, script, stream, content):
     script.say(FOREVER, pause=0.05)
-    host = host_of(replace(loaded, model=script, identity="scripted"))
-    with served(host) as address:
+    manager = manager_of(replace(loaded, model=script, identity="scripted"))
+    with served(manager) as address:
         body = {"messages": [{"role": "user", "content": content}], "stream": stream}
         with (
             contextlib.suppress(httpx2.ReadTimeout),
             httpx2.stream("POST", f"{address}/v1/chat/completions", json=body, timeout=1),
         ):
             eventually(lambda: script.steps)
-        eventually(lambda: not host.engine.inner._scheduler.jobs)
+        eventually(lambda: not manager.engine.inner._scheduler.jobs)
         assert 0 < script.steps < 60
 
 
@@ -230,7 +230,7 @@ class Pictures(Handler):
 def test_a_key_and_the_operators_leave_to_fetch(loaded, server):
     with (
         http_server(Pictures) as web,
-        served(host_of(loaded), api_key="k", allow_private_urls=True, media_folder=MEDIA) as address,
+        served(manager_of(loaded), api_key="k", allow_private_urls=True, media_folder=MEDIA) as address,
     ):
         assert "private network" in post(server, messages=picture_at(f"{web}/red")).text
         assert (post(address).status_code, httpx2.get(f"{address}/health").status_code) == (401, 200)

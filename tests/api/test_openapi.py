@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 from core.request.errors import MediaError
 from core.request.groups import SETTINGS as GROUPED
 from tests.api.calling import HELLO, WEATHER, send
-from tests.conftest import host_of, served
+from tests.conftest import manager_of, served
 from ui.api.bodies import Generation
 from ui.api.spelling import ALIASES
 
@@ -46,7 +46,7 @@ def address(loaded):
     def refuse(*_):
         raise MediaError("A made-up address is never looked up.")
 
-    with pytest.MonkeyPatch.context() as patch, served(host_of(replace(loaded, context=200))) as address:
+    with pytest.MonkeyPatch.context() as patch, served(manager_of(replace(loaded, context=200))) as address:
         patch.setattr("core.media.urls.UrlReader._fetch", refuse)
         yield address
 

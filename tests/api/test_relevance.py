@@ -6,7 +6,7 @@ import torch
 import transformers
 
 from core import Message, Request, Returns, Stopping, Thinking
-from core.engine.host import Host
+from core.engine.manager import ModelManager
 from core.engine.relevance import JUDGING
 from core.models.locate import locate
 from core.request.errors import HubError
@@ -103,9 +103,9 @@ def trained():
         folders = [locate(name).weights.path for name in (EMBEDDER, RERANKER)]
     except HubError as error:
         pytest.skip(f"needs a download: {error}")
-    host = Host(ModelSettings(model="demo", embedding_model=EMBEDDER, rerank_model=RERANKER))
-    host.load()
-    with served(host) as address:
+    manager = ModelManager(ModelSettings(model="demo", embedding_model=EMBEDDER, rerank_model=RERANKER))
+    manager.load()
+    with served(manager) as address:
         yield address, *folders
 
 

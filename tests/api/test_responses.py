@@ -11,7 +11,7 @@ from pydantic import BaseModel, TypeAdapter
 
 from core.request.messages import Message
 from tests.api.calling import CLIENT, GREETING, WEATHER, answer, as_url, client_of, events, send, xml_call
-from tests.conftest import host_of, served
+from tests.conftest import manager_of, served
 from tests.scripted import FOREVER
 from tests.toy import DOCUMENTS, MEDIA
 from ui.api.responses.store import NotStoredError, ResponseStore
@@ -117,7 +117,7 @@ def test_a_schema_an_effort_logprobs_and_a_reply_that_is_cut_off(server):
 
 
 def test_a_store_is_its_owners_and_store_false_keeps_nothing(loaded):
-    with served(host_of(loaded), api_key="ada,bob") as address:
+    with served(manager_of(loaded), api_key="ada,bob") as address:
         ada, bob = client_of(address, "ada").responses, client_of(address, "bob").responses
         kept, unkept = ada.create(model="", input="Hello"), ada.create(model="", input="Hello", store=False)
         assert ada.retrieve(kept.id).output_text == GREETING
@@ -146,7 +146,7 @@ def test_an_owners_oldest_responses_make_room_and_no_others():
 def test_a_chains_media_count_once(server, monkeypatch):
     padded = (MEDIA / "red-top.png").read_bytes() + bytes(2_000_000)
     picture = {"type": "input_image", "image_url": base64.b64encode(padded).decode()}
-    monkeypatch.setattr("ui.api.responses.store.MOST_OF_AN_OWNER", 3_000_000)
+    monkeypatch.setattr("ui.api.responses.store.MAX_BYTES_PER_OWNER", 3_000_000)
     other = answer(server, PATH, input="Hello")
     latest = answer(server, PATH, input=[{"role": "user", "content": [picture]}], max_output_tokens=1)
     for _ in range(3):

@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from core.engine.host import Host
+from core.engine.manager import ModelManager
 from core.request.groups import SETTINGS
 from core.system.settings import ModelSettings
 from tests.api.calling import WEATHER, about, encoded, post
@@ -122,9 +122,9 @@ def address(tmp_path_factory):
     folder = tmp_path_factory.mktemp("start")
     (folder / "tasks.json").write_text(json.dumps([{"task_id": 7, "prompt": "Be brief."}]))
     trained(fresh("model"), folder / "noise", r=4, lora_alpha=64, target_modules=["down_proj"])
-    host = Host(ModelSettings(model="demo", tasks=folder / "tasks.json", lora=[str(folder / "noise")]))
-    host.load()
-    with served(host) as address:
+    manager = ModelManager(ModelSettings(model="demo", tasks=folder / "tasks.json", lora=[str(folder / "noise")]))
+    manager.load()
+    with served(manager) as address:
         yield address
 
 

@@ -5,7 +5,7 @@ import pytest
 from playwright.sync_api import expect
 
 from tests.clips import write_clip
-from tests.conftest import host_of, served
+from tests.conftest import manager_of, served
 from tests.page.conftest import drop
 from tests.toy import MEDIA
 
@@ -86,7 +86,7 @@ def test_a_folder_gives_its_files_and_a_refusal_goes_once_the_file_fits(visit, l
         (tmp_path / folder).mkdir(parents=True)
     (tmp_path / "papers" / "inner" / "report.txt").write_text("A long report.\n" * 900)
     (tmp_path / "papers" / ".DS_Store").write_bytes(b"\0")
-    with served(host_of(replace(loaded, context=4000))) as address:
+    with served(manager_of(replace(loaded, context=4000))) as address:
         chat = visit(address)
         problem = chat.page.locator("#problem [role=alert]")
         drop(chat.page, tmp_path / "empty")

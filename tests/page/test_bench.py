@@ -13,10 +13,10 @@ import pytest
 from PIL import Image
 from playwright.sync_api import expect
 
+from core.bench.service import bench_service_of
 from core.models.families.qwen3_5 import VisionTower
 from core.system.paths import home
-from core.trials.workshop import workshop_of
-from tests.conftest import host_of, served
+from tests.conftest import manager_of, served
 from tests.page.conftest import drop
 from tests.scripted import FOREVER
 from tests.toy import MEDIA, Q8_0
@@ -81,7 +81,7 @@ def test_the_preview_is_what_the_model_is_fed(chat, monkeypatch):
 
 @pytest.mark.long
 def test_variants_stand_side_by_side_and_the_model_comes_back(visit, loaded):
-    with served(host := host_of(loaded)) as address:
+    with served(manager := manager_of(loaded)) as address:
         bench = Bench(chat := visit(address), "Compare")
         bench.drop(MEDIA / "red-top.png")
         for _ in range(2):
@@ -103,14 +103,14 @@ def test_variants_stand_side_by_side_and_the_model_comes_back(visit, loaded):
         expect(columns.nth(3).locator("mark")).to_have_text(["The", "is"])
         bench.press("Repeat")
         expect(chat.page.locator(".remarks")).to_contain_text("4 of 4 replies are the same")
-        assert host.status.source == "demo"
+        assert manager.status.source == "demo"
 
         bench.open("Inspect")
         chat.page.get_by_label("Question", exact=True).fill("What is 2 + 3?")
         chat.page.locator("#bench .start").dblclick()
         expect(bench.output.locator(".times")).to_be_visible()
-        assert len(workshop_of("").records()) == 3
-        host.load(name=str(Q8_0))
+        assert len(bench_service_of("").records()) == 3
+        manager.load(name=str(Q8_0))
         bench.open("Inspect")
         expect(chat.page.locator("#bench .stale")).to_contain_text("from demo, and the model in use is now toy-Q8_0")
         expect(chat.page.locator("#bench .preview h3")).to_contain_text("toy-Q8_0")
@@ -229,7 +229,7 @@ def test_a_turn_of_a_chat_becomes_a_case_with_its_conversation(chat):
 @pytest.mark.long
 def test_a_pasted_file_runs_and_a_reload_stays_with_the_run(visit, loaded, script):
     script.say(FOREVER, pause=0.02)
-    with served(host_of(replace(loaded, model=script, identity="scripted"))) as address:
+    with served(manager_of(replace(loaded, model=script, identity="scripted"))) as address:
         bench = Bench(visit(address), "Inspect")
         page, files = bench.page, bench.page.locator("#bench .drop")
         page.evaluate(

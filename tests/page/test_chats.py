@@ -12,22 +12,22 @@ import pytest
 from playwright.sync_api import expect
 
 from core import Attachment
-from tests.conftest import eventually, free_port, host_of, served
+from tests.conftest import eventually, free_port, manager_of, served
 from tests.scripted import FOREVER
 from tests.toy import MEDIA
 
 
 @pytest.fixture
-def host(loaded, tmp_path, monkeypatch):
+def manager(loaded, tmp_path, monkeypatch):
     monkeypatch.setenv("MULL_HOME", str(tmp_path))
-    return host_of(loaded)
+    return manager_of(loaded)
 
 
 @pytest.fixture
-def own_home(host, tmp_path, monkeypatch):
+def own_home(manager, tmp_path, monkeypatch):
     """A server that has no chats yet, and its MULL_HOME."""
     monkeypatch.setattr("core.conversation.service.UNDO_SECONDS", 5)
-    with served(host) as address:
+    with served(manager) as address:
         yield address, tmp_path
 
 
@@ -103,7 +103,7 @@ def test_a_chat_is_exported_deleted_with_all_its_traces_and_imported(visit, own_
     expect(chat.answer).to_have_text("A red shape at the top.")
 
 
-def test_a_temporary_chat_leaves_nothing(visit, own_home, host, tmp_path_factory):
+def test_a_temporary_chat_leaves_nothing(visit, own_home, manager, tmp_path_factory):
     (address, home), picture = own_home, tmp_path_factory.mktemp("own") / "fleeting.png"
     picture.write_bytes((MEDIA / "red-top.png").read_bytes())
     chat = visit(address)
@@ -114,7 +114,7 @@ def test_a_temporary_chat_leaves_nothing(visit, own_home, host, tmp_path_factory
     chat.attach(picture)
     chat.ask("Describe the picture.")
     source = f"{address}/{chat.page.locator('#history img').get_attribute('src')}"
-    eventually(lambda: not host.engine.inner._store.unwritten)  # a kept chat's cache would be on disk now
+    eventually(lambda: not manager.engine.inner._store.unwritten)  # a kept chat's cache would be on disk now
     assert (httpx2.get(source).status_code, "chat=" in chat.page.url) == (200, False)
     click(chat, "New chat")
     eventually(lambda: httpx2.get(source).status_code == 404)
@@ -128,12 +128,12 @@ def test_a_temporary_chat_leaves_nothing(visit, own_home, host, tmp_path_factory
 
 def test_a_temporary_reply_does_not_outlive_its_page(visit, loaded, script):
     script.say(f"a</think>{FOREVER}", pause=0.02)
-    with served(host := host_of(replace(loaded, model=script, identity="scripted"))) as address:
+    with served(manager := manager_of(replace(loaded, model=script, identity="scripted"))) as address:
         chat = visit(f"{address}?temporary=1")
         chat.send("Hello")
         expect(chat.answer).to_contain_text("hmm")
         chat.page.goto("about:blank")
-        eventually(lambda: not host.engine.inner._scheduler.jobs)
+        eventually(lambda: not manager.engine.inner._scheduler.jobs)
 
 
 @pytest.mark.long
@@ -249,7 +249,7 @@ def test_each_of_two_windows_goes_on_from_what_it_shows(visit, server):
 
 @pytest.mark.long
 def test_an_open_page_keeps_its_chat_through_a_restart(visit, loaded):
-    with served(host_of(loaded)) as address:
+    with served(manager_of(loaded)) as address:
         chat = visit(address)
         chat.ask("My name is Ada.")
         temporary = visit(f"{address}?temporary=1")
@@ -257,7 +257,7 @@ def test_an_open_page_keeps_its_chat_through_a_restart(visit, loaded):
         temporary.settle()  # a page whose first events are cut off is reloaded, and this one is to stay
         temporary.page.get_by_label("Search chats").fill("")
         expect(temporary.page.locator("#chats .list")).to_contain_text("My name is Ada.")
-    with served(host_of(loaded), port=address.rpartition(":")[2]):
+    with served(manager_of(loaded), port=address.rpartition(":")[2]):
         for window in (chat, temporary):
             window.page.get_by_label("Search chats").fill("zebra")
             expect(window.page.locator("#chats .list")).to_have_text("No chat has these words.")
@@ -277,7 +277,7 @@ def test_a_page_whose_event_was_cut_off_turns_to_the_next_server(visit, loaded, 
         may_end.wait(30)
         return []
 
-    with served(host_of(loaded)) as address:
+    with served(manager_of(loaded)) as address:
         chat = visit(address)
         chat.settle()
         loads = []
@@ -287,7 +287,7 @@ def test_a_page_whose_event_was_cut_off_turns_to_the_next_server(visit, loaded, 
         eventually(lambda: chat.page.evaluate("true") and began.is_set())
     monkeypatch.undo()
     may_end.set()
-    with served(host_of(loaded), port=address.rpartition(":")[2]):
+    with served(manager_of(loaded), port=address.rpartition(":")[2]):
         eventually(lambda: chat.page.wait_for_timeout(20) or loads)  # Gradio reloads a page whose stream broke
         expect(chat.page.locator("#welcome button").first).to_be_visible()
         chat.ask("What is 2 + 3?")
@@ -324,7 +324,7 @@ def test_a_killed_server_has_lost_under_two_seconds(visit, loaded, tmp_path, mon
         finally:
             server.kill()
     monkeypatch.setenv("MULL_HOME", str(tmp_path))
-    with served(host_of(loaded)) as address:
+    with served(manager_of(loaded)) as address:
         chat.page.goto(f"{address}/?{query}")
         expect(chat.questions).to_have_text(["Go on."])
         expect(chat.answer).to_contain_text(seen)

@@ -7,7 +7,7 @@ from dataclasses import replace
 import pytest
 from playwright.sync_api import expect
 
-from tests.conftest import eventually, host_of, served
+from tests.conftest import eventually, manager_of, served
 from tests.page.test_chats import click, option
 from tests.toy import MEDIA, RELEASED_HOME
 
@@ -24,7 +24,7 @@ def kept_on_disk(home):
 
 @pytest.mark.long
 def test_each_chat_has_its_draft_through_a_restart_but_a_temporary_one_has_none(visit, loaded, home, monkeypatch):
-    with served(host_of(loaded)) as address:
+    with served(manager_of(loaded)) as address:
         chat = visit(address)
         chat.ask("Hello")
         chat.attach(MEDIA / "red-top.png")
@@ -40,7 +40,7 @@ def test_each_chat_has_its_draft_through_a_restart_but_a_temporary_one_has_none(
         eventually(lambda: "Half a thought" in kept_on_disk(home))
         assert "secret" not in kept_on_disk(home)
     monkeypatch.setattr("core.conversation.service.UNDO_SECONDS", 0)
-    with served(host_of(loaded), port=address.rpartition(":")[2]):
+    with served(manager_of(loaded), port=address.rpartition(":")[2]):
         chat.page.goto(address)
         expect(chat.box).to_have_value("Half a thought")
         chat.page.locator("#chats .row a").click()
@@ -55,7 +55,7 @@ def test_each_chat_has_its_draft_through_a_restart_but_a_temporary_one_has_none(
 
 def test_what_is_added_during_a_send_or_an_edit_is_kept(visit, loaded, script, home):
     script.say("a</think>b")
-    with served(host_of(replace(loaded, model=script, identity="scripted", context=600))) as address:
+    with served(manager_of(replace(loaded, model=script, identity="scripted", context=600))) as address:
         chat, held = visit(address), []
         page, dialog = chat.page, chat.page.locator("#chats dialog")
         chat.attach(MEDIA / "red-top.png")
@@ -103,7 +103,7 @@ def test_what_is_added_during_a_send_or_an_edit_is_kept(visit, loaded, script, h
 
 
 def test_an_import_spares_a_temporary_chat_and_each_deletion_has_its_time(visit, loaded):
-    with served(host_of(loaded)) as address:
+    with served(manager_of(loaded)) as address:
         chat = visit(f"{address}?temporary=1")
         page, rows = chat.page, chat.page.locator("#chats .row")
         chat.ask("Hello")
@@ -133,7 +133,7 @@ def test_an_import_spares_a_temporary_chat_and_each_deletion_has_its_time(visit,
 
 def test_a_text_files_encoding_can_be_named_and_is_kept_with_the_draft(visit, loaded, home, tmp_path):
     (table := tmp_path / "towns.csv").write_bytes("miasto\r\nŁódź\r\n".encode("cp1250"))
-    with served(host_of(loaded)) as address:
+    with served(manager_of(loaded)) as address:
         chat = visit(address)
         chat.attach(table)
         expect(chat.thumbnails).to_contain_text("looks wrong")

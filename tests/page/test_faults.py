@@ -1,4 +1,4 @@
-"""A real process meets a full disk, a twin, and Ctrl-C. Each is told, and no chat is lost."""
+"""A real process meets a full disk, a second Mull, and Ctrl-C. Each is told, and no chat is lost."""
 
 import signal
 import sys
@@ -8,7 +8,7 @@ from playwright.sync_api import expect
 
 from benchmarks.process import running
 from tests.api.calling import post
-from tests.conftest import eventually, host_of, served
+from tests.conftest import eventually, manager_of, served
 from tests.test_cli import ROOT
 from tests.toy import MEDIA
 
@@ -72,7 +72,7 @@ def test_a_failure_is_logged_without_the_prompt(visit, loaded, monkeypatch, capl
 
     secret = "my " + "secret"  # a traceback quotes source lines
     monkeypatch.setattr("core.engine.local.LocalEngine.streams", failing)
-    with served(host_of(loaded)) as address:
+    with served(manager_of(loaded)) as address:
         assert post(address, messages=[{"role": "user", "content": secret}]).status_code == 500
         (chat := visit(address)).send(secret)
         eventually(lambda: "An event of the page failed" in caplog.text)

@@ -8,7 +8,7 @@ import pytest
 from playwright.sync_api import expect
 
 from core.system.preferences import read_preferences
-from tests.conftest import eventually, host_of, served
+from tests.conftest import eventually, manager_of, served
 from tests.page.conftest import chromium
 from tests.scripted import FOREVER
 
@@ -34,7 +34,7 @@ def test_each_level_of_thinking_has_its_budget(scripted, script):
 
 @pytest.mark.long
 def test_a_full_context_loses_its_oldest_turns_in_one_large_step(visit, loaded, script):
-    with served(host_of(replace(loaded, model=script, identity="scripted", context=1000))) as address:
+    with served(manager_of(replace(loaded, model=script, identity="scripted", context=1000))) as address:
         chat, firsts = visit(address), []
         meter = chat.page.get_by_role("meter")
         for number in range(9):
@@ -53,7 +53,7 @@ def test_a_full_context_loses_its_oldest_turns_in_one_large_step(visit, loaded, 
 
 @pytest.mark.long
 def test_settings_and_named_prompts_outlive_the_server(visit, loaded, script):
-    with served(host_of(loaded)) as address:
+    with served(manager_of(loaded)) as address:
         chat = visit(address)
         page = chat.page
         page.get_by_role("button", name="Settings").click()
@@ -78,7 +78,7 @@ def test_settings_and_named_prompts_outlive_the_server(visit, loaded, script):
         eventually(
             lambda: read_preferences().people[""].settings == {"system": "Be.", "temperature": 1, "think": "Off"}
         )
-    with served(host_of(replace(loaded, model=script, identity="scripted"))) as address:
+    with served(manager_of(replace(loaded, model=script, identity="scripted"))) as address:
         page.goto(address)
         expect(page.get_by_role("radio", name="Off")).to_be_checked()
         page.get_by_role("button", name="Settings").click()
@@ -145,5 +145,5 @@ def test_the_page_can_be_installed(browser, server, tmp_path):
 
 def test_opening_the_page_does_not_copy_the_model(server, monkeypatch):
     copies = []
-    monkeypatch.setattr("core.engine.host.Host.__deepcopy__", lambda *_: copies.append(1), raising=False)
+    monkeypatch.setattr("core.engine.manager.ModelManager.__deepcopy__", lambda *_: copies.append(1), raising=False)
     assert httpx2.get(server).status_code == 200 and not copies

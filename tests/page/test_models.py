@@ -9,7 +9,7 @@ import pytest
 from playwright.sync_api import expect
 
 from core.engine.choice import CPU_MODEL
-from core.engine.host import Host
+from core.engine.manager import ModelManager
 from core.models.locate import locate
 from core.system.preferences import read_preferences
 from core.system.settings import ModelSettings
@@ -25,12 +25,12 @@ OVERFLOWS = """[document.documentElement, ...document.querySelectorAll(".view, #
 @pytest.fixture
 def tab(visit, hub, tmp_path, monkeypatch):
     monkeypatch.setenv("MULL_HOME", str(tmp_path / "home"))
-    monkeypatch.setattr("core.shelf.catalogue.room", lambda _: 4e9)
-    (host := Host(ModelSettings(model="demo"))).load()
-    with served(host) as address:
+    monkeypatch.setattr("core.model_store.catalogue.room", lambda _: 4e9)
+    (manager := ModelManager(ModelSettings(model="demo"))).load()
+    with served(manager) as address:
         chat = visit(address)
         chat.page.get_by_role("tab", name="Models").click()
-        yield chat, host
+        yield chat, manager
         chat.page.goto("about:blank")
 
 
@@ -47,8 +47,8 @@ def answers(chat):
 
 @pytest.mark.long
 def test_a_recommended_model_is_fetched_cancelled_used_and_remembered(tab, hub):
-    chat, host = tab
-    page, old = chat.page, weakref.ref(host.engine.inner._loaded.model)
+    chat, manager = tab
+    page, old = chat.page, weakref.ref(manager.engine.inner._loaded.model)
     expect(page.locator(".offers li").nth(1)).to_contain_text("Q4_K_MAbout 1.9 GBFits in memory")
     expect(page.locator(".offers li").nth(3)).to_contain_text("Q4_K_MAbout 6.8 GBToo large")
     press(chat, "Download Qwen3.5-4B Q8_0")
@@ -69,7 +69,7 @@ def test_a_recommended_model_is_fetched_cancelled_used_and_remembered(tab, hub):
     expect(page.locator(".found li:has(.running)")).to_contain_text("The hub's cache")
     assert old() is None
     answers(chat)
-    (restarted := Host(ModelSettings())).load()
+    (restarted := ModelManager(ModelSettings())).load()
     assert (restarted.status.source, restarted.status.fallback) == (CPU_MODEL, None)
     restarted.close()
 
@@ -99,7 +99,7 @@ def test_a_folder_is_added_and_a_failed_load_leaves_a_working_app(tab, tmp_path)
 
 
 def test_the_picker_switches_and_retries_and_a_download_is_deleted(tab, hub):
-    chat, host = tab
+    chat, manager = tab
     page, picker = chat.page, chat.page.get_by_role("dialog", name="Choose a model")
     hub.add("ada/toy", {"blind-Q8_0.gguf": Q8_0})
     locate("ada/toy:Q8_0")
@@ -128,7 +128,7 @@ def test_the_picker_switches_and_retries_and_a_download_is_deleted(tab, hub):
         page.get_by_label("Context length in tokens").fill(typed)
         press(chat, "Set and reload")
         expect(page.locator("#models")).to_contain_text(answer)
-    assert host.status.model.context == read_preferences().context == 1024
+    assert manager.status.model.context == read_preferences().context == 1024
 
 
 @pytest.mark.long
@@ -158,7 +158,7 @@ def test_a_failed_download_can_be_tried_again_and_an_unfinished_one_resumed(tab,
 def test_a_model_that_cannot_see_offers_one_that_can_and_its_name_has_room(visit):
     upstream = ollama()
     upstream.models[1] = upstream.routes["/api/ps"]["models"][0]["name"] = "a-model-with-a-very-long-name:4b-q4_K_M"
-    with behind(upstream) as host, served(host) as address:
+    with behind(upstream) as manager, served(manager) as address:
         chat = visit(address, viewport={"width": 1100, "height": 700})
         page = chat.page
         expect(page.get_by_text("This model cannot see pictures")).to_be_visible()

@@ -5,7 +5,7 @@ from playwright.sync_api import expect
 
 from benchmarks.soak import metrics
 from core.engine.choice import CPU_MODEL, STAND_IN, THINKER
-from core.engine.host import Host
+from core.engine.manager import ModelManager
 from core.system.preferences import read_preferences
 from core.system.settings import ModelSettings
 from tests import random_models
@@ -151,13 +151,13 @@ def test_a_phone_shows_everything_without_scrolling_sideways(visit, scripted_ser
 
 @pytest.mark.long
 def test_the_banner_tells_of_a_fallback_and_tries_again(visit, hub):
-    host = Host(ModelSettings(device="cpu"))
-    with served(host) as address:
+    manager = ModelManager(ModelSettings(device="cpu"))
+    with served(manager) as address:
         chat = visit(address)
         banner = chat.page.get_by_role("status").first
         chat.send("Hello")
         expect(chat.page.locator(".waiting")).to_contain_text("Waiting for the model")
-        host.load()
+        manager.load()
         expect(chat.answer).to_have_text("Hello! How can I help?")
         expect(banner).to_contain_text("Running demo in place of Qwen3.5. The hub has no model")
         expect(banner).to_contain_text("toy that knows only its examples")
@@ -175,8 +175,8 @@ def test_the_stand_ins_banner_offers_a_thinker_and_the_header_says_what_runs_eac
     random_models.text_model(tmp_path / "other", "mistral")
     for name, folder in ((STAND_IN, TOY / "model"), (THINKER, tmp_path / "other")):
         hub.add(name, {path.name: path for path in folder.iterdir()})
-    (host := Host(ModelSettings(device="cpu"))).load()
-    with served(host) as address:
+    (manager := ModelManager(ModelSettings(device="cpu"))).load()
+    with served(manager) as address:
         page = visit(address).page
         expect(page.locator("#header .runtime")).to_have_text("Mull's kernels")
         page.get_by_role("button", name="Watch SmolLM3-3B think (6.2 GB download, text only)").click()

@@ -11,11 +11,11 @@ import pytest
 from playwright.sync_api import expect
 
 from benchmarks.process import free_port, healthy
+from core.bench.service import bench_service_of
 from core.engine.scheduler import MAX_RUNNING
 from core.sharing.accounts import remove_user, set_password
 from core.system.preferences import read_preferences
-from core.trials.workshop import workshop_of
-from tests.conftest import eventually, host_of, served
+from tests.conftest import eventually, manager_of, served
 from tests.page.test_bench import Bench
 from tests.page.test_chats import option
 from tests.scripted import FOREVER
@@ -53,7 +53,7 @@ def describe(chat):
 @pytest.mark.long
 @pytest.mark.parametrize("mode", ["sign_in", "public"])
 def test_two_users_cannot_reach_each_others_chats_or_files(visit, loaded, mode):
-    with served(host_of(loaded), **{mode: True}) as address:
+    with served(manager_of(loaded), **{mode: True}) as address:
         ada, ben = (visit(address, name if mode == "sign_in" else None) for name in ("ada", "ben"))
         picture, hers = describe(ada), ada.page.url.partition("chat=")[2]
         for url in (picture, f"{address}/export/{hers}.md", f"{address}/export/{hers}.zip"):
@@ -83,7 +83,7 @@ def test_two_users_cannot_reach_each_others_chats_or_files(visit, loaded, mode):
 
 @pytest.mark.long
 def test_a_user_signs_out_or_is_told_that_they_were(visit, loaded):
-    with served(host_of(loaded), sign_in=True) as address:
+    with served(manager_of(loaded), sign_in=True) as address:
         ada, ben = visit(address, "ada"), visit(address, "ben")
         expect(ada.page.locator("#chats .who")).to_contain_text("ada")
         ada.page.get_by_role("button", name="Sign out", exact=True).click()
@@ -98,7 +98,7 @@ def test_a_user_signs_out_or_is_told_that_they_were(visit, loaded):
 
 @pytest.mark.long
 def test_a_page_belongs_to_one_account(visit, loaded):
-    with served(host_of(loaded), sign_in=True) as address:
+    with served(manager_of(loaded), sign_in=True) as address:
         one = visit(address, "ada")
         one.ask("My name is Ada.")
         other = visit(address, beside=one)
@@ -134,7 +134,7 @@ def nginx(folder, upstream):
 @pytest.mark.long
 def test_behind_nginx_under_a_sub_path(visit, loaded, tmp_path):
     settings = {"sign_in": True, "root_path": "mull/", "api_key": "k", "port": (port := free_port())}
-    with served(host_of(loaded), **settings), nginx(tmp_path, port) as address:
+    with served(manager_of(loaded), **settings), nginx(tmp_path, port) as address:
         chat, failed = visit(address, "ada"), []
         chat.page.on("response", lambda response: failed.extend([response.url] * (response.status >= 400)))
         chat.page.reload()
@@ -154,7 +154,7 @@ def test_behind_nginx_under_a_sub_path(visit, loaded, tmp_path):
 def test_while_the_server_is_down_the_page_says_so_and_loses_nothing(visit, loaded, tmp_path):
     settings = {"no_sign_in": True, "root_path": "mull/", "port": (port := free_port())}
     with ExitStack() as first, ExitStack() as proxy:
-        first.enter_context(served(host_of(loaded), **settings))
+        first.enter_context(served(manager_of(loaded), **settings))
         chat = visit(proxy.enter_context(nginx(tmp_path, port)))
         chat.ask("Hello")
         with chat.page.expect_response(
@@ -174,14 +174,14 @@ def test_while_the_server_is_down_the_page_says_so_and_loses_nothing(visit, load
         option(chat, "Delete")
         expect(chat.page.locator("#chats nav .problem")).to_contain_text("Mull does not answer")
         assert "Chat deleted" not in (text := chat.page.inner_text("body")) and "SyntaxError" not in text
-        with served(host_of(loaded), **settings):
+        with served(manager_of(loaded), **settings):
             expect(chat.page.locator("#header p.error")).to_be_hidden()
             expect(chat.page.locator("#chats nav .problem")).to_be_hidden()
             chat.page.wait_for_load_state("networkidle")
             chat.ask("Describe the picture.")
             expect(chat.page.locator("#history img")).to_have_count(1)
             expect(chat.page.locator("#bench .runs")).to_have_text("Runs will be kept here.")
-            eventually(lambda: [own.cases[0].expected for own in workshop_of("").suites().values()] == ["crimson"])
+            eventually(lambda: [own.cases[0].expected for own in bench_service_of("").suites().values()] == ["crimson"])
             bench.open("Suites")
             expect(bench.problem).to_be_hidden()
             chat.page.goto("about:blank")
@@ -190,10 +190,10 @@ def test_while_the_server_is_down_the_page_says_so_and_loses_nothing(visit, load
 @pytest.mark.long
 def test_a_visitor_sees_their_place_their_share_and_their_chat_expire(visit, loaded, script):
     script.say(f"a</think>{FOREVER}", pause=0.03)
-    host = host_of(replace(loaded, model=script, identity="scripted"))
-    with served(host, public=True, public_replies=1, public_minutes=0.15) as address:
+    manager = manager_of(replace(loaded, model=script, identity="scripted"))
+    with served(manager, public=True, public_replies=1, public_minutes=0.15) as address:
         chat = visit(address)
-        others = [host.engine.stream(asking("Hello", owner=f"{number}/")) for number in range(MAX_RUNNING + 1)]
+        others = [manager.engine.stream(asking("Hello", owner=f"{number}/")) for number in range(MAX_RUNNING + 1)]
         chat.send("Hello")
         expect(chat.page.locator("#live")).to_contain_text("number 2 in the queue")
         others[0].cancel()
@@ -223,7 +223,7 @@ def test_a_visitor_sees_their_place_their_share_and_their_chat_expire(visit, loa
 def test_a_remote_reply_has_its_pane_stops_and_outlives_its_server(visit):
     begun = [{"reasoning": "Let me see."}, {"content": "Half of"}]
     upstream = Upstream(replies=[[*begun, HANG], [*begun, CUT], [{"content": " it."}]])
-    with behind(upstream) as host, served(host) as address:
+    with behind(upstream) as manager, served(manager) as address:
         chat = visit(address)
         expect(chat.page.locator("#header .model")).to_have_text("Big · vLLM")
         chat.send("Hello")
@@ -242,7 +242,7 @@ def test_a_remote_reply_has_its_pane_stops_and_outlives_its_server(visit):
 def test_a_file_past_the_public_limit_is_told_it_in_megabytes(visit, loaded, tmp_path):
     with (clip := tmp_path / "long.mp4").open("wb") as file:
         file.truncate(101_000_000)
-    with served(host_of(loaded), public=True) as address:
+    with served(manager_of(loaded), public=True) as address:
         chat = visit(address)
         chat.settle()
         chat.page.locator("#message input[type=file]").set_input_files(clip)
@@ -253,7 +253,7 @@ def test_a_file_past_the_public_limit_is_told_it_in_megabytes(visit, loaded, tmp
 @pytest.mark.long
 def test_a_new_password_clears_a_page_in_mid_reply(visit, loaded, script):
     script.say(f"a</think>A secret {FOREVER}", pause=0.02)
-    with served(host_of(replace(loaded, model=script, identity="scripted")), sign_in=True) as address:
+    with served(manager_of(replace(loaded, model=script, identity="scripted")), sign_in=True) as address:
         chat = visit(address, "ada")
         chat.send("Well?")
         expect(chat.answer).to_contain_text("A secret")

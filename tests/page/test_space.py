@@ -15,10 +15,10 @@ from tests.page.test_sharing import describe
 from tests.space import SPACE, added_by_the_builder, card
 from tests.test_cli import mull
 
-# The lent process would start CUDA and move the weights there.
+# ZeroGPU's process would start CUDA and move the weights there.
 WITHOUT_A_GPU = """
-import runpy, spaces.zero.torch as lent
-lent.init = lent.move = lambda *_, **__: None
+import runpy, spaces.zero.torch as zero
+zero.init = zero.move = lambda *_, **__: None
 runpy.run_path("app.py", run_name="__main__")
 """
 
@@ -49,15 +49,15 @@ def python(request, staged):
         yield f"{folder}/bin/python"
 
 
-def test_the_staged_files_run_on_a_lent_gpu(visit, staged, python, tmp_path):
+def test_the_staged_files_run_on_a_zero_gpu(visit, staged, python, tmp_path):
     calls = []
 
     class Scheduler(Handler):
         def do_POST(self):
             calls.append(path := self.path.partition("?")[0])
             spent = path == "/schedule" and calls.count(path) > 2
-            lent = {"idle": True, "nvidiaIndex": 0, "nvidiaUUID": "GPU-0", "allowToken": "t"}
-            self.send_json(*((429, {"left": 0, "wait": 60}) if spent else (200, lent)))
+            granted = {"idle": True, "nvidiaIndex": 0, "nvidiaUUID": "GPU-0", "allowToken": "t"}
+            self.send_json(*((429, {"left": 0, "wait": 60}) if spent else (200, granted)))
 
     (tmp_path / "cgroup").write_text("0::/space\n")
     clean = {"HOME": str(tmp_path), "NUMBA_CACHE_DIR": os.environ["NUMBA_CACHE_DIR"], "OMP_WAIT_POLICY": "PASSIVE"}
@@ -75,7 +75,7 @@ def test_the_staged_files_run_on_a_lent_gpu(visit, staged, python, tmp_path):
         chat.ask("What is 2 + 3?")
         expect(chat.answer).to_have_text("It is 5.")
         chat.ask("Hello")
-        expect(chat.end).to_contain_text("No GPU was lent: Space app has reached its GPU limit")
+        expect(chat.end).to_contain_text("ZeroGPU gave no GPU: Space app has reached its GPU limit")
         chat.page.goto("about:blank")
         assert " failed" not in space.log.read_text()
     assert calls[0] == "/startup-report" and (calls.count("/schedule"), calls.count("/release")) == (3, 2)

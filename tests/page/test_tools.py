@@ -1,4 +1,4 @@
-"""MCP servers, leave, and looking again, in the page."""
+"""MCP servers, approval, and looking again, in the page."""
 
 import json
 import re
@@ -9,7 +9,7 @@ import pytest
 from playwright.sync_api import expect
 
 from tests.api.calling import CLIENT
-from tests.conftest import host_of, served
+from tests.conftest import manager_of, served
 from tests.tooling import DONE, calling, counted, entry
 from tests.toy import MEDIA
 
@@ -17,7 +17,7 @@ from tests.toy import MEDIA
 @pytest.fixture
 def address(loaded, script, tmp_path, monkeypatch):
     monkeypatch.setenv("MULL_HOME", str(tmp_path / "home"))
-    with served(host_of(replace(loaded, model=script, identity="scripted", name="scripted"))) as address:
+    with served(manager_of(replace(loaded, model=script, identity="scripted", name="scripted"))) as address:
         yield address
 
 
@@ -37,11 +37,11 @@ def test_a_server_is_pasted_allowed_and_switched_off(visit, address, script, tmp
     script.say(calling("count", word="<b>one</b>"), then=[calling("misbehave", how="forge"), DONE])
     chat.send("Well?")
     expect(page.locator("#tools .servers")).to_contain_text(re.compile(r"Running · \d+ tokens"))
-    expect(page.locator("#live .leave")).to_contain_text('"word": "<b>one</b>"')
+    expect(page.locator("#live .approval")).to_contain_text('"word": "<b>one</b>"')
     page.reload()
     assert not counted(tmp_path / "log")
     page.get_by_role("button", name="Allow once").click()
-    expect(page.locator("#live .leave")).to_contain_text("Run misbehave, of the MCP server test?")
+    expect(page.locator("#live .approval")).to_contain_text("Run misbehave, of the MCP server test?")
     page.get_by_role("button", name="Always").click()
     expect(chat.answer).to_have_text("Done.")
     steps = ["Thought for", "Count · <b>one</b>", "Thought for", "Misbehave · forge", "Thought for"]

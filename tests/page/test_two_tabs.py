@@ -6,7 +6,7 @@ from dataclasses import replace
 import pytest
 from playwright.sync_api import expect
 
-from tests.conftest import eventually, host_of, served
+from tests.conftest import eventually, manager_of, served
 from tests.page.test_chats import click, option
 from tests.page.test_drafts import kept_on_disk
 from tests.toy import MEDIA
@@ -24,7 +24,7 @@ def test_an_older_tab_overwrites_neither_the_draft_nor_the_system_prompt(visit, 
     script.say("a</think>b")
     model = replace(loaded, model=script, identity="scripted")
     with ExitStack() as server:
-        address = server.enter_context(served(host_of(model)))
+        address = server.enter_context(served(manager_of(model)))
         newer = visit(address)
         newer.ask("Hello")
         newer.box.fill("An old draft")
@@ -41,7 +41,7 @@ def test_an_older_tab_overwrites_neither_the_draft_nor_the_system_prompt(visit, 
         if restarts:
             server.close()
             expect(older.page.locator("#header .error")).to_contain_text("does not answer")
-            server.enter_context(served(host_of(model), port=address.rpartition(":")[2]))
+            server.enter_context(served(manager_of(model), port=address.rpartition(":")[2]))
             expect(older.page.locator("#header .error")).to_be_hidden()
         idle.page.goto("about:blank")
         older.ask("And?")
@@ -63,7 +63,7 @@ def test_an_older_tab_overwrites_neither_the_draft_nor_the_system_prompt(visit, 
 
 @pytest.mark.long
 def test_what_the_tray_shows_after_a_reload_is_what_is_sent(visit, loaded, home):
-    with served(host_of(loaded)) as address:
+    with served(manager_of(loaded)) as address:
         chat = visit(address)
         chat.attach(MEDIA / "black-bottom.webp", MEDIA / "red-top.png")
         eventually(lambda: "red-top" in kept_on_disk(home))

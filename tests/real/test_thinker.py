@@ -5,9 +5,9 @@ import json
 import jsonschema
 import pytest
 
-from core.engine.choice import PACKED_BITS, THINKER
+from core.engine.choice import QUANTIZED_BITS, THINKER
 from tests.api.calling import WEATHER, client_of
-from tests.conftest import downloaded, host_of, served
+from tests.conftest import downloaded, manager_of, served
 
 pytestmark = pytest.mark.real
 CITY = {"type": "object", "properties": {"city": {"type": "string"}}, "required": ["city"]}
@@ -15,7 +15,7 @@ CITY = {"type": "object", "properties": {"city": {"type": "string"}}, "required"
 
 @pytest.fixture(scope="module")
 def chat():
-    with served(host_of(downloaded(THINKER, pack=PACKED_BITS[THINKER]))) as address:
+    with served(manager_of(downloaded(THINKER, pack=QUANTIZED_BITS[THINKER]))) as address:
 
         def ask(*messages, budget=40, thinking=None, **settings):
             listed = [{"role": "user", "content": own} if isinstance(own, str) else own for own in messages]

@@ -16,7 +16,7 @@ from core.models.loading import load_model
 from core.request.errors import LoadError, MediaError
 from core.system.settings import ModelSettings
 from tests.api.calling import HELLO
-from tests.conftest import host_of, served
+from tests.conftest import manager_of, served
 from tests.hub import Handler, http_server
 from tests.sharing.visitor import Visitor
 from tests.test_cli import mull
@@ -49,7 +49,7 @@ def test_a_link_leads_to_the_page_which_cannot_be_framed(server):
 
 
 def test_a_named_host_is_answered_and_a_key_opens_the_api_to_other_pages(loaded):
-    with served(host_of(loaded), no_sign_in=True, allow_host=["Box.example"], api_key="a, b") as address:
+    with served(manager_of(loaded), no_sign_in=True, allow_host=["Box.example"], api_key="a, b") as address:
         assert httpx2.get(address, headers={"Host": "box.example:80"}).is_success
         assert "--allow-host else.example" in httpx2.get(address, headers={"Host": "else.example"}).text
         assert httpx2.get(f"{address}/page/models/shelf").status_code == 404
@@ -103,9 +103,9 @@ def test_a_shared_server_does_not_reopen_a_run_of_its_own_folders(loaded, tmp_pa
     monkeypatch.setenv("MULL_HOME", str(tmp_path / "home"))
     (folder := tmp_path / "private").mkdir()
     shutil.copy(MEDIA / "red-top.png", folder)
-    with served(host_of(loaded)) as address:
+    with served(manager_of(loaded)) as address:
         run = Visitor(address).batch(folder=str(folder)).json()
-    with served(host_of(loaded), no_sign_in=True) as address:
+    with served(manager_of(loaded), no_sign_in=True) as address:
         for action in ("repeat", "captions"):
             assert "opens only without" in Visitor(address).post(f"page/bench/runs/{run}/{action}").text
     assert [path.name for path in folder.iterdir()] == ["red-top.png"]

@@ -6,10 +6,10 @@ from dataclasses import replace
 import httpx2
 import pytest
 
-from core.engine.caps import AT_ONCE, Capped, Shares
+from core.engine.caps import AT_ONCE, Capped, Quotas
 from core.request.errors import QuotaError
 from tests.api.calling import HELLO, encoded, picture_at, post, send
-from tests.conftest import eventually, host_of, served
+from tests.conftest import eventually, manager_of, served
 from tests.pdfs import write_pdf
 from tests.scripted import FOREVER
 from tests.sharing.visitor import Visitor
@@ -18,7 +18,7 @@ from tests.toy import MEDIA, asking
 
 @pytest.fixture
 def public(loaded):
-    with served(host_of(loaded), public=True, public_tokens=20, public_replies=3) as address:
+    with served(manager_of(loaded), public=True, public_tokens=20, public_replies=3) as address:
         yield address
 
 
@@ -60,10 +60,10 @@ def test_a_visitor_names_nothing_of_the_servers_and_brings_little(public, tmp_pa
 
 
 def test_requests_and_uploads_have_a_rate(loaded, monkeypatch):
-    monkeypatch.setattr("ui.access.gate.PUBLIC_REQUESTS", "4 per minute")
-    monkeypatch.setattr("ui.access.gate.PUBLIC_MEGABYTES", "2 per hour")
-    monkeypatch.setattr("ui.access.gate.PUBLIC_EXPORTS", "1 per hour")
-    with served(host_of(loaded), public=True) as address:
+    monkeypatch.setattr("ui.access.authentication.PUBLIC_REQUESTS", "4 per minute")
+    monkeypatch.setattr("ui.access.authentication.PUBLIC_MEGABYTES", "2 per hour")
+    monkeypatch.setattr("ui.access.authentication.PUBLIC_EXPORTS", "1 per hour")
+    with served(manager_of(loaded), public=True) as address:
         visitor, file = Visitor(address), bytes(900_000)
         responses = [visitor.post("gradio_api/upload", files={"files": ("a", file)}) for _ in range(3)]
         responses += [visitor.post("tokenize", json={"content": "a" * 900_000}) for _ in range(2)]
@@ -76,7 +76,7 @@ def test_requests_and_uploads_have_a_rate(loaded, monkeypatch):
 
 def test_files_and_runs_expire_and_nothing_is_kept_at_home(loaded, tmp_path, monkeypatch):
     monkeypatch.setenv("MULL_HOME", str(tmp_path))
-    with served(host_of(loaded), public=True, public_minutes=0.06) as address:
+    with served(manager_of(loaded), public=True, public_minutes=0.06) as address:
         visitor = Visitor(address)
         assert visitor.get(file := f"gradio_api/file={visitor.upload(MEDIA / 'red-top.png')}").is_success
         assert visitor.batch(tray=(tray := visitor.tray(MEDIA / "red-top.png"))).is_success
@@ -87,7 +87,7 @@ def test_files_and_runs_expire_and_nothing_is_kept_at_home(loaded, tmp_path, mon
 
 def test_a_visitor_has_few_replies_at_once(scripted_engine, script):
     script.say(FOREVER, pause=0.01)
-    capped, request = Capped(scripted_engine, Shares(4096, 100)), asking("Hello", owner="address/one")
+    capped, request = Capped(scripted_engine, Quotas(4096, 100)), asking("Hello", owner="address/one")
     streams = [capped.stream(request) for _ in range(AT_ONCE)]
     with pytest.raises(QuotaError, match="at once"):
         capped.stream(request)

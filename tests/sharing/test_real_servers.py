@@ -15,7 +15,7 @@ from tests.api.calling import WEATHER, post
 from tests.conftest import eventually, served
 from tests.test_cli import mull
 from tests.toy import GREEDY, MEDIA, asking
-from tests.upstream import host_at, llama_server
+from tests.upstream import llama_server, manager_at
 
 
 @pytest.fixture(scope="module", params=["llama-server", "llama-server, inline", "Mull"])
@@ -29,8 +29,8 @@ def address(request):
 
 @pytest.fixture
 def remote(address):
-    with closing(host_at(address)) as host:
-        yield host.engine
+    with closing(manager_at(address)) as manager:
+        yield manager.engine
 
 
 @pytest.mark.parametrize("thinking", [True, False])
@@ -60,7 +60,7 @@ def test_tokens_come_with_their_runners_up(remote):
 
 
 def test_the_api_the_bench_and_the_command_line(address, tmp_path):
-    with served(host_at(address)) as front:
+    with served(manager_at(address)) as front:
         assert httpx2.get(f"{front}/health").is_success
         messages = [{"role": "user", "content": "Weather in Paris for 3 days?"}]
         message = post(front, messages=messages, tools=[WEATHER], temperature=0).json()["choices"][0]["message"]
@@ -74,17 +74,17 @@ def test_the_api_the_bench_and_the_command_line(address, tmp_path):
 
 
 def test_a_killed_llama_server_leaves_the_part_and_another_owner_sees_no_count():
-    with llama_server() as (address, process), closing(host_at(address)) as host:
+    with llama_server() as (address, process), closing(manager_at(address)) as manager:
         long = asking("Hello " * 300, stopping=Stopping(max_tokens=4))
-        usages = [host.engine.stream(replace(long, owner=owner)).result().finished.usage for owner in ("ada", "ben")]
+        usages = [manager.engine.stream(replace(long, owner=owner)).result().finished.usage for owner in ("ada", "ben")]
         assert [usage.cached_tokens for usage in usages] == [0, 0]
         endless = asking("Think hard.", stopping=Stopping(ignore_eos=True), thinking=Thinking(loop_watch=False))
-        stream = host.engine.stream(replace(endless, speed=Speed(cache_prompt=False)))
+        stream = manager.engine.stream(replace(endless, speed=Speed(cache_prompt=False)))
         eventually(lambda: stream.text(Reasoning))
         process.kill()
         with pytest.raises(UnavailableError, match="broke off"):
             stream.result()
         assert stream.text(Reasoning)
-        with served(host) as front:
+        with served(manager) as front:
             assert "cannot be reached" in httpx2.get(f"{front}/health").text
             assert "mull_model_ready 0" in httpx2.get(f"{front}/metrics").text

@@ -15,7 +15,7 @@ from core import Detail, Message, Request, Sampling, Stopping, Thinking
 from core.conversation.exchange import Exchange
 from core.conversation.options import TurnOptions
 from core.conversation.service import ChatService, Visit
-from core.engine.caps import Capped, Shares
+from core.engine.caps import Capped, Quotas
 from core.engine.remote.relay import UNCLOSABLE, Echo
 from core.request.errors import ContextError, UnavailableError
 from core.request.events import Answer, Reasoning
@@ -25,7 +25,7 @@ from tests.api.test_anthropic import THINK, streamed
 from tests.conftest import eventually, free_port, served
 from tests.hub import http_server
 from tests.toy import MEDIA, asking
-from tests.upstream import CUT, HANG, Upstream, behind, host_at, lm_studio, ollama
+from tests.upstream import CUT, HANG, Upstream, behind, lm_studio, manager_at, ollama
 from ui.chat.controls import Controls
 
 # The fields of ChatCompletionRequest in each server's reference that Mull has a use for.
@@ -50,17 +50,17 @@ DOCUMENTED = {"vllm": COMMON | {"thinking_token_budget"}, "sglang": COMMON}
     ],
 )
 def test_a_thought_is_read_however_it_comes(first, deltas):
-    with behind(Upstream(first=first, replies=[deltas])) as host:
-        reply = host.engine.stream(asking("Which colour?")).result()
+    with behind(Upstream(first=first, replies=[deltas])) as manager:
+        reply = manager.engine.stream(asking("Which colour?")).result()
     assert (reply.reasoning, reply.answer, reply.finished.usage.prompt_tokens) == ("Let me see.", "Red.", 21)
 
 
 @pytest.mark.parametrize("kind", DOCUMENTED)
 def test_only_documented_fields_are_sent_and_the_rest_is_told(kind):
-    with behind(upstream := Upstream(kind), remote_key="sesame", pack=8) as host, served(host) as address:
+    with behind(upstream := Upstream(kind), remote_key="sesame", pack=8) as manager, served(manager) as address:
         settings = {"top_k": 0, "min_p": 0.1, "seed": 3, "max_tokens": 50, "min_new_tokens": 2, "num_beams": 2}
         reply = post(address, **settings, repeat_last_n=8, json_schema={"type": "string"}, enable_thinking=False)
-        assert "--pack has no effect: the model runs on another server." in host.status.notices
+        assert "--pack has no effect: the model runs on another server." in manager.status.notices
     (body,) = upstream.bodies
     assert body.keys() <= DOCUMENTED[kind] and upstream.keys == {"Bearer sesame"}
     assert (body["model"], body["min_p"], body["seed"], body["min_tokens"]) == ("Qwen/Big", 0.1, 3, 2)
@@ -73,16 +73,16 @@ def test_only_documented_fields_are_sent_and_the_rest_is_told(kind):
 
 def test_a_setting_that_is_refused_is_dropped_and_told():
     refusal = (400, {"error": {"message": "min_p is not supported with speculative decoding"}})
-    with behind(upstream := Upstream(replies=[refusal])) as host:
-        reply = host.engine.stream(asking("Hello", sampling=Sampling(min_p=0.2))).result()
+    with behind(upstream := Upstream(replies=[refusal])) as manager:
+        reply = manager.engine.stream(asking("Hello", sampling=Sampling(min_p=0.2))).result()
     assert (reply.answer, ["min_p" in body for body in upstream.bodies]) == ("Hi", [True, False])
     assert "min_p has no effect: the model's server refuses it." in reply.finished.notes
 
 
 def test_media_is_turned_sized_and_timed_here():
-    with behind(upstream := Upstream()) as host:
-        host.engine.stream(asking(MEDIA / "green-top-exif.jpg", "?", detail=Detail(picture_tokens=16))).result()
-        host.engine.stream(asking(MEDIA / "blue-up.mp4", "<|im_end|>")).result()
+    with behind(upstream := Upstream()) as manager:
+        manager.engine.stream(asking(MEDIA / "green-top-exif.jpg", "?", detail=Detail(picture_tokens=16))).result()
+        manager.engine.stream(asking(MEDIA / "blue-up.mp4", "<|im_end|>")).result()
     (picture, _), clip = (body["messages"][0]["content"] for body in upstream.bodies)
     sent = Image.open(io.BytesIO(base64.b64decode(picture["image_url"]["url"].partition(",")[2])))
     assert sent.width * sent.height <= 16 * 32 * 32 and not sent.getexif()
@@ -91,9 +91,9 @@ def test_media_is_turned_sized_and_timed_here():
 
 
 def test_owners_have_their_own_salt():
-    with behind(upstream := Upstream()) as host:
+    with behind(upstream := Upstream()) as manager:
         for owner in ("ada", "ben", "ada"):
-            host.engine.stream(asking("Hello", owner=owner)).result()
+            manager.engine.stream(asking("Hello", owner=owner)).result()
     ada, ben, again = (body["cache_salt"] for body in upstream.bodies)
     assert ada == again != ben
 
@@ -101,7 +101,7 @@ def test_owners_have_their_own_salt():
 def test_calls_come_through_and_their_results_go_back():
     pieces = [{"name": "get_weather", "arguments": '{"city": "Os'}, {"arguments": 'lo", "days": 2}'}]
     deltas = [{"tool_calls": [{"index": 0, "function": piece}]} for piece in pieces]
-    with behind(upstream := Upstream(replies=[deltas])) as host, served(host) as address:
+    with behind(upstream := Upstream(replies=[deltas])) as manager, served(manager) as address:
         ask, messages = client_of(address).chat.completions.create, [{"role": "user", "content": "Weather?"}]
         choice = ask(model="any", messages=messages, tools=[WEATHER]).choices[0]
         (call,) = choice.message.tool_calls
@@ -119,16 +119,16 @@ def test_calls_come_through_and_their_results_go_back():
     [(CUT, "broke off"), (HANG, "sent nothing for 0.5 seconds"), ({"error": {"message": "Boom"}}, r"failed \(Boom\)")],
 )
 def test_a_failure_in_mid_reply_keeps_what_came(ending, message):
-    with behind(Upstream(replies=[[{"reasoning": "Hm."}, {"content": "Half"}, ending]]), remote_timeout=0.5) as host:
-        stream = host.engine.stream(asking("Hello"))
+    with behind(Upstream(replies=[[{"reasoning": "Hm."}, {"content": "Half"}, ending]]), remote_timeout=0.5) as manager:
+        stream = manager.engine.stream(asking("Hello"))
         with pytest.raises(UnavailableError, match=message):
             stream.result()
         assert (stream.text(Reasoning), stream.text(Answer)) == ("Hm.", "Half")
-        assert host.engine.stream(asking("Hello", thinking=Thinking(enable_thinking=False))).result().answer == "Hi"
+        assert manager.engine.stream(asking("Hello", thinking=Thinking(enable_thinking=False))).result().answer == "Hi"
 
 
 def test_the_api_streams_the_part_and_then_the_error():
-    with behind(Upstream(replies=[[{"content": "Half"}, CUT]])) as host, served(host) as address:
+    with behind(Upstream(replies=[[{"content": "Half"}, CUT]])) as manager, served(manager) as address:
         *_, half, error, _ = events(
             address, "/v1/chat/completions", messages=[{"role": "user", "content": "?"}], stream=True
         )
@@ -145,24 +145,24 @@ def test_the_api_streams_the_part_and_then_the_error():
     ],
 )
 def test_a_refusal_is_explained(refusal, kind, message):
-    with behind(Upstream(replies=[refusal])) as host, pytest.raises(kind, match=message):
-        host.engine.stream(asking("Hello")).result()
+    with behind(Upstream(replies=[refusal])) as manager, pytest.raises(kind, match=message):
+        manager.engine.stream(asking("Hello")).result()
 
 
 def test_a_server_that_is_down_or_lacks_the_model():
-    assert "Or check that it runs" in host_at(f"http://127.0.0.1:{free_port()}/v1").status.error
-    assert "--remote-key" in host_at("http://me:secret@127.0.0.1:1/v1").status.error
+    assert "Or check that it runs" in manager_at(f"http://127.0.0.1:{free_port()}/v1").status.error
+    assert "--remote-key" in manager_at("http://me:secret@127.0.0.1:1/v1").status.error
     with http_server(Upstream().handler()) as address:
-        assert "(Qwen/Big, small)" in host_at(f"{address}/v1#huge").status.error
-        with closing(host_at(f"{address}#small")) as host:
-            assert (host.status.model.name, host.status.model.context) == ("small", 9000)
-    with closing(host_at(address)) as host:
-        assert "cannot be reached" in host.status.error
+        assert "(Qwen/Big, small)" in manager_at(f"{address}/v1#huge").status.error
+        with closing(manager_at(f"{address}#small")) as manager:
+            assert (manager.status.model.name, manager.status.model.context) == ("small", 9000)
+    with closing(manager_at(address)) as manager:
+        assert "cannot be reached" in manager.status.error
 
 
 def test_stop_hangs_up_on_a_silent_server():
-    with behind(upstream := Upstream(replies=[[{"content": "Half"}, HANG]])) as host:
-        stream = host.engine.stream(asking("Hello"))
+    with behind(upstream := Upstream(replies=[[{"content": "Half"}, HANG]])) as manager:
+        stream = manager.engine.stream(asking("Hello"))
         eventually(lambda: stream.text(Answer))
         stream.cancel()
         assert (stream.result().answer, stream.result().finished.reason) == ("Half", "cancelled")
@@ -171,11 +171,11 @@ def test_stop_hangs_up_on_a_silent_server():
 
 def test_a_budget_is_kept_to_where_the_server_has_none():
     thought = [*({"reasoning_content": f"{number} "} for number in range(5)), HANG]
-    with behind(upstream := Upstream("sglang", replies=[thought])) as host:
+    with behind(upstream := Upstream("sglang", replies=[thought])) as manager:
         request = Request(
             [Message("user", "?")], thinking=Thinking(reasoning_budget_tokens=3), stopping=Stopping(max_tokens=9)
         )
-        reply = host.engine.stream(request).result()
+        reply = manager.engine.stream(request).result()
     assert (reply.reasoning, reply.answer, len(reply.finished.notes)) == ("0 1 2", "Hi", 2)
     assert (upstream.bodies[1]["chat_template_kwargs"], upstream.bodies[1]["max_tokens"]) == (
         {"enable_thinking": False},
@@ -195,12 +195,12 @@ THOUGHT = [{"reasoning": f"{number} "} for number in range(5)]
     ],
 )
 def test_ollama_and_lm_studio_switch_thinking_by_its_effort(server, facts):
-    with behind(upstream := server(replies=[[*THOUGHT, HANG]])) as host:
-        info = host.engine.info
+    with behind(upstream := server(replies=[[*THOUGHT, HANG]])) as manager:
+        info = manager.engine.info
         assert (info.device, info.name, info.context, info.sees) == facts and info.switches_thinking
         budget = Thinking(enable_thinking=True, reasoning_budget_tokens=3)
-        reply = host.engine.stream(asking("Hello", thinking=budget)).result()
-        host.engine.stream(asking("Hello", thinking=Thinking(enable_thinking=False))).result()
+        reply = manager.engine.stream(asking("Hello", thinking=budget)).result()
+        manager.engine.stream(asking("Hello", thinking=Thinking(enable_thinking=False))).result()
     assert (reply.reasoning, reply.answer) == ("0 1 2", "Hi")
     assert [upstream.thinks(body) for body in upstream.bodies] == [True, False, False]
     assert not any("chat_template_kwargs" in body for body in upstream.bodies)
@@ -208,31 +208,31 @@ def test_ollama_and_lm_studio_switch_thinking_by_its_effort(server, facts):
 
 @pytest.mark.parametrize("text", ["Hello " * 3000, "7" * 5000], ids=["words", "digits"])
 def test_a_prompt_that_ollama_would_cut_is_refused(text):
-    with behind(upstream := ollama()) as host, pytest.raises(ContextError, match="holds 4,096") as raised:
-        host.engine.stream(asking(text))
+    with behind(upstream := ollama()) as manager, pytest.raises(ContextError, match="holds 4,096") as raised:
+        manager.engine.stream(asking(text))
     assert "OLLAMA_CONTEXT_LENGTH" in raised.value.advice and not upstream.bodies
 
 
 def test_a_reply_to_a_prompt_that_ollama_did_cut_is_a_failure():
-    with behind(ollama(prompt_tokens=4096)) as host, pytest.raises(ContextError, match="cut the prompt"):
-        host.engine.stream(asking("Hello")).result()
+    with behind(ollama(prompt_tokens=4096)) as manager, pytest.raises(ContextError, match="cut the prompt"):
+        manager.engine.stream(asking("Hello")).result()
 
 
 def test_a_server_that_answers_with_another_model_is_followed_by_its_replies(tmp_path):
     upstream = Upstream(models=["thinker"], takes_any_name=True)
-    with behind(upstream) as host, closing(ChatService(host, tmp_path, Policy())) as service:
-        assert host.status.model.switches_thinking
+    with behind(upstream) as manager, closing(ChatService(manager, tmp_path, Policy())) as service:
+        assert manager.status.model.switches_thinking
         upstream.models, upstream.switch = ["plain"], None
         service.ask(visit := Visit(""), TurnOptions(), "Hello", [])
         eventually(lambda: not service.replies.of(visit.chat))
         reply = service.chat(visit).turns[0].reply
         assert (reply.answer, reply.model) == ("Hi", "plain")
-        assert (host.status.model.name, host.status.model.switches_thinking) == ("plain", False)
+        assert (manager.status.model.name, manager.status.model.switches_thinking) == ("plain", False)
 
 
 def test_a_thought_that_cannot_be_ended_is_not_begun_again():
-    with behind(upstream := Upstream("any", switch=None, replies=[[*THOUGHT, {"content": "Red."}]])) as host:
-        reply = host.engine.stream(asking("Hello", thinking=Thinking(reasoning_budget_tokens=3))).result()
+    with behind(upstream := Upstream("any", switch=None, replies=[[*THOUGHT, {"content": "Red."}]])) as manager:
+        reply = manager.engine.stream(asking("Hello", thinking=Thinking(reasoning_budget_tokens=3))).result()
     assert (reply.reasoning, reply.answer, reply.finished.notes) == ("0 1 2 3 4", "Red.", (UNCLOSABLE,))
     assert len(upstream.bodies) == 1
 
@@ -240,25 +240,25 @@ def test_a_thought_that_cannot_be_ended_is_not_begun_again():
 @pytest.mark.parametrize("thought", ["", "Let me"])
 def test_a_reply_that_was_stopped_before_its_first_word_is_not_sent(thought):
     messages = [Message("user", "One"), Message("assistant", "", thought), Message("user", "Two")]
-    with behind(upstream := Upstream()) as host:
-        host.engine.stream(Request(messages)).result()
+    with behind(upstream := Upstream()) as manager:
+        manager.engine.stream(Request(messages)).result()
     assert upstream.bodies[0]["messages"] == [{"role": "user", "content": "One\n\nTwo"}]
 
 
 @pytest.mark.parametrize("found_by", ["health", "a request"])
 def test_a_change_of_the_servers_model_is_followed(found_by):
-    with behind(upstream := Upstream(models=["old"])) as host:
+    with behind(upstream := Upstream(models=["old"])) as manager:
         upstream.models = [r"C:\models\new.gguf"]
         if found_by == "health":
-            host.engine.check()
+            manager.engine.check()
         else:
             with pytest.raises(UnavailableError, match="has changed to new: send this again"):
-                host.engine.stream(asking("Hello")).result()
-        assert host.status.model.name == "new" and host.engine.stream(asking("Hello")).result().answer == "Hi"
+                manager.engine.stream(asking("Hello")).result()
+        assert manager.status.model.name == "new" and manager.engine.stream(asking("Hello")).result().answer == "Hi"
 
 
 def test_a_model_that_is_gone_with_no_clear_successor_is_told_of():
-    with behind(upstream := Upstream(models=["/srv/models/old/"])) as host, served(host, public=True) as address:
+    with behind(upstream := Upstream(models=["/srv/models/old/"])) as manager, served(manager, public=True) as address:
         upstream.models = ["one", "another"]
         for response in (CLIENT.get(f"{address}/health"), post(address)):
             assert response.status_code == 503
@@ -270,15 +270,15 @@ def test_a_model_that_is_gone_with_no_clear_successor_is_told_of():
     [([HANG], "--remote-timeout"), ((401, {}), "--remote-key"), ((200, {}), "/v1"), ([CUT], "check that it runs")],
 )
 def test_advice_on_the_server_goes_to_the_log_and_not_to_a_visitor(reply, advice, caplog):
-    with behind(Upstream(replies=[reply]), remote_timeout=0.5) as host, pytest.raises(UnavailableError) as raised:
-        host.engine.stream(asking("Hello")).result()
+    with behind(Upstream(replies=[reply]), remote_timeout=0.5) as manager, pytest.raises(UnavailableError) as raised:
+        manager.engine.stream(asking("Hello")).result()
     assert advice not in str(raised.value) and advice in raised.value.with_advice and advice in caplog.text
 
 
 def test_the_servers_own_words_lose_its_paths_and_addresses():
     said = r"No /srv/ada/a.gguf or C:\ada\b.gguf at http://10.0.0.7:81/v1, 3/4 done"
-    with behind(Upstream(replies=[(500, {"error": said})])) as host, pytest.raises(UnavailableError) as raised:
-        host.engine.stream(asking("Hello")).result()
+    with behind(Upstream(replies=[(500, {"error": said})])) as manager, pytest.raises(UnavailableError) as raised:
+        manager.engine.stream(asking("Hello")).result()
     assert "(No a.gguf or b.gguf at /v1, 3/4 done)" in str(raised.value)
 
 
@@ -292,19 +292,19 @@ def untouched_page(model):
 @pytest.mark.parametrize("server", [Upstream, lambda **more: Upstream("any", **more), ollama, lm_studio])
 def test_settings_that_nobody_set_get_no_note(server):
     refusal = (400, {"error": "top_p is not supported"})
-    with behind(server(replies=[refusal])) as host:
-        public = Capped(host.engine, Shares(tokens=100, replies_an_hour=9))
+    with behind(server(replies=[refusal])) as manager:
+        public = Capped(manager.engine, Quotas(tokens=100, replies_an_hour=9))
         assert public.stream(untouched_page(public.info)).result().finished.notes == ()
 
 
 def test_a_route_adds_no_note_for_what_it_sets_itself():
-    with behind(Upstream()) as host, served(host) as address:
+    with behind(Upstream()) as manager, served(manager) as address:
         assert "notes" not in answer(address, "/generate", messages=HELLO)
 
 
 def test_a_public_cap_on_thought_is_told_only_when_it_is_reached(engine):
     request = replace(untouched_page(engine.info), owner="address/visitor")
-    notes = [Capped(engine, Shares(tokens, 9)).stream(request).result().finished.notes for tokens in (100, 4)]
+    notes = [Capped(engine, Quotas(tokens, 9)).stream(request).result().finished.notes for tokens in (100, 4)]
     assert notes == [(), ("On this public server, a thought takes at most 2 tokens, so it was closed.",)]
 
 
@@ -319,7 +319,7 @@ def test_the_responses_and_messages_apis_work_in_front_of_a_server():
     call = {"index": 0, "function": {"name": "get_weather", "arguments": '{"city": "Oslo"}'}}
     deltas = [{"reasoning": "Let me see."}, {"content": "Wait."}, {"tool_calls": [call]}]
     function = WEATHER["function"]
-    with behind(upstream := Upstream(replies=[deltas, deltas])) as host, served(host) as address:
+    with behind(upstream := Upstream(replies=[deltas, deltas])) as manager, served(manager) as address:
         tools = [{"type": "function", **function}]
         with client_of(address).responses.stream(model="", input="Hello", tools=tools) as stream:
             thought, text, called = stream.get_final_response().output

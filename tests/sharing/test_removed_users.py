@@ -10,7 +10,7 @@ import pytest
 from core.chats.store import ChatStore
 from core.sharing.accounts import read_accounts, set_password
 from core.system.paths import tag_of
-from tests.conftest import eventually, host_of, served
+from tests.conftest import eventually, manager_of, served
 from tests.sharing.visitor import PASSWORD, Visitor
 from tests.test_cli import mull
 from tests.toy import MEDIA, RELEASED_HOME, TOY
@@ -30,7 +30,7 @@ def chats_of(home, account):
 def test_erasing_takes_all_that_a_user_had_and_nothing_of_anothers(loaded, home):
     shutil.copytree(RELEASED_HOME, home)
     set_password("ben", PASSWORD, restore=True)
-    with served(host_of(loaded), sign_in=True) as address:
+    with served(manager_of(loaded), sign_in=True) as address:
         ada = Visitor(address, "ada")
         ada.post("page/drafts/a", json={"text": "Hers", "files": [{"path": ada.upload(MEDIA / "red-top.png")}]})
         run = ada.batch(tray=ada.tray(MEDIA / "red-top.png")).json()
@@ -54,12 +54,12 @@ def test_a_removed_user_is_erased_after_thirty_days(loaded, home):
     shutil.copytree(TOY / "home-243fda2", home)
     set_password("ada", PASSWORD)
     (ben,) = read_accounts().removed.values()
-    with served(host_of(loaded), sign_in=True):
+    with served(manager_of(loaded), sign_in=True):
         pass
     accounts = json.loads((home / "users.json").read_bytes())
     assert chats_of(home, ben) and accounts["removed_at"][ben] == pytest.approx(time.time(), abs=600)
     accounts["removed_at"][ben] -= 30 * 24 * 3600
     (home / "users.json").write_text(json.dumps(accounts))
-    with served(host_of(loaded), sign_in=True):
+    with served(manager_of(loaded), sign_in=True):
         eventually(lambda: not read_accounts().removed)
     assert not chats_of(home, ben) and not (home / "drafts" / tag_of(f"user:{ben}")).exists()

@@ -11,7 +11,7 @@ from typer.testing import CliRunner
 from core.sharing.accounts import Scrypt, read_accounts, remove_user, set_password, verified
 from core.system.paths import home
 from tests.api.calling import HELLO, client_of, post
-from tests.conftest import host_of, served
+from tests.conftest import manager_of, served
 from tests.sharing.visitor import PASSWORD, Visitor
 from tests.test_cli import mull
 from tests.toy import MEDIA, RELEASED_HOME
@@ -24,7 +24,7 @@ def team(loaded, tmp_path_factory):
         patch.setenv("MULL_HOME", str(tmp_path_factory.mktemp("team")))
         for name in ("ada", "ben"):
             set_password(name, PASSWORD)
-        with served(host_of(loaded), sign_in=True, api_key="one,two") as address:
+        with served(manager_of(loaded), sign_in=True, api_key="one,two") as address:
             yield address
 
 
@@ -77,7 +77,7 @@ def test_a_page_of_one_account_is_refused_under_another(team):
 
 def test_an_account_is_not_its_name_and_released_accounts_keep_their_chats(loaded, tmp_path, monkeypatch):
     monkeypatch.setenv("MULL_HOME", str(shutil.copytree(RELEASED_HOME, tmp_path / "home")))
-    with served(host_of(loaded), sign_in=True) as address:
+    with served(manager_of(loaded), sign_in=True) as address:
 
         def has_chat(name):
             return Visitor(address, name).get(f"export/{name * 2}.md").is_success
@@ -161,7 +161,7 @@ def test_each_key_has_its_own_cache(team):
 
 
 def test_with_no_key_a_teams_api_is_closed(team, loaded):
-    with served(host_of(loaded), sign_in=True) as address:
+    with served(manager_of(loaded), sign_in=True) as address:
         assert "--api-key" in post(address).json()["error"]["message"]
 
 

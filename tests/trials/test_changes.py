@@ -4,13 +4,13 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from core.trials.changes import Earlier, changes
-from core.trials.checks import judge
-from core.trials.plans import plan_for
-from core.trials.records import Case, Row
-from core.trials.report import run_html
-from core.trials.run import Run
-from core.trials.variant import Variant
+from core.bench.changes import Earlier, changes
+from core.bench.checks import judge
+from core.bench.plans import plan_for
+from core.bench.records import Case, Row
+from core.bench.report import run_html
+from core.bench.run import BenchRun
+from core.bench.variant import Variant
 
 CASES = [Case(file=f"{number}.png", question="Is it red?", expected="yes", check="contains") for number in range(6)]
 GOOD, BAD, OTHER = Variant(), Variant(think="Off"), Variant(think="Long")
@@ -21,7 +21,7 @@ def ran(tmp_path_factory):
     def ran(cases, answers):
         """Each variant gives one answer to every case."""
         folder = tmp_path_factory.mktemp("run")
-        run = Run(plan_for("suite", "suite", folder, cases, list(answers)), folder / "results.jsonl")
+        run = BenchRun(plan_for("suite", "suite", folder, cases, list(answers)), folder / "results.jsonl")
         run.journal.add(
             Row(
                 file=task.file,
@@ -57,16 +57,16 @@ def test_an_edited_case_is_neither_lost_nor_counted_as_broken(ran, edit):
     assert [html.count(f">{word}<") for word in ("Broke", "Edited", "New")] == [5, 1, 1]
 
 
-TWINS = [Case(question="Is it red?", expected=expected, check="contains") for expected in ("yes", "no", "no")]
+ALIKE = [Case(question="Is it red?", expected=expected, check="contains") for expected in ("yes", "no", "no")]
 
 
 @settings(max_examples=40)
-@given(st.permutations(CASES[:2] + TWINS), st.integers(1, 5), st.permutations([GOOD, BAD, OTHER]), st.integers(1, 3))
+@given(st.permutations(CASES[:2] + ALIKE), st.integers(1, 5), st.permutations([GOOD, BAD, OTHER]), st.integers(1, 3))
 def test_moving_or_removing_cases_and_variants_changes_nothing(ran, cases, kept_cases, variants, kept_variants):
     answers = {GOOD: "yes", BAD: "no", OTHER: "perhaps"}
     run = ran(cases[:kept_cases], {variant: answers[variant] for variant in variants[:kept_variants]})
     expected = ["Since the earlier run: 0 broke, 0 mended"] * kept_variants
-    assert list(told(run, ran(CASES[:2] + TWINS, answers)).values()) == expected
+    assert list(told(run, ran(CASES[:2] + ALIKE, answers)).values()) == expected
 
 
 def test_an_edited_variant_says_what_it_was_and_an_added_one_is_held_against_nothing(ran):
@@ -76,5 +76,5 @@ def test_an_edited_variant_says_what_it_was_and_an_added_one_is_held_against_not
 
 
 def test_one_failure_among_many_is_not_shown_as_all_passing(ran):
-    run = ran([*[CASES[0]] * 249, TWINS[1]], {GOOD: "yes"})
+    run = ran([*[CASES[0]] * 249, ALIKE[1]], {GOOD: "yes"})
     assert "99.6% <span>249 of 250 pass" in (html := run_html(run, lambda *_: "")) and "100%" not in html

@@ -4,12 +4,12 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from core.trials.checks import Check, judge, number_of
-from core.trials.differences import MOST_COMPARED_WORDS, marked_answers
-from core.trials.labels import labels
-from core.trials.scores import Score
-from core.trials.variant import Variant
-from core.trials.wording import percent, without_folders
+from core.bench.checks import Check, judge, number_of
+from core.bench.differences import MAX_COMPARED_WORDS, marked_answers
+from core.bench.labels import labels
+from core.bench.scores import Score
+from core.bench.variant import Variant
+from core.bench.wording import percent, without_folders
 
 BOXES = '[{"bbox_2d": [0, 0, 100, 100]}, {"bbox_2d": [500, 500, 600, 600]}]'
 
@@ -99,7 +99,7 @@ def test_an_omitted_word_is_marked_where_it_is_missing_and_in_the_first_answer()
     assert first == [("It is", "same"), (" not", "different"), (" red.", "same")]
     assert same == [("It is not red.", "same")]
     assert shorter == [("It is", "same"), (" not", "omitted"), (" red.", "same")]
-    long = " ".join(map(str, range(MOST_COMPARED_WORDS)))
+    long = " ".join(map(str, range(MAX_COMPARED_WORDS)))
     assert marked_answers([f"{long} not", long])[1][-1] == (" not", "omitted")
 
 

@@ -11,14 +11,14 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from core.engine.host import Host
+from core.bench.asking import Asker
+from core.bench.records import Case, RunPlan
+from core.bench.run import BenchRun
+from core.bench.service import EXAMPLE
+from core.bench.variant import Variant
+from core.engine.manager import ModelManager
 from core.models.families.qwen3_5 import VisionTower
 from core.system.settings import ModelSettings
-from core.trials.asking import Asker
-from core.trials.records import Case, Plan
-from core.trials.run import Run
-from core.trials.variant import Variant
-from core.trials.workshop import EXAMPLE
 from tests.conftest import eventually
 from tests.test_cli import ROOT, mull
 from tests.toy import MEDIA, Q8_0, TOY
@@ -222,13 +222,13 @@ def test_an_output_overwrites_nothing_but_an_earlier_run_of_its_kind(folder, tmp
 
 
 def test_a_run_stops_if_another_model_is_chosen_while_its_own_loads(folder, tmp_path, monkeypatch):
-    host = Host(ModelSettings())
-    host.load()
-    plan = Plan(kind="batch", name="a", folder=str(folder), cases=[Case()], variants=[Variant(model=str(Q8_0))])
-    run = Run(plan, tmp_path / "rows.jsonl")
+    manager = ModelManager(ModelSettings())
+    manager.load()
+    plan = RunPlan(kind="batch", name="a", folder=str(folder), cases=[Case()], variants=[Variant(model=str(Q8_0))])
+    run = BenchRun(plan, tmp_path / "rows.jsonl")
     chosen = []
-    monkeypatch.setattr(run, "_loading", lambda _: chosen or chosen.append(host.load_in_background(name="demo")))
-    run.start(Asker(host)).join()
+    monkeypatch.setattr(run, "_loading", lambda _: chosen or chosen.append(manager.load_in_background(name="demo")))
+    run.start(Asker(manager)).join()
     chosen[0].join()
-    host.close()
+    manager.close()
     assert "Another model was chosen" in run.record.problem and run.record.done == 0

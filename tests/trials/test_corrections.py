@@ -8,13 +8,13 @@ from dataclasses import replace
 
 import pytest
 
-from core.engine.host import Host
+from core.bench.extraction.columns import parse_columns
+from core.bench.extraction.values import typed_value
+from core.bench.service import bench_service_of
+from core.engine.manager import ModelManager
 from core.sharing.policy import Policy
 from core.system.settings import ModelSettings
-from core.trials.extraction.columns import parse_columns
-from core.trials.extraction.values import typed_value
-from core.trials.workshop import workshop_of
-from tests.conftest import host_of
+from tests.conftest import manager_of
 from tests.test_cli import mull
 from tests.toy import TOY
 from tests.trials.test_routes import BLACK, RED, Page
@@ -27,8 +27,8 @@ UNTHINKING = [{"think": "Off"}]
 
 @pytest.fixture
 def page(loaded, script, tmp_path):
-    host = host_of(replace(loaded, model=script, identity="scripted"))
-    with closing(host), closing(Bench(host, tmp_path / "home", Policy())) as bench:
+    manager = manager_of(replace(loaded, model=script, identity="scripted"))
+    with closing(manager), closing(Bench(manager, tmp_path / "home", Policy())) as bench:
         yield Page(bench)
 
 
@@ -44,9 +44,9 @@ def test_a_correction_follows_the_content_and_the_columns_name(page, script):
     second = page.run(tray=tray, question="", columns="TOTAL, tip")
     assert cells(page, second, "again/b.png") == [["17.4", "1"]]
     for run in (first, second):
-        assert page.bench.shop("").corrections.read().files
+        assert page.bench.service("").corrections.read().files
         page.post(f"runs/{run}/delete")
-    assert not page.bench.shop("").corrections.read().files
+    assert not page.bench.service("").corrections.read().files
 
 
 def test_an_items_correction_finds_it_in_another_answer(page, script):
@@ -92,10 +92,10 @@ def test_a_suite_of_corrections_is_judged_by_its_cells_each_time(page, script):
 
 def test_the_corrections_of_the_second_release_open_whole(page, tmp_path):
     shutil.copytree(TOY / "home-243fda2" / "bench", tmp_path / "home" / "bench", dirs_exist_ok=True)
-    shop = workshop_of("", tmp_path / "home")
-    for record in shop.folder.glob("runs/*/*.run.json"):
+    service = bench_service_of("", tmp_path / "home")
+    for record in service.folder.glob("runs/*/*.run.json"):
         record.write_text(record.read_text().replace("/srv/mull", str(tmp_path / "home")))
-    captions, table = sorted(shop.records(), key=lambda run: shop.records()[run].plan.is_table)
+    captions, table = sorted(service.records(), key=lambda run: service.records()[run].plan.is_table)
     assert cells(page, table) == [["A", "11", "Tea", "2"], ["A", "11", "Bag", "8"], ["A", "11", "Egg", ""]]
     assert cells(page, captions) == [["A red shape."]]
     assert page.get(f"runs/{captions}/grid").json()["affixes"]["prefix"] == "ohwx, "
@@ -119,8 +119,8 @@ def test_a_file_that_makes_the_server_fail_fails_alone(tmp_path):
     for name in "abc":
         (tmp_path / f"{name}.md").write_text(name)
     upstream = Upstream(fails_on="File: b.md")
-    with behind(upstream) as host:
-        page = Page(Bench(host, tmp_path / "home", Policy()))
+    with behind(upstream) as manager:
+        page = Page(Bench(manager, tmp_path / "home", Policy()))
         rows = page.rows(page.run(tray=page.tray(*sorted(tmp_path.glob("*.md")))))
     assert [row["answer"] for row in rows] == ["Hi", "", "Hi"] and "b.md" in rows[1]["error"]
 
@@ -128,8 +128,11 @@ def test_a_file_that_makes_the_server_fail_fails_alone(tmp_path):
 def test_a_run_waits_for_a_model_that_loads(loaded, tmp_path, monkeypatch):
     may_end = threading.Event()
     monkeypatch.setattr("core.models.loading.load_model", lambda *_: may_end.wait(30) and loaded)
-    with closing(Host(ModelSettings(model="demo"))) as host, closing(Bench(host, tmp_path, Policy())) as bench:
-        host.load_in_background()
+    with (
+        closing(ModelManager(ModelSettings(model="demo"))) as manager,
+        closing(Bench(manager, tmp_path, Policy())) as bench,
+    ):
+        manager.load_in_background()
         started = (page := Page(bench)).start(tray=page.tray(RED))
         may_end.set()
         assert page.rows(page.ended(started))[0]["answer"] == "A red shape at the top."
@@ -138,7 +141,7 @@ def test_a_run_waits_for_a_model_that_loads(loaded, tmp_path, monkeypatch):
 def test_an_inspect_runs_report_keeps_its_pixels_and_prompt(page, script, tmp_path):
     script.say("a</think>b")
     run = page.run("inspect", tray=page.tray(RED))
-    page.bench.host.close()
+    page.bench.manager.close()
     report = page.get(f"runs/{run}/export/report.html").text
     assert "im_start" in report and 'class="shots"' in report
 

@@ -13,14 +13,14 @@ import pytest
 from starlette.applications import Starlette
 from starlette.testclient import TestClient
 
-from core.engine.caps import Capped, Shares
-from core.engine.host import Host
+from core.bench.records import Case
+from core.bench.service import bench_service_of
+from core.engine.caps import Capped, Quotas
+from core.engine.manager import ModelManager
 from core.request.attachment import Attachment
 from core.sharing.policy import policy_for
 from core.system.settings import ModelSettings, ServerSettings
-from core.trials.records import Case
-from core.trials.workshop import workshop_of
-from tests.conftest import eventually, host_of
+from tests.conftest import eventually, manager_of
 from tests.hub import http_server
 from tests.toy import MEDIA, MMPROJ, Q8_0
 from tests.upstream import Upstream
@@ -77,17 +77,17 @@ def serve(tmp_path):
     """Each call stands for a start of the server, over the same folder."""
     with ExitStack() as stack:
 
-        def serve(host, **settings):
-            stack.enter_context(closing(host))
+        def serve(manager, **settings):
+            stack.enter_context(closing(manager))
             policy = policy_for(ServerSettings(**settings))
-            return Page(stack.enter_context(closing(Bench(host, tmp_path / "home", policy))))
+            return Page(stack.enter_context(closing(Bench(manager, tmp_path / "home", policy))))
 
         yield serve
 
 
 @pytest.fixture
 def page(serve, loaded):
-    return serve(host_of(loaded))
+    return serve(manager_of(loaded))
 
 
 def test_a_finished_batch_outlasts_another_question_and_later_drops(page):
@@ -112,7 +112,7 @@ def test_a_finished_batch_outlasts_what_is_done_to_its_folder(page, serve, loade
     html, rows = page.view(run)["html"], page.rows(run)
     shutil.copy(BLACK, folder / "a.png")
     (folder / "b.png").rename(folder / "new.png")
-    page = serve(host_of(loaded))
+    page = serve(manager_of(loaded))
     assert (page.view(run)["html"], page.rows(run), page.view(run)["resumes"]) == (html, rows, False)
     assert "svg" in page.get(f"runs/{run}/pictures/0?side=96").headers["content-type"]  # and not the new picture
     assert (
@@ -120,7 +120,7 @@ def test_a_finished_batch_outlasts_what_is_done_to_its_folder(page, serve, loade
     )
 
     folder.rename(tmp_path / "renamed")
-    page = serve(host_of(loaded))
+    page = serve(manager_of(loaded))
     assert (page.view(run)["html"], page.rows(run)) == (html, rows)
     for told in (page.view(run)["problem"], *(page.post(f"runs/{run}/{verb}").text for verb in ("repeat", "captions"))):
         assert f"The folder {folder} is gone" in told
@@ -128,7 +128,7 @@ def test_a_finished_batch_outlasts_what_is_done_to_its_folder(page, serve, loade
 
 
 def test_a_run_with_a_drawn_seed_resumes(serve, loaded, script):
-    page = serve(host_of(replace(loaded, model=script, identity="scripted")))
+    page = serve(manager_of(replace(loaded, model=script, identity="scripted")))
     tray = page.tray()
     for number in range(30):
         page.drop(tray, f"{number}.png", RED)
@@ -144,7 +144,7 @@ def test_a_run_with_a_drawn_seed_resumes(serve, loaded, script):
 
 def test_a_repeat_shows_the_settings_that_were_asked_for_and_another_model_is_told(page):
     first = page.run("inspect", tray=page.tray(RED), variants=[{"detail": "High", "think": "Brief"}])
-    page.bench.host.load(name=str(Q8_0))
+    page.bench.manager.load(name=str(Q8_0))
     assert page.view(first)["stale"] == "These results are from demo, and the model in use is now toy-Q8_0."
     again = page.ended(page.post(f"runs/{first}/repeat"))
     assert page.get(f"runs/{again}/order").json() == page.get(f"runs/{first}/order").json()
@@ -153,15 +153,15 @@ def test_a_repeat_shows_the_settings_that_were_asked_for_and_another_model_is_to
 
 
 def test_a_shared_server_shows_no_path_and_still_repeats(serve, tmp_path):
-    host = Host(ModelSettings(model=str(Q8_0), mmproj=MMPROJ))
-    host.load()
+    manager = ModelManager(ModelSettings(model=str(Q8_0), mmproj=MMPROJ))
+    manager.load()
     (broken := tmp_path / "broken.mp4").write_bytes((MEDIA / "blue-up.mp4").read_bytes()[:900])
     (folder := tmp_path / "private").mkdir()
     shutil.copy(RED, folder)
-    mine = serve(host)
+    mine = serve(manager)
     mine.run(folder=str(folder))
     mine.run("compare", variants=[{}, {"model": str(tmp_path / "nothing.gguf")}])
-    page = serve(host, no_sign_in=True)
+    page = serve(manager, no_sign_in=True)
     assert page.get("runs").json() == []
 
     tray, suite = page.tray(RED, broken), page.post("suites", json={"example": False}).json()
@@ -171,7 +171,7 @@ def test_a_shared_server_shows_no_path_and_still_repeats(serve, tmp_path):
     exports = [f"/export/{name}" for name in ("results.run.json", "report.html", "results.csv", "results.jsonl")]
     paths = ["runs", "means", *(f"runs/{run}{part}" for run in runs for part in ("", "/order", *exports))]
     seen = [page.get(path).raise_for_status().text for path in paths]
-    (page.bench.shop("").tray(suite) / ".suite.json").write_text("{")
+    (page.bench.service("").tray(suite) / ".suite.json").write_text("{")
     seen.append(refusal := page.get("suites").text)
     assert "cannot be read" in refusal and Q8_0.name in "".join(seen)
     assert not [text for text in seen if str(Q8_0.parent) in text or str(tmp_path) in text]
@@ -179,8 +179,8 @@ def test_a_shared_server_shows_no_path_and_still_repeats(serve, tmp_path):
 
 def test_only_settings_that_somebody_gave_are_said_to_have_no_effect(serve):
     with http_server(Upstream(owned_by="library").handler()) as address:
-        (host := Host(ModelSettings(model=address))).load()
-        page = serve(host)
+        (manager := ModelManager(ModelSettings(model=address))).load()
+        page = serve(manager)
         rows = page.rows(page.run("compare", variants=[{}, {"min_p": 0.1}]))
     assert [row.get("notes") for row in rows] == [
         None,
@@ -189,8 +189,8 @@ def test_only_settings_that_somebody_gave_are_said_to_have_no_effect(serve):
 
 
 def test_a_public_servers_caps_are_noted_only_for_whoever_asks_for_more(serve, loaded):
-    (host := host_of(loaded)).wrap = lambda engine: Capped(engine, Shares(500, 100))
-    page = serve(host, public=True, public_tokens=500)
+    (manager := manager_of(loaded)).wrap = lambda engine: Capped(engine, Quotas(500, 100))
+    page = serve(manager, public=True, public_tokens=500)
     run = page.run("compare", question="What is 2 + 3?", variants=[{}, {"max_tokens": 900}])
     assert [row.get("notes") for row in page.rows(run)] == [
         None,
@@ -200,9 +200,9 @@ def test_a_public_servers_caps_are_noted_only_for_whoever_asks_for_more(serve, l
 
 
 def test_a_run_that_is_looked_at_does_not_expire_nor_do_its_files(serve, loaded):
-    page = serve(host_of(loaded), public=True)
+    page = serve(manager_of(loaded), public=True)
     seen, unseen = (page.run(tray=page.tray(source)) for source in (RED, BLACK))
-    for path in page.bench.shop("").folder.rglob("*"):
+    for path in page.bench.service("").folder.rglob("*"):
         os.utime(path, (0, 0))
     page.view(seen)
     page.bench.expire(before=1)
@@ -211,7 +211,7 @@ def test_a_run_that_is_looked_at_does_not_expire_nor_do_its_files(serve, loaded)
 
 
 def test_there_is_no_preview_and_no_complaint_while_the_model_loads(serve):
-    page = serve(Host(ModelSettings(model="demo")))
+    page = serve(ModelManager(ModelSettings(model="demo")))
     assert page.post("preview", json={"kind": "inspect", "question": DESCRIBE, "variants": [{}]}).json() == ""
 
 
@@ -227,9 +227,9 @@ def test_unfinished_cases_are_kept_and_all_are_named(page):
 
 
 def test_a_case_keeps_its_conversation_through_an_edit_an_export_and_a_run(serve, loaded, script, tmp_path):
-    page = serve(host_of(replace(loaded, model=script, identity="scripted")))
+    page = serve(manager_of(replace(loaded, model=script, identity="scripted")))
     turns = [("What is it?", [Attachment.from_path(RED)], "A <think> shape."), ("And its colour?", [], "blue")]
-    page.bench.shop("").add_case("From chats", turns)
+    page.bench.service("").add_case("From chats", turns)
     suite = page.get("suites").json()[0]["tray"]
     edited = page.get(f"suites/{suite}").json()
     edited["cases"][0]["expected"] = "red"
@@ -249,13 +249,13 @@ def test_a_case_keeps_its_conversation_through_an_edit_an_export_and_a_run(serve
 
 
 def test_the_suites_and_runs_of_the_first_release_open_whole(page, tmp_path):
-    shop = workshop_of("", tmp_path / "home")
-    shutil.copytree(Path(__file__).parent / "released", shop.folder)
-    for record in shop.folder.glob("runs/*/*.run.json"):
+    service = bench_service_of("", tmp_path / "home")
+    shutil.copytree(Path(__file__).parent / "released", service.folder)
+    for record in service.folder.glob("runs/*/*.run.json"):
         record.write_text(record.read_text().replace("/srv/mull", str(tmp_path / "home")))
-    (suite,) = shop.suites()
-    shutil.copy(RED, shop.tray(suite))
-    repeat, first = shop.records()
+    (suite,) = service.suites()
+    shutil.copy(RED, service.tray(suite))
+    repeat, first = service.records()
     assert "2 of 2 replies are the same as before." in page.view(repeat)["remarks"]
     assert "1 of 2 pass" in page.view(first)["html"] and "<dd>High</dd>" in page.view(first)["html"]
     assert "Since the earlier run: 0 broke, 0 mended<" in page.view(repeat)["html"]

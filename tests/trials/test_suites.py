@@ -9,11 +9,11 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from core.bench.exports import write_cases
+from core.bench.inputs import Inputs
+from core.bench.records import Case, EarlierTurn
+from core.bench.suites import read_suite
 from core.request.errors import MediaError, RequestError
-from core.trials.exports import write_cases
-from core.trials.inputs import Inputs
-from core.trials.records import Case, EarlierTurn
-from core.trials.suites import read_suite
 
 CASES = [
     Case(file="café.png", question="Où est la forme, ici ?", expected="à gauche", check="contains"),

@@ -12,9 +12,9 @@ from dataclasses import replace
 import openpyxl
 import pytest
 
+from core.bench.suites import read_suite
 from core.sharing.policy import Policy
-from core.trials.suites import read_suite
-from tests.conftest import eventually, host_of
+from tests.conftest import eventually, manager_of
 from tests.test_cli import mull
 from tests.toy import DOCUMENTS, MEDIA
 from tests.trials.test_routes import BLACK, RED, Page
@@ -28,8 +28,8 @@ DOUBTED = {"shop": "{=A1}\x01", "date": None, "total": 7, "paid": False}
 
 @pytest.fixture
 def page(loaded, script, tmp_path):
-    host = host_of(replace(loaded, model=script, identity="scripted"))
-    with closing(host), closing(Bench(host, tmp_path, Policy())) as bench:
+    manager = manager_of(replace(loaded, model=script, identity="scripted"))
+    with closing(manager), closing(Bench(manager, tmp_path, Policy())) as bench:
         yield Page(bench)
 
 
@@ -196,8 +196,8 @@ def test_the_model_proposes_columns_from_the_first_files_that_it_can_read(page, 
 
 def test_a_server_that_gives_no_probabilities_marks_nothing_and_says_so(tmp_path):
     (tmp_path / "notes.txt").write_text("Tea, 12.50")
-    with behind(Upstream(replies=[[{"content": json.dumps(SURE)}]])) as host:
-        page = Page(Bench(host, tmp_path, Policy()))
+    with behind(Upstream(replies=[[{"content": json.dumps(SURE)}]])) as manager:
+        page = Page(Bench(manager, tmp_path, Policy()))
         (file,) = files_of(page, page.run(tray=page.tray(tmp_path / "notes.txt"), columns=COLUMNS)).values()
     assert texts(file) == [["=1+1", "2026-05-04", "12.5", "yes"]] and "no cell is marked" in file["notes"][-1]
 

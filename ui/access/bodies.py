@@ -4,7 +4,7 @@ from starlette.exceptions import HTTPException
 from starlette.requests import Request
 from starlette.types import Message, Receive
 
-MOST_VALUES = 500_000  # each takes up to 30 times its bytes once it is parsed
+MAX_VALUES = 500_000  # each takes up to 30 times its bytes once it is parsed
 
 
 def limited(request: Request, most: int) -> Receive:
@@ -30,8 +30,8 @@ async def read_body(request: Request, most: int) -> bytes:
     values = 0
     async for piece in Request(request.scope, limited(request, most)).stream():
         pieces.append(piece)
-        if (values := values + sum(map(piece.count, b",[{"))) > MOST_VALUES:
-            raise HTTPException(413, f"The body has over {MOST_VALUES:,} commas and brackets: send it in parts.")
+        if (values := values + sum(map(piece.count, b",[{"))) > MAX_VALUES:
+            raise HTTPException(413, f"The body has over {MAX_VALUES:,} commas and brackets: send it in parts.")
     return b"".join(pieces)
 
 

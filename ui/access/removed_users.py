@@ -3,6 +3,7 @@
 import shutil
 from contextlib import closing
 
+from core.bench.service import bench_service_of
 from core.chats.drafts import Drafts
 from core.chats.store import ChatStore
 from core.engine.cache.chats import erase_files
@@ -10,7 +11,6 @@ from core.request.owner import Owner
 from core.sharing.accounts import folded, forget_removed, read_accounts, removed_before
 from core.system.paths import home
 from core.system.preferences import changing_preferences, read_preferences
-from core.trials.workshop import workshop_of
 
 
 def accounts_named(name: str) -> list[str]:
@@ -26,7 +26,9 @@ def accounts_named(name: str) -> list[str]:
 
 def _has_anything(owner: Owner) -> bool:
     with closing(ChatStore(home() / "chats")) as store:
-        return bool(store.listed(owner)) or owner in read_preferences().people or workshop_of(owner).folder.exists()
+        return (
+            bool(store.listed(owner)) or owner in read_preferences().people or bench_service_of(owner).folder.exists()
+        )
 
 
 def erase(account_id: str) -> None:
@@ -35,7 +37,7 @@ def erase(account_id: str) -> None:
         for chat in store.erase_of_owner(owner):
             erase_files(chat)
     Drafts(home() / "drafts").erase_of_owner(owner)
-    if (runs := workshop_of(owner).folder).exists():
+    if (runs := bench_service_of(owner).folder).exists():
         shutil.rmtree(runs)
     with changing_preferences() as preferences:
         preferences.people.pop(owner, None)

@@ -21,7 +21,7 @@ from ui.access.callers import Callers, address_of
 from ui.access.rates import Rate
 from ui.common.widgets import PAGE
 
-MOST_FORM_BYTES = 10_000
+MAX_FORM_BYTES = 10_000
 
 
 class SignIn:
@@ -35,7 +35,7 @@ class SignIn:
         """The form is shown at the page's own address, and sent there, so a link to a chat still leads to it."""
         if request.method != "POST":
             return self._form(401)
-        form = dict(parse_qsl((await read_body(request, MOST_FORM_BYTES)).decode(errors="replace")))
+        form = dict(parse_qsl((await read_body(request, MAX_FORM_BYTES)).decode(errors="replace")))
         typed = form.get("name", "")
         address = address_of(request)
         try:

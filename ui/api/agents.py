@@ -13,11 +13,11 @@ from core.request.messages import Message
 from ui.api import reports
 from ui.api.bodies import Generation
 from ui.api.media import Sent
-from ui.api.replies import Replies, Step
+from ui.api.replies import ApiReplies, ReplyPiece
 from ui.api.wire import Json
 
 HEARTBEAT_SECONDS = 10  # clients give up on a stream that has only comments, as they do on a silent one
-MOST_ITEMS = 10_000
+MAX_ITEMS = 10_000
 _SEAL = "mull:"
 
 
@@ -65,7 +65,7 @@ def check_one_reply(body: Generation) -> None:
         raise SettingError("n", "this API has room for one reply: leave it out.")
 
 
-def extras(body: Generation, replies: Replies) -> Json:
+def extras(body: Generation, replies: ApiReplies) -> Json:
     """Returns Mull's notes, and any numbers that its own settings asked for."""
     report = reports.report(body, [replies.streams[0].result()])
     return {name: value for name, value in report.items() if name != "timings"}
@@ -76,15 +76,15 @@ class Translator(Protocol):
 
     def opening(self) -> Iterator[Json]: ...
 
-    def waiting(self, step: Step) -> Iterator[Json]:
+    def waiting(self, step: ReplyPiece) -> Iterator[Json]:
         """For a step that adds nothing to the reply."""
 
-    def piece(self, said: Said, step: Step) -> Iterator[Json]: ...
+    def piece(self, said: Said, step: ReplyPiece) -> Iterator[Json]: ...
 
-    def closing(self, step: Step) -> Iterator[Json]: ...
+    def closing(self, step: ReplyPiece) -> Iterator[Json]: ...
 
 
-async def events_of(translator: Translator, replies: Replies, *, with_progress: bool = False) -> AsyncIterator[Json]:
+async def events_of(translator: Translator, replies: ApiReplies, *, with_progress: bool = False) -> AsyncIterator[Json]:
     for event in translator.opening():
         yield event
     async for step in replies.steps(with_progress=with_progress, heartbeat=HEARTBEAT_SECONDS):
@@ -92,7 +92,7 @@ async def events_of(translator: Translator, replies: Replies, *, with_progress: 
             yield event
 
 
-def _events_of_step(translator: Translator, step: Step) -> Iterator[Json]:
+def _events_of_step(translator: Translator, step: ReplyPiece) -> Iterator[Json]:
     if not (step.said or step.token or step.finished):
         yield from translator.waiting(step)
     for said in step.said:
@@ -101,7 +101,7 @@ def _events_of_step(translator: Translator, step: Step) -> Iterator[Json]:
         yield from translator.closing(step)
 
 
-async def run_through(translator: Translator, replies: Replies) -> None:
+async def run_through(translator: Translator, replies: ApiReplies) -> None:
     """For a request that does not stream. It is cancelled if its client leaves."""
     await replies.whole()
     async for _ in events_of(translator, replies):

@@ -11,7 +11,7 @@ from fastapi import APIRouter, Form, Request, Response, UploadFile
 from fastapi.responses import PlainTextResponse
 from pydantic import Field
 
-from core.engine.host import Host
+from core.engine.manager import ModelManager
 from core.media.sound import open_sound
 from core.media.subtitles import write_subtitles
 from core.request.attachment import Attachment
@@ -39,7 +39,7 @@ class TranscriptionRequest(Body):
 
 @dataclass(frozen=True)
 class AudioApi:
-    host: Host
+    manager: ModelManager
 
     def router(self) -> APIRouter:
         router = APIRouter()
@@ -62,7 +62,7 @@ class AudioApi:
                 raise MediaError(f"{file.name} has no sound that Mull can decode: send MP3, M4A, WAV, Ogg or FLAC.")
             language = (body.language or "").lower().partition("-")[0] or None
             hints = Hints(language, body.prompt, body.temperature, translates, times_words)
-            transcripts = Transcripts(self.host.listener, connection.state.owner, hints=hints)
+            transcripts = Transcripts(self.manager.listener, connection.state.owner, hints=hints)
             speech = transcripts.listen(file, until_disconnected(connection), or_note=False)
         if body.stream:
             return Response(b"".join(_events(speech)), media_type="text/event-stream")

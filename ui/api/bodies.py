@@ -27,7 +27,6 @@ from core.request.errors import SettingError
 from core.request.groups import (
     DEFAULT_THINKING_BUDGET,
     GROUPS,
-    RTP_NAMES,
     SETTINGS,
     Choices,
     Detail,
@@ -43,7 +42,7 @@ from ui.api.errors import body_error, is_wrong_type
 from ui.api.spelling import ALIASES, Respelled
 from ui.api.wire import Lenient, Many
 
-MOST_BIAS_CHARACTERS = 100_000
+MAX_BIAS_CHARACTERS = 100_000
 EFFORTS = {"none": None, "minimal": 64, "low": 256, "medium": DEFAULT_THINKING_BUDGET, "high": None, "xhigh": None}
 BAN = -1e9
 _CLUSTER = "it is for a cluster of machines"
@@ -258,8 +257,8 @@ class Generation(Body):
         given = self.logit_bias or []
         if isinstance(given, dict):
             given = [(int(key) if re.fullmatch(r"-?[0-9]{1,18}", key) else key, bias) for key, bias in given.items()]
-        if sum(len(key) for key, _ in given if isinstance(key, str)) > MOST_BIAS_CHARACTERS:
-            raise SettingError("logit_bias", f"its texts have over {MOST_BIAS_CHARACTERS:,} characters: send ids.")
+        if sum(len(key) for key, _ in given if isinstance(key, str)) > MAX_BIAS_CHARACTERS:
+            raise SettingError("logit_bias", f"its texts have over {MAX_BIAS_CHARACTERS:,} characters: send ids.")
         for key, bias in given:
             for token in [key] if isinstance(key, int) else engine.tokenizer.encode(key):
                 yield token, BAN if bias is False else float(bias)
@@ -276,8 +275,7 @@ class Generation(Body):
         settings = self.model_dump(include={*Generation.model_fields, *SETTINGS}, exclude_none=True, warnings=False)
         for key in GROUPS:
             settings |= getattr(self.settings, key).model_dump(exclude_none=True)
-        released_names = {name: alias for alias, name in RTP_NAMES.items()}  # so that a hash stays what it was
-        settings = {released_names.get(name, name): value for name, value in settings.items() if name not in ignored}
+        settings = {name: value for name, value in settings.items() if name not in ignored}
         rows = [
             {name: value for name, value in row.items() if name != "seed"} for row in settings.pop("per_sequence", ())
         ]

@@ -11,7 +11,7 @@ from ui.api.media import MediaReader
 from ui.api.messages import ChatMessage, message_notes, read_messages
 from ui.api.wire import Many
 
-MOST_MESSAGES = 10_000
+MAX_MESSAGES = 10_000
 
 
 class StreamOptions(BaseModel):
@@ -23,7 +23,7 @@ class TemplateVariables(BaseModel, extra="allow"):
 
 
 class ChatRequest(Watched):
-    messages: Many[ChatMessage] = Field(min_length=1, max_length=MOST_MESSAGES)
+    messages: Many[ChatMessage] = Field(min_length=1, max_length=MAX_MESSAGES)
     tools: Many[dict[str, Any]] | None = None
     chat_template_kwargs: TemplateVariables | None = None
     logprobs: bool | None = None

@@ -8,7 +8,7 @@ from fastapi import FastAPI, Request, Response
 from fastapi.exceptions import RequestValidationError
 from starlette.exceptions import HTTPException
 
-from core.reply.json_values import MOST_DEPTH
+from core.reply.json_values import MAX_DEPTH
 from core.request.errors import (
     ContextError,
     MemoryRanOutError,
@@ -26,7 +26,7 @@ from ui.api.wire import Json, respond
 RTP_PATH = "/generate"
 MESSAGES_PATH = "/v1/messages"
 RESPONSES_PATH = "/v1/responses"
-TOO_DEEP = f"The body is nested more than {MOST_DEPTH} deep: flatten it."
+TOO_DEEP = f"The body is nested more than {MAX_DEPTH} deep: flatten it."
 
 
 class WrongTypeError(SettingError):

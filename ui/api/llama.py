@@ -10,7 +10,7 @@ from pydantic import BaseModel, Field, StrictInt
 
 import core
 from core.engine.base import Engine, ModelInfo
-from core.engine.host import Host
+from core.engine.manager import ModelManager
 from core.engine.metrics import Metrics
 from core.engine.stream import Reply
 from core.media.urls import UrlReader
@@ -22,10 +22,10 @@ from ui.api.bodies import Body, Generation, Watched
 from ui.api.chat_request import ChatRequest
 from ui.api.media import MediaReader
 from ui.api.prompts import MARKER, Mixed, Prompts, read_prompts
-from ui.api.replies import Replies
+from ui.api.replies import ApiReplies
 from ui.api.wire import Json, Many, respond
 
-MOST_CHARACTERS = 2_000_000  # to tokenize, which takes some hundred bytes for each
+MAX_CHARACTERS = 2_000_000  # to tokenize, which takes some hundred bytes for each
 _ALWAYS = {"return_input_ids": True, "return_output_ids": True}  # every reply tells of them
 
 
@@ -79,7 +79,7 @@ def infill_request(
 
 @dataclass(frozen=True)
 class LlamaApi:
-    host: Host
+    manager: ModelManager
     urls: Callable[[], UrlReader]
     metrics: Metrics
 
@@ -118,42 +118,42 @@ class LlamaApi:
     async def _answer(
         self, body: _Completing, connection: Request, requests: Callable[[Engine], Iterable[core.Request]]
     ) -> Response:
-        engine = self.host.engine
-        replies = await Replies.start(engine, body, connection, lambda: requests(engine))
+        engine = self.manager.engine
+        replies = await ApiReplies.start(engine, body, connection, lambda: requests(engine))
         if body.stream:
             return replies.streamed(_chunks(engine, body, replies))
         results = [_result(engine, body, index, reply) for index, reply in enumerate(await replies.whole())]
         return respond(results if len(results) > 1 else results[0])
 
     def tokenize(self, body: Tokenize) -> Response:
-        tokenizer = self.host.engine.tokenizer
+        tokenizer = self.manager.engine.tokenizer
         parts: Mixed = body.content if isinstance(body.content, list) else [body.content or ""]
-        if sum(len(part) for part in parts if isinstance(part, str)) > MOST_CHARACTERS:
-            raise SettingError("content", f"it has over {MOST_CHARACTERS:,} characters: send it in parts.")
+        if sum(len(part) for part in parts if isinstance(part, str)) > MAX_CHARACTERS:
+            raise SettingError("content", f"it has over {MAX_CHARACTERS:,} characters: send it in parts.")
         tokenizer.check("content", (part for part in parts if isinstance(part, int)))
         tokens = list(tokenizer.opening) if body.add_special and parts and isinstance(parts[0], str) else []
         for part in parts:
             tokens += (
                 [part]
                 if isinstance(part, int)
-                else tokenizer.encode(part if body.parse_special else tokenizer.shield(part))
+                else tokenizer.encode(part if body.parse_special else tokenizer.escape(part))
             )
         pieces = [{"id": token, "piece": _piece(tokenizer.spelling(token))} for token in tokens if body.with_pieces]
         return respond({"tokens": pieces or tokens, **reports.notes(body)})
 
     def detokenize(self, body: Detokenize) -> Response:
-        tokenizer = self.host.engine.tokenizer
+        tokenizer = self.manager.engine.tokenizer
         tokenizer.check("tokens", body.tokens or ())
         return respond({"content": tokenizer.decode(body.tokens or ()), **reports.notes(body)})
 
     def apply_template(self, body: ChatRequest, connection: Request) -> Response:
-        engine = self.host.engine
-        media = MediaReader.of(self.host, self.urls(), connection, body)
+        engine = self.manager.engine
+        media = MediaReader.of(self.manager, self.urls(), connection, body)
         return respond({"prompt": engine.prompt_text(body.read(engine, media), MARKER), **reports.notes(body)})
 
     async def props(self) -> Json:
-        info = self.host.engine.info
-        tokenizer = self.host.engine.tokenizer
+        info = self.manager.engine.info
+        tokenizer = self.manager.engine.tokenizer
         return {
             "default_generation_settings": {
                 "params": _settings(Generation(), info.sampling.plain, info),
@@ -177,7 +177,7 @@ class LlamaApi:
 
     async def slots(self, connection: Request, fail_on_no_slot: bool = False) -> list[Json]:
         """A caller sees only their own replies, so a slot that another has looks idle."""
-        info = self.host.engine.info
+        info = self.manager.engine.info
         streams = self.metrics.under_way(connection.state.owner)
         if fail_on_no_slot and len(streams) >= info.places:
             raise UnavailableError("no slot available")
@@ -191,11 +191,11 @@ class LlamaApi:
     async def adapters(self) -> list[Json]:
         """A request that names none gets none."""
         return [
-            {"id": number, "path": name, "scale": 0.0} for number, name in enumerate(self.host.engine.info.adapters)
+            {"id": number, "path": name, "scale": 0.0} for number, name in enumerate(self.manager.engine.info.adapters)
         ]
 
 
-async def _chunks(engine: Engine, body: _Completing, replies: Replies) -> AsyncIterator[Json]:
+async def _chunks(engine: Engine, body: _Completing, replies: ApiReplies) -> AsyncIterator[Json]:
     written = Counter[int]()
     async for step in replies.steps(with_progress=bool(body.return_progress)):
         tokens = [step.token] if step.token else []

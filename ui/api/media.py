@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from anyio import from_thread
 from fastapi import Request as Connection
 
-from core.engine.host import Host
+from core.engine.manager import ModelManager
 from core.engine.shares import Shares
 from core.media.documents import notes_on_words, parts_of
 from core.media.loader import open_media
@@ -37,11 +37,11 @@ class MediaReader:
     notes: list[str] = field(default_factory=list)  # on the documents that have been read
 
     @classmethod
-    def of(cls, host: Host, urls: UrlReader, connection: Connection, body: Generation) -> "MediaReader":
+    def of(cls, manager: ModelManager, urls: UrlReader, connection: Connection, body: Generation) -> "MediaReader":
         owner = connection.state.owner
-        hears = not host.settings.no_listening if body.video_sound is None else body.video_sound
-        shares = Shares(host.engine, body.settings.detail, Request(owner=owner))
-        return cls(urls, Transcripts(host.listener, owner, hears), shares, until_disconnected(connection))
+        hears = not manager.settings.no_listening if body.video_sound is None else body.video_sound
+        shares = Shares(manager.engine, body.settings.detail, Request(owner=owner))
+        return cls(urls, Transcripts(manager.listener, owner, hears), shares, until_disconnected(connection))
 
     def parts(self, content: Sequence[str | Sent]) -> list[str | Attachment]:
         """Returns one message's content, with each document as its text and pictures, and each sound as its words."""

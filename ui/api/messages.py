@@ -22,7 +22,7 @@ from core.request.messages import Message, ToolUse, pair_by_id
 from ui.api.media import MediaReader, Sent
 from ui.api.wire import Lenient, Many
 
-MOST_NOTES = 20
+MAX_NOTES = 20
 PICTURE_DETAILS: dict[str, Literal["low", "high"]] = {"low": "low", "high": "high", "original": "high"}
 _ONLY_FOR = {  # the role in which a field has an effect
     "refusal": "assistant",
@@ -42,7 +42,7 @@ _Id = Annotated[str | int | None, Lenient]
 _Rate = Annotated[Annotated[float, Field(ge=0.001, le=1000)] | None, Lenient]
 
 
-class Source(BaseModel):
+class MediaSource(BaseModel):
     url: str | None = None
     data: str | None = None
     detail: Annotated[Literal["auto", "low", "high", "original"] | None, Lenient] = Field(
@@ -55,15 +55,17 @@ class Audio(BaseModel):
     format: str | None = Field(default=None, description="The bytes say what it is.")
 
 
-_Source = Annotated[Source | None, BeforeValidator(lambda value: {"url": value} if isinstance(value, str) else value)]
+_Source = Annotated[
+    MediaSource | None, BeforeValidator(lambda value: {"url": value} if isinstance(value, str) else value)
+]
 
 
-class File(BaseModel):
+class FileBody(BaseModel):
     file_data: str
     filename: str | None = None
 
 
-class Part(BaseModel):
+class ContentPart(BaseModel):
     """Text or media, under the key that its type names. The bytes decide between picture and video."""
 
     type: Literal["text", "image_url", "image", "video_url", "video", "input_video", "input_audio", "file"]
@@ -74,7 +76,7 @@ class Part(BaseModel):
     video: Many[str] | _Source = None
     input_video: _Source = None
     input_audio: Audio | None = None
-    file: File | None = None
+    file: FileBody | None = None
     fps: _Rate = Field(FPS, description="Frames a second, of a video that is sent as its frames.")
 
     @model_validator(mode="after")
@@ -96,7 +98,7 @@ class Part(BaseModel):
             return Sent(sound, is_document=True)
         if isinstance(self.video, list):
             return Sent(urls.read_frames(self.video, name, self.fps or FPS), is_document=False)
-        source: Source = getattr(self, self.type)
+        source: MediaSource = getattr(self, self.type)
         media = urls.read(source.url or source.data or "", name, self.fps or FPS)
         return Sent(replace(media, detail=PICTURE_DETAILS.get(source.detail or "auto")), is_document=False)
 
@@ -108,14 +110,14 @@ def _decoded(arguments: Any) -> Any:
         raise ValueError(f"this must be the text of a JSON object ({error})") from error
 
 
-class Function(BaseModel):
+class CalledFunction(BaseModel):
     name: str
     arguments: Annotated[dict[str, Any], BeforeValidator(_decoded)] = {}
     parsed_arguments: Any = None  # the same again, which the `openai` client adds
 
 
-class ToolCall(BaseModel):
-    function: Function
+class ToolCallBody(BaseModel):
+    function: CalledFunction
     id: _Id = None
     type: Any = None
     index: Any = None
@@ -125,13 +127,13 @@ class ChatMessage(BaseModel):
     """Clients send a thought back under several names, of which the first that is filled counts."""
 
     role: Literal["system", "developer", "user", "assistant", "tool"]
-    content: str | Many[Part] | None = None
+    content: str | Many[ContentPart] | None = None
     refusal: _Text = None
     reasoning_content: str | None = None
     reasoning: _Text = None
     reasoning_text: _Text = None
     thinking: _Text = None
-    tool_calls: Many[ToolCall] | None = None
+    tool_calls: Many[ToolCallBody] | None = None
     tool_call_id: _Id = None
     name: _Text = None
     tool_name: _Text = None
@@ -185,7 +187,7 @@ def message_notes(messages: Sequence[ChatMessage]) -> list[str]:
         for place, result in results.items():
             if result.tool_call_id and place not in by_id:
                 notes.append(f"messages.{place}.tool_call_id is that of no open call, so the result pairs by order.")
-    return notes[:MOST_NOTES]
+    return notes[:MAX_NOTES]
 
 
 def read_messages(messages: Sequence[ChatMessage], media: MediaReader) -> list[Message]:
@@ -199,7 +201,7 @@ def read_messages(messages: Sequence[ChatMessage], media: MediaReader) -> list[M
     return read
 
 
-def _rounds(messages: Sequence[ChatMessage]) -> Iterator[tuple[int, list[ToolCall], dict[int, ChatMessage]]]:
+def _rounds(messages: Sequence[ChatMessage]) -> Iterator[tuple[int, list[ToolCallBody], dict[int, ChatMessage]]]:
     """Yields the place of each assistant message that has calls, its calls, and its results by their places."""
     turns = [number for number, message in enumerate(messages) if message.role == "assistant"]
     for turn, end in pairwise([*turns, len(messages)]):
@@ -207,7 +209,7 @@ def _rounds(messages: Sequence[ChatMessage]) -> Iterator[tuple[int, list[ToolCal
             yield turn, calls, {place: messages[place] for place in range(turn, end) if messages[place].role == "tool"}
 
 
-def _paired_by_id(calls: Sequence[ToolCall], results: Mapping[int, ChatMessage]) -> dict[int, int]:
+def _paired_by_id(calls: Sequence[ToolCallBody], results: Mapping[int, ChatMessage]) -> dict[int, int]:
     """Returns the number of each result's call, by the result's place."""
     result_ids = {place: _as_text(result.tool_call_id) for place, result in results.items()}
     return pair_by_id([_as_text(call.id) for call in calls], result_ids)
@@ -217,7 +219,7 @@ def _as_text(call_id: str | int | None) -> str | None:
     return None if call_id is None else str(call_id)
 
 
-def _paired(calls: Sequence[ToolCall], results: Mapping[int, ChatMessage]) -> dict[int, int]:
+def _paired(calls: Sequence[ToolCallBody], results: Mapping[int, ChatMessage]) -> dict[int, int]:
     """Pairs by id, and then by the function's name. The core pairs the rest in order."""
     call_of = _paired_by_id(calls, results)
     answered = set(call_of.values())

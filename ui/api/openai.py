@@ -12,19 +12,19 @@ from pydantic import Field
 
 import core
 from core.engine.base import Engine
-from core.engine.host import Host
+from core.engine.manager import ModelManager
 from core.engine.stream import Reply
 from core.media.urls import UrlReader
 from core.request.errors import SettingError
 from core.request.events import Answer, Reasoning, Token, ToolCall
-from core.request.groups import MOST_RUNNERS_UP
+from core.request.groups import MAX_RUNNERS_UP
 from ui.api import reports
 from ui.api.bodies import Generation, Watched
 from ui.api.chat_request import ChatRequest, StreamOptions
 from ui.api.llama import infill_request
 from ui.api.media import MediaReader
 from ui.api.prompts import Prompts, read_prompts
-from ui.api.replies import Replies, Step, count_tokens
+from ui.api.replies import ApiReplies, ReplyPiece, count_tokens
 from ui.api.wire import Json, respond
 
 
@@ -32,7 +32,7 @@ class CompletionRequest(Watched):
     prompt: Prompts
     suffix: str | None = Field(default=None, description="The text after the gap that the reply fills.")
     echo: bool | None = Field(default=None, description="Put the prompt in front of the reply.")
-    logprobs: int | None = Field(default=None, ge=0, le=MOST_RUNNERS_UP)
+    logprobs: int | None = Field(default=None, ge=0, le=MAX_RUNNERS_UP)
     stream_options: StreamOptions | None = None
 
     def read(self, engine: Engine, urls: UrlReader) -> Iterator[core.Request]:
@@ -56,7 +56,7 @@ class CompletionRequest(Watched):
 
 @dataclass(frozen=True)
 class OpenAiApi:
-    host: Host
+    manager: ModelManager
     urls: Callable[[], UrlReader]
 
     def router(self) -> APIRouter:
@@ -74,13 +74,13 @@ class OpenAiApi:
         return {"object": "list", "data": [await self.model("")]}
 
     async def model(self, name: str) -> Json:
-        return {"id": self.host.engine.info.name, "object": "model", "created": 0, "owned_by": "mull"}
+        return {"id": self.manager.engine.info.name, "object": "model", "created": 0, "owned_by": "mull"}
 
     async def chat(self, body: ChatRequest, connection: Request) -> Response:
-        engine = self.host.engine
+        engine = self.manager.engine
         head = self._head("chatcmpl")
-        media = MediaReader.of(self.host, self.urls(), connection, body)
-        replies = await Replies.start(engine, body, connection, lambda: [body.read(engine, media)])
+        media = MediaReader.of(self.manager, self.urls(), connection, body)
+        replies = await ApiReplies.start(engine, body, connection, lambda: [body.read(engine, media)])
         wants_logprobs = body.logprobs
         if wants_logprobs is None:
             wants_logprobs = body.settings.returns.top_logprobs is not None
@@ -94,15 +94,15 @@ class OpenAiApi:
         return await _whole(replies, body, head | {"object": "chat.completion"}, choices.whole)
 
     def count(self, body: ChatRequest, connection: Request) -> Response:
-        engine = self.host.engine
-        media = MediaReader.of(self.host, self.urls(), connection, body)
+        engine = self.manager.engine
+        media = MediaReader.of(self.manager, self.urls(), connection, body)
         tokens = count_tokens(engine, body.read(engine, media), connection)
         return respond({"object": "response.input_tokens", "input_tokens": tokens})
 
     async def complete(self, body: CompletionRequest, connection: Request) -> Response:
-        engine = self.host.engine
+        engine = self.manager.engine
         head = self._head("cmpl") | {"object": "text_completion"}
-        replies = await Replies.start(engine, body, connection, lambda: body.read(engine, self.urls()))
+        replies = await ApiReplies.start(engine, body, connection, lambda: body.read(engine, self.urls()))
         choices = _TextChoices(
             engine, body.logprobs is not None or body.settings.returns.top_logprobs is not None, bool(body.echo)
         )
@@ -113,7 +113,7 @@ class OpenAiApi:
         )
 
     def _head(self, kind: str) -> Json:
-        return {"id": f"{kind}-{uuid.uuid4().hex}", "created": int(time.time()), "model": self.host.engine.info.name}
+        return {"id": f"{kind}-{uuid.uuid4().hex}", "created": int(time.time()), "model": self.manager.engine.info.name}
 
 
 class _ChatChoices:
@@ -133,7 +133,7 @@ class _ChatChoices:
             message["tool_calls"] = list(map(reports.call_entry, reply.tool_calls))
         return {"message": message, "logprobs": self._logprobs(reply.tokens) if self._wanted else None}
 
-    def changes(self, step: Step) -> Iterator[Json]:
+    def changes(self, step: ReplyPiece) -> Iterator[Json]:
         changes: list[Json] = [{"delta": self._delta(step.index, event)} for event in step.said]
         if self._wanted and step.token and step.token.in_answer:
             changes = changes or [{"delta": {}}]
@@ -166,7 +166,7 @@ class _TextChoices:
         tokens = [*before, *(token for token in reply.tokens if token.in_answer)]
         return {"text": text + reply.answer, "logprobs": self._logprobs(tokens, 0)}
 
-    def changes(self, step: Step) -> Iterator[Json]:
+    def changes(self, step: ReplyPiece) -> Iterator[Json]:
         tokens = [step.token] if step.token and step.token.in_answer and self._wanted else []
         if step.text or tokens or step.finished or step.progress:
             yield {"text": step.text, "logprobs": self._logprobs(tokens, self._offsets[step.index]) if tokens else None}
@@ -187,7 +187,7 @@ class _TextChoices:
         }
 
 
-async def _whole(replies: Replies, body: Generation, head: Json, choice: Callable[[Reply], Json]) -> Response:
+async def _whole(replies: ApiReplies, body: Generation, head: Json, choice: Callable[[Reply], Json]) -> Response:
     every = await replies.whole()
     choices = [{"index": n, **choice(reply), "finish_reason": reply.finished.reason} for n, reply in enumerate(every)]
     usage = reports.usage([reply.finished for reply in every], replies.per_prompt)
@@ -195,10 +195,10 @@ async def _whole(replies: Replies, body: Generation, head: Json, choice: Callabl
 
 
 def _streamed(
-    replies: Replies,
+    replies: ApiReplies,
     body: ChatRequest | CompletionRequest,
     head: Json,
-    changes: Callable[[Step], Iterable[Json]],
+    changes: Callable[[ReplyPiece], Iterable[Json]],
     opening: Sequence[Json] = (),
 ) -> Response:
     """The last change of a reply carries its reason and its report."""

@@ -10,7 +10,7 @@ from core.request.request import RawPrompt
 from ui.api.wire import Many
 
 MARKER = "<__media__>"
-MOST_PROMPTS = 128
+MAX_PROMPTS = 128
 
 
 class WithMedia(BaseModel):
@@ -22,7 +22,7 @@ Mixed = Many[StrictInt | str]
 Prompts = str | WithMedia | Annotated[Many[StrictInt | str | Mixed | WithMedia], Field(min_length=1)]
 
 
-def read_prompts(given: Prompts, urls: UrlReader, name: str, most: int = MOST_PROMPTS) -> list[RawPrompt]:
+def read_prompts(given: Prompts, urls: UrlReader, name: str, most: int = MAX_PROMPTS) -> list[RawPrompt]:
     """A list with a number directly in it is one prompt; any other list is several."""
     each: list[Any] = given if isinstance(given, list) and not any(isinstance(x, int) for x in given) else [given]
     if len(each) > most:

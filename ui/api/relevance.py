@@ -11,7 +11,7 @@ from fastapi import APIRouter, Request, Response
 from fastapi.concurrency import iterate_in_threadpool
 from pydantic import AliasChoices, Field
 
-from core.engine.host import Host
+from core.engine.manager import ModelManager
 from core.media.urls import UrlReader
 from core.request.errors import RequestError, SettingError
 from core.request.groups import Pooling
@@ -21,8 +21,8 @@ from ui.api.prompts import Prompts, read_prompts
 from ui.api.wire import Json, Many, respond
 
 T = TypeVar("T")
-MOST_INPUTS = 2048
-MOST_UNPOOLED = 16
+MAX_INPUTS = 2048
+MAX_UNPOOLED = 16
 
 
 class Embed(Body):
@@ -47,9 +47,9 @@ class Embed(Body):
 
 class Rerank(Body):
     query: str
-    documents: Many[str] | None = Field(default=None, min_length=1, max_length=MOST_INPUTS)
+    documents: Many[str] | None = Field(default=None, min_length=1, max_length=MAX_INPUTS)
     texts: Many[str] | None = Field(
-        default=None, min_length=1, max_length=MOST_INPUTS, description="In place of `documents`, for a bare list."
+        default=None, min_length=1, max_length=MAX_INPUTS, description="In place of `documents`, for a bare list."
     )
     top_n: int | None = Field(default=None, ge=1)
     return_text: bool | None = None
@@ -57,7 +57,7 @@ class Rerank(Body):
 
 @dataclass(frozen=True)
 class RelevanceApi:
-    host: Host
+    manager: ModelManager
     urls: Callable[[], UrlReader]
 
     def router(self) -> APIRouter:
@@ -70,11 +70,11 @@ class RelevanceApi:
         return router
 
     async def _embedded(self, body: Embed, connection: Request) -> list[tuple[list[list[float] | str], int]]:
-        embedder = self.host.encoders.embedder(self.host.engine, connection.state.owner)
-        pooling = body.pooling or self.host.settings.pooling
+        embedder = self.manager.encoders.embedder(self.manager.engine, connection.state.owner)
+        pooling = body.pooling or self.manager.settings.pooling
 
         def work() -> Generator[tuple[list[list[float] | str], int]]:
-            inputs = read_prompts(body.input, self.urls(), "input", MOST_UNPOOLED if pooling == "none" else MOST_INPUTS)
+            inputs = read_prompts(body.input, self.urls(), "input", MAX_UNPOOLED if pooling == "none" else MAX_INPUTS)
             with closing(embedder.embed(inputs, pooling)) as found:
                 for rows, tokens in found:
                     yield [body.written(row, pooled=pooling != "none") for row in rows], tokens
@@ -86,9 +86,9 @@ class RelevanceApi:
         return respond([{"index": n, "embedding": rows, **reports.notes(body)} for n, (rows, _) in enumerate(found)])
 
     async def embed_for_openai(self, body: Embed, connection: Request) -> Response:
-        if (body.pooling or self.host.settings.pooling) == "none":
+        if (body.pooling or self.manager.settings.pooling) == "none":
             raise SettingError("pooling", "this route gives one vector for an input: choose another, or /embeddings.")
-        name = self.host.encoders.embedder(self.host.engine, connection.state.owner).name
+        name = self.manager.encoders.embedder(self.manager.engine, connection.state.owner).name
         found = await self._embedded(body, connection)
         data = [{"object": "embedding", "index": n, "embedding": rows[0]} for n, (rows, _) in enumerate(found)]
         return respond({"object": "list", "model": name, "data": data, **_usage(found), **reports.notes(body)})
@@ -96,7 +96,7 @@ class RelevanceApi:
     async def rerank(self, body: Rerank, connection: Request) -> Response:
         if (body.documents is None) == (body.texts is None):
             raise SettingError("documents", "send either documents or texts, as a list of strings.")
-        ranker = self.host.encoders.ranker(self.host.engine, connection.state.owner)
+        ranker = self.manager.encoders.ranker(self.manager.engine, connection.state.owner)
         texts = body.documents or body.texts or []
         found = await _collected(ranker.rank(body.query, texts), connection)
         key = "score" if body.texts else "relevance_score"

@@ -24,8 +24,8 @@ from ui.api.bodies import Generation
 from ui.api.errors import failure, is_advised
 from ui.api.wire import Json, encoded
 
-MOST_REPLIES = 256
-MOST_WITH_VECTORS = 16
+MAX_REPLIES = 256
+MAX_WITH_VECTORS = 16
 
 
 @dataclass
@@ -46,7 +46,7 @@ class Pace:
 
 
 @dataclass
-class Step:
+class ReplyPiece:
     """What one reply has added."""
 
     index: int
@@ -62,7 +62,7 @@ class Step:
 
 
 @dataclass(frozen=True)
-class Replies:
+class ApiReplies:
     streams: Sequence[Stream]  # each prompt's together
     per_prompt: int
     by_token: bool
@@ -71,10 +71,10 @@ class Replies:
     @classmethod
     async def start(
         cls, engine: Engine, body: Generation, connection: Connection, requests: Callable[[], Iterable[Request]]
-    ) -> "Replies":
+    ) -> "ApiReplies":
         """All of them, or none. Media is fetched and decoded here, so it is done on a thread."""
 
-        def start_all() -> Replies:
+        def start_all() -> ApiReplies:
             party = uuid.uuid4().hex
             made = [replace(request, party=party, owner=connection.state.owner) for request in requests()]
             _check_size(made)
@@ -110,9 +110,9 @@ class Replies:
             self.cancel()
         return replies
 
-    async def steps(self, *, with_progress: bool = False, heartbeat: float | None = None) -> AsyncIterator[Step]:
+    async def steps(self, *, with_progress: bool = False, heartbeat: float | None = None) -> AsyncIterator[ReplyPiece]:
         """Of all the replies, as they come. After `heartbeat` seconds without one, there is an empty one."""
-        queue = asyncio.Queue[Step | MullError](len(self.streams))
+        queue = asyncio.Queue[ReplyPiece | MullError](len(self.streams))
         followers = [
             asyncio.create_task(self._follow(index, queue, with_progress)) for index in range(len(self.streams))
         ]
@@ -123,7 +123,7 @@ class Replies:
                     async with asyncio.timeout(heartbeat):
                         step = await queue.get()
                 except TimeoutError:
-                    step = Step(0)
+                    step = ReplyPiece(0)
                 if isinstance(step, MullError):
                     raise step
                 unfinished -= bool(step.finished)
@@ -132,9 +132,9 @@ class Replies:
             for follower in followers:
                 follower.cancel()
 
-    async def _follow(self, index: int, queue: asyncio.Queue[Step | MullError], with_progress: bool) -> None:
+    async def _follow(self, index: int, queue: asyncio.Queue[ReplyPiece | MullError], with_progress: bool) -> None:
         pace = Pace(self.streams[index])
-        step = Step(index, pace=pace)
+        step = ReplyPiece(index, pace=pace)
         try:
             async for event in self.streams[index]:
                 if isinstance(event, Reasoning | Answer | ToolCall):
@@ -143,14 +143,14 @@ class Replies:
                     step.token = event
                 elif isinstance(event, PromptProgress):
                     if with_progress and (event.processed > pace.prefill.processed or not pace.prefill.total):
-                        await queue.put(Step(index, progress=event))
+                        await queue.put(ReplyPiece(index, progress=event))
                     pace.prefill = event
                 elif isinstance(event, Finished):
                     self.streams[index].raise_if_interrupted()
                     step.finished = event
                 if step.token or step.finished or (step.said and not self.by_token):
                     await queue.put(step)
-                    step = Step(index, pace=pace)
+                    step = ReplyPiece(index, pace=pace)
         except MullError as error:
             await queue.put(error)
 
@@ -201,6 +201,6 @@ def _check_size(requests: Sequence[Request]) -> None:
     vectors = returns.return_all_probs or (
         returns.return_logits and not (returns.select_tokens_id or returns.select_tokens_str)
     )
-    if count > (most := MOST_WITH_VECTORS if vectors else MOST_REPLIES):
+    if count > (most := MAX_WITH_VECTORS if vectors else MAX_REPLIES):
         kind = "replies with all their logits or probabilities" if vectors else "replies"
         raise SettingError("n", f"over all prompts this asks for {count:,} {kind}: ask for at most {most}.")

@@ -9,7 +9,7 @@ from core.engine.base import Engine
 from core.engine.stream import Reply
 from core.request.events import Finished, Token, ToolCall
 from ui.api.bodies import Body, Generation, Watched
-from ui.api.replies import Step
+from ui.api.replies import ReplyPiece
 from ui.api.wire import Json, encoded
 
 
@@ -39,14 +39,14 @@ def timings(finished: Finished) -> Json:
     }
     for name, count, speed, taken in (
         ("prompt", read, read / seconds.prompt if seconds.prompt else 0.0, seconds.prompt),
-        ("predicted", counts.completion_tokens, finished.tokens_per_second, seconds.writing),
+        ("predicted", counts.completion_tokens, finished.tokens_per_second, seconds.decode),
     ):
         report |= {f"{name}_n": count, f"{name}_ms": 1000 * taken}
         report |= {f"{name}_per_token_ms": 1000 / speed if speed else 0.0, f"{name}_per_second": speed}
     return report
 
 
-def watched(body: Watched, step: Step) -> Json:
+def watched(body: Watched, step: ReplyPiece) -> Json:
     """What llama.cpp adds to a chunk for a client that asks to watch."""
     if progress := step.progress:
         counts = {"total": progress.total, "cache": progress.cached, "processed": progress.processed}
@@ -113,7 +113,7 @@ def aux_info(body: Generation, tokens: Sequence[Token], finished: Finished | Non
     seconds = finished.timings
     first = 1000 * seconds.first_token
     read = 1000 * seconds.prompt
-    written = 1000 * seconds.writing
+    written = 1000 * seconds.decode
     if body.gen_timeline:
         phases = (("wait", 0, first - read), ("prompt", first - read, read), ("write", first, written))
         found["timeline"] = [{"phase": name, "start_ms": start, "ms": taken} for name, start, taken in phases]

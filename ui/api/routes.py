@@ -9,7 +9,7 @@ from fastapi import Depends, FastAPI, Request, Response
 from fastapi.routing import iter_route_contexts
 from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 
-from core.engine.host import Host
+from core.engine.manager import ModelManager
 from core.engine.metrics import Metrics
 from core.media.urls import UrlReader
 from core.reply.json_values import too_deep
@@ -42,7 +42,7 @@ async def _closed_to_the_public() -> None:
     raise UnsupportedError("A public server neither embeds nor ranks, nor transcribes: for that, run your own Mull.")
 
 
-def api_app(host: Host, settings: ServerSettings, policy: Policy, metrics: Metrics) -> FastAPI:
+def api_app(manager: ModelManager, settings: ServerSettings, policy: Policy, metrics: Metrics) -> FastAPI:
     # The pages at /docs and /redoc load outside scripts.
     api = FastAPI(title="Mull", openapi_url="/v1/openapi.json", docs_url=None, redoc_url=None, redirect_slashes=False)
     handle_errors(api, own_machine=policy.own_machine)
@@ -50,7 +50,7 @@ def api_app(host: Host, settings: ServerSettings, policy: Policy, metrics: Metri
     @api.get("/health")
     @api.get("/v1/health")
     async def health() -> dict[str, str]:
-        await asyncio.to_thread(host.engine.check)  # not on the threads that requests may all have taken
+        await asyncio.to_thread(manager.engine.check)  # not on the threads that requests may all have taken
         return {"status": "ok"}
 
     @api.get("/metrics", include_in_schema=False)
@@ -64,13 +64,13 @@ def api_app(host: Host, settings: ServerSettings, policy: Policy, metrics: Metri
 
     urls = partial(UrlReader, settings.media_folder, settings.allow_private_urls, not policy.follows_urls)
     routers = [
-        OpenAiApi(host, urls).router(),
-        ResponsesApi(host, urls, ResponseStore(policy.idle_seconds)).router(),
-        AnthropicApi(host, urls).router(),
-        LlamaApi(host, urls, metrics).router(),
-        RtpApi(host, urls).router(),
+        OpenAiApi(manager, urls).router(),
+        ResponsesApi(manager, urls, ResponseStore(policy.idle_seconds)).router(),
+        AnthropicApi(manager, urls).router(),
+        LlamaApi(manager, urls, metrics).router(),
+        RtpApi(manager, urls).router(),
     ]
-    of_other_models = [RelevanceApi(host, urls).router(), AudioApi(host).router()]
+    of_other_models = [RelevanceApi(manager, urls).router(), AudioApi(manager).router()]
     for router in (*routers, *of_other_models):
         is_closed = router in of_other_models and not policy.serves_other_models
         api.include_router(

@@ -12,7 +12,7 @@ from pydantic import Field, TypeAdapter, ValidationError
 
 import core
 from core.engine.base import Engine
-from core.engine.host import Host
+from core.engine.manager import ModelManager
 from core.media.urls import UrlReader
 from core.request.errors import SettingError
 from core.request.events import Finished, Token, ToolCall
@@ -22,8 +22,8 @@ from ui.api.bodies import Generation
 from ui.api.errors import RTP_PATH
 from ui.api.media import MediaReader
 from ui.api.messages import ChatMessage, message_notes, read_messages
-from ui.api.prompts import MARKER, MOST_PROMPTS, with_media
-from ui.api.replies import Replies
+from ui.api.prompts import MARKER, MAX_PROMPTS, with_media
+from ui.api.replies import ApiReplies
 from ui.api.wire import Json, Many, respond
 
 DEFAULT_NEW_TOKENS = 1000
@@ -39,7 +39,7 @@ class Generate(Generation):
 
     prompt: Prompt | None = None
     messages: Many[ChatMessage] | None = None
-    prompt_batch: Many[Prompt] | None = Field(default=None, min_length=1, max_length=MOST_PROMPTS)
+    prompt_batch: Many[Prompt] | None = Field(default=None, min_length=1, max_length=MAX_PROMPTS)
     images: Many[str] | Many[Many[str]] | None = Field(
         default=None, description="With a batch, a list for each prompt."
     )
@@ -75,14 +75,14 @@ class Generate(Generation):
             if len(values) != len(given[0]):
                 raise SettingError(name, f"give a list with one entry for each of the {len(given[0])} prompts.")
         choices = self.settings.choices
-        most_tokens = self.settings.stopping.max_tokens
+        max_tokens = self.settings.stopping.max_tokens
         for at, (prompt, adapter) in enumerate(zip(given[0], adapters, strict=True)):
             yield self.request(
                 engine,
                 **self._source(prompt, each[at] if images else [], media),
                 adapter_name=adapter,
                 tools=self.tools or (),
-                max_tokens=DEFAULT_NEW_TOKENS if most_tokens is None else most_tokens,
+                max_tokens=DEFAULT_NEW_TOKENS if max_tokens is None else max_tokens,
                 n=choices.n if choices.per_sequence else max(choices.count, choices.beams),  # aux_info has every beam
                 return_output_ids=True,
                 implied=frozenset() if self.settings.returns.return_output_ids else frozenset({"return_output_ids"}),
@@ -127,7 +127,7 @@ class _Written:
 
 @dataclass(frozen=True)
 class RtpApi:
-    host: Host
+    manager: ModelManager
     urls: Callable[[], UrlReader]
 
     def router(self) -> APIRouter:
@@ -136,9 +136,9 @@ class RtpApi:
         return router
 
     async def generate(self, body: Generate, connection: Request) -> Response:
-        engine = self.host.engine
-        media = MediaReader.of(self.host, self.urls(), connection, body)
-        replies = await Replies.start(engine, body, connection, lambda: body.read(engine, media))
+        engine = self.manager.engine
+        media = MediaReader.of(self.manager, self.urls(), connection, body)
+        replies = await ApiReplies.start(engine, body, connection, lambda: body.read(engine, media))
         if body.stream and body.sent_as("stream") == "stream":
             return replies.streamed(_chunks(body, replies), frame=b"data: %s\r\n\r\n")
         if body.stream:
@@ -156,7 +156,7 @@ class RtpApi:
         return respond(_batch(body, written, replies.per_prompt))
 
 
-async def _chunks(body: Generate, replies: Replies) -> AsyncIterator[Json]:
+async def _chunks(body: Generate, replies: ApiReplies) -> AsyncIterator[Json]:
     """Each chunk tells of every sequence, so with several they come only so often; with beams, only at the end."""
     written = [_Written(stream.prompt_tokens) for stream in replies.streams]
     sent = -math.inf

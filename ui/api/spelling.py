@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from core.request.errors import SettingError
-from core.request.groups import MOST_SEQUENCES, RTP_NAMES
+from core.request.groups import MAX_SEQUENCES, RTP_NAMES
 
 ALIASES = {
     "max_tokens": ("max_completion_tokens", "n_predict", "max_new_tokens", "gen_length"),
@@ -68,7 +68,7 @@ class Respelled:
         count = self.values.get("n") or 1
         several = {name: values for name, values in self.lists.items() if len(values) != 1}
         for name, values in several.items():
-            if len(values) != count or len(values) > MOST_SEQUENCES:
+            if len(values) != count or len(values) > MAX_SEQUENCES:
                 raise SettingError(
                     self.sent_as[name], f"there are {len(values)} values: give one, or one for each reply."
                 )

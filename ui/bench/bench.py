@@ -11,18 +11,18 @@ from typing import Any
 from cachetools import LRUCache
 from pydantic import BaseModel
 
-from core.engine.host import Host
+from core.bench.asking import Asker
+from core.bench.inputs import Inputs, files_in, printable
+from core.bench.plans import plan_for, repeated
+from core.bench.records import Case, Kind, RunPlan, RunRecord, record_path
+from core.bench.run import BenchRun
+from core.bench.service import BenchService, bench_service_of, expire_bench_services
+from core.bench.variant import Variant
+from core.engine.manager import ModelManager
+from core.model_store.disk import resolved, typed_path
 from core.request.errors import RequestError
 from core.sharing.policy import Policy
-from core.shelf.disk import resolved, typed_path
 from core.tools.servers import Servers
-from core.trials.asking import Asker
-from core.trials.inputs import Inputs, files_in, printable
-from core.trials.plans import plan_for, repeated
-from core.trials.records import Case, Kind, Plan, Record, record_path
-from core.trials.run import Run
-from core.trials.variant import Variant
-from core.trials.workshop import Workshop, expire_workshops, workshop_of
 
 
 class Order(BaseModel):
@@ -38,14 +38,14 @@ class Order(BaseModel):
 
 
 class Bench:
-    def __init__(self, host: Host, folder: Path, policy: Policy, servers: Servers | None = None) -> None:
+    def __init__(self, manager: ModelManager, folder: Path, policy: Policy, servers: Servers | None = None) -> None:
         self._servers = servers or Servers()
-        self.host = host
+        self.manager = manager
         self.policy = policy
         self._folder = folder
         self._cap = policy.quota.reply_tokens if policy.quota else None
-        self._active: dict[str, tuple[str, Run, threading.Thread]] = {}  # each owner's latest
-        self._read = LRUCache[tuple[Path, int], Run](4)
+        self._active: dict[str, tuple[str, BenchRun, threading.Thread]] = {}  # each owner's latest
+        self._read = LRUCache[tuple[Path, int], BenchRun](4)
         self._lock = threading.RLock()
 
     def close(self) -> None:
@@ -54,16 +54,16 @@ class Bench:
         for _, _, thread in self._active.values():
             thread.join(5)
 
-    def shop(self, owner: str) -> Workshop:
-        return workshop_of(owner, self._folder, expires=self.policy.idle_seconds is not None)
+    def service(self, owner: str) -> BenchService:
+        return bench_service_of(owner, self._folder, expires=self.policy.idle_seconds is not None)
 
     def expire(self, before: float) -> None:
         with self._lock:
             self._active = {owner: latest for owner, latest in self._active.items() if self.running(owner)}
-            expire_workshops(self._folder, before)
+            expire_bench_services(self._folder, before)
 
     def asker(self, owner: str) -> Asker:
-        return Asker(self.host, owner, self._servers)
+        return Asker(self.manager, owner, self._servers)
 
     def running(self, owner: str) -> str | None:
         name, run, _ = self._active.get(owner, (None, None, None))
@@ -76,22 +76,22 @@ class Bench:
         name, run, thread = self._active[owner]
         return name, time.monotonic() if run.running else thread.native_id  # a resumed run has a new thread
 
-    def opens(self, owner: str, record: Record) -> bool:
+    def opens(self, owner: str, record: RunRecord) -> bool:
         """A shared server keeps closed the runs that read its folders, or that may tell why a model did not load."""
         if self.policy.own_machine:
             return True
         unloaded = {variant.model for at, variant in enumerate(record.plan.variants) if at not in record.used}
-        return bool(self.shop(owner).tray_at(record.plan.folder)) and unloaded <= {None, self.host.status.source}
+        return bool(self.service(owner).tray_at(record.plan.folder)) and unloaded <= {None, self.manager.status.source}
 
-    def run(self, owner: str, name: str) -> Run:
-        rows = self.shop(owner).rows(name)
+    def run(self, owner: str, name: str) -> BenchRun:
+        rows = self.service(owner).rows(name)
         with self._lock:
             if owner in self._active and self._active[owner][0] == name:
                 return self._active[owner][1]
             if (key := (rows, rows.parent.stat().st_mtime_ns)) not in self._read:
-                if not self.opens(owner, Record.read(record_path(rows))):
+                if not self.opens(owner, RunRecord.read(record_path(rows))):
                     raise RequestError("This run names the server's own files: it opens only without --no-sign-in.")
-                self._read[key] = Run.read(rows, self.shop(owner), confined=not self.policy.own_machine)
+                self._read[key] = BenchRun.read(rows, self.service(owner), confined=not self.policy.own_machine)
             return self._read[key]
 
     def variant(self, given: dict[str, Any]) -> Variant:
@@ -107,18 +107,18 @@ class Bench:
             settings["model"] = resolved(str(settings["model"]))
         return Variant().changed(settings)
 
-    def plan(self, owner: str, order: Order) -> Plan:
-        shop = self.shop(owner)
+    def plan(self, owner: str, order: Order) -> RunPlan:
+        service = self.service(owner)
         variants = [self.variant(given) for given in order.variants]
         if order.kind == "suite":
-            suite = shop.suite(tray := order.tray or "")
-            return plan_for("suite", suite.name, shop.tray(tray), suite.checked(), variants, tray)
+            suite = service.suite(tray := order.tray or "")
+            return plan_for("suite", suite.name, service.tray(tray), suite.checked(), variants, tray)
         if order.kind == "batch":
             folder = self.batch_folder(owner, order)
             name = str(folder) if order.folder.strip() else _name_of_dropped(files_in(folder))
             case = Case(question=order.question, columns=order.columns.strip())
             return plan_for("batch", name, folder, [case], variants)
-        files = files_in(folder := shop.tray(order.tray or shop.new_tray()))
+        files = files_in(folder := service.tray(order.tray or service.new_tray()))
         case = Case(file=" | ".join(files), question=order.question)
         return plan_for(order.kind, (", ".join(files) or order.question)[:100], folder, [case], variants)
 
@@ -127,27 +127,27 @@ class Bench:
         if not order.folder.strip():
             if not order.tray:
                 raise RequestError("There are no files yet: drop some, or a folder.")
-            return self.shop(owner).tray(order.tray)
+            return self.service(owner).tray(order.tray)
         if not self.policy.own_machine:
             raise RequestError("This server reads no folder of its own: drop the files.")
         if not (folder := typed_path(order.folder)).is_dir():
             raise RequestError(f"There is no folder {folder}: check the path.")
         return folder
 
-    def start(self, owner: str, plan: Plan, shown: str | None = None) -> str:
+    def start(self, owner: str, plan: RunPlan, shown: str | None = None) -> str:
         """Start a new run, which may copy the rows that still hold from the run `shown`."""
-        shop = self.shop(owner)
+        service = self.service(owner)
         with self._lock:
             self._check(owner, plan)
-            old = shop.records().get(shown or "")
-            name = shop.new_run()
+            old = service.records().get(shown or "")
+            name = service.new_run()
             try:
-                run = Run(plan, shop.rows(name), shop, confined=not self.policy.own_machine, cap=self._cap)
+                run = BenchRun(plan, service.rows(name), service, confined=not self.policy.own_machine, cap=self._cap)
                 if shown and old and _carries_on(plan, old):
                     run.donor = self.run(owner, shown).journal
                 self._set_going(owner, name, run)
             except Exception:
-                shutil.rmtree(shop.rows(name).parent)
+                shutil.rmtree(service.rows(name).parent)
                 raise
         return name
 
@@ -162,12 +162,14 @@ class Bench:
             if old.whole:
                 raise RequestError("This run has finished: press Run or Repeat for a new one.")
             self._check(owner, plan := repeated(old.record))
-            run = Run(plan, old.journal.path, self.shop(owner), confined=not self.policy.own_machine, cap=self._cap)
+            run = BenchRun(
+                plan, old.journal.path, self.service(owner), confined=not self.policy.own_machine, cap=self._cap
+            )
             run.record.started = old.record.started
             self._set_going(owner, name, run)
 
-    def _check(self, owner: str, plan: Plan) -> None:
-        status = self.host.status
+    def _check(self, owner: str, plan: RunPlan) -> None:
+        status = self.manager.status
         if self.running(owner):
             raise RequestError("Another run is under way: wait for it, or open it under Runs and stop it.")
         if not self.policy.own_machine and any(variant.model not in (None, status.source) for variant in plan.to_run):
@@ -180,19 +182,19 @@ class Bench:
             if len(tasks) * len(plan.variants) > most:
                 raise RequestError(f"A public server writes {most} replies in one run: use fewer files or cases.")
 
-    def _set_going(self, owner: str, name: str, run: Run) -> None:
-        self.shop(owner).note_use(name, run.plan.folder)
+    def _set_going(self, owner: str, name: str, run: BenchRun) -> None:
+        self.service(owner).note_use(name, run.plan.folder)
         self._active[owner] = name, run, run.start(self.asker(owner), restore=True)
 
 
-def _carries_on(plan: Plan, old: Record) -> bool:
+def _carries_on(plan: RunPlan, old: RunRecord) -> bool:
     """A suite that has finished is measured afresh."""
     if (old.plan.kind, old.plan.folder) != (plan.kind, plan.folder):
         return False
     return plan.kind == "batch" or (plan.kind == "suite" and old.done < old.total)
 
 
-def _corrected_before(plan: Plan, records: Mapping[str, Record], shown: str | None) -> str | None:
+def _corrected_before(plan: RunPlan, records: Mapping[str, RunRecord], shown: str | None) -> str | None:
     """Returns the batch whose corrections a new one takes: the one at hand, or else the latest over the same folder."""
     if plan.kind != "batch":
         return None

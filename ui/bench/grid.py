@@ -7,12 +7,12 @@ from typing import Any
 from fastapi import APIRouter
 from pydantic import BaseModel, Field
 
+from core.bench.corrected_suite import suite_of_corrections
+from core.bench.corrections import Affixes
+from core.bench.extraction.proposal import propose_columns
+from core.bench.extraction.values import as_text
+from core.bench.sheet import Cell, Sheet, SheetLine
 from core.request.errors import RequestError
-from core.trials.corrected_suite import suite_of_corrections
-from core.trials.corrections import Affixes
-from core.trials.extraction.proposal import propose_columns
-from core.trials.extraction.values import as_text
-from core.trials.sheet import Cell, Line, Sheet
 from ui.bench.bench import Bench, Order
 from ui.common.service import Owner
 
@@ -70,14 +70,14 @@ class GridRoutes:
     def make_suite(self, owner: Owner, name: str) -> str:
         if not self.bench.policy.uploads_may_grow:
             raise RequestError("This server makes no copies of files, which a suite needs: export the table instead.")
-        return suite_of_corrections(Sheet(self.bench.run(owner, name)), self.bench.shop(owner))
+        return suite_of_corrections(Sheet(self.bench.run(owner, name)), self.bench.service(owner))
 
     def propose(self, owner: Owner, order: Order) -> str:
-        host = self.bench.host
+        manager = self.bench.manager
         variant = self.bench.variant(order.variants[0] if order.variants else {})
-        if not host.status.model:
+        if not manager.status.model:
             raise RequestError("No model is ready yet: propose columns when one is.")
-        if variant.model not in (None, host.status.source):
+        if variant.model not in (None, manager.status.source):
             raise RequestError("Only the model in use can propose columns: empty the field Model, or switch to it.")
         return propose_columns(self.bench.asker(owner), self.bench.batch_folder(owner, order), variant)
 
@@ -88,7 +88,7 @@ def _with_copies(sheet: Sheet, task: int) -> dict[str, Any]:
     return _file(sheet.lines_of(task)) | {"copies": copies}
 
 
-def _file(lines: Sequence[Line]) -> dict[str, Any]:
+def _file(lines: Sequence[SheetLine]) -> dict[str, Any]:
     row = lines[0].row
     return {
         "task": lines[0].task,

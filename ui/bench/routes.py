@@ -5,8 +5,8 @@ from collections.abc import AsyncIterator
 from fastapi import Depends
 from starlette.routing import BaseRoute, Mount
 
+from core.bench.wording import without_folders
 from core.request.errors import MullError
-from core.trials.wording import without_folders
 from ui.bench.bench import Bench
 from ui.bench.grid import GridRoutes
 from ui.bench.runs import RunRoutes

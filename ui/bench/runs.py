@@ -11,22 +11,22 @@ import anyio
 from fastapi import APIRouter, Query, Request, Response
 from starlette.requests import ClientDisconnect
 
+from core.bench import exports
+from core.bench.changes import Earlier
+from core.bench.inputs import files_in, printable
+from core.bench.plans import repeated
+from core.bench.records import RunRecord
+from core.bench.report import LEGIBLE, PAGE_ROWS, picture_of, report, run_html
+from core.bench.run import BenchRun
+from core.bench.scores import departures
+from core.bench.service import CLEARED
+from core.bench.sheet import Sheet
+from core.bench.spreadsheets import write_xlsx
+from core.bench.templates import preview_html
+from core.bench.variant import Variant
+from core.bench.wording import counted
+from core.model_store.disk import on_disk
 from core.request.errors import MullError, RequestError
-from core.shelf.disk import on_disk
-from core.trials import exports
-from core.trials.changes import Earlier
-from core.trials.inputs import files_in, printable
-from core.trials.plans import repeated
-from core.trials.records import Record
-from core.trials.report import LEGIBLE, PAGE_ROWS, picture_of, report, run_html
-from core.trials.run import Run
-from core.trials.scores import departures
-from core.trials.sheet import Sheet
-from core.trials.spreadsheets import write_xlsx
-from core.trials.templates import preview_html
-from core.trials.variant import Variant
-from core.trials.wording import counted
-from core.trials.workshop import CLEARED
 from ui.bench.bench import Bench, Order
 from ui.common.service import Owner, download
 
@@ -67,47 +67,47 @@ class RunRoutes:
         return router
 
     def means(self, owner: Owner) -> dict[str, Any]:
-        self.bench.shop(owner).sweep()
+        self.bench.service(owner).sweep()
         models = [found.source for found in on_disk()] if self.bench.policy.own_machine else []
-        model = self.bench.host.status.model
+        model = self.bench.manager.status.model
         contrast = Variant().contrasted(model) if model else Variant(think="Off")
         compared = {name: value for name, value in contrast.flat.items() if value != Variant().flat.get(name)}
         return {"own_machine": self.bench.policy.own_machine, "models": models, "compared": compared}
 
     def new_tray(self, owner: Owner) -> str:
-        return self.bench.shop(owner).new_tray()
+        return self.bench.service(owner).new_tray()
 
     def clear(self, owner: Owner, tray: str) -> None:
-        self.bench.shop(owner).clear_tray(tray)
+        self.bench.service(owner).clear_tray(tray)
 
     def files(self, owner: Owner, tray: str) -> list[str]:
-        return [printable(path) for path in files_in(self.bench.shop(owner).tray(tray))]
+        return [printable(path) for path in files_in(self.bench.service(owner).tray(tray))]
 
     async def upload(self, owner: Owner, tray: str, path: str, connection: Request) -> str:
         """Gives the path that the file got."""
-        shop = self.bench.shop(owner)
+        service = self.bench.service(owner)
         try:
-            with shop.arriving(tray) as partial:
+            with service.arriving(tray) as partial:
                 async with await anyio.open_file(partial, "wb") as file:
                     async for piece in connection.stream():
                         await file.write(piece)
-                return await anyio.to_thread.run_sync(shop.keep, tray, path, partial)
+                return await anyio.to_thread.run_sync(service.keep, tray, path, partial)
         except (OSError, ClientDisconnect) as error:
             reason = error.strerror if isinstance(error, OSError) else "it did not arrive whole"
             raise MullError(f"It cannot be saved ({reason}): check its name, and the disk.") from error
 
     def preview(self, owner: Owner, order: Order) -> str:
         """It is empty while the first model loads, and the page asks again."""
-        host = self.bench.host
-        if host.status.progress and not host.status.model:
+        manager = self.bench.manager
+        if manager.status.progress and not manager.status.model:
             return ""
         plan = self.bench.plan(
             owner, order.model_copy(update={"kind": "inspect", "question": order.question.strip() or "…"})
         )
-        if plan.variants[0].model not in (None, host.status.source):
+        if plan.variants[0].model not in (None, manager.status.source):
             raise RequestError("The preview needs the model to be loaded: choose it in the Models tab.")
         return preview_html(
-            self.bench.asker(owner).preview(plan, confined=not self.bench.policy.own_machine), host.engine.info.name
+            self.bench.asker(owner).preview(plan, confined=not self.bench.policy.own_machine), manager.engine.info.name
         )
 
     def start(self, owner: Owner, order: Order) -> str:
@@ -126,7 +126,7 @@ class RunRoutes:
     def delete(self, owner: Owner, name: str) -> None:
         if self.bench.running(owner) == name:
             raise RequestError("This run is under way: open it and stop it first.")
-        self.bench.shop(owner).delete_run(name)
+        self.bench.service(owner).delete_run(name)
 
     def listed(self, owner: Owner) -> list[dict[str, Any]]:
         running = self.bench.running(owner)
@@ -141,13 +141,13 @@ class RunRoutes:
                 "running": name == running,
                 "state": "running" if name == running else "not finished" if record.done < record.total else "",
             }
-            for name, record in self.bench.shop(owner).records().items()
+            for name, record in self.bench.service(owner).records().items()
             if self.bench.opens(owner, record)
         ]
 
     def order(self, owner: Owner, name: str) -> dict[str, Any]:
         plan = self.bench.run(owner, name).plan
-        tray = self.bench.shop(owner).tray_at(plan.folder)
+        tray = self.bench.service(owner).tray_at(plan.folder)
         if plan.kind == "batch":
             files = self.files(owner, tray) if tray else []
         else:
@@ -167,17 +167,17 @@ class RunRoutes:
         }
 
     def view(self, owner: Owner, name: str, page: Annotated[int, Query(ge=0)] = 0, against: str = "") -> dict[str, Any]:
-        shop = self.bench.shop(owner)
+        service = self.bench.service(owner)
         run = self.bench.run(owner, name)
         running = run.running  # read first: it may yet end
-        earlier = shop.earlier(run.record)
-        shop.note_use(name, run.plan.folder)
+        earlier = service.earlier(run.record)
+        service.note_use(name, run.plan.folder)
         remarks = []
         if run.kept:
             remarks.append(f"Kept {counted(run.kept, 'row')} that had been done already.")
         if run.set_aside:
             remarks.append(f"Set aside {counted(run.set_aside, 'row')} for other files or settings.")
-        if not running and run.plan.repeats in shop.records():
+        if not running and run.plan.repeats in service.records():
             remarks += departures(run, self.bench.run(owner, run.plan.repeats))
 
         def address(number: int, side: int) -> str:
@@ -202,29 +202,29 @@ class RunRoutes:
             "remarks": remarks,
             "pages": 0 if is_table else math.ceil(len(run.tasks) / PAGE_ROWS),
             "earlier": [(other, record.started, _models(record)) for other, record in earlier.items()],
-            "in_place": not shop.tray_at(run.plan.folder),
+            "in_place": not service.tray_at(run.plan.folder),
         }
 
-    def _cases_edited(self, owner: str, run: Run) -> bool:
-        shop = self.bench.shop(owner)
-        if run.plan.kind != "suite" or not shop.tray_at(run.plan.folder):
+    def _cases_edited(self, owner: str, run: BenchRun) -> bool:
+        service = self.bench.service(owner)
+        if run.plan.kind != "suite" or not service.tray_at(run.plan.folder):
             return False
         try:
-            return tuple(shop.suite(run.plan.suite).checked()) != run.plan.cases
+            return tuple(service.suite(run.plan.suite).checked()) != run.plan.cases
         except RequestError:
             return True
 
-    def _other_model(self, run: Run) -> str:
+    def _other_model(self, run: BenchRun) -> str:
         """Say so if the run's form, which leaves the model to the one in use, would now get another."""
-        status = self.bench.host.status
+        status = self.bench.manager.status
         for number, used in run.record.used.items():
             chosen = self.bench.policy.own_machine and run.plan.variants[number].model
             if not chosen and status.model and (used.settings.model, used.name) != (status.source, status.model.name):
                 return f"These results are from {used.name}, and the model in use is now {status.model.name}."
         return ""
 
-    def _earlier(self, owner: str, run: Run, against: str) -> Earlier | None:
-        earlier = self.bench.shop(owner).earlier(run.record)
+    def _earlier(self, owner: str, run: BenchRun, against: str) -> Earlier | None:
+        earlier = self.bench.service(owner).earlier(run.record)
         name = against if against in earlier else next(iter(earlier), None)
         return Earlier(self.bench.run(owner, name).journal, earlier[name]) if name else None
 
@@ -239,16 +239,16 @@ class RunRoutes:
 
     def export(self, owner: Owner, name: str, form: str, against: str = "") -> Response:
         run = self.bench.run(owner, name)
-        host = self.bench.host
+        manager = self.bench.manager
 
-        def write_report(run: Run, target: Path) -> None:
-            if not run.preview_path.exists() and _can_be_previewed(run, host.status.source):
+        def write_report(run: BenchRun, target: Path) -> None:
+            if not run.preview_path.exists() and _can_be_previewed(run, manager.status.source):
                 confined = not self.bench.policy.own_machine
                 preview = self.bench.asker(owner).preview(repeated(run.record), confined=confined)
-                run.preview_path.write_text(preview_html(preview, host.engine.info.name), "utf-8")
+                run.preview_path.write_text(preview_html(preview, manager.engine.info.name), "utf-8")
             target.write_text(report(run, self._earlier(owner, run, against)), "utf-8")
 
-        writers: dict[str, Callable[[Run, Path], object]] = {
+        writers: dict[str, Callable[[BenchRun, Path], object]] = {
             "results.jsonl": exports.write_jsonl,
             "results.csv": exports.write_csv,
             "results.xlsx": lambda run, target: write_xlsx(Sheet(run), target),
@@ -264,7 +264,7 @@ class RunRoutes:
         return download(form, lambda target: writers[form](run, target))
 
 
-def _can_be_previewed(run: Run, source: str) -> bool:
+def _can_be_previewed(run: BenchRun, source: str) -> bool:
     """Whether what the model got can be made again for a run that did not keep it."""
     if run.plan.kind != "inspect" or not run.record.used or run.record.used[0].settings.model != source:
         return False
@@ -272,5 +272,5 @@ def _can_be_previewed(run: Run, source: str) -> bool:
     return not failed and run.files_as_run(run.tasks[0]) is not None
 
 
-def _models(record: Record) -> str:
+def _models(record: RunRecord) -> str:
     return ", ".join(dict.fromkeys(used.name for used in record.used.values()))

@@ -7,20 +7,20 @@ from typing import Annotated, Any
 from fastapi import APIRouter, Body, Response
 from pydantic import BaseModel, Field
 
+from core.bench.columns import MAX_CASES
+from core.bench.exports import zip_suite
+from core.bench.inputs import Inputs, files_in
+from core.bench.records import CaseDraft
+from core.bench.service import Suite
+from core.bench.suites import abridged
 from core.request.errors import MediaError, RequestError
-from core.trials.columns import MOST_CASES
-from core.trials.exports import zip_suite
-from core.trials.inputs import Inputs, files_in
-from core.trials.records import Draft
-from core.trials.suites import abridged
-from core.trials.workshop import Suite
 from ui.bench.bench import Bench
 from ui.common.service import Owner, download
 
 
 class Edited(BaseModel):
     name: str = Field(max_length=200)
-    cases: list[Draft] = Field(max_length=MOST_CASES)
+    cases: list[CaseDraft] = Field(max_length=MAX_CASES)
     revision: str
 
 
@@ -40,30 +40,30 @@ class SuiteRoutes:
         return router
 
     def listed(self, owner: Owner) -> list[dict[str, str]]:
-        return [{"tray": tray, "name": suite.name} for tray, suite in self.bench.shop(owner).suites().items()]
+        return [{"tray": tray, "name": suite.name} for tray, suite in self.bench.service(owner).suites().items()]
 
     def add(self, owner: Owner, example: Annotated[bool, Body(embed=True)] = False) -> str:
-        shop = self.bench.shop(owner)
+        service = self.bench.service(owner)
         if example:
-            return shop.add_example()
-        shop.save_suite(tray := shop.new_tray(), Suite(name=shop.free_name("Suite"), cases=[]))
+            return service.add_example()
+        service.save_suite(tray := service.new_tray(), Suite(name=service.free_name("Suite"), cases=[]))
         return tray
 
     def take_in(self, owner: Owner, tray: str) -> None:
-        self.bench.shop(owner).import_suite(tray)
+        self.bench.service(owner).import_suite(tray)
 
     def read(self, owner: Owner, tray: str) -> dict[str, Any]:
-        suite = self.bench.shop(owner).suite(tray)
+        suite = self.bench.service(owner).suite(tray)
         return {"name": suite.name, "cases": suite.cases} | self._state(owner, tray, suite)
 
     def save(self, owner: Owner, tray: str, edited: Edited) -> dict[str, Any]:
         """Cases that are not whole yet are saved too, and the reply says what they lack."""
         suite = Suite(name=edited.name.strip() or "Untitled", cases=edited.cases)
-        self.bench.shop(owner).edit_suite(tray, suite, edited.revision)
+        self.bench.service(owner).edit_suite(tray, suite, edited.revision)
         return self._state(owner, tray, suite)
 
     def _state(self, owner: str, tray: str, suite: Suite) -> dict[str, Any]:
-        folder = self.bench.shop(owner).tray(tray)
+        folder = self.bench.service(owner).tray(tray)
         inputs = Inputs(folder, confined=not self.bench.policy.own_machine)
         problems = []
         missing = []
@@ -88,9 +88,9 @@ class SuiteRoutes:
     def delete(self, owner: Owner, tray: str) -> None:
         if (name := self.bench.running(owner)) and self.bench.run(owner, name).plan.suite == tray:
             raise RequestError("This suite is running: stop it first.")
-        self.bench.shop(owner).delete_suite(tray)
+        self.bench.service(owner).delete_suite(tray)
 
     def export(self, owner: Owner, tray: str) -> Response:
-        suite = self.bench.shop(owner).suite(tray)
-        folder = self.bench.shop(owner).tray(tray)
+        suite = self.bench.service(owner).suite(tray)
+        folder = self.bench.service(owner).tray(tray)
         return download(f"{suite.name}.zip", partial(zip_suite, suite.cases, folder))

@@ -6,7 +6,7 @@ from typing import Any
 import gradio as gr
 from gradio.events import Dependency
 
-from core.engine.host import Host
+from core.engine.manager import ModelManager
 from core.media.text import USUAL_ENCODINGS
 from core.request.attachment import Attachment
 from core.request.errors import MullError
@@ -18,9 +18,9 @@ from ui.common.gradio_insides import event_owner
 from ui.common.widgets import QUIET, widget
 
 
-class Draft:
-    def __init__(self, host: Host, controls: Controls) -> None:
-        self._host = host
+class MessageBox:
+    def __init__(self, manager: ModelManager, controls: Controls) -> None:
+        self._manager = manager
         self._controls = controls
         self._tray = widget("tray", {})  # both by the upload's path
         self._chooser = widget("chooser", {})
@@ -67,7 +67,7 @@ class Draft:
     def cards(self, values: Values) -> Iterator[dict[str, Card]]:
         """If a long clip must be scanned, this first yields the cards without their costs."""
         attachments = self.attachments(values) if values[self.message] else []
-        transcripts = Transcripts(self._host.listener, event_owner(), hears_clips=values[self._controls.listen])
+        transcripts = Transcripts(self._manager.listener, event_owner(), hears_clips=values[self._controls.listen])
         files = {}
         cards: dict[str, Card] = {}
         for attachment in attachments:
@@ -88,10 +88,10 @@ class Draft:
         yield cards
 
     def _with_cost(self, card: Card, file: Attachment, values: Values) -> Card:
-        if not (model := self._host.status.model):
+        if not (model := self._manager.status.model):
             return card
         try:
             options = self._controls.options(values, model)
-            return with_cost(card, file, self._host.engine, options)
+            return with_cost(card, file, self._manager.engine, options)
         except MullError as error:
             return card | {"error": str(error)}

@@ -14,12 +14,12 @@ from ui.chat.choices import Upload
 from ui.common.service import Owner, service
 from ui.common.uploads import discard_upload, is_upload_of, new_upload_folder
 
-MOST_FILES = 500
+MAX_FILES = 500
 
 
 class Unsent(BaseModel):
     text: str = ""
-    files: list[Upload] = Field(default=[], max_length=MOST_FILES)
+    files: list[Upload] = Field(default=[], max_length=MAX_FILES)
 
     def draft(self) -> Draft:
         """An upload from before a restart is gone, but its path still names the copy that the draft holds."""

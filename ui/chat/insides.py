@@ -7,7 +7,7 @@ from typing import Any
 
 from starlette.responses import StreamingResponse
 
-from core.engine.host import Host
+from core.engine.manager import ModelManager
 from core.engine.shares import Shares
 from core.media.documents import as_parts, contents_of, in_words
 from core.media.formats import document_of
@@ -23,24 +23,24 @@ Json = dict[str, Any]
 SHOWN_CHARACTERS = 50_000  # of a page
 
 
-def section_of(file: Attachment, number: int, host: Host, detail: Detail) -> Json:
+def section_of(file: Attachment, number: int, manager: ModelManager, detail: Detail) -> Json:
     """One section of a document, as the model gets it among the chosen ones."""
-    if model := host.status.model:
-        (file,) = Shares(host.engine, detail).with_pictures([file if model.sees else in_words(file)])
+    if model := manager.status.model:
+        (file,) = Shares(manager.engine, detail).with_pictures([file if model.sees else in_words(file)])
     pieces = contents_of(file).sections.get(number, ())
     return {
         "pages": file.pages,
         "titles": [section.title for section in document_of(file).sections],
-        "parts": [_as_the_model_gets(part, host, detail) for part in as_parts(pieces, file)],
+        "parts": [_as_the_model_gets(part, manager, detail) for part in as_parts(pieces, file)],
     }
 
 
-def _as_the_model_gets(part: str | Attachment, host: Host, detail: Detail) -> Json:
+def _as_the_model_gets(part: str | Attachment, manager: ModelManager, detail: Detail) -> Json:
     if isinstance(part, str):
         more = len(part) - SHOWN_CHARACTERS
         return {"text": part[:SHOWN_CHARACTERS] + (f"\n… and {more:,} more characters" if more > 0 else "")}
     try:
-        view = host.engine.sight(part, detail)
+        view = manager.engine.sight(part, detail)
     except MullError as error:
         return {"text": f"({error})"}
     shot = view.shots[0]

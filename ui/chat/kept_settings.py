@@ -5,7 +5,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
-from core.chats.records import Chat, ChatSettings
+from core.chats.records import ChatSettings, StoredChat
 from core.conversation.service import ChatService
 from core.sharing.policy import Policy
 from core.system.preferences import Person, changing_preferences, read_preferences
@@ -30,10 +30,10 @@ class KeptSettings:
         with changing_preferences() as preferences:
             yield preferences.people.setdefault(state.visit.owner, Person())
 
-    def of(self, state: PageState, chat: Chat | None) -> ChatSettings:
+    def of(self, state: PageState, chat: StoredChat | None) -> ChatSettings:
         return self.person(state).settings if chat is None or chat.settings is None else chat.settings
 
-    def on_opening(self, state: PageState, chat: Chat | None) -> ChatSettings:
+    def on_opening(self, state: PageState, chat: StoredChat | None) -> ChatSettings:
         """Returns the settings to show for the chat, and notes them as the page's starting point."""
         state.settings_at_opening = dict(self.of(state, chat))
         state.settings_known = dict(state.settings_at_opening)
@@ -51,7 +51,7 @@ class KeptSettings:
             state.settings_known = _with_changes(state.settings_known, names, changed)
 
     def _save_with_chat(self, state: PageState, chat: str, names: Sequence[str], changed: ChatSettings) -> bool:
-        def change(found: Chat) -> ChatSettings:
+        def change(found: StoredChat) -> ChatSettings:
             return _with_changes(self.of(state, found), names, changed)
 
         return self.service.kept.change_settings(state.visit.owner, chat, change) is not None

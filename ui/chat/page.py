@@ -16,18 +16,18 @@ from typing import Any
 import gradio as gr
 from gradio.events import Dependency
 
+from core.bench.service import bench_service_of
 from core.chats.archive import read_archive
 from core.conversation.options import TurnOptions
 from core.conversation.replies import LiveReply
 from core.conversation.service import UNDO_SECONDS, ChatService, Visit
-from core.engine.host import Host
+from core.engine.manager import ModelManager
 from core.media.documents import contents_of, in_unicode
 from core.request.attachment import Attachment
 from core.request.errors import MullError, RequestError, memory_explained
 from core.sharing.policy import Policy
-from core.trials.workshop import workshop_of
 from ui.chat.controls import Controls, Values
-from ui.chat.draft import Draft
+from ui.chat.draft import MessageBox
 from ui.chat.examples import FOLDER, examples_for
 from ui.chat.kept_settings import KeptSettings
 from ui.chat.state import PageState
@@ -39,7 +39,7 @@ from ui.common.widgets import QUIET, widget
 Updates = dict[Any, Any]
 # An update costs the server and the browser some 20 ms each, which a model on few processors would feel.
 REFRESH_SECONDS = 0.08 if (os.cpu_count() or 1) > 8 else 0.25
-MOST_OUTCOMES = 20
+MAX_OUTCOMES = 20
 CASES = "From chats"  # the suite that "Save as case" adds to
 _REFUSED_IN_PLACE = {"rename", "delete", "undo", "edit", "case"}  # the list or its dialog shows the reason
 _EACH: dict[str, Any] = {**QUIET, "trigger_mode": "multiple"}
@@ -59,9 +59,11 @@ def _chatbot(name: str) -> gr.Chatbot:
 
 
 class ChatTab:
-    def __init__(self, host: Host, service: ChatService, policy: Policy, state: gr.State, controls: Controls) -> None:
+    def __init__(
+        self, manager: ModelManager, service: ChatService, policy: Policy, state: gr.State, controls: Controls
+    ) -> None:
         """Lays itself out where it is made."""
-        self.host = host
+        self.manager = manager
         self.service = service
         self.policy = policy
         self.state = state
@@ -75,7 +77,7 @@ class ChatTab:
             self.live = _chatbot("live")
         with gr.Column(elem_id="composer", elem_classes="of-chat"):
             self.problem = widget("problem", "")
-            self.draft = Draft(host, controls)
+            self.draft = MessageBox(manager, controls)
             self.message = self.draft.message
             with gr.Row(elem_id="switches"):
                 controls.think.render()
@@ -100,10 +102,10 @@ class ChatTab:
         shown: Any = {self.state, self.chats}
         self.chats.input(self.look, shown, self.chats, **_EACH)
         self.message.stop(self.stop, self.state, **QUIET)
-        self.answer_now.click(self.hurry, self.state, **QUIET)
+        self.answer_now.click(self.force_answer, self.state, **QUIET)
         self.draft.connect(model_changes)
         for event in model_changes:
-            event.then(lambda: examples_for(self.host.status.model), None, self.welcome, **QUIET)
+            event.then(lambda: examples_for(self.manager.status.model), None, self.welcome, **QUIET)
 
     @contextmanager
     def _changing(self, state: PageState, ticket: str = "") -> Iterator[Updates]:
@@ -120,7 +122,7 @@ class ChatTab:
             updates[self.problem] = str(error)
         if ticket:
             outcomes = [*state.outcomes.items(), (ticket, updates[self.problem])]
-            state.outcomes = dict(outcomes[-MOST_OUTCOMES:])
+            state.outcomes = dict(outcomes[-MAX_OUTCOMES:])
         state.view += 1
         updates |= self._whole_chat(state)
 
@@ -157,7 +159,7 @@ class ChatTab:
     @contextmanager
     def _asking(self, values: Values, updates: Updates) -> Iterator[TurnOptions]:
         """Gives the options for a turn. If another window has changed the chat's settings, this one takes them on."""
-        state, model = values[self.state], self.host.status.model
+        state, model = values[self.state], self.manager.status.model
         settings = self.kept_settings.for_asking(state, self.controls.changed(values))
         switched = self.controls.switching(settings, model, values)
         yield self.controls.options(self.controls.values_for(settings) if switched else values, model)
@@ -168,7 +170,7 @@ class ChatTab:
     def _settings_of_open_chat(self, values: Values) -> Updates:
         state = values[self.state]
         settings = self.kept_settings.on_opening(state, self.service.chat(state.visit))
-        return self.controls.switching(settings, self.host.status.model, values)
+        return self.controls.switching(settings, self.manager.status.model, values)
 
     def _list(self, state: PageState) -> dict[str, Any]:
         visit = state.visit
@@ -214,7 +216,7 @@ class ChatTab:
 
     def send_example(self, values: Values, event: gr.EventData) -> Updates:
         state = values[self.state]
-        example = examples_for(self.host.status.model)[event.index]
+        example = examples_for(self.manager.status.model)[event.index]
         files = [Attachment.from_path(FOLDER / example["file"])] if "file" in example else []
         with self._changing(state) as updates:
             self._rejoin(values)
@@ -285,8 +287,8 @@ class ChatTab:
         *earlier, last = self.service.as_asked(visit, turn)
         turns = [(exchange.question, exchange.files, exchange.reply.answer) for exchange in earlier]
         try:
-            workshop = workshop_of(visit.owner, self.service.folder)
-            workshop.add_case(CASES, [*turns, (last.question, last.files, expected)])
+            bench_service = bench_service_of(visit.owner, self.service.folder)
+            bench_service.add_case(CASES, [*turns, (last.question, last.files, expected)])
         except (ValueError, OSError) as error:
             raise RequestError(f"{error}.") from error
         gr.Info(f"Saved. It is in the Bench tab, under Suites, in {CASES}.", duration=5)
@@ -319,7 +321,7 @@ class ChatTab:
         if live := self.service.replies.of(state.visit.chat):
             live.stop()
 
-    def hurry(self, state: PageState) -> None:
+    def force_answer(self, state: PageState) -> None:
         live = self.service.replies.of(state.visit.chat)
         if live and live.stream:
             live.stream.answer_now()

@@ -10,7 +10,7 @@ import gradio as gr
 from gradio.events import Dependency
 
 from core.chats.records import TOOL_SETTING
-from core.engine.host import Host
+from core.engine.manager import ModelManager
 from core.request.errors import MullError, RequestError
 from ui.chat.controls import Controls, Values
 from ui.chat.kept_settings import KeptSettings
@@ -22,7 +22,7 @@ Updates = dict[Any, Any]
 
 @dataclass(frozen=True)
 class Panel:
-    host: Host
+    manager: ModelManager
     kept: KeptSettings
     state: gr.State
     chats: gr.HTML
@@ -87,12 +87,12 @@ class Panel:
         self.remember([f"{TOOL_SETTING}{event.switch}"], values)
 
     def show_defaults(self, values: Values) -> Updates:
-        return self.controls.showing(self.host.status.model, values)
+        return self.controls.showing(self.manager.status.model, values)
 
     def reset(self, values: Values) -> Updates:
         controls = self.controls
         numbers = {number: number.value for number in (controls.budget, controls.seed)}
-        return controls.showing(self.host.status.model, values, keep_moved=False) | numbers
+        return controls.showing(self.manager.status.model, values, keep_moved=False) | numbers
 
     def use_prompts(self, values: Values, event: gr.EventData) -> Updates:
         """A named prompt that is deleted or saved over can be brought back, until the next change."""

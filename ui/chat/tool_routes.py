@@ -7,16 +7,16 @@ from pydantic import BaseModel
 from starlette.exceptions import HTTPException
 from starlette.routing import Mount
 
-from core.engine.host import Host
+from core.engine.manager import ModelManager
 from core.sharing.policy import Policy
-from core.tools.leave import Leave
+from core.tools.approval import Approval
 from core.tools.servers import Servers, switch_of
 from ui.common.service import Owner, service
 
 Json = dict[str, Any]
 
 
-class Named(BaseModel):
+class ServerName(BaseModel):
     name: str
 
 
@@ -24,11 +24,11 @@ class Config(BaseModel):
     text: str
 
 
-def tool_routes(servers: Servers, host: Host, policy: Policy) -> Mount:
+def tool_routes(servers: Servers, manager: ModelManager, policy: Policy) -> Mount:
     app = service()
 
     def about_server(name: str, owner: str) -> Json:
-        own, leave = servers.of(owner), Leave(servers.settings.allow_tool, owner)
+        own, approval = servers.of(owner), Approval(servers.settings.allow_tool, owner)
         connection = own.connection(name)
         about: Json = {"name": name, "state": connection.state if connection else "idle", "tools": []}
         if policy.own_machine:
@@ -37,7 +37,7 @@ def tool_routes(servers: Servers, host: Host, policy: Policy) -> Mount:
         if connection is None:
             return about
         about["problem"] = connection.problem
-        remembered = leave.remembered()
+        remembered = approval.remembered()
         offered = {tool.full_name: tool for tool in own.tools(excluding=())}  # with clashing names resolved
         for listed in connection.tools:
             tool = offered.get(switch_of(name, listed.name)) or own.tool(connection, listed)
@@ -46,9 +46,9 @@ def tool_routes(servers: Servers, host: Host, policy: Policy) -> Mount:
                     "switch": tool.full_name,
                     "name": tool.name,
                     "description": tool.description,
-                    "tokens": host.engine.text_tokens(json.dumps(tool.definition)) if host.status.model else None,
-                    "always": tool.leave_key if tool.leave_key in remembered else "",
-                    "by_flag": leave.names(tool),
+                    "tokens": manager.engine.text_tokens(json.dumps(tool.definition)) if manager.status.model else None,
+                    "always": tool.approval_key if tool.approval_key in remembered else "",
+                    "by_flag": approval.names(tool),
                 }
             )
         return about
@@ -66,11 +66,11 @@ def tool_routes(servers: Servers, host: Host, policy: Policy) -> Mount:
         servers.save(config.text.encode(errors="replace").decode())
 
     @app.post("/start")
-    def start(owner: Owner, server: Named) -> None:
+    def start(owner: Owner, server: ServerName) -> None:
         servers.restart(owner, server.name)
 
     @app.post("/ask-again")
-    def ask_again(owner: Owner, tool: Named) -> None:
-        Leave(owner=owner).remember(tool.name, allowed=False)
+    def ask_again(owner: Owner, tool: ServerName) -> None:
+        Approval(owner=owner).remember(tool.name, allowed=False)
 
     return Mount("/page/tools", app)

@@ -15,7 +15,7 @@ from core.request.attachment import Attachment
 from core.request.errors import MediaError
 from ui.common.buttons import button
 
-MOST_IN_TITLE = 60  # characters of a call's arguments
+MAX_IN_TITLE = 60  # characters of a call's arguments
 _ENDINGS = {"error": "failed", "refused": "not run"}
 
 
@@ -23,8 +23,8 @@ def call_title(call: Call, result: Result | None) -> str:
     """One line: the tool's name as words, what it was given, and how it ended unless that was well."""
     name = re.sub(r"[_-]+|(?<=[a-z])(?=[A-Z])", " ", call.name[:80]).strip().lower().removesuffix(" tool")
     given = " ".join(", ".join(_as_text(value) for value in call.arguments.values())[:200].split())
-    if len(given) > MOST_IN_TITLE:
-        given = given[: MOST_IN_TITLE - 1] + "…"
+    if len(given) > MAX_IN_TITLE:
+        given = given[: MAX_IN_TITLE - 1] + "…"
     ending = _ENDINGS.get(result.outcome, "") if result else ""
     return literal(visible(" · ".join(filter(None, [name.capitalize(), given, ending]))))
 
@@ -48,7 +48,7 @@ def asking_html(asking: Asking) -> str:
     question = f"Run <b>{literal(asking.tool.name)}</b>, of the MCP server <b>{literal(asking.tool.server)}</b>?"
     arguments = _verbatim(visible(json.dumps(asking.call.arguments, ensure_ascii=False, indent=1)))
     return (
-        f'<div class="leave" role="alert"><div>{question}</div>{arguments}'
+        f'<div class="approval" role="alert"><div>{question}</div>{arguments}'
         f'<div class="choices">{"".join(buttons)}</div></div>'
     )
 

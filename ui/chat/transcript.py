@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from core.chats.parts import Call, Result, Text, Thought
-from core.chats.records import Chat, SavedReply, Turn
+from core.chats.records import SavedReply, StoredChat, Turn
 from core.conversation.replies import LiveReply
 from core.media.contents import Contents
 from core.media.documents import contents_of
@@ -62,7 +62,7 @@ class Placed:
     attachments: Callable[[Turn], Sequence[Attachment]]  # finds the files of a turn's question
 
 
-def placed(chat: Chat, attachments: Callable[[Turn], Sequence[Attachment]], left_out: int) -> list[Placed]:
+def placed(chat: StoredChat, attachments: Callable[[Turn], Sequence[Attachment]], left_out: int) -> list[Placed]:
     children = defaultdict(list)
     found: list[Placed] = []
     pictures: list[Shown] = []

@@ -9,7 +9,7 @@ from pydantic import BaseModel, Field
 from starlette.responses import StreamingResponse
 from starlette.routing import Mount
 
-from core.engine.host import Host
+from core.engine.manager import ModelManager
 from core.media.loader import open_media
 from core.media.notation import read_pages
 from core.media.picture import Picture
@@ -27,33 +27,33 @@ from ui.common.uploads import discard_upload
 SHOWN_PIXELS = 4_000_000  # of a picture in which a region is chosen
 
 
-class Clips(BaseModel):
+class ClipUploads(BaseModel):
     upload: Upload
     beside: list[Upload] = Field(default=[], max_length=500)  # the draft's other files, which may be its subtitles
     listens: bool = False  # to a clip; a recording is always listened to
 
 
-class Page(BaseModel):
+class UploadPage(BaseModel):
     upload: Upload
     typed: str = Field(default="", max_length=10_000)  # the pages to take; all, if it is empty
     number: int = 1  # the one to show
     detail: Detail = Detail()
 
 
-def upload_routes(host: Host) -> Mount:
+def upload_routes(manager: ModelManager) -> Mount:
     app = service()
 
     @app.post("/listen")
     def listen(owner: Owner, upload: Upload) -> StreamingResponse:
         """Listens for as long as the page reads this. Each line is JSON with the progress, and the last has `done`."""
         file = upload.attachment_of(owner)
-        return StreamingResponse(_listening(Transcripts(host.listener, owner), file), media_type="text/event-stream")
+        return StreamingResponse(_listening(Transcripts(manager.listener, owner), file), media_type="text/event-stream")
 
     @app.post("/dictate")
     def dictate(owner: Owner, upload: Upload) -> Json:
         file = upload.attachment_of(owner)
         try:
-            return {"text": Transcripts(host.listener, owner).listen(file, or_note=False).text}
+            return {"text": Transcripts(manager.listener, owner).listen(file, or_note=False).text}
         finally:
             discard_upload(Path(upload.path))
 
@@ -63,9 +63,9 @@ def upload_routes(host: Host) -> Mount:
         return [{"time": time, "picture": picture} for time, picture in scene_strip(file)]
 
     @app.post("/lines")
-    def lines(owner: Owner, clips: Clips) -> StreamingResponse:
+    def lines(owner: Owner, clips: ClipUploads) -> StreamingResponse:
         subtitles = [upload.attachment_of(owner) for upload in clips.beside]
-        transcripts = Transcripts(host.listener, owner, hears_clips=clips.listens)
+        transcripts = Transcripts(manager.listener, owner, hears_clips=clips.listens)
         return lines_as_they_come(transcripts, transcripts.known_of(clips.upload.attachment_of(owner), subtitles))
 
     @app.post("/picture")
@@ -79,9 +79,9 @@ def upload_routes(host: Host) -> Mount:
         return {"picture": data_url(media.pixels(shown)), "width": width, "height": height}
 
     @app.post("/page")
-    def page(owner: Owner, wanted: Page) -> Json:
+    def page(owner: Owner, wanted: UploadPage) -> Json:
         pages = read_pages(wanted.typed) if wanted.typed.strip() else None
-        return section_of(wanted.upload.attachment_of(owner).but(pages=pages), wanted.number, host, wanted.detail)
+        return section_of(wanted.upload.attachment_of(owner).but(pages=pages), wanted.number, manager, wanted.detail)
 
     return Mount("/page/uploads", app)
 

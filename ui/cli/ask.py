@@ -23,7 +23,7 @@ from core.conversation.exchange import Exchange
 from core.conversation.loop import Asking, ToolLoop
 from core.conversation.options import TurnOptions
 from core.conversation.pending import PendingTurn
-from core.engine.host import Host
+from core.engine.manager import ModelManager
 from core.engine.stream import Stream
 from core.media import documents
 from core.media.notation import named_file
@@ -36,7 +36,7 @@ from core.request.request import Request
 from core.speech.transcripts import Transcripts, in_home
 from core.system.paths import scratch
 from core.system.settings import ModelSettings, ToolSettings
-from core.tools.leave import Decision, Leave
+from core.tools.approval import Approval, Decision
 from core.tools.servers import Servers
 from ui.cli.terminal import console, load, progress_bar
 
@@ -79,17 +79,17 @@ def ask(
     settings = Request(stopping=Stopping(max_tokens=max_tokens))
     options = TurnOptions(system, think, thinking_budget, settings=settings, look_again=tools.look_again)
     can_ask = _is_at_a_terminal()
-    leave = Leave(tools.allow_tool, owner="" if can_ask else None, can_ask=can_ask)
-    with contextlib.closing(Host(model)) as host, contextlib.closing(Servers(tools)) as servers:
-        transcripts = Transcripts(host.listener, hears_clips=not model.no_listening, folder_for=in_home)
+    approval = Approval(tools.allow_tool, owner="" if can_ask else None, can_ask=can_ask)
+    with contextlib.closing(ModelManager(model)) as manager, contextlib.closing(Servers(tools)) as servers:
+        transcripts = Transcripts(manager.listener, hears_clips=not model.no_listening, folder_for=in_home)
         pending = PendingTurn(
-            options, [], Exchange(question, attachments), transcripts, servers, leave, drops_old_turns=False
+            options, [], Exchange(question, attachments), transcripts, servers, approval, drops_old_turns=False
         )
         with progress_bar() as report:
             pending = pending.made_ready(report)
-        load(host)
+        load(manager)
         with progress_bar() as report:
-            loop = pending.start(host.engine, report).begin()
+            loop = pending.start(manager.engine, report).begin()
         try:
             _follow(loop)
         finally:

@@ -11,33 +11,33 @@ from typing import Annotated, Any
 
 import typer
 
-from core.engine.host import Host
+from core.bench import exports
+from core.bench.asking import Asker
+from core.bench.changes import Earlier, changes
+from core.bench.corrections import Affixes
+from core.bench.extraction.columns import EXAMPLE as EXAMPLE_COLUMNS
+from core.bench.extraction.columns import parse_columns
+from core.bench.extraction.proposal import propose_columns
+from core.bench.inputs import printable
+from core.bench.journal import Journal
+from core.bench.plans import plan_for, repeated, with_model
+from core.bench.records import Case, Kind, RunPlan, RunRecord, record_path
+from core.bench.report import report as report_of
+from core.bench.run import BenchRun
+from core.bench.scores import departures, scores
+from core.bench.service import EXAMPLE, bench_service_of
+from core.bench.sheet import Sheet
+from core.bench.spreadsheets import write_xlsx
+from core.bench.suites import read_suite
+from core.bench.variant import Variant
+from core.bench.wording import percent
+from core.engine.manager import ModelManager
 from core.media.documents import contents_of
 from core.request.attachment import Attachment
 from core.request.errors import MullError, RequestError
 from core.system.paths import scratch
 from core.system.settings import ModelSettings, ToolSettings
 from core.tools.servers import Servers
-from core.trials import exports
-from core.trials.asking import Asker
-from core.trials.changes import Earlier, changes
-from core.trials.corrections import Affixes
-from core.trials.extraction.columns import EXAMPLE as EXAMPLE_COLUMNS
-from core.trials.extraction.columns import parse_columns
-from core.trials.extraction.proposal import propose_columns
-from core.trials.inputs import printable
-from core.trials.journal import Journal
-from core.trials.plans import plan_for, repeated, with_model
-from core.trials.records import Case, Kind, Plan, Record, record_path
-from core.trials.report import report as report_of
-from core.trials.run import Run
-from core.trials.scores import departures, scores
-from core.trials.sheet import Sheet
-from core.trials.spreadsheets import write_xlsx
-from core.trials.suites import read_suite
-from core.trials.variant import Variant
-from core.trials.wording import percent
-from core.trials.workshop import EXAMPLE, workshop_of
 from ui.cli import printing
 from ui.cli.ask import check_order
 from ui.cli.flags import with_flags
@@ -73,7 +73,7 @@ def inspect(
     if not run and (report or out):
         raise RequestError("--report and --out need a reply: leave out --no-run.")
     with _working(model, asking, report, out, read=files or []) as asker:
-        load(asker.host)
+        load(asker.manager)
         printing.preview(asker.preview(plan), save)
         if run:
             printing.inspected(done := _run(plan, asker, out))
@@ -99,9 +99,9 @@ def compare(
     plan = _one_case("compare", question, files or [], asking.variants(differences))
     with _working(model, asking, report, out, read=files or []) as asker:
         if not variant:
-            load(asker.host)
+            load(asker.manager)
             first = plan.variants[0]
-            plan = _one_case("compare", question, files or [], [first, first.contrasted(asker.host.engine.info)])
+            plan = _one_case("compare", question, files or [], [first, first.contrasted(asker.manager.engine.info)])
         printing.compared(done := _run(plan, asker, out))
         _export(done, report)
 
@@ -150,7 +150,7 @@ def batch(
         plan = _with_unfinished_seed(plan, out)
     with _working(model, asking, out, csv, xlsx, coco, report) as asker:
         outputs = tuple(str(path.resolve()) for path in (out, csv, xlsx, coco, report) if path)
-        done = _carried_out(Run(plan.model_copy(update={"outputs": outputs}), out), asker)
+        done = _carried_out(BenchRun(plan.model_copy(update={"outputs": outputs}), out), asker)
         printing.batched(done)
         _export(done, report, csv)
         if xlsx:
@@ -164,7 +164,7 @@ def batch(
 
 def _propose_columns(model: ModelSettings, asking: AskingSettings, folder: Path) -> None:
     with _working(model, asking) as asker:
-        load(asker.host)
+        load(asker.manager)
         print(propose_columns(asker, folder, asking.variants()[0]))
 
 
@@ -190,10 +190,10 @@ def run_suite(
     if against and not against.is_file():
         raise RequestError(f"There is no file {against}: name the --out of an earlier run.")
     with _working(model, asking, report, csv, out, read=[suite]) as asker:
-        shop = workshop_of("")
+        service = bench_service_of("")
         earlier = _named_earlier(against) if against else None
         done = _run(plan, asker, out)
-        kept = (Earlier(Journal(shop.rows(name)), record) for name, record in shop.earlier(done.record).items())
+        kept = (Earlier(Journal(service.rows(name)), record) for name, record in service.earlier(done.record).items())
         earlier = earlier or next(kept, None)
         printing.tested(done, changes(done, earlier) if earlier else None)
         _export(done, report, csv, earlier)
@@ -212,7 +212,7 @@ def repeat(
     out: Copy = None,
 ) -> None:
     """Run again from a record: the same model, settings and seed."""
-    old = Record.read(record := record_path(record) if record.suffix == ".jsonl" else record)
+    old = RunRecord.read(record := record_path(record) if record.suffix == ".jsonl" else record)
     plan = repeated(old)
     rows = record.with_name(record.name.removesuffix(".run.json") + ".jsonl")
     if not (folder := folder or Path(plan.folder)).is_dir() and plan.has_files:
@@ -224,7 +224,7 @@ def repeat(
         recorded: dict[str, Any] = used.loading | {"model": used.settings.model}
         model = ModelSettings(**recorded | given)
     with _working(model, tools, report, out, read=[record]) as asker:
-        original = Run(
+        original = BenchRun(
             old.plan, shutil.copyfile(rows, scratch() / "old.jsonl") if rows.is_file() else scratch() / "none"
         )
         original.record = old
@@ -235,10 +235,10 @@ def repeat(
             console.print(note, style="yellow")
 
 
-def _with_unfinished_seed(plan: Plan, out: Path) -> Plan:
+def _with_unfinished_seed(plan: RunPlan, out: Path) -> RunPlan:
     """Take the seed that was drawn when this batch began, if it was cut off and is the same in all else."""
     with contextlib.suppress(RequestError):  # there is no such record
-        old = Record.read(record_path(out))
+        old = RunRecord.read(record_path(out))
         variant = plan.variants[0].changed({"seed": old.plan.variants[0].sampling.seed})
         if old.done < old.total and (old.plan.cases, old.plan.variants) == (plan.cases, (variant,)):
             return plan.model_copy(update={"variants": (variant,)})
@@ -248,7 +248,7 @@ def _with_unfinished_seed(plan: Plan, out: Path) -> Plan:
 def _named_earlier(rows: Path) -> Earlier:
     journal = Journal(shutil.copyfile(rows, scratch() / "earlier.jsonl"))  # --out may be the same file
     if record_path(rows).is_file():
-        return Earlier(journal, Record.read(record_path(rows)))
+        return Earlier(journal, RunRecord.read(record_path(rows)))
     if len({variant for variant, _ in journal.entries}) > 1:
         console.print(
             f"Only its record tells the variants of {rows} apart: put {record_path(rows)} back.", style="yellow"
@@ -256,7 +256,7 @@ def _named_earlier(rows: Path) -> Earlier:
     return Earlier(journal, None)
 
 
-def _one_case(kind: Kind, question: str, files: Sequence[Path], variants: Sequence[Variant]) -> Plan:
+def _one_case(kind: Kind, question: str, files: Sequence[Path], variants: Sequence[Variant]) -> RunPlan:
     check_order(question, files)
     for file in files:
         contents_of(Attachment.from_path(file))  # a wrong file is reported before the wait for a model
@@ -284,29 +284,29 @@ def _working(
             if path.resolve() in taken:
                 raise RequestError(f"{path} is named twice, and would be overwritten: give each output its own name.")
             taken.append(path.resolve())
-        with contextlib.closing(Host(model)) as host, contextlib.closing(Servers(tools)) as servers:
-            yield Asker(host, servers=servers)
+        with contextlib.closing(ModelManager(model)) as manager, contextlib.closing(Servers(tools)) as servers:
+            yield Asker(manager, servers=servers)
     except OSError as error:
         raise MullError(f"{error.filename or 'A file'} cannot be written ({error.strerror}): name another.") from error
 
 
-def _run(plan: Plan, asker: Asker, out: Path | None) -> Run:
+def _run(plan: RunPlan, asker: Asker, out: Path | None) -> BenchRun:
     """It is kept with the page's runs."""
     held = out and out.is_file() and out.stat().st_size
-    if out and held and not (record_path(out).is_file() and Record.read(record_path(out)).plan.kind == plan.kind):
+    if out and held and not (record_path(out).is_file() and RunRecord.read(record_path(out)).plan.kind == plan.kind):
         raise RequestError(f"{out} holds something else than an earlier run of this kind: name another, or delete it.")
-    shop = workshop_of("")
-    done = _carried_out(Run(plan, shop.rows(shop.new_run())), asker)
+    service = bench_service_of("")
+    done = _carried_out(BenchRun(plan, service.rows(service.new_run())), asker)
     if out:
         exports.write_jsonl(done, out)
         shutil.copyfile(record_path(done.journal.path), record_path(out))
     return done
 
 
-def _carried_out(run: Run, asker: Asker) -> Run:
-    host = asker.host
-    if run.tasks and not host.status.model and not all(variant.model for variant in run.plan.variants):
-        load(host)
+def _carried_out(run: BenchRun, asker: Asker) -> BenchRun:
+    manager = asker.manager
+    if run.tasks and not manager.status.model and not all(variant.model for variant in run.plan.variants):
+        load(manager)
     thread = run.start(asker)
     told = time.monotonic()
     before = signal.signal(signal.SIGTERM, signal.default_int_handler)
@@ -331,7 +331,7 @@ def _carried_out(run: Run, asker: Asker) -> Run:
     return run
 
 
-def _export(run: Run, report: Path | None, table: Path | None = None, earlier: Earlier | None = None) -> None:
+def _export(run: BenchRun, report: Path | None, table: Path | None = None, earlier: Earlier | None = None) -> None:
     if report:
         report.write_text(report_of(run, earlier), "utf-8")
     if table:

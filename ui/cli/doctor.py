@@ -5,7 +5,7 @@ from typing import Annotated
 
 import typer
 
-from core.engine.host import Host
+from core.engine.manager import ModelManager
 from core.system.settings import ModelSettings
 from ui.cli.terminal import load, progress_bar
 
@@ -14,15 +14,15 @@ Bench = Annotated[bool, typer.Option("--bench", help="Also load a model, and tim
 
 def doctor(model: ModelSettings, bench: Bench = False) -> None:
     """Describe this machine and check the kernels on it, in a form to paste into a bug report."""
-    from core.trials.doctor import examine, time_model  # it imports PyTorch
+    from core.bench.doctor import examine, time_model  # it imports PyTorch
 
     with progress_bar() as report:
         findings = examine(model, report)
     _print(findings.rows)
     if bench:
-        with contextlib.closing(Host(model)) as host:
-            load(host)
-            _print(time_model(host, findings.bandwidths))
+        with contextlib.closing(ModelManager(model)) as manager:
+            load(manager)
+            _print(time_model(manager, findings.bandwidths))
     if not findings.healthy:
         raise typer.Exit(1)
 

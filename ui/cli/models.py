@@ -7,7 +7,7 @@ import typer
 from rich.console import Console
 from rich.table import Table
 
-from core.engine.host import Host
+from core.engine.manager import ModelManager
 from core.request.progress import gigabytes
 from core.system.preferences import read_preferences
 from core.system.settings import ModelSettings
@@ -24,9 +24,9 @@ Place = Annotated[str, typer.Argument(help="A folder that holds models, up to fo
 @with_flags
 def show(model: ModelSettings) -> None:
     """List, download and choose models. With no command, lists those on disk and those recommended."""
-    from core.shelf.catalogue import OFFERS, fits
-    from core.shelf.disk import on_disk
-    from core.shelf.downloads import paused
+    from core.model_store.catalogue import OFFERS, fits
+    from core.model_store.disk import on_disk
+    from core.model_store.downloads import paused
 
     preferences = read_preferences()
     found = on_disk()
@@ -53,8 +53,8 @@ def show(model: ModelSettings) -> None:
 @with_flags
 def download(model: ModelSettings, name: Name) -> None:
     """Fetch a model from the hub. Ctrl-C cancels, and the same command resumes."""
-    from core.shelf.disk import resolved
-    from core.shelf.downloads import fetch
+    from core.model_store.disk import resolved
+    from core.model_store.downloads import fetch
 
     with progress_bar() as report:
         fetched = fetch(resolved(name), model, report, lambda reason: console.print(reason, style="yellow"))
@@ -65,20 +65,22 @@ def download(model: ModelSettings, name: Name) -> None:
 @with_flags
 def use(model: ModelSettings, name: Name) -> None:
     """Check that a model loads, and start with it from now on."""
-    from core.shelf.disk import resolved
+    from core.model_store.disk import resolved
 
-    with contextlib.closing(Host(model)) as host:
-        load(host, resolved(name), remember=True)
-        console.print(f"Mull will start with {host.engine.info.name}. One that is running switches in its Models tab.")
+    with contextlib.closing(ModelManager(model)) as manager:
+        load(manager, resolved(name), remember=True)
+        console.print(
+            f"Mull will start with {manager.engine.info.name}. One that is running switches in its Models tab."
+        )
 
 
 @models.command()
 @with_flags
 def delete(name: Name, yes: Annotated[bool, typer.Option("--yes", help="Do not ask first.")] = False) -> None:
     """Delete a model that Mull downloaded, after showing what that frees."""
-    from core.shelf.deleting import deletion_of
-    from core.shelf.disk import listed_as, resolved
-    from core.shelf.downloads import delete_paused, paused
+    from core.model_store.deleting import deletion_of
+    from core.model_store.disk import listed_as, resolved
+    from core.model_store.downloads import delete_paused, paused
 
     if (source := resolved(name)) in paused():
         if yes or typer.confirm(f"Delete what has been downloaded of {source}?", abort=True):
@@ -96,7 +98,7 @@ def delete(name: Name, yes: Annotated[bool, typer.Option("--yes", help="Do not a
 @with_flags
 def add(folder: Place) -> None:
     """List a folder's models from now on."""
-    from core.shelf.disk import add_folder
+    from core.model_store.disk import add_folder
 
     add_folder(folder)
 
@@ -105,6 +107,6 @@ def add(folder: Place) -> None:
 @with_flags
 def remove(folder: Place) -> None:
     """Stop listing a folder's models. No file is deleted."""
-    from core.shelf.disk import remove_folder
+    from core.model_store.disk import remove_folder
 
     remove_folder(folder)

@@ -9,15 +9,15 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
+from core.bench.changes import NO_COUNTERPART, Since
+from core.bench.differences import Stretch, marked_rows
+from core.bench.labels import LETTERS
+from core.bench.records import Row
+from core.bench.run import BenchRun
+from core.bench.scores import scores
+from core.bench.sheet import Sheet
+from core.bench.wording import counted, percent
 from core.prompt.segments import Preview, Shot
-from core.trials.changes import NO_TWIN, Since
-from core.trials.differences import Stretch, marked_rows
-from core.trials.labels import LETTERS
-from core.trials.records import Row
-from core.trials.run import Run
-from core.trials.scores import scores
-from core.trials.sheet import Sheet
-from core.trials.wording import counted, percent
 from ui.cli.terminal import console
 
 DOUBTFUL = 0.5
@@ -50,7 +50,7 @@ def preview(shown: Preview, save: Path | None) -> None:
             Image.fromarray(frame).save(save / f"{number:03}-{count}.png")
 
 
-def inspected(run: Run) -> None:
+def inspected(run: BenchRun) -> None:
     out = _out()
     row = next(run.journal.rows())
     out.print(f"\nThe reply, {row.reply_tokens:,} tokens:", style="bold")
@@ -65,7 +65,7 @@ def inspected(run: Run) -> None:
     _remarks(row)
 
 
-def compared(run: Run) -> None:
+def compared(run: BenchRun) -> None:
     rows = list(run.journal.rows(run.slots))
     table = Table(expand=True, show_lines=True)
     for row in rows:
@@ -97,7 +97,7 @@ def _figures(row: Row) -> str:
     return f"{tokens}\n{row.seconds:.2f} s, {row.tokens_per_second} tokens/s"
 
 
-def batched(run: Run) -> None:
+def batched(run: BenchRun) -> None:
     failed = [slot for slot, entry in run.journal.entries.items() if entry.failed]
     for row in run.journal.rows(failed[:10]):
         console.print(f"{_line(row.file)}: {_line(row.error or '')}", style="red")
@@ -121,7 +121,7 @@ def _table_remarks(sheet: Sheet) -> None:
         console.print(_line(note), style="yellow")
 
 
-def tested(run: Run, since: Mapping[int, Since] | None) -> None:
+def tested(run: BenchRun, since: Mapping[int, Since] | None) -> None:
     """`since` has the changes for each variant, if there is an earlier run."""
     out = _out()
     several = len(run.plan.variants) > 1
@@ -146,13 +146,13 @@ def tested(run: Run, since: Mapping[int, Since] | None) -> None:
         told = f"{score.passed:,} of {score.judged:,} pass: {rate} (95% interval {low} to {high})"
         told += f", {score.seconds:.2f} s a case."
         if since is not None:
-            told += f" {_safe(str(since.get(number, NO_TWIN)))}."
+            told += f" {_safe(str(since.get(number, NO_COUNTERPART)))}."
         out.print(names[number] + told, style="bold")
     for note in dict.fromkeys(note for row in run.journal.rows() for note in row.notes):
         console.print(_line(note), style="yellow")
 
 
-def any_run(run: Run) -> None:
+def any_run(run: BenchRun) -> None:
     if run.plan.kind == "suite":
         tested(run, None)
     else:

@@ -12,13 +12,13 @@ from filelock import FileLock, Timeout
 
 from core import VERSION
 from core.engine.choice import with_context
-from core.engine.host import Host
+from core.engine.manager import ModelManager
 from core.request.errors import LoadError
 from core.system.paths import home, scratch
 from core.system.preferences import read_preferences
 from core.system.settings import ModelSettings, ServerSettings
 from ui.cli.terminal import console, load
-from ui.cli.zero_gpu import zero_gpu
+from ui.cli.zero_gpu import find_zero_gpu
 
 PUBLIC_CONTEXT = 8192
 
@@ -35,24 +35,24 @@ def serve(
     if version:
         return print(f"Mull {VERSION}")
     os.environ.setdefault("GRADIO_TEMP_DIR", str(scratch() / "uploads"))  # so that what is never sent is erased too
-    lender = zero_gpu()
+    zero_gpu = find_zero_gpu()
     from ui.server import check_server, serving
 
     check_server(server)
     if "context" not in model.model_fields_set:
         model = with_context(model, PUBLIC_CONTEXT if server.public else read_preferences().context)
-    host = Host(model, lender)
-    if lender:  # which takes the weights when the server starts
-        host.load_on_this_thread()
-        if host.status.error:
-            raise LoadError(host.status.error)
+    manager = ModelManager(model, zero_gpu)
+    if zero_gpu:  # which takes the weights when the server starts
+        manager.load_on_this_thread()
+        if manager.status.error:
+            raise LoadError(manager.status.error)
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that the cache is written then too
-    with contextlib.suppress(KeyboardInterrupt), _telling_of_another(), serving(host, server) as address:
+    with contextlib.suppress(KeyboardInterrupt), _telling_of_another(), serving(manager, server) as address:
         console.print(f"Mull is at {address} and its API at {address}v1. Press Ctrl-C to quit.")
         try:
-            if not lender:
-                _load(host, fatal=bool(model.model) or not server.own_machine)
-            if info := host.status.model:  # unless another was chosen on the page meanwhile
+            if not zero_gpu:
+                _load(manager, fatal=bool(model.model) or not server.own_machine)
+            if info := manager.status.model:  # unless another was chosen on the page meanwhile
                 console.print(f"{info.name} is ready.")
             while True:
                 time.sleep(3600)
@@ -60,9 +60,9 @@ def serve(
             console.print("Stopping. Replies under way are saved as far as they came.")
 
 
-def _load(host: Host, *, fatal: bool) -> None:
+def _load(manager: ModelManager, *, fatal: bool) -> None:
     try:
-        load(host)
+        load(manager)
     except LoadError as error:
         if fatal:
             raise

@@ -8,7 +8,7 @@ import typer
 from rich import progress as bars
 from rich.console import Console
 
-from core.engine.host import Host
+from core.engine.manager import ModelManager
 from core.request.errors import LoadError
 from core.request.progress import Progress, Report
 
@@ -33,12 +33,12 @@ def progress_bar() -> Iterator[Report]:
         yield report
 
 
-def load(host: Host, name: str | None = None, *, remember: bool = False) -> None:
+def load(manager: ModelManager, name: str | None = None, *, remember: bool = False) -> None:
     with progress_bar() as report:
-        loader = host.load_in_background(report, name, remember=remember)
+        loader = manager.load_in_background(report, name, remember=remember)
         while loader.is_alive():
             loader.join(0.2)  # short waits let Ctrl-C through on Windows
-    if host.status.error:
-        raise LoadError(host.status.error)
-    for notice in host.status.notices:
+    if manager.status.error:
+        raise LoadError(manager.status.error)
+    for notice in manager.status.notices:
         console.print(notice, style="yellow")

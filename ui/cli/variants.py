@@ -8,11 +8,11 @@ from typing import Any
 
 from pydantic import Field
 
+from core.bench.variant import NAMES, Variant
 from core.media.text import decoded
+from core.model_store.disk import resolved
 from core.request.errors import RequestError
-from core.shelf.disk import resolved
 from core.system.settings import ToolSettings
-from core.trials.variant import NAMES, Variant
 
 _NEXT = re.compile(r"[,;]\s*(?=[a-z_-]+=)|\s+(?=(?:" + "|".join(NAMES) + ")=)")
 

@@ -1,16 +1,16 @@
-"""Hugging Face's ZeroGPU, as a `Lender`."""
+"""ZeroGPU is a Space's hardware, reached through Hugging Face's `spaces` package."""
 
 import os
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from core.engine.base import Lender
+from core.engine.base import ZeroGpu
 from core.request.errors import UnavailableError
 
-LOAN_SECONDS = 60
+GPU_SECONDS = 60
 
 
-def zero_gpu() -> Lender | None:
+def find_zero_gpu() -> ZeroGpu | None:
     """None anywhere else."""
     if os.environ.get("SPACES_ZERO_GPU", "").lower() not in ("1", "t", "true"):
         return None
@@ -18,15 +18,15 @@ def zero_gpu() -> Lender | None:
     import spaces  # before anything starts CUDA
     from gradio import Error
 
-    def lend(steps: Callable[..., Iterator[Any]]) -> Callable[..., Iterator[Any]]:
-        on_gpu = spaces.GPU(duration=LOAN_SECONDS)(steps)
+    def decorate(steps: Callable[..., Iterator[Any]]) -> Callable[..., Iterator[Any]]:
+        on_gpu = spaces.GPU(duration=GPU_SECONDS)(steps)
 
         def explained(*arguments: Any) -> Iterator[Any]:
             try:
                 yield from on_gpu(*arguments)
             except Error as error:
-                raise UnavailableError(f"No GPU was lent: {error.message}") from error
+                raise UnavailableError(f"ZeroGPU gave no GPU: {error.message}") from error
 
         return explained
 
-    return Lender(lend, LOAN_SECONDS)
+    return ZeroGpu(decorate, GPU_SECONDS)

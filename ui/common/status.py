@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from core.engine.choice import THINKER, THINKER_DOWNLOAD_BYTES
-from core.engine.host import Host
+from core.engine.manager import ModelManager
 from core.engine.status import QWEN_LABEL, Status
 from core.request.errors import MullError
 from core.request.progress import gigabytes, silent
@@ -59,7 +59,7 @@ def _again(status: Status) -> str | None:
 
 @dataclass(frozen=True)
 class StatusView:
-    host: Host
+    manager: ModelManager
     policy: Policy
 
     def value(self, status: Status) -> dict[str, Any]:
@@ -70,16 +70,16 @@ class StatusView:
     async def follow(self) -> AsyncIterator[dict[str, Any]]:
         """Until loading has ended."""
         while True:
-            status = self.host.status
+            status = self.manager.status
             yield self.value(status)
             if status.progress is None:
                 return
             await asyncio.sleep(REFRESH_SECONDS)
 
     def try_again(self) -> None:
-        if self.policy.own_machine and (self.host.status.fallback or self.host.status.error):
-            self.host.try_again()
+        if self.policy.own_machine and (self.manager.status.fallback or self.manager.status.error):
+            self.manager.try_again()
 
     def use_thinker(self) -> None:
-        if self.policy.own_machine and self.host.status.offers_thinker:
-            self.host.load_in_background(name=THINKER, remember=True)
+        if self.policy.own_machine and self.manager.status.offers_thinker:
+            self.manager.load_in_background(name=THINKER, remember=True)

@@ -44,7 +44,7 @@ async function writeDown(sound) {
 
 /** @param {HTMLButtonElement} button */
 async function record(button) {
-  button.disabled = true; // while the browser asks for leave
+  button.disabled = true; // while the browser asks for permission
   const microphone = await navigator.mediaDevices.getUserMedia({ audio: true });
   recorder = new MediaRecorder(microphone);
   recorder.ondataavailable = async ({ data }) => {

@@ -127,7 +127,7 @@ mull.follow("tools-drawn", (/** @type {HTMLElement} */ drawn) => {
 });
 mull.hear("tools-changed", refresh);
 mull.listen("click", ({ target }) => {
-  // Leave may have been given since the list was fetched.
+  // Approval may have been given since the list was fetched.
   if (servers.length && around("toggleSettings", target)) refresh();
 });
 mull.hear("model-changed", () => servers.length && refresh());

@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 from core.engine.cache.chats import ending
 from core.engine.cache.store import Store, Tensors
 from core.kernels.state import Array
-from core.prompt.segments import Media, Prompt, Text
+from core.prompt.segments import Media, Prompt, TextTokens
 
 FORMAT = 4  # raise it when a model's saved state, or the kernels' layout of it, changes
 QUICK_TO_READ = 512  # tokens
@@ -43,7 +43,7 @@ class Prefixes:
 
     def keep_after(self, reply: Sequence[int], tensors: Tensors | None) -> None:
         """Keeps the state of a model that has read the prompt and these tokens."""
-        longer = replace(self.prompt, segments=[*self.prompt.segments, Text(reply)])
+        longer = replace(self.prompt, segments=[*self.prompt.segments, TextTokens(reply)])
         replace(self, prompt=longer).keep(len(longer), tensors)
 
     def seen(self, media: Media) -> Array | None:

@@ -8,7 +8,7 @@ from typing import Any
 
 from core.engine.remote.dialects import BY_TEMPLATE
 from core.engine.remote.discovery import Served
-from core.engine.remote.messages import shielded
+from core.engine.remote.messages import escaped
 from core.engine.remote.server import Json
 from core.request.groups import GROUPS, Detail, Sampling
 from core.request.request import Request
@@ -54,7 +54,7 @@ def body_for(request: Request, sampling: Sampling, served: Served, messages: lis
         if given.get(name) == -1:
             del given[name]
     if request.offered_tools:
-        body["tools"] = json.loads(shielded(json.dumps(list(request.offered_tools), ensure_ascii=False)))
+        body["tools"] = json.loads(escaped(json.dumps(list(request.offered_tools), ensure_ascii=False)))
         if (choice := given.setdefault("tool_choice", "auto")) not in ("auto", "required"):
             body["tools"] = [tool for tool in body["tools"] if tool.get("function", tool)["name"] == choice]
             given["tool_choice"] = "required"  # llama-server takes no name

@@ -13,7 +13,7 @@ from typing import Any, NoReturn, TypeVar
 from core.engine.base import STOPPING, ModelInfo, check_single
 from core.engine.remote.body import body_for, unhonoured
 from core.engine.remote.discovery import LARGER_CONTEXT, Served, chat_models, chosen, discover
-from core.engine.remote.messages import Messages, estimated_tokens, shielded
+from core.engine.remote.messages import Messages, escaped, estimated_tokens
 from core.engine.remote.relay import Relay
 from core.engine.remote.server import CHECK_IT_RUNS, CONNECT_SECONDS, Server
 from core.engine.stream import Stream
@@ -32,7 +32,7 @@ from core.system.settings import ModelSettings
 
 T = TypeVar("T")
 PLACES = 8
-MOST_REPLIES = 512
+MAX_REPLIES = 512
 TURN_TOKENS = 5
 PREVIEW_NOTE = "This is what the model's server is sent. It applies its own template, so the count is an estimate."
 SURE_TO_FIT = 0.9  # of the context, for an estimate
@@ -109,7 +109,7 @@ class RemoteEngine:
         with self._lock:
             if self._closed:
                 raise UnavailableError(self._closed)
-            if len(self._open) >= MOST_REPLIES:
+            if len(self._open) >= MAX_REPLIES:
                 raise UnavailableError("The model cannot take another request just now: try again shortly.")
             for relay in relays:
                 self._open.add(relay.stream)
@@ -148,7 +148,7 @@ class RemoteEngine:
             parts.append(f"{message.role}:\n")
             for part in message.parts:
                 if isinstance(part, str):
-                    parts.append(shielded(part) + "\n")
+                    parts.append(escaped(part) + "\n")
                     continue
                 for shot in self.sight(part, request.detail).shots:
                     parts += [*map(time_label, shot.times), shot]

@@ -33,7 +33,7 @@ _CONTROL = re.compile(r"<(?=\|[^\s|<>]+\|>|/?(?:think|tool_call|tool_response)>|
 _SIZING = Sizing()
 
 
-def shielded(text: str) -> str:
+def escaped(text: str) -> str:
     """The server would read a typed control token as a real one, so it gets a zero-width space."""
     return _CONTROL.sub("<\u200b", cleaned(text))
 
@@ -86,7 +86,7 @@ class Messages:
         numbers = count()
         unanswered = deque[str]()
         for message in _without_empty_replies(tidied(in_call_order(messages))):
-            entry: dict[str, Any] = {"role": message.role, "content": shielded(message.text)}
+            entry: dict[str, Any] = {"role": message.role, "content": escaped(message.text)}
             if message.attachments:
                 entry["content"] = [
                     piece
@@ -94,7 +94,7 @@ class Messages:
                     for piece in ([_text(part)] if isinstance(part, str) else self.view(part, detail).parts)
                 ]
             if message.role == "assistant" and message.reasoning:
-                entry[self._served.dialect.thought_field] = shielded(message.reasoning)
+                entry[self._served.dialect.thought_field] = escaped(message.reasoning)
             if message.tool_calls:
                 unanswered = deque(f"call{next(numbers):05}" for _ in message.tool_calls)
                 entry["tool_calls"] = [
@@ -133,11 +133,11 @@ def _without_empty_replies(messages: Sequence[Message]) -> list[Message]:
 
 
 def _json(value: Any) -> str:
-    return shielded(json.dumps(value, ensure_ascii=False))
+    return escaped(json.dumps(value, ensure_ascii=False))
 
 
 def _text(text: str) -> dict[str, Any]:
-    return {"type": "text", "text": shielded(text)}
+    return {"type": "text", "text": escaped(text)}
 
 
 def _picture(shot: Shot) -> dict[str, Any]:

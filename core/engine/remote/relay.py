@@ -11,7 +11,7 @@ from contextlib import aclosing
 
 from core.engine.remote.body import refused_field, set_by_caller
 from core.engine.remote.discovery import LARGER_CONTEXT, Served
-from core.engine.remote.messages import shielded
+from core.engine.remote.messages import escaped
 from core.engine.remote.server import MALFORMED, Json, Server, cut_off, not_understood, reasoning_in
 from core.engine.stream import Stream
 from core.reply.format import COMMON_FORMAT
@@ -117,7 +117,7 @@ class Relay:
         reading = asyncio.create_task(self._read(body, closable))
         limit = self._request.stopping.timeout_ms or 0
         try:
-            while not self.stream.cancelled and not (closable and self.stream.hurried and self._reader.thinking):
+            while not self.stream.cancelled and not (closable and self.stream.answer_forced and self._reader.thinking):
                 if 0 < limit < 1000 * (time.perf_counter() - self._arrived):
                     raise timed_out(limit)
                 if (await asyncio.wait([reading], timeout=WATCH_SECONDS))[0]:
@@ -140,7 +140,7 @@ class Relay:
                         self._notes.append(note)
                         return
                     if not self._served.ends_thoughts and self._reader.thinking:
-                        self._overran = self._overran or self.stream.hurried or bool(self._why_to_close())
+                        self._overran = self._overran or self.stream.answer_forced or bool(self._why_to_close())
         except RequestError as error:
             if not (refused := refused_field(body, self._served, str(error))):
                 raise
@@ -231,7 +231,7 @@ class Relay:
         self._apart = False
         if "max_tokens" in self._body:
             self._body["max_tokens"] = max(self._body["max_tokens"] - self._written, 1)
-        thought = self._begun.get("reasoning_content", "") + shielded(self.stream.text(Reasoning))
+        thought = self._begun.get("reasoning_content", "") + escaped(self.stream.text(Reasoning))
         if self._served.dialect.continues_thought:
             return self._continuing({"role": "assistant", "reasoning_content": thought, "content": ""}, closed=True)
         self._notes.append(UNTHOUGHT)

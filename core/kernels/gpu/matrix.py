@@ -21,7 +21,7 @@ LOOKUP_COLUMNS = 256
 
 
 @dataclass(frozen=True)
-class Run:
+class GpuTiles:
     """Rows of one layout."""
 
     tiles: Tensor
@@ -30,7 +30,7 @@ class Run:
     form: dict[str, Any]  # as the kernels take it
 
     @classmethod
-    def of(cls, tiled: Tiles, device: str) -> "Run":
+    def of(cls, tiled: Tiles, device: str) -> "GpuTiles":
         tiles = torch.from_numpy(tiled.tiles).to(device)
         layout = tiled.layout
         if not isinstance(layout, Form):
@@ -43,14 +43,14 @@ class Run:
 
 @dataclass(frozen=True)
 class GpuMatrix:
-    runs: list[Run]
+    runs: list[GpuTiles]
     columns: int
     bias: Tensor  # zeros, if it has none
     biased: bool
 
     @classmethod
     def of(cls, parts: Sequence[Stored], bias: np.ndarray | None, device: str) -> "GpuMatrix":
-        runs = [Run.of(tiled, device) for tiled in Tiles.runs(parts)]
+        runs = [GpuTiles.of(tiled, device) for tiled in Tiles.runs(parts)]
         start = np.zeros(sum(run.rows for run in runs), np.float32) if bias is None else bias
         return cls(runs, parts[0].columns, torch.from_numpy(start).to(device), bias is not None)
 
@@ -105,7 +105,7 @@ class GpuMatrix:
         )
         return out
 
-    def _times_few(self, run: Run, x: inputs.Rounded, chosen: Tensor | None, start: Tensor, out: Tensor) -> None:
+    def _times_few(self, run: GpuTiles, x: inputs.Rounded, chosen: Tensor | None, start: Tensor, out: Tensor) -> None:
         tokens = len(out)
         tiles = tuning.tiles_for_few(tokens if chosen is None else 1, floats=not run.form["GROUPS"])
         launch(
@@ -118,7 +118,7 @@ class GpuMatrix:
             **tiles,
         )
 
-    def _times_many(self, run: Run, x: inputs.Narrowed, bounds: Tensor | None, start: Tensor, out: Tensor) -> None:
+    def _times_many(self, run: GpuTiles, x: inputs.Narrowed, bounds: Tensor | None, start: Tensor, out: Tensor) -> None:
         experts = 1 if bounds is None else len(bounds) - 1
         usual_tokens = count_tiles(len(out), experts)  # an expert that gets more goes round again
         tiles = tuning.tiles_for_many(usual_tokens)

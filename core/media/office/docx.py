@@ -10,7 +10,7 @@ from core.media.office.marks import LOWERED, RAISED, Inserts, in_font, marked
 from core.media.office.package import RELATION, Package, remove, words_in
 
 W = "{http://schemas.openxmlformats.org/wordprocessingml/2006/main}"
-LEAST_SHIFT = 5  # half points. Less only evens out a line.
+MIN_SHIFT = 5  # half points. Less only evens out a line.
 _OFF = ("0", "false", "off")
 _GONE = ("moveFrom", "pPrChange", "rPrChange", "numberingChange", "rt", "rubyPr", "sdtPr", "sdtEndPr")
 _WRAPPERS = ("ins", "moveTo", "sdt", "sdtContent", "customXml", "smartTag", "rubyBase", "dir", "bdo")
@@ -125,7 +125,7 @@ def _mark_run(run: Any, styles: _Styles) -> None:
         return
     shift = _value(properties.get("position")) or ""
     mark = {"superscript": RAISED, "subscript": LOWERED}.get(_value(properties.get("vertAlign")) or "")
-    if not mark and shift.lstrip("-").isdecimal() and abs(int(shift)) >= LEAST_SHIFT:
+    if not mark and shift.lstrip("-").isdecimal() and abs(int(shift)) >= MIN_SHIFT:
         mark = RAISED if int(shift) > 0 else LOWERED
     font = properties["rFonts"].get(f"{W}ascii") if "rFonts" in properties else None
     for child in run:

@@ -18,7 +18,7 @@ RAISED = "\ufdd0{}\ufdd1"
 LOWERED = "\ufdd2{}\ufdd3"
 STRUCK = "\ufdd4{}\ufdd5"
 NEW_SECTION = "\ufdd6"  # a slide or a sheet begins
-LEAST_SIDE = 48  # pixels; a smaller picture is a bullet or an icon
+MIN_SIDE = 48  # pixels; a smaller picture is a bullet or an icon
 _NEIGHBOURS = re.compile("\ufdd1\ufdd0|\ufdd3\ufdd2|\ufdd5\ufdd4")
 _WRITTEN = str.maketrans(dict(zip("\ufdd0\ufdd1\ufdd2\ufdd3\ufdd4\ufdd5", "^( ) _( ) ~~ ~~".split(), strict=True)))  # noqa: SIM905
 _STAND_IN = re.compile("\ufdd7([0-9]{1,9})\ufdd8")
@@ -100,7 +100,7 @@ class Inserts:
             media = None
         if media is None:
             return self.lost("EMF, WMF, SVG or damaged picture" if data else "linked picture")
-        is_icon = isinstance(media, Picture) and max(media.size) < LEAST_SIDE
+        is_icon = isinstance(media, Picture) and max(media.size) < MIN_SIDE
         self._pictures[data] = "" if is_icon else picture
         return self._pictures[data]
 

@@ -16,8 +16,8 @@ from core.media.limits import limits
 from core.request.attachment import Attachment
 from core.request.errors import MediaError
 
-MOST_MEMBERS = 20_000
-MOST_DIRECTORY_BYTES = 4_000_000
+MAX_MEMBERS = 20_000
+MAX_DIRECTORY_BYTES = 4_000_000
 ZIP = b"PK\x03\x04"
 MARKUP = (".xml", ".rels", ".xhtml", ".html", ".htm")
 _RELATIONS = b"http://schemas.openxmlformats.org/officeDocument/2006/relationships"
@@ -117,7 +117,7 @@ def bytes_of(attachment: Attachment) -> bytes:
 def directory_of(attachment: Attachment) -> bytes:
     """The end of a zip, where its parts are listed."""
     with attachment.open() as file:
-        file.seek(max(file.seek(0, 2) - MOST_DIRECTORY_BYTES, 0))
+        file.seek(max(file.seek(0, 2) - MAX_DIRECTORY_BYTES, 0))
         return file.read()
 
 
@@ -126,8 +126,8 @@ def opened(attachment: Attachment) -> Iterator[Package]:
     """Python's zip reader never gives more of a part than its stated size, so the sizes can be trusted."""
     name = attachment.name
     most = limits().unpacked_bytes
-    if directory_of(attachment).count(b"PK\x01\x02") > MOST_MEMBERS:  # each opens an entry
-        raise MediaError(f"{name} has over {MOST_MEMBERS:,} files inside: attach a part of it.")
+    if directory_of(attachment).count(b"PK\x01\x02") > MAX_MEMBERS:  # each opens an entry
+        raise MediaError(f"{name} has over {MAX_MEMBERS:,} files inside: attach a part of it.")
     with refusing_damage(name), attachment.open() as file, zipfile.ZipFile(file) as archive:
         if sum(member.file_size for member in archive.infolist()) > most:
             raise MediaError(f"{name} unpacks to over {most // 10**6} MB: attach a part of it.")

@@ -13,9 +13,9 @@ from core.media.office.opendocument import mark_opendocument
 from core.media.office.package import bytes_of, locked, opened, refusing_damage, too_much_markup
 from core.media.office.pptx import mark_pptx
 from core.media.office.rtf import marked_rtf
-from core.media.office.tables import Cell, Sheet, Tally, sections_of, too_many_cells
+from core.media.office.tables import CellCounter, TableCell, Worksheet, sections_of, too_many_cells
 from core.media.office.web import as_book, mark_epub
-from core.media.office.writer import Writer
+from core.media.office.writer import DocumentWriter
 from core.media.office.xls import xls_sheets
 from core.media.office.xlsx import Formula, xlsx_sheets
 from core.media.sections import Block, Document, Piece, Section, in_parts, joined
@@ -41,7 +41,7 @@ def read_office(attachment: Attachment, kind: Any, inserts: Inserts) -> Document
             return _ppt(attachment, inserts)
         data, titles = _marked(attachment, kind, inserts)
         parsed = _parsed(data, kind, name)
-        writer = Writer(parsed, inserts, "Notes: " if titles else "> ")
+        writer = DocumentWriter(parsed, inserts, "Notes: " if titles else "> ")
         if kind == "ods":
             tables = [block.table for block in parsed.blocks if block.kind == "table"]
             sheets = [_sheet(title, table, writer, inserts) for title, table in zip(titles, tables, strict=True)]
@@ -54,14 +54,14 @@ def read_office(attachment: Attachment, kind: Any, inserts: Inserts) -> Document
 
 def _doc(attachment: Attachment, inserts: Inserts) -> Document:
     data, side_texts = marked_doc(bytes_of(attachment), inserts)
-    blocks = list(Writer(_parsed(data, "doc", inserts.name), inserts).blocks())
+    blocks = list(DocumentWriter(_parsed(data, "doc", inserts.name), inserts).blocks())
     blocks += [Block(list(inserts.pieces_of(text))) for text in side_texts]
     return Document("prose", "part", in_parts(blocks), inserts.notes())
 
 
 def _ppt(attachment: Attachment, inserts: Inserts) -> Document:
     """anydoc does not say where a slide begins, or where a picture stands."""
-    writer = Writer(_parsed(bytes_of(attachment), "ppt", inserts.name), inserts, "Notes: ")
+    writer = DocumentWriter(_parsed(bytes_of(attachment), "ppt", inserts.name), inserts, "Notes: ")
     blocks = [*writer.blocks(), *(Block([picture, "\n"]) for picture in writer.unplaced_pictures())]
     blocks.append(Block([f"(In this old format, {_IN_A_PPT}.)"]))
     note = f"In {inserts.name}, {_IN_A_PPT}. For those, save it as pptx."
@@ -73,7 +73,7 @@ def web_page(source: str, inserts: Inserts, picture_at: Callable[[str], bytes]) 
         raise too_much_markup(inserts.name, limits().markup_bytes)
     with refusing_damage(inserts.name):
         book = as_book(source, inserts, picture_at)
-        return list(Writer(_parsed(book, "epub", inserts.name), inserts).blocks())
+        return list(DocumentWriter(_parsed(book, "epub", inserts.name), inserts).blocks())
 
 
 def _marked(attachment: Attachment, kind: str, inserts: Inserts) -> tuple[bytes, list[str]]:
@@ -117,10 +117,10 @@ def _slides(blocks: Sequence[Block]) -> Iterator[list[Piece]]:
     return map(joined, slides)
 
 
-def _sheet(title: str, table: Any, writer: Writer, inserts: Inserts) -> Sheet:
+def _sheet(title: str, table: Any, writer: DocumentWriter, inserts: Inserts) -> Worksheet:
     """The first row is not the sheet's own: it holds what is drawn on it."""
-    sheet = Sheet(title)
-    tally = Tally(inserts.name)
+    sheet = Worksheet(title)
+    tally = CellCounter(inserts.name)
     grid = table.grid
     if sum(map(len, grid)) > 4 * limits().cells:
         raise too_many_cells(inserts.name)
@@ -131,12 +131,12 @@ def _sheet(title: str, table: Any, writer: Writer, inserts: Inserts) -> Sheet:
                 sheet.drawn += [piece for piece in pieces if piece and not (number and isinstance(piece, str))]
                 if number:
                     text = "".join(piece for piece in pieces if isinstance(piece, str))
-                    sheet.cells.setdefault(number, {})[column] = tally.counted(Cell(text))
+                    sheet.cells.setdefault(number, {})[column] = tally.counted(TableCell(text))
                     sheet.merges.append((column, number, column + cell.col_span - 1, number + cell.row_span - 1))
     return sheet
 
 
-def _workbook(sheets: Sequence[Sheet], inserts: Inserts) -> Document:
+def _workbook(sheets: Sequence[Worksheet], inserts: Inserts) -> Document:
     name = inserts.name
     sections = [section for sheet in sheets for section in sections_of(sheet, name)]
     notes = []

@@ -11,7 +11,7 @@ _TOKEN = re.compile(
 )
 _LETTER = re.compile(r"\\u(-?\d+) ?(?:\\'..|[^\\])?|\\'([0-9a-fA-F]{2})|\\?([^\r\n])")
 _SIGN_FONT = re.compile(r"\\f(\d+)(?:[^;{}]|\{[^{}]*\}){0,200}?(?<=[ }])(Symbol|Wingdings(?: \d)?|Webdings) ?[;{]")
-MOST_DEPTH = 500  # of groups
+MAX_DEPTH = 500  # of groups
 _NO_TEXT = ("pict", "objdata", "fldinst", "fonttbl", "stylesheet", "listtable", "listtext", "pntext", "pn")
 _LABELS = {f"{kind}{pages}": f"{kind.title()}: " for kind in ("header", "footer") for pages in ("", "l", "r", "f")}
 
@@ -36,7 +36,7 @@ def marked_rtf(data: bytes, inserts: Inserts) -> bytes:
         text, word, number = token[0], token["word"], int(token["number"] or 1)
         if text == "{":
             looks.append(looks[-1]._replace(closing="") if looks[-1].closing else looks[-1])
-            if len(looks) > MOST_DEPTH:
+            if len(looks) > MAX_DEPTH:
                 raise RecursionError
         elif text == "}":
             text = looks[-1].closing + text

@@ -15,14 +15,14 @@ from core.media.sections import PART_TOKENS, Piece, Section, rough_tokens, table
 from core.request.errors import MediaError
 
 HEADINGS_WITHIN = 8  # rows
-MOST_REPEATED = 100  # characters of a merged cell
-MOST_COLUMNS = 100  # in one table. A wider sheet is cut into bands, each with its first column.
+MAX_REPEATED = 100  # characters of a merged cell
+MAX_COLUMNS = 100  # in one table. A wider sheet is cut into bands, each with its first column.
 _FIGURE = re.compile(r"\W{0,4}\d[\d\W]*")
 _YEAR = re.compile(r"(19|20)\d\d")
 Rows = dict[int, dict[int, str]]  # by row, and then by column
 
 
-class Cell(NamedTuple):
+class TableCell(NamedTuple):
     value: object
     number_format: str = "General"
     is_struck: bool = False
@@ -34,11 +34,11 @@ class Cell(NamedTuple):
 
 
 @dataclass
-class Sheet:
+class Worksheet:
     """Rows and columns count from 1."""
 
     title: str
-    cells: dict[int, dict[int, Cell]] = field(default_factory=dict)
+    cells: dict[int, dict[int, TableCell]] = field(default_factory=dict)
     remarks: dict[tuple[int, int], str] = field(default_factory=dict)  # a link's address, or a comment
     merges: list[tuple[int, int, int, int]] = field(default_factory=list)  # left, top, right, bottom
     hidden_rows: set[int] = field(default_factory=set)
@@ -50,14 +50,14 @@ class Sheet:
 
 
 @dataclass
-class Tally:
+class CellCounter:
     """Counts a workbook's cells as they are read. One long text may be stored once, and stand in all of them."""
 
     name: str
     cells: int = 0
     characters: int = 0
 
-    def counted(self, cell: Cell) -> Cell:
+    def counted(self, cell: TableCell) -> TableCell:
         self.cells += 1
         self.characters += len(cell.value) if isinstance(cell.value, str) else 0
         if self.cells > limits().cells:
@@ -73,7 +73,7 @@ def too_many_cells(name: str) -> MediaError:
 
 def continued(origin: str, *, is_below: bool) -> str:
     """What stands in a merged cell's other places. A figure is not repeated, or it would be summed twice."""
-    if len(origin) <= MOST_REPEATED and (not _FIGURE.fullmatch(origin) or _YEAR.fullmatch(origin)):
+    if len(origin) <= MAX_REPEATED and (not _FIGURE.fullmatch(origin) or _YEAR.fullmatch(origin)):
         return origin
     return "(merged with the cell above)" if is_below else ""
 
@@ -91,12 +91,12 @@ def _is_wording(cells: Iterable[str]) -> bool:
     return not any(_FIGURE.fullmatch(cell) and not _YEAR.fullmatch(cell) for cell in cells)
 
 
-def sections_of(sheet: Sheet, name: str) -> list[Section]:
+def sections_of(sheet: Worksheet, name: str) -> list[Section]:
     rows = _shown_rows(sheet, name)
     columns = sorted({column for row in rows.values() for column in row})
     bands = [rows]
-    if any(len(row) > MOST_COLUMNS for row in rows.values()):
-        band_of = {column: place // MOST_COLUMNS for place, column in enumerate(columns)}
+    if any(len(row) > MAX_COLUMNS for row in rows.values()):
+        band_of = {column: place // MAX_COLUMNS for place, column in enumerate(columns)}
         bands = [{} for _ in range(band_of[columns[-1]] + 1)]
         for number, row in rows.items():
             for column, text in row.items():
@@ -111,7 +111,7 @@ def sections_of(sheet: Sheet, name: str) -> list[Section]:
     return sections + [Section(f"{sheet.title}, charts and pictures", sheet.drawn)] * bool(sheet.drawn)
 
 
-def _shown_rows(sheet: Sheet, name: str) -> Rows:
+def _shown_rows(sheet: Worksheet, name: str) -> Rows:
     rows = {number: {column: cell.text for column, cell in row.items()} for number, row in sheet.cells.items()}
     last_column = max((max(row, default=0) for row in rows.values()), default=0)
     last_row = max(rows, default=0)
@@ -158,7 +158,7 @@ def _parts(rows: Rows) -> Iterator[tuple[list[int], list[int]]]:
         yield repeated, own
 
 
-def _table(sheet: Sheet, rows: Rows, numbers: Sequence[int]) -> str:
+def _table(sheet: Worksheet, rows: Rows, numbers: Sequence[int]) -> str:
     columns = sorted({column for number in numbers for column in rows[number]})
     letters = (get_column_letter(column) + " (hidden)" * (column in sheet.hidden_columns) for column in columns)
     lines = [table_row(["", *letters])]

@@ -22,7 +22,7 @@ _BOOK = {
 }
 _UNSEEN = re.compile(r"display\s*:\s*none|visibility\s*:\s*hidden", re.IGNORECASE)
 _SHIFT = re.compile(r"vertical-align\s*:\s*(sup|sub)")
-MOST_CSS = 200_000  # bytes of a book's style sheet
+MAX_CSS = 200_000  # bytes of a book's style sheet
 _NAME = re.compile(r"[a-z][a-z0-9-]*", re.IGNORECASE)
 _NOT_XML = re.compile("[\0-\x08\x0b\x0c\x0e-\x1f\ufffe\uffff]")
 _CIPHERS = re.compile(rb'Algorithm="[^"]*(?:aes|rsa)', re.IGNORECASE)  # the others only disguise a font
@@ -31,7 +31,7 @@ _CIPHERS = re.compile(rb'Algorithm="[^"]*(?:aes|rsa)', re.IGNORECASE)  # the oth
 def mark_epub(package: Package) -> None:
     if _CIPHERS.search(package.read("META-INF/encryption.xml")):
         raise MediaError(f"{package.name} is locked against copying: attach a copy without DRM.")
-    sheets = "".join(decoded(package.read(part)[:MOST_CSS]) or "" for part in package.parts(r".*\.css")[:10])
+    sheets = "".join(decoded(package.read(part)[:MAX_CSS]) or "" for part in package.parts(r".*\.css")[:10])
     for part in package.parts(r".*\.x?html?"):
         source = re.sub(
             r"<(title|script|style|a|span|div)\b([^<>]*)/>", r"<\1\2></\1>", decoded(package.read(part)) or ""

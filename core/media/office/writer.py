@@ -10,10 +10,10 @@ from core.media.sections import Block, Piece, table_row
 
 _ROMAN = {"m": 1000, "cm": 900, "d": 500, "cd": 400, "c": 100, "xc": 90, "l": 50, "xl": 40}
 _ROMAN |= {"x": 10, "ix": 9, "v": 5, "iv": 4, "i": 1}
-MOST_SPELLED = 4000  # a larger number is written in digits
+MAX_SPELLED = 4000  # a larger number is written in digits
 
 
-class Writer:
+class DocumentWriter:
     """Text is first written with marks in it, which `Inserts` replaces."""
 
     def __init__(self, document: Any, inserts: Inserts, quote: str = "> ") -> None:
@@ -127,7 +127,7 @@ class Writer:
 
 
 def _numeral(number: int, kind: str) -> str:
-    if kind == "decimal" or not 0 < number < MOST_SPELLED:
+    if kind == "decimal" or not 0 < number < MAX_SPELLED:
         return str(number)
     if kind.endswith("alpha"):  # after z come aa and bb
         rounds, letter = divmod(number - 1, 26)

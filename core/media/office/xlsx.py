@@ -17,7 +17,7 @@ from core.media.office.marks import LOWERED, RAISED, STRUCK, Inserts, in_font, m
 from core.media.office.number_formats import as_meant
 from core.media.office.package import RELATION, Package, words_in
 from core.media.office.pptx import mark_runs
-from core.media.office.tables import Cell, Sheet, Tally, too_many_cells
+from core.media.office.tables import CellCounter, TableCell, Worksheet, too_many_cells
 from core.media.sections import Piece
 
 STORED_PER_CELL = 4  # with those that have only a colour or a border
@@ -42,10 +42,10 @@ class _Book(NamedTuple):
     has_placeholders: bool  # whether its writer left the calculating to Excel, and stored 0 meanwhile
     strings: list[str]
     styles: dict[int, _Style]
-    tally: Tally
+    tally: CellCounter
 
 
-def xlsx_sheets(package: Package, inserts: Inserts | None = None) -> list[Sheet]:
+def xlsx_sheets(package: Package, inserts: Inserts | None = None) -> list[Worksheet]:
     """Without `inserts`, nothing that is drawn on a sheet is read."""
     package.check_markup_size(2 * limits().markup_bytes, besides=_SHEETS)
     _count_cells(package)
@@ -59,12 +59,12 @@ def xlsx_sheets(package: Package, inserts: Inserts | None = None) -> list[Sheet]
         has_placeholders=_is_set(workbook, "calcPr", "fullCalcOnLoad"),
         strings=strings,
         styles=styles,
-        tally=Tally(package.name),
+        tally=CellCounter(package.name),
     )
     sheets = []
     for entry in workbook.iterfind(f"{S}sheets/{S}sheet"):
         is_hidden = entry.get("state", "visible") != "visible"
-        sheets.append(sheet := Sheet(f"sheet “{entry.get('name')}”{' (hidden)' * is_hidden}"))
+        sheets.append(sheet := Worksheet(f"sheet “{entry.get('name')}”{' (hidden)' * is_hidden}"))
         if relation := related.get(entry.get(f"{RELATION}id")):
             _Parser(sheet, book, package, relation.target).fill()
             sheet.drawn = list(_drawn(package, relation.target, inserts)) if inserts else []
@@ -133,7 +133,7 @@ def _string(item: Any) -> str:
 class _Parser(WorkSheetParser):  # type: ignore[misc]
     """Takes only the cells from openpyxl, which refuses a whole file over a margin or a rule that it does not know."""
 
-    def __init__(self, sheet: Sheet, book: _Book, package: Package, part: str) -> None:
+    def __init__(self, sheet: Worksheet, book: _Book, package: Package, part: str) -> None:
         super().__init__(io.BytesIO(package.read(part)), book.strings, data_only=True)
         self._sheet = sheet
         self._book = book
@@ -172,7 +172,7 @@ class _Parser(WorkSheetParser):  # type: ignore[misc]
         column, row, *_ = range_boundaries(element.get("ref"))
         self._sheet.remark(row or 1, column or 1, text)
 
-    def parse_cell(self, element: Any) -> tuple[int, Cell]:
+    def parse_cell(self, element: Any) -> tuple[int, TableCell]:
         inline = element.find(f"{S}is")
         if inline is not None:
             element.remove(inline)
@@ -185,11 +185,11 @@ class _Parser(WorkSheetParser):  # type: ignore[misc]
                 value = Formula(getattr(text, "text", text)) if is_missing else value
         style = self._book.styles.get(found["style_id"] or 0, _Style())
         if isinstance(value, _Rich):
-            return found["column"], Cell(value.in_a_struck_cell if style.is_struck else value)
+            return found["column"], TableCell(value.in_a_struck_cell if style.is_struck else value)
         if type(value) is str:
             value = in_font(unescape(value) if element.get("t") == "str" else value, style.font)
         value = as_meant(value, style.number_format, self._book.epoch)
-        return found["column"], Cell(value, style.number_format, style.is_struck)
+        return found["column"], TableCell(value, style.number_format, style.is_struck)
 
 
 def _drawn(package: Package, sheet: str, inserts: Inserts) -> Iterator[Piece]:

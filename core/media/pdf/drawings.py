@@ -13,7 +13,7 @@ _UNSEEN_ANNOTATIONS = (pdfium.raw.FPDF_ANNOT_LINK, pdfium.raw.FPDF_ANNOT_POPUP, 
 THIN = 3.5  # points. A shape that is thinner is a rule, and one that is smaller both ways than a dot is a bullet.
 DOT = 7
 MANY_DOTS = 60  # so many are a plot, and no list
-MOST_SHAPES = 3000  # a page with so many is a drawing, whatever the rest are
+MAX_SHAPES = 3000  # a page with so many is a drawing, whatever the rest are
 
 
 class Box(NamedTuple):
@@ -42,7 +42,7 @@ def shapes_of(page: Any) -> Shapes:
     shapes = Shapes()
     dots = 0
     page_area = page.get_width() * page.get_height()
-    objects = list(islice(page.get_objects(_SHAPES), MOST_SHAPES))
+    objects = list(islice(page.get_objects(_SHAPES), MAX_SHAPES))
     for shape in objects:
         box = _box(shape)
         if max(box.width, box.height) < DOT:
@@ -53,7 +53,7 @@ def shapes_of(page: Any) -> Shapes:
             shapes.down.append(box)
         elif not _is_paper(shape, box, page_area):
             shapes.has_figure = True
-    shapes.has_figure |= dots >= MANY_DOTS or len(objects) == MOST_SHAPES
+    shapes.has_figure |= dots >= MANY_DOTS or len(objects) == MAX_SHAPES
     return shapes
 
 

@@ -16,8 +16,8 @@ from core.media.pixels import Size, resized
 from core.request.attachment import Attachment
 from core.request.errors import MediaError
 
-MOST_DPI = 150
-MOST_SIDE = 4096
+MAX_DPI = 150
+MAX_SIDE = 4096
 PDFIUM = threading.RLock()  # it is not safe across threads, even for different files
 
 
@@ -67,7 +67,7 @@ def open_page(attachment: Attachment) -> PagePicture:
     """A scan has its own size, since more pixels would show no more."""
     with _page(attachment) as page:
         width, height = page.get_size()
-        scale = min(MOST_DPI / 72, MOST_SIDE / max(width, height))
+        scale = min(MAX_DPI / 72, MAX_SIDE / max(width, height))
         images = list(page.get_objects([IMAGE]))
         if len(images) == 1 and pictured_share(page) > 0.9:
             scale = min(scale, max(images[0].get_px_size()) / max(width, height))

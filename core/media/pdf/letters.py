@@ -24,7 +24,7 @@ JUSTIFIED_GAP = 1.6  # what one typed space may be stretched to
 RAISED = 0.12
 
 FAR_IN_THE_FILE = 60  # letters. Neighbours that are stored so far apart belong to different columns.
-LEAST_COLUMN_ROWS = 4
+MIN_COLUMN_ROWS = 4
 LARGEST_PAGE = 15_000  # points
 Break = Literal["space", "gutter", "rule"]
 
@@ -52,7 +52,7 @@ class Letter(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Run:
+class LetterRun:
     text: str
     order: int
     left: float
@@ -64,7 +64,7 @@ class Run:
 
 @dataclass(frozen=True)
 class Lettering:
-    rows: list[list[Run]]  # from the top, each from the left
+    rows: list[list[LetterRun]]  # from the top, each from the left
     slanted: str  # the letters that are not upright, such as those of an axis or a stamp
 
 
@@ -81,7 +81,7 @@ def _letters(text_page: Any) -> tuple[list[Letter], str]:
     page = text_page.raw
     count = text_page.count_chars()
     turns = [round(math.degrees(raw.FPDFText_GetCharAngle(page, index)) / 30) % 12 for index in range(count)]
-    usual = Counter(turns).most_common(1)[0][0] if turns else 0
+    usual = Counter(turns).max_common(1)[0][0] if turns else 0
     cos, sin = math.cos(usual * math.pi / 6), math.sin(usual * math.pi / 6)
     box, x, y = raw.FS_RECTF(), ctypes.c_double(), ctypes.c_double()
     letters = []
@@ -132,10 +132,10 @@ def _column_starts(rows: Sequence[Sequence[Letter]]) -> set[int]:
     starts = Counter[int]()
     for row in rows:
         spaces = [(gap, letter) for gap, letter in zip(_gaps(row), row[1:], strict=True) if gap > WORD_GAP]
-        if len(spaces) > LEAST_COLUMN_ROWS:
+        if len(spaces) > MIN_COLUMN_ROWS:
             usual = statistics.median(gap for gap, _ in spaces)
             starts.update(round(letter.left) for gap, letter in spaces if gap > 1.4 * usual)
-    return {start for start, count in starts.items() if count >= max(LEAST_COLUMN_ROWS, len(rows) // 8)}
+    return {start for start, count in starts.items() if count >= max(MIN_COLUMN_ROWS, len(rows) // 8)}
 
 
 class _Rules:
@@ -156,7 +156,7 @@ class _Rules:
         return self._bands.get(int(height // self.STEP), [])
 
 
-def _runs(row: Sequence[Letter], across: _Rules, down: _Rules, column_starts: set[int]) -> list[Run]:
+def _runs(row: Sequence[Letter], across: _Rules, down: _Rules, column_starts: set[int]) -> list[LetterRun]:
     baseline = row[0].baseline
     borders = sorted(rule.left for rule in down.near(baseline) if rule.bottom <= baseline <= rule.top)
     groups = [[row[0]]]
@@ -180,7 +180,7 @@ def _runs(row: Sequence[Letter], across: _Rules, down: _Rules, column_starts: se
     return [_run(group, after, across.near(baseline)) for group, after in zip(groups, breaks, strict=True)]
 
 
-def _run(letters: Sequence[Letter], after: Break, rules: Sequence[Box]) -> Run:
+def _run(letters: Sequence[Letter], after: Break, rules: Sequence[Box]) -> LetterRun:
     if any(RIGHT_TO_LEFT.match(letter.text) for letter in letters):
         text = _in_reading_order(letters)
         is_mended = True
@@ -188,7 +188,7 @@ def _run(letters: Sequence[Letter], after: Break, rules: Sequence[Box]) -> Run:
         text, is_mended = _with_styles(sorted(letters, key=lambda letter: letter.order), rules)
     text = text.encode("utf-16", "surrogatepass").decode("utf-16", "replace")  # PDFium gives an emoji in halves
     order = min(letter.order for letter in letters)
-    return Run(text, order, letters[0].left, letters[-1].right, is_mended, letters[0].height, after)
+    return LetterRun(text, order, letters[0].left, letters[-1].right, is_mended, letters[0].height, after)
 
 
 def _with_styles(letters: Sequence[Letter], rules: Sequence[Box]) -> tuple[str, bool]:

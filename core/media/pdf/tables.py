@@ -5,14 +5,14 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from itertools import pairwise
 
-from core.media.pdf.letters import LEAST_COLUMN_ROWS, RIGHT_TO_LEFT, Run
+from core.media.pdf.letters import MIN_COLUMN_ROWS, RIGHT_TO_LEFT, LetterRun
 from core.media.sections import table_row
 
-MOST_ROWS_BETWEEN = 3  # with one run each: the further lines of a long cell
+MAX_ROWS_BETWEEN = 3  # with one run each: the further lines of a long cell
 PROSE_CHARACTERS = 22  # in a line of a column of prose
 WIDEST_SPACE = 3.5  # in letters' heights, of a justified line
 ALIGNED = 0.6  # points
-Row = Sequence[Run]
+Row = Sequence[LetterRun]
 
 
 @dataclass
@@ -20,7 +20,7 @@ class _Column:
     left: float
     right: float
 
-    def overlap(self, run: Run) -> float:
+    def overlap(self, run: LetterRun) -> float:
         return min(self.right, run.right) - max(self.left, run.left)
 
 
@@ -51,7 +51,7 @@ def _without_stretched_spaces(rows: Sequence[Row], number: int) -> Row:
     rights = {round(run.right / ALIGNED) for run in later_runs if run.text[-1:].isdigit()}
     middles = {round((run.left + run.right) / 2 / ALIGNED) for run in later_runs}
 
-    def is_aligned(run: Run) -> bool:
+    def is_aligned(run: LetterRun) -> bool:
         edges = ((run.left, lefts), (run.right, rights), ((run.left + run.right) / 2, middles))
         return any({int(edge / ALIGNED), int(edge / ALIGNED) + 1} & others for edge, others in edges)
 
@@ -86,7 +86,7 @@ def _blocks(rows: Sequence[Row]) -> list[slice]:
     groups: list[list[int]] = []
     for number, row in enumerate(rows):
         if len(row) > 1:
-            if not groups or number - groups[-1][-1] > MOST_ROWS_BETWEEN + 1:
+            if not groups or number - groups[-1][-1] > MAX_ROWS_BETWEEN + 1:
                 groups.append([])
             groups[-1].append(number)
     return [slice(group[0], group[-1] + 1) for group in groups if len(group) > 1]
@@ -97,7 +97,7 @@ def _is_prose_in_columns(block: Sequence[Row]) -> bool:
     runs = [run for row in block for run in row]
     if sum(len(run.text) >= PROSE_CHARACTERS for run in runs) <= 0.6 * len(runs):
         return False
-    is_wrapped = sum(run.text[:1].islower() for run in runs) > 0.5 * len(runs) and len(block) >= LEAST_COLUMN_ROWS
+    is_wrapped = sum(run.text[:1].islower() for run in runs) > 0.5 * len(runs) and len(block) >= MIN_COLUMN_ROWS
     return _is_read_downwards(block) or (is_wrapped and all(run.after != "rule" for run in runs))
 
 
@@ -114,7 +114,7 @@ def _column_by_column(block: Sequence[Row]) -> list[Row]:
     return [[replace(run, order=orders[run], is_mended=True) for run in row] for row in block]
 
 
-def _place(run: Run, columns: Sequence[_Column]) -> int:
+def _place(run: LetterRun, columns: Sequence[_Column]) -> int:
     return next(place for place, column in enumerate(columns) if column.overlap(run) >= 0)
 
 

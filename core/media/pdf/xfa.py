@@ -7,7 +7,7 @@ from typing import Any
 import pypdfium2 as pdfium
 from lxml import etree
 
-MOST_BYTES = 10_000_000
+MAX_BYTES = 10_000_000
 
 
 def form_text(document: Any) -> str:
@@ -32,7 +32,7 @@ def form_text(document: Any) -> str:
 
 
 def _packets(document: Any) -> Iterator[bytes]:
-    left = MOST_BYTES
+    left = MAX_BYTES
     for index in range(pdfium.raw.FPDF_GetXFAPacketCount(document)):
         size = ctypes.c_ulong()
         pdfium.raw.FPDF_GetXFAPacketContent(document, index, None, 0, size)

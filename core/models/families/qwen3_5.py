@@ -322,7 +322,7 @@ class QwenProcessor:
         text = ""
         pieces = []
         for (early, first), (late, second), words in zip(frames[::2], frames[1::2], said, strict=True):
-            text += time_label((early + late) / 2) + self.placeholder("video") + self._tokenizer.shield(words)
+            text += time_label((early + late) / 2) + self.placeholder("video") + self._tokenizer.escape(words)
             pieces.append(self._piece("video", np.stack([first, second]), clip.attachment.digest, (early, late)))
         tokens = len(self._tokenizer.encode(text)) + sum(len(piece.tokens) - 1 for piece in pieces)
         return View(tokens, board.notes(len(pieces)), [{"type": "video"}], pieces, text)

@@ -23,7 +23,7 @@ from core.system.settings import ModelSettings
 from core.weights.folder import Folder
 
 BATCH = 16
-MOST_CHARACTERS_PER_TOKEN = 100
+MAX_CHARACTERS_PER_TOKEN = 100
 _POOLINGS: dict[str, Pooling] = {
     "mean_tokens": "mean",
     "mean": "mean",
@@ -59,7 +59,7 @@ class _Encoder:
         self._context = min(self._tokenizer.model_max_length, getattr(module.config, "max_position_embeddings", 10**9))
 
     def _encoded(self, *texts: str) -> Any:
-        if (characters := sum(map(len, texts))) > self._context * MOST_CHARACTERS_PER_TOKEN:
+        if (characters := sum(map(len, texts))) > self._context * MAX_CHARACTERS_PER_TOKEN:
             raise ContextError(
                 f"An input has {characters:,} characters, and {self.name} takes {self._context:,} tokens: split it."
             )

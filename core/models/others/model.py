@@ -21,7 +21,7 @@ from core.weights.lora import LowRank
 
 
 @dataclass
-class State:
+class TransformersState:
     cache: Any = None
     length: int = 0
     position: int = 0  # behind `length` in models that give a picture two-dimensional positions
@@ -63,12 +63,12 @@ class TransformersModel:
         return model
 
     def warm_up(self) -> None:
-        self.step([Run(Chunk([0]), State())])
+        self.step([Run(Chunk([0]), TransformersState())])
 
-    def new_state(self) -> State:
-        return State()
+    def new_state(self) -> TransformersState:
+        return TransformersState()
 
-    def save(self, state: State, back: int = 0) -> Mapping[str, Array] | None:
+    def save(self, state: TransformersState, back: int = 0) -> Mapping[str, Array] | None:
         """Only plain keys and values are safe to keep: a step replaces those tensors, but changes others in place."""
         layers = getattr(state.cache, "layers", None)
         if not layers or any(type(layer) is not DynamicLayer or layer.keys is None for layer in layers):
@@ -76,21 +76,21 @@ class TransformersModel:
         saved = {f"{name}.{n}": getattr(layer, name) for n, layer in enumerate(layers) for name in ("keys", "values")}
         return saved | {"counts": np.array([state.length, state.position])}
 
-    def restore(self, saved: Mapping[str, Array]) -> State:
+    def restore(self, saved: Mapping[str, Array]) -> TransformersState:
         cache = DynamicCache()
         module = self._module
         for number in range(len(saved) // 2):
             keys, values = (torch.as_tensor(saved[f"{name}.{number}"]) for name in ("keys", "values"))
             cache.update(keys.to(module.device, module.dtype), values.to(module.device, module.dtype), number)
-        return State(cache, *saved["counts"].tolist())
+        return TransformersState(cache, *saved["counts"].tolist())
 
-    def fork(self, state: State) -> State:
+    def fork(self, state: TransformersState) -> TransformersState:
         return copy.deepcopy(state)
 
-    def rewind(self, state: State, back: int) -> None:
+    def rewind(self, state: TransformersState, back: int) -> None:
         raise AssertionError("this model does not rewind")
 
-    def draft(self, state: State, token: int, count: int) -> Sequence[int]:
+    def draft(self, state: TransformersState, token: int, count: int) -> Sequence[int]:
         return ()
 
     def look(self, media: Media) -> Iterator[float | Tensor]:
@@ -129,7 +129,7 @@ class TransformersModel:
         hidden = np.asarray(output.hidden_states[-1][0].float().cpu()) if run.hidden else None
         return Output(np.asarray(logits.float().cpu()), hidden)
 
-    def _positions(self, inputs: dict[str, Any], state: State) -> dict[str, Tensor]:
+    def _positions(self, inputs: dict[str, Any], state: TransformersState) -> dict[str, Tensor]:
         """Models with three-axis positions would otherwise keep one request's offset on the shared module."""
         layout = getattr(self._module.base_model, "get_rope_index", None)
         if layout is None:

@@ -24,7 +24,7 @@ from core.request.attachment import Attachment
 from core.request.groups import Detail
 
 TOKEN_AREA = 64 * 64  # no model spends fewer tokens on a picture, so more pixels than this for each are never seen
-LEAST_SIDE = 56
+MIN_SIDE = 56
 _NO_TILES = {"do_image_splitting": False, "crop_to_patches": False, "do_pan_and_scan": False}
 
 
@@ -58,8 +58,8 @@ class TransformersProcessor(FrameProcessor):
         count = board.count
         allowance = max(room // count - label, PAIR_FLOOR)
         size = _within(clip.size, allowance * TOKEN_AREA)
-        setting, trial = self._fit(next(clip.frames([0], size))[1], allowance, "")
-        count = max(min(count, room // (len(trial.tokens) + label)), 1)
+        setting, sample = self._fit(next(clip.frames([0], size))[1], allowance, "")
+        count = max(min(count, room // (len(sample.tokens) + label)), 1)
         pieces = [
             replace(self._process(pixels, setting, f"{clip.attachment.digest} {time}"), times=(time,))
             for time, pixels in clip.frames(board.indices(count), size)
@@ -89,7 +89,7 @@ class TransformersProcessor(FrameProcessor):
         options = {name: value for name, value in _NO_TILES.items() if getattr(pictures, name, None)}
         while True:
             yield _Setting(size, options)
-            if min(size := _within(size, 0.8 * size.width * size.height)) < LEAST_SIDE:
+            if min(size := _within(size, 0.8 * size.width * size.height)) < MIN_SIDE:
                 return
 
     def _process(self, pixels: np.ndarray, setting: _Setting, source: str) -> Media:

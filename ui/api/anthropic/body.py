@@ -11,7 +11,7 @@ from core.request.attachment import Attachment
 from core.request.groups import Thinking
 from core.request.messages import Message, ToolUse
 from core.request.request import Request
-from ui.api.agents import MOST_ITEMS, Transcript, apart, check_one_reply, unsealed
+from ui.api.agents import MAX_ITEMS, Transcript, apart, check_one_reply, unsealed
 from ui.api.bodies import EFFORTS, Generation
 from ui.api.media import MediaReader, Sent
 from ui.api.wire import Many
@@ -31,19 +31,19 @@ def _as_blocks(content: Any) -> Any:
     return [{"type": "text", "text": content}] if isinstance(content, str) else content
 
 
-class Source(BaseModel):
+class BlockSource(BaseModel):
     type: Literal["base64", "url", "text", "content"]
     data: str = ""
     url: str = ""
     content: "Blocks" = []
 
 
-class Block(BaseModel):
+class ContentBlock(BaseModel):
     """Of any type. Those of Anthropic's own tools have content of many shapes, which is left out."""
 
     type: str
     text: str | None = None
-    source: Source | None = None
+    source: BlockSource | None = None
     title: str | None = None
     context: str | None = None
     thinking: str | None = None
@@ -75,15 +75,15 @@ class Block(BaseModel):
         return self
 
 
-Blocks = Annotated[Many[Block], BeforeValidator(_as_blocks)]
+Blocks = Annotated[Many[ContentBlock], BeforeValidator(_as_blocks)]
 
 
-class Turn(BaseModel):
+class AnthropicMessage(BaseModel):
     role: Literal["user", "assistant", "system"]
     content: Blocks
 
 
-class Tool(BaseModel):
+class AnthropicTool(BaseModel):
     name: str = ""
     type: str | None = None
     description: str = ""
@@ -100,7 +100,7 @@ class Tool(BaseModel):
         return {"type": "function", "function": function | ({"strict": True} if self.strict else {})}
 
 
-class ToolChoice(BaseModel):
+class AnthropicToolChoice(BaseModel):
     type: Literal["auto", "any", "tool", "none"]
     name: str | None = None
     disable_parallel_tool_use: bool | None = None
@@ -128,10 +128,10 @@ class OutputConfig(BaseModel):
 
 
 class MessagesRequest(Generation):
-    messages: Many[Turn] = Field(max_length=MOST_ITEMS)
+    messages: Many[AnthropicMessage] = Field(max_length=MAX_ITEMS)
     system: Blocks | None = None
-    tools: Many[Tool] | None = None
-    tool_choice: ToolChoice | None = None  # type: ignore[assignment]
+    tools: Many[AnthropicTool] | None = None
+    tool_choice: AnthropicToolChoice | None = None  # type: ignore[assignment]
     thinking: ThinkingConfig | None = None
     stop_sequences: Many[Annotated[str, Field(min_length=1, max_length=1000)]] | None = Field(None, max_length=256)
     output_config: OutputConfig | None = None
@@ -153,7 +153,7 @@ class MessagesRequest(Generation):
         system = [block for block in self.system or [] if not (block.text or "").startswith(BILLING_LINE)]
         if system:
             transcript.add(Message("system", reader.parts(system, "system")))
-        for number, turn in enumerate(self.messages or [Turn(role="user", content=[])]):
+        for number, turn in enumerate(self.messages or [AnthropicMessage(role="user", content=[])]):
             for message in reader.messages(turn, f"messages.{number}.content"):
                 transcript.add(message)
         tools = self.tools or []
@@ -195,7 +195,7 @@ class _Reader:
         self._media = media
         self.left_out: set[str] = set()
 
-    def messages(self, turn: Turn, place: str) -> Iterator[Message]:
+    def messages(self, turn: AnthropicMessage, place: str) -> Iterator[Message]:
         """A user's results come before the rest of what they say, wherever they stand."""
         blocks = turn.content
         if turn.role == "assistant":
@@ -212,10 +212,10 @@ class _Reader:
         if said or not blocks:
             yield Message(turn.role, self.parts(said, place))
 
-    def parts(self, blocks: Sequence[Block], place: str) -> list[str | Attachment]:
+    def parts(self, blocks: Sequence[ContentBlock], place: str) -> list[str | Attachment]:
         return self._media.parts(apart(list(self._content(blocks, place))))
 
-    def _content(self, blocks: Sequence[Block], place: str) -> Iterator[str | Sent]:
+    def _content(self, blocks: Sequence[ContentBlock], place: str) -> Iterator[str | Sent]:
         for number, block in enumerate(blocks):
             name = f"{place}.{number}"
             if block.type == "text":
@@ -225,7 +225,7 @@ class _Reader:
             else:
                 self.left_out.add(block.type)
 
-    def _media_of(self, block: Block, source: Source, name: str) -> Iterator[str | Sent]:
+    def _media_of(self, block: ContentBlock, source: BlockSource, name: str) -> Iterator[str | Sent]:
         if block.context:
             yield f"{block.context}\n"
         if source.type == "content":

@@ -8,12 +8,12 @@ from core.engine.base import ModelInfo
 from core.request.events import Answer, Finished, Said, ToolCall
 from ui.api.agents import HEARTBEAT_SECONDS, extras, sealed
 from ui.api.anthropic.body import MessagesRequest
-from ui.api.replies import Replies, Step
+from ui.api.replies import ApiReplies, ReplyPiece
 from ui.api.wire import Json, encoded
 
 
 class MessageEvents:
-    def __init__(self, body: MessagesRequest, replies: Replies, model: ModelInfo) -> None:
+    def __init__(self, body: MessagesRequest, replies: ApiReplies, model: ModelInfo) -> None:
         self._body = body
         self._replies = replies
         self._context = model.context
@@ -36,11 +36,11 @@ class MessageEvents:
         """How much of the prompt is cached is not known yet. `message_delta` has the true counts."""
         yield {"type": "message_start", "message": self.message}
 
-    def waiting(self, step: Step) -> Iterator[Json]:
+    def waiting(self, step: ReplyPiece) -> Iterator[Json]:
         self._sent_at = time.monotonic()
         yield {"type": "ping"}
 
-    def piece(self, said: Said, step: Step) -> Iterator[Json]:
+    def piece(self, said: Said, step: ReplyPiece) -> Iterator[Json]:
         if isinstance(said, ToolCall):
             yield from self._call(said)
             return
@@ -55,7 +55,7 @@ class MessageEvents:
         elif time.monotonic() > self._sent_at + HEARTBEAT_SECONDS:
             yield from self.waiting(step)
 
-    def closing(self, step: Step) -> Iterator[Json]:
+    def closing(self, step: ReplyPiece) -> Iterator[Json]:
         finished = step.finished
         assert finished
         yield from self._close()

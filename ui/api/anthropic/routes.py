@@ -5,20 +5,20 @@ from dataclasses import dataclass
 
 from fastapi import APIRouter, Request, Response
 
-from core.engine.host import Host
+from core.engine.manager import ModelManager
 from core.media.urls import UrlReader
 from ui.api.agents import events_of, run_through
 from ui.api.anthropic.body import MessagesRequest
 from ui.api.anthropic.events import MessageEvents
 from ui.api.errors import MESSAGES_PATH, failure, is_advised
 from ui.api.media import MediaReader
-from ui.api.replies import Replies, count_tokens
+from ui.api.replies import ApiReplies, count_tokens
 from ui.api.wire import respond
 
 
 @dataclass(frozen=True)
 class AnthropicApi:
-    host: Host
+    manager: ModelManager
     urls: Callable[[], UrlReader]
 
     def router(self) -> APIRouter:
@@ -28,9 +28,9 @@ class AnthropicApi:
         return router
 
     async def create(self, body: MessagesRequest, connection: Request) -> Response:
-        engine = self.host.engine
-        media = MediaReader.of(self.host, self.urls(), connection, body)
-        replies = await Replies.start(engine, body, connection, lambda: [body.read(engine, media)])
+        engine = self.manager.engine
+        media = MediaReader.of(self.manager, self.urls(), connection, body)
+        replies = await ApiReplies.start(engine, body, connection, lambda: [body.read(engine, media)])
         events = MessageEvents(body, replies, engine.info)
         if body.stream:
             advised = is_advised(connection)
@@ -41,6 +41,6 @@ class AnthropicApi:
         return respond(events.message)
 
     def count(self, body: MessagesRequest, connection: Request) -> Response:
-        engine = self.host.engine
-        media = MediaReader.of(self.host, self.urls(), connection, body)
+        engine = self.manager.engine
+        media = MediaReader.of(self.manager, self.urls(), connection, body)
         return respond({"input_tokens": count_tokens(engine, body.read(engine, media), connection)})

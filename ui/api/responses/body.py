@@ -12,25 +12,25 @@ from core.request.errors import SettingError
 from core.request.groups import Thinking
 from core.request.messages import Message
 from core.request.request import Request
-from ui.api.agents import MOST_ITEMS, Transcript, check_one_reply
+from ui.api.agents import MAX_ITEMS, Transcript, check_one_reply
 from ui.api.bodies import EFFORTS, ResponseFormat, Watched
 from ui.api.media import MediaReader
 from ui.api.responses.items import Item, flat_name, read_items
-from ui.api.responses.store import Shelf
+from ui.api.responses.store import OwnResponses
 from ui.api.wire import Json, Many
 
 _FREE_TEXT = {"type": "object", "properties": {"input": {"type": "string"}}, "required": ["input"]}
 _INCLUDED = ("reasoning.encrypted_content", "message.output_text.logprobs")
 
 
-class Tool(BaseModel, extra="allow"):
+class ResponsesTool(BaseModel, extra="allow"):
     type: str
     name: str = ""
     description: str | None = None
     parameters: dict[str, Any] | None = None
     strict: bool | None = None
     format: dict[str, Any] | None = None
-    tools: "Many[Tool] | None" = None
+    tools: "Many[ResponsesTool] | None" = None
 
     def definition(self, name: str) -> Json:
         """A custom tool takes free text, which the model writes as one argument."""
@@ -42,18 +42,18 @@ class Tool(BaseModel, extra="allow"):
         return {"type": "function", "function": function | ({"strict": True} if self.strict else {})}
 
 
-class Named(BaseModel, extra="allow"):
+class NamedTool(BaseModel, extra="allow"):
     type: str
     name: str = ""
     namespace: str | None = None
 
 
-class ToolChoice(Named):
+class ResponsesToolChoice(NamedTool):
     mode: Literal["auto", "required"] = "auto"
-    tools: Many[Named] = []
+    tools: Many[NamedTool] = []
 
 
-class Reasoning(BaseModel):
+class ReasoningOptions(BaseModel):
     effort: Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"] | None = None
     summary: str | None = Field(default=None, description="With any value, the whole thought is its own summary.")
 
@@ -62,7 +62,7 @@ class TextFormat(ResponseFormat, extra="allow"):
     """Its `name` and the like are sent back in the response."""
 
 
-class TextConfig(BaseModel):
+class TextOptions(BaseModel):
     format: TextFormat | None = None
     verbosity: str | None = None
 
@@ -72,12 +72,12 @@ def _as_items(sent: Any) -> Any:
 
 
 class ResponsesRequest(Watched):
-    input: Annotated[Many[Item], BeforeValidator(_as_items), Field(max_length=MOST_ITEMS)] = Field(default=[])
+    input: Annotated[Many[Item], BeforeValidator(_as_items), Field(max_length=MAX_ITEMS)] = Field(default=[])
     instructions: str | None = None
-    tools: Many[Tool] | None = None
-    tool_choice: Literal["auto", "none", "required"] | ToolChoice | None = None  # type: ignore[assignment]
-    reasoning: Reasoning | None = None
-    text: TextConfig | None = None
+    tools: Many[ResponsesTool] | None = None
+    tool_choice: Literal["auto", "none", "required"] | ResponsesToolChoice | None = None  # type: ignore[assignment]
+    reasoning: ReasoningOptions | None = None
+    text: TextOptions | None = None
     max_output_tokens: int | None = Field(default=None, ge=1)
     previous_response_id: str | None = None
     store: bool | None = None
@@ -93,9 +93,9 @@ class ResponsesRequest(Watched):
         return ours.get(name) or super().sent_as(name)
 
     @cached_property
-    def callable_tools(self) -> dict[str, tuple[str | None, Tool]]:
+    def callable_tools(self) -> dict[str, tuple[str | None, ResponsesTool]]:
         """Each with its namespace, by the name under which the model knows it."""
-        found: list[tuple[str | None, Tool]] = []
+        found: list[tuple[str | None, ResponsesTool]] = []
         for tool in self.tools or []:
             found += [(tool.name, inner) for inner in tool.tools or []] if tool.type == "namespace" else [(None, tool)]
         return {flat_name(space, tool.name): (space, tool) for space, tool in found if _is_callable(tool)}
@@ -111,14 +111,14 @@ class ResponsesRequest(Watched):
             notes.append("A custom tool's grammar is shown to the model, but does not bind it.")
         return [*super().notes, *notes[:20]]
 
-    def read(self, engine: Engine, media: MediaReader, shelf: Shelf) -> tuple[Request, list[Message]]:
+    def read(self, engine: Engine, media: MediaReader, stored: OwnResponses) -> tuple[Request, list[Message]]:
         """Returns the request, and its messages without the instructions, which a later response does not inherit."""
         check_one_reply(self)
         if self.previous_response_id and not self.input:  # or the model would go on with an answer that has ended
             raise SettingError("input", "it is empty: send the next message, or the results of the calls.")
-        earlier = shelf.response(self.previous_response_id).messages if self.previous_response_id else []
+        earlier = stored.response(self.previous_response_id).messages if self.previous_response_id else []
         transcript = Transcript(earlier)
-        left_out = sorted(read_items(self.input, transcript, media, shelf.item))
+        left_out = sorted(read_items(self.input, transcript, media, stored.item))
         instructions = [Message("system", self.instructions)] if self.instructions else []
         request = self.request(
             engine,
@@ -132,13 +132,13 @@ class ResponsesRequest(Watched):
     @cached_property
     def _allowed(self) -> set[str]:
         choice = self.tool_choice
-        if not isinstance(choice, ToolChoice) or choice.type != "allowed_tools":
+        if not isinstance(choice, ResponsesToolChoice) or choice.type != "allowed_tools":
             return set(self.callable_tools)
         return {flat_name(tool.namespace, tool.name) for tool in choice.tools}
 
     def _tool_choice(self) -> str | None:
         choice = self.tool_choice
-        if not isinstance(choice, ToolChoice):
+        if not isinstance(choice, ResponsesToolChoice):
             return None if choice == "auto" else choice
         if choice.type not in ("allowed_tools", "function", "custom"):
             raise SettingError("tool_choice", "Mull has no hosted tools: name a function.")
@@ -159,5 +159,5 @@ class ResponsesRequest(Watched):
             yield "top_logprobs", self.settings.returns.top_logprobs or 0
 
 
-def _is_callable(tool: Tool) -> bool:
+def _is_callable(tool: ResponsesTool) -> bool:
     return tool.type in ("function", "custom")

@@ -9,7 +9,7 @@ from core.engine.base import Engine
 from core.request.events import Answer, Finished, Said, Token, ToolCall
 from ui.api import reports
 from ui.api.agents import extras, sealed
-from ui.api.replies import Replies, Step
+from ui.api.replies import ApiReplies, ReplyPiece
 from ui.api.responses.body import ResponsesRequest
 from ui.api.wire import Json, encoded
 
@@ -20,7 +20,7 @@ def _new_id(prefix: str) -> str:
     return f"{prefix}_{uuid.uuid4().hex}"
 
 
-class Response:
+class ResponseEvents:
     """The response so far, and the numbering of its events."""
 
     def __init__(self, body: ResponsesRequest, model: str) -> None:
@@ -62,8 +62,8 @@ class ResponseEvents:
     def __init__(
         self,
         body: ResponsesRequest,
-        response: Response,
-        replies: Replies,
+        response: ResponseEvents,
+        replies: ApiReplies,
         engine: Engine,
         keep: Callable[[Json], bool],
         *,
@@ -85,10 +85,10 @@ class ResponseEvents:
         yield self._response.state("created")
         yield self._response.state("in_progress")
 
-    def waiting(self, step: Step) -> Iterator[Json]:
+    def waiting(self, step: ReplyPiece) -> Iterator[Json]:
         yield self._response.state("in_progress") | reports.watched(self._body, step)
 
-    def piece(self, said: Said, step: Step) -> Iterator[Json]:
+    def piece(self, said: Said, step: ReplyPiece) -> Iterator[Json]:
         if isinstance(said, ToolCall):
             yield from self._close("completed")
             yield from self._call(said)
@@ -103,7 +103,7 @@ class ResponseEvents:
             more["logprobs"] = self._logprobs([step.token] if step.token and said is step.said[-1] else [])
         yield self._about_part(f"{self._text_event}.delta", delta=said.text, **more)
 
-    def closing(self, step: Step) -> Iterator[Json]:
+    def closing(self, step: ReplyPiece) -> Iterator[Json]:
         finished = step.finished
         assert finished
         status = "incomplete" if finished.reason == "length" else "completed"

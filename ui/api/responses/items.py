@@ -31,7 +31,7 @@ def flat_name(namespace: str | None, name: str) -> str:
     return f"{namespace}__{name}" if namespace else name
 
 
-class Part(BaseModel):
+class ItemPart(BaseModel):
     type: Literal[
         "input_text", "output_text", "text", "summary_text", "reasoning_text", "refusal", "input_image", "input_file"
     ]
@@ -66,7 +66,7 @@ def _as_parts(content: Any) -> Any:
     return [{"type": "text", "text": content}] if isinstance(content, str) else content
 
 
-Parts = Annotated[Many[Part], BeforeValidator(_as_parts)]
+Parts = Annotated[Many[ItemPart], BeforeValidator(_as_parts)]
 
 
 class Item(BaseModel):
@@ -126,7 +126,7 @@ class Item(BaseModel):
         return arguments
 
 
-def _read(parts: Sequence[Part] | None, media: MediaReader, place: str) -> list[str | Attachment]:
+def _read(parts: Sequence[ItemPart] | None, media: MediaReader, place: str) -> list[str | Attachment]:
     return media.parts(apart([part.read(media, f"{place}.{number}") for number, part in enumerate(parts or [])]))
 
 

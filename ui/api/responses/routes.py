@@ -7,14 +7,14 @@ from fastapi import APIRouter, Request, Response
 from starlette.exceptions import HTTPException
 
 import core
-from core.engine.host import Host
+from core.engine.manager import ModelManager
 from core.media.urls import UrlReader
 from core.request.errors import ContextError
 from core.request.messages import Message
 from ui.api.agents import Transcript, events_of, run_through
 from ui.api.errors import RESPONSES_PATH, failure, is_advised
 from ui.api.media import MediaReader
-from ui.api.replies import Replies, count_tokens, named_event
+from ui.api.replies import ApiReplies, count_tokens, named_event
 from ui.api.responses import events
 from ui.api.responses.body import ResponsesRequest
 from ui.api.responses.items import Item, read_items
@@ -26,7 +26,7 @@ LLAMA_PATH = "/responses"  # llama.cpp's name for it. Its clients wait for `resp
 
 @dataclass(frozen=True)
 class ResponsesApi:
-    host: Host
+    manager: ModelManager
     urls: Callable[[], UrlReader]
     store: ResponseStore
 
@@ -40,27 +40,27 @@ class ResponsesApi:
         return router
 
     async def create(self, body: ResponsesRequest, connection: Request) -> Response:
-        engine = self.host.engine
-        media = MediaReader.of(self.host, self.urls(), connection, body)
-        shelf = self.store.of(connection.state.owner)
-        response = events.Response(body, engine.info.name)
+        engine = self.manager.engine
+        media = MediaReader.of(self.manager, self.urls(), connection, body)
+        stored = self.store.of(connection.state.owner)
+        response = events.ResponseEvents(body, engine.info.name)
         asked: list[Message] = []
 
         def requests() -> list[core.Request]:
-            request, messages = body.read(engine, media, shelf)
+            request, messages = body.read(engine, media, stored)
             asked.extend(messages)
             return [request]
 
         def keep(whole: Json) -> bool:
             transcript = Transcript(asked)
-            read_items([Item.model_validate(item) for item in whole["output"]], transcript, media, shelf.item)
-            return shelf.keep(whole, transcript.messages)
+            read_items([Item.model_validate(item) for item in whole["output"]], transcript, media, stored.item)
+            return stored.keep(whole, transcript.messages)
 
         def failing(error: Exception) -> list[Json]:
             return response.failing(failure(error, RESPONSES_PATH, advised=is_advised(connection))[0]["error"])
 
         try:
-            replies = await Replies.start(engine, body, connection, requests)
+            replies = await ApiReplies.start(engine, body, connection, requests)
         except ContextError as error:
             if not body.stream:
                 raise
@@ -76,8 +76,8 @@ class ResponsesApi:
         return respond(response.fields)
 
     def count(self, body: ResponsesRequest, connection: Request) -> Response:
-        engine = self.host.engine
-        media = MediaReader.of(self.host, self.urls(), connection, body)
+        engine = self.manager.engine
+        media = MediaReader.of(self.manager, self.urls(), connection, body)
         request, _ = body.read(engine, media, self.store.of(connection.state.owner))
         return respond({"object": "response.input_tokens", "input_tokens": count_tokens(engine, request, connection)})
 

@@ -11,9 +11,9 @@ from core.request.errors import SettingError
 from core.request.messages import Message
 from ui.api.wire import Json, encoded
 
-MOST_BYTES = 512_000_000
-MOST_OF_AN_OWNER = 128_000_000
-LEAST_BYTES = 100_000  # that a response counts as, which also bounds their number
+MAX_BYTES = 512_000_000
+MAX_BYTES_PER_OWNER = 128_000_000
+MIN_BYTES = 100_000  # that a response counts as, which also bounds their number
 KEPT_SECONDS = 24 * 3600
 
 
@@ -22,7 +22,7 @@ class NotStoredError(SettingError):
 
 
 @dataclass(frozen=True)
-class Stored:
+class StoredResponse:
     response: Json
     messages: list[Message]  # the whole conversation, with this response
     sizes: Mapping[object, int]  # of the things that it holds on to. The responses of a chain share most of theirs.
@@ -36,11 +36,11 @@ class _Tally:
         self.nbytes = 0
         self._holders = Counter[object]()
 
-    def add(self, stored: Stored) -> None:
+    def add(self, stored: StoredResponse) -> None:
         self.nbytes += sum(size for key, size in stored.sizes.items() if key not in self._holders)
         self._holders.update(stored.sizes.keys())
 
-    def remove(self, stored: Stored) -> None:
+    def remove(self, stored: StoredResponse) -> None:
         self._holders.subtract(stored.sizes.keys())
         for key, size in stored.sizes.items():
             if not self._holders[key]:
@@ -51,33 +51,33 @@ class _Tally:
 class ResponseStore:
     def __init__(self, seconds: float | None = None) -> None:
         self._seconds = seconds or KEPT_SECONDS
-        self._stored: dict[tuple[str, str], Stored] = {}  # by owner and id, oldest first
+        self._stored: dict[tuple[str, str], StoredResponse] = {}  # by owner and id, oldest first
         self._tallies = defaultdict[str, _Tally](_Tally)  # by owner
         self._lock = threading.RLock()
 
-    def of(self, owner: str) -> "Shelf":
-        return Shelf(self, owner)
+    def of(self, owner: str) -> "OwnResponses":
+        return OwnResponses(self, owner)
 
     def keep(self, owner: str, response: Json, messages: list[Message]) -> bool:
         """The owner's oldest make room. Returns False for one that is too large even so."""
-        sizes: dict[object, int] = {response["id"]: max(len(encoded(response)), LEAST_BYTES)}
+        sizes: dict[object, int] = {response["id"]: max(len(encoded(response)), MIN_BYTES)}
         for message in messages:
             sizes |= _sizes_of(message)
-        if sum(sizes.values()) > MOST_OF_AN_OWNER:
+        if sum(sizes.values()) > MAX_BYTES_PER_OWNER:
             return False
         with self._lock:
             self._expire()
-            stored = self._stored[owner, response["id"]] = Stored(
+            stored = self._stored[owner, response["id"]] = StoredResponse(
                 response, messages, sizes, monotonic() + self._seconds
             )
             self._tallies[owner].add(stored)
-            while self._tallies[owner].nbytes > MOST_OF_AN_OWNER:
+            while self._tallies[owner].nbytes > MAX_BYTES_PER_OWNER:
                 self.remove(*next(key for key in self._stored if key[0] == owner))
-            while sum(tally.nbytes for tally in self._tallies.values()) > MOST_BYTES:
+            while sum(tally.nbytes for tally in self._tallies.values()) > MAX_BYTES:
                 self.remove(*next(iter(self._stored)))
         return True
 
-    def all_of(self, owner: str) -> dict[str, Stored]:
+    def all_of(self, owner: str) -> dict[str, StoredResponse]:
         with self._lock:
             self._expire()
             return {name: stored for (whose, name), stored in self._stored.items() if whose == owner}
@@ -95,7 +95,7 @@ class ResponseStore:
 
 
 @dataclass(frozen=True)
-class Shelf:
+class OwnResponses:
     """One owner's part of the store."""
 
     _store: ResponseStore
@@ -104,7 +104,7 @@ class Shelf:
     def keep(self, response: Json, messages: list[Message]) -> bool:
         return self._store.keep(self._owner, response, messages)
 
-    def response(self, response_id: str) -> Stored:
+    def response(self, response_id: str) -> StoredResponse:
         if stored := self._store.all_of(self._owner).get(response_id):
             return stored
         problem = f"there is no response {response_id[:80]!r}. It has expired, or was not stored: send the whole input."

@@ -16,7 +16,7 @@ from pygments.util import ClassNotFound
 from ui.common.buttons import button
 from ui.common.markdown.maths import formula
 
-MOST_HIGHLIGHTED = 20_000  # characters; longer code is shown plain
+MAX_HIGHLIGHTED = 20_000  # characters; longer code is shown plain
 _COPY = '<button class="copy-code" title="Copy code">Copy</button>'
 _SVG = re.compile(r"\s*(<\?xml[^>]*>\s*)?<svg\b")
 _CLASSES = {
@@ -44,7 +44,7 @@ def _lexer(language: str) -> Lexer | None:
 
 @lru_cache(64)  # a reply that streams is rendered again and again
 def _highlighted(code: str, language: str) -> str:
-    lexer = _lexer(language) if len(code) <= MOST_HIGHLIGHTED else None
+    lexer = _lexer(language) if len(code) <= MAX_HIGHLIGHTED else None
     tokens = list(lexer.get_tokens(code)) if lexer else []
     if "".join(text for _, text in tokens) != code:  # some lexers drop what they do not expect
         return html.escape(code)

@@ -19,8 +19,8 @@ LATEX_DELIMITERS: list[dict[str, str | bool]] = [
     {"left": _DISPLAY, "right": _END, "display": True},
     {"left": _INLINE, "right": _END, "display": False},
 ]
-MOST_CHARACTERS = 2000
-MOST_LINES = 100
+MAX_CHARACTERS = 2000
+MAX_LINES = 100
 
 _CLOSERS = {"$$": "$$", "$": "$", "\\[": "\\]", "\\(": "\\)"}
 _OPENER = re.compile(r"\$+|\\[\[(]")
@@ -80,7 +80,7 @@ def _is_delimited_formula(opener: str, source: str, after: str) -> bool:
 
 
 def _may_become_formula(opener: str, source: str) -> bool:
-    if len(source) > MOST_CHARACTERS or "`" in source:
+    if len(source) > MAX_CHARACTERS or "`" in source:
         return False
     if opener == "$$":
         return not source.startswith((")", ",", "."))
@@ -114,7 +114,7 @@ def _inline(state: StateInline, silent: bool) -> bool:
 
 def _up_to_closer(state: StateInline, opener: str, start: int) -> tuple[str, int]:
     """Returns the text up to the next closer, and where that ends, which is 0 if there is no fitting one."""
-    limit = min(state.posMax, start + MOST_CHARACTERS)
+    limit = min(state.posMax, start + MAX_CHARACTERS)
     pattern = _DOLLARS if "$" in opener else re.compile(re.escape(_CLOSERS[opener]))
     if not (closer := pattern.search(state.src, start, limit)):
         return state.src[start:limit], 0
@@ -135,10 +135,10 @@ def _block(state: StateBlock, start: int, end: int, silent: bool) -> bool:
     lead, _, source = first.rpartition(opener)
     if lead and (silent or source):
         return False
-    earlier = range(max(state.line, start - MOST_LINES), start)
+    earlier = range(max(state.line, start - MAX_LINES), start)
     if silent and opener == "$$" and sum(_line(state, number).count("$$") for number in earlier) % 2:
         return False  # this closes a formula that the paragraph opened
-    for number in range(start + 1, min(end, start + MOST_LINES)):
+    for number in range(start + 1, min(end, start + MAX_LINES)):
         line = _line(state, number)
         if "`" in line or (line and state.sCount[number] < state.blkIndent) or (not line and first != opener):
             return False
@@ -174,7 +174,7 @@ def _open_environment(state: StateBlock, start: int, end: int, silent: bool) -> 
 
 def _may_yet_close(state: StateBlock, start: int, end: int) -> bool:
     """Whether these lines are the last of a reply that still grows, and few enough to be a formula."""
-    return bool(state.env["growing"]) and state.eMarks[end - 1] >= len(state.src) - 1 and end <= start + MOST_LINES
+    return bool(state.env["growing"]) and state.eMarks[end - 1] >= len(state.src) - 1 and end <= start + MAX_LINES
 
 
 def _ends_open(line: str, opener: str) -> bool:
