@@ -14,12 +14,10 @@ import httpx2
 
 import core
 from benchmarks.servers import text
-from core.conversation.exchange import Exchange
-from core.conversation.options import TurnOptions
+from core.conversation.exchange import Exchange, TurnOptions
 from core.conversation.pending import PendingTurn
-from core.engine.stream import Stream
-from core.speech.listener import Listener
-from core.speech.transcripts import Transcripts
+from core.engine.base import Stream
+from core.speech.listener import Listener, Transcripts
 from core.system.settings import ModelSettings, ToolSettings
 from core.tools.base import Outcome, Tool
 from core.tools.servers import Servers

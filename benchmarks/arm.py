@@ -16,8 +16,7 @@ from core.kernels.cpu.jit import EMITTERS
 from core.kernels.cpu.tiles import codes_matmul
 from core.kernels.cpu.vectors import I64
 from core.kernels.layout import BLOCK, LANES
-from core.weights.codes import Form
-from core.weights.forms import form_of
+from core.weights.forms import Form, form_of
 
 FEATURES = {"neon-sdot": ["+dotprod"], "neon-smmla": ["+dotprod", "+i8mm"]}
 # llama.cpp's kernels for repacked weights, which it prefers. The names go on as in q4_K_8x4_q8_K.

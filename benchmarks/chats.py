@@ -8,8 +8,7 @@ import timeit
 from functools import partial
 from pathlib import Path
 
-from core.chats.parts import Text
-from core.chats.records import SavedReply, StoredChat, Turn
+from core.chats.records import SavedReply, StoredChat, Text, Turn
 from core.chats.store import ChatStore
 
 WORDS = [f"{number:x}word" for number in range(20000)]

@@ -16,11 +16,11 @@ from typing import Any
 import torch
 
 from core import Message, Returns, Sampling, Speed, Structure
-from core.bench.speed import memory_bandwidth, story, tokens_per_second
+from core.bench.doctor import memory_bandwidth, story, tokens_per_second
 from core.engine.local import LocalEngine
 from core.kernels.cpu.processor import INSTRUCTION_SET
-from core.models.devices import CPU
 from core.models.loading import load_model
+from core.models.placement import CPU
 from core.system.settings import ModelSettings
 
 TOKENS = 64

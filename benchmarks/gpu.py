@@ -17,7 +17,7 @@ import torch
 import core
 from benchmarks import shaped
 from core import Message, Returns, Sampling, Speed
-from core.bench.speed import memory_bandwidth, story, tokens_per_second
+from core.bench.doctor import memory_bandwidth, story, tokens_per_second
 from core.engine.base import Engine
 
 TOKENS = 256

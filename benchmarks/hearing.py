@@ -16,10 +16,9 @@ import psutil
 
 import core
 from core.media.loader import open_media
-from core.media.scenes import scenes_of
+from core.media.storyboard import scenes_of
 from core.media.video import Video
-from core.speech.listener import Listener
-from core.speech.transcripts import Transcripts
+from core.speech.listener import Listener, Transcripts
 from core.system.settings import ModelSettings
 
 MEETING = Path(__file__).parent.parent / "tests" / "data" / "media" / "meeting.ogg"

@@ -21,8 +21,7 @@ from PIL import Image
 from playwright.sync_api import Page, sync_playwright
 
 from core import Answer, Attachment, Finished, Request, Stopping, Stream
-from core.chats.parts import Text, Thought
-from core.chats.records import SavedReply
+from core.chats.records import SavedReply, Text, Thought
 from core.chats.store import ChatStore
 from core.engine.manager import ModelManager
 from core.request.events import Timings, Usage

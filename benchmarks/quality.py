@@ -16,8 +16,8 @@ import numpy as np
 import torch
 
 from core.models.base import Chunk, Model, Run
-from core.models.devices import release_memory
 from core.models.loading import load_model
+from core.models.placement import release_memory
 from core.system.settings import ModelSettings
 
 LIKELIEST = 1000  # all that the server is asked for; the other tokens count as one

@@ -11,7 +11,7 @@ from pathlib import Path
 
 import core
 from core import Message, Request, Sampling, Stopping, Thinking
-from core.reply.loops import LoopWatch
+from core.reply.reader import LoopWatch
 from core.request.groups import DEFAULT_THINKING_BUDGET
 
 ANSWER_TOKENS = 150

@@ -6,16 +6,12 @@ reply = engine.stream(core.Request([core.Message("user", "Hello")])).result()
 
 from typing import Any
 
-from core.engine.base import Engine
+from core.engine.base import Engine, Reply, Stream
 from core.engine.manager import ModelManager
-from core.engine.stream import Reply, Stream
-from core.request.attachment import Attachment
 from core.request.errors import LoadError, MullError, RequestError
-from core.request.events import Answer, Event, Finished, Reasoning, Token, ToolCall
+from core.request.events import Answer, Event, Finished, Progress, Reasoning, Token, ToolCall
 from core.request.groups import Choices, Detail, Returns, Sampling, Setup, Speed, Stopping, Structure, Thinking
-from core.request.messages import Message, ToolUse
-from core.request.progress import Progress
-from core.request.request import Request
+from core.request.request import Attachment, Message, Request, ToolUse
 from core.system.settings import ModelSettings
 
 VERSION = "0.1.0"

@@ -8,8 +8,7 @@ Everything in `core.__all__` is here too, for whoever builds a `Request` themsel
 from core import *  # noqa: F403
 from core import VERSION
 from core import __all__ as _of_core
-from mull.chat import Chat, Response, ask, stream
-from mull.models import unload
+from mull.chat import Chat, Response, ask, stream, unload
 
 __version__ = VERSION
 __all__ = ["Chat", "Response", "ask", "stream", "unload"]

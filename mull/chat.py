@@ -1,6 +1,8 @@
 """Ask about pictures, clips, recordings and documents, in a line."""
 
+import atexit
 import os
+import threading
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import Any, Self, TypeVar, overload
@@ -8,21 +10,55 @@ from typing import Any, Self, TypeVar, overload
 from PIL import Image
 from pydantic import BaseModel, ValidationError
 
-from core.conversation.exchange import Exchange
+from core.conversation.exchange import Exchange, TurnOptions
 from core.conversation.loop import ToolLoop
-from core.conversation.options import TurnOptions
 from core.conversation.pending import PendingTurn
-from core.engine.stream import Reply, Stream
+from core.engine.base import Reply, Stream
+from core.engine.manager import ModelManager
 from core.media.documents import contents_of
 from core.media.notation import named_file
-from core.request.attachment import Attachment, as_attachment
-from core.request.errors import MullError, RequestError, SettingError
-from core.request.events import Answer, Reasoning, Usage
+from core.models.placement import release_memory
+from core.request.errors import LoadError, MullError, RequestError, SettingError
+from core.request.events import Answer, Reasoning, Usage, silent
 from core.request.groups import DEFAULT_THINKING_BUDGET, GROUPS, SETTINGS, Structure, Thinking
-from core.request.progress import silent
-from core.request.request import Request
-from core.speech.transcripts import Transcripts, in_home
-from mull.models import manager_for
+from core.request.request import Attachment, Request, as_attachment
+from core.speech.listener import Transcripts, in_home
+from core.system.logs import log
+from core.system.settings import ModelSettings
+
+_lock = threading.Lock()
+_managers: list[ModelManager] = []  # none, or one
+
+
+def manager_for(model: str | None) -> ModelManager:
+    """Without a name, it is the model that is loaded, or else the one that `mull` would start with."""
+    with _lock:
+        if not _managers or model not in (None, _managers[0].status.source):
+            manager = ModelManager(ModelSettings(model=model) if model else ModelSettings())
+            _close()  # first, since both may not fit in memory
+            manager.load()
+            if manager.status.error:
+                raise LoadError(manager.status.error)
+            for notice in manager.status.notices:
+                log.warning(notice)
+            _managers.append(manager)
+        return _managers[0]
+
+
+def unload() -> None:
+    """Frees the model's memory. The next question loads it again."""
+    with _lock:
+        _close()
+
+
+def _close() -> None:
+    if _managers:
+        _managers.pop().close()
+        release_memory()
+
+
+atexit.register(unload)
+
 
 Media = str | os.PathLike[str] | bytes | Image.Image | Attachment
 """Text here is a file's path, which may end in a choice such as `#pages=8`."""

@@ -29,7 +29,7 @@ import core
 from benchmarks.process import free_port
 from core.engine.local import LocalEngine
 from core.engine.manager import ModelManager
-from core.model_store import other_apps
+from core.model_store import disk
 from core.models.loading import load_model
 from core.models.locate import locate
 from core.request.errors import HubError
@@ -48,8 +48,8 @@ ssl.create_default_context = functools.cache(ssl.create_default_context)
 
 
 # Whoever runs the tests may have models in these programs.
-other_apps.LM_STUDIO_POINTER = f"{_scratch.name}/none"
-other_apps.LM_STUDIO_HOMES = other_apps.OLLAMA_STORES = []
+disk.LM_STUDIO_POINTER = f"{_scratch.name}/none"
+disk.LM_STUDIO_HOMES = disk.OLLAMA_STORES = []
 os.environ.pop("OLLAMA_MODELS", None)
 
 

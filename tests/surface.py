@@ -8,7 +8,7 @@ from pydantic import BaseModel
 
 import core
 from core.engine.manager import ModelManager
-from core.engine.metrics import Metrics
+from core.engine.wrappers import Metrics
 from core.sharing.policy import Policy
 from core.system.settings import ModelSettings, ServerSettings
 from ui.api.routes import api_app

@@ -8,14 +8,13 @@ import pytest
 
 import mull as library
 from core.chats.archive import as_markdown
-from core.chats.parts import Text
-from core.chats.records import SavedReply
+from core.chats.records import SavedReply, Text
 from core.chats.store import ChatStore
-from core.conversation.options import TurnOptions
+from core.conversation.exchange import TurnOptions
 from core.conversation.service import ChatService, Visit
-from core.request.attachment import Attachment
 from core.request.errors import ContextError
-from core.request.progress import PromptProgress
+from core.request.events import PromptProgress
+from core.request.request import Attachment
 from core.sharing.policy import Policy
 from tests.conftest import eventually, manager_of
 from tests.scripted import FOREVER

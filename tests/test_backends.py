@@ -23,7 +23,7 @@ from core.kernels.graph import Value
 from core.kernels.ops import KvCache
 from core.kernels.threads import dismiss_threads
 from core.model_store import catalogue
-from core.models import devices, placement, planning
+from core.models import placement, planning
 from core.models.loading import load_model
 from core.system.settings import ModelSettings
 from core.weights.stored import Stored
@@ -103,7 +103,7 @@ def with_gpu(monkeypatch, gpu_bytes, memory_bytes=10**11):
     def free(device):
         return gpu_bytes + placement.GPU_WORKING_BYTES if device == GPU else memory_bytes
 
-    for module in (devices, catalogue):
+    for module in (placement, catalogue):
         monkeypatch.setattr(module, "gpu", lambda: GPU)
     monkeypatch.setattr(placement, "free_bytes", free)
     monkeypatch.setattr(placement, "_free_after_release", free)
@@ -173,7 +173,7 @@ def test_a_model_that_card_and_memory_cannot_hold_together_is_refused(monkeypatc
 )
 def test_a_mac_keeps_a_quantized_model_on_its_cpu(monkeypatch, kind, wanted, device):
     with_gpu(monkeypatch, 0)
-    monkeypatch.setattr(devices, "gpu", lambda: "mps")
+    monkeypatch.setattr(placement, "gpu", lambda: "mps")
     tensors = {"layers.0.weight": Stored(512, 512, kind, raising("It is not read"))}
     found = planning.plan_for("m", tensors, ModelSettings(device=wanted), replacing=False)
     assert found.backend.device == device
@@ -228,7 +228,7 @@ def test_a_card_that_cannot_be_used_is_named_with_the_cure(monkeypatch, tmp_path
     monkeypatch.setenv("PATH", f"{tmp_path}{os.pathsep}{os.environ['PATH']}")
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", visible)
     monkeypatch.setattr(torch.version, "cuda", cuda)
-    monkeypatch.setattr(devices, "gpu", lambda: None)
+    monkeypatch.setattr(placement, "gpu", lambda: None)
     (note,) = placement.place("m", "auto", lambda _: 1).notes
     assert listed.partition(",")[0] in note and cure in note
     assert placement.place("m", "cpu", lambda _: 1).notes == ()

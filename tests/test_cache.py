@@ -15,7 +15,7 @@ from core.engine.cache.disk import DiskCache
 from core.engine.cache.store import Store
 from core.engine.local import LocalEngine
 from core.models.loading import load_model
-from core.system.disk_space import CACHE_RESERVE
+from core.system.paths import CACHE_RESERVE
 from core.system.settings import ModelSettings
 from tests.conftest import eventually
 from tests.toy import ANSWERS, GREEDY, MEDIA, TOY, request_for, user

@@ -16,7 +16,7 @@ from core.chats import database
 from core.chats.archive import as_markdown, missing_files, read_archive, write_archive
 from core.chats.records import SavedReply
 from core.chats.store import ChatStore
-from core.system.damage import damage_notices
+from core.system.files import damage_notices
 from core.system.preferences import changing_preferences, read_preferences
 from tests.toy import MEDIA, RELEASED_HOME
 
@@ -176,8 +176,8 @@ def test_a_recovery_that_is_cut_off_goes_on_at_the_next_start(tmp_path, monkeypa
         raise OSError(28, "No space left on device")
 
     with monkeypatch.context() as patch:
-        patch.setattr("core.chats.recovery._is_damaged", lambda _: True)
-        patch.setattr("core.chats.files.Files.add", full_disk)
+        patch.setattr("core.chats.database._is_damaged", lambda _: True)
+        patch.setattr("core.chats.store.Files.add", full_disk)
         with pytest.raises(MullError, match="free space"):
             ChatStore(tmp_path / "chats")
     with closing(ChatStore(tmp_path / "chats")) as store:

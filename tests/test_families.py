@@ -28,7 +28,7 @@ from tests.reference import our_logits
 from tests.test_adapters import trained
 from tests.test_loading import edit, load
 from tests.toy import GREEDY, MEDIA, Q8_0, TOY, asking, user
-from ui.chat.examples import FOLDER
+from ui.chat.page import FOLDER
 
 TOKENS = np.random.default_rng(0).integers(0, 780, 150).tolist()
 PROMPT = Prompt("", [TextTokens(TOKENS)])

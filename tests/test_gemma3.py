@@ -20,7 +20,7 @@ from tests import random_models, reference
 from tests.clips import write_clip
 from tests.test_loading import edit, load
 from tests.toy import MEDIA, asking, user
-from ui.chat.examples import FOLDER
+from ui.chat.page import FOLDER
 
 PARTS = ["Count to 40. " * 30, FOLDER / "cat.jpg", MEDIA / "red-top.png", "And these?"]  # past a page and the window
 OLLAMA_NAMES = {"patch_embd": "patch_embedding", "position_embd": "position_embedding", ".ln": ".layer_norm"}

@@ -19,21 +19,19 @@ import torch
 from benchmarks.hearing import words_of
 from benchmarks.process import running
 from core import Attachment
-from core.conversation.options import TurnOptions
+from core.conversation.exchange import TurnOptions
 from core.conversation.service import ChatService, Visit
 from core.kernels.cpu.backend import CpuBackend
 from core.kernels.reference import TorchBackend
 from core.media.sound import RATE, open_sound
 from core.media.subtitles import read_subtitles
 from core.models.families.whisper import Whisper
-from core.request.progress import silent
+from core.request.events import silent
 from core.request.speech import Hints, Line
 from core.sharing.policy import Policy
 from core.speech.decoding import WindowDecoder
-from core.speech.listener import Listener
-from core.speech.transcriber import Advance, Transcriber
-from core.speech.transcripts import Transcripts
-from core.speech.voice import Utterance, VoiceDetector
+from core.speech.listener import Listener, Transcripts
+from core.speech.transcriber import Advance, Transcriber, Utterance, VoiceDetector
 from core.system.settings import ModelSettings
 from tests.api.calling import GREETING, as_url, client_of, post
 from tests.clips import combined, write_clip, write_sound

@@ -15,7 +15,7 @@ from core.model_store.downloads import fetch
 from core.models.loading import load_model
 from core.models.locate import locate
 from core.request.errors import HubError
-from core.request.progress import silent
+from core.request.events import silent
 from core.system.settings import ModelSettings
 from tests.conftest import free_port
 from tests.ggufs import rewrite

@@ -16,7 +16,7 @@ from safetensors.torch import load_file, save_file
 
 from benchmarks.process import free_port
 from core import LoadError, Request, RequestError
-from core.models import devices, placement
+from core.models import placement
 from core.models.loading import load_model
 from core.models.locate import locate
 from core.system.settings import ModelSettings
@@ -256,7 +256,7 @@ def test_too_little_memory(monkeypatch):
 
 
 def test_auto_takes_a_gpu_only_if_the_model_fits(monkeypatch):
-    monkeypatch.setattr(devices, "gpu", lambda: "cuda")
+    monkeypatch.setattr(placement, "gpu", lambda: "cuda")
     monkeypatch.setattr(placement, "free_bytes", lambda device: 8e9)
     assert placement.place("m", "auto", lambda _: 10**9) == placement.Placement("cuda")
     chosen = placement.place("m", "auto", lambda device: 2 * 10**9 if device == "cpu" else 7 * 10**9)
@@ -293,7 +293,7 @@ with ui.server.serving(host, settings.ServerSettings(no_browser=True, port={free
 host.close()
 print(sorted(sys.modules.keys() & ["torch", "transformers"]))
 """
-    if devices.gpu():
+    if placement.gpu():
         pytest.skip("needs a machine without a GPU")
     lines = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True).stdout.splitlines()
     assert lines[-2:] == ["True cpu 200", "[]"]

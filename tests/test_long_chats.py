@@ -7,9 +7,8 @@ import pytest
 
 from core import Attachment, Request
 from core.chats.records import SavedReply
-from core.conversation.exchange import Exchange
+from core.conversation.exchange import Exchange, TurnOptions
 from core.conversation.history import fit_history
-from core.conversation.options import TurnOptions
 from core.engine.fitting import turns_to_leave_out
 from core.engine.local import LocalEngine
 from core.system.settings import ModelSettings

@@ -8,15 +8,13 @@ import pytest
 from PIL import Image
 
 from core import Attachment, Detail, Message, Request, Speed
-from core.chats.parts import Result
-from core.conversation.exchange import Exchange
-from core.conversation.options import TurnOptions
+from core.chats.records import Result
+from core.conversation.exchange import Exchange, TurnOptions
 from core.conversation.pending import PendingTurn
 from core.engine.local import LocalEngine
-from core.request.messages import ToolUse
+from core.request.request import ToolUse
 from core.request.speech import Line, Speech
-from core.speech.listener import Listener
-from core.speech.transcripts import Transcripts
+from core.speech.listener import Listener, Transcripts
 from core.system.settings import ModelSettings
 from tests.api.calling import WEATHER
 from tests.clips import write_show

@@ -10,20 +10,17 @@ import psutil
 import pytest
 from mcp.types import CallToolResult
 
-from core.chats.parts import Result
-from core.conversation.exchange import Exchange
-from core.conversation.options import TurnOptions
+from core.chats.records import Result
+from core.conversation.exchange import Exchange, TurnOptions
 from core.conversation.pending import PendingTurn
-from core.request.progress import silent
+from core.request.events import silent
 from core.request.request import Request
-from core.speech.listener import Listener
-from core.speech.transcripts import Transcripts
+from core.speech.listener import Listener, Transcripts
 from core.system.settings import ModelSettings, ToolSettings
 from core.tools.approval import Approval
 from core.tools.base import CallContext
 from core.tools.config import parse_config
-from core.tools.results import outcome_of
-from core.tools.servers import Servers
+from core.tools.servers import Servers, outcome_of
 from tests.conftest import eventually
 from tests.hub import Handler, http_server
 from tests.tooling import DONE, calling, entry, write_config

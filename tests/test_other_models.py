@@ -18,7 +18,7 @@ from tests import reference
 from tests.clips import write_clip
 from tests.conftest import downloaded, fetched
 from tests.toy import ANSWERS, GREEDY, MEDIA, TOY, asking, request_for, user
-from ui.chat.examples import FOLDER
+from ui.chat.page import FOLDER
 
 SMOLVLM, SMOLLM = "HuggingFaceTB/SmolVLM2-256M-Video-Instruct", "HuggingFaceTB/SmolLM2-135M-Instruct"
 

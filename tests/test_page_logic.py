@@ -9,7 +9,7 @@ from pathlib import Path
 import gradio as gr
 import pytest
 
-from core.conversation.options import TurnOptions
+from core.conversation.exchange import TurnOptions
 from core.conversation.service import ChatService, Visit
 from core.engine.manager import ModelManager
 from core.request.errors import RequestError

@@ -8,8 +8,7 @@ import pytest
 from PIL import Image
 
 from core import Attachment, Detail
-from core.engine.cost import cost_of
-from core.engine.fitting import room_in
+from core.engine.fitting import cost_of, room_in
 from core.engine.shares import Shares
 from core.media.documents import contents_of, in_words, parts_of
 from core.media.loader import open_media

@@ -11,8 +11,8 @@ from hypothesis import strategies as st
 from PIL import Image
 
 from core import Attachment
+from core.media.limits import PixelBudget
 from core.media.loader import open_media
-from core.media.memory import PixelBudget
 from core.media.picture import Picture
 from core.media.pixels import Size
 from core.media.sizing import Sizing

@@ -13,18 +13,17 @@ from hypothesis import strategies as st
 
 from core import LoadError, Message, Request, RequestError, Thinking
 from core.prompt.builder import PromptBuilder
-from core.prompt.chat import tidied
+from core.prompt.chat import Template, tidied
 from core.prompt.files import read_template
 from core.prompt.gguf_tokenizer import read_tokenizer
 from core.prompt.segments import Media
-from core.prompt.template import Template
 from core.prompt.tokenizer import SLICE_CHARACTERS, Tokenizer
 from core.request.errors import ContextError
-from core.request.messages import ToolUse
+from core.request.request import ToolUse
 from core.weights.gguf_file import GgufFile, read_gguf
 from tests.api.calling import media_reader
 from tests.toy import MEDIA, TOY, user
-from ui.api.chat_request import ChatRequest
+from ui.api.messages import ChatRequest
 
 CONTROLS = [
     "<|im_start|>",

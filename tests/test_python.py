@@ -8,7 +8,7 @@ from pydantic import BaseModel
 
 import core
 import mull
-from mull.models import manager_for
+from mull.chat import manager_for
 from tests.toy import GREEDY, MEDIA
 
 RED = MEDIA / "red-top.png"

@@ -14,7 +14,7 @@ from core import LoadError, Message, Request, Sampling, Stopping, Thinking
 from core.engine.local import LocalEngine
 from core.model_store.disk import in_folder
 from core.models.families import qwen3_5
-from core.prompt.template import Template
+from core.prompt.chat import Template
 from core.sampling.defaults import QWEN
 from core.system.settings import ModelSettings
 from core.weights.gguf_file import read_gguf

@@ -11,7 +11,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from core import Attachment
-from core.engine.cost import cost_of, offer_for
+from core.engine.fitting import cost_of, offer_for
 from core.media.documents import contents_of, parts_of
 from core.media.formats import document_of
 from core.media.loader import open_media

@@ -8,9 +8,8 @@ from hypothesis import strategies as st
 
 from core import Answer, Reasoning
 from core.reply.format import COMMON_FORMAT
-from core.reply.reader import ReplyReader
+from core.reply.reader import ReplyReader, StopStrings
 from core.reply.reasoning import ReasoningParser
-from core.reply.stops import StopStrings
 
 CALL = "<tool_call>\n<function=f>\n</function>\n</tool_call>"
 FRAGMENTS = [

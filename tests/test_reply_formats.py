@@ -13,7 +13,7 @@ from hypothesis import strategies as st
 from core import Answer, Message, Request, Returns, Sampling, Stopping, Structure, Thinking, ToolCall, ToolUse
 from core.engine.local import LocalEngine
 from core.models.families import FAMILIES
-from core.prompt.template import Template
+from core.prompt.chat import Template
 from core.reply.format import BareJsonCalls, JsonCalls, XmlCalls, format_of
 from core.reply.reasoning import Tags
 from core.reply.tools import functions_of

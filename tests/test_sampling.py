@@ -8,10 +8,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from core import MullError, Sampling
-from core.sampling.bans import ngram_endings
 from core.sampling.defaults import NEUTRAL, hints
-from core.sampling.sampler import Sampler
-from core.sampling.truncation import candidates, likeliest
+from core.sampling.sampler import Sampler, candidates, likeliest, ngram_endings
 
 
 def pick(logits, written=(), banned=(), prompt=(), **settings):

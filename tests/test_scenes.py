@@ -10,13 +10,12 @@ from hypothesis import strategies as st
 from PIL import Image
 
 from core import Attachment, Detail
-from core.engine.cost import cost_of, offer_for
+from core.engine.fitting import cost_of, offer_for
 from core.engine.local import LocalEngine
-from core.media.documents import contents_of, parts_of
+from core.media.documents import OVERLAP, contents_of, parts_of, tiles_of
 from core.media.loader import open_media
 from core.media.notation import clock_time, read_pages, read_time, split_choices, written_choices
 from core.media.pixels import Size
-from core.media.tiles import OVERLAP, tiles_of
 from core.request.errors import ContextError, MediaError
 from core.request.speech import Line, Speech
 from core.system.settings import ModelSettings

@@ -10,11 +10,10 @@ import huggingface_hub
 import pytest
 
 from core.engine.choice import remember_choice
-from core.engine.manager import ModelManager
-from core.engine.status import Status
-from core.model_store.deleting import can_be_deleted, deletion_of
+from core.engine.manager import ModelManager, Status
+from core.model_store.catalogue import Traits, traits_of
 from core.model_store.disk import listed_as, on_disk, resolved
-from core.model_store.traits import Traits, traits_of
+from core.model_store.downloads import can_be_deleted, deletion_of
 from core.models.locate import locate
 from core.request.errors import RequestError
 from core.sharing.policy import Policy
@@ -63,7 +62,7 @@ def test_lm_studios_models_are_found_where_its_settings_put_them(tmp_path, monke
         shutil.copy(Q8_0, folder / "maker" / "repo" / name)
     (home / "settings.json").write_text(json.dumps({"downloadsFolder": str(moved)}))
     (tmp_path / "pointer").write_text(f"{home}\n")
-    monkeypatch.setattr("core.model_store.other_apps.LM_STUDIO_POINTER", str(tmp_path / "pointer"))
+    monkeypatch.setattr("core.model_store.disk.LM_STUDIO_POINTER", str(tmp_path / "pointer"))
     assert [(model.name, model.place[:9]) for model in on_disk()[:-1]] == [
         ("moved", "LM Studio"),
         ("usual", "LM Studio"),

@@ -15,8 +15,7 @@ from core.media.sound import RATE, open_sound
 from core.media.subtitles import read_subtitles, write_subtitles
 from core.request.errors import MediaError, UnavailableError
 from core.request.speech import Line, Speech
-from core.speech.listener import Listener
-from core.speech.transcripts import Transcripts
+from core.speech.listener import Listener, Transcripts
 from core.system.settings import ModelSettings
 from tests.clips import combined, write_clip, write_sound
 from tests.toy import MEETING

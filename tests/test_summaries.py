@@ -9,9 +9,9 @@ import pytest
 
 from core import Attachment, Request
 from core.chats.archive import read_archive, write_archive
-from core.conversation.options import TurnOptions
+from core.conversation.exchange import TurnOptions
 from core.conversation.service import ChatService, Visit
-from core.engine.cost import line_tokens
+from core.engine.fitting import line_tokens
 from core.engine.summary import Summariser, _timed
 from core.media.subtitles import write_subtitles
 from core.request.speech import Line, Speech

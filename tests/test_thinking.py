@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 
 import core
 from core import RequestError, Stopping, Thinking
-from core.reply.loops import LoopWatch
+from core.reply.reader import LoopWatch
 from core.sampling.budget import CIRCLING, CROWDED
 from tests.scripted import FOREVER
 from tests.toy import asking

@@ -10,16 +10,14 @@ import psutil
 import pytest
 
 from benchmarks.process import free_port
-from core.chats.parts import Result
-from core.conversation.exchange import Exchange
-from core.conversation.options import TurnOptions
+from core.chats.records import Result
+from core.conversation.exchange import Exchange, TurnOptions
 from core.conversation.pending import PendingTurn
 from core.conversation.service import ChatService, Visit
 from core.request.errors import RequestError
-from core.request.progress import silent
+from core.request.events import silent
 from core.sharing.policy import Policy
-from core.speech.listener import Listener
-from core.speech.transcripts import Transcripts
+from core.speech.listener import Listener, Transcripts
 from core.system.settings import ModelSettings, ToolSettings
 from core.tools.approval import Approval
 from core.tools.config import ServerEntry

@@ -11,13 +11,11 @@ import pytest
 
 from core import Attachment, Message, Request, Speed, ToolUse
 from core.chats.archive import as_markdown, read_archive, write_archive
-from core.chats.parts import LOST, Call, File, Result, Text, Thought
-from core.chats.records import SavedReply
+from core.chats.records import LOST, Call, File, Result, SavedReply, Text, Thought
 from core.chats.store import ChatStore
-from core.conversation.exchange import Exchange
-from core.conversation.options import TurnOptions, thinking_switch
+from core.conversation.exchange import Exchange, TurnOptions, thinking_switch
+from core.conversation.loop import start_turn
 from core.conversation.service import ChatService, Visit
-from core.conversation.turn import start_turn
 from core.request.errors import RequestError
 from core.sharing.policy import Policy
 from tests.api.calling import WEATHER

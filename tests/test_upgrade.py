@@ -92,7 +92,7 @@ def test_a_damaged_reply_costs_neither_the_upgrade_nor_its_chat(folder, damaged,
 
 
 def test_a_damaged_old_database_is_carried_over(folder, monkeypatch):
-    monkeypatch.setattr("core.chats.recovery._is_damaged", lambda _: True)
+    monkeypatch.setattr("core.chats.database._is_damaged", lambda _: True)
     with closing(ChatStore(folder)) as store:
         check_whole(store)
 

@@ -8,6 +8,7 @@ from contextlib import ExitStack, closing, contextmanager
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
+import gradio as gr
 from starlette.middleware import Middleware
 from starlette.routing import BaseRoute, Mount
 from starlette.staticfiles import StaticFiles
@@ -15,9 +16,8 @@ from starlette.staticfiles import StaticFiles
 from core.chats.drafts import ABANDONED_SECONDS
 from core.conversation.service import ChatService
 from core.engine.base import Engine
-from core.engine.caps import Capped, Quotas
 from core.engine.manager import ModelManager
-from core.engine.metrics import Counted, Metrics
+from core.engine.wrappers import Capped, Counted, Metrics, Quotas
 from core.media.limits import PUBLIC, limited_to
 from core.model_store.downloads import Downloads
 from core.request.errors import MullError
@@ -27,28 +27,62 @@ from core.system.logs import log, without_messages
 from core.system.paths import ASSETS, home, scratch
 from core.system.settings import ServerSettings
 from core.tools.servers import IDLE_SECONDS, Servers
-from ui.access import removed_users
+from ui.access import cleanup
 from ui.access.authentication import Api, Authentication
-from ui.access.callers import Callers
-from ui.access.expiry import expiring
-from ui.access.modes import check_mode
-from ui.access.sign_in import account_routes
-from ui.api.errors import refusal
+from ui.access.cleanup import expiring
+from ui.access.origins import check_mode
+from ui.access.sign_in import Callers, account_routes
 from ui.api.routes import KEYLESS, TAKES_FORMS, api_app, paths_of
+from ui.api.wire import refusal
 from ui.bench.bench import Bench
 from ui.bench.routes import bench_routes
 from ui.changes import Changes, Topic
-from ui.chat.downloads import download_routes
-from ui.chat.draft_routes import draft_routes
-from ui.chat.sent_routes import sent_routes
+from ui.chat.controls import Controls
+from ui.chat.draft import draft_routes
+from ui.chat.file_routes import sent_routes, upload_routes
+from ui.chat.page import ChatTab
+from ui.chat.panel import Panel
+from ui.chat.previews import download_routes
+from ui.chat.state import PageState
 from ui.chat.tool_routes import tool_routes
-from ui.chat.upload_routes import upload_routes
-from ui.common.gradio_insides import report_failures_with, slow_down_polling, stop_server
-from ui.common.manifest import manifest_routes
-from ui.common.theme import appearance
+from ui.common.gradio_insides import Page, report_failures_with, slow_down_polling, stop_server
+from ui.common.status import StatusView
+from ui.common.theme import appearance, manifest_routes
 from ui.common.uploads import UPLOAD_ROUTE, expire_uploads
-from ui.models.routes import model_routes
-from ui.shell import build_page
+from ui.common.widgets import QUIET, widget
+from ui.models import model_routes
+
+# The whole page: the header, the tabs and the settings panel.
+
+
+def build_page(manager: ModelManager, service: ChatService, policy: Policy) -> gr.Blocks:
+    with Page(title="Mull", fill_height=True, fill_width=True, analytics_enabled=False) as blocks:
+        state = gr.State(PageState())
+        controls = Controls(
+            listens=not manager.settings.no_listening,
+            looks_again=service.servers.settings.look_again,
+            has_mcp=policy.has_mcp,
+        )
+        status = StatusView(manager, policy)
+        with gr.Column(elem_id="page"):
+            header = widget("header", status.value(manager.status))
+            chat = ChatTab(manager, service, policy, state, controls)
+            if policy.has_bench:
+                widget("bench")
+            if policy.own_machine:
+                widget("models")
+        panel = Panel(manager, chat.kept_settings, state, chat.chats, controls)
+        starts = [
+            panel.on_load(blocks),
+            header.apply(status.try_again, **QUIET),
+            header.select(status.use_thinker, **QUIET),
+            header.input(lambda: None, **QUIET),
+        ]
+        model_changes = [event.then(status.follow, None, header, **QUIET) for event in starts]
+        panel.connect(model_changes)
+        chat.connect(blocks, model_changes)
+    return blocks
+
 
 MAX_EVENTS = 1000  # of all pages, waiting at once; on ZeroGPU, Gradio's own default is 1
 
@@ -76,7 +110,7 @@ def serving(manager: ModelManager, settings: ServerSettings) -> Iterator[str]:
 
         else:
             parts.enter_context(expiring(ABANDONED_SECONDS, [service.drafts.expire]))
-            parts.enter_context(expiring(RESTORABLE_DAYS * 24 * 3600, [removed_users.expire]))
+            parts.enter_context(expiring(RESTORABLE_DAYS * 24 * 3600, [cleanup.expire]))
         routes: list[BaseRoute] = [
             UPLOAD_ROUTE,
             *account_routes(callers, policy),

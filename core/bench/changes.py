@@ -6,9 +6,8 @@ from dataclasses import dataclass
 from typing import Literal, TypeVar
 
 from core.bench.inputs import Inputs
-from core.bench.journal import Journal
-from core.bench.labels import difference
-from core.bench.records import Case, Row, RunRecord
+from core.bench.plans import difference
+from core.bench.records import Case, Journal, Row, RunRecord
 from core.bench.rows import why_it_fails
 from core.bench.run import BenchRun
 from core.bench.variant import Variant

@@ -11,8 +11,8 @@ import regex
 from price_parser import Price
 
 from core.bench.wording import percent
-from core.reply.json_values import too_deep
 from core.reply.marks import Mark, find_marks
+from core.reply.tools import too_deep
 
 Check = Literal["exact", "contains", "pattern", "number", "json", "box"]
 USUAL_OVERLAP = 0.5

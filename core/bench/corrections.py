@@ -14,10 +14,8 @@ from typing import Any, Literal, TypeVar
 from filelock import FileLock
 from pydantic import BaseModel, ValidationError
 
-from core.bench.extraction.answers import TableAnswer
-from core.bench.extraction.values import Value
-from core.bench.journal import Journal
-from core.bench.records import Row, RunPlan, RunRecord, record_path
+from core.bench.extraction.values import TableAnswer, Value
+from core.bench.records import Journal, Row, RunPlan, RunRecord, record_path
 from core.request.errors import RequestError
 from core.system.paths import replacing
 

@@ -3,6 +3,7 @@
 import importlib.metadata
 import platform
 import statistics
+import time
 from dataclasses import dataclass, field
 from itertools import groupby
 
@@ -12,16 +13,52 @@ from gguf import GGMLQuantizationType as Kind
 from llvmlite import binding
 
 import core
-from core.bench.speed import memory_bandwidth, story, tokens_per_second
+from core.engine.base import Engine
 from core.engine.manager import ModelManager
 from core.kernels.cpu.processor import INSTRUCTION_SET
-from core.kernels.threads import available_cores, use_threads
+from core.kernels.threads import available_cores, dismiss_threads, use_threads
 from core.model_store.catalogue import OFFERS, fits
-from core.models.devices import CPU, device_for, free_bytes, gpu, nvidia_gpus, type_of, why_no_gpu
+from core.models.placement import CPU, device_for, free_bytes, gpu, nvidia_gpus, type_of, why_no_gpu
 from core.models.planning import backend_for, fault_note, why_no_kernels
 from core.request.errors import LoadError
-from core.request.progress import Report, gigabytes
+from core.request.events import Report, gigabytes
+from core.request.groups import Sampling, Speed, Stopping, Thinking
+from core.request.request import Message, Request
 from core.system.settings import ModelSettings
+
+PROBE_BYTES = 2**29  # far more than a cache holds
+
+
+def story(tokens: int) -> Request:
+    """A request for exactly so many tokens, each of which takes a step of its own."""
+    return Request(
+        [Message("user", "Tell me a story about the sea.")],
+        Sampling(temperature=0),
+        Thinking(enable_thinking=False),
+        Stopping(max_tokens=tokens, ignore_eos=True),
+        speed=Speed(no_speculation=True),
+    )
+
+
+def tokens_per_second(engine: Engine, request: Request) -> float:
+    return engine.stream(request).result().finished.tokens_per_second
+
+
+def memory_bandwidth(device: str) -> float:
+    """Bytes a second, for PyTorch's sum of a large array: the best of three rounds."""
+    memory = torch.ones(PROBE_BYTES // 4, device=device)
+    sums = 8 if device == "cpu" else 64
+
+    def seconds() -> float:
+        start = time.perf_counter()
+        totals = [memory.sum() for _ in range(sums)]
+        totals[-1].item()  # which waits for a GPU
+        return time.perf_counter() - start
+
+    best = min(seconds() for _ in range(3))
+    dismiss_threads()
+    return sums * PROBE_BYTES / best
+
 
 USUAL_KINDS = (Kind.Q4_K, Kind.Q5_K, Kind.Q6_K, Kind.Q8_0, Kind.IQ4_XS, Kind.F16, Kind.BF16)
 BENCH_TOKENS = 64

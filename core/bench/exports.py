@@ -11,12 +11,13 @@ from pathlib import Path, PurePosixPath
 from typing import Any, NamedTuple
 
 from core.bench.corrections import Affixes
+from core.bench.extraction.columns import ITEMS
 from core.bench.extraction.values import as_text
 from core.bench.inputs import Task, files_in, printable
-from core.bench.journal import line_of
-from core.bench.records import CaseDraft
+from core.bench.records import CaseDraft, line_of
 from core.bench.run import BenchRun
-from core.bench.sheet import Sheet, rows_as_corrected
+from core.bench.service import BenchService, Suite
+from core.bench.sheet import Sheet, SheetLine, rows_as_corrected
 from core.bench.spreadsheets import write_lines, write_table_csv
 from core.bench.wording import counted
 from core.request.errors import RequestError
@@ -164,3 +165,44 @@ def zip_suite(cases: Sequence[CaseDraft], folder: Path, target: Path) -> None:
         for path in files_in(folder):
             if path != "cases.csv":
                 archive.write(folder / path, printable(path))
+
+
+def suite_of_corrections(sheet: Sheet, bench_service: BenchService) -> str:
+    """Returns the new suite's tray. A case expects only the cells that a person has corrected or confirmed."""
+    run = sheet.run
+    corrected = [(lines, expected) for lines in sheet.files() if (expected := _expected(sheet, lines))]
+    if not sheet.is_table or not corrected:
+        raise RequestError("No cell of a table has been corrected yet: select one, and press Enter.")
+    files = {}
+    for lines, _ in corrected:
+        files[lines[0].task] = run.files_as_run(run.tasks[lines[0].task]) or []
+        if not files[lines[0].task]:
+            raise RequestError(f"{lines[0].row.file} has changed or gone since the run: put it back, or run again.")
+    asked = run.plan.cases[0]
+    tray = bench_service.new_tray()
+    cases = []
+    for lines, expected in corrected:
+        cases.append(
+            CaseDraft(
+                file=" | ".join(bench_service.copy_in(tray, attachment) for attachment in files[lines[0].task]),
+                question=asked.question,
+                columns=asked.columns,
+                expected=json.dumps(expected, ensure_ascii=False),
+                check="json",
+            )
+        )
+    bench_service.save_suite(tray, Suite(name=bench_service.free_name("Corrections"), cases=cases))
+    return tray
+
+
+def _expected(sheet: Sheet, lines: Sequence[SheetLine]) -> dict[str, Any]:
+    expected = _corrected_values(sheet, lines[0], per_item=False)
+    if any(_corrected_values(sheet, line, per_item=True) for line in lines):
+        items = [line for line in lines if not sheet.is_emptied(line)]
+        expected[ITEMS] = [_corrected_values(sheet, line, per_item=True) for line in items]
+    return expected
+
+
+def _corrected_values(sheet: Sheet, line: SheetLine, *, per_item: bool) -> dict[str, Any]:
+    cells = zip(sheet.columns, line.cells, strict=True)
+    return {column.name: cell.value for column, cell in cells if cell.corrected and column.per_item == per_item}

@@ -13,13 +13,12 @@ from pathlib import Path, PurePosixPath
 from urllib.parse import unquote
 
 from core.bench.records import Case, RunPlan
-from core.chats.parts import Text
-from core.chats.records import SavedReply
+from core.chats.records import SavedReply, Text
 from core.conversation.exchange import Exchange
 from core.media.notation import split_choices
 from core.media.subtitles import SUFFIXES
-from core.request.attachment import Attachment
 from core.request.errors import MediaError, RequestError
+from core.request.request import Attachment
 
 MAX_FILES = 200_000
 _LITTER = re.compile(r"\..*|~\$.*|thumbs\.db|desktop\.ini|__macosx|@eadir|.*\.run\.json|.*\.jsonl\.old", re.IGNORECASE)

@@ -11,17 +11,15 @@ from typing import Any
 from markupsafe import Markup
 
 from core.bench.changes import NO_COUNTERPART, Change, Earlier, Since, changes
-from core.bench.differences import marked_rows
 from core.bench.inputs import Task
 from core.bench.records import Row
 from core.bench.run import BenchRun
-from core.bench.scores import Score, scores
+from core.bench.scores import Score, marked_rows, scores
 from core.bench.sheet import Sheet
 from core.bench.templates import TEMPLATES
 from core.media.documents import contents_of
 from core.media.thumbnails import thumbnail
-from core.reply.marks import Mark
-from core.reply.markup import marked_picture
+from core.reply.marks import Mark, marked_picture
 from core.request.errors import MediaError
 from core.system.paths import ASSETS
 
@@ -105,9 +103,7 @@ def report(run: BenchRun, earlier: Earlier | None = None) -> str:
     if run.preview_path.exists():
         body += run.preview_path.read_text("utf-8")
     return TEMPLATES.get_template("report.html").render(
-        run=run,
-        style=Markup("\n".join([colours, dark, *styles])),
-        body=Markup(body),
+        run=run, style=Markup("\n".join([colours, dark, *styles])), body=Markup(body)
     )
 
 

@@ -7,18 +7,16 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 from core.bench.checks import json_in, judge
-from core.bench.extraction.answers import TableAnswer, value_probabilities
 from core.bench.extraction.columns import parse_columns
+from core.bench.extraction.values import TableAnswer, value_probabilities
 from core.bench.records import Case, Kind, LabelledBox, Piece, Row
-from core.chats.parts import Call, Result
-from core.chats.records import SavedReply
-from core.engine.base import Engine
-from core.engine.stream import Reply
+from core.chats.records import Call, Result, SavedReply
+from core.engine.base import Engine, Reply
 from core.media.documents import contents_of
 from core.reply.marks import find_marks
-from core.request.attachment import Attachment
 from core.request.events import Token
 from core.request.groups import Returns
+from core.request.request import Attachment
 
 RUNNERS_UP = 5
 

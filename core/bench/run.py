@@ -13,10 +13,9 @@ from typing import Any
 from filelock import FileLock, Timeout
 
 import core
-from core.bench.asking import Asker
 from core.bench.inputs import Inputs, Task, digests
-from core.bench.journal import Journal, Slot
-from core.bench.records import Row, RunPlan, RunRecord, Used, record_path
+from core.bench.plans import Asker
+from core.bench.records import Journal, Row, RunPlan, RunRecord, Slot, Used, record_path
 from core.bench.rows import about_calls, about_files, about_reply, returns_for, why_it_fails
 from core.bench.service import BenchService, bench_service_of
 from core.bench.templates import preview_html
@@ -24,7 +23,6 @@ from core.bench.variant import Variant
 from core.conversation.loop import ToolLoop
 from core.engine.base import Engine
 from core.engine.manager import ModelManager
-from core.request.attachment import Attachment
 from core.request.errors import (
     LoadError,
     MediaError,
@@ -34,7 +32,8 @@ from core.request.errors import (
     SettingError,
     UnavailableError,
 )
-from core.request.progress import Progress
+from core.request.events import Progress
+from core.request.request import Attachment
 from core.system.logs import log
 from core.system.paths import home, replacing
 from core.system.settings import ModelSettings

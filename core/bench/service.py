@@ -16,15 +16,14 @@ from typing import Literal
 from filelock import FileLock
 from pydantic import BaseModel
 
-from core.bench.columns import RawCase
 from core.bench.corrections import CorrectionStore, content_of
 from core.bench.inputs import files_in
-from core.bench.journal import Journal
-from core.bench.records import Case, CaseDraft, EarlierTurn, RunRecord, record_path
+from core.bench.records import Case, CaseDraft, EarlierTurn, Journal, RunRecord, record_path
+from core.bench.suite_files import RawCase
 from core.bench.suites import SUFFIXES, cases_of, read_suite
 from core.media.notation import written_choices
-from core.request.attachment import Attachment
 from core.request.errors import RequestError
+from core.request.request import Attachment
 from core.system.paths import ASSETS, erase_idle, home, replacing, tag_of
 
 EXAMPLE = ASSETS / "suite" / "shapes.csv"

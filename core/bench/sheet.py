@@ -8,10 +8,8 @@ from typing import Any
 
 from core.bench.checks import json_in
 from core.bench.corrections import Affixes, Corrected, ItemCorrections, folded
-from core.bench.extraction.answers import Reading, TableAnswer
-from core.bench.extraction.asking import ITEMS
-from core.bench.extraction.columns import Column, parse_columns
-from core.bench.extraction.values import Value, as_text, retyped, typed_value
+from core.bench.extraction.columns import ITEMS, Column, parse_columns
+from core.bench.extraction.values import Reading, TableAnswer, Value, as_text, retyped, typed_value
 from core.bench.records import LabelledBox, Row
 from core.bench.run import BenchRun
 from core.bench.wording import counted

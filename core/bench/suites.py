@@ -8,10 +8,19 @@ from typing import get_args
 from pydantic import TypeAdapter, ValidationError
 
 from core.bench.checks import Check, likely_check, number_of
-from core.bench.columns import COLUMNS, MAX_BYTES, MAX_CASES, RawCase, cell_text, keyword
-from core.bench.json_cases import looks_like_json, read_json_cases
 from core.bench.records import Case, EarlierTurn
-from core.bench.tables import read_csv, read_excel
+from core.bench.suite_files import (
+    COLUMNS,
+    MAX_BYTES,
+    MAX_CASES,
+    RawCase,
+    cell_text,
+    keyword,
+    looks_like_json,
+    read_csv,
+    read_excel,
+    read_json_cases,
+)
 from core.media.text import decoded
 from core.request.errors import RequestError
 

@@ -8,7 +8,7 @@ from typing import Any, Literal, Self
 
 from pydantic import BaseModel, Field, ValidationError, field_validator
 
-from core.conversation.options import TurnOptions, thinking_switch
+from core.conversation.exchange import TurnOptions, thinking_switch
 from core.engine.base import ModelInfo
 from core.request.errors import RequestError
 from core.request.groups import (

@@ -11,11 +11,10 @@ from typing import Literal, Self
 
 from pydantic import BaseModel, ValidationError, model_validator
 
-from core.chats.parts import LOST, Call, File, Part, Result, Text, Thought
-from core.chats.records import StoredChat, Turn
+from core.chats.records import LOST, Call, File, Part, Result, StoredChat, Text, Thought, Turn
 from core.chats.store import ChatStore
-from core.request.attachment import Attachment
 from core.request.errors import RequestError
+from core.request.request import Attachment
 
 INDEX = "chat.json"
 MAX_INDEX_BYTES = 100_000_000

@@ -1,17 +1,62 @@
-"""The database's tables, and how a chat is read from them. A migration that is released is never edited."""
+"""The database of chats: its search index, its tables, and its recovery from damage."""
 
 import json
+import re
 import sqlite3
+import unicodedata
 from collections import defaultdict
-from contextlib import nullcontext
+from collections.abc import Iterator
+from contextlib import closing, nullcontext, suppress
 from pathlib import Path
 
 from filelock import FileLock
 from pydantic import TypeAdapter, ValidationError
 
-from core.chats.parts import File, with_parts
-from core.chats.records import ChatSettings, SavedReply, StoredChat, Turn
+from core.chats.records import ChatSettings, File, SavedReply, StoredChat, Turn, with_parts
 from core.request.errors import MullError
+from core.system.files import aside_path
+
+_UNSPACED = re.compile("[\u0e00-\u0eff\u3040-\u30ff\u3400-\u9fff\uac00-\ud7af\uf900-\ufaff\U00020000-\U0003ffff]")
+_SIGNS = re.compile(r"(?<=[^\W_])[+#]+$")  # that make another word of it, as in C++ and F#
+MAX_WORDS = 20
+SHORTEST_BEGINNING = 2  # a single letter would gather most of the index
+
+
+def indexed(text: str) -> str:
+    """Text as the search index takes it. Scripts without spaces are indexed by character, and found as phrases."""
+    return _UNSPACED.sub(r" \g<0> ", text)
+
+
+def search_condition(typed: str) -> tuple[str, list[str]]:
+    """Returns SQL that selects the rows of `words` with all that was typed, and its parameters.
+
+    A word is found whole or as the beginning of one. The index leaves out emoji and punctuation, so these are looked
+    for in the text itself. Nothing typed is an operator.
+    """
+    phrases = []
+    symbols = []
+    for word in typed.replace("\0", " ").split()[:MAX_WORDS]:
+        emoji = [character for character in word if unicodedata.category(character) == "So"]
+        if any(map(str.isalnum, word)):
+            phrases.append(_phrase("".join(" " if character in emoji else character for character in word)))
+            symbols += emoji + _SIGNS.findall(word)
+        else:
+            symbols += emoji or [word]
+    parameters = list(dict.fromkeys(symbols))[:MAX_WORDS]
+    clauses = ["instr(words.text, ?)"] * len(parameters)
+    if phrases:
+        clauses.append("words MATCH ?")
+        parameters.append(" ".join(phrases))
+    return " AND ".join(clauses), parameters
+
+
+def _phrase(word: str) -> str:
+    text = indexed(word.replace('"', " "))
+    last = re.findall(r"[^\W_]+", text)[-1]
+    return f'"{text}"*' if len(last) >= SHORTEST_BEGINNING else f'"{text}"'
+
+
+# The database's tables, and how a chat is read from them. A migration that is released is never edited.
 
 _SETTINGS = TypeAdapter[ChatSettings | None](ChatSettings | None)
 MIGRATIONS = [
@@ -134,3 +179,52 @@ def _read_reply(saved: str) -> SavedReply:
         return SavedReply.model_validate_json(saved)
     except ValidationError:
         return SavedReply(state="failed", error="This reply is damaged on disk, and cannot be read: press Retry.")
+
+
+UNFINISHED = "not-yet-carried-over"  # a file that lies beside a damaged database until its chats have been copied
+
+
+def set_aside_if_damaged(folder: Path) -> None:
+    """Moves the database and its media to a folder beside this one."""
+    try:
+        with FileLock(lock := folder / "chats.lock"):
+            if not _is_damaged(folder / "chats.sqlite"):
+                return
+            (aside := aside_path(folder)).mkdir(mode=0o700)
+            (aside / UNFINISHED).touch()
+            for path in set(folder.iterdir()) - {lock}:
+                path.rename(aside / path.name)
+    except OSError as error:
+        raise MullError(f"{folder} cannot be written ({error.strerror}): set another MULL_HOME.") from error
+
+
+def awaiting_recovery(folder: Path) -> list[Path]:
+    """Returns the folders that were set aside, and whose chats have not all been carried over."""
+    return [marker.parent for marker in folder.parent.glob(f"{folder.name}.*/{UNFINISHED}")]
+
+
+def readable_chats(folder: Path) -> Iterator[tuple[str, StoredChat]]:
+    """Yields each chat that can be read whole, with its owner."""
+    with suppress(sqlite3.Error), closing(_read_only(folder / "chats.sqlite")) as database:
+        database.execute("PRAGMA writable_schema = ON")  # or SQLite refuses a file that was cut short
+        for owner, chat_id in database.execute("SELECT owner, id FROM chats"):
+            with suppress(sqlite3.Error, ValueError):
+                if chat := read_chat(database, owner, chat_id):
+                    chat.check_tree()
+                    yield owner, chat
+
+
+def _is_damaged(path: Path) -> bool:
+    if not path.exists():
+        return False
+    if not path.stat().st_size:
+        return True
+    try:
+        with closing(sqlite3.connect(path)) as database:  # SQLite 3.44 cannot check a read-only search index
+            return database.execute("PRAGMA quick_check(1)").fetchone() != ("ok",)
+    except sqlite3.Error as error:
+        return is_damage(error)
+
+
+def _read_only(path: Path) -> sqlite3.Connection:
+    return sqlite3.connect(f"{path.resolve().as_uri()}?mode=ro", uri=True)

@@ -10,7 +10,7 @@ from pathlib import Path
 from filelock import FileLock
 from pydantic import ValidationError
 
-from core.chats.parts import File, Record
+from core.chats.records import File, Record
 from core.request.errors import MullError
 from core.system.paths import erase_idle, link_or_copy, replacing, tag_of
 

@@ -2,23 +2,58 @@
 
 import json
 import re
+import shutil
 import sqlite3
 import threading
 import time
 import uuid
 from collections.abc import Callable, Container, Iterable, Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import dataclass
 from pathlib import Path
 
-from core.chats import search
-from core.chats.database import connect, is_damage, read_chat
-from core.chats.files import Files
-from core.chats.parts import Call, Choice, File, Result
-from core.chats.records import ChatMatch, ChatSettings, StoredChat, Turn
-from core.chats.recovery import UNFINISHED, awaiting_recovery, readable_chats, set_aside_if_damaged
-from core.request.attachment import Attachment
+from core.chats.database import (
+    UNFINISHED,
+    awaiting_recovery,
+    connect,
+    indexed,
+    is_damage,
+    read_chat,
+    readable_chats,
+    search_condition,
+    set_aside_if_damaged,
+)
+from core.chats.records import Call, ChatMatch, ChatSettings, Choice, File, Result, StoredChat, Turn
 from core.request.errors import MullError
+from core.request.request import Attachment
 from core.request.speech import Line
+from core.system.paths import replacing
+
+
+@dataclass(frozen=True)
+class Files:
+    """Attachments, each kept once under the SHA-256 of its bytes. Its folder also holds whatever is made from it."""
+
+    folder: Path
+
+    def path(self, digest: str) -> Path:
+        return self.folder / digest / "original"
+
+    def folder_of(self, attachment: Attachment) -> Path | None:
+        """For what is made from a file, and so is erased with it. None if the file is not kept here."""
+        original = self.path(attachment.digest)
+        return original.parent if original.exists() else None
+
+    def add(self, attachment: Attachment) -> None:
+        if (target := self.path(attachment.digest)).exists():
+            return
+        target.parent.mkdir(parents=True, exist_ok=True)
+        with replacing(target) as partial, attachment.open() as source, partial.open("wb") as copy:
+            shutil.copyfileobj(source, copy)
+
+    def remove(self, digest: str) -> None:
+        shutil.rmtree(self.folder / digest, ignore_errors=True)
+
 
 TITLE_LENGTH = 80
 _ALL = """
@@ -88,7 +123,7 @@ class ChatStore:
 
     def listed(self, owner: str, typed: str = "", most: int = 100) -> list[ChatMatch]:
         """The pinned first, then the latest. With `typed`, those with all its words in their title or in one turn."""
-        condition, parameters = search.condition(_text(typed))
+        condition, parameters = search_condition(_text(typed))
         with self._transaction() as database:
             rows = database.execute(_MATCHING.format(condition) if condition else _ALL, (*parameters, owner, most))
             return [
@@ -268,7 +303,7 @@ class ChatStore:
         self._database.executemany("INSERT INTO result_files VALUES (?, ?)", used)
 
     def _index(self, row: int, text: str) -> None:
-        self._database.execute("INSERT OR REPLACE INTO words (rowid, text) VALUES (?, ?)", (row, search.indexed(text)))
+        self._database.execute("INSERT OR REPLACE INTO words (rowid, text) VALUES (?, ?)", (row, indexed(text)))
 
 
 def _text(text: str) -> str:

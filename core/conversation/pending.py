@@ -5,25 +5,20 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
 
-from core.chats.parts import Result, with_calls_closed
-from core.chats.records import SavedReply
-from core.conversation.abridging import abridged, without_oldest_results
-from core.conversation.exchange import Exchange
-from core.conversation.history import History, exists, fit_history, whole_history
-from core.conversation.loop import Toolbox, ToolLoop
-from core.conversation.options import TurnOptions
-from core.conversation.turn import RunningTurn, start_turn
+from core.chats.records import Result, SavedReply, with_calls_closed
+from core.conversation.exchange import Exchange, TurnOptions
+from core.conversation.history import History, abridged, exists, fit_history, whole_history, without_oldest_results
+from core.conversation.loop import RunningTurn, Toolbox, ToolLoop, start_turn
 from core.engine.base import Engine
 from core.engine.fitting import fits, room_in
 from core.engine.shares import Shares
 from core.media.documents import contents_of
 from core.prompt.segments import MAX_CHARACTERS_PER_TOKEN
 from core.prompt.tokenizer import cleaned
-from core.request.attachment import Attachment
 from core.request.errors import ContextError
-from core.request.progress import Report, silent
-from core.request.request import Request
-from core.speech.transcripts import Transcripts
+from core.request.events import Report, silent
+from core.request.request import Attachment, Request
+from core.speech.listener import Transcripts
 from core.tools.approval import Approval
 from core.tools.base import Tool
 from core.tools.looks import Looks

@@ -10,11 +10,10 @@ from core.chats.records import SavedReply, Turn
 from core.chats.store import ChatStore
 from core.conversation.loop import Asking, ToolLoop
 from core.conversation.pending import PendingTurn
-from core.engine.base import STOPPING, SWITCHING, Engine
+from core.engine.base import STOPPING, SWITCHING, Engine, Stream
 from core.engine.manager import ModelManager
-from core.engine.stream import Stream
 from core.request.errors import LoadError, MullError
-from core.request.progress import Progress
+from core.request.events import Progress
 from core.system.logs import log
 
 WAITING_FOR_MODEL = Progress("Waiting for the model to load")

@@ -13,20 +13,18 @@ from weakref import WeakValueDictionary
 from cachetools import LRUCache
 
 from core.chats.drafts import Drafts
-from core.chats.parts import File
-from core.chats.records import StoredChat, Turn
+from core.chats.records import File, StoredChat, Turn
 from core.chats.store import ChatStore, new_id
-from core.conversation.exchange import Exchange
-from core.conversation.options import TurnOptions
+from core.conversation.exchange import Exchange, TurnOptions
 from core.conversation.pending import PendingTurn
 from core.conversation.replies import LiveReply, Replies
 from core.engine.manager import ModelManager
 from core.media.formats import document_of
 from core.model_store.disk import as_started
-from core.request.attachment import Attachment
 from core.request.errors import MediaError, MullError, RequestError, TooManyRepliesError
+from core.request.request import Attachment
 from core.sharing.policy import Policy
-from core.speech.transcripts import Transcripts
+from core.speech.listener import Transcripts
 from core.system.logs import log
 from core.system.paths import scratch
 from core.tools.approval import Approval, Decision

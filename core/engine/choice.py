@@ -2,8 +2,7 @@
 
 import contextlib
 
-from core.models.devices import gpu, likely_on_cpu
-from core.models.placement import room
+from core.models.placement import gpu, likely_on_cpu, room
 from core.request.errors import MullError
 from core.system.preferences import changing_preferences, read_preferences
 from core.system.settings import ModelSettings

@@ -3,17 +3,14 @@
 import time
 from collections.abc import Callable, Sequence
 
-from core.engine.beams import Beams
-from core.engine.decoding import Decoding, Samples
-from core.engine.measures import Measures
-from core.engine.prefill import Prefill
+from core.engine.base import Stream
+from core.engine.decoding import Beams, Decoding, Samples
+from core.engine.prefill import Measures, Prefill
 from core.engine.speculation import Drafter, Source
-from core.engine.stream import Stream
 from core.engine.writer import Prepared, Writer
 from core.models.base import Model, Output, Run
 from core.request.errors import MullError, timed_out
-from core.request.events import Event, Finished, Timings, Usage
-from core.request.progress import Progress, PromptProgress
+from core.request.events import Event, Finished, Progress, PromptProgress, Timings, Usage
 from core.sampling.budget import SPENT
 
 

@@ -2,23 +2,127 @@
 
 import contextlib
 import threading
+import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 
-from core.engine.base import STOPPING, SWITCHING, Engine, ZeroGpu
-from core.engine.cache.chats import erase_files
-from core.engine.choice import CPU_MODEL, GPU_MODEL, candidates, remember_choice, settings_for
+from core.engine.base import STOPPING, SWITCHING, Engine, ModelInfo, ZeroGpu
+from core.engine.cache.disk import erase_files
+from core.engine.choice import CPU_MODEL, GPU_MODEL, STAND_IN, candidates, remember_choice, settings_for
 from core.engine.encoders import Encoders
-from core.engine.starting import is_server, start_local, start_remote, wait_for_replies
-from core.engine.status import NO_MODEL, QWEN_LABEL, Fallback, Status
-from core.models.devices import release_memory
+from core.models.placement import release_memory
 from core.request.errors import HubError, LoadError, MullError, UnavailableError
-from core.request.progress import Progress, Report, silent
+from core.request.events import Progress, Report, silent
 from core.speech.listener import Listener
 from core.system.in_use import Claim
 from core.system.logs import log
 from core.system.settings import ModelSettings
+from core.weights.hub import without_link
+
+DEMO_NOTE = "The demo model is a toy that knows only its examples."
+NO_MODEL = "The server could not load its model."
+QWEN_LABEL = "Qwen3.5"
+
+
+@dataclass(frozen=True)
+class Fallback:
+    """Why the model that runs is not the one that was wanted."""
+
+    wanted: str
+    reason: str = ""
+
+
+@dataclass(frozen=True)
+class Status:
+    """How the loading of models stands, as front ends show it."""
+
+    model: ModelInfo | None = None  # the one that answers, which goes on doing so while another loads
+    progress: Progress | None = None
+    error: str | None = None
+    fallback: Fallback | None = None
+    source: str = ""  # of the model, as `--model` takes it
+
+    @property
+    def summary(self) -> tuple[object, ...]:
+        """Differs when a load begins or ends, or the model changes, and not with each step of a load."""
+        name = self.model.name if self.model else None
+        return self.source, name, self.progress is not None, self.error, self.fallback
+
+    @property
+    def offers_thinker(self) -> bool:
+        """Whether the model that runs is only a stand-in, and another could be had from where that came."""
+        return self.model is not None and bool(self.fallback) and self.source == STAND_IN
+
+    @property
+    def notices(self) -> list[str]:
+        """What a user should know about the model that runs."""
+        if self.model is None:
+            return []
+        notices = []
+        if self.fallback:
+            notices.append(
+                f"Running {self.model.name} in place of {self.fallback.wanted}. {self.fallback.reason}".strip()
+            )
+        if self.model.name == "demo":
+            notices.append(DEMO_NOTE)
+        return [*notices, *self.model.notes]
+
+    def for_visitors(self) -> "Status":
+        """Without the paths, addresses and flags, which only whoever started Mull should see or can use."""
+        return Status(
+            model=replace(self.model, notes=(), files=()) if self.model else None,
+            progress=Progress("Loading the model", self.progress.fraction) if self.progress else None,
+            error=NO_MODEL if self.error and not self.model else None,
+            fallback=Fallback("the model that was wanted") if self.fallback else None,
+        )
+
+
+# Make the right kind of engine for a model's name.
+# The kernels are imported only in here, once loading begins, so that the page need not wait for them.
+
+WAIT_SECONDS = 0.1  # between looks at the replies that a switch waits for
+
+
+def is_server(name: str) -> bool:
+    """Whether the name is the URL of another server. A link to a model's page on the hub is none."""
+    return name.lower().startswith(("http://", "https://")) and without_link(name) == name
+
+
+def start_remote(url: str, settings: ModelSettings, report: Report, on_change: Callable[[], None]) -> Engine:
+    """`on_change` is called when that server has gone over to another model."""
+    from core.engine.remote.engine import RemoteEngine
+
+    report(Progress("Asking the model's server what it runs"))
+    return RemoteEngine(url, settings, on_change)
+
+
+def start_local(
+    name: str, settings: ModelSettings, report: Report, zero_gpu: ZeroGpu | None, make_room: Callable[[], None] | None
+) -> Engine:
+    """`make_room` is called if the model does not fit in memory beside the one that runs."""
+    from core.engine.local import LocalEngine
+    from core.engine.zero_gpu import ZeroGpuEngine
+    from core.models.loading import load_model
+
+    if zero_gpu:  # its GPU is absent while the model loads, and each call would compile the kernels anew
+        settings = settings.model_copy(update={"gpu_kernels": "pytorch"})
+    loaded = load_model(name, settings, report, make_room)
+    report(Progress("Warming up"))
+    if zero_gpu:
+        return ZeroGpuEngine(loaded, zero_gpu)
+    release_memory()  # what loading needed only for a while
+    return LocalEngine(loaded, settings)
+
+
+def wait_for_replies(engine: Engine | None, report: Report) -> None:
+    """Waits until the replies that a local engine has under way have ended."""
+    from core.engine.local import LocalEngine
+
+    under_way = engine.under_way if isinstance(engine, LocalEngine) else []
+    while not all(stream.done for stream in under_way):
+        report(Progress("Waiting for the replies under way, since both models do not fit in memory"))
+        time.sleep(WAIT_SECONDS)
 
 
 @dataclass(frozen=True)

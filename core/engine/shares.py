@@ -5,16 +5,14 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from core.engine.base import Engine
-from core.engine.cost import line_tokens, tokens_of
-from core.engine.fitting import room_in
+from core.engine.fitting import line_tokens, room_in, tokens_of
 from core.engine.summary import Summariser
 from core.media.documents import as_parts, contents_of, in_words, parts_of
 from core.media.limits import limits
 from core.media.storyboard import lines_of
-from core.request.attachment import Attachment
+from core.request.events import Report, silent
 from core.request.groups import Detail
-from core.request.progress import Report, silent
-from core.request.request import Request
+from core.request.request import Attachment, Request
 
 FILES_SHARE = 0.92  # of a prompt's room; the rest is for the system prompt and the question
 SUMMARY_SHARE = 0.6  # of the room that the speech had, so that follow-ups fit too

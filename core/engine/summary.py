@@ -12,15 +12,12 @@ from pathlib import Path
 
 from cachetools import LRUCache
 
-from core.engine.base import Engine
-from core.engine.cost import line_tokens
-from core.engine.fitting import room_in
-from core.engine.stream import Stream
+from core.engine.base import Engine, Stream
+from core.engine.fitting import line_tokens, room_in
 from core.request.errors import ContextError, UnavailableError
+from core.request.events import Progress, Report
 from core.request.groups import Sampling, Stopping, Thinking
-from core.request.messages import Message
-from core.request.progress import Progress, Report
-from core.request.request import Request
+from core.request.request import Message, Request
 from core.request.speech import Line
 from core.system.paths import replacing
 

@@ -11,17 +11,14 @@ import numpy as np
 from core.prompt.segments import Prompt
 from core.prompt.tokenizer import Tokenizer
 from core.reply.format import ReplyFormat
-from core.reply.reader import ReplyReader, style_for
-from core.reply.stops import StopStrings, as_characters
+from core.reply.reader import ReplyReader, StopStrings, as_characters, style_for
 from core.reply.tools import Function
 from core.request.events import Event, Reason, Token
 from core.request.groups import Sampling
 from core.request.request import Request
 from core.sampling.budget import ThinkingBudget
 from core.sampling.guide import Guide
-from core.sampling.sampler import BANNED, Sampler
-from core.sampling.scores import log_probabilities, scored
-from core.sampling.shortlist import Shortlist
+from core.sampling.sampler import BANNED, Sampler, Shortlist, log_probabilities, scored
 
 
 @dataclass(frozen=True)

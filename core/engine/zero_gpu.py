@@ -11,19 +11,16 @@ import time
 from collections.abc import Iterator
 from dataclasses import replace
 
-from core.engine.base import STOPPING, ZeroGpu
-from core.engine.cache.chats import cache_folder
-from core.engine.cache.disk import DiskCache
+from core.engine.base import STOPPING, Stream, ZeroGpu
+from core.engine.cache.disk import DiskCache, cache_folder
 from core.engine.cache.store import Store
-from core.engine.model_engine import ModelEngine
+from core.engine.local import ModelEngine
 from core.engine.scheduler import Scheduler, explained
-from core.engine.stream import Stream
 from core.models.base import LoadedModel
 from core.prompt.segments import Prompt
 from core.request.errors import MullError, UnavailableError
-from core.request.events import Event, Finished
+from core.request.events import Event, Finished, Progress
 from core.request.groups import Speed
-from core.request.progress import Progress
 from core.request.request import Request
 
 MAX_CALLS = 32

@@ -16,7 +16,7 @@ from core.kernels.graph import Graph, Value
 from core.kernels.ops import DeltaMemory, KvCache, Rotary
 from core.kernels.state import Array, to_numpy
 from core.kernels.threads import dismiss_threads, turn_at_kernels
-from core.request.progress import Progress, Report, silent
+from core.request.events import Progress, Report, silent
 from core.system.logs import log
 from core.weights.forms import FLOAT_KINDS
 from core.weights.stored import Stored

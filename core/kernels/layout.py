@@ -19,8 +19,7 @@ import numpy as np
 from gguf import GGMLQuantizationType as Kind
 
 from core.kernels.threads import available_cores
-from core.weights.codes import Codes, Form
-from core.weights.forms import FLOAT_KINDS, form_of, read_codes
+from core.weights.forms import FLOAT_KINDS, Codes, Form, form_of, read_codes
 from core.weights.stored import Stored
 
 LANES = 16

@@ -10,7 +10,7 @@ from av.stream import Disposition, Stream
 from av.video.stream import VideoStream
 
 from core.media.limits import limits
-from core.request.attachment import Attachment
+from core.request.request import Attachment
 
 # Self-contained formats only: a playlist or a concat script could make the decoder open other files.
 _VIDEO_FORMATS = "mov,matroska,avi,mpegts,mpeg,flv,asf,ogg,ivf,mxf,h264,hevc,m4v,yuv4mpegpipe"

@@ -1,5 +1,6 @@
 """Whatever someone attaches, as the parts of a message. Documents and recordings become text, and pictures of pages."""
 
+import math
 import mimetypes
 import threading
 from collections.abc import Sequence
@@ -9,21 +10,19 @@ from pathlib import PurePath
 from cachetools import LRUCache, cached
 
 from core.media.containers import has_only_sound
-from core.media.contents import Contents
 from core.media.formats import document_of, format_of
 from core.media.loader import Clip, check_span, find_media, unknown_format
 from core.media.notation import clock_time, length_of
-from core.media.paging import laid_out
-from core.media.picture import Picture
+from core.media.paging import Contents, laid_out
+from core.media.picture import Picture, is_strip
+from core.media.pixels import Size
 from core.media.sections import Look, Piece
 from core.media.sound import open_sound
 from core.media.storyboard import left_out_of, lines_of, readings_of, transcript
 from core.media.text import MAX_TEXT_BYTES, decoded
-from core.media.tiles import tiles_of
 from core.media.video import Video
-from core.request.attachment import Attachment
 from core.request.errors import MediaError
-from core.request.messages import Message
+from core.request.request import Attachment, Message, Region
 
 _CODE = (".ts", ".mts", ".m3u", ".m3u8", ".svg")  # text, though their registered types are media
 _MEDIA = (".heic", ".heif", ".avif", ".webp", ".mkv", ".webm", ".m4a", ".flac", ".ogg")  # not registered everywhere
@@ -196,3 +195,24 @@ def _transcript(attachment: Attachment, duration: float, notes: Sequence[str]) -
     heading = f"File: {attachment.name}, what is said from {clock_time(start)} to {clock_time(min(end, duration))}"
     said = transcript(lines_of(attachment)) or "(no speech)"
     return f"{heading}\n{said}\n{readings_of(attachment)}{left_out_of(attachment, notes)}\n"
+
+
+MIN_LENGTH = 800  # pixels along the picture, so that a narrow one does not become many small tiles
+OVERLAP = 64  # so that a line of text that one tile cuts through is whole in the next
+MAX_TILES = 24
+
+
+def tiles_of(size: Size, within: Region | None = None) -> list[Region]:
+    """Cut a very tall or wide picture, such as a long screenshot, into tiles whose text can still be read.
+
+    Returns nearly square tiles in reading order, or none for a picture of a usual shape.
+    """
+    if not is_strip(size):
+        return []
+    length = max(size)
+    count = min(math.ceil((length - OVERLAP) / (max(min(size), MIN_LENGTH) - OVERLAP)), MAX_TILES)
+    cuts = [round(number * (length - OVERLAP) / count) for number in range(count + 1)]
+    left, top, right, bottom = within or (0, 0, *size)
+    if size.height > size.width:
+        return [(left, top + cuts[n], right, top + cuts[n + 1] + OVERLAP) for n in range(count)]
+    return [(left + cuts[n], top, left + cuts[n + 1] + OVERLAP, bottom) for n in range(count)]

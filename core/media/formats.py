@@ -16,8 +16,8 @@ from core.media.pdf.reading import read_pdf
 from core.media.picture import tiff_pages
 from core.media.sections import Block, Document, Piece, Section, in_parts
 from core.media.text import read_text
-from core.request.attachment import Attachment
 from core.request.errors import MediaError
+from core.request.request import Attachment
 
 MAX_INNER_FILES = 100  # attachments and embedded documents, at any depth
 MAX_DEPTH = 4

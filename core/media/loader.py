@@ -4,10 +4,9 @@ from dataclasses import replace
 
 from core.media.pdf.file import is_pdf, open_page
 from core.media.picture import Animation, Picture, open_picture
-from core.media.slides import FrameList, Slides, open_slides
-from core.media.video import Video, open_video
-from core.request.attachment import Attachment
+from core.media.video import FrameList, Slides, Video, open_slides, open_video
 from core.request.errors import MediaError
+from core.request.request import Attachment
 
 Clip = Video | Animation | Slides
 MAX_ASPECT = 200

@@ -15,8 +15,8 @@ from core.media.office.package import bytes_of, refusing_damage
 from core.media.office.reading import web_page
 from core.media.sections import Block, Document, in_parts
 from core.media.text import decoded
-from core.request.attachment import Attachment
 from core.request.errors import MediaError
+from core.request.request import Attachment
 
 HEADERS = ("From", "To", "Cc", "Bcc", "Date", "Subject")
 MAX_PARTS = 500

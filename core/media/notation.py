@@ -5,8 +5,8 @@ import re
 from pathlib import Path
 from typing import Any, get_args
 
-from core.request.attachment import Attachment, Form
 from core.request.errors import MediaError
+from core.request.request import Attachment, Form
 
 TIME = r"\d{1,6}(?::\d{1,2}){0,2}(?:\.\d+)?"
 MAX_PAGE = 10_000

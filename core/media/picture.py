@@ -12,13 +12,12 @@ import pi_heif
 from PIL import ExifTags, Image, ImageOps, ImageSequence, UnidentifiedImageError
 
 from core.media.colour import BT709, ColourSpace, ColourTags, Profile, spans_colours
-from core.media.limits import limits
-from core.media.memory import DECODING
+from core.media.limits import DECODING, limits
 from core.media.pixels import HUGE_PIXELS, Size, resized
 from core.media.timeline import Timeline
-from core.request.attachment import Attachment
 from core.request.errors import MediaError
 from core.request.groups import DETAIL_LEVELS, Detail
+from core.request.request import Attachment
 
 MIN_FRAME_COST = 100_000  # pixels that a tiny frame counts as
 FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF", "AVIF", "HEIF")

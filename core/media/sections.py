@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from itertools import groupby
 from typing import Literal, NamedTuple
 
-from core.request.attachment import Attachment, Region
+from core.request.request import Attachment, Region
 
 PART_TOKENS = 1000  # a document that has no pages is cut into parts of about this size
 PICTURE_TOKENS = 300

@@ -13,8 +13,8 @@ from av.stream import Disposition
 from core.media.containers import open_container, packets_of, start_of
 from core.media.limits import limits
 from core.media.notation import clock_time, length_of
-from core.request.attachment import Attachment
 from core.request.errors import MediaError
+from core.request.request import Attachment
 
 RATE = 16_000  # samples a second, as speech models take them
 MIN_GAP = 0.2  # seconds; where the file has no sound for longer, silence is put in

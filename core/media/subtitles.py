@@ -13,8 +13,8 @@ from av.subtitles.subtitle import AssSubtitle
 
 from core.media.containers import open_container, packets_of, start_of
 from core.media.text import read_text
-from core.request.attachment import Attachment
 from core.request.errors import MediaError
+from core.request.request import Attachment
 from core.request.speech import Line, Speech
 
 SUFFIXES = (".srt", ".vtt", ".ass", ".ssa")

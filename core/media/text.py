@@ -6,8 +6,8 @@ from contextlib import suppress
 
 import chardet
 
-from core.request.attachment import Attachment
 from core.request.errors import MediaError
+from core.request.request import Attachment
 
 MAX_TEXT_BYTES = 10_000_000
 # A few signs among ASCII fit many code pages about equally: Central Europe's has Ł where Western Europe's has £.

@@ -12,9 +12,8 @@ from core.media.documents import contents_of, parts_of
 from core.media.loader import open_media
 from core.media.picture import Picture
 from core.media.pixels import at_most
-from core.media.scenes import scenes_of
-from core.media.storyboard import LONG_SECONDS, is_long
-from core.request.attachment import Attachment
+from core.media.storyboard import LONG_SECONDS, is_long, scenes_of
+from core.request.request import Attachment
 
 SIDE = 160
 STRIP_FRAMES = 8

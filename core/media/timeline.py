@@ -7,9 +7,9 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from core.request.attachment import Span
 from core.request.errors import RequestError
 from core.request.groups import Detail
+from core.request.request import Span
 
 FPS = 2.0
 MIN_FRAMES = 4

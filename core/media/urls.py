@@ -14,10 +14,10 @@ from urllib.request import url2pathname
 
 import httpx2
 
-from core.media.slides import FrameList
 from core.media.timeline import FPS
-from core.request.attachment import Attachment
+from core.media.video import FrameList
 from core.request.errors import MediaError
+from core.request.request import Attachment
 
 MAX_DOWNLOAD_BYTES = 512_000_000
 MAX_DOWNLOAD_SECONDS = 60

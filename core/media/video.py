@@ -1,11 +1,13 @@
 """Videos, through PyAV. One pass over the packets, decoding none, gives the true times; then only seeks are decoded."""
 
 import contextlib
+import hashlib
 import math
 import os
 from bisect import bisect_right
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from itertools import chain, pairwise
 from typing import Any, NamedTuple
 
@@ -17,12 +19,12 @@ from av.video.stream import VideoStream
 
 from core.media.containers import moving_tracks, open_container, packets_of, pixel_bound
 from core.media.display import Display, unknown_colours
-from core.media.limits import limits
-from core.media.memory import DECODING
+from core.media.limits import DECODING, limits
+from core.media.picture import Picture, open_picture
 from core.media.pixels import Size
 from core.media.timeline import NEAR, Timeline
-from core.request.attachment import Attachment
 from core.request.errors import MediaError
+from core.request.request import Attachment
 
 _ALPHA_DECODERS = {"vp8": "libvpx", "vp9": "libvpx-vp9"}  # FFmpeg's own skip a WebM's transparency
 FRAMES_HELD = 4  # about so many frames' worth of RGB are in memory while a video is decoded
@@ -277,3 +279,38 @@ def _is_whole_matroska(attachment: Attachment) -> bool:
     with attachment.open() as file:
         before, found, after = file.read(128).partition(_SEGMENT)
         return bool(found) and len(before + found) + 7 + int.from_bytes(after[:7]) <= file.seek(0, os.SEEK_END)
+
+
+@dataclass(frozen=True, kw_only=True)
+class FrameList(Attachment):
+    """It has no bytes of its own."""
+
+    pictures: tuple[Attachment, ...]
+    rate: float  # frames a second
+
+    @cached_property
+    def digest(self) -> str:
+        return hashlib.sha256(repr((self.rate, [picture.digest for picture in self.pictures])).encode()).hexdigest()
+
+
+@dataclass(frozen=True)
+class Slides:
+    attachment: FrameList
+    size: Size  # of the first frame, to which the others are scaled
+    timeline: Timeline
+    notes: tuple[str, ...] = ()
+
+    def frames(self, indices: Sequence[int], size: Size) -> Iterator[tuple[float, np.ndarray]]:
+        for index in indices:
+            yield self.timeline.time_of(index), _still(self.attachment.pictures[index]).pixels(size)
+
+
+def open_slides(attachment: FrameList) -> Slides:
+    timeline = Timeline.at_rate(len(attachment.pictures), attachment.rate)
+    return Slides(attachment, _still(attachment.pictures[0]).size, timeline)
+
+
+def _still(frame: Attachment) -> Picture:
+    if not isinstance(picture := open_picture(frame), Picture):
+        raise MediaError(f"{frame.name} is not a still picture: send each frame as a JPEG, PNG or WebP.")
+    return picture

@@ -1,27 +1,54 @@
 """Find the chat models on this machine: in the hub's cache, in LM Studio's and Ollama's folders, and in the user's."""
 
 import contextlib
+import json
 import os
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 from itertools import islice
 from pathlib import Path
 
 import huggingface_hub as hub
 
-from core.model_store.other_apps import lm_studio_folders, ollama_stores
 from core.request.errors import LoadError, RequestError
-from core.request.progress import silent
+from core.request.events import silent
 from core.system.paths import DEMO
 from core.system.preferences import changing_preferences, read_preferences
 from core.system.settings import ModelSettings
+from core.weights.download import unfinished_downloads
 from core.weights.folder import Folder
 from core.weights.gguf_file import BLOB_PREFIX, SPLIT_SUFFIX, read_gguf, role_of
-from core.weights.hub import QUANTIZATION, Repository
+from core.weights.hub import QUANTIZATION, Repository, without_link
 from core.weights.mmproj import ggufs_in
-from core.weights.names import without_link
 from core.weights.ollama import ollama_model_of, ollama_models
-from core.weights.unfinished import unfinished_downloads
+
+LM_STUDIO_POINTER = "~/.lmstudio-home-pointer"  # it holds the path of a home that lies elsewhere
+LM_STUDIO_HOMES = ["~/.lmstudio", "~/.cache/lm-studio"]
+OLLAMA_STORES = ["~/.ollama/models", "/usr/share/ollama/.ollama/models", "/var/lib/ollama/models"]
+
+
+def lm_studio_folders() -> list[Path]:
+    """Where LM Studio and Ollama keep the models that they have downloaded. Mull only reads there."""
+    homes = list(LM_STUDIO_HOMES)
+    with contextlib.suppress(OSError, ValueError):
+        homes.append(Path(LM_STUDIO_POINTER).expanduser().read_text("utf-8-sig").strip())
+    folders = []
+    for home in _existing(homes):
+        folders.append(str(home / "models"))
+        with contextlib.suppress(OSError, ValueError, KeyError, TypeError):
+            folders.append(str(json.loads((home / "settings.json").read_bytes())["downloadsFolder"]))
+    return _existing(folders)
+
+
+def ollama_stores() -> list[Path]:
+    return _existing([os.environ.get("OLLAMA_MODELS", ""), *OLLAMA_STORES])
+
+
+def _existing(folders: Iterable[str]) -> list[Path]:
+    """Returns each once. One that this user may not enter, such as a system service's, counts as missing."""
+    paths = (Path(folder).expanduser() for folder in folders if folder)
+    return list(dict.fromkeys(path.resolve() for path in paths if os.path.isdir(path)))  # noqa: PTH112 (Path raises)
+
 
 DEPTH = 4
 MAX_FOLDERS = 5000

@@ -12,7 +12,7 @@ from core.prompt.builder import PromptBuilder
 from core.prompt.segments import Media
 from core.request.groups import Detail, Pooling
 from core.sampling.defaults import Defaults
-from core.sampling.shortlist import Shortlist
+from core.sampling.sampler import Shortlist
 from core.weights.lora import Adapter, LowRank, mixed
 
 KEPT_MIXES = 8

@@ -13,23 +13,21 @@ from core.media.sizing import CPU_DETAIL
 from core.models.adapters import fitted, from_gguf
 from core.models.base import Adapters, LoadedModel, Model, ran_out_of_memory
 from core.models.chat_files import ChatFiles, check_chats, read_chat_files
-from core.models.devices import likely_on_cpu, type_of
 from core.models.families import family_of
 from core.models.family import Checkpoint, Family, TextConfig
 from core.models.locate import Expected, ModelFiles, locate
 from core.models.native import NativeModel
-from core.models.placement import fits_now
+from core.models.placement import fits_now, likely_on_cpu, type_of
 from core.models.planning import Needs, checked_plan, shortage
 from core.models.quantizing import kept_on_disk, quantized
 from core.models.weights import Weights, inspected
 from core.prompt.builder import PromptBuilder
-from core.prompt.chat import Extras
+from core.prompt.chat import Extras, Template
 from core.prompt.files import chosen_template, read_tasks, read_template
-from core.prompt.template import Template
 from core.reply.format import format_of
 from core.request.errors import LoadError, NotNativeError
+from core.request.events import Progress, Report, silent
 from core.request.groups import Detail, Sampling
-from core.request.progress import Progress, Report, silent
 from core.sampling.defaults import hints
 from core.system.settings import ModelSettings
 from core.weights.folder import Folder
@@ -65,7 +63,12 @@ def load_model(
         adapters = read_adapters(settings.lora)
         files = locate(name, settings.mmproj, report, refuse_oversized, vet=None if settings.template else check_chats)
         report(Progress(f"Loading {files.name}"))
-        loaded = _load(files, settings, adapters, report, make_room)
+        try:
+            loaded = _load_native(files, settings, adapters, report, make_room)
+        except NotNativeError as error:
+            from core.models.others.loading import load_other  # transformers takes seconds to import
+
+            loaded = load_other(files, settings, adapters, make_room, because=str(error))
     except OSError as error:
         raise LoadError(f"{error.filename or name} cannot be read ({error.strerror}): check the file.") from error
     except (MemoryError, RuntimeError) as error:
@@ -108,34 +111,15 @@ def _as_in_ollama(loaded: LoadedModel, listed: OllamaModel) -> LoadedModel:
     return replace(loaded, prompts=prompts, sampling=loaded.sampling.hinted(hints(parameters)))
 
 
-def _load(
-    files: ModelFiles,
-    settings: ModelSettings,
-    adapters: Sequence[Adapter],
-    report: Report,
-    make_room: Callable[[], None] | None,
-) -> LoadedModel:
-    because = ""
-    if family := family_of(files.weights):
-        try:
-            return _load_native(family, files, settings, adapters, report, make_room)
-        except NotNativeError as error:
-            because = str(error)
-    if files.ollama and files.ollama.adapters:
-        raise LoadError(f"{files.name} has an adapter, which Mull cannot apply to this kind of model: merge it first.")
-    from core.models.others.loading import load_other  # transformers takes seconds to import
-
-    return load_other(files, settings, adapters, make_room, because=because)
-
-
 def _load_native(
-    family: Family,
     files: ModelFiles,
     settings: ModelSettings,
     adapters: Sequence[Adapter],
     report: Report,
     make_room: Callable[[], None] | None,
 ) -> LoadedModel:
+    if not (family := family_of(files.weights)):
+        raise NotNativeError("")
     name = files.name
     checkpoint = read_checkpoint(family, files)
     chat = read_chat_files(files.weights)

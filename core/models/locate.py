@@ -12,7 +12,7 @@ import httpx2
 from core.models.families import family_of
 from core.prompt.gguf_tokenizer import is_known
 from core.request.errors import HubError, LoadError
-from core.request.progress import Report, silent
+from core.request.events import Report, silent
 from core.system.paths import DEMO
 from core.weights.download import RemoteFile
 from core.weights.folder import Folder, parse_header, tensors_in
@@ -26,9 +26,8 @@ from core.weights.gguf_file import (
     read_model,
     role_of,
 )
-from core.weights.hub import Repository
+from core.weights.hub import HUB_NAME, Repository, without_link
 from core.weights.mmproj import Projector, checked_mmproj, doubts, find_mmproj, ggufs_in, mismatch
-from core.weights.names import HUB_NAME, without_link
 from core.weights.ollama import OllamaModel, ollama_model_of, read_manifest
 from core.weights.stored import Stored
 

@@ -15,7 +15,7 @@ from core.models.weights import Weights
 from core.prompt.segments import Media
 from core.prompt.tokenizer import Tokenizer
 from core.request.errors import LoadError
-from core.sampling.shortlist import Shortlist
+from core.sampling.sampler import Shortlist
 
 
 @dataclass

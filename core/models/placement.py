@@ -1,15 +1,178 @@
-"""Decide where a model runs, and refuse one that would not fit."""
+"""The devices that a model can run on, by the names that `--device` takes, and where a model fits.
 
+PyTorch is imported only where there may be a GPU, since it costs seconds and 400 MB.
+"""
+
+import contextlib
+import ctypes
+import gc
+import importlib.metadata
+import os
+import platform
+import subprocess
+import sys
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import cache
+from pathlib import Path
+from typing import Any, NamedTuple
 
 import psutil
 
 from core.media.sizing import CPU_DETAIL, GPU_DETAIL
-from core.models.devices import CPU, device_for, free_bytes, held_bytes, type_of, why_no_gpu
 from core.request.errors import LoadError
+from core.request.events import gigabytes
 from core.request.groups import Detail
-from core.request.progress import gigabytes
+
+CPU = "cpu"
+MIN_DRIVERS = {"12": 525, "13": 580}  # for each major version of CUDA
+_INSTALL = "as pytorch.org/get-started shows"
+
+
+class NvidiaGpu(NamedTuple):
+    name: str
+    capability: str  # such as 8.9
+    driver: str
+
+
+def _torch() -> Any:
+    import torch
+
+    return torch
+
+
+def type_of(device: str) -> str:
+    """`cpu`, `cuda` or `mps`."""
+    return device.partition(":")[0]
+
+
+def _may_have_gpu() -> bool:
+    """On ZeroGPU there is no driver, but PyTorch has been imported, and made to pretend."""
+    if "torch" in sys.modules or "rocm" in importlib.metadata.version("torch"):
+        return True
+    if sys.platform == "darwin":
+        return platform.machine() == "arm64"
+    try:
+        ctypes.CDLL("nvcuda.dll" if sys.platform == "win32" else "libcuda.so.1")
+    except OSError:
+        return Path("/dev/kfd").exists()  # AMD's driver
+    return True
+
+
+@cache
+def gpu() -> str | None:
+    """It is probed once, since PyTorch may crash if two threads use MPS at the same time."""
+    if not _may_have_gpu():
+        return None
+    torch = _torch()
+    for name, present in (("cuda", torch.cuda.is_available()), ("mps", torch.backends.mps.is_available())):
+        with contextlib.suppress(RuntimeError):  # a GPU may be too old for this build of PyTorch
+            if present and (torch.ones(1, device=name) + 1).item():
+                return name
+    return None
+
+
+def device_for(wanted: str) -> str:
+    """The device that the setting stands for, whatever the model."""
+    if wanted == "auto":
+        return gpu() or CPU
+    number = int(wanted.partition(":")[2] or 0)
+    if wanted != CPU and (gpu() != type_of(wanted) or number >= max(_torch().cuda.device_count(), 1)):
+        missing = f"PyTorch finds no {wanted} device here: use --device cpu, or install PyTorch for your GPU."
+        raise LoadError(why_no_gpu() or missing)
+    return wanted
+
+
+def likely_on_cpu(wanted: str) -> bool:
+    """Before the model's size is known. `wanted` is the setting."""
+    return wanted == CPU or (wanted == "auto" and gpu() is None)
+
+
+def free_bytes(device: str) -> int:
+    if type_of(device) == "cuda":
+        return _torch().cuda.mem_get_info(device)[0]
+    free: int = psutil.virtual_memory().available
+    if device == "mps":
+        return min(free, _torch().mps.recommended_max_memory())
+    with contextlib.suppress(OSError, ValueError):  # a container's own limit, which psutil does not see
+        free = min(free, int(Path("/sys/fs/cgroup/memory.max").read_text()) - psutil.Process().memory_info().rss)
+    return free
+
+
+def held_bytes(device: str) -> int:
+    """What putting the running model away would free."""
+    if type_of(device) == "cuda":
+        return _torch().cuda.memory_reserved(device)
+    own = 600_000_000 if "torch" in sys.modules else 350_000_000  # Python and the page
+    return max(psutil.Process().memory_info().rss - own, 0)
+
+
+def release_memory() -> None:
+    """Hand back to the system what a model that is gone has left, so that `free_bytes` counts it."""
+    gc.collect()
+    if torch := sys.modules.get("torch"):
+        torch.cuda.empty_cache()
+        if torch.backends.mps.is_available():
+            torch.mps.empty_cache()
+    with contextlib.suppress(OSError):  # only glibc keeps freed memory so
+        ctypes.CDLL("libc.so.6").malloc_trim(0)
+
+
+def gpu_dtype(device: str, stored: str | None) -> str:
+    """The checkpoint's own number type, where the device has it."""
+    dtype = stored or "bfloat16"
+    lacking = type_of(device) == "cuda" and not _torch().cuda.is_bf16_supported(including_emulation=False)
+    return "float16" if dtype == "bfloat16" and lacking else dtype
+
+
+def transformers_dtype(device: str, wanted: str) -> str:
+    """Few processors have 16-bit arithmetic, so PyTorch is fastest there in float32."""
+    if wanted == "auto":
+        return "float32" if device == CPU else gpu_dtype(device, None)
+    return gpu_dtype(device, wanted)
+
+
+def still_answers(device: str) -> bool:
+    """After a kernel has touched memory that is not its own, CUDA refuses all further work."""
+    try:
+        _torch().cuda.synchronize(device)
+    except RuntimeError:
+        return False
+    return True
+
+
+def nvidia_gpus() -> list[NvidiaGpu]:
+    """As the driver lists them, whether or not PyTorch can use them."""
+    command = ["nvidia-smi", "--query-gpu=name,compute_cap,driver_version", "--format=csv,noheader"]
+    try:
+        listing = subprocess.run(command, capture_output=True, text=True, errors="replace", timeout=10, check=True)
+    except (OSError, subprocess.SubprocessError):
+        return []
+    rows = (line.rsplit(", ", 2) for line in listing.stdout.splitlines())
+    return [NvidiaGpu(*row) for row in rows if len(row) == 3]
+
+
+def why_no_gpu() -> str | None:
+    """Names a found that is present and unusable, with the cure."""
+    if gpu() or not (listed := nvidia_gpus()):
+        return None
+    return f"The {listed[0].name} is not used, because {_cause_and_cure(listed[0])}."
+
+
+def _cause_and_cure(found: NvidiaGpu) -> str:
+    torch = _torch()
+    if torch.version.cuda is None:
+        return f"this PyTorch was built without CUDA: install one with it, {_INSTALL}"
+    if os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1"):
+        return "CUDA_VISIBLE_DEVICES hides it: unset that"
+    cuda = torch.version.cuda.partition(".")[0]
+    if cuda == "13" and found.capability[:3] in ("5.0", "5.2", "6.0", "6.1", "7.0"):
+        return f"it is too old for CUDA 13: install PyTorch for CUDA 12.6, {_INSTALL}"
+    driver = found.driver.partition(".")[0]
+    if driver.isdecimal() and int(driver) < MIN_DRIVERS.get(cuda, 0):
+        return f"its driver, {found.driver}, is too old for CUDA {cuda}: update it to {MIN_DRIVERS[cuda]} or later"
+    return f"PyTorch for CUDA {cuda} cannot start it: restart the machine, or install another PyTorch, {_INSTALL}"
+
 
 CPU_WORKING_BYTES, GPU_WORKING_BYTES = 500_000_000, 1_500_000_000  # beside the weights: activations, and CUDA graphs
 MIN_CACHE_BYTES = 512_000_000

@@ -14,12 +14,22 @@ from core.kernels.check import fault_of
 from core.kernels.cpu.precompile import check_record, wait_for_kernels
 from core.kernels.graph import Value
 from core.kernels.ops import KvCache
-from core.models.devices import CPU, device_for, gpu_dtype, still_answers, transformers_dtype, type_of
 from core.models.locate import Expected
-from core.models.placement import MIN_CACHE_BYTES, Placement, place, room
+from core.models.placement import (
+    CPU,
+    MIN_CACHE_BYTES,
+    Placement,
+    device_for,
+    gpu_dtype,
+    place,
+    room,
+    still_answers,
+    transformers_dtype,
+    type_of,
+)
 from core.models.quantizing import quantized
 from core.request.errors import LoadError
-from core.request.progress import Report, gigabytes
+from core.request.events import Report, gigabytes
 from core.system.settings import ModelSettings
 from core.weights.forms import FLOAT_KINDS
 from core.weights.stored import Stored

@@ -11,10 +11,9 @@ from filelock import FileLock, Timeout
 from gguf import GGMLQuantizationType as Kind
 
 from core.kernels.threads import available_cores
-from core.request.progress import Progress, Report
-from core.system.disk_space import CACHE_RESERVE, spare_bytes
+from core.request.events import Progress, Report
 from core.system.logs import log
-from core.system.paths import home, replacing
+from core.system.paths import CACHE_RESERVE, home, replacing, spare_bytes
 from core.weights.forms import FLOAT_KINDS
 from core.weights.stored import Stored
 

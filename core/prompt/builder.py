@@ -25,11 +25,9 @@ from core.prompt.segments import (
 )
 from core.prompt.tokenizer import MARK, SLICE_CHARACTERS, Tokenizer, cleaned
 from core.reply.format import COMMON_FORMAT, ReplyFormat, ThoughtState
-from core.request.attachment import Attachment
 from core.request.errors import ContextError, NoVisionError, RequestError, SettingError
 from core.request.groups import Detail, Thinking
-from core.request.messages import Message, in_call_order
-from core.request.request import RawPrompt, Request
+from core.request.request import Attachment, Message, RawPrompt, Request, in_call_order
 
 DECODED_BYTES = 128_000_000
 MAX_COUNTED_CHARACTERS = 20_000_000

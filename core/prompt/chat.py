@@ -1,16 +1,22 @@
-"""A chat as any template is given it."""
+"""A chat as templates take it, and a model's own Jinja template, which is run in a sandbox."""
 
+import contextlib
+import json
 import re
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
+from datetime import datetime
+from functools import cached_property
 from itertools import groupby
-from typing import Any, Protocol
+from typing import Any, NoReturn, Protocol
+
+import jinja2
+from jinja2.sandbox import ImmutableSandboxedEnvironment
 
 from core.prompt.tokenizer import MARK
 from core.reply.format import COMMON_FORMAT, ReplyFormat
-from core.request.attachment import Attachment
-from core.request.errors import RequestError
-from core.request.messages import Message
+from core.request.errors import LoadError, RequestError
+from core.request.request import Attachment, Message
 
 Parts = Sequence[Mapping[str, str]]
 _TOOL_RESULT = re.compile(r"\s*<tool_response>(.*)</tool_response>\s*", re.DOTALL)
@@ -137,3 +143,81 @@ def _thought_split_off(message: Message, reply_format: ReplyFormat) -> Message:
         return message
     reasoning, answer = reply_format.split(message.text)
     return replace(message, content=answer, reasoning=reasoning)
+
+
+_TRAINING_TAGS = re.compile(r"(\{%-?\s*)(end)?generation(\s*-?%})")  # they only mark what a trainer scores
+_PROBE, _ARGUMENT = "a question", "an argument"
+_TOOL = {"type": "function", "function": {"name": "f", "description": "", "parameters": {"properties": {}}}}
+
+
+def _refuse(message: str) -> NoReturn:
+    raise jinja2.TemplateError(message)
+
+
+def _tojson(value: Any, **options: Any) -> str:
+    """Jinja's own would sort the keys and escape HTML."""
+    return json.dumps(value, **{**options, "ensure_ascii": False})
+
+
+class Template:
+    extras = Extras()
+
+    def __init__(
+        self, source: str, variables: Mapping[str, Any] | None = None, name: str = "The chat template"
+    ) -> None:
+        """`variables` are the model's own, such as `bos_token`."""
+        self.source = source
+        sandbox = ImmutableSandboxedEnvironment(
+            trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols"]
+        )
+        sandbox.filters["tojson"] = _tojson
+        sandbox.globals |= {"raise_exception": _refuse, "strftime_now": lambda form: datetime.now().strftime(form)}
+        plain = _TRAINING_TAGS.sub(lambda tag: tag[1] + ("endif" if tag[2] else "if true") + tag[3], source)
+        try:
+            self._template = sandbox.from_string(plain, dict(variables or {}))
+        except jinja2.TemplateSyntaxError as error:
+            raise LoadError(
+                f"{name} is broken at line {error.lineno} ({error}): mend it, or download it again."
+            ) from error
+
+    def write(self, chat: TemplateInput) -> str:
+        variables = chat.escaped({**chat.variables, "tools": chat.tools or None})
+        return self.render(chat.mappings(strings=self.takes_strings, shows_calls=self.shows_calls), variables)
+
+    def render(self, messages: Sequence[Mapping[str, Any]], variables: Mapping[str, Any]) -> str:
+        try:
+            return self._template.render({**variables, "messages": messages, "add_generation_prompt": True})
+        except (jinja2.TemplateError, TypeError, ValueError, LookupError, ArithmeticError) as error:
+            raise RequestError(f"The model's chat template refuses these messages: {error}") from error
+
+    def _probe(self, content: Any, *later: Mapping[str, Any], **variables: Any) -> str:
+        with contextlib.suppress(RequestError):
+            return self.render([{"role": "user", "content": content}, *later], variables)
+        return ""
+
+    @cached_property
+    def takes_strings(self) -> bool:
+        """Some vision models' templates read only lists of parts, and would drop a plain string without a word."""
+        return _PROBE in self._probe(_PROBE)
+
+    def _content(self, text: str) -> Any:
+        return text if self.takes_strings else [{"type": "text", "text": text}]
+
+    def _heeds(self, name: str, one: Any, other: Any) -> bool:
+        content = self._content(_PROBE)
+        return self._probe(content, **{name: one}) != self._probe(content, **{name: other})
+
+    @cached_property
+    def switches_thinking(self) -> bool:
+        return self._heeds("enable_thinking", True, False)
+
+    @cached_property
+    def shows_tools(self) -> bool:
+        return self._heeds("tools", [_TOOL], None)
+
+    @cached_property
+    def shows_calls(self) -> bool:
+        """Some templates, as SmolLM3's, list the tools and yet leave out the calls that the model has made."""
+        call = {"type": "function", "function": {"name": "f", "arguments": {"key": _ARGUMENT}}}
+        turn = {"role": "assistant", "content": self._content(""), "tool_calls": [call]}
+        return _ARGUMENT in self._probe(self._content(_PROBE), turn, tools=[_TOOL])

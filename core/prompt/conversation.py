@@ -9,9 +9,8 @@ from pydantic import BaseModel, Field, StrictBool, StrictInt
 
 from core.media.urls import UrlReader
 from core.prompt.chat import Extras, TemplateInput
-from core.request.attachment import Attachment
 from core.request.errors import RequestError, SettingError
-from core.request.messages import Message
+from core.request.request import Attachment, Message
 
 FUNCTIONS = "{function_string}"
 Pieces = Iterator[str | None]  # None is a place for the tools

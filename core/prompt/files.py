@@ -8,9 +8,8 @@ from typing import Any
 
 from pydantic import ValidationError
 
-from core.prompt.chat import ChatTemplate, Extras
+from core.prompt.chat import ChatTemplate, Extras, Template
 from core.prompt.conversation import Conversation, Fields
-from core.prompt.template import Template
 from core.prompt.tokenizer import cleaned
 from core.request.errors import LoadError, RequestError
 from core.system.paths import ASSETS

@@ -7,8 +7,8 @@ from typing import Any, Protocol
 import numpy as np
 
 from core.reply.format import ThoughtState
-from core.request.attachment import Attachment
 from core.request.groups import Detail
+from core.request.request import Attachment
 
 MAX_CHARACTERS_PER_TOKEN = 32  # no real text comes near, so what is longer need not be tokenised
 

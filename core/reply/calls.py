@@ -4,9 +4,8 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
-from core.reply.json_values import read_json
 from core.reply.reasoning import TAGS, Tags, partial_match
-from core.reply.tools import Function
+from core.reply.tools import Function, read_json
 from core.request.events import Answer, ToolCall
 
 _FUNCTION = re.compile(r"<function=([^<>\s]+)>(.*)</function>", re.DOTALL)
@@ -24,12 +23,7 @@ class CallParser:
     """
 
     def __init__(
-        self,
-        functions: Mapping[str, Function],
-        tags: Tags = TAGS,
-        *,
-        xml: bool = True,
-        skip_failures: bool = False,
+        self, functions: Mapping[str, Function], tags: Tags = TAGS, *, xml: bool = True, skip_failures: bool = False
     ) -> None:
         self._functions = functions
         self._skip_failures = skip_failures

@@ -16,7 +16,7 @@ from core.reply.grammar import Part, Reference
 from core.reply.reasoning import TAGS, ReasoningParser, Tags
 from core.reply.tools import Function
 from core.request.events import Answer, Reasoning
-from core.request.messages import ToolUse
+from core.request.request import ToolUse
 
 ThoughtState = Literal["closed", "expected", "opened", "begun"]
 """At a prompt's end: no thought is due, the model will open one, its tag has just been written, or it has text."""

@@ -1,16 +1,107 @@
 """Read one reply, token by token: characters, then thought or answer, then calls, then stop strings."""
 
 import codecs
+import re
 from array import array
 from bisect import bisect_left
-from collections.abc import Iterable, Iterator
-from typing import Literal
+from collections import Counter
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any, Literal, Self, TypeVar
 
 from core.reply.calls import CallParser
-from core.reply.loops import LoopWatch
-from core.reply.reasoning import ReasoningParser
-from core.reply.stops import StopStrings
+from core.reply.reasoning import ReasoningParser, partial_match
 from core.request.events import Answer, Reasoning, Said
+
+K = TypeVar("K", int, str)
+
+
+class Tally(Counter[K]):
+    """A counter that is cheap to copy deeply, as each step of a beam search does."""
+
+    def __deepcopy__(self, _: Any) -> Self:
+        return self.copy()
+
+
+STALE_AFTER = 4  # sayings: a model may well draft, check and restate a passage
+PATIENCE = 400  # characters of stale prose
+DATA_WEIGHT = 0.1
+
+_SENTENCE = re.compile(r'.{0,60}?(?:\n|[.!?]["”]? | ["“]|[。！？])|.{60}\S{0,40}\s|.{101}', re.DOTALL)
+_DATA = re.compile(r"^(\s\s|\t|\s*\|)|[;{}()\[\]|]\s*$")
+
+
+class LoopWatch:
+    """Notice a thought that goes round in circles.
+
+    A thought is cut into sentences and quotations, and is circling once the stale ones outweigh the new by enough. A
+    new one with a number in it is progress, and clears the count. Code, tables and numbers honestly repeat, so they may
+    go on ten times as long as prose.
+    """
+
+    def __init__(self) -> None:
+        self._said = Tally[str]()
+        self._pending = ""
+        self._stale = 0.0
+        self._fenced = False
+        self.circling = False
+
+    def feed(self, text: str) -> None:
+        text = self._pending + text
+        done = 0
+        while sentence := _SENTENCE.match(text, done):
+            self._hear(sentence[0])
+            done = sentence.end()
+        self._pending = text[done:]
+
+    def _hear(self, sentence: str) -> None:
+        self._fenced ^= sentence.count("```") % 2 == 1
+        words = re.sub(r'[\s"“”]', "", sentence.casefold())
+        self._said[words] += 1
+        if self._said[words] > STALE_AFTER:
+            prose = not self._fenced and not _DATA.search(sentence) and 2 * sum(map(str.isalpha, words)) > len(words)
+            self._stale += len(sentence) * (1 if prose else DATA_WEIGHT)
+        elif self._said[words] == 1:
+            counts = any(map(str.isdigit, words))
+            self._stale = 0 if counts else max(self._stale - len(sentence), 0)
+        self.circling |= self._stale >= PATIENCE
+
+
+class StopStrings:
+    """End an answer at a stop string."""
+
+    def __init__(self, stops: Sequence[str] = (), *, keep: bool = False) -> None:
+        """With `keep`, the stop stays in the text."""
+        self._stops = stops
+        self._keep = keep
+        self._pending = ""
+        self.found: str | None = None
+        self.paused = False
+
+    def feed(self, text: str) -> str:
+        """The text that is now safe to show. Of several stop strings, the one that is complete first counts."""
+        if self.found:
+            return ""
+        text = self._pending + text
+        stops = () if self.paused else self._stops
+        if matches := [(at + len(stop), at) for stop in stops if (at := text.find(stop)) >= 0]:
+            end, start = min(matches)
+            self.found = text[start:end]
+            self._pending = ""
+            return text[: end if self._keep else start]
+        safe = min((partial_match(text, stop) for stop in stops), default=len(text))
+        self._pending = text[safe:]
+        return text[:safe]
+
+    def finish(self) -> str:
+        text = self._pending
+        self._pending = ""
+        return text
+
+
+def as_characters(tokens: Sequence[int]) -> str:
+    """Runs of token ids are stopped at in the same way, with a character for each id."""
+    return "".join(map(chr, tokens))
+
 
 Style = Literal["apart", "inline", "both", "verbatim"]
 """Where the thought goes: in events of its own, in the answer between tags, or both. Verbatim, all text is answer."""

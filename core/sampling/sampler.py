@@ -1,15 +1,90 @@
 """One sequence's sampler: bias, penalties and bans, truncation, then a draw from its own random numbers."""
 
-from collections.abc import Collection, Sequence
+from collections import defaultdict
+from collections.abc import Callable, Collection, Iterator, Sequence
+from dataclasses import dataclass
 from functools import lru_cache
+from typing import Any, Self
 
 import numpy as np
 
-from core.reply.tally import Tally
+from core.reply.reader import Tally
 from core.request.errors import MullError
+from core.request.events import Token
 from core.request.groups import Sampling
-from core.sampling.bans import BadWords, ngram_endings
-from core.sampling.truncation import candidates
+
+
+class BadWords:
+    def __init__(self, words: Sequence[Sequence[int]]) -> None:
+        self._endings = defaultdict(list)
+        for *beginning, last in words:
+            self._endings[tuple(beginning)].append(last)
+        self._lengths = {len(beginning) for beginning in self._endings}
+
+    def __deepcopy__(self, _: Any) -> Self:
+        return self  # it never changes
+
+    def endings(self, history: np.ndarray) -> Iterator[int]:
+        for length in self._lengths:
+            if length <= len(history):
+                yield from self._endings.get(tuple(history[len(history) - length :].tolist()), ())
+
+
+def ngram_endings(history: np.ndarray, size: int) -> np.ndarray:
+    """The tokens that have followed the last `size - 1` before."""
+    places = np.arange(size - 1, len(history))
+    for back in range(1, size):
+        if not len(places):
+            break
+        places = places[history[places - back] == history[-back]]
+    return history[places]
+
+
+# Choose the candidates that top-k, top-p and min-p leave, without sorting a vocabulary of 248,000.
+
+_BLOCK = 256
+_LOWEST = float(np.finfo(np.float32).min)
+
+
+def likeliest(scores: np.ndarray, count: int, least: float = _LOWEST) -> np.ndarray:
+    """The ids of the `count` highest scores, best first, leaving out any below `least`: a grammar rules out most.
+
+    The best of each block are different tokens, so the `count`-th highest of those is a floor that few others pass.
+    """
+    peaks = scores[: len(scores) // _BLOCK * _BLOCK].reshape(-1, _BLOCK).max(1)
+    pool = peaks if count <= len(peaks) else scores
+    count = min(count, len(scores))
+    ids = np.flatnonzero(scores >= max(np.partition(pool, -count)[-count], least))
+    return ids[np.argsort(-scores[ids], kind="stable")[:count]]
+
+
+def candidates(
+    scores: np.ndarray, temperature: float, top_k: int, top_p: float, min_p: float
+) -> tuple[np.ndarray, np.ndarray]:
+    """Token ids and their relative weights, after temperature, top-k, top-p and min-p, in that order."""
+    ids = likeliest(scores, top_k) if top_k else np.arange(len(scores))
+    kept = scores[ids] if top_k else scores
+    with np.errstate(over="ignore"):  # a banned token's score is huge, and its weight rightly 0
+        weights = np.exp((kept - kept.max()) / np.float32(temperature))
+    if top_p < 1:
+        nucleus = _nucleus(weights, top_p * float(weights.sum()))
+        ids, weights = ids[nucleus], weights[nucleus]
+    if min_p:
+        likely = weights >= min_p  # the likeliest weighs 1
+        ids, weights = ids[likely], weights[likely]
+    return ids, weights
+
+
+def _nucleus(weights: np.ndarray, mass: float) -> np.ndarray:
+    """The fewest places whose weights reach `mass`."""
+    count = 64
+    while True:
+        best = likeliest(weights, count, least=1e-30)
+        needed = int(np.searchsorted(weights[best].cumsum(dtype=np.float64), mass)) + 1
+        if needed <= len(best) or len(best) < count:
+            return best[:needed]
+        count *= 8
+
 
 GREEDY_BELOW = 1e-7
 LOWEST_TOP_P = 1e-6
@@ -117,3 +192,28 @@ def best_of(scores: np.ndarray) -> int:
     if not np.isfinite(scores[best]):
         raise MullError("The model's numbers overflowed: check its files, or start Mull with --dtype float32.")
     return best
+
+
+def log_probabilities(logits: np.ndarray) -> np.ndarray:
+    """What the model itself made of a token, before any setting had its say."""
+    shifted = logits - logits[best_of(logits)]
+    shifted -= np.log(np.exp(shifted).sum())
+    return shifted
+
+
+def scored(token: int, logprobs: np.ndarray, runners_up: int | None) -> Token:
+    best = likeliest(logprobs, runners_up).tolist() if runners_up else []
+    return Token(
+        token, float(logprobs[token]), [(other, float(logprobs[other])) for other in best if logprobs[other] > -np.inf]
+    )
+
+
+@dataclass(frozen=True)
+class Shortlist:
+    """A token's logits, cut down to the likeliest on the GPU."""
+
+    ids: np.ndarray
+    logits: np.ndarray
+    floor: float  # no other token's logit is above it
+    vocabulary: int
+    whole: Callable[[], np.ndarray]  # fetches all the logits, for when these few do not settle the draw

@@ -10,7 +10,7 @@ from typing import Literal
 from pydantic import BaseModel, field_validator, model_validator
 
 from core.request.errors import RequestError
-from core.system.jsonfile import JsonFile
+from core.system.files import JsonFile
 
 MIN_PASSWORD = 8
 SESSION_SECONDS = 30 * 24 * 3600

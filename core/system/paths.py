@@ -72,3 +72,16 @@ def erase_idle(folder: Path, pattern: str, before: float) -> None:
                 shutil.rmtree(path) if path.is_dir() else path.unlink()
                 for parent in path.relative_to(folder).parents[:-1]:
                     (folder / parent).rmdir()
+
+
+DOWNLOAD_RESERVE = 250_000_000  # bytes that a download leaves free, for chats
+CACHE_RESERVE = 2_000_000_000  # bytes that a cache leaves free, for chats and downloads
+
+
+def spare_bytes(folder: Path, reserve: int) -> int:
+    """How much of a disk Mull may take. Chats come first, then downloads, and caches last.
+
+    What is free beyond the reserve, or below zero what is missing from it. The folder need not exist yet.
+    """
+    existing = next(path for path in (folder, *folder.parents) if path.exists())
+    return shutil.disk_usage(existing).free - reserve

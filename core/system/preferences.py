@@ -3,7 +3,7 @@
 from pydantic import BaseModel
 
 from core.request.errors import MullError
-from core.system.jsonfile import JsonFile
+from core.system.files import JsonFile
 from core.system.logs import log
 
 

@@ -5,9 +5,9 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from core.request.attachment import Attachment
 from core.request.errors import MullError
-from core.request.progress import Report, silent
+from core.request.events import Report, silent
+from core.request.request import Attachment
 
 
 class ToolError(MullError):

@@ -15,7 +15,7 @@ import anyio
 import httpx2
 
 from core.request.errors import MullError
-from core.request.progress import Progress
+from core.request.events import Progress
 from core.system.logs import log
 from core.tools.base import CallContext, ToolError
 from core.tools.config import ServerEntry, expanded

@@ -10,7 +10,7 @@ from typing import Annotated, Any, TypeVar
 from pydantic import BaseModel, BeforeValidator, Field, ValidationError
 
 from core.engine.base import Engine
-from core.engine.cost import first_sections
+from core.engine.fitting import first_sections
 from core.media.documents import contents_of, in_words
 from core.media.formats import document_of
 from core.media.loader import open_media
@@ -18,8 +18,8 @@ from core.media.notation import clock_time, read_pages, read_time
 from core.media.picture import Picture
 from core.media.sections import named
 from core.media.storyboard import lines_of, transcript
-from core.request.attachment import Attachment
 from core.request.groups import Detail
+from core.request.request import Attachment
 from core.tools.base import CallContext, Outcome, Tool, ToolError
 
 BOX_SCALE = 1000

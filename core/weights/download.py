@@ -4,11 +4,12 @@
 fetched and linked in here.
 """
 
+import contextlib
 import errno
 import hashlib
 import os
 import re
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
@@ -19,12 +20,61 @@ import huggingface_hub as hub
 from huggingface_hub.errors import GatedRepoError, HfHubHTTPError, RepositoryNotFoundError
 from huggingface_hub.file_download import http_get, repo_folder_name
 from huggingface_hub.utils import WeakFileLock, build_hf_headers
+from pydantic import BaseModel, ValidationError
 
 from core.request.errors import HubError, LoadError
-from core.request.progress import Progress, Report, gigabytes
-from core.system.disk_space import DOWNLOAD_RESERVE, spare_bytes
-from core.system.paths import replacing
-from core.weights.unfinished import note_begun, note_finished
+from core.request.events import Progress, Report, gigabytes
+from core.system.paths import DOWNLOAD_RESERVE, replacing, spare_bytes, tag_of
+
+
+class Unfinished(BaseModel):
+    """Downloads that were cancelled or cut off. Each has a record in its repository's cache until it is whole."""
+
+    source: str  # as `--model` takes it
+    total: int  # bytes
+    files: list[str]  # wherever its bytes may lie, below the repository's cache
+
+    def _paths(self, cache: Path) -> list[Path]:
+        return [cache / name for name in self.files if (cache / name).resolve().is_relative_to(cache.resolve())]
+
+    def bytes_here(self, cache: Path) -> int:
+        return sum(path.stat().st_size for path in self._paths(cache) if path.is_file() and not path.is_symlink())
+
+    def delete(self, cache: Path) -> None:
+        for path in self._paths(cache):
+            path.unlink(missing_ok=True)
+        note_finished(cache, self.source)
+
+
+def _record(cache: Path, source: str) -> Path:
+    return cache / ".mull" / f"{tag_of(source)}.unfinished"
+
+
+def note_begun(cache: Path, source: str, total: int, paths: Iterable[Path]) -> None:
+    """A download that is resumed keeps its record, which also has the files that were completed the first time."""
+    begun = Unfinished(source=source, total=total, files=[path.relative_to(cache).as_posix() for path in paths])
+    record = _record(cache, source)
+    with contextlib.suppress(OSError, ValidationError):
+        if set(begun.files) <= set(Unfinished.model_validate_json(record.read_bytes()).files):
+            return
+    record.parent.mkdir(parents=True, exist_ok=True)
+    record.write_text(begun.model_dump_json(), "utf-8")
+
+
+def note_finished(cache: Path, source: str) -> None:
+    _record(cache, source).unlink(missing_ok=True)
+
+
+def unfinished_downloads() -> list[tuple[Path, Unfinished]]:
+    """Returns each that takes space, with its repository's cache."""
+    found = []
+    for record in sorted(Path(hub.constants.HF_HUB_CACHE).glob("models--*/.mull/*.unfinished")):
+        with contextlib.suppress(OSError, ValidationError):
+            download = Unfinished.model_validate_json(record.read_bytes())
+            if 0 < download.bytes_here(cache := record.parents[1]) < download.total:
+                found.append((cache, download))
+    return found
+
 
 _SAFE_NAME = re.compile(r"(?!.*\.\.[/\\])\w[^:]*")
 

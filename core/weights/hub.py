@@ -5,14 +5,34 @@ import re
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from pathlib import Path, PurePosixPath
+from urllib.parse import unquote
 
 import huggingface_hub as hub
 
 from core.request.errors import HubError, LoadError
-from core.request.progress import Progress, Report
+from core.request.events import Progress, Report
 from core.weights.download import Preview, download, explained, repository_cache
 from core.weights.folder import INDEX, Folder
 from core.weights.gguf_file import SPLIT_SUFFIX
+
+HUB_NAME = re.compile(r"(?P<repository>\w[\w.-]*/\w[\w.-]*)(:(?P<tag>\w[\w ./+()-]*))?")
+_LINK = re.compile(
+    r"(?:https?://)?(?:www\.)?(?:huggingface|hf)\.co/(?P<name>[^/?#]+/[^/?#]+)"
+    r"(?:/(?:blob|resolve)/(?P<revision>[^/]+)/(?P<file>[^?#]+\.gguf)|/?\?show_file_info=(?P<shown>[^&#]+\.gguf))?",
+    re.IGNORECASE,
+)
+
+
+def without_link(model: str) -> str:
+    """A link to the hub's site as `owner/name`, or as `owner/name:file` if it leads to a GGUF. Other text stays."""
+    link = _LINK.match(model)
+    if not link:
+        return model
+    if link["revision"] not in (None, "main"):
+        raise LoadError(f"This link names the revision {link['revision']}, and Mull fetches only main: link to that.")
+    file = link["file"] or link["shown"]
+    return f"{link['name']}:{unquote(file)}" if file else link["name"]
+
 
 DEFAULT_TAG = "Q4_K_M"
 _SETTINGS = re.compile(r"[^/]+\.(json|jinja)|\d_Pooling/config\.json|merges\.txt|vocab\.txt|(tokenizer|spiece)\.model")

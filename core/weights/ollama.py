@@ -9,7 +9,7 @@ from typing import Any, Literal, TypeVar
 from pydantic import BaseModel, Field, TypeAdapter, ValidationError
 
 from core.request.errors import LoadError
-from core.request.messages import Message
+from core.request.request import Message
 
 T = TypeVar("T")
 

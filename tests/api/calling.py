@@ -9,8 +9,7 @@ import openai
 from core.engine.shares import Shares
 from core.media.urls import UrlReader
 from core.request.groups import Detail
-from core.speech.listener import Listener
-from core.speech.transcripts import Transcripts
+from core.speech.listener import Listener, Transcripts
 from core.system.settings import ModelSettings
 from tests.toy import MEDIA
 from ui.api.media import MediaReader

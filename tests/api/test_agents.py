@@ -19,8 +19,8 @@ from core.models.families.qwen3_5 import SMALL
 from core.prompt.files import read_tasks
 from core.reply.format import COMMON_FORMAT
 from core.reply.tools import functions_of
+from core.request.events import Progress
 from core.request.groups import Sampling, Thinking
-from core.request.progress import Progress
 from core.sampling.defaults import QWEN
 from core.system.settings import ModelSettings
 from tests.api.calling import WEATHER, answer, post

@@ -4,10 +4,9 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from core.request.messages import in_call_order
+from core.request.request import in_call_order
 from tests.api.calling import HELLO, answer, encoded, media_reader
-from ui.api.chat_request import ChatRequest
-from ui.api.messages import read_messages
+from ui.api.messages import ChatRequest, read_messages
 
 CITIES = ["Oslo", "Lima", "Pune", "Kiev"]
 

@@ -12,8 +12,7 @@ from core.request.errors import MediaError
 from core.request.groups import SETTINGS as GROUPED
 from tests.api.calling import HELLO, WEATHER, send
 from tests.conftest import manager_of, served
-from ui.api.bodies import Generation
-from ui.api.spelling import ALIASES
+from ui.api.bodies import ALIASES, Generation
 
 EXAMPLES = int(os.environ.get("FUZZ_EXAMPLES", "12"))
 SETTINGS = hypothesis.settings(

@@ -6,8 +6,8 @@ import torch
 import transformers
 
 from core import Message, Request, Returns, Stopping, Thinking
+from core.engine.encoders import JUDGING
 from core.engine.manager import ModelManager
-from core.engine.relevance import JUDGING
 from core.models.locate import locate
 from core.request.errors import HubError
 from core.system.settings import ModelSettings

@@ -9,7 +9,7 @@ import pytest
 from openai.types.responses import ResponseStreamEvent
 from pydantic import BaseModel, TypeAdapter
 
-from core.request.messages import Message
+from core.request.request import Message
 from tests.api.calling import CLIENT, GREETING, WEATHER, answer, as_url, client_of, events, send, xml_call
 from tests.conftest import manager_of, served
 from tests.scripted import FOREVER

@@ -10,8 +10,7 @@ from core.system.settings import ModelSettings
 from tests.api.calling import WEATHER, about, encoded, post
 from tests.conftest import served
 from tests.test_adapters import fresh, trained
-from ui.api.bodies import INERT, Generation
-from ui.api.spelling import ALIASES
+from ui.api.bodies import ALIASES, INERT, Generation
 
 
 def asks(*texts):

@@ -4,7 +4,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from playwright.sync_api import expect
 
-from core.reply.markup import literal
+from core.reply.marks import literal
 from tests.test_markdown import AS_TYPED
 
 

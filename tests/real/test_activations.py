@@ -11,7 +11,7 @@ from tests.operations import CPU, REFERENCE, both, error, times
 from tests.reference import our_logits
 from tests.test_other_models import SMOLLM, SMOLVLM, through_transformers
 from tests.toy import asking
-from ui.chat.examples import FOLDER
+from ui.chat.page import FOLDER
 
 pytestmark = pytest.mark.real
 

@@ -21,7 +21,7 @@ from tests.reference import our_logits
 from tests.test_families import pixels_of
 from tests.test_other_models import SMOLLM
 from tests.toy import MEDIA, asking
-from ui.chat.examples import FOLDER
+from ui.chat.page import FOLDER
 
 pytestmark = pytest.mark.real
 QWEN, QWEN_GGUF = "Qwen/Qwen3.5-0.8B", "unsloth/Qwen3.5-0.8B-GGUF:Q8_0"

@@ -6,7 +6,7 @@ from dataclasses import replace
 import httpx2
 import pytest
 
-from core.engine.caps import AT_ONCE, Capped, Quotas
+from core.engine.wrappers import AT_ONCE, Capped, Quotas
 from core.request.errors import QuotaError
 from tests.api.calling import HELLO, encoded, picture_at, post, send
 from tests.conftest import eventually, manager_of, served

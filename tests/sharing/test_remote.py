@@ -12,11 +12,10 @@ from hypothesis import strategies as st
 from PIL import Image
 
 from core import Detail, Message, Request, Sampling, Stopping, Thinking
-from core.conversation.exchange import Exchange
-from core.conversation.options import TurnOptions
+from core.conversation.exchange import Exchange, TurnOptions
 from core.conversation.service import ChatService, Visit
-from core.engine.caps import Capped, Quotas
 from core.engine.remote.relay import UNCLOSABLE, Echo
+from core.engine.wrappers import Capped, Quotas
 from core.request.errors import ContextError, UnavailableError
 from core.request.events import Answer, Reasoning
 from core.sharing.policy import Policy

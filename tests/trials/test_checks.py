@@ -5,9 +5,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from core.bench.checks import Check, judge, number_of
-from core.bench.differences import MAX_COMPARED_WORDS, marked_answers
-from core.bench.labels import labels
-from core.bench.scores import Score
+from core.bench.plans import labels
+from core.bench.scores import MAX_COMPARED_WORDS, Score, marked_answers
 from core.bench.variant import Variant
 from core.bench.wording import percent, without_folders
 

@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from core.bench.asking import Asker
+from core.bench.plans import Asker
 from core.bench.records import Case, RunPlan
 from core.bench.run import BenchRun
 from core.bench.service import EXAMPLE

@@ -9,11 +9,9 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from core.bench.extraction.answers import TableAnswer, value_probabilities
-from core.bench.extraction.asking import ITEMS, table_schema
-from core.bench.extraction.columns import EXAMPLE, Column, parse_columns
+from core.bench.extraction.columns import EXAMPLE, ITEMS, Column, parse_columns, table_schema
 from core.bench.extraction.proposal import columns_for
-from core.bench.extraction.values import retyped, typed_value, written_value
+from core.bench.extraction.values import TableAnswer, retyped, typed_value, value_probabilities, written_value
 from core.bench.records import Piece
 from core.request.errors import RequestError
 

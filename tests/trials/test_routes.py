@@ -15,9 +15,9 @@ from starlette.testclient import TestClient
 
 from core.bench.records import Case
 from core.bench.service import bench_service_of
-from core.engine.caps import Capped, Quotas
 from core.engine.manager import ModelManager
-from core.request.attachment import Attachment
+from core.engine.wrappers import Capped, Quotas
+from core.request.request import Attachment
 from core.sharing.policy import policy_for
 from core.system.settings import ModelSettings, ServerSettings
 from tests.conftest import eventually, manager_of

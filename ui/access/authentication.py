@@ -12,17 +12,15 @@ from starlette.requests import ClientDisconnect, Request
 from starlette.responses import JSONResponse, PlainTextResponse, RedirectResponse, Response
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from core.engine.metrics import Metrics
+from core.engine.wrappers import Metrics
 from core.request.errors import MullError
 from core.sharing.policy import Identity, Policy
 from core.system.paths import tag_of
 from core.system.settings import ServerSettings
-from ui.access.bodies import limited, read_body, replaying
-from ui.access.callers import Callers, address_of
-from ui.access.rates import Rate
+from ui.access.limits import Rate, limited, read_body, replaying
+from ui.access.origins import check_host, check_origin
 from ui.access.route_allowlist import allow_address, allow_event, is_static, takes_uploads
-from ui.access.sign_in import SignIn
-from ui.access.sites import check_host, check_origin
+from ui.access.sign_in import Callers, SignIn, address_of
 from ui.common.gradio_insides import EVENT_PATH, UPDATES_PATH
 
 # Whatever slips into a reply, the browser fetches nothing from elsewhere.

@@ -6,10 +6,9 @@ from collections.abc import AsyncIterator, Iterator, Sequence
 from dataclasses import replace
 from typing import Protocol
 
-from core.request.attachment import Attachment
 from core.request.errors import SettingError
 from core.request.events import Said
-from core.request.messages import Message
+from core.request.request import Attachment, Message
 from ui.api import reports
 from ui.api.bodies import Generation
 from ui.api.media import Sent

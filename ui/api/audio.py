@@ -14,10 +14,10 @@ from pydantic import Field
 from core.engine.manager import ModelManager
 from core.media.sound import open_sound
 from core.media.subtitles import write_subtitles
-from core.request.attachment import Attachment
 from core.request.errors import MediaError, SettingError
+from core.request.request import Attachment
 from core.request.speech import Hints, Speech
-from core.speech.transcripts import Transcripts
+from core.speech.listener import Transcripts
 from core.system.paths import scratch
 from ui.api.bodies import Body
 from ui.api.media import until_disconnected
@@ -43,7 +43,7 @@ class AudioApi:
 
     def router(self) -> APIRouter:
         router = APIRouter()
-        router.add_api_route(TRANSCRIPTIONS, self.transcribe, methods=["POST"])
+        router.post(TRANSCRIPTIONS)(self.transcribe)
         router.add_api_route(TRANSLATIONS, self.transcribe, methods=["POST"], name="translate")
         return router
 

@@ -9,19 +9,15 @@ from fastapi import APIRouter, Request, Response
 from pydantic import BaseModel, Field, StrictInt
 
 import core
-from core.engine.base import Engine, ModelInfo
-from core.engine.manager import ModelManager
-from core.engine.metrics import Metrics
-from core.engine.stream import Reply
-from core.media.urls import UrlReader
+from core.engine.base import Engine, ModelInfo, Reply
+from core.engine.wrappers import Metrics
 from core.prompt.infill import Infill, infill_stops
 from core.request.errors import SettingError, UnavailableError
 from core.request.events import Token
 from ui.api import reports
 from ui.api.bodies import Body, Generation, Watched
-from ui.api.chat_request import ChatRequest
-from ui.api.media import MediaReader
-from ui.api.prompts import MARKER, Mixed, Prompts, read_prompts
+from ui.api.media import Api, MediaReader
+from ui.api.messages import MARKER, ChatRequest, Mixed, Prompts, read_prompts
 from ui.api.replies import ApiReplies
 from ui.api.wire import Json, Many, respond
 
@@ -78,26 +74,20 @@ def infill_request(
 
 
 @dataclass(frozen=True)
-class LlamaApi:
-    manager: ModelManager
-    urls: Callable[[], UrlReader]
+class LlamaApi(Api):
     metrics: Metrics
 
     def router(self) -> APIRouter:
         router = APIRouter()
-        posted: dict[str, Callable[..., Any]] = {
-            "/completion": self.complete,
-            "/completions": self.complete,
-            "/infill": self.infill,
-            "/tokenize": self.tokenize,
-            "/detokenize": self.detokenize,
-            "/apply-template": self.apply_template,
-        }
-        for path, handler in posted.items():
-            router.add_api_route(path, handler, methods=["POST"])
-        router.add_api_route("/props", self.props)
-        router.add_api_route("/slots", self.slots)
-        router.add_api_route("/lora-adapters", self.adapters)
+        router.post("/completion")(self.complete)
+        router.post("/completions")(self.complete)
+        router.post("/infill")(self.infill)
+        router.post("/tokenize")(self.tokenize)
+        router.post("/detokenize")(self.detokenize)
+        router.post("/apply-template")(self.apply_template)
+        router.get("/props")(self.props)
+        router.get("/slots")(self.slots)
+        router.get("/lora-adapters")(self.adapters)
         return router
 
     async def complete(self, body: Completion, connection: Request) -> Response:

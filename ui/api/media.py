@@ -1,6 +1,6 @@
 """The media and files in one request's messages, as the parts that the model is given."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 
 from anyio import from_thread
@@ -10,13 +10,12 @@ from core.engine.manager import ModelManager
 from core.engine.shares import Shares
 from core.media.documents import notes_on_words, parts_of
 from core.media.loader import open_media
-from core.media.slides import FrameList
 from core.media.urls import UrlReader
-from core.request.attachment import Attachment
+from core.media.video import FrameList
 from core.request.errors import RequestError
-from core.request.progress import Progress, Report, silent
-from core.request.request import Request
-from core.speech.transcripts import Transcripts, clip_for
+from core.request.events import Progress, Report, silent
+from core.request.request import Attachment, Request
+from core.speech.listener import Transcripts, clip_for
 from ui.api.bodies import Generation
 
 
@@ -77,3 +76,11 @@ def until_disconnected(connection: Connection) -> Report:
             raise RequestError("The client closed the connection.")
 
     return report
+
+
+@dataclass(frozen=True)
+class Api:
+    """One protocol's routes."""
+
+    manager: ModelManager
+    urls: Callable[[], UrlReader]

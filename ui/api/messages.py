@@ -6,19 +6,24 @@ from itertools import pairwise
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import (
+    AliasChoices,
     BaseModel,
     BeforeValidator,
     Field,
     PrivateAttr,
+    StrictBool,
+    StrictInt,
     model_validator,
 )
 
+from core.engine.base import Engine
 from core.media.containers import has_only_sound
 from core.media.timeline import FPS
 from core.media.urls import UrlReader
-from core.reply.json_values import read_json
-from core.request.errors import MediaError, RequestError
-from core.request.messages import Message, ToolUse, pair_by_id
+from core.reply.tools import read_json
+from core.request.errors import MediaError, RequestError, SettingError
+from core.request.request import Message, RawPrompt, Request, ToolUse, pair_by_id
+from ui.api.bodies import Watched
 from ui.api.media import MediaReader, Sent
 from ui.api.wire import Lenient, Many
 
@@ -226,3 +231,92 @@ def _paired(calls: Sequence[ToolCallBody], results: Mapping[int, ChatMessage]) -
     open_names = [None if number in answered else call.function.name for number, call in enumerate(calls)]
     names = {place: result.name or result.tool_name for place, result in results.items() if place not in call_of}
     return call_of | pair_by_id(open_names, names)
+
+
+# llama.cpp's forms of a raw prompt, which include OpenAI's.
+
+MARKER = "<__media__>"
+MAX_PROMPTS = 128
+
+
+class WithMedia(BaseModel):
+    prompt_string: str = Field(validation_alias=AliasChoices("prompt_string", "prompt"))
+    multimodal_data: Many[str] | None = None
+
+
+Mixed = Many[StrictInt | str]
+Prompts = str | WithMedia | Annotated[Many[StrictInt | str | Mixed | WithMedia], Field(min_length=1)]
+
+
+def read_prompts(given: Prompts, urls: UrlReader, name: str, most: int = MAX_PROMPTS) -> list[RawPrompt]:
+    """A list with a number directly in it is one prompt; any other list is several."""
+    each: list[Any] = given if isinstance(given, list) and not any(isinstance(x, int) for x in given) else [given]
+    if len(each) > most:
+        raise SettingError(name, f"there are {len(each):,}: send at most {most:,} at once.")
+    return [_read(prompt, urls, name if len(each) == 1 else f"{name}.{at}") for at, prompt in enumerate(each)]
+
+
+def _read(prompt: Any, urls: UrlReader, name: str) -> RawPrompt:
+    if isinstance(prompt, WithMedia):
+        return with_media(prompt.prompt_string, prompt.multimodal_data or [], urls, f"{name}.multimodal_data")
+    parts = [prompt] if isinstance(prompt, str) else prompt
+    if not all(isinstance(part, int | str) for part in parts):
+        raise SettingError(name, "a list with token ids is one prompt, so it may hold only ids and texts.")
+    if all(part == "" for part in parts):
+        raise SettingError(name, "it is empty: send some text.")
+    return parts
+
+
+def with_media(text: str, files: list[str], urls: UrlReader, name: str) -> RawPrompt:
+    """Each marker takes the next file."""
+    first, *rest = text.split(MARKER)
+    if len(rest) != len(files):
+        raise SettingError(name, f"there are {len(files)} files and {len(rest)} {MARKER} markers: send one for each.")
+    attachments = [urls.read(file, f"{name}.{at}") for at, file in enumerate(files)]
+    return [first, *(part for pair in zip(attachments, rest, strict=True) for part in pair)]
+
+
+MAX_MESSAGES = 10_000
+
+
+class StreamOptions(BaseModel):
+    include_usage: bool | None = None
+
+
+class TemplateVariables(BaseModel, extra="allow"):
+    enable_thinking: StrictBool | None = None
+
+
+class ChatRequest(Watched):
+    """The body of a chat completion."""
+
+    messages: Many[ChatMessage] = Field(min_length=1, max_length=MAX_MESSAGES)
+    tools: Many[dict[str, Any]] | None = None
+    chat_template_kwargs: TemplateVariables | None = None
+    logprobs: bool | None = None
+    stream_options: StreamOptions | None = None
+    store: bool | None = Field(default=None, description="With false, nothing of the request goes to disk.")
+
+    @property
+    def notes(self) -> list[str]:
+        return [*super().notes, *message_notes(self.messages)]
+
+    def read(self, engine: Engine, media: MediaReader) -> Request:
+        variables = self.chat_template_kwargs or TemplateVariables()
+        given: dict[str, Any] = {}
+        if self.settings.thinking.enable_thinking is None and variables.enable_thinking is not None:
+            given["enable_thinking"] = variables.enable_thinking
+        if self.logprobs:
+            given["top_logprobs"] = self.settings.returns.top_logprobs or 0
+        elif self.logprobs is False:
+            given["top_logprobs"] = None
+        messages = read_messages(self.messages, media)
+        return self.request(
+            engine,
+            messages=messages,
+            notes=tuple(media.notes),
+            tools=self.tools or (),
+            template_variables=variables.model_extra or {},
+            temporary=self.store is False,
+            **given,
+        )

@@ -4,26 +4,22 @@ import time
 import uuid
 from collections import Counter
 from collections.abc import AsyncIterator, Callable, Iterable, Iterator, Sequence
-from dataclasses import dataclass
 from itertools import accumulate
 
 from fastapi import APIRouter, Request, Response
 from pydantic import Field
 
 import core
-from core.engine.base import Engine
-from core.engine.manager import ModelManager
-from core.engine.stream import Reply
+from core.engine.base import Engine, Reply
 from core.media.urls import UrlReader
 from core.request.errors import SettingError
 from core.request.events import Answer, Reasoning, Token, ToolCall
 from core.request.groups import MAX_RUNNERS_UP
 from ui.api import reports
 from ui.api.bodies import Generation, Watched
-from ui.api.chat_request import ChatRequest, StreamOptions
 from ui.api.llama import infill_request
-from ui.api.media import MediaReader
-from ui.api.prompts import Prompts, read_prompts
+from ui.api.media import Api, MediaReader
+from ui.api.messages import ChatRequest, Prompts, StreamOptions, read_prompts
 from ui.api.replies import ApiReplies, ReplyPiece, count_tokens
 from ui.api.wire import Json, respond
 
@@ -54,20 +50,16 @@ class CompletionRequest(Watched):
                 raise SettingError("suffix", "it needs a prompt that is plain text.")
 
 
-@dataclass(frozen=True)
-class OpenAiApi:
-    manager: ModelManager
-    urls: Callable[[], UrlReader]
-
+class OpenAiApi(Api):
     def router(self) -> APIRouter:
         router = APIRouter()
         for path in ("/v1/models", "/models"):
-            router.add_api_route(path, self.models)
-        router.add_api_route("/v1/models/{name:path}", self.model)
+            router.get(path)(self.models)
+        router.get("/v1/models/{name:path}")(self.model)
         for path in ("/v1/chat/completions", "/chat/completions"):
-            router.add_api_route(path, self.chat, methods=["POST"])
-            router.add_api_route(f"{path}/input_tokens", self.count, methods=["POST"])
-        router.add_api_route("/v1/completions", self.complete, methods=["POST"])
+            router.post(path)(self.chat)
+            router.post(f"{path}/input_tokens")(self.count)
+        router.post("/v1/completions")(self.complete)
         return router
 
     async def models(self) -> Json:

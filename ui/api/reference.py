@@ -4,8 +4,7 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 from core.request.groups import GROUPS, SETTINGS
-from ui.api.bodies import INERT, Generation
-from ui.api.spelling import ALIASES, PER_SEQUENCE
+from ui.api.bodies import ALIASES, INERT, PER_SEQUENCE, Generation
 
 _OTHER = "other"
 

@@ -1,9 +1,8 @@
 """Embeddings and reranking, in OpenAI's and llama.cpp's shapes."""
 
 import base64
-from collections.abc import Callable, Generator
+from collections.abc import Generator
 from contextlib import closing
-from dataclasses import dataclass
 from typing import Literal, TypeVar
 
 import numpy as np
@@ -11,13 +10,12 @@ from fastapi import APIRouter, Request, Response
 from fastapi.concurrency import iterate_in_threadpool
 from pydantic import AliasChoices, Field
 
-from core.engine.manager import ModelManager
-from core.media.urls import UrlReader
 from core.request.errors import RequestError, SettingError
 from core.request.groups import Pooling
 from ui.api import reports
 from ui.api.bodies import Body
-from ui.api.prompts import Prompts, read_prompts
+from ui.api.media import Api
+from ui.api.messages import Prompts, read_prompts
 from ui.api.wire import Json, Many, respond
 
 T = TypeVar("T")
@@ -55,18 +53,14 @@ class Rerank(Body):
     return_text: bool | None = None
 
 
-@dataclass(frozen=True)
-class RelevanceApi:
-    manager: ModelManager
-    urls: Callable[[], UrlReader]
-
+class RelevanceApi(Api):
     def router(self) -> APIRouter:
         router = APIRouter()
         for path in ("/embedding", "/embeddings"):
-            router.add_api_route(path, self.embed, methods=["POST"])
-        router.add_api_route("/v1/embeddings", self.embed_for_openai, methods=["POST"])
+            router.post(path)(self.embed)
+        router.post("/v1/embeddings")(self.embed_for_openai)
         for path in ("/rerank", "/reranking", "/v1/rerank", "/v1/reranking"):
-            router.add_api_route(path, self.rerank, methods=["POST"])
+            router.post(path)(self.rerank)
         return router
 
     async def _embedded(self, body: Embed, connection: Request) -> list[tuple[list[list[float] | str], int]]:

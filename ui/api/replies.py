@@ -14,15 +14,12 @@ from fastapi.concurrency import run_in_threadpool
 from sse_starlette import EventSourceResponse
 from starlette.background import BackgroundTask
 
-from core.engine.base import Engine
-from core.engine.stream import Reply, Stream
+from core.engine.base import Engine, Reply, Stream
 from core.request.errors import MullError, SettingError
-from core.request.events import Answer, Finished, Reasoning, Said, Timings, Token, ToolCall, Usage
-from core.request.progress import PromptProgress
+from core.request.events import Answer, Finished, PromptProgress, Reasoning, Said, Timings, Token, ToolCall, Usage
 from core.request.request import Request
 from ui.api.bodies import Generation
-from ui.api.errors import failure, is_advised
-from ui.api.wire import Json, encoded
+from ui.api.wire import Json, encoded, failure, is_advised
 
 MAX_REPLIES = 256
 MAX_WITH_VECTORS = 16

@@ -5,8 +5,7 @@ import uuid
 from collections.abc import Sequence
 from statistics import fmean
 
-from core.engine.base import Engine
-from core.engine.stream import Reply
+from core.engine.base import Engine, Reply
 from core.request.events import Finished, Token, ToolCall
 from ui.api.bodies import Body, Generation, Watched
 from ui.api.replies import ReplyPiece

@@ -10,21 +10,21 @@ from fastapi.routing import iter_route_contexts
 from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 
 from core.engine.manager import ModelManager
-from core.engine.metrics import Metrics
+from core.engine.wrappers import Metrics
 from core.media.urls import UrlReader
-from core.reply.json_values import too_deep
+from core.reply.tools import too_deep
 from core.request.errors import RequestError, UnavailableError, UnsupportedError
 from core.sharing.policy import Policy
 from core.system.settings import ServerSettings
 from ui.api.anthropic.routes import AnthropicApi
 from ui.api.audio import TRANSCRIPTIONS, TRANSLATIONS, AudioApi
-from ui.api.errors import TOO_DEEP, handle_errors
 from ui.api.llama import LlamaApi
 from ui.api.openai import OpenAiApi
 from ui.api.relevance import RelevanceApi
 from ui.api.responses.routes import ResponsesApi
 from ui.api.responses.store import ResponseStore
 from ui.api.rtp import RtpApi
+from ui.api.wire import TOO_DEEP, handle_errors
 
 KEYLESS = ("/health", "/v1/health", "/v1/openapi.json")
 TAKES_FORMS = (TRANSCRIPTIONS, TRANSLATIONS)

@@ -3,7 +3,7 @@
 import math
 import re
 import time
-from collections.abc import AsyncIterator, Callable, Iterator, Sequence
+from collections.abc import AsyncIterator, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Annotated, Any, Literal
 
@@ -12,19 +12,15 @@ from pydantic import Field, TypeAdapter, ValidationError
 
 import core
 from core.engine.base import Engine
-from core.engine.manager import ModelManager
-from core.media.urls import UrlReader
 from core.request.errors import SettingError
 from core.request.events import Finished, Token, ToolCall
-from core.request.messages import Message
+from core.request.request import Message
 from ui.api import reports
 from ui.api.bodies import Generation
-from ui.api.errors import RTP_PATH
-from ui.api.media import MediaReader
-from ui.api.messages import ChatMessage, message_notes, read_messages
-from ui.api.prompts import MARKER, MAX_PROMPTS, with_media
+from ui.api.media import Api, MediaReader
+from ui.api.messages import MARKER, MAX_PROMPTS, ChatMessage, message_notes, read_messages, with_media
 from ui.api.replies import ApiReplies
-from ui.api.wire import Json, Many, respond
+from ui.api.wire import RTP_PATH, Json, Many, respond
 
 DEFAULT_NEW_TOKENS = 1000
 SECONDS_BETWEEN_CHUNKS = 0.1
@@ -125,14 +121,10 @@ class _Written:
     sent: tuple[int, int] = (0, 0)  # characters and tokens that earlier chunks had, if chunks have only what is new
 
 
-@dataclass(frozen=True)
-class RtpApi:
-    manager: ModelManager
-    urls: Callable[[], UrlReader]
-
+class RtpApi(Api):
     def router(self) -> APIRouter:
         router = APIRouter()
-        router.add_api_route(RTP_PATH, self.generate, methods=["POST"])
+        router.post(RTP_PATH)(self.generate)
         return router
 
     async def generate(self, body: Generate, connection: Request) -> Response:

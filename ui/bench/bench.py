@@ -4,16 +4,15 @@ import json
 import shutil
 import threading
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 from cachetools import LRUCache
 from pydantic import BaseModel
 
-from core.bench.asking import Asker
 from core.bench.inputs import Inputs, files_in, printable
-from core.bench.plans import plan_for, repeated
+from core.bench.plans import Asker, plan_for, repeated
 from core.bench.records import Case, Kind, RunPlan, RunRecord, record_path
 from core.bench.run import BenchRun
 from core.bench.service import BenchService, bench_service_of, expire_bench_services
@@ -42,6 +41,7 @@ class Bench:
         self._servers = servers or Servers()
         self.manager = manager
         self.policy = policy
+        self.confined = not policy.own_machine
         self._folder = folder
         self._cap = policy.quota.reply_tokens if policy.quota else None
         self._active: dict[str, tuple[str, BenchRun, threading.Thread]] = {}  # each owner's latest
@@ -91,7 +91,7 @@ class Bench:
             if (key := (rows, rows.parent.stat().st_mtime_ns)) not in self._read:
                 if not self.opens(owner, RunRecord.read(record_path(rows))):
                     raise RequestError("This run names the server's own files: it opens only without --no-sign-in.")
-                self._read[key] = BenchRun.read(rows, self.service(owner), confined=not self.policy.own_machine)
+                self._read[key] = BenchRun.read(rows, self.service(owner), confined=self.confined)
             return self._read[key]
 
     def variant(self, given: dict[str, Any]) -> Variant:
@@ -142,7 +142,7 @@ class Bench:
             old = service.records().get(shown or "")
             name = service.new_run()
             try:
-                run = BenchRun(plan, service.rows(name), service, confined=not self.policy.own_machine, cap=self._cap)
+                run = BenchRun(plan, service.rows(name), service, confined=self.confined, cap=self._cap)
                 if shown and old and _carries_on(plan, old):
                     run.donor = self.run(owner, shown).journal
                 self._set_going(owner, name, run)
@@ -162,9 +162,7 @@ class Bench:
             if old.whole:
                 raise RequestError("This run has finished: press Run or Repeat for a new one.")
             self._check(owner, plan := repeated(old.record))
-            run = BenchRun(
-                plan, old.journal.path, self.service(owner), confined=not self.policy.own_machine, cap=self._cap
-            )
+            run = BenchRun(plan, old.journal.path, self.service(owner), confined=self.confined, cap=self._cap)
             run.record.started = old.record.started
             self._set_going(owner, name, run)
 
@@ -192,14 +190,6 @@ def _carries_on(plan: RunPlan, old: RunRecord) -> bool:
     if (old.plan.kind, old.plan.folder) != (plan.kind, plan.folder):
         return False
     return plan.kind == "batch" or (plan.kind == "suite" and old.done < old.total)
-
-
-def _corrected_before(plan: RunPlan, records: Mapping[str, RunRecord], shown: str | None) -> str | None:
-    """Returns the batch whose corrections a new one takes: the one at hand, or else the latest over the same folder."""
-    if plan.kind != "batch":
-        return None
-    alike = [name for name, old in records.items() if (old.plan.kind, old.plan.folder) == ("batch", plan.folder)]
-    return next((name for name in (shown, plan.repeats, *alike) if name in alike), None)
 
 
 def _name_of_dropped(files: Sequence[str]) -> str:

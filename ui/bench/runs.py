@@ -40,30 +40,23 @@ class RunRoutes:
 
     def router(self) -> APIRouter:
         router = APIRouter()
-        gets: dict[str, Callable[..., Any]] = {
-            "/means": self.means,
-            "/trays/{tray}": self.files,
-            "/runs": self.listed,
-            "/runs/{name}": self.view,
-            "/runs/{name}/order": self.order,
-            "/runs/{name}/pictures/{number}": self.picture,
-            "/runs/{name}/export/{form}": self.export,
-        }
-        posts: dict[str, Callable[..., Any]] = {
-            "/trays": self.new_tray,
-            "/trays/{tray}/files": self.upload,
-            "/trays/{tray}/clear": self.clear,
-            "/preview": self.preview,
-            "/runs": self.start,
-            "/runs/{name}/stop": self.stop,
-            "/runs/{name}/repeat": self.repeat,
-            "/runs/{name}/delete": self.delete,
-            "/runs/{name}/resume": self.resume,
-            "/runs/{name}/captions": self.captions,
-        }
-        for method, routes in (("GET", gets), ("POST", posts)):
-            for path, handler in routes.items():
-                router.add_api_route(path, handler, methods=[method])
+        router.get("/means")(self.means)
+        router.get("/trays/{tray}")(self.files)
+        router.get("/runs")(self.listed)
+        router.get("/runs/{name}")(self.view)
+        router.get("/runs/{name}/order")(self.order)
+        router.get("/runs/{name}/pictures/{number}")(self.picture)
+        router.get("/runs/{name}/export/{form}")(self.export)
+        router.post("/trays")(self.new_tray)
+        router.post("/trays/{tray}/files")(self.upload)
+        router.post("/trays/{tray}/clear")(self.clear)
+        router.post("/preview")(self.preview)
+        router.post("/runs")(self.start)
+        router.post("/runs/{name}/stop")(self.stop)
+        router.post("/runs/{name}/repeat")(self.repeat)
+        router.post("/runs/{name}/delete")(self.delete)
+        router.post("/runs/{name}/resume")(self.resume)
+        router.post("/runs/{name}/captions")(self.captions)
         return router
 
     def means(self, owner: Owner) -> dict[str, Any]:
@@ -107,7 +100,7 @@ class RunRoutes:
         if plan.variants[0].model not in (None, manager.status.source):
             raise RequestError("The preview needs the model to be loaded: choose it in the Models tab.")
         return preview_html(
-            self.bench.asker(owner).preview(plan, confined=not self.bench.policy.own_machine), manager.engine.info.name
+            self.bench.asker(owner).preview(plan, confined=self.bench.confined), manager.engine.info.name
         )
 
     def start(self, owner: Owner, order: Order) -> str:
@@ -243,8 +236,7 @@ class RunRoutes:
 
         def write_report(run: BenchRun, target: Path) -> None:
             if not run.preview_path.exists() and _can_be_previewed(run, manager.status.source):
-                confined = not self.bench.policy.own_machine
-                preview = self.bench.asker(owner).preview(repeated(run.record), confined=confined)
+                preview = self.bench.asker(owner).preview(repeated(run.record), confined=self.bench.confined)
                 run.preview_path.write_text(preview_html(preview, manager.engine.info.name), "utf-8")
             target.write_text(report(run, self._earlier(owner, run, against)), "utf-8")
 

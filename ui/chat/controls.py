@@ -8,7 +8,7 @@ from gradio.components import Component
 from pydantic import ValidationError
 
 from core.chats.records import TOOL_SETTING, with_tools_off
-from core.conversation.options import TurnOptions, thinking_switch
+from core.conversation.exchange import TurnOptions, thinking_switch
 from core.engine.base import ModelInfo
 from core.media.sizing import CPU_DETAIL
 from core.request.errors import RequestError

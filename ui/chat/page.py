@@ -5,6 +5,7 @@ the next question, which also keeps a thinking pane as the user left it.
 """
 
 import asyncio
+import json
 import os
 import uuid
 from collections.abc import AsyncIterator, Iterator, Sequence
@@ -18,23 +19,34 @@ from gradio.events import Dependency
 
 from core.bench.service import bench_service_of
 from core.chats.archive import read_archive
-from core.conversation.options import TurnOptions
+from core.conversation.exchange import TurnOptions
 from core.conversation.replies import LiveReply
 from core.conversation.service import UNDO_SECONDS, ChatService, Visit
+from core.engine.base import ModelInfo
 from core.engine.manager import ModelManager
 from core.media.documents import contents_of, in_unicode
-from core.request.attachment import Attachment
 from core.request.errors import MullError, RequestError, memory_explained
+from core.request.request import Attachment
 from core.sharing.policy import Policy
+from core.system.paths import ASSETS
 from ui.chat.controls import Controls, Values
 from ui.chat.draft import MessageBox
-from ui.chat.examples import FOLDER, examples_for
-from ui.chat.kept_settings import KeptSettings
-from ui.chat.state import PageState
+from ui.chat.state import KeptSettings, PageState
 from ui.chat.transcript import Placed, history_rows, placed, reply_rows
 from ui.common.markdown.maths import LATEX_DELIMITERS
 from ui.common.uploads import discard_upload
 from ui.common.widgets import QUIET, widget
+
+FOLDER = ASSETS / "examples"
+_SETS: dict[str, list[dict[str, Any]]] = json.loads((FOLDER / "examples.json").read_bytes())
+
+
+def examples_for(model: ModelInfo | None) -> list[dict[str, Any]]:
+    """Each has a `text`, and perhaps a `file` in `FOLDER`."""
+    if model is None:
+        return _SETS["default"]
+    return _SETS.get(model.name, _SETS["default"] if model.sees else _SETS["text"])
+
 
 Updates = dict[Any, Any]
 # An update costs the server and the browser some 20 ms each, which a model on few processors would feel.

@@ -13,8 +13,7 @@ from core.chats.records import TOOL_SETTING
 from core.engine.manager import ModelManager
 from core.request.errors import MullError, RequestError
 from ui.chat.controls import Controls, Values
-from ui.chat.kept_settings import KeptSettings
-from ui.chat.state import PageState
+from ui.chat.state import KeptSettings, PageState
 from ui.common.widgets import QUIET
 
 Updates = dict[Any, Any]

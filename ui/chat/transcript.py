@@ -1,28 +1,85 @@
 """A chat as rows of a Gradio Chatbot."""
 
 import contextlib
+import json
+import re
 from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from core.chats.parts import Call, Result, Text, Thought
-from core.chats.records import SavedReply, StoredChat, Turn
+from core.chats.records import Call, Result, SavedReply, StoredChat, Text, Thought, Turn
+from core.conversation.loop import Asking
 from core.conversation.replies import LiveReply
-from core.media.contents import Contents
 from core.media.documents import contents_of
 from core.media.notation import clock_time
+from core.media.paging import Contents
 from core.media.pdf.file import is_pdf
-from core.reply.marks import clips_named, marks_to_draw, picture_meant
-from core.reply.markup import literal, marked_picture
-from core.request.attachment import Attachment
+from core.media.thumbnails import thumbnail
+from core.reply.marks import clips_named, literal, marked_picture, marks_to_draw, picture_meant, visible
 from core.request.errors import MediaError
-from core.request.progress import Progress, PromptProgress
+from core.request.events import Progress, PromptProgress
+from core.request.request import Attachment
 from ui.chat.previews import plays, preview
-from ui.chat.tool_rows import asking_html, call_html, call_title, looks_html
-from ui.common.buttons import button
 from ui.common.markdown.rendering import rendered
 from ui.common.markdown.times import Clip, Clips
+from ui.common.widgets import button
+
+# A reply's calls and results, as HTML. Whatever a model or a server wrote is only ever text here.
+
+MAX_IN_TITLE = 60  # characters of a call's arguments
+_CALL_ENDINGS = {"error": "failed", "refused": "not run"}
+
+
+def call_title(call: Call, result: Result | None) -> str:
+    """One line: the tool's name as words, what it was given, and how it ended unless that was well."""
+    name = re.sub(r"[_-]+|(?<=[a-z])(?=[A-Z])", " ", call.name[:80]).strip().lower().removesuffix(" tool")
+    given = " ".join(", ".join(_as_text(value) for value in call.arguments.values())[:200].split())
+    if len(given) > MAX_IN_TITLE:
+        given = given[: MAX_IN_TITLE - 1] + "…"
+    ending = _CALL_ENDINGS.get(result.outcome, "") if result else ""
+    return literal(visible(" · ".join(filter(None, [name.capitalize(), given, ending]))))
+
+
+def call_html(call: Call, result: Result | None) -> str:
+    """The call as the model wrote it, and its result."""
+    lines = [call.name, *(f"  {name}: {_as_text(value)}" for name, value in call.arguments.items())]
+    inside = _verbatim(visible("\n".join(lines)))
+    if result:
+        inside += _verbatim("\n".join([result.text, *(file.name for file in result.files)]).strip(), "result")
+    return inside
+
+
+def _as_text(value: object) -> str:
+    return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
+
+
+def asking_html(asking: Asking) -> str:
+    choices = [("once", "Allow once", "primary"), ("always", "Always", "plain"), ("deny", "Deny", "plain")]
+    buttons = [button(decision, label, {"call": asking.call.id}, look=look) for decision, label, look in choices]
+    question = f"Run <b>{literal(asking.tool.name)}</b>, of the MCP server <b>{literal(asking.tool.server)}</b>?"
+    arguments = _verbatim(visible(json.dumps(asking.call.arguments, ensure_ascii=False, indent=1)))
+    return (
+        f'<div class="approval" role="alert"><div>{question}</div>{arguments}'
+        f'<div class="choices">{"".join(buttons)}</div></div>'
+    )
+
+
+def looks_html(files: Sequence[Attachment]) -> str:
+    """A thumbnail of each picture, page or stretch that a result showed the model."""
+    figures = []
+    for file in files:
+        with contextlib.suppress(MediaError):  # the file is lost
+            if picture := thumbnail(file):
+                caption = "–".join(map(clock_time, file.span)) if file.span else contents_of(file).summary
+                image = f'<img src="{picture}" alt="{literal(file.name)}">'
+                figures.append(f"<figure>{image}<figcaption>{literal(caption)}</figcaption></figure>")
+    return f'<div class="looks">{"".join(figures)}</div>' if figures else ""
+
+
+def _verbatim(text: str, kind: str = "call") -> str:
+    return f'<div class="verbatim {kind}">{literal(text)}</div>'
+
 
 Row = dict[str, Any]
 _ENDINGS = {

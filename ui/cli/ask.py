@@ -18,22 +18,20 @@ import typer
 from rich.prompt import Prompt
 from rich.text import Text
 
-from core.chats.parts import Result
-from core.conversation.exchange import Exchange
+from core.chats.records import Result
+from core.conversation.exchange import Exchange, TurnOptions
 from core.conversation.loop import Asking, ToolLoop
-from core.conversation.options import TurnOptions
 from core.conversation.pending import PendingTurn
+from core.engine.base import Stream
 from core.engine.manager import ModelManager
-from core.engine.stream import Stream
 from core.media import documents
 from core.media.notation import named_file
-from core.reply.markup import visible
-from core.request.attachment import Attachment
+from core.reply.marks import visible
 from core.request.errors import RequestError
 from core.request.events import Answer, Reasoning, ToolCall
 from core.request.groups import DEFAULT_THINKING_BUDGET, Stopping
-from core.request.request import Request
-from core.speech.transcripts import Transcripts, in_home
+from core.request.request import Attachment, Request
+from core.speech.listener import Transcripts, in_home
 from core.system.paths import scratch
 from core.system.settings import ModelSettings, ToolSettings
 from core.tools.approval import Approval, Decision

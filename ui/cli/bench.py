@@ -12,16 +12,14 @@ from typing import Annotated, Any
 import typer
 
 from core.bench import exports
-from core.bench.asking import Asker
 from core.bench.changes import Earlier, changes
 from core.bench.corrections import Affixes
 from core.bench.extraction.columns import EXAMPLE as EXAMPLE_COLUMNS
 from core.bench.extraction.columns import parse_columns
 from core.bench.extraction.proposal import propose_columns
 from core.bench.inputs import printable
-from core.bench.journal import Journal
-from core.bench.plans import plan_for, repeated, with_model
-from core.bench.records import Case, Kind, RunPlan, RunRecord, record_path
+from core.bench.plans import Asker, plan_for, repeated, with_model
+from core.bench.records import Case, Journal, Kind, RunPlan, RunRecord, record_path
 from core.bench.report import report as report_of
 from core.bench.run import BenchRun
 from core.bench.scores import departures, scores
@@ -33,16 +31,15 @@ from core.bench.variant import Variant
 from core.bench.wording import percent
 from core.engine.manager import ModelManager
 from core.media.documents import contents_of
-from core.request.attachment import Attachment
 from core.request.errors import MullError, RequestError
+from core.request.request import Attachment
 from core.system.paths import scratch
 from core.system.settings import ModelSettings, ToolSettings
 from core.tools.servers import Servers
 from ui.cli import printing
 from ui.cli.ask import check_order
-from ui.cli.flags import with_flags
+from ui.cli.flags import AskingSettings, with_flags
 from ui.cli.terminal import console, fail, load, progress_bar
-from ui.cli.variants import AskingSettings
 
 LOG_SECONDS = 30  # between lines of progress, where there is no terminal for a bar
 bench = typer.Typer()

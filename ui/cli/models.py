@@ -8,7 +8,7 @@ from rich.console import Console
 from rich.table import Table
 
 from core.engine.manager import ModelManager
-from core.request.progress import gigabytes
+from core.request.events import gigabytes
 from core.system.preferences import read_preferences
 from core.system.settings import ModelSettings
 from ui.cli.flags import with_flags
@@ -78,9 +78,8 @@ def use(model: ModelSettings, name: Name) -> None:
 @with_flags
 def delete(name: Name, yes: Annotated[bool, typer.Option("--yes", help="Do not ask first.")] = False) -> None:
     """Delete a model that Mull downloaded, after showing what that frees."""
-    from core.model_store.deleting import deletion_of
     from core.model_store.disk import listed_as, resolved
-    from core.model_store.downloads import delete_paused, paused
+    from core.model_store.downloads import delete_paused, deletion_of, paused
 
     if (source := resolved(name)) in paused():
         if yes or typer.confirm(f"Delete what has been downloaded of {source}?", abort=True):

@@ -1,7 +1,7 @@
 """A run on standard output."""
 
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 
 from PIL import Image
@@ -10,11 +10,10 @@ from rich.table import Table
 from rich.text import Text
 
 from core.bench.changes import NO_COUNTERPART, Since
-from core.bench.differences import Stretch, marked_rows
-from core.bench.labels import LETTERS
+from core.bench.plans import LETTERS
 from core.bench.records import Row
 from core.bench.run import BenchRun
-from core.bench.scores import scores
+from core.bench.scores import Stretch, marked_rows, scores
 from core.bench.sheet import Sheet
 from core.bench.wording import counted, percent
 from core.prompt.segments import Preview, Shot
@@ -62,7 +61,7 @@ def inspected(run: BenchRun) -> None:
         others = ", ".join(f"{text!r} {probability:.1%}" for text, probability in doubtful.runners_up[:3])
         out.print(f"  {doubtful.text!r} {doubtful.probability:.1%}; runners-up {others}", style="dim")
     out.print(", ".join(f"{name} {seconds:.3f} s" for name, seconds in row.timings.items() if seconds is not None))
-    _remarks(row)
+    _notes([*row.notes, row.error])
 
 
 def compared(run: BenchRun) -> None:
@@ -117,8 +116,7 @@ def _table_remarks(sheet: Sheet) -> None:
     unsure = sum(cell.unsure for _, _, cell in sheet.distinct_cells())
     if unsure:
         console.print(f"The model was unsure of {counted(unsure, 'cell')}: the column unsure names them.")
-    for note in dict.fromkeys(note for row in sheet.run.journal.rows() for note in row.notes):
-        console.print(_line(note), style="yellow")
+    _notes(note for row in sheet.run.journal.rows() for note in row.notes)
 
 
 def tested(run: BenchRun, since: Mapping[int, Since] | None) -> None:
@@ -148,8 +146,7 @@ def tested(run: BenchRun, since: Mapping[int, Since] | None) -> None:
         if since is not None:
             told += f" {_safe(str(since.get(number, NO_COUNTERPART)))}."
         out.print(names[number] + told, style="bold")
-    for note in dict.fromkeys(note for row in run.journal.rows() for note in row.notes):
-        console.print(_line(note), style="yellow")
+    _notes(note for row in run.journal.rows() for note in row.notes)
 
 
 def any_run(run: BenchRun) -> None:
@@ -159,6 +156,6 @@ def any_run(run: BenchRun) -> None:
         {"inspect": inspected, "compare": compared, "batch": batched}[run.plan.kind](run)
 
 
-def _remarks(row: Row) -> None:
-    for note in filter(None, [*row.notes, row.error]):
+def _notes(notes: Iterable[str | None]) -> None:
+    for note in filter(None, dict.fromkeys(notes)):
         console.print(_line(note), style="yellow")

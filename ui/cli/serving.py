@@ -4,21 +4,48 @@ import contextlib
 import os
 import signal
 import time
-from collections.abc import Iterator
-from typing import Annotated
+from collections.abc import Callable, Iterator
+from typing import Annotated, Any
 
 import typer
 from filelock import FileLock, Timeout
 
 from core import VERSION
+from core.engine.base import ZeroGpu
 from core.engine.choice import with_context
 from core.engine.manager import ModelManager
-from core.request.errors import LoadError
+from core.request.errors import LoadError, UnavailableError
 from core.system.paths import home, scratch
 from core.system.preferences import read_preferences
 from core.system.settings import ModelSettings, ServerSettings
 from ui.cli.terminal import console, load
-from ui.cli.zero_gpu import find_zero_gpu
+
+# ZeroGPU is a Space's hardware, reached through Hugging Face's `spaces` package.
+
+GPU_SECONDS = 60
+
+
+def find_zero_gpu() -> ZeroGpu | None:
+    """None anywhere else."""
+    if os.environ.get("SPACES_ZERO_GPU", "").lower() not in ("1", "t", "true"):
+        return None
+    os.environ["TOKENIZERS_PARALLELISM"] = "false"  # its threads would not survive the fork
+    import spaces  # before anything starts CUDA
+    from gradio import Error
+
+    def decorate(steps: Callable[..., Iterator[Any]]) -> Callable[..., Iterator[Any]]:
+        on_gpu = spaces.GPU(duration=GPU_SECONDS)(steps)
+
+        def explained(*arguments: Any) -> Iterator[Any]:
+            try:
+                yield from on_gpu(*arguments)
+            except Error as error:
+                raise UnavailableError(f"ZeroGPU gave no GPU: {error.message}") from error
+
+        return explained
+
+    return ZeroGpu(decorate, GPU_SECONDS)
+
 
 PUBLIC_CONTEXT = 8192
 

@@ -10,7 +10,7 @@ import typer
 from core.request.errors import RequestError
 from core.sharing.accounts import RESTORABLE_DAYS, folded, read_accounts, remove_user, set_password
 from core.system.settings import ModelSettings, PublicSettings
-from ui.access import removed_users
+from ui.access import cleanup
 from ui.cli.flags import with_flags
 from ui.cli.terminal import console
 
@@ -69,7 +69,7 @@ def add(
     restore: Annotated[bool, typer.Option("--restore", help="Give back what a removed user of this name had.")] = False,
 ) -> None:
     """Add a user, or give one a new password. It is asked for, or else read from standard input."""
-    if restore and folded(name) not in read_accounts().users and not removed_users.accounts_named(name):
+    if restore and folded(name) not in read_accounts().users and not cleanup.accounts_named(name):
         raise RequestError(
             f"No removed user {name} has anything here. It is erased {RESTORABLE_DAYS} days after their removal: "
             "check the name, or leave --restore out."
@@ -89,11 +89,11 @@ def remove(
     erase: Annotated[bool, typer.Option("--erase", help="Erase all that they had now, and for good.")] = False,
 ) -> None:
     """Take a user's sign-in away. Their chats, files, drafts and runs are erased after 30 days."""
-    if not erase or folded(name) in read_accounts().users or not removed_users.accounts_named(name):
+    if not erase or folded(name) in read_accounts().users or not cleanup.accounts_named(name):
         remove_user(name)
     if erase:
-        for account_id in removed_users.accounts_named(name):
-            removed_users.erase(account_id)
+        for account_id in cleanup.accounts_named(name):
+            cleanup.erase(account_id)
         console.print(f"{name} can no longer sign in, and all that they had is erased.")
     else:
         console.print(

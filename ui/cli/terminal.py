@@ -10,7 +10,7 @@ from rich.console import Console
 
 from core.engine.manager import ModelManager
 from core.request.errors import LoadError
-from core.request.progress import Progress, Report
+from core.request.events import Progress, Report
 
 console = Console(stderr=True, markup=False, emoji=False, highlight=False, soft_wrap=True)
 

@@ -39,29 +39,22 @@ def service() -> FastAPI:
     """A failure is answered as `{"problem": …}`, which `mull.call` in the page throws."""
     app = FastAPI(openapi_url=None)
 
-    @app.exception_handler(MullError)
-    async def explain(_: Request, error: MullError) -> JSONResponse:
-        return JSONResponse({"problem": str(error).encode(errors="replace").decode()}, 400)
+    async def explain(_: Request, error: Exception) -> JSONResponse:
+        problem = _problem(error).encode(errors="replace").decode()
+        return JSONResponse({"problem": problem}, error.status_code if isinstance(error, HTTPException) else 400)
 
-    @app.exception_handler(HTTPException)
-    async def explain_refusal(_: Request, error: HTTPException) -> JSONResponse:
-        return JSONResponse({"problem": error.detail}, error.status_code)
-
-    @app.exception_handler(MemoryError)
-    async def explain_memory(connection: Request, _: MemoryError) -> JSONResponse:
-        return await explain(connection, MemoryRanOutError())
-
-    @app.exception_handler(OSError)
-    async def explain_disk(connection: Request, error: OSError) -> JSONResponse:
-        return await explain(
-            connection, MullError(f"A file cannot be read or saved ({error.strerror}): check the disk.")
-        )
-
-    @app.exception_handler(RequestValidationError)
-    async def explain_body(connection: Request, error: RequestValidationError) -> JSONResponse:
-        problem = error.errors()[0]
-        reason = problem["msg"].removeprefix("Value error, ").rstrip(".")
-        field = [step for step in problem["loc"] if isinstance(step, str)][-1]  # a number is a place in a list
-        return await explain(connection, MullError(f"{field.capitalize()}: {reason}."))
-
+    for kind in (MullError, HTTPException, MemoryError, OSError, RequestValidationError):
+        app.add_exception_handler(kind, explain)
     return app
+
+
+def _problem(error: Exception) -> str:
+    if isinstance(error, RequestValidationError):
+        problem = error.errors()[0]
+        field = [step for step in problem["loc"] if isinstance(step, str)][-1]  # a number is a place in a list
+        return f"{field.capitalize()}: {problem['msg'].removeprefix('Value error, ').rstrip('.')}."
+    if isinstance(error, OSError):
+        return f"A file cannot be read or saved ({error.strerror}): check the disk."
+    if isinstance(error, HTTPException):
+        return error.detail
+    return str(MemoryRanOutError() if isinstance(error, MemoryError) else error)

@@ -7,10 +7,9 @@ from dataclasses import dataclass
 from typing import Any
 
 from core.engine.choice import THINKER, THINKER_DOWNLOAD_BYTES
-from core.engine.manager import ModelManager
-from core.engine.status import QWEN_LABEL, Status
+from core.engine.manager import QWEN_LABEL, ModelManager, Status
 from core.request.errors import MullError
-from core.request.progress import gigabytes, silent
+from core.request.events import gigabytes, silent
 from core.sharing.policy import Policy
 from core.weights.folder import Folder
 from core.weights.hub import Repository

@@ -6,17 +6,15 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from core.bench.asking import Asker
 from core.bench.checks import json_in
-from core.bench.extraction.asking import object_schema
-from core.bench.extraction.columns import EXAMPLE, RESERVED, Column, Kind, parse_columns
+from core.bench.extraction.columns import EXAMPLE, RESERVED, Column, Kind, object_schema, parse_columns
 from core.bench.extraction.values import typed_value
 from core.bench.inputs import Inputs
-from core.bench.plans import plan_for
+from core.bench.plans import Asker, plan_for
 from core.bench.records import Case
 from core.bench.variant import Variant
 from core.request.errors import MediaError, RequestError
-from core.request.progress import silent
+from core.request.events import silent
 
 FILES_READ = 3
 FILES_TRIED = 10
@@ -60,7 +58,7 @@ def columns_for(answers: Sequence[Any]) -> str:
         files_with.update(facts.keys())
         for name, value in facts.items():
             values[name].append(value)
-    names = [name for name, _ in files_with.max_common(MAX_PROPOSED)]
+    names = [name for name, _ in files_with.most_common(MAX_PROPOSED)]
     shared = [name for name in names if files_with[name] > 1]  # a field of one file is often only an item in it
     return ", ".join(_entry(name, values[name]) for name in shared or names)
 

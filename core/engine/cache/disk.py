@@ -1,6 +1,7 @@
 """Cache entries as files. They are disposable: one that cannot be written is skipped, and a bad one is a miss."""
 
 import contextlib
+import hashlib
 import os
 import time
 import zlib
@@ -12,8 +13,23 @@ from safetensors import SafetensorError
 from safetensors.numpy import load, save
 
 from core.kernels.state import Array, to_numpy
-from core.system.disk_space import CACHE_RESERVE, spare_bytes
 from core.system.logs import log
+from core.system.paths import CACHE_RESERVE, home, spare_bytes
+
+
+def cache_folder() -> Path:
+    return home() / "cache"
+
+
+def ending(chat: str) -> str:
+    """The key of what is cached for a chat ends in its name, so that it can be erased even while no model is loaded."""
+    return f"-{hashlib.sha256(chat.encode()).hexdigest()[:32]}" if chat else ""
+
+
+def erase_files(chat: str) -> None:
+    for path in cache_folder().glob(f"*{ending(chat)}.state") if chat else ():
+        with contextlib.suppress(OSError):
+            path.unlink()
 
 
 class DiskCache:

@@ -5,7 +5,7 @@ from array import array
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 
-from core.engine.cache.chats import ending
+from core.engine.cache.disk import ending
 from core.engine.cache.store import Store, Tensors
 from core.kernels.state import Array
 from core.prompt.segments import Media, Prompt, TextTokens

@@ -6,10 +6,8 @@ import secrets
 from collections.abc import Iterator
 from typing import Any
 
-from core.engine.remote.dialects import BY_TEMPLATE
-from core.engine.remote.discovery import Served
 from core.engine.remote.messages import escaped
-from core.engine.remote.server import Json
+from core.engine.remote.server import BY_TEMPLATE, Json, Served
 from core.request.groups import GROUPS, Detail, Sampling
 from core.request.request import Request
 

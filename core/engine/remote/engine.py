@@ -10,22 +10,28 @@ from contextlib import suppress
 from functools import partial
 from typing import Any, NoReturn, TypeVar
 
-from core.engine.base import STOPPING, ModelInfo, check_single
+from core.engine.base import STOPPING, ModelInfo, Stream, check_single
 from core.engine.remote.body import body_for, unhonoured
-from core.engine.remote.discovery import LARGER_CONTEXT, Served, chat_models, chosen, discover
 from core.engine.remote.messages import Messages, escaped, estimated_tokens
 from core.engine.remote.relay import Relay
-from core.engine.remote.server import CHECK_IT_RUNS, CONNECT_SECONDS, Server
-from core.engine.stream import Stream
+from core.engine.remote.server import (
+    CHECK_IT_RUNS,
+    CONNECT_SECONDS,
+    LARGER_CONTEXT,
+    Served,
+    Server,
+    chat_models,
+    chosen,
+    discover,
+)
 from core.media.sizing import CPU_DETAIL, GPU_DETAIL
 from core.media.timeline import time_label
 from core.prompt.chat import check_answerable
 from core.prompt.segments import Preview, Shot, View
 from core.reply.tools import check_choice, functions_of
-from core.request.attachment import Attachment
 from core.request.errors import ContextError, LoadError, MullError, SettingError, UnavailableError, UnsupportedError
 from core.request.groups import Detail
-from core.request.request import Request
+from core.request.request import Attachment, Request
 from core.sampling.defaults import OTHER, QWEN, for_each_reply
 from core.system.logs import log
 from core.system.settings import ModelSettings

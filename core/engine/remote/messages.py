@@ -11,7 +11,7 @@ from typing import Any
 
 from cachetools import LRUCache, cachedmethod
 
-from core.engine.remote.discovery import Served
+from core.engine.remote.server import Served
 from core.media.loader import open_media
 from core.media.picture import Picture
 from core.media.sizing import Sizing
@@ -21,10 +21,9 @@ from core.media.timeline import time_label
 from core.prompt.chat import tidied
 from core.prompt.segments import Shot, View
 from core.prompt.tokenizer import cleaned
-from core.request.attachment import Attachment
 from core.request.errors import NoVisionError
 from core.request.groups import Detail
-from core.request.messages import Message, in_call_order
+from core.request.request import Attachment, Message, in_call_order
 
 DECODED_BYTES = 128_000_000
 LABEL_TOKENS = 10

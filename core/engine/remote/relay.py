@@ -9,19 +9,24 @@ from collections import defaultdict
 from collections.abc import Awaitable, Callable, Sequence
 from contextlib import aclosing
 
+from core.engine.base import Stream
 from core.engine.remote.body import refused_field, set_by_caller
-from core.engine.remote.discovery import LARGER_CONTEXT, Served
 from core.engine.remote.messages import escaped
-from core.engine.remote.server import MALFORMED, Json, Server, cut_off, not_understood, reasoning_in
-from core.engine.stream import Stream
+from core.engine.remote.server import (
+    LARGER_CONTEXT,
+    MALFORMED,
+    Json,
+    Served,
+    Server,
+    cut_off,
+    not_understood,
+    reasoning_in,
+)
 from core.reply.format import COMMON_FORMAT
-from core.reply.json_values import read_json
-from core.reply.reader import ReplyReader, style_for
-from core.reply.stops import StopStrings
-from core.reply.tools import functions_of
+from core.reply.reader import ReplyReader, StopStrings, style_for
+from core.reply.tools import functions_of, read_json
 from core.request.errors import ContextError, MullError, RequestError, TimeLimitError, timed_out
-from core.request.events import Event, Finished, Reason, Reasoning, Timings, Token, ToolCall, Usage
-from core.request.progress import Progress
+from core.request.events import Event, Finished, Progress, Reason, Reasoning, Timings, Token, ToolCall, Usage
 from core.request.request import Request
 from core.sampling.budget import CIRCLING, SPENT
 from core.system.logs import log

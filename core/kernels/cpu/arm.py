@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from llvmlite import ir
 
 from core.kernels.cpu.vectors import BYTES, I8, I32, INTS, Quad, Value, WholeSums
-from core.weights.codes import Form
+from core.weights.forms import Form
 
 FOUR_INTS = ir.VectorType(I32, 4)
 SIXTEEN_BYTES = ir.VectorType(I8, 16)

@@ -19,8 +19,7 @@ from core.kernels.graph import Graph, Value, fuse_gate, fuse_residual
 from core.kernels.layout import BLOCK, LANES, aligned, tiled_bytes
 from core.kernels.ops import ACTIVATIONS, DeltaMemory, KvCache
 from core.kernels.state import Array, KvState, to_numpy
-from core.weights.codes import Form
-from core.weights.forms import EIGHT_BITS, FLOAT_KINDS, FORMS
+from core.weights.forms import EIGHT_BITS, FLOAT_KINDS, FORMS, Form
 from core.weights.stored import Stored
 
 # The tokens from which a call uses all threads. For fewer, a small one is done before they would have started on it.

@@ -22,7 +22,7 @@ from core.kernels.cpu.processor import INSTRUCTION_SET, TARGET
 from core.kernels.cpu.vectors import I64, Emitter
 from core.system.logs import log
 from core.system.paths import home
-from core.weights import codes, forms, grids
+from core.weights import forms
 
 EMITTERS: dict[str, type[Emitter]] = {
     "avx512-vnni": x86.Avx512Vnni,
@@ -41,7 +41,7 @@ def cache_folder() -> Path:
     """Numba notices a change in a kernel's own file only, so the folder is named after all the files that shape one."""
     sources = [
         *sorted(Path(__file__).parent.glob("*.py")),
-        *(Path(str(module.__file__)) for module in (ops, codes, forms, grids, layout)),
+        *(Path(str(module.__file__)) for module in (ops, forms, layout)),
     ]
     digest = hashlib.sha256(b"".join(source.read_bytes() for source in sources)).hexdigest()[:16]
     return Path(os.environ.get("NUMBA_CACHE_DIR") or home() / "kernels") / digest

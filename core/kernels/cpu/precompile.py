@@ -18,7 +18,7 @@ from gguf import GGMLQuantizationType as Kind
 
 from core.kernels.check import checks_for
 from core.kernels.cpu.jit import cache_folder, machine_tag
-from core.request.progress import Progress, Report
+from core.request.events import Progress, Report
 from core.system.logs import log
 from core.system.paths import ASSETS
 

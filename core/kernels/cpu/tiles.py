@@ -15,8 +15,7 @@ from llvmlite import ir
 from core.kernels.cpu.jit import routine
 from core.kernels.cpu.vectors import BYTES, F32, FLOATS, I8, I64, INTS, LANES, Emitter, Value, filled
 from core.kernels.layout import BLOCK, block_type
-from core.weights.codes import Form
-from core.weights.forms import FLOAT_KINDS, FORMS
+from core.weights.forms import FLOAT_KINDS, FORMS, Form
 
 PREFETCH_BYTES = 4096  # an eighth faster than 1,024 on a Zen 5; further ahead gains little
 WORTH_WIDENING = 6  # tokens

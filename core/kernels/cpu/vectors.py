@@ -14,7 +14,7 @@ from numba.core import cgutils
 
 from core.kernels.cpu.processor import FEATURES, IS_ARM
 from core.kernels.layout import LANES
-from core.weights.codes import Form
+from core.weights.forms import Form
 
 Value = Any  # llvmlite carries no annotations
 I8 = ir.IntType(8)

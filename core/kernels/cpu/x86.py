@@ -6,7 +6,7 @@ from functools import partial
 from llvmlite import binding, ir
 
 from core.kernels.cpu.vectors import BYTES, INTS, SHORTS, Emitter, Quad, Value, WholeSums
-from core.weights.codes import Form
+from core.weights.forms import Form
 
 binding.initialize_native_asmparser()  # for `_pinned`
 

@@ -17,7 +17,7 @@ from core.kernels.gpu.matrix import GpuMatrix
 from core.kernels.gpu.program import GpuProgram
 from core.kernels.graph import Graph, Value, fuse_gate, fuse_residual
 from core.kernels.layout import tiled_bytes
-from core.kernels.ops import DeltaMemory, KvCache
+from core.kernels.ops import KvCache
 from core.kernels.reference import Routes, TorchBackend
 from core.weights.stored import Stored
 
@@ -123,15 +123,4 @@ class TritonBackend(TorchBackend):
         """PyTorch's own flash attention, which wants 16 bits."""
         return super().full_attention(q.half(), k.half(), v.half()).float()
 
-    def gated_delta(
-        self,
-        qkv: Tensor,
-        b: Tensor,
-        a: Tensor,
-        conv: Tensor,
-        decay_rate: Tensor,
-        dt_bias: Tensor,
-        state: DeltaMemory,
-        spans: Slots,
-    ) -> Tensor:
-        return delta.gated_delta(qkv, b, a, conv, decay_rate, dt_bias, state, spans)
+    gated_delta = staticmethod(delta.gated_delta)

@@ -148,29 +148,29 @@ def gated_delta(
     conv: Tensor,
     decay_rate: Tensor,
     dt_bias: Tensor,
-    kind: DeltaMemory,
-    slots: Slots,
+    state: DeltaMemory,
+    spans: Slots,
 ) -> Tensor:
-    sizes = {"CHANNELS": kind.channels, "HEADS": kind.value_heads, "B_STRIDE": b.stride(0), "A_STRIDE": a.stride(0)}
-    sizes |= {"KEY_HEADS": kind.key_heads, "KEY_SIZE": kind.key_size, "WIDTH": padded(kind.key_size)}
+    sizes = {"CHANNELS": state.channels, "HEADS": state.value_heads, "B_STRIDE": b.stride(0), "A_STRIDE": a.stride(0)}
+    sizes |= {"KEY_HEADS": state.key_heads, "KEY_SIZE": state.key_size, "WIDTH": padded(state.key_size)}
     mixed = qkv.new_empty(qkv.shape)
-    out = qkv.new_empty(len(qkv), kind.value_heads, kind.value_size)
-    at_once = tuning.SMALL_STEP_ROWS if kind.taps - 1 <= tuning.SMALL_STEP_ROWS else padded(kind.taps)
+    out = qkv.new_empty(len(qkv), state.value_heads, state.value_size)
+    at_once = tuning.SMALL_STEP_ROWS if state.taps - 1 <= tuning.SMALL_STEP_ROWS else padded(state.taps)
     launch(
         _convolve,
-        (count_tiles(slots.longest, at_once), len(slots.table), count_tiles(kind.channels, kind.key_size)),
-        *(qkv, b, a, slots.table, conv, mixed, qkv.stride(0)),
+        (count_tiles(spans.longest, at_once), len(spans.table), count_tiles(state.channels, state.key_size)),
+        *(qkv, b, a, spans.table, conv, mixed, qkv.stride(0)),
         **sizes,
-        TAPS=kind.taps,
+        TAPS=state.taps,
         TOKENS=at_once,
     )
     launch(
         _recur,
-        (count_tiles(kind.value_size, tuning.DELTA_COLUMNS), kind.value_heads, len(slots.table)),
-        *(mixed, b, a, slots.table, decay_rate, dt_bias, out),
+        (count_tiles(state.value_size, tuning.DELTA_COLUMNS), state.value_heads, len(spans.table)),
+        *(mixed, b, a, spans.table, decay_rate, dt_bias, out),
         **sizes,
-        TILED=kind.tiled,
-        VALUE_SIZE=kind.value_size,
+        TILED=state.tiled,
+        VALUE_SIZE=state.value_size,
         VALUES=tuning.DELTA_COLUMNS,
         num_warps=1,
     )

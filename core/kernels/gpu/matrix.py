@@ -12,7 +12,7 @@ from torch import Tensor
 from core.kernels.gpu import inputs, matmul, tuning
 from core.kernels.gpu.launching import count_tiles, launch
 from core.kernels.layout import BLOCK, LANES, Tiles
-from core.weights.codes import Form
+from core.weights.forms import Form
 from core.weights.stored import Stored
 
 _FLOAT_TYPES = {Kind.F16: torch.float16, Kind.BF16: torch.bfloat16, Kind.F32: torch.float32}

@@ -11,8 +11,8 @@ from dataclasses import dataclass, field
 from core.media.loader import find_media
 from core.media.picture import Picture
 from core.media.sections import Piece, counted
-from core.request.attachment import Attachment
 from core.request.errors import MediaError
+from core.request.request import Attachment
 
 RAISED = "\ufdd0{}\ufdd1"
 LOWERED = "\ufdd2{}\ufdd3"

@@ -13,8 +13,8 @@ from urllib.parse import unquote
 from lxml import etree
 
 from core.media.limits import limits
-from core.request.attachment import Attachment
 from core.request.errors import MediaError
+from core.request.request import Attachment
 
 MAX_MEMBERS = 20_000
 MAX_DIRECTORY_BYTES = 4_000_000

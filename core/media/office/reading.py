@@ -8,6 +8,7 @@ import anydoc
 from core.media.limits import limits
 from core.media.office.doc import marked_doc
 from core.media.office.docx import mark_docx
+from core.media.office.excel import Formula, xls_sheets, xlsx_sheets
 from core.media.office.marks import NEW_SECTION, Inserts
 from core.media.office.opendocument import mark_opendocument
 from core.media.office.package import bytes_of, locked, opened, refusing_damage, too_much_markup
@@ -16,11 +17,9 @@ from core.media.office.rtf import marked_rtf
 from core.media.office.tables import CellCounter, TableCell, Worksheet, sections_of, too_many_cells
 from core.media.office.web import as_book, mark_epub
 from core.media.office.writer import DocumentWriter
-from core.media.office.xls import xls_sheets
-from core.media.office.xlsx import Formula, xlsx_sheets
 from core.media.sections import Block, Document, Piece, Section, in_parts, joined
-from core.request.attachment import Attachment
 from core.request.errors import MediaError
+from core.request.request import Attachment
 
 _IN_A_PPT = (
     "raised letters are not marked, a table is a list of its cells, and charts and embedded objects are left out"

@@ -13,8 +13,8 @@ import pypdfium2 as pdfium
 from core.media.pdf.drawings import IMAGE, pictured_share
 from core.media.picture import Picture
 from core.media.pixels import Size, resized
-from core.request.attachment import Attachment
 from core.request.errors import MediaError
+from core.request.request import Attachment
 
 MAX_DPI = 150
 MAX_SIDE = 4096

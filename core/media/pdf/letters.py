@@ -81,7 +81,7 @@ def _letters(text_page: Any) -> tuple[list[Letter], str]:
     page = text_page.raw
     count = text_page.count_chars()
     turns = [round(math.degrees(raw.FPDFText_GetCharAngle(page, index)) / 30) % 12 for index in range(count)]
-    usual = Counter(turns).max_common(1)[0][0] if turns else 0
+    usual = Counter(turns).most_common(1)[0][0] if turns else 0
     cos, sin = math.cos(usual * math.pi / 6), math.sin(usual * math.pi / 6)
     box, x, y = raw.FS_RECTF(), ctypes.c_double(), ctypes.c_double()
     letters = []

@@ -25,9 +25,9 @@ from core.models.weights import Weights
 from core.prompt.segments import Media, Segment, Shot, View, with_media
 from core.prompt.tokenizer import Tokenizer
 from core.reply.format import JSON_CALLS
-from core.request.attachment import Attachment
 from core.request.errors import LoadError, NotNativeError
 from core.request.groups import Detail, Sampling
+from core.request.request import Attachment
 from core.sampling.defaults import NEUTRAL, Defaults
 from core.system.paths import ASSETS
 from core.weights.folder import Folder

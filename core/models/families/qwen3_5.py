@@ -36,9 +36,9 @@ from core.models.layers import EncoderLayer, feed_forward, normalized
 from core.models.weights import Weights
 from core.prompt.segments import Media, Segment, Shot, View, with_media
 from core.prompt.tokenizer import Tokenizer
-from core.request.attachment import Attachment
 from core.request.errors import LoadError, MediaError
 from core.request.groups import THINKING_LEVELS, Detail, Thinking
+from core.request.request import Attachment
 from core.sampling.defaults import QWEN, Defaults, card_row
 from core.system.paths import ASSETS
 from core.weights.folder import Folder

@@ -23,9 +23,9 @@ from core.models.weights import Weights
 from core.prompt.segments import Media, Shot, View
 from core.prompt.tokenizer import Tokenizer
 from core.reply.format import JSON_CALLS
-from core.request.attachment import Attachment
 from core.request.errors import LoadError, NotNativeError
 from core.request.groups import Detail
+from core.request.request import Attachment
 from core.weights.folder import Folder
 from core.weights.gguf_file import GgufFile
 from core.weights.stored import Stored

@@ -14,11 +14,10 @@ from core.models.locate import locate
 from core.models.others.loading import read_module
 from core.models.placement import place
 from core.prompt.tokenizer import cleaned
-from core.request.attachment import Attachment
 from core.request.errors import ContextError, LoadError, MediaError, SettingError
+from core.request.events import Progress, Report
 from core.request.groups import Pooling
-from core.request.progress import Progress, Report
-from core.request.request import RawPrompt
+from core.request.request import Attachment, RawPrompt
 from core.system.settings import ModelSettings
 from core.weights.folder import Folder
 

@@ -11,12 +11,11 @@ import transformers
 from transformers.models.auto.modeling_auto import MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES
 
 from core.models.base import Adapters, LoadedModel
-from core.models.devices import CPU, transformers_dtype, type_of
 from core.models.formats import unimplemented
 from core.models.locate import ModelFiles
 from core.models.others.model import TransformersModel
 from core.models.others.processor import TransformersProcessor
-from core.models.placement import fits_now, place
+from core.models.placement import CPU, fits_now, place, transformers_dtype, type_of
 from core.models.planning import transformers_bytes
 from core.prompt.builder import PromptBuilder
 from core.prompt.files import chosen_template
@@ -42,6 +41,8 @@ def load_other(
     because: str = "",
 ) -> LoadedModel:
     """`because` says why a model of a known family cannot run on our own code."""
+    if files.ollama and files.ollama.adapters:
+        raise LoadError(f"{files.name} has an adapter, which Mull cannot apply to this kind of model: merge it first.")
     weights = files.weights
     folder = isinstance(weights, Folder)
     if not isinstance(weights, Folder):

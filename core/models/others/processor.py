@@ -20,8 +20,8 @@ from core.media.storyboard import Storyboard
 from core.models.frames import FrameProcessor, frame_label, frames_view, picture_view
 from core.prompt.segments import Media, Shot, View
 from core.prompt.tokenizer import Tokenizer
-from core.request.attachment import Attachment
 from core.request.groups import Detail
+from core.request.request import Attachment
 
 TOKEN_AREA = 64 * 64  # no model spends fewer tokens on a picture, so more pixels than this for each are never seen
 MIN_SIDE = 56

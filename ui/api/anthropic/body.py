@@ -5,12 +5,10 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import BaseModel, BeforeValidator, Field, model_validator
 
-from core.conversation.options import thinking_switch
+from core.conversation.exchange import thinking_switch
 from core.engine.base import Engine
-from core.request.attachment import Attachment
 from core.request.groups import Thinking
-from core.request.messages import Message, ToolUse
-from core.request.request import Request
+from core.request.request import Attachment, Message, Request, ToolUse
 from ui.api.agents import MAX_ITEMS, Transcript, apart, check_one_reply, unsealed
 from ui.api.bodies import EFFORTS, Generation
 from ui.api.media import MediaReader, Sent

@@ -6,9 +6,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from time import monotonic
 
-from core.request.attachment import Attachment
 from core.request.errors import SettingError
-from core.request.messages import Message
+from core.request.request import Attachment, Message
 from ui.api.wire import Json, encoded
 
 MAX_BYTES = 512_000_000

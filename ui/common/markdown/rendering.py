@@ -11,13 +11,9 @@ from markdown_it.token import Token
 from mdit_py_plugins.footnote import footnote_plugin
 
 from ui.common.gradio_insides import unchanged_by_chatbot
-from ui.common.markdown.code import code_plugin
-from ui.common.markdown.emphasis import emphasis_plugin
-from ui.common.markdown.growing import growing_plugin, without_half_markup
-from ui.common.markdown.links import links_plugin
-from ui.common.markdown.literals import literals_plugin
-from ui.common.markdown.maths import DELIMITERS, maths_plugin
-from ui.common.markdown.tables import tables_plugin
+from ui.common.markdown.blocks import code_plugin, tables_plugin
+from ui.common.markdown.inline import emphasis_plugin, links_plugin, literals_plugin
+from ui.common.markdown.maths import DELIMITERS, growing_plugin, maths_plugin, without_half_markup
 from ui.common.markdown.times import Clips, times_plugin
 
 _NO_CLIPS = Clips()

@@ -11,7 +11,7 @@ from markdown_it.rules_core import StateCore
 from markdown_it.token import Token
 
 from core.reply.marks import clips_named, find_times, seconds_of
-from ui.common.buttons import button
+from ui.common.widgets import button
 
 _SENTENCE_END = re.compile(r"[.;!?](?=\s)|[。；！？]")
 
