@@ -3,8 +3,7 @@ import gc
 import os
 import ssl
 import tempfile
-import time
-from contextlib import closing, contextmanager
+from contextlib import closing
 from dataclasses import replace
 from pathlib import Path
 
@@ -26,16 +25,13 @@ import pytest
 import torch
 
 import core
-from benchmarks.process import free_port
 from core.engine.local import LocalEngine
-from core.engine.manager import ModelManager
 from core.model_store import disk
 from core.models.loading import load_model
-from core.models.locate import locate
-from core.request.errors import HubError
-from core.system.settings import ModelSettings, ServerSettings
-from tests.hub import Hub, http_server
-from tests.scripted import ScriptedModel
+from core.system.settings import ModelSettings
+from tests.support.hub import Hub, http_server
+from tests.support.scripted import ScriptedModel
+from tests.support.servers import manager_of, served
 
 if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"  # here, since other tests import Triton before those in `gpu` do
@@ -58,42 +54,6 @@ def old_objects_set_aside():
     """Each load of a model collects garbage, which would go through the millions of objects that imports have left."""
     gc.collect()
     gc.freeze()
-
-
-def eventually(condition, seconds=30):
-    deadline = time.monotonic() + seconds
-    while not (result := condition()):
-        assert time.monotonic() < deadline, "it never came true"
-        time.sleep(0.02)
-    return result
-
-
-@contextmanager
-def served(manager, **settings):
-    from ui.server import serving
-
-    with serving(manager, ServerSettings(no_browser=True, **{"port": free_port()} | settings)) as address:
-        yield address.rstrip("/")
-
-
-def manager_of(loaded):
-    manager = ModelManager(ModelSettings(model=loaded.name))
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr("core.models.loading.load_model", lambda *_: loaded)
-        manager.load()
-    return manager
-
-
-def fetched(name):
-    try:
-        return locate(name)
-    except HubError as error:
-        pytest.skip(f"needs a download: {error}")
-
-
-def downloaded(name, **settings):
-    fetched(name)
-    return load_model(name, ModelSettings(**settings))
 
 
 @pytest.fixture(scope="session")

@@ -183,7 +183,7 @@ def _is_comment(texts: list[str]) -> bool:
 
 
 _COMMENT_LINE = re.compile(r"^[ \t]*(#|//).*", re.MULTILINE)
-_BEFORE_AN_OBJECT = re.compile(r'^(?=\ufeff?\{|[ \t]+\{ ?")', re.MULTILINE)
+_BEFORE_AN_OBJECT = re.compile(r'^(?=\ufeff?\{|[ \t]+\{ ?"|\w)', re.MULTILINE)
 
 
 def looks_like_json(text: str) -> bool:

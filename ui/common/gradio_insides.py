@@ -1,6 +1,7 @@
 """All that the server knows of Gradio beyond its documented API. `assets/page/modules/gradio.js` is its counterpart.
 
-`tests/test_gradio_contract.py` fails when Gradio changes any of it. Mull is pinned to the minor version that passed.
+`tests/ui/common/test_gradio_contract.py` fails when Gradio changes any of it.
+Mull is pinned to the minor version that passed.
 """
 
 import contextlib

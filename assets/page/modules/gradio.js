@@ -1,5 +1,5 @@
 // All that the page's scripts know of Gradio's markup and addresses. `ui/common/gradio_insides.py` is its twin, and
-// `tests/page/test_gradio_contract.py` fails when Gradio changes any of it.
+// `tests/ui/page/test_gradio_contract.py` fails when Gradio changes any of it.
 
 export const SELECTORS = {
   textBox: "#message textarea",

@@ -1,0 +1,123 @@
+"""What is slow at a first start is done once: quantizing for `--pack`, and compiling the kernels."""
+
+import shutil
+import sys
+from types import SimpleNamespace
+
+import gguf
+import numpy as np
+import pytest
+from gguf import GGMLQuantizationType as Kind
+from hypothesis import given
+from hypothesis import strategies as st
+
+from core.kernels.cpu import precompile
+from core.models import quantizing
+from core.models.loading import load_model
+from core.system.settings import ModelSettings
+from core.weights.stored import Stored
+from tests.support.commands import python
+from tests.support.models import logits
+from tests.support.toy import TOY
+
+
+@pytest.fixture
+def kept(tmp_path, monkeypatch):
+    monkeypatch.setenv("MULL_HOME", str(tmp_path / "home"))
+    return lambda: sorted((tmp_path / "home/packed").glob("*"))
+
+
+def packs(path, bits=4):
+    seen = []
+    load_model(str(path), ModelSettings(pack=bits), seen.append)
+    return [progress.fraction for progress in seen if progress.stage.startswith("Packing")]
+
+
+def test_a_model_is_quantized_at_its_first_start_only(kept, monkeypatch):
+    shares = packs(TOY / "model")
+    assert shares == sorted(shares) and shares[0] == 0 < 0.9 < shares[-1]
+    first = logits(TOY / "model", pack=4)
+    monkeypatch.setattr(gguf, "quantize", None)
+    assert np.array_equal(logits(TOY / "model", pack=4), first)
+    assert len(kept()) == 1
+
+
+def test_a_changed_model_or_a_cut_off_file_is_packed_again_and_old_files_go(kept, tmp_path):
+    folder = shutil.copytree(TOY / "model", tmp_path / "toy")
+    assert packs(folder) and not packs(folder)
+    kept()[0].write_bytes(b"cut")
+    kept()[0].with_name(".left by a killed start").write_bytes(b"x")
+    assert packs(folder) and len(kept()) == 1
+    for _ in range(quantizing.KEPT_FILES):
+        (folder / "model.safetensors").touch()
+        assert packs(folder)
+    assert len(kept()) == quantizing.KEPT_FILES and not packs(folder)
+
+
+def test_a_nearly_full_disk_keeps_nothing_and_gives_the_same_model(kept, monkeypatch, caplog):
+    with monkeypatch.context() as patch:
+        patch.setattr(shutil, "disk_usage", lambda _: SimpleNamespace(free=quantizing.CACHE_RESERVE))
+        unkept = logits(TOY / "model", pack=8)
+    assert not kept() and "the disk is nearly full" in caplog.text
+    assert np.array_equal(logits(TOY / "model", pack=8), unkept)
+
+
+def test_on_a_nearly_full_disk_other_models_packed_weights_give_way(kept, monkeypatch):
+    assert packs(TOY / "model", 4) and packs(TOY / "model", 8)
+    in_use = min(kept(), key=lambda path: path.stat().st_size)
+    monkeypatch.setattr(shutil, "disk_usage", lambda _: SimpleNamespace(free=quantizing.CACHE_RESERVE - 1))
+    assert not packs(TOY / "model", 4) and kept() == [in_use]
+
+
+@given(start=st.integers(0, 11), count=st.integers(1, 12), order=st.permutations(range(4)))
+def test_any_rows_of_a_stacked_reordered_and_reshaped_matrix_are_the_right_ones(start, count, order):
+    values = np.arange(24 * 3, dtype=np.float32).reshape(24, 3)
+    parts = [Stored.of(values[:5]), Stored.of(values[5:6]).converted(Kind.BF16), Stored.of(values[6:])]
+    stop, stored = min(start + count, 12), Stored.stacked(parts).reordered(np.array(order)).reshaped(6)
+    assert np.array_equal(stored.floats(start, stop), values.reshape(6, 4, 3)[:, order].reshape(12, 6)[start:stop])
+
+
+@pytest.mark.process
+def test_after_the_compiler_has_run_a_reply_compiles_nothing(loaded):
+    code = """
+import core, numba.core.event, pathlib
+with numba.core.event.install_recorder("numba:compile") as compiled:
+    for model in ("demo", "tests/data/odd"):
+        engine = core.load(model)
+        picture = core.Attachment.from_path("tests/data/media/red-top.png")
+        engine.stream(core.Request([core.Message("user", [picture])], stopping=core.Stopping(max_tokens=9))).result()
+        engine.close()
+print(len(compiled.buffer))
+"""
+    assert precompile._finished_mark().exists()
+    assert python("-c", code) == "0\n"
+
+
+def test_compiling_starts_before_the_download_and_reports_its_progress(hub, tmp_path, monkeypatch):
+    """The compiler here is a script that waits until the download has been seen."""
+    script = tmp_path / "python"
+    script.write_text(
+        f"#!{sys.executable}\nimport pathlib, time\nprint(0.5, flush=True)\n"
+        f"while not pathlib.Path({str(tmp_path / 'go')!r}).exists(): time.sleep(0.01)\n"
+    )
+    script.chmod(0o700)
+    monkeypatch.setattr(sys, "executable", str(script))
+    monkeypatch.setattr(precompile, "_finished_mark", lambda: tmp_path / "no mark")
+    hub.add("a/toy", {path.name: path for path in (TOY / "model").iterdir()})
+    stages = []
+
+    def report(progress):
+        stages.append(progress.stage.split()[0])
+        if progress.stage.startswith("Downloading"):
+            assert precompile.start_compiling.cache_info().currsize == 1
+        if (progress.stage, progress.fraction) == (precompile.STAGE, 0.5):
+            (tmp_path / "go").touch()
+
+    precompile.start_compiling.cache_clear()
+    try:
+        load_model("a/toy", ModelSettings(), report)
+    finally:
+        (tmp_path / "go").touch()
+        precompile.start_compiling.cache_clear()
+    assert list(dict.fromkeys(stages)) == ["Looking", "Downloading", "Loading", "Compiling"]
+    assert stages[-1] == "Loading"
