@@ -1,4 +1,4 @@
-"""Count the instructions of the products on Arm, beside llama.cpp's: python -m benchmarks.arm LLAMA_CPP_SOURCE
+"""Count the instructions of the matmuls on Arm, beside llama.cpp's: python -m benchmarks.arm LLAMA_CPP_SOURCE
 
 Both are built into one program, whose every instruction QEMU logs. It runs with two lengths of row, so that the
 difference is the inner loop's alone. This needs Debian's g++-aarch64-linux-gnu and qemu-user-static.

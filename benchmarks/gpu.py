@@ -1,4 +1,4 @@
-"""Time a model on the card: python -m benchmarks.gpu MODEL [--transformers 2B]
+"""Time a model on the GPU: python -m benchmarks.gpu MODEL [--transformers 2B]
 
 Each figure is the median of three rounds, after one that compiles and captures what it needs.
 """

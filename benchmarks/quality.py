@@ -1,4 +1,4 @@
-"""How far the packed kernels, and llama-server, stray from float32.
+"""How far the quantized kernels, and llama-server, stray from float32.
 
     python -m benchmarks.quality MODEL TEXT_FILE --server LLAMA_SERVER_URL --original CHECKPOINT
 

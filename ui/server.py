@@ -28,7 +28,7 @@ from core.system.paths import ASSETS, home, scratch
 from core.system.settings import ServerSettings
 from core.tools.servers import IDLE_SECONDS, Servers
 from ui.access import cleanup
-from ui.access.authentication import Api, Authentication
+from ui.access.authentication import Authentication, ApiApp
 from ui.access.cleanup import expiring
 from ui.access.origins import check_mode
 from ui.access.sign_in import Callers, account_routes
@@ -51,8 +51,6 @@ from ui.common.theme import appearance, manifest_routes
 from ui.common.uploads import UPLOAD_ROUTE, expire_uploads
 from ui.common.widgets import QUIET, widget
 from ui.models import model_routes
-
-# The whole page: the header, the tabs and the settings panel.
 
 
 def build_page(manager: ModelManager, service: ChatService, policy: Policy) -> gr.Blocks:
@@ -139,8 +137,13 @@ def serving(manager: ModelManager, settings: ServerSettings) -> Iterator[str]:
         routes.append(changes.route())
 
         api = api_app(manager, settings, policy, metrics)
-        gate = Middleware(
-            Authentication, Api(api, paths_of(api), KEYLESS, TAKES_FORMS, refusal), callers, settings, policy, metrics
+        authentication = Middleware(
+            Authentication,
+            ApiApp(api, paths_of(api), KEYLESS, TAKES_FORMS, refusal),
+            callers,
+            settings,
+            policy,
+            metrics,
         )
         blocks = build_page(manager, service, policy).queue(max_size=MAX_EVENTS)
         slow_down_polling(blocks)
@@ -150,7 +153,7 @@ def serving(manager: ModelManager, settings: ServerSettings) -> Iterator[str]:
             server_port=settings.port,
             root_path=settings.root_path,
             inbrowser=policy.own_machine and not settings.no_browser,
-            app_kwargs={"routes": routes, "middleware": [gate]},
+            app_kwargs={"routes": routes, "middleware": [authentication]},
             max_threads=MAX_EVENTS,  # a page that follows a reply counts as one
             state_session_capacity=policy.open_pages,
             prevent_thread_lock=True,

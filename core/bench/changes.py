@@ -49,20 +49,20 @@ def changes(run: BenchRun, earlier: Earlier) -> dict[int, Since]:
     """Give the changes for each variant that the earlier run has too."""
     cases = {task.id: task.case for task in run.tasks}
     before = _earlier_cases(run, earlier, cases)
-    twins = _paired(cases, before, _whole, _as_asked, _as_expected, _same_files, _same_text)
+    paired = _paired(cases, before, _whole, _as_asked, _as_expected, _same_files, _same_text)
     found = {}
-    for number, twin in _paired_variants(run.record, earlier).items():
+    for number, then in _paired_variants(run.record, earlier).items():
         changed: dict[str, Change] = {}
         for task, case in cases.items():
             if not (entry := run.journal.entries.get((number, task))):
                 continue
-            if task not in twins:
+            if task not in paired:
                 changed[task] = "new"
-            elif before[twins[task]] != case:
+            elif before[paired[task]] != case:
                 changed[task] = "edited"
-            elif _flipped(earlier.journal, (twin, twins[task]), case, passes=bool(entry.passed)):
+            elif _flipped(earlier.journal, (then, paired[task]), case, passes=bool(entry.passed)):
                 changed[task] = "mended" if entry.passed else "broke"
-        found[number] = Since(changed, _formerly(run.record, number, earlier.record, twin))
+        found[number] = Since(changed, _formerly(run.record, number, earlier.record, then))
     return found
 
 
@@ -152,10 +152,10 @@ def _passes(row: Row | None, case: Case) -> bool:
     return bool(row and case.check and why_it_fails(case, row) is None)
 
 
-def _formerly(record: RunRecord, number: int, earlier: RunRecord | None, twin: int) -> str:
-    if not earlier or (number in record.used and twin in earlier.used and record.used[number] == earlier.used[twin]):
+def _formerly(record: RunRecord, number: int, earlier: RunRecord | None, then: int) -> str:
+    if not earlier or (number in record.used and then in earlier.used and record.used[number] == earlier.used[then]):
         return ""
-    return difference(_with_model_name(earlier, twin), [_with_model_name(record, number)])
+    return difference(_with_model_name(earlier, then), [_with_model_name(record, number)])
 
 
 def _with_model_name(record: RunRecord, number: int) -> Variant:

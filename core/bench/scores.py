@@ -78,8 +78,6 @@ def departures(run: BenchRun, original: BenchRun) -> list[str]:
     return list(dict.fromkeys(notes))
 
 
-# Where the answers of a comparison differ from the first.
-
 MAX_COMPARED_WORDS = 4000
 Kind = Literal["same", "different", "omitted"]
 

@@ -12,8 +12,6 @@ from typing import Any
 from core.request.errors import MediaError
 from core.request.request import Attachment
 
-# The columns of a suite's file, under the names that people give them.
-
 MAX_BYTES = 20_000_000
 MAX_CASES = 10_000
 COLUMNS = {

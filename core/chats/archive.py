@@ -76,12 +76,12 @@ def write_archive(store: ChatStore, chat: StoredChat, target: Path) -> None:
             archive.write(store.files.path(digest), f"media/{digest}")
 
 
-def read_archive(store: ChatStore, owner: str, source: Path, *, packed: bool = True) -> str:
-    """Add the chat as a new one, or change nothing. Gives its id. Without `packed`, it may not grow as it is read."""
+def read_archive(store: ChatStore, owner: str, source: Path, *, compressed: bool = True) -> str:
+    """Add the chat as a new one, or change nothing. Gives its id. Unless `compressed`, no member may expand."""
     digests: set[str] = set()
     try:
         with zipfile.ZipFile(source) as archive:
-            if not packed and sum(member.file_size for member in archive.infolist()) > source.stat().st_size:
+            if not compressed and sum(member.file_size for member in archive.infolist()) > source.stat().st_size:
                 raise ValueError("it has been compressed, which this server does not allow")
             if archive.getinfo(INDEX).file_size > MAX_INDEX_BYTES:
                 raise ValueError(f"its text is over {MAX_INDEX_BYTES // 10**6} MB")

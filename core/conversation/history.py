@@ -130,8 +130,6 @@ def exists(file: Attachment) -> bool:
     return isinstance(file.source, bytes) or file.source.is_file()
 
 
-# Make room in a small context, for a model that can look again at what it is not shown.
-
 FILES_SHARE = 1 / 3  # of the context, for the files of one question; the rest is for the looks and the reply
 BEGINNING_TOKENS = 1000  # that are shown of a file that takes more than its share
 ELIDED = "(This result is left out, to make room. Call the tool again if you need it.)"

@@ -133,7 +133,7 @@ class Toolbox:
 
 @dataclass(frozen=True)
 class Asking:
-    """A call that waits for the user's leave."""
+    """A call that waits for the user's approval."""
 
     call: Call
     tool: Tool

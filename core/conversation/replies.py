@@ -141,7 +141,7 @@ class Replies:
             self._try_to_save(chat, live)
 
     def _cut_off_running(self) -> None:
-        """A reply that waits for leave would keep the old model in memory, and could not go on with it."""
+        """A reply that waits for approval would keep the old model in memory, and could not go on with it."""
         for live in list(self._live.values()):
             if live.running and not live.running.done:
                 live.stop(SWITCHING)
@@ -192,7 +192,7 @@ class Replies:
             if self._live.get(chat) is not live:  # another thread has already saved its end
                 return
             turn = live.turn
-            if turn.reply != live.saved:  # one that waits for leave may stay as it is for hours
+            if turn.reply != live.saved:  # one that waits for approval may stay as it is for hours
                 live.store.save(turn)
                 live.saved = turn.reply
             if turn.reply.state != "writing":

@@ -226,7 +226,7 @@ class ChatService:
         """Allows or denies the call for which the chat's reply waits."""
         live = self.replies.of(visit.chat) if self.chat(visit) else None
         if not (live and live.running and live.running.decide(call, decision)):
-            raise RequestError("That call no longer waits for leave. This is how the reply stands now.")
+            raise RequestError("That call no longer waits for approval. This is how the reply stands now.")
 
     def switch_branch(self, visit: Visit, turn: int) -> None:
         """Stops the chat's reply, and shows a branch that has this turn."""

@@ -18,8 +18,6 @@ from core.request.groups import Detail
 from core.request.request import Attachment, Request
 from core.system.settings import ModelSettings
 
-# The base of the engines that hold a model themselves. It does the work that needs no pass through the weights.
-
 
 class ModelEngine(ABC):
     """Builds prompts and counts tokens, on the caller's thread. A subclass runs the model, in `streams`."""

@@ -18,8 +18,6 @@ from core.request.errors import ContextError, QuotaError, SettingError, TooManyR
 from core.request.groups import Detail, Speed, Stopping, Thinking
 from core.request.request import Attachment, Owner, Request, as_owner
 
-# Hold the visitors of a public server to their share, whether they come by the page, the bench or the API.
-
 AT_ONCE = 3
 MAX_ATTACHMENTS = 20
 MAX_COUNTED = 1_000_000  # characters of a prompt that is counted though it cannot fit

@@ -123,8 +123,8 @@ def fuse_gate(value: Value, _: Container[Value]) -> Value | None:
 def fuse_residual(value: Value, shared: Container[Value]) -> Value | None:
     """A matmul's sums start from the residual, where they would start from a bias."""
     if value.op == "add":
-        residual, product = value.inputs
-        is_free = product.op == "matmul" and product not in shared and "residual" not in product.arguments
-        if is_free and not product.arguments["matrix"].biased:
-            return product.having(residual=residual)
+        residual, matmul = value.inputs
+        is_free = matmul.op == "matmul" and matmul not in shared and "residual" not in matmul.arguments
+        if is_free and not matmul.arguments["matrix"].biased:
+            return matmul.having(residual=residual)
     return None

@@ -38,7 +38,7 @@ class Offer:
     form: str
     about: str
     download: int  # bytes, as are the next two
-    on_cpu: int  # packed, as it also is on a GPU that runs Mull's kernels
+    on_cpu: int  # quantized, as it also is on a GPU that runs Mull's kernels
     on_gpu: int  # in plain PyTorch
 
 

@@ -1,17 +1,20 @@
 """For models that know only pictures: each has one placeholder, and a video is its frames with their times."""
 
+from abc import ABC, abstractmethod
 from collections.abc import Sequence
 
-from core.media.loader import Clip
+from core.media.loader import Clip, open_media
 from core.media.picture import Picture
 from core.media.pixels import Size
 from core.media.storyboard import Storyboard
-from core.prompt.segments import Media, Segment, View, with_media
+from core.prompt.segments import Media, Segment, Shot, View, with_media
 from core.prompt.tokenizer import Tokenizer
-from core.request.errors import MediaError
+from core.request.errors import LoadError, MediaError
+from core.request.groups import Detail
+from core.request.request import Attachment
 
 
-class FrameProcessor:
+class FrameProcessor(ABC):
     """The part of `MediaProcessor` that such models share."""
 
     def __init__(self, tokenizer: Tokenizer, placeholder: str) -> None:
@@ -21,6 +24,19 @@ class FrameProcessor:
     def placeholder(self, kind: str) -> str:
         return self._placeholder
 
+    def view(self, attachment: Attachment, detail: Detail) -> View:
+        media = open_media(attachment)
+        return self._view_picture(media, detail) if isinstance(media, Picture) else self._view_clip(media, detail)
+
+    @abstractmethod
+    def _view_picture(self, picture: Picture, detail: Detail) -> View: ...
+
+    @abstractmethod
+    def _view_clip(self, clip: Clip, detail: Detail) -> View: ...
+
+    def shot(self, piece: Media) -> Shot:
+        return Shot(list(piece.inputs), piece.times, len(piece.tokens))
+
     def segments(self, text: str, views: Sequence[View]) -> list[Segment]:
         self.check_shown(text, views)
         return with_media(self.tokenizer.encode(text), self.tokenizer.encode(self._placeholder), views)
@@ -29,6 +45,11 @@ class FrameProcessor:
         pieces = sum(len(view.pieces) for view in views)
         if (shown := text.count(self._placeholder)) != pieces:
             raise MediaError(f"The chat template shows {shown} of {pieces} pictures: put them in user messages.")
+
+
+def require_tokens(tokenizer: Tokenizer, *tokens: str) -> None:
+    if None in map(tokenizer.id_of, tokens):
+        raise LoadError("The tokenizer has no tokens for pictures: use files that belong to one model.")
 
 
 def frame_label(seconds: float) -> str:

@@ -36,9 +36,7 @@ from core.weights.lora import Adapter, LowRank, mixed, read_adapters
 from core.weights.ollama import OllamaModel
 from core.weights.stored import Stored
 
-PACK_NOTE = (
-    "Plain PyTorch widens packed weights again, so --pack saves no memory here: add --device cpu, or leave it out."
-)
+PACK_NOTE = "Plain PyTorch widens quantized weights, so --pack saves no memory here: add --device cpu, or leave it out."
 # A draft head that is not whole only goes unused, and a trainer's value head has no part in a reply.
 _HARMLESS = re.compile(r"(mtp|v_head)\..*|.*\.(inv_freq|position_ids)")
 # The toy behind `demo` gives its known answers only so.
@@ -140,7 +138,7 @@ def _load_native(
     plan = checked_plan(name, tensors, settings, stored_dtype, report, needs, replacing=make_room is not None)
     placement = plan.placement
     if changed := {key: tensor for key, tensor in tensors.items() if tensor is not stored[key]}:
-        tensors |= kept_on_disk(changed, files.identity, f"Packing {name} to {settings.pack} bits, once", report)
+        tensors |= kept_on_disk(changed, files.identity, f"Quantizing {name} to {settings.pack} bits, once", report)
     if make_room and (plan.offloaded or not fits_now(placement.device, plan.needed_bytes)):
         make_room()
     weights = Weights(name, tensors, plan.backend, plan.offloaded, _progress(name, tensors, report))

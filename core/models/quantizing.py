@@ -53,7 +53,7 @@ def kept_on_disk(tensors: Mapping[str, Stored], identity: object, stage: str, re
                 if missing:
                     _write(tensors, path, stage, report)
     except OSError as error:
-        log.warning("The packed weights cannot be kept (%s), so they are packed anew at each start.", error)
+        log.warning("The quantized weights cannot be kept (%s), so they are made anew at each start.", error)
         return dict(tensors)
     with contextlib.suppress(OSError):
         os.utime(path)
@@ -76,7 +76,7 @@ def _quantizing_alone(report: Report) -> Iterator[None]:
         try:
             lock.acquire(timeout=0.5)
         except Timeout:
-            report(Progress("Waiting for another Mull that is packing a model"))
+            report(Progress("Waiting for another Mull that is quantizing a model"))
     try:
         yield
     finally:

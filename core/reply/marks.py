@@ -192,8 +192,6 @@ def seconds_of(time: str) -> float:
     return sum(float(part) * 60**power for power, part in enumerate(reversed(re.findall(r"\d[\d.]*", time))))
 
 
-# An answer as HTML that needs no script: text that stays text, and its boxes and points drawn on the picture.
-
 COLOURS = 6
 
 

@@ -1,1 +1,1 @@
-"""The words that all rooms share: requests, their settings, events and errors."""
+"""The words that all packages share: requests, their settings, events and errors."""

@@ -187,9 +187,7 @@ class Structure(Group):
 
 
 class Choices(Group):
-    n: int | None = Field(
-        default=None, ge=1, le=MAX_SEQUENCES, description="Replies to write from one reading of the prompt."
-    )
+    n: int | None = Field(default=None, ge=1, le=MAX_SEQUENCES, description="Replies from one prefill of the prompt.")
     num_beams: int | None = Field(
         default=None, ge=0, le=MAX_BEAMS, description="Search with this many beams, in place of sampling."
     )

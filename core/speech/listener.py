@@ -152,8 +152,6 @@ def _explained(error: Exception, name: str) -> MullError:
     return MullError(f"Listening to {name} failed ({type(error).__name__}): Mull's log has the details.")
 
 
-# Give a message's clips and recordings their speech: from subtitles, from the cache, or by listening.
-
 REPORT_SECONDS = 0.2
 _STORED = TypeAdapter(Speech)
 _embedded = cached(LRUCache(32), key=lambda clip: clip.digest, lock=threading.Lock())(embedded_subtitles)

@@ -33,7 +33,7 @@ class ModelSettings(Settings):
         default="auto", description="auto takes Mull's own kernels on a GPU where they work. pytorch never does."
     )
     pack: int | None = Field(
-        default=None, description="Pack the first model's 16-bit weights to 8 or 4 bits as they load."
+        default=None, description="Quantize the first model's 16-bit weights to 8 or 4 bits as they load."
     )
     cache_memory: int | None = Field(
         default=None, ge=0, description="Megabytes of memory for the prompt cache. By default, half of what is free."

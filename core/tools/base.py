@@ -37,7 +37,7 @@ class Tool:
     server: str = ""  # the name of the MCP server that has it
     full_name: str = ""  # as `server/tool`, which no other tool can have
     approval_key: str = ""
-    """Names it in a user's list of tools that are always allowed. A tool without one needs no leave."""
+    """Names it in a user's list of tools that are always allowed. A tool without one needs no approval."""
 
     @property
     def definition(self) -> dict[str, Any]:

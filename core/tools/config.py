@@ -61,7 +61,7 @@ class ServerEntry(BaseModel):
 
     @property
     def fingerprint(self) -> str:
-        """Differs if another program, address or account is behind the name: leave for one is none for the other."""
+        """Differs if another program, address or account is behind the name: approval of one is none of the other."""
         written = repr((self.command, self.args, self.cwd, sorted(self.env.items()), self.url, self.headers))
         meant = _VARIABLE.sub(lambda found: os.environ.get(found[1], found[0]), written)
         return hashlib.sha256(meant.encode(errors="replace")).hexdigest()[:12]

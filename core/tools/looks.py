@@ -1,4 +1,4 @@
-"""The tools by which a model looks again at the chat's own files. They read nothing else, and so need no leave."""
+"""The tools by which a model looks again at the chat's own files. They read nothing else, and so need no approval."""
 
 import math
 import re

@@ -155,7 +155,7 @@ class OwnServers:
         ]
         uses = Counter([*taken, *(tool.name for tool in tools)])
         clashing = [tool for tool in tools if uses[tool.name] > 1]
-        # A name that is made here goes before a tool's own, or a server could take on another's leave by its name.
+        # A name that is made here goes before a tool's own, or a server could take on another's approval by its name.
         made_names = {_with_server(tool) for tool in clashing}
         named: dict[str, Tool] = {}
         for tool in tools:

@@ -239,7 +239,7 @@ FLOAT_KINDS = (Kind.F16, Kind.BF16, Kind.F32)
 
 
 def form_of(kind: Kind) -> Form:
-    """The form of a quantized type. One that has no form of its own is packed to 8 bits."""
+    """The form of a quantized type. One that has no form of its own is quantized to 8 bits."""
     return _KEPT[kind][0] if kind in _KEPT else EIGHT_BITS
 
 

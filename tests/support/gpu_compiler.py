@@ -1,4 +1,4 @@
-"""Run as a script: compiles every kernel for a card that is absent, at Qwen3.5's sizes. Prints what each needs."""
+"""Run as a script: compiles every kernel for a GPU that is absent, at Qwen3.5's sizes. Prints what each needs."""
 
 import json
 import sys

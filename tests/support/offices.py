@@ -13,8 +13,8 @@ from tests.support.toy import DOCUMENTS
 
 
 def attached(name, **choices):
-    packed = DOCUMENTS / f"{name}.gz"
-    return Attachment(gzip.decompress(packed.read_bytes()) if packed.exists() else DOCUMENTS / name, name, **choices)
+    zipped = DOCUMENTS / f"{name}.gz"
+    return Attachment(gzip.decompress(zipped.read_bytes()) if zipped.exists() else DOCUMENTS / name, name, **choices)
 
 
 def changed(name, change, **added):

@@ -1,1 +1,1 @@
-"""Who may ask what of the server. Every request passes `gate.py`, which gives it an owner or refuses it."""
+"""Who may ask what of the server. Every request passes `authentication.py`, and gets an owner or is refused."""

@@ -41,7 +41,7 @@ _NO_COOKIE = "This visit has ended, or the browser blocks Mull's cookie: reload,
 
 
 @dataclass(frozen=True)
-class Api:
+class ApiApp:
     app: ASGIApp
     has: Callable[[str], bool]
     keyless: tuple[str, ...]
@@ -53,7 +53,13 @@ class Authentication:
     """A request that passes has its owner in `request.state.owner`."""
 
     def __init__(
-        self, app: ASGIApp, api: Api, callers: Callers, settings: ServerSettings, policy: Policy, metrics: Metrics
+        self,
+        app: ASGIApp,
+        api: ApiApp,
+        callers: Callers,
+        settings: ServerSettings,
+        policy: Policy,
+        metrics: Metrics,
     ) -> None:
         self._page = app
         self._api = api

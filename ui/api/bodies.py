@@ -43,8 +43,6 @@ from core.request.groups import (
 from core.request.request import Request
 from ui.api.wire import Lenient, Many, body_error, is_wrong_type
 
-# Other servers' names and conventions for our settings.
-
 ALIASES = {
     "max_tokens": ("max_completion_tokens", "n_predict", "max_new_tokens", "gen_length"),
     "min_new_tokens": ("min_tokens",),

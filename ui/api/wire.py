@@ -48,8 +48,6 @@ def respond(value: Any, status: int = 200) -> Response:
     return Response(encoded(value), status, media_type="application/json")
 
 
-# Failures, in the shape that each protocol's clients read.
-
 RTP_PATH = "/generate"
 MESSAGES_PATH = "/v1/messages"
 RESPONSES_PATH = "/v1/responses"

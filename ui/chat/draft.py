@@ -55,8 +55,6 @@ class Upload(Choice, frozen=True):
         return self.attachment()
 
 
-# What the tray says of each attachment: what it is, what it will cost, and what can be chosen for it.
-
 Card = dict[str, Any]
 
 

@@ -320,7 +320,7 @@ class ChatTab:
         file = Path(values[self.importer])
         with self._changing(state) as updates:
             self._rejoin(values)
-            chat = read_archive(self.service.kept, visit.owner, file, packed=self.policy.uploads_may_grow)
+            chat = read_archive(self.service.kept, visit.owner, file, compressed=self.policy.uploads_may_grow)
             if visit.temporary and self.service.chat(visit):
                 gr.Info("Imported. It is in the list of chats; opening it ends this temporary chat.")
             else:

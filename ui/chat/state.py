@@ -28,7 +28,7 @@ class PageState:
 
     @cached_property
     def visit(self) -> Visit:
-        """It is made in the page's first event. The gate lets no other owner's events reach this page."""
+        """It is made in the page's first event. The allowlist keeps other owners' events from this page."""
         return Visit(event_owner())
 
 

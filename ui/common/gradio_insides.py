@@ -66,7 +66,7 @@ def report_failures_with(report: Callable[[], None]) -> None:
 
 
 def event_owner() -> str:
-    """Returns the owner that the gate gave the event at hand."""
+    """Returns the owner that authentication gave the event at hand."""
     request = LocalContext.request.get(None)
     assert request
     return request.state.owner

@@ -127,8 +127,6 @@ def _refusal(status: int, text: str) -> MullError:
     return failure(f"The model's server failed ({said}): try again in a moment.")
 
 
-# Find out what a server runs: its kind, its model's context and sight, and how that thinks.
-
 _OPENAI = ("temperature", "top_p", "presence_penalty", "frequency_penalty", "logit_bias", "seed", "max_tokens")
 
 

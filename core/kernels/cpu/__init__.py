@@ -1,1 +1,1 @@
-"""Numba kernels. Weights stay packed; activations are float32."""
+"""Numba kernels. Weights stay quantized; activations are float32."""

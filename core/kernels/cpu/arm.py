@@ -1,6 +1,6 @@
 """The primitives of `vectors.py` in NEON. A register holds a quarter of a vector: four rows.
 
-So only two tokens' sums fit the registers. Rather than unpack a tile again for each two, a prompt's product
+So only two tokens' sums fit the registers. Rather than unpack a tile again for each two, a prompt's matmul
 widens it to bytes once.
 """
 

@@ -1,4 +1,4 @@
-"""Cut logits down to the likeliest tokens on the card, so that the host reads a thousand rather than 248,000."""
+"""Cut logits down to the likeliest tokens on the GPU, so that the host reads a thousand rather than 248,000."""
 
 import numpy as np
 import triton

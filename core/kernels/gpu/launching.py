@@ -91,7 +91,7 @@ def has_tensor_cores(device: torch.device) -> bool:
 
 
 def launch(kernel: Any, grid: tuple[int, ...], *arguments: Any, **options: Any) -> None:
-    """Runs the kernel on the card that holds its first argument."""
+    """Runs the kernel on the GPU that holds its first argument."""
     first: Tensor = arguments[0]
     with torch.cuda.device_of(first):
         if (_nvidia_capability(first.device) or 0) >= 90:
@@ -100,7 +100,7 @@ def launch(kernel: Any, grid: tuple[int, ...], *arguments: Any, **options: Any) 
 
 
 def check_record(device: str) -> Path:
-    """The file that lists the checks which this version of the kernels has passed on such a card."""
+    """The file that lists the checks which this version of the kernels has passed on such a GPU."""
     sources = [path.read_bytes() for path in (*sorted(Path(__file__).parent.glob("*.py")), Path(layout.__file__))]
     described = (sources, torch.cuda.get_device_name(device), torch.__version__, triton.__version__)
     return home() / "kernels" / f"checked-{hashlib.sha256(repr(described).encode()).hexdigest()[:16]}"

@@ -210,7 +210,7 @@ def _times_blocks(
 
 @triton.jit
 def _prefetch(start: Pointer, size: Scalar) -> None:
-    """Has the card fetch so many bytes into its L2 cache, while the kernels before this one still run."""
+    """Has the GPU fetch so many bytes into its L2 cache, while the kernels before this one still run."""
     if target_info.cuda_capability_geq(9):
         tl.inline_asm_elementwise(
             """{

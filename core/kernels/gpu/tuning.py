@@ -1,4 +1,4 @@
-"""The sizes of the kernels' tiles. They fit the registers and the shared memory of every card from sm_75 on."""
+"""The sizes of the kernels' tiles. They fit the registers and the shared memory of every GPU from sm_75 on."""
 
 from typing import Any
 
@@ -8,7 +8,7 @@ from core.kernels.gpu.launching import has_tensor_cores
 
 MAX_FEW_TOKENS = 8
 MAX_FEW_ROUTED = 128  # on their way to experts, where few share a matrix
-WANTED_PROGRAMS = 256  # two for each multiprocessor of a large card
+WANTED_PROGRAMS = 256  # two for each multiprocessor of a large GPU
 MAX_SPLITS = 32  # of one request's keys among programs
 
 # What one program takes at a time.

@@ -13,19 +13,19 @@ from pydantic import PositiveFloat, PositiveInt
 from core.kernels import ops
 from core.kernels.graph import Value
 from core.kernels.state import Array
-from core.media.loader import Clip, open_media
+from core.media.loader import Clip
 from core.media.picture import Picture
 from core.media.pixels import Size, at_most
 from core.media.storyboard import Storyboard
 from core.models import formats, siglip
 from core.models.family import Checkpoint, Embedded, Family, Lookup, TextConfig, Vision
-from core.models.frames import FrameProcessor, frame_label, frames_view, picture_view
+from core.models.frames import FrameProcessor, frame_label, frames_view, picture_view, require_tokens
 from core.models.layers import gated_mlp
 from core.models.weights import Weights
-from core.prompt.segments import Media, Segment, Shot, View, with_media
+from core.prompt.segments import Media, Segment, View, with_media
 from core.prompt.tokenizer import Tokenizer
 from core.reply.format import JSON_CALLS
-from core.request.errors import LoadError, NotNativeError
+from core.request.errors import NotNativeError
 from core.request.groups import Detail, Sampling
 from core.request.request import Attachment
 from core.sampling.defaults import NEUTRAL, Defaults
@@ -105,20 +105,15 @@ class Gemma3Processor(FrameProcessor):
     """Every image and frame is stretched to one square, and so takes the same number of tokens."""
 
     def __init__(self, config: siglip.SiglipConfig, tokenizer: Tokenizer) -> None:
-        if tokenizer.id_of(START) is None or tokenizer.id_of(END) is None:
-            raise LoadError("The tokenizer has no tokens for pictures: use files that belong to one model.")
+        require_tokens(tokenizer, START, END)
         super().__init__(tokenizer, START)
         self._size = Size(config.image_size, config.image_size)
         self._tokens = [tokenizer.id_of("<image_soft_token>") or 0] * config.tile_tokens
         self._around = len(tokenizer.encode(_AROUND))
 
     def view(self, attachment: Attachment, detail: Detail) -> View:
-        media = open_media(attachment)
-        view = self._view_picture(media, detail) if isinstance(media, Picture) else self._view_clip(media, detail)
+        view = super().view(attachment, detail)
         return replace(view, tokens=view.tokens + self._around * len(view.pieces))
-
-    def shot(self, piece: Media) -> Shot:
-        return Shot(list(piece.inputs), piece.times, len(piece.tokens))
 
     def segments(self, text: str, views: Sequence[View]) -> list[Segment]:
         """The blank lines may merge with the text beside them, so they are written in before it is tokenized."""

@@ -32,6 +32,7 @@ from core.models.family import (
     TextConfig,
     Vision,
 )
+from core.models.frames import require_tokens
 from core.models.layers import EncoderLayer, feed_forward, normalized
 from core.models.weights import Weights
 from core.prompt.segments import Media, Segment, Shot, View, with_media
@@ -290,8 +291,7 @@ class QwenProcessor:
     def __init__(self, config: VisionConfig, tokenizer: Tokenizer) -> None:
         self._tokenizer = tokenizer
         self._sizing = Sizing(config.unit, config.picture_area, config.clip_area)
-        if any(tokenizer.id_of(token) is None for token in (START, END, *PADS.values())):
-            raise LoadError("The tokenizer has no tokens for pictures: use files that belong to one model.")
+        require_tokens(tokenizer, START, END, *PADS.values())
         self._pads = {kind: tokenizer.encode(pad)[0] for kind, pad in PADS.items()}
 
     def placeholder(self, kind: str) -> str:

@@ -11,21 +11,20 @@ from PIL import Image
 from pydantic import PositiveInt
 
 from core.kernels.state import Array, to_numpy
-from core.media.loader import Clip, open_media
+from core.media.loader import Clip
 from core.media.picture import Picture
 from core.media.pixels import Size, at_most
 from core.media.storyboard import Storyboard
 from core.models import formats, siglip
 from core.models.families import llama
 from core.models.family import Checkpoint, Embedded, Family, Lookup, Vision
-from core.models.frames import FrameProcessor, frame_label, frames_view, picture_view
+from core.models.frames import FrameProcessor, frame_label, frames_view, picture_view, require_tokens
 from core.models.weights import Weights
-from core.prompt.segments import Media, Shot, View
+from core.prompt.segments import Media, View
 from core.prompt.tokenizer import Tokenizer
 from core.reply.format import JSON_CALLS
-from core.request.errors import LoadError, NotNativeError
+from core.request.errors import NotNativeError
 from core.request.groups import Detail
-from core.request.request import Attachment
 from core.weights.folder import Folder
 from core.weights.gguf_file import GgufFile
 from core.weights.stored import Stored
@@ -72,17 +71,9 @@ class SmolVlmTower:
 
 class SmolVlmProcessor(FrameProcessor):
     def __init__(self, config: SmolVlmConfig, tokenizer: Tokenizer) -> None:
-        if any(tokenizer.id_of(token) is None for token in (PAD, AROUND)):
-            raise LoadError("The tokenizer has no tokens for pictures: use files that belong to one model.")
+        require_tokens(tokenizer, PAD, AROUND)
         super().__init__(tokenizer, PAD)
         self._config = config
-
-    def view(self, attachment: Attachment, detail: Detail) -> View:
-        media = open_media(attachment)
-        return self._view_picture(media, detail) if isinstance(media, Picture) else self._view_clip(media, detail)
-
-    def shot(self, piece: Media) -> Shot:
-        return Shot(list(piece.inputs), piece.times, len(piece.tokens))
 
     def _view_picture(self, picture: Picture, detail: Detail) -> View:
         side = self._config.image_size

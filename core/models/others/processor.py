@@ -12,7 +12,7 @@ import numpy as np
 import torch
 from PIL import Image
 
-from core.media.loader import Clip, open_media
+from core.media.loader import Clip
 from core.media.picture import Picture
 from core.media.pixels import Size
 from core.media.sizing import PAIR_FLOOR
@@ -21,7 +21,6 @@ from core.models.frames import FrameProcessor, frame_label, frames_view, picture
 from core.prompt.segments import Media, Shot, View
 from core.prompt.tokenizer import Tokenizer
 from core.request.groups import Detail
-from core.request.request import Attachment
 
 TOKEN_AREA = 64 * 64  # no model spends fewer tokens on a picture, so more pixels than this for each are never seen
 MIN_SIDE = 56
@@ -41,14 +40,11 @@ class TransformersProcessor(FrameProcessor):
         super().__init__(tokenizer, str(processor.image_token))
         self._processor = processor
 
-    def view(self, attachment: Attachment, detail: Detail) -> View:
-        media = open_media(attachment)
-        if not isinstance(media, Picture):
-            return self._view_clip(media, detail)
-        budget = media.budget(detail)
-        pixels = media.pixels(_within(media.size, budget * TOKEN_AREA))
-        setting, piece = self._fit(pixels, budget, attachment.identity)
-        return picture_view(media, piece, budget, setting.size)
+    def _view_picture(self, picture: Picture, detail: Detail) -> View:
+        budget = picture.budget(detail)
+        pixels = picture.pixels(_within(picture.size, budget * TOKEN_AREA))
+        setting, piece = self._fit(pixels, budget, picture.attachment.identity)
+        return picture_view(picture, piece, budget, setting.size)
 
     def _view_clip(self, clip: Clip, detail: Detail) -> View:
         board = Storyboard.of(clip, detail)

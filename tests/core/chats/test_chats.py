@@ -206,11 +206,11 @@ def test_preferences_that_notepad_saved_are_not_damaged(tmp_path, monkeypatch, e
 def test_an_archive_that_grows_as_it_is_read_can_be_refused(store, tmp_path):
     said(store, "a", None, "What? " * 1000)
     write_archive(store, store.chat("", "a"), plain := tmp_path / "a.zip")
-    with zipfile.ZipFile(plain) as source, zipfile.ZipFile(tmp_path / "b.zip", "w", zipfile.ZIP_DEFLATED) as packed:
-        packed.writestr("chat.json", source.read("chat.json"))
-    assert read_archive(store, "", plain, packed=False) and read_archive(store, "", tmp_path / "b.zip")
+    with zipfile.ZipFile(plain) as source, zipfile.ZipFile(tmp_path / "b.zip", "w", zipfile.ZIP_DEFLATED) as compressed:
+        compressed.writestr("chat.json", source.read("chat.json"))
+    assert read_archive(store, "", plain, compressed=False) and read_archive(store, "", tmp_path / "b.zip")
     with pytest.raises(RequestError, match="has been compressed"):
-        read_archive(store, "", tmp_path / "b.zip", packed=False)
+        read_archive(store, "", tmp_path / "b.zip", compressed=False)
 
 
 @pytest.mark.parametrize(

@@ -15,7 +15,6 @@ from core.system.settings import ModelSettings
 from tests.support.toy import MEDIA, user
 
 
-
 @pytest.fixture
 def blind(loaded):
     small = replace(loaded, context=1000, prompts=replace(loaded.prompts, processor=None))

@@ -24,7 +24,6 @@ from tests.support.servers import eventually, manager_of
 from tests.support.toy import GREEDY, MEDIA
 from ui.chat.transcript import placed, reply_rows
 
-
 RED = Attachment.from_path(MEDIA / "red-top.png")
 PARTS = (
     Thought(text="I should look.", seconds=1.5),

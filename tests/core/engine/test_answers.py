@@ -10,8 +10,8 @@ from tests.support.toy import ANSWERS, MMPROJ, Q8_0, TOY, request_for
 MODELS = {
     "safetensors": (TOY / "model", {}),
     "safetensors in float32": (TOY / "model", {"dtype": "float32"}),
-    "safetensors packed to 8 bits": (TOY / "model", {"pack": 8}),
-    "safetensors packed to 4 bits": (TOY / "model", {"pack": 4}),
+    "safetensors quantized to 8 bits": (TOY / "model", {"pack": 8}),
+    "safetensors quantized to 4 bits": (TOY / "model", {"pack": 4}),
     "Q8_0": (Q8_0, {}),
     "Q4_K_M": (TOY / "gguf/toy-Q4_K_M.gguf", {"mmproj": MMPROJ}),
     "Q4_K_M in float16": (TOY / "gguf/toy-Q4_K_M.gguf", {"mmproj": MMPROJ, "dtype": "float16"}),

@@ -18,7 +18,6 @@ from tests.support.servers import eventually
 from tests.support.toy import MEDIA, TOY, asking
 
 
-
 def test_a_limit_in_mid_thought_leaves_only_reasoning(engine):
     reply = engine.stream(asking("Think hard.", stopping=Stopping(max_tokens=5))).result()
     assert (reply.answer, reply.finished.reason) == ("", "length")

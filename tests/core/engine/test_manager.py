@@ -67,7 +67,7 @@ def test_a_proxys_own_page_counts_as_no_hub(manager, point_hub_at):
     assert manager.engine.info.name == "demo"
 
 
-def test_the_stand_in_and_the_thinker_are_packed_unless_the_user_says_how(manager):
+def test_the_stand_in_and_the_thinker_are_quantized_unless_the_user_says_how(manager):
     assert [settings_for(name, manager.settings).pack for name in (STAND_IN, THINKER)] == [8, 4]
     for own in ({"model": THINKER}, {"dtype": "bfloat16"}):
         assert settings_for(THINKER, ModelSettings(**own)).pack is None
@@ -114,7 +114,7 @@ def test_a_model_that_fails_only_once_loaded_does_not_stop_the_reply_under_way(s
 
 
 @pytest.mark.parametrize("stage", ["Loading", "Warming up"])
-def test_closing_the_host_ends_a_load(stage):
+def test_closing_the_manager_ends_a_load(stage):
     manager = ModelManager(ModelSettings(model="demo"))
     engines_before = sum(thread.name == "engine" for thread in threading.enumerate())
     manager.load(lambda progress: manager.close() if progress.stage.startswith(stage) else None)

@@ -13,7 +13,6 @@ from core.sampling.budget import CIRCLING, CROWDED
 from tests.support.scripted import FOREVER
 from tests.support.toy import asking
 
-
 PARAGRAPH = "The user wants a total. I should add the numbers. But wait, is that right? Let me look at it again.\n"
 POEM = "The rain falls softly on the hill,\nThe river runs and then is still.\n" * 2
 LOOPS = {

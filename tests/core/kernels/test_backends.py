@@ -1,4 +1,4 @@
-"""Which backend a model gets: the self-check, a card that is too small or unusable, and `mull doctor`."""
+"""Which backend a model gets: the self-check, a GPU that is too small or unusable, and `mull doctor`."""
 
 import os
 import re
@@ -119,7 +119,7 @@ def plan(config=None, **settings):
     return planning.plan_for("m", tensors, settings, needs=config, replacing=False)
 
 
-def test_a_cards_plan_counts_the_context_and_the_cache(monkeypatch):
+def test_a_gpus_plan_counts_the_context_and_the_cache(monkeypatch):
     steps = [Value("attention", (), {"state": KvCache(f"layers.{number}.", 2, 128)}) for number in range(10)]
     config = planning.Needs(steps, 10**6)  # 10 kB for each token
     with_gpu(monkeypatch, 2300 * 10**6)
@@ -145,7 +145,7 @@ def test_the_prompt_cache_is_sized_by_the_machine(monkeypatch, loaded):
 
 
 @pytest.mark.parametrize("device", ["auto", "cuda"])
-def test_a_small_card_gives_up_the_embedding_and_then_the_first_layers(monkeypatch, device):
+def test_a_small_gpu_gives_up_the_embedding_and_then_the_first_layers(monkeypatch, device):
     with_gpu(monkeypatch, 1150 * 10**6)
     assert (list(plan(device=device).offloaded), plan(device=device).notes) == (["embed_tokens."], ())
     with_gpu(monkeypatch, 850 * 10**6)
@@ -156,13 +156,13 @@ def test_a_small_card_gives_up_the_embedding_and_then_the_first_layers(monkeypat
     assert "the CPU runs 3 of its 10 layers" in split.notes[0]
 
 
-def test_a_card_without_room_for_one_layer_is_left_out(monkeypatch):
+def test_a_gpu_without_room_for_one_layer_is_left_out(monkeypatch):
     with_gpu(monkeypatch, 150 * 10**6)
     assert (plan().backend.device, plan().offloaded) == ("cpu", {})
     assert plan().notes[0].endswith("so it runs on the CPU.")
 
 
-def test_a_model_that_card_and_memory_cannot_hold_together_is_refused(monkeypatch):
+def test_a_model_that_gpu_and_memory_cannot_hold_together_is_refused(monkeypatch):
     with_gpu(monkeypatch, 850 * 10**6, memory_bytes=800 * 10**6)
     with pytest.raises(LoadError, match="choose a smaller model"):
         plan()
@@ -180,7 +180,7 @@ def test_a_mac_keeps_a_quantized_model_on_its_cpu(monkeypatch, kind, wanted, dev
     assert any("--device mps" in note for note in found.notes) == (device == "cpu")
 
 
-def test_without_triton_the_card_runs_pytorch_and_says_so(monkeypatch):
+def test_without_triton_the_gpu_runs_pytorch_and_says_so(monkeypatch):
     with_gpu(monkeypatch, 10**10)
     monkeypatch.setattr(planning, "triton_fault", planning.triton_fault.__wrapped__)
     monkeypatch.setitem(sys.modules, "core.kernels.gpu.backend", None)  # which makes its import fail
@@ -189,7 +189,7 @@ def test_without_triton_the_card_runs_pytorch_and_says_so(monkeypatch):
     assert "install triton" in found.notes[0]
 
 
-def test_a_fault_that_takes_the_card_down_names_the_way_round_it(monkeypatch):
+def test_a_fault_that_takes_the_gpu_down_names_the_way_round_it(monkeypatch):
     backend = CpuBackend()
     backend.device = GPU
     monkeypatch.setattr(planning, "fault_of", lambda *_: "the layers could not run (an illegal memory access)")
@@ -198,7 +198,7 @@ def test_a_fault_that_takes_the_card_down_names_the_way_round_it(monkeypatch):
         planning.fault_note(backend, [], print, afresh=True)
 
 
-def test_a_quantized_model_fits_a_card_by_its_packed_size(monkeypatch):
+def test_a_quantized_model_fits_a_gpu_by_its_quantized_size(monkeypatch):
     with_gpu(monkeypatch, 8 * 10**9)
     monkeypatch.setattr(planning, "triton_fault", lambda: None)
     nine = "unsloth/Qwen3.5-9B-GGUF:Q4_K_M"
@@ -221,7 +221,7 @@ def test_a_quantized_model_fits_a_card_by_its_packed_size(monkeypatch):
         ("NVIDIA A100, [N/A], [N/A]", "13.0", "0", "cannot start it"),
     ],
 )
-def test_a_card_that_cannot_be_used_is_named_with_the_cure(monkeypatch, tmp_path, listed, cuda, visible, cure):
+def test_a_gpu_that_cannot_be_used_is_named_with_the_cure(monkeypatch, tmp_path, listed, cuda, visible, cure):
     program = tmp_path / "nvidia-smi"
     program.write_text(f"#!/bin/sh\necho '{listed}'\n")
     program.chmod(0o755)

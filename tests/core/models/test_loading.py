@@ -233,7 +233,7 @@ def test_auto_takes_a_gpu_only_if_the_model_fits(monkeypatch):
         placement.place("m", "mps", lambda _: 1)
 
 
-def test_packing_at_load_saves_memory():
+def test_quantizing_at_load_saves_memory():
     def size(**settings):
         steps = load(TOY / "model", **settings).model.forward.graph.steps
         matrix = next(step.arguments["matrix"] for step in steps if step.module.endswith("out_proj."))

@@ -30,7 +30,7 @@ def kept(tmp_path, monkeypatch):
 def packs(path, bits=4):
     seen = []
     load_model(str(path), ModelSettings(pack=bits), seen.append)
-    return [progress.fraction for progress in seen if progress.stage.startswith("Packing")]
+    return [progress.fraction for progress in seen if progress.stage.startswith("Quantizing")]
 
 
 def test_a_model_is_quantized_at_its_first_start_only(kept, monkeypatch):
@@ -42,7 +42,7 @@ def test_a_model_is_quantized_at_its_first_start_only(kept, monkeypatch):
     assert len(kept()) == 1
 
 
-def test_a_changed_model_or_a_cut_off_file_is_packed_again_and_old_files_go(kept, tmp_path):
+def test_a_changed_model_or_a_cut_off_file_is_quantized_again_and_old_files_go(kept, tmp_path):
     folder = shutil.copytree(TOY / "model", tmp_path / "toy")
     assert packs(folder) and not packs(folder)
     kept()[0].write_bytes(b"cut")
@@ -62,7 +62,7 @@ def test_a_nearly_full_disk_keeps_nothing_and_gives_the_same_model(kept, monkeyp
     assert np.array_equal(logits(TOY / "model", pack=8), unkept)
 
 
-def test_on_a_nearly_full_disk_other_models_packed_weights_give_way(kept, monkeypatch):
+def test_on_a_nearly_full_disk_other_models_quantized_weights_give_way(kept, monkeypatch):
     assert packs(TOY / "model", 4) and packs(TOY / "model", 8)
     in_use = min(kept(), key=lambda path: path.stat().st_size)
     monkeypatch.setattr(shutil, "disk_usage", lambda _: SimpleNamespace(free=quantizing.CACHE_RESERVE - 1))

@@ -41,9 +41,9 @@ def freed():
 
 
 def check(name, parts, theirs_for):
-    """In float32, on the kernels, and packed. One model at a time is in memory."""
+    """In float32, on the kernels, and quantized. One model at a time is in memory."""
     found = {}
-    for label, settings in {"float32": {"dtype": "float32"}, "kernels": {}, "packed": {"pack": 8}}.items():
+    for label, settings in {"float32": {"dtype": "float32"}, "kernels": {}, "quantized": {"pack": 8}}.items():
         loaded = downloaded(name, **settings)
         assert loaded.runtime != "transformers"
         prompt = loaded.prompts.build(asking(*parts, detail=Detail(video_max_frames=4).over(loaded.detail)), 8000)
@@ -55,7 +55,7 @@ def check(name, parts, theirs_for):
         theirs = theirs_for(torch.tensor([prompt.tokens]), pixels)[-30:]
     assert np.abs(found["float32"] - theirs[:, : found["float32"].shape[1]]).max() < 0.02
     assert reference.divergence(found["kernels"], theirs) < 1e-3
-    assert reference.divergence(found["packed"], theirs) < 0.02
+    assert reference.divergence(found["quantized"], theirs) < 0.02
 
 
 @pytest.mark.parametrize("name", [SMOLLM, THINKER])

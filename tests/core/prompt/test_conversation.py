@@ -16,7 +16,6 @@ from core.prompt.files import read_template
 from tests.support.calling import WEATHER, encoded, xml_call
 from tests.support.toy import MEDIA, asking, user
 
-
 EXAMPLE = {
     "system_template": "S:{system_message}|",
     "roles": {"user": "U", "assistant": "A"},

@@ -9,7 +9,6 @@ from core.kernels.cpu.backend import CpuBackend
 from core.sampling.sampler import Sampler
 from tests.support.toy import asking
 
-
 HOT = Sampling(temperature=6, top_k=20, top_p=0.95, presence_penalty=0, seed=1)
 CASES = {
     "greedy": (Sampling(temperature=0), {}, "settled"),

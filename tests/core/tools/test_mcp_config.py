@@ -55,7 +55,7 @@ def test_a_mistake_is_named(text, message):
         parse_config(text)
 
 
-def test_an_address_goes_by_several_names_and_another_programs_leave_has_no_effect():
+def test_an_address_goes_by_several_names_and_another_programs_approval_has_no_effect():
     (entry,) = parse_config('"a": {"serverUrl": "http://x", "type": "streamable-http", "autoApprove": ["rm"]}').values()
     assert (entry.url, entry.ignored) == ("http://x", ["autoApprove"]) and parse_config(" ") == {}
     assert parse_config(r'"a": {"command": "C:\\node.exe", "args": ["a:\"b"]}')["a"].command == r"C:\node.exe"

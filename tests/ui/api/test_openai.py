@@ -227,7 +227,7 @@ class Pictures(Handler):
             )
 
 
-def test_a_key_and_the_operators_leave_to_fetch(loaded, server):
+def test_a_key_and_the_operators_permission_to_fetch(loaded, server):
     with (
         http_server(Pictures) as web,
         served(manager_of(loaded), api_key="k", allow_private_urls=True, media_folder=MEDIA) as address,

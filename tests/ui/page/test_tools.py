@@ -68,7 +68,7 @@ def test_a_server_is_pasted_allowed_and_switched_off(visit, address, script, tmp
     expect(page.get_by_role("checkbox", name="count")).to_be_checked()
 
 
-def test_a_look_needs_no_leave_and_is_shown_as_a_thumbnail(scripted, script):
+def test_a_look_needs_no_approval_and_is_shown_as_a_thumbnail(scripted, script):
     scripted.attach(MEDIA / "red-top.png")
     scripted.page.get_by_label("Look again").check()
     script.say(calling("image_zoom_in_tool", bbox_2d=[0, 0, 250, 250], label="it", img_idx=0), then=[DONE])

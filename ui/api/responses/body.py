@@ -20,8 +20,6 @@ from ui.api.messages import PICTURE_DETAILS
 from ui.api.responses.store import OwnResponses
 from ui.api.wire import Json, Many
 
-# The items of a Responses request's input, and their translation to messages.
-
 _NEEDED = {
     "message": ("role", "content"),
     "reasoning": (),

@@ -19,8 +19,6 @@ from pygments.util import ClassNotFound
 from ui.common.markdown.maths import formula
 from ui.common.widgets import button
 
-# Blocks of code: the language's name, highlighting by Pygments, and a button that copies them.
-
 MAX_HIGHLIGHTED = 20_000  # characters; longer code is shown plain
 _COPY = '<button class="copy-code" title="Copy code">Copy</button>'
 _SVG = re.compile(r"\s*(<\?xml[^>]*>\s*)?<svg\b")

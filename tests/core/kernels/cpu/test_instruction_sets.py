@@ -23,11 +23,11 @@ import numba
 from core.kernels.cpu import processor, tiles
 tiles.FORMS = [form for form in tiles.FORMS if form.group == 16 and (form.table or form.bits == 6)]
 @numba.njit
-def product(a, n):
+def matmul(a, n):
     tiles.times_codes(n, a, a, n, a, a, n, a, n, a, n)
     tiles.times_shorts(a, n, a, a, a, a, a, n)
-product.compile((numba.uint8[::1], numba.int64))
-print(processor.INSTRUCTION_SET, *product.inspect_asm().values())
+matmul.compile((numba.uint8[::1], numba.int64))
+print(processor.INSTRUCTION_SET, *matmul.inspect_asm().values())
 """
 
 

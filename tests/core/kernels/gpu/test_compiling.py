@@ -1,4 +1,4 @@
-"""The interpreter allows what a compiler refuses, so every kernel is also compiled for cards that are absent."""
+"""The interpreter allows what a compiler refuses, so every kernel is also compiled for GPUs that are absent."""
 
 import json
 
@@ -14,9 +14,9 @@ KERNELS |= {"_convolve", "_recur", "_rms_norm"}
 FOR_TENSOR_CORES = {"times_many", "_narrow"}
 
 
-@pytest.mark.parametrize("card", SHARED_MEMORY)
-def test_every_kernel_compiles_and_fits_in_shared_memory(card):
+@pytest.mark.parametrize("target", SHARED_MEMORY)
+def test_every_kernel_compiles_and_fits_in_shared_memory(target):
     pytest.importorskip("triton")
-    compiled = json.loads(python("-m", "tests.support.gpu_compiler", card, TRITON_INTERPRET="0"))
-    assert {name for name, _ in compiled} == (KERNELS if card == "sm_75" else KERNELS | FOR_TENSOR_CORES)
-    assert [(name, shared) for name, shared in compiled if shared > 1024 * SHARED_MEMORY[card]] == []
+    compiled = json.loads(python("-m", "tests.support.gpu_compiler", target, TRITON_INTERPRET="0"))
+    assert {name for name, _ in compiled} == (KERNELS if target == "sm_75" else KERNELS | FOR_TENSOR_CORES)
+    assert [(name, shared) for name, shared in compiled if shared > 1024 * SHARED_MEMORY[target]] == []

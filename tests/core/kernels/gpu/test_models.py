@@ -46,7 +46,7 @@ def test_the_toy_gives_its_known_answers(kernels):
 
 @pytest.mark.parametrize("name", ["model", "odd"])
 def test_going_back_in_a_batch_equals_never_having_read(kernels, name):
-    """On a card, the later rounds replay a graph for states that it has not met."""
+    """On a GPU, the later rounds replay a graph for states that it has not met."""
     model = built(kernels, TOY / name)
     for first in range(3 if ON_GPU else 1):
         plain, rewound, bystander = (model.new_state() for _ in range(3))
@@ -58,7 +58,7 @@ def test_going_back_in_a_batch_equals_never_having_read(kernels, name):
         assert max(reference.divergence(other.logits, expected.logits) for other in others) < 1e-5
 
 
-def test_a_model_split_between_cpu_and_card_matches(kernels):
+def test_a_model_split_between_cpu_and_gpu_matches(kernels):
     model = built(
         kernels, TOY / "odd", offloaded=dict.fromkeys(["embed_tokens.", "layers.0.", "layers.1."], CpuBackend())
     )

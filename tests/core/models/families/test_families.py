@@ -238,7 +238,7 @@ def ids(reply):
 
 
 @pytest.mark.parametrize("variant", ["SmolLM3", "Qwen3 with experts", "Gemma 3, text only"])
-def test_packing_batching_the_cache_and_drafts_change_no_token(made, variant):
+def test_quantizing_batching_the_cache_and_drafts_change_no_token(made, variant):
     slow = Speed(cache_prompt=False, no_speculation=True)
     prompts = [TOKENS[:length] for length in (130, 40, 3)]
     with closing(core.load(str(made(variant)[1]), pack=8)) as engine:

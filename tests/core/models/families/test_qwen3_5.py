@@ -71,7 +71,7 @@ def test_the_kernels_differ_only_by_their_16_bit_keys(name, path, chunk):
 @pytest.mark.parametrize(
     "path", [Q8_0, TOY / "gguf/toy-Q4_K_M.gguf", TOY / "gguf/toy-mixed.gguf"], ids=lambda p: p.stem
 )
-def test_packed_kernels_stay_within_the_quantizations_own_error(path):
+def test_quantized_kernels_stay_within_the_quantizations_own_error(path):
     prompt, exact = prompt_of(TOY / "model", PARTS["all"]), reference.logits(TOY / "model", PARTS["all"])
     rounding = built(RoundingBackend(), path, MMPROJ)
     ours, own = (our_logits(model, prompt) for model in (load_once(path, mmproj=MMPROJ).model, rounding))

@@ -23,7 +23,6 @@ from tests.support.ggufs import rewrite
 from tests.support.models import ODD, ODD_MMPROJ, edit, load, logits, text_setting
 from tests.support.toy import MEDIA, MMPROJ, Q8_0, TOY, asking
 
-
 PICTURE = MEDIA / "red-top.png"
 OLLAMAS_NAMES = {
     "v.position_embd": "v.pos_embed",
