@@ -28,7 +28,7 @@ from core.system.paths import ASSETS, home, scratch
 from core.system.settings import ServerSettings
 from core.tools.servers import IDLE_SECONDS, Servers
 from ui.access import cleanup
-from ui.access.authentication import Authentication, ApiApp
+from ui.access.authentication import ApiApp, Authentication
 from ui.access.cleanup import expiring
 from ui.access.origins import check_mode
 from ui.access.sign_in import Callers, account_routes
@@ -137,14 +137,8 @@ def serving(manager: ModelManager, settings: ServerSettings) -> Iterator[str]:
         routes.append(changes.route())
 
         api = api_app(manager, settings, policy, metrics)
-        authentication = Middleware(
-            Authentication,
-            ApiApp(api, paths_of(api), KEYLESS, TAKES_FORMS, refusal),
-            callers,
-            settings,
-            policy,
-            metrics,
-        )
+        api_routes = ApiApp(api, paths_of(api), KEYLESS, TAKES_FORMS, refusal)
+        authentication = Middleware(Authentication, api_routes, callers, settings, policy, metrics)
         blocks = build_page(manager, service, policy).queue(max_size=MAX_EVENTS)
         slow_down_polling(blocks)
         name = f"[{settings.host}]" if ":" in settings.host else settings.host

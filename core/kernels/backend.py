@@ -12,7 +12,7 @@ from core.kernels.ops import DeltaMemory, KvCache
 from core.kernels.state import Array, DeltaState, KvState, LayerState, Memory, WindowState
 from core.weights.stored import Stored
 
-SLOT = ("first_row", "tokens", "mutual", "length", "address_0", "address_1", "address_2", "unused")
+SLOT = ("first_row", "tokens", "mutual", "length", "address_0", "address_1", "address_2", "address_3")
 """What a kernel is told of one request and one state. `length` counts this step's tokens too."""
 
 
@@ -103,7 +103,7 @@ class Program(ABC):
         """[stateful steps, requests, SLOT]. Kernels find all states through this, so no call names a request."""
         firsts = np.cumsum([0, *(span.tokens for span in spans)]).tolist()
         rows = [
-            (first, span.tokens, span.mutual or not advances, *span.states[name].slot(), 0)
+            (first, span.tokens, span.mutual or not advances, *span.states[name].slot())
             for name, advances in self._uses
             for first, span in zip(firsts, spans, strict=False)
         ]
@@ -132,6 +132,6 @@ class Program(ABC):
             for name, value in step.arguments.items():
                 if isinstance(value, Value):
                     parts[name], trail = trail[: value.width], trail[value.width :]
-            return step.having(**parts)
+            return step.having(**parts)[:1]  # only the state is wanted, so little is copied out
 
         return self.backend.compile(Graph.record(again, sum(value.width for value in step.inputs)))

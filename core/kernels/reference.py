@@ -281,10 +281,10 @@ def _delta_chunk(state: DeltaState, q: Tensor, k: Tensor, v: Tensor, log_decay: 
     beta = beta[..., None]
     fading = (elapsed - elapsed.mT).clamp(max=0).exp().tril()  # how much of token j is left at token i
     kept = elapsed.exp()  # how much of the old state is
-    corrections = beta * (v - kept * (k @ state.matrix))
+    corrections = beta * (v - kept * (k @ state.source))
     if q.shape[1] > 1:
         overlaps = beta * fading * (k @ k.mT)
         corrections = torch.linalg.solve_triangular(overlaps, corrections, upper=False, unitriangular=True)
-    out = kept * (q @ state.matrix) + (fading * (q @ k.mT)) @ corrections
-    state.matrix = kept[:, -1:] * state.matrix + (k * fading[:, -1, :, None]).mT @ corrections
+    out = kept * (q @ state.source) + (fading * (q @ k.mT)) @ corrections
+    state.source = state.matrix = kept[:, -1:] * state.source + (k * fading[:, -1, :, None]).mT @ corrections
     return out

@@ -43,7 +43,7 @@ class LayerState(Protocol):
     def extend(self, tokens: int, rewindable: bool) -> None:
         """Gets ready for a step of so many tokens."""
 
-    def slot(self) -> tuple[int, int, int, int]:
+    def slot(self) -> tuple[int, ...]:
         """For kernels: how many tokens it holds, and up to three addresses."""
 
     def save(self, back: int) -> dict[str, Array]:
@@ -78,8 +78,8 @@ class KvState:
             self.shared = False
         self.length += tokens
 
-    def slot(self) -> tuple[int, int, int, int]:
-        return self.length, self.memory.address(self.keys), self.memory.address(self.values), 0
+    def slot(self) -> tuple[int, ...]:
+        return self.length, self.memory.address(self.keys), self.memory.address(self.values), 0, 0
 
     def save(self, back: int) -> dict[str, Array]:
         kept = self._kept(self.length - back)
@@ -121,7 +121,7 @@ class WindowState(KvState):
 class DeltaState:
     """A recurrent state cannot be cut back. A rewindable step leaves a trail of its inputs, to replay on what it was.
 
-    Snapshots share its memory until the next step, which then works on a copy.
+    Snapshots share its memory until the next step, which then reads their matrix and writes a new one.
     """
 
     memory: Memory
@@ -129,6 +129,7 @@ class DeltaState:
     replay: Callable[[Array, "DeltaState"], None]
     recent: Array = None  # [taps - 1, channels], the convolution's latest inputs
     matrix: Array = None  # [value heads, key size, value size]. Both are None until they are needed.
+    source: Array = None  # the matrix that the step starts from
     shared: bool = False
     trail: Array = None  # [tokens, qkv + b + a], which the step fills
     before: "DeltaState | None" = None
@@ -136,17 +137,22 @@ class DeltaState:
     def extend(self, tokens: int, rewindable: bool) -> None:
         kind = self.kind
         self.before = self.trail = None
+        self.source = self.matrix
         if rewindable:
             self.before = replace(self)
             self.trail = self.memory.empty((tokens, kind.channels + 2 * kind.value_heads))
         if rewindable or self.shared or self.matrix is None:
             self.recent = self._copy(self.recent, (kind.taps - 1, kind.channels))
-            self.matrix = self._copy(self.matrix, (kind.value_heads, kind.key_size, kind.value_size))
+            new = self.memory.empty(shape := (kind.value_heads, kind.key_size, kind.value_size))
+            self.source = self._copy(None, shape) if self.matrix is None else self.memory.array(self.matrix, new)
+            self.matrix = self.source if self.matrix is None else new
+            assert self.source.shape == shape
             self.shared = False
 
-    def slot(self) -> tuple[int, int, int, int]:
+    def slot(self) -> tuple[int, ...]:
         address = self.memory.address
-        return 0, address(self.recent), address(self.matrix), 0 if self.trail is None else address(self.trail)
+        trail = 0 if self.trail is None else address(self.trail)
+        return 0, address(self.recent), address(self.matrix), trail, address(self.source)
 
     def save(self, back: int) -> dict[str, Array]:
         state = self._earlier(back, shared=True) if back else self

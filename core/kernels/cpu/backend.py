@@ -183,7 +183,7 @@ class CpuProgram(Program):
         if self._encoder_cache:  # all of the step's tokens, as one request that is then forgotten
             cache = KvState(self.backend, *self.backend.empty_cache(self._encoder_cache))
             cache.extend(tokens, False)
-            slots = np.array([[(0, tokens, 1, *cache.slot(), 0)]], np.int64)
+            slots = np.array([[(0, tokens, 1, *cache.slot())]], np.int64)
         requests, threads = slots.shape[1], numba.get_num_threads()
         # Kernels may read a little past a block, so the scratch comes after the last.
         scratch = requests * threads * attention.PARTIAL_ROWS * self._partial_width + self._arena.width

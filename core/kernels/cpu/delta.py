@@ -125,12 +125,15 @@ def recur(
         first, tokens = slot[0], slot[1]
         rows = slice(first, first + tokens)
         strips = carray(pointer(slot[5]), (heads, size // LANES, key_size * LANES), np.float32)
+        source = carray(pointer(slot[7]), strips.shape, np.float32)
         v = np.empty((tokens, size), np.float32)
         for head in range(*share(heads, thread, threads)):
             _convolve(x[rows], channels - (heads - head) * size, conv, slot, v)
             gates = _gates(b[rows, head], a[rows, head], decay_rate[head], dt_bias[head])
             q, k = qk[key_head_of[head], first], qk[key_heads + key_head_of[head], first]
             for strip in range(size // LANES):
+                if slot[7] != slot[5]:
+                    copy_row(source[head, strip], strips[head, strip])
                 _sweep(strips[head, strip], key_size, tokens, q, k, gates, v[0, strip * LANES :], 4 * size)
             for t in range(tokens):
                 copy_row(v[t], dense(out[first + t, head]))

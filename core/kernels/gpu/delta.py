@@ -117,9 +117,9 @@ def _recur(
     first_row, tokens, _ = tokens_of(table, request)
     key = tl.arange(0, WIDTH)[:, None]
     value = tl.program_id(0) * VALUES + tl.arange(0, VALUES)[None, :]
-    cells = state_of(table, request, 1, tl.float32) + (head * KEY_SIZE + key) * VALUE_SIZE + value
+    cells = (head * KEY_SIZE + key) * VALUE_SIZE + value
     exists = (key < KEY_SIZE) & (value < VALUE_SIZE)
-    matrix = tl.load(cells, exists, 0)
+    matrix = tl.load(state_of(table, request, 3, tl.float32) + cells, exists, 0)
 
     rate = tl.load(decay_rate + head)
     bias = tl.load(dt_bias + head)
@@ -138,7 +138,7 @@ def _recur(
         matrix += k * (beta * (v - tl.sum(k * matrix, 0, keep_dims=True)))
         result = tl.sum(q * matrix, 0, keep_dims=True) * KEY_SIZE**-0.5
         tl.store(out + (row * HEADS + head) * VALUE_SIZE + value, result, value < VALUE_SIZE)
-    tl.store(cells, matrix, exists)
+    tl.store(state_of(table, request, 1, tl.float32) + cells, matrix, exists)
 
 
 def gated_delta(
