@@ -91,13 +91,12 @@ class Job:
         (output,) = outputs
         prefill.advance(runs[0].chunk, output)
         self._report_prefill()
-        if prefill.done < prefill.length:
-            return
-        self.prefilling = False
-        self._first_token = time.perf_counter()
-        self._decoding.begin(
-            prefill.state, Output(output.logits[-1:], None if output.hidden is None else output.hidden[-1:])
-        )
+        if prefill.done == prefill.length:
+            self.prefilling = False
+            self._first_token = time.perf_counter()
+            hidden = None if output.hidden is None else output.hidden[-1:]
+            self._decoding.begin(prefill.state, Output(output.logits[-1:], hidden))
+        prefill.keep_snapshots(runs[0].chunk)  # last, so that the first token does not wait for them
 
     def end_if_unwanted(self) -> None:
         if self._overdue():

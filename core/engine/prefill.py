@@ -97,11 +97,13 @@ class Prefill:
     def advance(self, chunk: Chunk, output: Output) -> None:
         """The model has read the chunk."""
         self._measures.take(self.done, output)
-        start = self.done
-        self.done = self.done + len(chunk.tokens)
+        self.done += len(chunk.tokens)
         self.fraction = max(self.fraction, self.done / self.length)
+
+    def keep_snapshots(self, chunk: Chunk) -> None:
+        """At the marks within the chunk that was read last."""
         for mark in self._marks:
-            if self._cache and start < mark <= self.done:
+            if self._cache and self.done - len(chunk.tokens) < mark <= self.done:
                 self._cache.keep(mark, self._model.save(self.state, back=self.done - mark))
 
     def keep_reply(self, tokens: Sequence[int], state: Any, back: int) -> None:
