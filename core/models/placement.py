@@ -153,7 +153,7 @@ def nvidia_gpus() -> list[NvidiaGpu]:
 
 
 def why_no_gpu() -> str | None:
-    """Names a found that is present and unusable, with the cure."""
+    """Names a GPU that is present and unusable, with the cure."""
     if gpu() or not (listed := nvidia_gpus()):
         return None
     return f"The {listed[0].name} is not used, because {_cause_and_cure(listed[0])}."
