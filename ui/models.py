@@ -131,7 +131,7 @@ def model_routes(manager: ModelManager, downloads: Downloads) -> list[BaseRoute]
 
     @app.post("/traits")
     def traits(model: InstalledModel) -> Any:
-        from core.model_store.catalogue import traits_of  # it imports PyTorch
+        from core.model_store.catalogue import traits_of  # it imports Numba, which the page need not wait for
 
         if not (model.path and model.path.exists()):
             raise RequestError("Its files are no longer on this machine.")

@@ -104,7 +104,10 @@ class Prefill:
         """At the marks within the chunk that was read last."""
         for mark in self._marks:
             if self._cache and self.done - len(chunk.tokens) < mark <= self.done:
-                self._cache.keep(mark, self._model.save(self.state, back=self.done - mark))
+                saved = self._model.save(self.state, back=self.done - mark)
+                if saved and mark <= self._prompt.preamble:  # it outlives the chat, so it must not share its pages
+                    saved = self._model.save(self._model.restore(saved))
+                self._cache.keep(mark, saved)
 
     def keep_reply(self, tokens: Sequence[int], state: Any, back: int) -> None:
         """Leaves a snapshot after a reply's tokens. The state has read `back` more than those."""

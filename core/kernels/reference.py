@@ -121,6 +121,9 @@ class TorchBackend:
     def joined(self, parts: Sequence[Array]) -> Tensor:
         return torch.cat([self.tensor(part, self.dtype) for part in parts])
 
+    def clear(self, keys: Tensor, values: Tensor, first: int) -> None:
+        keys[first:] = values[first:] = 0
+
     def empty_cache(self, cache: KvCache) -> tuple[Tensor, Tensor, int]:
         empty = torch.empty(0, cache.heads, cache.size, device=self.device, dtype=self.dtype)
         return empty, empty, 1
@@ -146,7 +149,7 @@ class TorchBackend:
         return x + y
 
     def multiply(self, x: Tensor, y: Tensor) -> Tensor:
-        return x * y
+        return x * (y[:, None] if y.dim() < x.dim() else y)
 
     def scale(self, x: Tensor, factor: float) -> Tensor:
         return x * factor
@@ -267,8 +270,7 @@ def _convolved(qkv: Tensor, conv: Tensor, kind: DeltaMemory, memory: DeltaState)
     qk, v = mixed.tensor_split([2 * kind.key_heads * kind.key_size], -1)
     qk = qk.unflatten(-1, (2, kind.key_heads, kind.key_size))
     qk = qk * torch.rsqrt(qk.square().sum(-1, keepdim=True) + 1e-6)
-    group = kind.value_heads // kind.key_heads
-    q, k = (qk.repeat(1, 1, group, 1) if kind.tiled else qk.repeat_interleave(group, 2)).unbind(1)
+    q, k = qk[:, :, kind.key_head_of].unbind(1)
     return q * kind.key_size**-0.5, k, v.unflatten(-1, (kind.value_heads, -1))
 
 

@@ -38,13 +38,16 @@ class Memory(Protocol):
 
     def address(self, x: Array) -> int: ...
 
+    def clear(self, keys: Array, values: Array, first: int) -> None:
+        """Zeroes one page of a KV cache, from this token on."""
+
 
 class LayerState(Protocol):
     def extend(self, tokens: int, rewindable: bool) -> None:
         """Gets ready for a step of so many tokens."""
 
     def slot(self) -> tuple[int, ...]:
-        """For kernels: how many tokens it holds, and up to three addresses."""
+        """For kernels: how many tokens it holds, and four addresses."""
 
     def save(self, back: int) -> dict[str, Array]:
         """As it was `back` tokens ago, within the latest step, in arrays that later tokens cannot change."""
@@ -60,6 +63,7 @@ class KvState:
     """Keys and values, in pages along the first axis. They grow as they are used.
 
     A request only appends, so its snapshots share its memory. Whoever restores one copies it before writing.
+    A snapshot has whole pages and may go to disk, so a page holds only this request's tokens, and zeros.
     """
 
     memory: Memory
@@ -70,6 +74,7 @@ class KvState:
     shared: bool = False
 
     def extend(self, tokens: int, rewindable: bool) -> None:
+        new_page = self.shared or self._pages(self.length + tokens) > self._pages(self.length)
         if self.shared or self._pages(self.length + tokens) > len(self.keys):
             kept = self._kept(self.length)
             self.length -= kept.start * self.page
@@ -77,11 +82,16 @@ class KvState:
             self.keys, self.values = (self._moved(old[kept], pages) for old in (self.keys, self.values))
             self.shared = False
         self.length += tokens
+        page, used = divmod(self.length, self.page)
+        if new_page and used:
+            self.memory.clear(self.keys[page], self.values[page], used)
 
     def slot(self) -> tuple[int, ...]:
         return self.length, self.memory.address(self.keys), self.memory.address(self.values), 0, 0
 
     def save(self, back: int) -> dict[str, Array]:
+        if self.shared:
+            self.extend(0, rewindable=False)
         kept = self._kept(self.length - back)
         length = self.length - back - kept.start * self.page
         return {"keys": self.keys[kept], "values": self.values[kept], "length": np.array([length])}

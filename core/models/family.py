@@ -155,4 +155,5 @@ class Family:
     telling_token: str | None = None  # tells its GGUFs from those of a later family with the same architecture
     spare_template: str | None = None  # for files that have none
     template_defaults: Callable[[Thinking], Mapping[str, Any]] | None = None
+    overflows_float16: bool = False  # whether its activations outgrow that type
     tokens_without_embedding: int = 0  # how many its tokenizers may list past the embedding's end

@@ -17,7 +17,7 @@ from core.models.families import family_of
 from core.models.family import Checkpoint, Family, TextConfig
 from core.models.locate import Expected, ModelFiles, locate
 from core.models.native import NativeModel
-from core.models.placement import fits_now, likely_on_cpu, type_of
+from core.models.placement import WIDE, fits_now, likely_on_cpu, type_of
 from core.models.planning import Needs, checked_plan, shortage
 from core.models.quantizing import kept_on_disk, quantized
 from core.models.weights import Weights, inspected
@@ -93,9 +93,7 @@ def load_model(
         detail=settings.detail.over(loaded.detail),
         notes=notes,
         files=files.identity,
-        identity=repr(
-            (files.identity, loaded.device, loaded.runtime, loaded.layers_on_cpu, settings.dtype, settings.pack)
-        ),
+        identity=repr((files.identity, loaded.device, loaded.identity, settings.dtype, settings.pack)),
     )
 
 
@@ -133,7 +131,7 @@ def _load_native(
     if files.ollama and isinstance(files.weights, GgufFile):
         built_in = [from_gguf(path, family, files.weights, name, checkpoint) for path in files.ollama.adapters]
     tensors = quantized(stored, settings.pack)
-    stored_dtype = files.weights.dtype if isinstance(files.weights, Folder) else None
+    stored_dtype = WIDE if family.overflows_float16 else getattr(files.weights, "dtype", None)
     needs = Needs(steps, checkpoint.text.max_position_embeddings)
     plan = checked_plan(name, tensors, settings, stored_dtype, report, needs, replacing=make_room is not None)
     placement = plan.placement
@@ -167,6 +165,7 @@ def _load_native(
         runtime=plan.backend.name,
         notes=tuple(notes),
         layers_on_cpu=plan.layers_on_cpu,
+        identity=repr(([backend.key for backend in plan.backends], plan.layers_on_cpu)),
         bytes_per_token=0 if plan.layers_on_cpu else _bytes_per_token(checkpoint.text, tensors, plan.backend),
     )
 

@@ -25,6 +25,7 @@ from core.request.events import gigabytes
 from core.request.groups import Detail
 
 CPU = "cpu"
+WIDE = "wide"  # as a number type: any that has float32's range
 MIN_DRIVERS = {"12": 525, "13": 580}  # for each major version of CUDA
 _INSTALL = "as pytorch.org/get-started shows"
 
@@ -120,9 +121,10 @@ def release_memory() -> None:
 
 def gpu_dtype(device: str, stored: str | None) -> str:
     """The checkpoint's own number type, where the device has it."""
-    dtype = stored or "bfloat16"
     lacking = type_of(device) == "cuda" and not _torch().cuda.is_bf16_supported(including_emulation=False)
-    return "float16" if dtype == "bfloat16" and lacking else dtype
+    if stored in (None, "bfloat16", WIDE):
+        return ("float32" if stored == WIDE else "float16") if lacking else "bfloat16"
+    return str(stored)
 
 
 def transformers_dtype(device: str, wanted: str) -> str:

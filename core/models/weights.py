@@ -97,6 +97,7 @@ class Weights:
     def experts(self, module: str, x: Value, rows: int, count: int, routes: Value) -> Value:
         """The module of that name in each of `count` experts."""
         matrix = self._matrix({f"{number}.{module}": rows for number in range(count)}, x.shape[1])
+        assert module not in self.biased, "no backend adds each expert's own bias"
         return self._named(module, ops.expert_matmul(x, matrix, rows, routes))
 
     def head(self, x: Value, vocab_size: int, rows: int, *, fine: bool = False) -> Value:

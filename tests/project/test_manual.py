@@ -5,9 +5,9 @@ import re
 import pytest
 
 from core.prompt.files import read_template
+from scripts.settings_table import table
 from tests.support.calling import CLIENT
 from tests.support.commands import ROOT, run_example
-from ui.api.reference import table
 
 DOCS = ROOT / "docs"
 API = (DOCS / "api.md").read_text(encoding="utf-8")
@@ -15,7 +15,7 @@ EXAMPLES = re.findall(r"```(python|sh)\n(.*?)```", API, re.DOTALL)
 
 
 def test_the_table_of_settings_is_current():
-    assert table() in API, "paste in the output of: python -m ui.api.reference"
+    assert table() in API, "paste in the output of: python -m scripts.settings_table"
 
 
 @pytest.mark.parametrize(("language", "code"), EXAMPLES, ids=[language for language, _ in EXAMPLES])

@@ -10,7 +10,7 @@ from core.engine.cache.store import Store, Tensors
 from core.kernels.state import Array
 from core.prompt.segments import Media, Prompt, TextTokens
 
-FORMAT = 4  # raise it when a model's saved state, or the kernels' layout of it, changes
+FORMAT = 5  # raise it when a model's saved state, or the kernels' layout of it, changes
 QUICK_TO_READ = 512  # tokens
 
 

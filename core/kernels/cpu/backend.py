@@ -57,6 +57,10 @@ class CpuBackend:
     def address(self, x: np.ndarray) -> int:
         return x.ctypes.data
 
+    def clear(self, keys: np.ndarray, values: np.ndarray, first: int) -> None:
+        group, lane = divmod(first, LANES)
+        keys[:, group, :, lane:] = keys[:, group + 1 :] = values[:, :, first:] = 0
+
     def joined(self, parts: Sequence[Array]) -> np.ndarray:
         return np.concatenate(list(map(to_numpy, parts)))
 

@@ -16,7 +16,6 @@ from numba.core.caching import FunctionCache
 from numba.core.imputils import impl_ret_borrowed
 from numba.extending import intrinsic
 
-from core.kernels import layout, ops
 from core.kernels.cpu import arm, x86
 from core.kernels.cpu.processor import INSTRUCTION_SET, TARGET
 from core.kernels.cpu.vectors import I64, Emitter
@@ -39,10 +38,8 @@ EMITTER = EMITTERS[INSTRUCTION_SET]
 @functools.cache
 def cache_folder() -> Path:
     """Numba notices a change in a kernel's own file only, so the folder is named after all the files that shape one."""
-    sources = [
-        *sorted(Path(__file__).parent.glob("*.py")),
-        *(Path(str(module.__file__)) for module in (ops, forms, layout)),
-    ]
+    here = Path(__file__).parent
+    sources = sorted([*here.glob("*.py"), *here.parent.glob("*.py"), Path(forms.__file__)])
     digest = hashlib.sha256(b"".join(source.read_bytes() for source in sources)).hexdigest()[:16]
     return Path(os.environ.get("NUMBA_CACHE_DIR") or home() / "kernels") / digest
 

@@ -16,7 +16,6 @@ from torch import Tensor
 from triton.language import target_info
 from triton.language.extra import cuda
 
-from core.kernels import layout
 from core.kernels.backend import SLOT
 from core.system.paths import home
 
@@ -101,7 +100,7 @@ def launch(kernel: Any, grid: tuple[int, ...], *arguments: Any, **options: Any) 
 
 def check_record(device: str) -> Path:
     """The file that lists the checks which this version of the kernels has passed on such a GPU."""
-    sources = [path.read_bytes() for path in (*sorted(Path(__file__).parent.glob("*.py")), Path(layout.__file__))]
+    sources = [path.read_bytes() for path in sorted(Path(__file__).parents[1].rglob("*.py"))]
     described = (sources, torch.cuda.get_device_name(device), torch.__version__, triton.__version__)
     return home() / "kernels" / f"checked-{hashlib.sha256(repr(described).encode()).hexdigest()[:16]}"
 

@@ -341,5 +341,6 @@ FAMILY = Family(
     sampling=lambda config: Defaults(thinking=_SAMPLING, plain=_SAMPLING),
     vision=Vision("gemma3", Gemma3Processor, Gemma3Tower, _comes_with_tower),
     spare_template=str(ASSETS / "templates" / "gemma3.jinja"),
+    overflows_float16=True,
     tokens_without_embedding=1,  # <image_soft_token>, in the sizes that do not see
 )

@@ -128,7 +128,7 @@ LLAMA = Readers({"num_attention_heads": 32, "rms_norm_eps": 1e-6, "rope_theta": 
 
 def _llama3_factors(config: LlamaConfig, rope: Mapping[str, Any]) -> tuple[float, ...]:
     """Slow frequencies are slowed by the whole factor, fast ones not at all, and those between in proportion."""
-    frequencies = config.rope_theta ** -(np.arange(0, config.rotary_dim, 2) / config.rotary_dim)
+    frequencies = ops.frequencies(config.rope_theta, config.rotary_dim)
     turns = rope["original_max_position_embeddings"] * frequencies / (2 * math.pi)  # within the original context
     kept = np.interp(turns, [rope["low_freq_factor"], rope["high_freq_factor"]], [0, 1])
     return tuple((1 / (kept + (1 - kept) / rope["factor"])).tolist())

@@ -11,7 +11,7 @@ import torch
 from PIL import Image
 
 from core import Message, Request, Speed, Stopping, Thinking
-from core.engine.cache.disk import DiskCache
+from core.engine.cache.disk import DiskCache, ending
 from core.engine.cache.store import Store
 from core.engine.local import LocalEngine
 from core.models.loading import load_model
@@ -157,6 +157,20 @@ def test_a_restart_keeps_the_cache_and_a_bad_file_is_a_miss(toy, home):
 def test_snapshots_reach_the_disk_without_a_clean_exit(chat, home):
     chat.read(user("Hello"))
     assert eventually(lambda: list(home.glob("*.state")))
+
+
+def test_the_preambles_snapshot_holds_nothing_of_the_chat_that_left_it(tmp_path, monkeypatch):
+    """It is kept when that chat is erased."""
+    template = tmp_path / "own.jinja"
+    template.write_text("{{ 'You are helpful. ' * 8 }}{% for message in messages %}{{ message.content }}{% endfor %}")
+    loaded = load_model("demo", ModelSettings(template=str(template)))
+    kept = []
+    monkeypatch.setattr(Store, "put", lambda _, key, tensors, **__: kept.append((key, tensors)))
+    for question in ("My name is Ada.", "What is 12 + 34?"):
+        with closing(Chat(loaded)) as chat:
+            chat.read(user(question), chat="c1")
+    first, second = (tensors for key, tensors in kept if not key.endswith(ending("c1")))
+    assert [name for name in first if not np.array_equal(first[name], second[name])] == []
 
 
 def test_changed_weights_do_not_use_old_snapshots(tmp_path):

@@ -49,7 +49,7 @@ def python(request, staged):
         yield f"{folder}/bin/python"
 
 
-def test_the_staged_files_run_on_a_zero_gpu(visit, staged, python, tmp_path):
+def test_the_staged_files_run_on_zero_gpu(visit, staged, python, tmp_path):
     calls = []
 
     class Scheduler(Handler):

@@ -139,6 +139,7 @@ SMALL_OPERATIONS = {
     "gelu_tanh": lambda x, _: ops.gelu(x * 10, tanh=True),
     "gelu": lambda x, _: ops.gelu(x * 3),
     "rope": lambda x, _: ops.rope(x.heads(72)[1:], Rotary(normal(18))),
+    "heads times a number": lambda x, _: x.heads(72) * x[:1],
     "concat": lambda x, _: ops.concat(x[5:] * x[:1], x[:3] * x[3:6]),
 }
 

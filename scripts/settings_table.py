@@ -1,4 +1,4 @@
-"""Print the table of settings in `docs/api.md`: python -m ui.api.reference"""
+"""Print the table of settings in `docs/api.md`: python -m scripts.settings_table"""
 
 from collections.abc import Iterator, Mapping
 from typing import Any
