@@ -196,7 +196,7 @@ class Intake:
             system_prompt = prompt.tokens[: prompt.instruction_tokens]
             positions_in_system_prompt = self._system_prompts.snapshot_positions(scope, system_prompt)
         # `snapshot_marks` uses these ids to find where turns end and a thought starts. The next prompt diverges there.
-        think_id = self._tokenizer.id_of(self._loaded.prompts.reply_format.tags.thought_start)
+        think_id = self._tokenizer.control_at_start(self._loaded.prompts.reply_format.tags.thought_start)
         return partial(snapshot_marks, prompt, self._loaded.end_ids, think_id, extra=positions_in_system_prompt)
 
     def _cache_scope(self, owner: str, scales: tuple[float, ...]) -> str:
@@ -286,7 +286,9 @@ def without_effect(sent: Request, prepared: Prepared, template: ChatTemplate, *,
     raw = sent.raw is not None
     advised = speed.draft_text or speed.draft_token_ids
     thinks = prepared.prompt.thought != "closed"
-    unswitched = sent.thinking.enable_thinking != thinks and (raw or not template.switches_thinking)
+    unswitched = sent.thinking.enable_thinking != thinks and (
+        raw or not (template.switches_thinking or prepared.reply_format.switches_thinking)
+    )
     rules: list[tuple[Group, Collection[str], object, str]] = [
         (sent.thinking, ["enable_thinking"], unswitched, "the prompt or its template has no switch for thinking"),
         (sent.thinking, ["reasoning_format"], raw, "a raw prompt's reply is sent as it is"),

@@ -37,7 +37,7 @@ class ModelEngine(ABC):
             device=loaded.device,
             context=loaded.context,
             sees=prompts.processor is not None,
-            switches_thinking=template.switches_thinking,
+            switches_thinking=prompts.switches_thinking,
             sampling=loaded.sampling,
             detail=loaded.detail,
             notes=loaded.notes,

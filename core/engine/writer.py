@@ -156,7 +156,7 @@ class Writer:
     def _thought_openers(self) -> list[int]:
         """The token with which the model may now open its thought. A grammar binds only what comes after that."""
         prepared = self._prepared
-        token = prepared.tokenizer.id_of(prepared.reply_format.tags.thought_start)
+        token = prepared.tokenizer.control_at_start(prepared.reply_format.tags.thought_start)
         return [token] if token is not None and prepared.prompt.thought == "expected" and not self.tokens else []
 
     def _closing(self) -> Sequence[int]:
@@ -171,6 +171,7 @@ class Writer:
     def accept(self, token: int, step: Step) -> list[Event]:
         forced = bool(self._forced)
         thinking = self.reader.thinking
+        opens = self._guide and not thinking and token in self._thought_openers()
         ended = token in self._prepared.end_ids
         if forced:
             self._forced.popleft()
@@ -178,7 +179,9 @@ class Writer:
         self._sampler.record(token)
         self.tokens.append(token)
         events = self._read(self._stop_ids.finish()) + self.reader.feed(b"") if ended else self._before_stop(token)
-        if self._guide and not forced and not ended and not self.reader.thinking:
+        if opens:  # the rest of the tag, where that is several tokens
+            self._forced.extend(self._prepared.tokenizer.encode(self._prepared.reply_format.tags.thought_start)[1:])
+        elif self._guide and not forced and not ended and not self.reader.thinking:
             if thinking:  # this token closed the thought, and the grammar starts after the gap
                 self._forced.extend(self._prepared.tokenizer.encode(self._prepared.reply_format.after_thought))
             else:

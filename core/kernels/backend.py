@@ -14,6 +14,7 @@ from core.weights.stored import Stored
 
 SLOT = ("first_row", "tokens", "mutual", "length", "address_0", "address_1", "address_2", "address_3")
 """What a kernel is told of one request and one state. `length` counts this step's tokens too."""
+_ONLY_READ = ("cross_attention", "shared_attention")
 
 
 class Matrix(Protocol):
@@ -77,6 +78,13 @@ class Backend(Memory, Protocol):
         """Cuts logits down where they lie. None if the host may as well read them all."""
 
 
+def _mutuality(step: Value) -> bool | None:
+    """Whether a step's tokens see those after them. None leaves that to each span."""
+    if step.op == "cross_attention":
+        return True
+    return False if getattr(step.arguments["state"], "strictly_causal", False) else None
+
+
 class Program(ABC):
     """A graph, fused and ready to run."""
 
@@ -85,13 +93,14 @@ class Program(ABC):
         self.graph = graph
         self.angles = [step for step in graph.steps if step.op == "angles"]
         self.stateful = [step for step in graph.steps if "state" in step.arguments]
-        self._uses = [(step.arguments["state"].name, step.op != "cross_attention") for step in self.stateful]
+        self._advanced = [step.arguments["state"].name for step in self.stateful if step.op not in _ONLY_READ]
+        self._uses = [(step.arguments["state"].name, _mutuality(step)) for step in self.stateful]
         self._replayer = cache(self._compile_replay)
 
     def __call__(self, *inputs: Array, positions: np.ndarray | None = None, spans: Sequence[Span] = ()) -> list[Array]:
         """The inputs may lie on any device, and the outputs are the caller's own. The spans' states are advanced."""
-        for name, advances in self._uses:
-            for span in spans if advances else ():
+        for name in self._advanced:
+            for span in spans:
                 span.states[name].extend(span.tokens, span.rewindable)
         return self.run([*inputs, *(step.arguments["rotary"].at(positions) for step in self.angles)], spans)
 
@@ -103,8 +112,8 @@ class Program(ABC):
         """[stateful steps, requests, SLOT]. Kernels find all states through this, so no call names a request."""
         firsts = np.cumsum([0, *(span.tokens for span in spans)]).tolist()
         rows = [
-            (first, span.tokens, span.mutual or not advances, *span.states[name].slot())
-            for name, advances in self._uses
+            (first, span.tokens, span.mutual if mutual is None else mutual, *span.states[name].slot())
+            for name, mutual in self._uses
             for first, span in zip(firsts, spans, strict=False)
         ]
         return np.array(rows, np.int64).reshape(len(self._uses), len(spans), len(SLOT))

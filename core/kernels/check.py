@@ -90,7 +90,8 @@ def _attention(heads: int, cache: KvCache, backend: Backend) -> list[Array]:
         all_heads = random.linear(random.rms_norm(x), 2 * (heads + cache.heads) * cache.size).heads(cache.size)
         queries, k, v = all_heads[: 2 * heads], all_heads[2 * heads : -cache.heads], all_heads[-cache.heads :]
         q, k = (ops.rope(random.rms_norm(own), rotary) for own in (queries[0::2], k))
-        return x + random.linear((ops.attention(q, k, v, cache) * ops.sigmoid(queries[1::2])).flatten(), WIDTH)
+        y = ops.attention(q, k, v, cache, sinks=random.vector(heads)) * ops.sigmoid(queries[1::2])
+        return x + random.linear((y + ops.shared_attention(y, cache, 0.2)).flatten(), WIDTH)
 
     return random.steps(forward)
 
@@ -115,7 +116,7 @@ def _encoder(backend: Backend) -> list[Array]:
         x = ops.layer_norm(x, random.vector(WIDTH), random.vector(WIDTH), 1e-6)
         qkv = ops.gelu(random.linear(x, 192, bulk=True), tanh=True).heads(32)
         y = ops.full_attention(ops.rope(qkv[:2], Rotary(random(16))), qkv[2:4], qkv[4:]).flatten()
-        return ops.concat(y + ops.gelu(y), y * x[:1])
+        return ops.concat(y + ops.gelu(y), ops.tanh(ops.clamp(y * x[:1], -1, 0.5) + 0.3))
 
     return backend.compile(Graph.record(forward, WIDTH))(random(150, WIDTH), positions=random(150, 1))
 
@@ -126,7 +127,8 @@ def _experts(backend: Backend) -> list[Array]:
 
     def forward(x: Value) -> Value:
         routes = ops.route(x[:4], 2, normalize=True)
-        return ops.combine(ops.expert_matmul(ops.dispatch(x, routes), matrix, 16, routes), routes)
+        bias = ops.expert_rows(random.vector(4, 16), 16, routes)
+        return ops.combine(bias + ops.expert_matmul(ops.dispatch(x, routes), matrix, 16, routes), routes)
 
     program = backend.compile(Graph.record(forward, WIDTH))
     return [*program(random(1, WIDTH)), *program(random(210, WIDTH))]

@@ -28,15 +28,17 @@ class Value:
     def having(self, **arguments: Any) -> "Value":
         return replace(self, arguments={**self.arguments, **arguments})
 
-    def __add__(self, other: "Value") -> "Value":
+    def __add__(self, other: "Value | float") -> "Value":
+        if not isinstance(other, Value):
+            return Value("scale", self.shape, {"x": self, "factor": 1.0, "offset": float(other)})
         assert other.shape == self.shape
         return Value("add", self.shape, {"x": self, "y": other})
 
     def __mul__(self, other: "Value | float") -> "Value":
-        """By a constant, by a value of the same shape, or by one number for each token."""
+        """By a constant, by a value of the same shape, or by one number for each token or each head."""
         if not isinstance(other, Value):
             return Value("scale", self.shape, {"x": self, "factor": float(other)})
-        assert other.shape in (self.shape, (1,))
+        assert other.shape in (self.shape, (1,), (*self.shape[:-1], 1))
         return Value("multiply", self.shape, {"x": self, "y": other})
 
     def __getitem__(self, part: slice) -> "Value":

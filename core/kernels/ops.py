@@ -3,6 +3,8 @@
 A `Value` also adds, multiplies and slices. Weights are in a backend's own form, and `Weights` supplies them.
 """
 
+import math
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, NamedTuple
@@ -11,7 +13,7 @@ import numpy as np
 
 from core.kernels.graph import Value
 
-ACTIVATIONS = ("silu", "sigmoid", "gelu_tanh", "gelu")
+ACTIVATIONS = ("silu", "sigmoid", "tanh", "gelu_tanh", "gelu")
 
 
 class KvCache(NamedTuple):
@@ -21,6 +23,11 @@ class KvCache(NamedTuple):
     heads: int
     size: int
     window: int = 0  # a token sees only so many of the latest, itself included; 0 is all
+    strictly_causal: bool = False  # whether even the tokens of a `mutual` span see only those before them
+
+    @classmethod
+    def of(cls, name: str, keys: Value) -> "KvCache":
+        return cls(name, keys.shape[0], keys.shape[1])
 
 
 class DeltaMemory(NamedTuple):
@@ -51,6 +58,8 @@ class Rotary:
 
     frequencies: np.ndarray  # float32, one for each pair of dimensions
     axes: np.ndarray | None = None  # the axis that each frequency follows, if not all follow the first
+    magnitude: float = 1  # by which a rotation also scales
+    growth: Callable[[np.ndarray], np.ndarray] | None = None  # a further scale, from the positions
     _latest: tuple[np.ndarray, np.ndarray] | None = None
 
     @cached_property
@@ -62,7 +71,8 @@ class Rotary:
         latest = self._latest
         if not latest or latest[0] is not positions:
             angles = positions[:, [0] if self.axes is None else self.axes].astype(np.float32) * self.frequencies
-            latest = self._latest = positions, np.hstack([np.cos(angles), np.sin(angles)])
+            scale = np.float32(self.magnitude * (self.growth(positions[:, :1]) if self.growth else 1))
+            latest = self._latest = positions, scale * np.hstack([np.cos(angles), np.sin(angles)])
         return latest[1]
 
 
@@ -96,6 +106,15 @@ def sigmoid(x: Value) -> Value:
     return _activation(x, "sigmoid")
 
 
+def tanh(x: Value) -> Value:
+    return _activation(x, "tanh")
+
+
+def clamp(x: Value, low: float = -math.inf, high: float = math.inf) -> Value:
+    """Kernels may assume finite numbers, so the bounds are made so."""
+    return Value("clamp", x.shape, {"x": x, "low": max(float(low), -3e38), "high": min(float(high), 3e38)})
+
+
 def gelu(x: Value, *, tanh: bool = False) -> Value:
     return _activation(x, "gelu_tanh" if tanh else "gelu")
 
@@ -110,10 +129,20 @@ def rope(x: Value, rotary: Rotary) -> Value:
     return Value("rope", x.shape, {"x": x, "angles": rotary.angles})
 
 
-def attention(q: Value, k: Value, v: Value, cache: KvCache, scale: float | None = None) -> Value:
-    """Adds the keys and values to each request's cache, and lets each token attend to those up to its own."""
+def attention(q: Value, k: Value, v: Value, cache: KvCache, scale: float | None = None, sinks: Any = None) -> Value:
+    """Adds the keys and values to each request's cache, and lets each token attend to those up to its own.
+
+    `sinks` has a score for each head, which takes its share of the softmax and adds no value.
+    """
     assert k.shape == v.shape == (cache.heads, cache.size) and q.shape[1] == cache.size
-    return Value("attention", q.shape, {"q": q, "k": k, "v": v, "state": cache, "scale": scale or cache.size**-0.5})
+    shaping = {"state": cache, "scale": scale or cache.size**-0.5, "sinks": sinks}
+    return Value("attention", q.shape, {"q": q, "k": k, "v": v, **shaping})
+
+
+def shared_attention(q: Value, cache: KvCache, scale: float) -> Value:
+    """Attends as an earlier layer did, to the keys and values that it has added. `q` must derive from its result."""
+    assert q.shape[1] == cache.size
+    return Value("shared_attention", q.shape, {"q": q, "state": cache, "scale": scale})
 
 
 def store(k: Value, v: Value, cache: KvCache) -> Value:
@@ -157,6 +186,11 @@ def dispatch(x: Value, routes: Value) -> Value:
 def expert_matmul(x: Value, matrix: Any, rows: int, routes: Value) -> Value:
     """The matrix is a stack of experts, with so many `rows` each."""
     return Value("matmul", (x.shape[0], rows), {"x": x, "matrix": matrix, "rows": rows, "routes": routes})
+
+
+def expert_rows(table: Any, width: int, routes: Value) -> Value:
+    """For each copy, its expert's row of a table: a bias, or a scale."""
+    return Value("expert_rows", (routes.shape[0], width), {"table": table, "routes": routes})
 
 
 def combine(x: Value, routes: Value) -> Value:

@@ -20,6 +20,7 @@ DELTA_CHUNK = 64
 _ACTIVATIONS: dict[str, Any] = {
     "silu": F.silu,
     "sigmoid": torch.sigmoid,
+    "tanh": torch.tanh,
     "gelu": F.gelu,
     "gelu_tanh": partial(F.gelu, approximate="tanh"),
 }
@@ -151,8 +152,11 @@ class TorchBackend:
     def multiply(self, x: Tensor, y: Tensor) -> Tensor:
         return x * (y[:, None] if y.dim() < x.dim() else y)
 
-    def scale(self, x: Tensor, factor: float) -> Tensor:
-        return x * factor
+    def scale(self, x: Tensor, factor: float, offset: float = 0) -> Tensor:
+        return x * factor + offset if offset else x * factor
+
+    def clamp(self, x: Tensor, low: float, high: float) -> Tensor:
+        return x.float().clamp(low, high).to(x.dtype)
 
     def activation(self, x: Tensor, kind: str, times: Tensor | None = None) -> Tensor:
         return _ACTIVATIONS[kind](x) if times is None else _ACTIVATIONS[kind](x) * times
@@ -182,10 +186,21 @@ class TorchBackend:
             cache.values[cache.length - span.tokens : cache.length] = v[rows]
         return k.new_empty(len(k), 0)
 
-    def attention(self, q: Tensor, k: Tensor, v: Tensor, state: KvCache, scale: float, spans: Any) -> Tensor:
+    def attention(
+        self, q: Tensor, k: Tensor, v: Tensor, state: KvCache, scale: float, sinks: Tensor | None, spans: Any
+    ) -> Tensor:
         self.store(k, v, state, spans)
-        requests = _requests(spans, state.name)
-        return torch.cat([_attend(q[rows], cache, scale, state.window, span.mutual) for rows, span, cache in requests])
+        return self.shared_attention(q, state, scale, spans, sinks)
+
+    def shared_attention(
+        self, q: Tensor, state: KvCache, scale: float, spans: Any, sinks: Tensor | None = None
+    ) -> Tensor:
+        return torch.cat(
+            [
+                _attend(q[rows], cache, scale, state.window, span.mutual and not state.strictly_causal, sinks)
+                for rows, span, cache in _requests(spans, state.name)
+            ]
+        )
 
     def cross_attention(self, q: Tensor, state: KvCache, scale: float, spans: Any) -> Tensor:
         return torch.cat([_attend(q[rows], cache, scale, 0, True) for rows, _, cache in _requests(spans, state.name)])
@@ -224,6 +239,9 @@ class TorchBackend:
     def dispatch(self, x: Tensor, routes: Routes) -> Tensor:
         return x[routes.order // routes.shares.shape[1]].view(*routes.shares.shape, -1)
 
+    def expert_rows(self, table: Tensor, routes: Routes) -> Tensor:
+        return table[routes.experts].view(*routes.shares.shape, -1).to(self.dtype)
+
     def combine(self, x: Tensor, routes: Routes) -> Tensor:
         results = torch.empty_like(x)
         results.flatten(0, 1)[routes.order] = x.flatten(0, 1)
@@ -238,11 +256,11 @@ def _requests(spans: Sequence[Span], name: str) -> Iterator[tuple[slice, Span, A
         first += span.tokens
 
 
-def _attend(q: Tensor, cache: KvState, scale: float, window: int, mutual: bool) -> Tensor:
+def _attend(q: Tensor, cache: KvState, scale: float, window: int, mutual: bool, sinks: Tensor | None = None) -> Tensor:
     """The queries are those of the cache's last tokens."""
     first = max(cache.length - len(q) + 1 - window, 0) if window else 0
     k, v = cache.keys[first : cache.length], cache.values[first : cache.length]
-    if len(q) == 1:
+    if len(q) == 1 and sinks is None:
         return _dot_product_attention(q, k, v, scale)
     mask = torch.ones(len(q), len(k), dtype=torch.bool, device=q.device)
     if not mutual:
@@ -251,6 +269,10 @@ def _attend(q: Tensor, cache: KvState, scale: float, window: int, mutual: bool) 
         mask = mask.triu(len(k) - len(q) + 1 - window)
     # With a mask, the kernels that never hold all the scores want as many key heads as query heads.
     k, v = (x.repeat_interleave(q.shape[1] // x.shape[1], 1) for x in (k, v))
+    if sinks is not None:  # each is one more key and value, of zeros, whose score comes from the mask
+        k, v = (F.pad(x, (0, 0, 0, 0, 0, 1)) for x in (k, v))
+        scores = torch.where(mask, 0.0, -torch.inf).expand(len(sinks), -1, -1)
+        mask = torch.cat([scores, sinks[:, None, None].expand(-1, len(q), 1)], -1).to(q.dtype)
     return _dot_product_attention(q, k, v, scale, mask)
 
 

@@ -11,7 +11,7 @@ from core.models.locate import Expected, ModelFiles, locate
 from core.models.placement import CPU, gpu, room
 from core.models.planning import keeps_quantized_off_mps, shortage, why_no_kernels
 from core.prompt.chat import Template
-from core.reply.format import format_of
+from core.reply.formats import format_of
 from core.system.settings import ModelSettings
 from core.weights.folder import Folder
 

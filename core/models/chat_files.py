@@ -48,7 +48,7 @@ def _from_gguf(file: GgufFile) -> ChatFiles:
         template=template_in(file),
         special_tokens={name: tokenizer.text_of(token) for name, token in ids.items() if 0 <= token < tokenizer.size},
         listed_ends=[*ends, *metadata.get("eos_token_ids", ())],
-        hints=hints(file.under("general.sampling.")),
+        hints=hints(file.under("general.sampling.") | {"suppress_tokens": metadata.get("suppress_tokens")}),
     )
 
 

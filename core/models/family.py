@@ -11,6 +11,7 @@ from pydantic import BaseModel, Field, NonNegativeInt, PositiveFloat, PositiveIn
 from core.kernels.graph import Value
 from core.kernels.ops import Rotary, frequencies
 from core.kernels.state import Array, LayerState
+from core.models.rope_scaling import stretched
 from core.models.weights import Recorded, Weights
 from core.prompt.segments import Media, MediaProcessor
 from core.prompt.tokenizer import Tokenizer
@@ -45,12 +46,18 @@ class TextConfig(BaseModel, frozen=True, allow_inf_nan=False):
     rotary_dim: PositiveInt
     rope_theta: PositiveFloat
     rope_factors: tuple[PositiveFloat, ...] = ()  # each frequency is divided by its own, to stretch the context
+    rope_magnitude: PositiveFloat = 1
 
     num_experts: Annotated[int, Field(ge=0, le=4096)] = 0
     num_experts_per_tok: NonNegativeInt = 0
     moe_intermediate_size: Sixteens = 0
     shared_expert_intermediate_size: NonNegativeInt = 0
     norm_topk_prob: bool = True  # whether the chosen experts' shares add up to 1
+
+    @model_validator(mode="before")
+    @classmethod
+    def _with_stretched_rope(cls, settings: Mapping[str, Any]) -> dict[str, Any]:
+        return {**settings, **stretched(settings)}
 
     @model_validator(mode="after")
     def _is_consistent(self) -> Self:
@@ -67,7 +74,16 @@ class TextConfig(BaseModel, frozen=True, allow_inf_nan=False):
 
     @cached_property
     def rotary(self) -> Rotary:
-        return Rotary(frequencies(self.rope_theta, self.rotary_dim) / np.array(self.rope_factors or 1, np.float32))
+        slowed = frequencies(self.rope_theta, self.rotary_dim) / np.array(self.rope_factors or 1, np.float32)
+        return Rotary(slowed, self.rotary_axes, self.rope_magnitude)
+
+    @property
+    def rotary_axes(self) -> np.ndarray | None:
+        return None
+
+    def logits(self, x: Value) -> Value:
+        """What becomes of the output head's results."""
+        return x
 
     @property
     def qkv_rows(self) -> dict[str, int]:
@@ -99,6 +115,7 @@ class Embedded(NamedTuple):
     offsets: np.ndarray  # [tokens, 3]: time, height and width, from the state's position
     advance: int  # how far that position then moves
     mutual: bool = False  # whether they attend to each other both ways, and so must be read in one step
+    side: Array | None = None  # their side input, if it is not that of their token ids
 
     @classmethod
     def in_line(cls, embeddings: Array, *, mutual: bool = False) -> "Embedded":
@@ -107,6 +124,13 @@ class Embedded(NamedTuple):
 
 
 Lookup = Callable[[Sequence[int]], Array]
+
+
+class SideInput(NamedTuple):
+    """A second input of the forward pass, which its layers take beside the residual stream."""
+
+    width: int
+    lookup: Lookup
 
 
 class Tower(Protocol):
@@ -121,7 +145,7 @@ class Tower(Protocol):
 class Vision:
     """How a family takes in images and video. Both parts are made from its vision config."""
 
-    projector: str  # the `clip.projector_type` of its mmproj files
+    projectors: tuple[str, ...]  # as its mmproj files name their type
     processor: Callable[[Any, Tokenizer], MediaProcessor]
     tower: Callable[[Any, Weights, Tokenizer], Tower]
     comes_with: Callable[[GgufFile], bool] = lambda model: True  # whether this size was published with a tower
@@ -146,11 +170,13 @@ class Family:
     architectures: tuple[str, ...]  # in a GGUF
     read_folder: Callable[[Folder], Checkpoint]
     read_gguf: Callable[[GgufFile, GgufFile | None], Checkpoint]  # with its mmproj
-    forward: Callable[[Any, Weights, Value], Value]  # from embeddings to hidden states, after the last norm
+    forward: Callable[..., Value]
+    """With a config and `Weights`: from embeddings, and any side input, to hidden states after the last norm."""
     end_tokens: tuple[str, ...]  # these end a turn, even where the model's files do not list them
     reply_format: ReplyFormat = COMMON_FORMAT  # where the template does not show one
     sampling: Callable[[Any], Defaults] = lambda config: OTHER
     vision: Vision | None = None
+    side_input: Callable[[Any, Weights], SideInput | None] = lambda config, weights: None
     draft_head: Callable[[Any, Weights, int], DraftHead] | None = None  # with the size of the vocabulary
     telling_token: str | None = None  # tells its GGUFs from those of a later family with the same architecture
     spare_template: str | None = None  # for files that have none

@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from core.models import rope_scaling
 from core.request.errors import LoadError, NotNativeError
 from core.weights.folder import Folder
 from core.weights.gguf_file import GgufFile
@@ -17,6 +18,7 @@ Implemented = Mapping[str, Collection[object]]
 
 _IN_EVERY_FAMILY: Implemented = {
     "hidden_act": ["silu", "swish"],
+    "rope_type": rope_scaling.KINDS,
     "is_causal": [True],
     "mlp_only_layers": [[]],
     "decoder_sparse_step": [1],
@@ -59,7 +61,7 @@ def folder_settings(config: Settings, implemented: Implemented) -> dict[str, Any
     return settings
 
 
-def folder_tensors(folder: Folder, experts: int, *, tied_by_default: bool = False) -> dict[str, Stored]:
+def folder_tensors(folder: Folder, experts: int = 0, *, tied_by_default: bool = False) -> dict[str, Stored]:
     tensors = split_experts({own_name(name): tensor for name, tensor in folder.tensors().items()}, experts)
     text = folder.config.get("text_config") or {}
     tied = folder.config.get("tie_word_embeddings", text.get("tie_word_embeddings", tied_by_default))
@@ -75,13 +77,13 @@ def _is_copy(one: Stored, other: Stored) -> bool:
     return one.rows == other.rows and all(np.array_equal(one.read(*span), other.read(*span)) for span in one.spans())
 
 
-def processor_settings(folder: Folder) -> tuple[Settings, Settings]:
+def processor_settings(folder: Folder, implemented: Implemented | None = None) -> tuple[Settings, Settings]:
     """Those for pictures, and those for video."""
     processor = folder.settings("processor_config.json")
     pictures = processor.get("image_processor") or folder.settings("preprocessor_config.json")
     clips = processor.get("video_processor") or folder.settings("video_preprocessor_config.json")
     for settings in (pictures, clips):
-        check_implemented(settings, _IN_EVERY_PROCESSOR)
+        check_implemented(settings, {**_IN_EVERY_PROCESSOR, **(implemented or {})})
     return pictures, clips
 
 
@@ -122,22 +124,26 @@ _OPTIONAL_GGUF_SETTINGS = {
     "moe_intermediate_size": "expert_feed_forward_length",
     "shared_expert_intermediate_size": "expert_shared_feed_forward_length",
     "norm_topk_prob": "expert_weights_norm",
+    "rope_type": "rope.scaling.type",
+    "factor": "rope.scaling.factor",
+    "original_max_position_embeddings": "rope.scaling.original_context_length",
+    "beta_fast": "rope.scaling.yarn_beta_fast",
+    "beta_slow": "rope.scaling.yarn_beta_slow",
+    "attention_factor": "rope.scaling.yarn_attn_factor",
+    "mscale_all_dim": "rope.scaling.yarn_log_multiplier",
 }
+_OLLAMA_KEYS = {"attention.head_dim": "attention.key_length", "norm_top_k_prob": "expert_weights_norm"}
 _GGUF_IMPLEMENTED: Implemented = {
     "attention.causal": [True],
     "attention.sliding_window": [0],
-    "rope.scaling.type": ["none"],
-    "rope.scaling.factor": [0, 1],
+    "rope.scaling.yarn_ext_factor": [1],
+    "rope.scaling.attn_factor": [1],
+    "expert_group_count": [0, 1],
+    "expert_group_used_count": [0, 1],
     "expert_gating_func": [1],  # softmax
     "expert_weights_scale": [0, 1],
 }
-# The tensors' shapes say the same as the first two, and the others matter only to settings that are refused.
-_WITHOUT_EFFECT = (
-    "vocab_size",
-    "attention.value_length",
-    "rope.scaling.original_context_length",
-    "rope.scaling.finetuned",
-)
+_WITHOUT_EFFECT = ("vocab_size", "attention.value_length", "rope.scaling.finetuned")
 
 
 def modules(names: Names) -> dict[str, str]:
@@ -173,9 +179,27 @@ def renamed(tensors: Mapping[str, Stored], names: Names) -> dict[str, Stored]:
     return found
 
 
+def unpermuted(tensors: Mapping[str, Stored], head_dim: int) -> dict[str, Stored]:
+    """Some GGUFs have each rotary pair in neighbouring rows. We have all first halves and then all second halves."""
+    return with_heads_in_order(tensors, np.arange(head_dim).reshape(-1, 2).T.ravel())
+
+
+def with_heads_in_order(tensors: Mapping[str, Stored], order: np.ndarray) -> dict[str, Stored]:
+    """With the dimensions of each query and key head reordered."""
+    found = dict(tensors)
+    for name, tensor in tensors.items():
+        if name.endswith(("q_proj.weight", "k_proj.weight")) and tensor.rows % len(order) == 0:
+            found[name] = tensor.reordered(order)
+        elif re.search(r"[qk]_(proj\.bias|norm\.weight)$", name) and tensor.columns % len(order) == 0:
+            found[name] = Stored.of(tensor.floats().reshape(-1, len(order))[:, order].reshape(1, -1))
+    return found
+
+
 def gguf_settings(file: GgufFile, family_keys: Collection[str] = ()) -> dict[str, Any]:
     """Under the names of `TextConfig`. A setting that is neither here nor among the `family_keys` refuses the file."""
-    metadata = file.under(f"{file.architecture}.")
+    metadata = {_OLLAMA_KEYS.get(key, key): value for key, value in file.under(f"{file.architecture}.").items()}
+    if metadata.get("rope.scaling.type", "none") not in ("none", "linear", "yarn"):
+        raise unimplemented(file, f"{file.architecture}.rope.scaling.type")
     known = {*_GGUF_SETTINGS.values(), *_OPTIONAL_GGUF_SETTINGS.values(), *_WITHOUT_EFFECT, *family_keys}
     for key, value in metadata.items():
         if key not in known and value not in _GGUF_IMPLEMENTED.get(key, ()):
@@ -186,6 +210,8 @@ def gguf_settings(file: GgufFile, family_keys: Collection[str] = ()) -> dict[str
     }
     # Some files give a number for each layer.
     settings = {name: max(value) if isinstance(value, list) else value for name, value in settings.items()}
+    is_stretched = settings.get("rope_type") != "none" and settings.get("factor")
+    settings |= {"rope_type": settings.get("rope_type", "linear") if is_stretched else "default", "mscale": 1}
     embedding = file.tensors.get("token_embd.weight")
     return settings | {"vocab_size": embedding.rows if embedding else 1}  # whose lack is reported with the tensors
 

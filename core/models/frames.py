@@ -2,6 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
+from dataclasses import replace
 
 from core.media.loader import Clip, open_media
 from core.media.picture import Picture
@@ -12,6 +13,8 @@ from core.prompt.tokenizer import Tokenizer
 from core.request.errors import LoadError, MediaError
 from core.request.groups import Detail
 from core.request.request import Attachment
+
+_INTRODUCTION = "A video:"
 
 
 class FrameProcessor(ABC):
@@ -45,6 +48,53 @@ class FrameProcessor(ABC):
         pieces = sum(len(view.pieces) for view in views)
         if (shown := text.count(self._placeholder)) != pieces:
             raise MediaError(f"The chat template shows {shown} of {pieces} pictures: put them in user messages.")
+
+
+class ResizingProcessor(FrameProcessor):
+    """For a tower that takes an image of any shape, with a token for each square of `unit` pixels."""
+
+    FRAME_TOKENS = 64  # frames are dropped before one gets fewer
+
+    def __init__(self, tokenizer: Tokenizer, placeholder: str, *, unit: int, around: tuple[str, ...] = ()) -> None:
+        """`around` has the tokens that stand before and after an image's own, if any do."""
+        super().__init__(tokenizer, placeholder)
+        self._unit = unit
+        self._around = around
+
+    @abstractmethod
+    def _grid(self, size: Size, budget: int) -> Size:
+        """The squares across and down, for an image of this size."""
+
+    @abstractmethod
+    def _tokens(self, grid: Size) -> Sequence[int]: ...
+
+    def view(self, attachment: Attachment, detail: Detail) -> View:
+        view = super().view(attachment, detail)
+        return replace(view, tokens=view.tokens + len(self._around) * len(view.pieces))
+
+    def shot(self, piece: Media) -> Shot:
+        return replace(super().shot(piece), cell=self._unit)
+
+    def segments(self, text: str, views: Sequence[View]) -> list[Segment]:
+        marked = self._placeholder.join(self._around or ("", ""))
+        return super().segments(text.replace(self._placeholder, marked), views)
+
+    def _view_picture(self, picture: Picture, detail: Detail) -> View:
+        grid = self._grid(picture.size, budget := picture.budget(detail))
+        size = Size(*(self._unit * count for count in grid))
+        piece = Media(self._tokens(grid), picture.attachment.identity + repr(grid), picture.pixels(size)[None])
+        return picture_view(picture, piece, budget, size)
+
+    def _view_clip(self, clip: Clip, detail: Detail) -> View:
+        board = Storyboard.of(clip, detail)
+        label = len(self.tokenizer.encode(frame_label(clip.timeline.duration))) + len(self._around)
+        spare = board.tokens - len(self.tokenizer.encode(f"{_INTRODUCTION}\n\n"))
+        count = max(min(board.count, spare // (self.FRAME_TOKENS + label)), 1)
+        grid = self._grid(clip.size, max(spare // count - label, 1))
+        frames = clip.frames(board.indices(count), Size(*(self._unit * squares for squares in grid)))
+        tokens, digest = self._tokens(grid), f"{clip.attachment.digest} {grid}"
+        pieces = [Media(tokens, f"{digest} {time}", pixels[None], (time,)) for time, pixels in frames]
+        return frames_view(board, _INTRODUCTION, pieces, self.tokenizer)
 
 
 def require_tokens(tokenizer: Tokenizer, *tokens: str) -> None:

@@ -20,11 +20,11 @@ from core.models.native import NativeModel
 from core.models.placement import WIDE, fits_now, likely_on_cpu, type_of
 from core.models.planning import Needs, checked_plan, shortage
 from core.models.quantizing import kept_on_disk, quantized
-from core.models.weights import Weights, inspected
+from core.models.weights import Weights, inspected, stays_on_disk
 from core.prompt.builder import PromptBuilder
 from core.prompt.chat import Extras, Template
 from core.prompt.files import chosen_template, read_tasks, read_template
-from core.reply.format import format_of
+from core.reply.formats import format_of
 from core.request.errors import LoadError, NotNativeError
 from core.request.events import Progress, Report, silent
 from core.request.groups import Detail, Sampling
@@ -145,7 +145,7 @@ def _load_native(
         notes.append(PACK_NOTE)
 
     # A file's hints were written for the mode that its template takes unasked.
-    hinted_modes = [prompts.thinks_unasked] if prompts.template.switches_thinking else [True, False]
+    hinted_modes = [prompts.thinks_unasked] if prompts.switches_thinking else [True, False]
 
     def build(changes: Mapping[str, LowRank]) -> Model:
         return NativeModel(family, checkpoint, replace(weights, changes=changes), chat.tokenizer)
@@ -172,7 +172,11 @@ def _load_native(
 
 def _bytes_per_token(config: TextConfig, tensors: Mapping[str, Stored], backend: Backend) -> int:
     unread = ("visual.", "mtp.", *(["embed_tokens"] if "lm_head.weight" in tensors else []))
-    sizes = {key: backend.bytes_for(tensor) for key, tensor in tensors.items() if not key.startswith(unread)}
+    sizes = {
+        key: backend.bytes_for(tensor)
+        for key, tensor in tensors.items()
+        if not (key.startswith(unread) or stays_on_disk(key))
+    }
     share_of_experts = config.num_experts_per_tok / max(config.num_experts, 1)
     return int(sum(size * (share_of_experts if ".experts." in key else 1) for key, size in sizes.items()))
 
@@ -211,7 +215,13 @@ def read_checkpoint(family: Family, files: ModelFiles) -> Checkpoint:
         raise LoadError(
             f"{files.name} has a setting that Mull cannot use ({cause}): use the files as they were published."
         ) from error
-    except (TypeError, KeyError, AttributeError, ZeroDivisionError) as error:  # met while deriving one from others
+    except (
+        TypeError,
+        LookupError,
+        AttributeError,
+        ArithmeticError,
+        ValueError,
+    ) as error:  # met while deriving one from others
         raise LoadError(
             f"{files.name} has a setting that is missing or of the wrong kind ({error}): "
             "use the files as they were published."
@@ -236,7 +246,7 @@ def _prompt_builder(
 
 
 def _progress(name: str, tensors: Mapping[str, Stored], report: Report) -> Callable[[int], None]:
-    total = sum(tensor.size for tensor in tensors.values())
+    total = sum(tensor.size for key, tensor in tensors.items() if not stays_on_disk(key))
     done = 0
 
     def loaded(count: int) -> None:

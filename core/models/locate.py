@@ -132,7 +132,7 @@ def _projector(model: GgufFile) -> Projector | None:
     family = family_of(model)
     if not family or not family.vision:
         return None
-    return Projector(family.vision.projector, family.name, family.vision.comes_with(model))
+    return Projector(family.vision.projectors, family.name, family.vision.comes_with(model))
 
 
 def _from_gguf(model: GgufFile, mmproj: Path | None) -> ModelFiles:

@@ -38,8 +38,12 @@ class NativeModel:
         self._width = width = config.hidden_size
         self._vocabulary = tokenizer.size
         self.embedding = weights.embedding("embed_tokens", config.vocab_size, width)
-        self.forward = weights.record(partial(family.forward, config, weights), width)
-        self.head = weights.record(lambda x: weights.head(x, config.vocab_size, tokenizer.size, fine=True), width)
+        self._side = family.side_input(config, weights)
+        widths = [width, self._side.width] if self._side else [width]
+        self.forward = weights.record(partial(family.forward, config, weights), *widths)
+        self.head = weights.record(
+            lambda x: config.logits(weights.head(x, config.vocab_size, tokenizer.size, fine=True)), width
+        )
         self.visual: Tower | None = None
         if family.vision and checkpoint.vision:
             self.visual = family.vision.tower(checkpoint.vision, weights / "visual", tokenizer)
@@ -101,9 +105,9 @@ class NativeModel:
         for start in range(0, len(media.tokens), size):
             part = slice(start, start + size)
             advance = whole.advance if part.stop >= len(media.tokens) else 0
-            yield Chunk(
-                media.tokens[part], Embedded(whole.embeddings[part], whole.offsets[part], advance, whole.mutual)
-            )
+            side = None if whole.side is None else whole.side[part]
+            embedded = Embedded(whole.embeddings[part], whole.offsets[part], advance, whole.mutual, side)
+            yield Chunk(media.tokens[part], embedded)
 
     def step(self, runs: Sequence[Run]) -> list[Output]:
         joined = self._backend.joined
@@ -112,7 +116,10 @@ class NativeModel:
         spans = [Span(len(run.chunk.tokens), run.state.layers, run.rewindable, own.mutual) for run, own in pairs]
         positions = np.concatenate([own.offsets + run.state.position for run, own in pairs])
         embeddings = joined([own.embeddings for own in inputs])
-        (hidden,) = self.forward(embeddings, positions=positions, spans=spans)
+        sides = []
+        if side := self._side:
+            sides = [joined([side.lookup(run.chunk.tokens) if own.side is None else own.side for run, own in pairs])]
+        (hidden,) = self.forward(embeddings, *sides, positions=positions, spans=spans)
         hiddens = [hidden[rows] for rows in _end_to_end([span.tokens for span in spans])]
         if self.draft_head:
             before = joined(

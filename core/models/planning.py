@@ -28,6 +28,7 @@ from core.models.placement import (
     type_of,
 )
 from core.models.quantizing import quantized
+from core.models.weights import stays_on_disk
 from core.request.errors import LoadError
 from core.request.events import Report, gigabytes
 from core.system.settings import ModelSettings
@@ -52,6 +53,12 @@ class Needs:
     @cached_property
     def _caches(self) -> set[KvCache]:
         return {step.arguments["state"] for step in self.steps if step.op == "attention"}
+
+    def is_shared(self, prefix: str) -> bool:
+        """Whether later layers read a cache under this prefix, which must then lie on their device."""
+        return any(
+            step.arguments["state"].name.startswith(prefix) for step in self.steps if step.op == "shared_attention"
+        )
 
     def cache_bytes(self, prefix: str, tokens: int) -> int:
         """Of the keys and values under a prefix, in 16 bits. A window also holds the step that is being read."""
@@ -135,7 +142,9 @@ def plan_for(
     replacing: bool,
 ) -> Plan:
     """Refuses a model that would not fit. A GPU must also hold a full context's keys and values, and the cache."""
+    tensors = {key: tensor for key, tensor in tensors.items() if not stays_on_disk(key)}
     parts = _movable_parts(tensors)
+    movable = min((at + 1 for at, prefix in enumerate(parts) if needs and needs.is_shared(prefix)), default=len(parts))
 
     def bytes_on(device: str, some: Collection[Stored] = tensors.values()) -> int:
         return sum(map(backend_for(device, settings, stored_dtype, faulty).bytes_for, some))
@@ -151,7 +160,7 @@ def plan_for(
 
     def part_bytes_on(device: str) -> list[int]:
         tokens = 0 if device == CPU else context
-        return [bytes_on(device, part) + state_of(prefix, tokens) for prefix, part in parts.items()]
+        return [bytes_on(device, part) + state_of(prefix, tokens) for prefix, part in parts.items()][:movable]
 
     stays_quantized = keeps_quantized_off_mps(settings) and _mostly_quantized(tensors.values()) and CPU not in faulty
     wanted = CPU if stays_quantized else settings.device

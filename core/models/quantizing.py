@@ -11,6 +11,7 @@ from filelock import FileLock, Timeout
 from gguf import GGMLQuantizationType as Kind
 
 from core.kernels.threads import available_cores
+from core.models.weights import stays_on_disk
 from core.request.events import Progress, Report
 from core.system.logs import log
 from core.system.paths import CACHE_RESERVE, home, replacing, spare_bytes
@@ -28,7 +29,7 @@ def quantized_kind(name: str, tensor: Stored, bits: int | None) -> Kind:
     have the worst outliers, keeps 16 bits.
     """
     small = tensor.rows < 64 or tensor.columns % 32 or name.endswith(".gate.weight")
-    if not bits or small or tensor.kind not in FLOAT_KINDS:
+    if not bits or small or tensor.kind not in FLOAT_KINDS or stays_on_disk(name):
         return tensor.kind
     if name.startswith("visual."):
         return Kind.F16 if tensor.kind == Kind.F32 else tensor.kind

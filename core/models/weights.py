@@ -21,6 +21,11 @@ from core.weights.stored import Stored
 T = TypeVar("T")
 
 
+def stays_on_disk(name: str) -> bool:
+    """By a tensor's name in any format."""
+    return any(part in name for part in ("embed_tokens_per_layer", "per_layer_token_embd", "ngram_embedding"))
+
+
 class MissingTensorError(LoadError):
     pass
 
@@ -97,8 +102,14 @@ class Weights:
     def experts(self, module: str, x: Value, rows: int, count: int, routes: Value) -> Value:
         """The module of that name in each of `count` experts."""
         matrix = self._matrix({f"{number}.{module}": rows for number in range(count)}, x.shape[1])
-        assert module not in self.biased, "no backend adds each expert's own bias"
+        assert module not in self.biased, "each expert's own bias is added with `expert_rows`"
         return self._named(module, ops.expert_matmul(x, matrix, rows, routes))
+
+    def expert_rows(self, name: str, width: int, count: int, routes: Value) -> Value:
+        """From a tensor that has `width` numbers for each of `count` experts."""
+        stored = self._stored(name, *((count, width) if width > 1 else (1, count)))
+        table = self._once(name, lambda: self.constant(stored.floats().reshape(count, width)))
+        return ops.expert_rows(table, width, routes)
 
     def head(self, x: Value, vocab_size: int, rows: int, *, fine: bool = False) -> Value:
         """The first `rows` logits. Without a matrix of its own, the output head is the embedding."""
@@ -109,6 +120,10 @@ class Weights:
     def rms_norm(self, module: str, x: Value) -> Value:
         return self._named(module, ops.rms_norm(x, self.vector(f"{module}.weight", x.shape[-1]), self.eps))
 
+    def plain_norm(self, x: Value) -> Value:
+        """An RMS norm that has no weight."""
+        return ops.rms_norm(x, self.constant(np.ones(x.shape[-1])), self.eps)
+
     def layer_norm(self, module: str, x: Value) -> Value:
         weight, bias = (self.vector(f"{module}.{end}", x.width) for end in ("weight", "bias"))
         return self._named(module, ops.layer_norm(x, weight, bias, self.eps))
@@ -117,6 +132,17 @@ class Weights:
 
     def embedding(self, module: str, rows: int, columns: int) -> Matrix:
         return self._matrix({module: rows}, columns)
+
+    def embedding_on_disk(self, module: str, rows: int, columns: int) -> Callable[[Sequence[int]], np.ndarray]:
+        """For a huge table of which each token needs one row. Its name must be one that `stays_on_disk`."""
+        assert stays_on_disk(self.prefix + module)
+        return self._stored(f"{module}.weight", rows, columns).lookup
+
+    def constant(self, values: np.ndarray) -> Array:
+        return self._backend_of(self.prefix).vector(values)
+
+    def number(self, name: str) -> float:
+        return float(self.table(name, 1, 1)[0, 0])
 
     def table(self, name: str, rows: int, columns: int) -> np.ndarray:
         """A small tensor, as float32 on the host."""

@@ -25,6 +25,7 @@ from core.prompt.segments import (
 )
 from core.prompt.tokenizer import MARK, SLICE_CHARACTERS, Tokenizer, cleaned
 from core.reply.format import COMMON_FORMAT, ReplyFormat, ThoughtState
+from core.reply.reasoning import holds_thought, split_thought
 from core.request.errors import ContextError, NoVisionError, RequestError, SettingError
 from core.request.groups import Detail, Thinking
 from core.request.request import Attachment, Message, RawPrompt, Request, in_call_order
@@ -50,6 +51,7 @@ class PromptBuilder:
     def __post_init__(self) -> None:
         self._decoded: LRUCache[Any, View] = LRUCache(DECODED_BYTES, lambda view: sum(p.nbytes for p in view.pieces))
         self._lock = threading.Lock()
+        self.tokenizer.show([*self.reply_format.tags, *self.reply_format.other_markers])
 
     def build(self, request: Request, context: int) -> Prompt:
         """The prompt, which leaves room in the context for at least one token."""
@@ -108,6 +110,10 @@ class PromptBuilder:
         ]
         return Preview(parts, len(prompt), prompt.notes)
 
+    @property
+    def switches_thinking(self) -> bool:
+        return self.template.switches_thinking or self.reply_format.switches_thinking
+
     @cached_property
     def thinks_unasked(self) -> bool:
         """Whether a reply has a thought when the request leaves `enable_thinking` open."""
@@ -116,7 +122,7 @@ class PromptBuilder:
         return False
 
     def _thought_state(self, text: str) -> ThoughtState:
-        return self.reply_format.thought_state(text, may_open=self.template.switches_thinking)
+        return self.reply_format.thought_state(text, may_open=self.switches_thinking)
 
     def _task(self, request: Request) -> str:
         name = request.setup.task_id
@@ -231,6 +237,7 @@ class PromptBuilder:
         if self._thought_state(text) == "expected" and any(message.tool_calls for message in messages):
             # Shown its call with no thought, or with a whole one, SmolLM3 often calls again or never answers.
             text = self.template.write(replace(chat, before_calls=self.reply_format.empty_thought))
+        text += self.reply_format.after_template(text, thinking)
         state = self._thought_state(text)
         if begun:
             return text + self._beginning(begun, state)
@@ -246,12 +253,13 @@ class PromptBuilder:
         reply_format = self.reply_format
         thought = begun.reasoning or ""
         answer = begun.text
-        if begun.reasoning is None and reply_format.holds_thought(answer):
-            thought, answer = reply_format.split(answer)
+        if begun.reasoning is None and holds_thought(answer):
+            thought, answer = split_thought(answer)
+        answer = answer and reply_format.before_answer + escape(answer)
         if state == "closed" or (state == "expected" and not thought):
-            return escape(answer)
+            return answer
         opening = reply_format.opening if state == "expected" else ""
-        return opening + escape(thought) + (reply_format.closing + escape(answer) if answer else "")
+        return opening + escape(thought) + (reply_format.closing + answer if answer else "")
 
     def _written(self, parts: Parts) -> str:
         """Writes a message's parts as one text, with the model's placeholder for each picture or video."""

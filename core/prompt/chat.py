@@ -7,14 +7,15 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from datetime import datetime
 from functools import cached_property
-from itertools import groupby
+from itertools import count, groupby
 from typing import Any, NoReturn, Protocol
 
 import jinja2
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
 from core.prompt.tokenizer import MARK
-from core.reply.format import COMMON_FORMAT, ReplyFormat
+from core.reply.format import ReplyFormat
+from core.reply.reasoning import holds_thought, split_thought
 from core.request.errors import LoadError, RequestError
 from core.request.request import Attachment, Message
 
@@ -73,12 +74,15 @@ class TemplateInput:
 
     def calls_after_text(self, message: Message) -> str:
         """A message's calls as the model wrote them, for a template that cannot write them itself."""
-        calls = "\n".join(self.reply_format.written(call, self.escape) for call in message.tool_calls)
+        calls = self.reply_format.around_call.join(
+            self.reply_format.written(call, self.escape) for call in message.tool_calls
+        )
         return "\n\n" + calls if calls and message.text else calls
 
     def mappings(self, *, strings: bool, shows_calls: bool) -> list[dict[str, Any]]:
         """For a Jinja template, which may not take `strings` as content, and may not show earlier calls."""
-        return [self._mapping(message, strings, shows_calls) for message in tidied(self.messages, self.reply_format)]
+        mappings = [self._mapping(message, strings, shows_calls) for message in tidied(self.messages)]
+        return _with_call_ids(mappings)
 
     def _mapping(self, message: Message, strings: bool, shows_calls: bool) -> dict[str, Any]:
         parts: list[Mapping[str, str]] = []
@@ -98,6 +102,21 @@ class TemplateInput:
             calls = [{"name": call.name, "arguments": call.arguments} for call in message.tool_calls]
             mapping["tool_calls"] = [{"type": "function", "function": self.escaped(call)} for call in calls]
         return mapping
+
+
+def _with_call_ids(messages: list[dict[str, Any]]) -> list[dict[str, Any]]:
+    """Some templates pair results by id. Mistral's demand nine letters or digits, so ours are numbers."""
+    numbers = count()
+    waiting: list[dict[str, Any]] = []
+    for message in messages:
+        if message["role"] == "assistant":
+            waiting = list(message.get("tool_calls", ()))
+            for call in waiting:
+                call["id"] = f"call{next(numbers):05}"
+        elif message["role"] == "tool":
+            call = waiting.pop(0) if waiting else {"id": f"call{next(numbers):05}", "function": {"name": "tool"}}
+            message |= {"tool_call_id": call["id"], "name": call["function"]["name"]}
+    return messages
 
 
 class ChatTemplate(Protocol):
@@ -129,19 +148,19 @@ def check_answerable(messages: Sequence[Message]) -> None:
         raise RequestError("A system message cannot hold pictures or video: move them to a user message.")
 
 
-def tidied(messages: Sequence[Message], reply_format: ReplyFormat = COMMON_FORMAT) -> list[Message]:
+def tidied(messages: Sequence[Message]) -> list[Message]:
     """As Qwen3.5's template takes them: one system message, at the start; and no thought left inline in an answer."""
     systems = [message.text for message in messages if message.role == "system"]
     merged = [Message("system", "\n\n".join(filter(None, systems)))] if systems else []
-    return merged + [_thought_split_off(message, reply_format) for message in messages if message.role != "system"]
+    return merged + [_thought_split_off(message) for message in messages if message.role != "system"]
 
 
-def _thought_split_off(message: Message, reply_format: ReplyFormat) -> Message:
+def _thought_split_off(message: Message) -> Message:
     if message.role != "assistant" or message.reasoning is not None or message.attachments:
         return message
-    if not reply_format.holds_thought(message.text):
+    if not holds_thought(message.text):
         return message
-    reasoning, answer = reply_format.split(message.text)
+    reasoning, answer = split_thought(message.text)
     return replace(message, content=answer, reasoning=reasoning)
 
 
@@ -181,8 +200,9 @@ class Template:
             ) from error
 
     def write(self, chat: TemplateInput) -> str:
-        variables = chat.escaped({**chat.variables, "tools": chat.tools or None})
-        return self.render(chat.mappings(strings=self.takes_strings, shows_calls=self.shows_calls), variables)
+        mappings = chat.mappings(strings=self.takes_strings, shows_calls=self.shows_calls)
+        messages, tools = chat.reply_format.for_template(mappings, chat.tools)
+        return self.render(messages, chat.escaped({**chat.variables, "tools": tools or None}))
 
     def render(self, messages: Sequence[Mapping[str, Any]], variables: Mapping[str, Any]) -> str:
         try:
@@ -218,6 +238,6 @@ class Template:
     @cached_property
     def shows_calls(self) -> bool:
         """Some templates, as SmolLM3's, list the tools and yet leave out the calls that the model has made."""
-        call = {"type": "function", "function": {"name": "f", "arguments": {"key": _ARGUMENT}}}
+        call = {"id": "call00000", "type": "function", "function": {"name": "f", "arguments": {"key": _ARGUMENT}}}
         turn = {"role": "assistant", "content": self._content(""), "tool_calls": [call]}
         return _ARGUMENT in self._probe(self._content(_PROBE), turn, tools=[_TOOL])

@@ -9,6 +9,7 @@ from pydantic import BaseModel, Field, StrictBool, StrictInt
 
 from core.media.urls import UrlReader
 from core.prompt.chat import Extras, TemplateInput
+from core.reply.reasoning import TAGS, holds_thought
 from core.request.errors import RequestError, SettingError
 from core.request.request import Attachment, Message
 
@@ -122,7 +123,7 @@ class Conversation:
         stripping = self._fields.strip_reasoning_in_history
         stripped = [stripping and role == "assistant" and at < last_user for at, role in enumerate(roles)]
         fixed = [
-            _Turn(role, [_answer(chat, content) if strip else content] if isinstance(content, str) else content)
+            _Turn(role, [_answer(content) if strip else content] if isinstance(content, str) else content)
             for (role, content), strip in zip(self._fixed, stripped, strict=False)
         ]
         return fixed + [_turn(chat, *pair) for pair in zip(chat.messages, stripped[len(fixed) :], strict=True)]
@@ -133,9 +134,9 @@ def _turn(chat: TemplateInput, message: Message, strip: bool) -> _Turn:
     if message.role != "assistant":
         return _Turn(message.role, parts)
     reply_format = chat.reply_format
-    if isinstance(message.content, str) and message.reasoning is None and reply_format.holds_thought(message.content):
-        text = chat.escape(_answer(chat, message.content) if strip else message.content)
-        for tag in reply_format.tags[:2]:
+    if isinstance(message.content, str) and message.reasoning is None and holds_thought(message.content):
+        text = chat.escape(_answer(message.content) if strip else message.content)
+        for tag in TAGS[:2]:
             text = text.replace(chat.escape(tag), tag, 1)
         parts = [text]
     before = ""
@@ -147,8 +148,8 @@ def _turn(chat: TemplateInput, message: Message, strip: bool) -> _Turn:
     return _Turn(message.role, [*filter(None, [before]), *parts, *filter(None, [after])])
 
 
-def _answer(chat: TemplateInput, text: str) -> str:
-    _, tag, answer = text.rpartition(chat.reply_format.tags.thought_end)
+def _answer(text: str) -> str:
+    _, tag, answer = text.rpartition(TAGS.thought_end)
     return answer.lstrip("\n") if tag else text
 
 

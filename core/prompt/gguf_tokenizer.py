@@ -27,6 +27,15 @@ def _words(letters: str, digits: str) -> str:
 
 
 _GPT2_WORDS = r"'s|'t|'re|'ve|'m|'ll|'d| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|\s+(?!\S)|\s+"
+_UPPER, _LOWER = r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]", r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]"
+
+
+def _cased_words(ending: str, digits: str) -> str:
+    """A capital letter after a small one begins a word."""
+    words = (rf"[^\r\n\p{{L}}\p{{N}}]?{letters}{ending}" for letters in (f"{_UPPER}*{_LOWER}+", f"{_UPPER}+{_LOWER}*"))
+    return "|".join([*words, digits, r" ?[^\s\p{L}\p{N}]+[\r\n/]*|\s*[\r\n]+|\s+(?!\S)|\s+"])
+
+
 _QWEN2 = Scheme((_words(r"\p{L}", r"\p{N}"),), nfc=True)
 _LLAMA3 = Scheme((_words(r"\p{L}", r"\p{N}{1,3}"),), whole_words=True, adds_bos=True)
 SCHEMES = {
@@ -37,9 +46,11 @@ SCHEMES = {
     "llama3": _LLAMA3,
     "smaug-bpe": _LLAMA3._replace(adds_bos=False),  # SmolLM3's
     "smollm": Scheme((r"\p{N}", _GPT2_WORDS)),
+    "tekken": Scheme((_cased_words("", r"\p{N}"),), whole_words=True, adds_bos=True),
+    "gpt-4o": Scheme((_cased_words("(?i:'s|'t|'re|'ve|'m|'ll|'d)?", r"\p{N}{1,3}"),), whole_words=True),
 }
 """By the value of `tokenizer.ggml.pre`."""
-SENTENCEPIECE = "llama"  # as `tokenizer.ggml.model` calls it
+SENTENCEPIECE, WITH_MERGES = "llama", "gemma4"  # as `tokenizer.ggml.model` calls it, and its kind that lists merges
 _IMAGE_TOKENS = ("<start_of_image>", "<end_of_image>")  # which Ollama lists as ordinary pieces
 _PADDING = re.compile(r"\[PAD\d+]")
 
@@ -51,14 +62,14 @@ def scheme_name(file: GgufFile) -> str:
 
 
 def is_known(file: GgufFile) -> bool:
-    return scheme_name(file) in (*SCHEMES, SENTENCEPIECE)
+    return scheme_name(file) in (*SCHEMES, SENTENCEPIECE, WITH_MERGES)
 
 
 def read_tokenizer(file: GgufFile) -> tokenizers.Tokenizer:
     if not is_known(file):
         raise NotNativeError(f"its tokenizer is of the kind {scheme_name(file)}")
     scheme = SCHEMES.get(scheme_name(file))
-    keys = "tokens", "token_type", "merges" if scheme else "scores"
+    keys = "tokens", "token_type", "scores" if scheme_name(file) == SENTENCEPIECE else "merges"
     tokens, kinds, order = (file.need(f"tokenizer.ggml.{key}") for key in keys)
     settings = file.under("tokenizer.ggml.")
     try:
@@ -73,7 +84,8 @@ def read_tokenizer(file: GgufFile) -> tokenizers.Tokenizer:
                 TokenType.CONTROL if token in _IMAGE_TOKENS else kind for token, kind in zip(tokens, kinds, strict=True)
             ]
             prefixed = settings.get("add_space_prefix", not file.architecture.startswith("gemma"))
-            tokenizer = _sentencepiece(vocabulary, order, kinds, prefixed=prefixed)
+            pairs = _pairs(order) if scheme_name(file) == WITH_MERGES else _pairs_by_score(vocabulary, order, kinds)
+            tokenizer = _sentencepiece(vocabulary, pairs, prefixed=prefixed)
         tokenizer.add_tokens(
             [
                 AddedToken(token, special=kind == TokenType.CONTROL, normalized=False)
@@ -89,9 +101,14 @@ def read_tokenizer(file: GgufFile) -> tokenizers.Tokenizer:
     return tokenizer
 
 
+def _pairs(merges: Sequence[str]) -> Any:
+    return [tuple(merge.split(" ", 1)) for merge in merges]
+
+
 def _byte_level(vocabulary: dict[str, int], merges: Sequence[str], scheme: Scheme) -> tokenizers.Tokenizer:
-    pairs: Any = [tuple(merge.split(" ", 1)) for merge in merges]
-    tokenizer = tokenizers.Tokenizer(tokenizers.models.BPE(vocabulary, pairs, ignore_merges=scheme.whole_words))
+    tokenizer = tokenizers.Tokenizer(
+        tokenizers.models.BPE(vocabulary, _pairs(merges), ignore_merges=scheme.whole_words)
+    )
     if scheme.nfc:
         tokenizer.normalizer = normalizers.NFC()
     splits = [pre_tokenizers.Split(Regex(pattern), "isolated") for pattern in scheme.splits]
@@ -100,17 +117,18 @@ def _byte_level(vocabulary: dict[str, int], merges: Sequence[str], scheme: Schem
     return tokenizer
 
 
-def _sentencepiece(
-    vocabulary: dict[str, int], scores: Sequence[float], kinds: Sequence[int], *, prefixed: bool
-) -> tokenizers.Tokenizer:
-    """It lists no merges: any two neighbours that make a piece may merge, and the best score goes first."""
+def _pairs_by_score(vocabulary: dict[str, int], scores: Sequence[float], kinds: Sequence[int]) -> Any:
+    """SentencePiece lists no merges: any two neighbours that make a piece may merge, and the best score goes first."""
     pieces = {piece for piece, token in vocabulary.items() if kinds[token] == TokenType.NORMAL}
-    pairs: Any = [
+    return [
         (piece[:cut], piece[cut:])
         for piece in sorted(pieces, key=lambda piece: (-scores[vocabulary[piece]], vocabulary[piece]))
         for cut in range(len(piece) - 1, 0, -1)
         if piece[:cut] in pieces and piece[cut:] in pieces
     ]
+
+
+def _sentencepiece(vocabulary: dict[str, int], pairs: Any, *, prefixed: bool) -> tokenizers.Tokenizer:
     tokenizer = tokenizers.Tokenizer(tokenizers.models.BPE(vocabulary, pairs, byte_fallback=True))
     spaces = normalizers.Replace(" ", "▁")
     tokenizer.normalizer = normalizers.Sequence([normalizers.Prepend("▁"), spaces]) if prefixed else spaces

@@ -45,6 +45,16 @@ class Tokenizer:
         self._byte_level = "ByteLevel" in repr(backend.decoder)
         self.size: int = max(backend.get_vocab_size(with_added_tokens=False), max(self._added, default=0) + 1)
         self.piece = cache(self._piece)
+        self._markers = set(TAGS)
+
+    def show(self, markers: Iterable[str]) -> None:
+        """The special tokens in these texts are to reach a reply's parser, where the others add nothing to it."""
+        self._markers.update(markers)
+        self.piece.cache_clear()
+
+    def control_at_start(self, text: str) -> int | None:
+        """The control token that a text begins with, if any."""
+        return next((token for token in self.encode(text)[:1] if token in self._added), None)
 
     def escape(self, text: str) -> str:
         """The text, made to stay text wherever a template puts it."""
@@ -97,7 +107,8 @@ class Tokenizer:
         """The bytes that a token adds to a reply, which may end inside a character. Special tokens add none."""
         text = self.text_of(token)
         if added := self._added.get(token):
-            return b"" if added.special and text not in TAGS else text.replace("▁", " ").encode()
+            is_hidden = added.special and not any(text in marker for marker in self._markers)
+            return b"" if is_hidden else text.replace("▁", " ").encode()
         if self._byte_level:
             return bytes(_BYTE_OF[character] for character in text) if _BYTE_OF.keys() >= set(text) else text.encode()
         if byte := re.fullmatch(r"<0x([0-9A-F]{2})>", text):

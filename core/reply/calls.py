@@ -1,8 +1,8 @@
-"""Take tool calls out of an answer, in Qwen's XML or in JSON. Any chunking of a text gives the same result."""
+"""Take tool calls out of an answer, and read those in Qwen's XML or in JSON. Chunking changes no result."""
 
 import re
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple
 
 from core.reply.reasoning import TAGS, Tags, partial_match
 from core.reply.tools import Function, read_json
@@ -16,21 +16,41 @@ _MAY_BE_UNTAGGED = re.compile(r"<function=[^<>\s]*(?:>\s*(?:</?[a-z]{0,9})?)?\Z"
 _FUNCTION_END = "</function>"
 
 
-class CallParser:
-    """A block is held until it closes. The space around a call belongs to the call.
+class Call(NamedTuple):
+    """As the model wrote it."""
 
+    name: str
+    arguments: Any
+    as_text: bool = False  # whether every value is text, whatever its type should be
+
+
+def from_json_or_xml(body: str) -> list[Call]:
+    return [from_json(read_json(body)) if body.startswith("{") else _from_xml(body)]
+
+
+class CallParser:
+    """A block is held until it closes, which without a closing tag is at the next block.
+
+    The space around a call belongs to the call.
     Qwen's coder models often leave out the opening tag, and SmolLM3 both. Such a call must name a declared tool.
     """
 
     def __init__(
-        self, functions: Mapping[str, Function], tags: Tags = TAGS, *, xml: bool = True, skip_failures: bool = False
+        self,
+        functions: Mapping[str, Function],
+        tags: Tags = TAGS,
+        read: Callable[[str], list[Call]] = from_json_or_xml,
+        *,
+        without_tags: str | None = "xml",
+        skip_failures: bool = False,
     ) -> None:
+        self._read = read
         self._functions = functions
         self._skip_failures = skip_failures
         self._start = tags.call_start
         self._end = tags.call_end
-        self._may_be_bare = not xml
-        self._may_be_untagged = xml
+        self._may_be_bare = without_tags == "json"
+        self._may_be_untagged = without_tags == "xml"
         self._end_may_follow = False  # the closing tag, after a call that had no opening one
         self._pending = ""
         self._searched = 0
@@ -49,12 +69,12 @@ class CallParser:
             if untagged is None and start < 0:
                 return events + self._say(self._undecided(), trim=True)
             if untagged is None:
-                end = self._pending.find(self._end, max(start, self._searched))
+                end = self._pending.find(self._end or self._start, max(start + 1, self._searched))
             else:
                 start, end = untagged, self._end_of_function(untagged)
             if end < 0:
                 events += self._say(start, trim=True)
-                self._searched = len(self._pending) - max(len(self._end), len(_FUNCTION_END))
+                self._searched = len(self._pending) - max(len(self._end or self._start), len(_FUNCTION_END))
                 break
             events += self._block(start, end) if untagged is None else self._untagged_block(start, end)
             self._searched = 0
@@ -85,13 +105,13 @@ class CallParser:
 
     def _untagged_block(self, start: int, end: int) -> list[Answer | ToolCall]:
         text = self._pending
-        if not (call := self._call(text[start:end])):
+        if not (calls := self._calls(text[start:end])):
             return self._say(end, trim=False)
         events = self._say(start, trim=True)
         self._pending = text[end:]
         self._after_call = self._end_may_follow = True
-        self.calls = self.calls + 1
-        return [*events, call]
+        self.calls += len(calls)
+        return [*events, *calls]
 
     def _passed_stray_end(self) -> bool:
         """False while it is open whether a closing tag follows."""
@@ -107,12 +127,14 @@ class CallParser:
     def finish(self) -> list[Answer | ToolCall]:
         if self._may_be_bare:
             self._may_be_bare = False
-            call = self._call(self._pending.strip())
+            call = next(iter(self._calls(self._pending.strip())), None)
             if call and call.name in self._functions:  # without tags, only the name tells a call from other JSON
                 self._pending = ""
                 self.calls = self.calls + 1
                 return [call]
             return self.feed("") + self.finish()
+        if not self._end and self._start in self._pending:
+            return self._block(self._pending.find(self._start), len(self._pending))
         if self._skip_failures and self._start in self._pending:
             return []
         return self._say(len(self._pending), trim=self._after_call)
@@ -122,12 +144,12 @@ class CallParser:
         text = self._pending
         after = end + len(self._end)
         for opening in (start, text.rfind(self._start, start, end)):
-            if call := self._call(text[opening + len(self._start) : end].strip()):
+            if calls := self._calls(text[opening + len(self._start) : end].strip()):
                 events = self._say(start if self._skip_failures else opening, trim=True)
                 self._pending = text[after:]
                 self._after_call = True
-                self.calls = self.calls + 1
-                return [*events, call]
+                self.calls += len(calls)
+                return [*events, *calls]
         if not self._skip_failures:
             return self._say(after, trim=False)
         events = self._say(start, trim=True)
@@ -145,16 +167,17 @@ class CallParser:
         self._after_call = False
         return [Answer(shown)]
 
-    def _call(self, body: str) -> ToolCall | None:
-        xml = not body.startswith("{")
+    def _calls(self, body: str) -> list[ToolCall]:
         try:
-            name, arguments = _from_xml(body) if xml else _from_json(body)
+            return [self._typed(*call) for call in self._read(body)]
         except ValueError:
-            return None
+            return []
+
+    def _typed(self, name: str, arguments: Mapping[str, Any], as_text: bool) -> ToolCall:
+        if not isinstance(arguments, dict):
+            raise ValueError("no arguments")
         function = self._functions.get(name) or Function(name, {})
-        typed = {
-            key: function.typed(key, argument) for key, argument in arguments.items() if xml or function.types(key)
-        }
+        typed = {key: function.typed(key, value) for key, value in arguments.items() if as_text or function.types(key)}
         return ToolCall(name, arguments | typed)
 
 
@@ -164,7 +187,7 @@ def _begins_bare_call(text: str) -> bool:
     return any(start.startswith(opening) or opening.startswith(start) for opening in _BARE_OPENINGS)
 
 
-def _from_xml(body: str) -> tuple[str, dict[str, Any]]:
+def _from_xml(body: str) -> Call:
     if not (function := _FUNCTION.fullmatch(body)):
         raise ValueError("no function")
     inside = function[2].rstrip()
@@ -174,15 +197,16 @@ def _from_xml(body: str) -> tuple[str, dict[str, Any]]:
         if not (parameter := _PARAMETER.match(inside, done)):
             raise ValueError("no parameter")
         arguments[parameter[1]], done = parameter[2], parameter.end()
-    return function[1], arguments
+    return Call(function[1], arguments, as_text=True)
 
 
-def _from_json(body: str) -> tuple[str, dict[str, Any]]:
-    call = read_json(body)
+def from_json(call: Any) -> Call:
+    if not isinstance(call, dict):
+        raise ValueError("no object")
     name = call.get("name")
     arguments = call.get("arguments") or call.get("parameters") or {}
     if isinstance(arguments, str):
         arguments = read_json(arguments)
     if not name or not isinstance(name, str) or not isinstance(arguments, dict):
         raise ValueError("no name and arguments")
-    return name, arguments
+    return Call(name, arguments)

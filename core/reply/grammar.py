@@ -16,10 +16,11 @@ Part = dict[str, Any]  # one grammar of several; the others refer to it as @name
 Reference = Callable[[Any], str]
 """Adds a schema to the parts, and returns its @name."""
 _JSON_STYLE = {"whitespace_pattern": r"\x20|\x0A[\x20\x09]{0,24}", "coerce_one_of": True, "lenient": True}
-_VALUE_END = json.dumps("\n</parameter>\n")
+_VALUE_END = "\n</parameter>\n"
 _COMBINED = {"allOf", "anyOf", "oneOf", "$ref"}
 _ANNOTATIONS = {"description", "title", "default", "examples"}
 _TEXT_BOUNDS = {"pattern", "format", "minLength", "maxLength"}
+_KEY = re.compile(r"[\w.-]+")  # that can stand without quotes
 _OPEN_OBJECT = {"additionalProperties", "patternProperties", "minProperties", *_COMBINED}
 
 
@@ -43,12 +44,14 @@ def with_calls(
     choice: str,
     rules: str,
     body_rules: Callable[[Function, Reference], Iterator[str]],
+    before_answer: str = "",
 ) -> list[Part]:
     """The whole grammar, or none if the model may write as it likes. The format's `rules` say where a body stands."""
+    headed = f"{quoted(before_answer)} @answer" if before_answer else "@answer"
     if not functions or (choice == "auto" and not answer and not any(f.strict for f in functions.values())):
-        return [answer] if answer else []
+        return [] if not answer else [{"lark_grammar": f"start: {headed}"}, answer] if before_answer else [answer]
     if choice == "auto":
-        start = "@answer | calls" if answer else "text_or_calls"
+        start = f"{headed} | calls" if answer else "text_or_calls"
     else:
         start = "calls" if choice == "required" else "call"
         answer = None
@@ -58,15 +61,16 @@ def with_calls(
     return [{"lark_grammar": f"start: {start}\nbody: {bodies}{rules}"}, *([answer] if answer else []), *parts.values()]
 
 
-def tagged_rules(call_start: str, call_end: str) -> str:
-    start, end = _quoted(call_start), _quoted(call_end)
+def tagged_rules(call_start: str, call_end: str, around: str) -> str:
+    start, end = quoted(call_start), quoted(call_end)
+    gap = quoted(around) if around else ""
     return f"""
 call: {start} after_tag
-calls: call ("\\n" call)*
+calls: call ({gap} call)*
 text_or_calls: (text_then_tag after_tag)* TEXT
-after_tag: "\\n" body "\\n" {end}
+after_tag: {gap} body {gap} {end}
 text_then_tag[lazy]: TEXT {start}
-text_value[lazy]: (TEXT & ~(TEXT ("<parameter=" | {end}) TEXT)) {_VALUE_END}
+text_value[lazy]: (TEXT & ~(TEXT ("<parameter=" | {end}) TEXT)) {quoted(_VALUE_END)}
 TEXT: /(?s:.*)/
 """
 
@@ -88,23 +92,65 @@ def _reference(function: Function, parts: dict[str, Part], schema: Any) -> str:
     return f"@{parts[written]['name']}"
 
 
+def arguments_schema(function: Function) -> dict[str, Any]:
+    return {"properties": {}, **function.parameters, "type": "object"}
+
+
+def json_arguments(function: Function, reference: Reference) -> str:
+    return reference(arguments_schema(function))
+
+
 def json_body(function: Function, reference: Reference, arguments_key: str) -> str:
     opening = f'{{"name": {json.dumps(function.name, ensure_ascii=False)}, "{arguments_key}": '
-    return f'{_quoted(opening)} {reference({"properties": {}, **function.parameters, "type": "object"})} "}}"'
+    return f'{quoted(opening)} {json_arguments(function, reference)} "}}"'
 
 
 def xml_body(function: Function, reference: Reference) -> str:
+    lines = text_arguments(function, reference, lambda key: quoted(f"<parameter={key}>\n"), _VALUE_END, "text_value")
+    return f'{quoted(f"<function={function.name}>" + chr(10))} {lines} "</function>"'
+
+
+def text_arguments(function: Function, reference: Reference, opening: Callable[[str], str], end: str, text: str) -> str:
+    """Arguments that stand between tags, where a string has no quotes. `text` names the rule of any, with its `end`."""
     required = function.parameters.get("required")
     lines = []
     for key, schema in function.properties.items():
-        value = _text_value(function, key)
+        value = _choices(function, key, end) or text
         types = function.types(key)
         if types and "string" not in types:
             python = "".join(f' | "{word}"' for word in ("True", "False") if schema == {"type": "boolean"})
-            value = f"({reference(schema)}{python}) {_VALUE_END}"
-        line = f"({_quoted(f'<parameter={key}>' + chr(10))} {value})"
+            value = f"({reference(schema)}{python}) {quoted(end)}"
+        line = f"({opening(key)} {value})"
         lines.append(line if isinstance(required, list) and key in required else f"{line}?")
-    return f'{_quoted(f"<function={function.name}>" + chr(10))} {" ".join(lines)} "</function>"'
+    return " ".join(lines)
+
+
+def plain_kind(schema: Any) -> str | None:
+    """`string`, `words`, `array` or `object`, if the schema asks no more than that and its parts."""
+    if not isinstance(schema, Mapping):
+        return None
+    asks = {key for key in schema if (key not in _ANNOTATIONS and not key.startswith("$")) or key == "$ref"} - {"type"}
+    kind, words, properties = schema.get("type"), schema.get("enum"), schema.get("properties")
+    if asks == {"enum"} and isinstance(words, list) and words and all(isinstance(word, str) for word in words):
+        return "words"
+    if kind == "object" and isinstance(properties, Mapping) and not schema.get("additionalProperties"):
+        required = schema.get("required", [])
+        is_listed = isinstance(required, list) and all(str(key) in properties for key in required)
+        is_plain = asks <= {"properties", "required", "additionalProperties"} and all(map(_KEY.fullmatch, properties))
+        return "object" if is_listed and is_plain else None
+    return str(kind) if (kind, asks) in (("string", set()), ("array", {"items"})) else None
+
+
+def members(rules: Mapping[str, str], schema: Mapping[str, Any], separator: str) -> str:
+    """An object's members in order, of which the required ones must be there. The first has no separator."""
+    required = schema.get("required", [])
+    later = [f"({quoted(separator)} {rule}){'' if key in required else '?'}" for key, rule in rules.items()]
+    beginnings = []
+    for number, (key, rule) in enumerate(rules.items()):
+        beginnings.append(" ".join([rule, *later[number + 1 :]]))
+        if key in required:
+            return f"({' | '.join(beginnings)})"
+    return f"({' | '.join(beginnings)})?" if beginnings else ""
 
 
 def fits_xml(function: Function) -> bool:
@@ -135,15 +181,15 @@ def _standalone(schema: Mapping[str, Any], function: Function) -> dict[str, Any]
     }  # which grows
 
 
-def _text_value(function: Function, key: str) -> str:
+def _choices(function: Function, key: str, end: str) -> str | None:
     branches = [schema for schema in function.branches(key) if schema.get("type") == "string" or allowed(schema)]
     if not branches or not all(map(allowed, branches)):
-        return "text_value"
+        return None
     words = [value if isinstance(value, str) else json.dumps(value) for schema in branches for value in allowed(schema)]
-    return "(" + " | ".join(_quoted(f"{word}\n</parameter>\n") for word in words) + ")"
+    return "(" + " | ".join(quoted(word + end) for word in words) + ")"
 
 
-def _quoted(text: str) -> str:
+def quoted(text: str) -> str:
     return json.dumps(text, ensure_ascii=False)
 
 

@@ -157,6 +157,8 @@ def _marks(answer: str, scale: int) -> Iterator[tuple[bool, Mark]]:
         numbers = [float(n) for n in re.findall(_N, match["list"] or match["corners"] or match["bare"])]
         left, top, right, bottom = (numbers * 2)[:4]
         if match["keyed"]:
+            if match["keyed"][1:].startswith("box_2d"):  # Gemma's key, under which y comes first
+                top, left, bottom, right = left, top, right, bottom
             (left, right) = sorted((left, right))
             (top, bottom) = sorted((top, bottom))
         elif min(right - left, bottom - top) < _SMALLEST_BARE or min(numbers) < 0 or max(numbers) > scale:

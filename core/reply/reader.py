@@ -9,7 +9,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, Literal, Self, TypeVar
 
 from core.reply.calls import CallParser
-from core.reply.reasoning import ReasoningParser, partial_match
+from core.reply.reasoning import TAGS, ReasoningParser, partial_match
 from core.request.events import Answer, Reasoning, Said
 
 K = TypeVar("K", int, str)
@@ -154,7 +154,7 @@ class ReplyReader:
         self._length += len(text)
         thought = self.thinking
         parsed = self.parser.feed(text)
-        gap = self.parser.in_gap and not piece.strip(b"\n")
+        gap = self.parser.passes_over(piece)
         self.answering = self._style != "apart" or not (thought or self.thinking or gap)
         return _not_empty(self._sorted(text, parsed))
 
@@ -185,7 +185,7 @@ class ReplyReader:
     def _tag(self, *, opened: bool) -> Iterator[Answer]:
         if opened != self._tag_open:
             self._tag_open = opened
-            yield Answer(self.parser.tags.opening if opened else self.parser.tags.closing)
+            yield Answer(TAGS.opening if opened else TAGS.closing)
 
     def _before_stop(self, events: Iterable[Said]) -> Iterator[Said]:
         for event in events:

@@ -26,6 +26,7 @@ class Tags(NamedTuple):
 
 
 TAGS = Tags()
+"""Those of most models. A thought that a caller wants within the answer stands between these, whatever the model."""
 
 
 def partial_match(text: str, marker: str) -> int:
@@ -56,8 +57,9 @@ class ReasoningParser:
         self.thinking = thinking
         self._closings = {tags.thought_end, closing or tags.thought_end}
         endings = [re.escape(text) for text in sorted(self._closings)]
-        if calls_close:
-            endings.insert(0, rf"{re.escape(tags.call_start)}(?=\s*(?:{_FUNCTION}|\{{))")
+        if calls_close:  # a thought may speak of the common tag, so that one counts only before a call's body
+            body = rf"(?=\s*(?:{_FUNCTION}|\{{))" if tags.call_start == TAGS.call_start else ""
+            endings.insert(0, re.escape(tags.call_start) + body)
         self._ending = re.compile("|".join(endings))
         self.thought_end: int | None = None
         """How many characters of the input belonged to the thought, once it has ended."""
@@ -67,10 +69,9 @@ class ReasoningParser:
         self._spoken = begun
         self._events: list[Reasoning | Answer] = []
 
-    @property
-    def in_gap(self) -> bool:
-        """Between the thought and the answer's first character."""
-        return self._state == self._gap
+    def passes_over(self, piece: bytes) -> bool:
+        """Whether the token that was just fed lies between the thought and the answer."""
+        return self._state == self._gap and not piece.strip(b"\n")
 
     def feed(self, text: str) -> list[Reasoning | Answer]:
         self._pending += text
@@ -107,7 +108,7 @@ class ReasoningParser:
         self.thinking = False
         self.thought_end = self._seen - len(rest)
         self._pending = rest
-        self._state = self._gap if closed else self._call
+        self._state = self._gap if closed else self._call if self.tags.call_end else self._plain
         return True
 
     def _undecided(self) -> int:
@@ -160,3 +161,26 @@ class ReasoningParser:
         self._pending = self._pending[count:]
         if text:
             self._events.append(Answer(text))
+
+
+def split_thought(text: str) -> tuple[str, str]:
+    """The thought and the answer of a whole text whose prompt is unknown."""
+    parser = ReasoningParser(thinking=TAGS.thought_end in text)
+    events = parser.feed(text) + parser.finish()
+    thought, answer = ("".join(own.text for own in events if isinstance(own, kind)) for kind in (Reasoning, Answer))
+    return thought, answer
+
+
+def holds_thought(answer: str) -> bool:
+    """Whether an earlier answer begins with a thought, and does not merely speak of the tags.
+
+    A thought begins with its opening tag. If the prompt had that, the closing one comes first, alone in its line.
+    """
+    opening, closing = TAGS[:2]
+    start = answer.lstrip()
+    if start.startswith(opening):
+        return not start.startswith(f"{opening} ")
+    before, tag, after = answer.partition(closing)
+    alone_in_line = bool(tag) and before[-1:] in ("", "\n") and after[:1] in ("", "\n")
+    in_code = before.count("```") % 2 == 1
+    return alone_in_line and not in_code and opening not in before

@@ -98,7 +98,10 @@ def hints(settings: Mapping[str, Any]) -> Sampling:
     found = Sampling()
     for key, value in settings.items():
         try:
-            found = Sampling(**{_HINTS.get(key, key): round(value, 6)}).over(found)
+            if key == "suppress_tokens":
+                found = Sampling(logit_bias=dict.fromkeys(value, -1e9) or None).over(found)
+            else:
+                found = Sampling(**{_HINTS.get(key, key): round(value, 6)}).over(found)
         except (ValidationError, TypeError):
             continue
     return found

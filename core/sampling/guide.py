@@ -97,7 +97,8 @@ class Guides:
         """None if the answer is free."""
         name, answer = answer_part(structure) or ("", None)
         matcher = self._matcher(name, [answer]) if answer else None  # alone first, so that an error names its source
-        if functions and (parts := self._format.grammar(answer, functions, structure.tool_choice or "auto")):
+        parts = self._format.grammar(answer, functions, structure.tool_choice or "auto")
+        if parts and parts != [answer]:
             matcher = self._matcher("tools", parts)
         return Guide(matcher, self._end, SPARE_SECONDS) if matcher else None
 

@@ -2,6 +2,7 @@
 
 import json
 import math
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -11,14 +12,19 @@ from gguf import GGMLQuantizationType as Kind
 from safetensors import SafetensorError, safe_open
 
 from core.request.errors import LoadError
+from core.weights import scaled
 from core.weights.stored import Stored
 
 INDEX = "model.safetensors.index.json"
+MLX = "MLX's quantization"  # which names no method
+_KINDS = {"F32": Kind.F32, "F16": Kind.F16, "BF16": Kind.BF16, "F8_E4M3": scaled.BYTES}
 
 
 @dataclass(frozen=True)
 class Folder:
     path: Path
+    announced: Mapping[str, Stored] | None = None
+    """Before the weights are downloaded: the tensors that their headers list."""
 
     def settings(self, name: str) -> dict[str, Any]:
         """A JSON file's object; empty if there is no such file."""
@@ -53,11 +59,15 @@ class Folder:
         header, _ = _header(self._shards()[0])
         return header.get("__metadata__", {}).get("format") == "mlx"
 
-    def refuse_quantized(self) -> None:
-        if quantized := self.config.get("quantization_config") or self.config.get("quantization"):
-            method = str(quantized.get("quant_method", "")).upper() or "MLX's quantization"  # which names no method
+    @property
+    def quantization(self) -> dict[str, Any]:
+        return self.config.get("quantization_config") or self.config.get("quantization") or {}
+
+    def refuse_quantized(self, readable: Collection[str] = scaled.METHODS) -> None:
+        if self.quantization and (method := str(self.quantization.get("quant_method", ""))) not in readable:
             raise LoadError(
-                f"This checkpoint is stored in {method}, which Mull cannot read: use a GGUF or the 16-bit one."
+                f"This checkpoint is stored in {method.upper() or MLX}, which Mull cannot read: "
+                "use a GGUF or the 16-bit one."
             )
 
     def shard_names(self) -> list[str]:
@@ -66,10 +76,12 @@ class Folder:
 
     def tensors(self) -> dict[str, Stored]:
         """Every float tensor, seen as a matrix whose columns are its last axis."""
-        return {name: tensor for file in self._shards() for name, tensor in read_safetensors(file).items()}
+        found = self.announced or {name: x for file in self._shards() for name, x in read_safetensors(file).items()}
+        return scaled.joined(found, self.quantization.get("weight_block_size"))
 
     def _shards(self) -> list[Path]:
-        files = [self.path / name for name in self.shard_names()] or sorted(self.path.glob("*.safetensors"))
+        files = [self.path / name for name in self.shard_names()] or sorted(self.path.glob("model.safetensors"))
+        files = files or sorted(self.path.glob("*.safetensors"))  # Mistral puts its own layout beside the usual one
         if not files:
             raise LoadError(f"{self.path} holds no .safetensors file: download the model's weights into it.")
         return files
@@ -80,13 +92,14 @@ def read_safetensors(path: Path) -> dict[str, Stored]:
 
 
 def tensors_in(path: Path, header: dict[str, Any], start: int) -> dict[str, Stored]:
-    """The float tensors that a file's header lists."""
+    """The tensors of floats, FP8 or MXFP4 that a file's header lists."""
     tensors = {}
     for name, entry in header.items():
-        if entry.get("dtype") in ("F32", "F16", "BF16"):
+        is_mxfp4 = entry.get("dtype") == "U8" and name.endswith(("_blocks", "_scales"))
+        if (kind := scaled.BYTES if is_mxfp4 else _KINDS.get(entry.get("dtype"))) is not None:
             *others, columns = entry["shape"] or [1]
             offset = start + entry["data_offsets"][0]
-            tensors[name] = Stored.in_file(path, offset, math.prod(others), columns, Kind[entry["dtype"]])
+            tensors[name] = Stored.in_file(path, offset, math.prod(others), columns, kind)
     return tensors
 
 

@@ -18,7 +18,7 @@ _PREFERRED = (LlamaFileType.MOSTLY_F16, LlamaFileType.MOSTLY_BF16, LlamaFileType
 class Projector(NamedTuple):
     """The kind of mmproj that a model takes."""
 
-    type: str  # its `clip.projector_type`
+    types: tuple[str, ...]
     family: str  # for messages
     expected: bool  # whether this size has one
 
@@ -31,9 +31,14 @@ def ggufs_in(folder: Path) -> Iterator[GgufFile]:
                 yield read_gguf(path, glance=True)
 
 
+def projector_type(mmproj: GgufFile) -> str | None:
+    """One that also has a tower for sound names the two apart."""
+    return mmproj.metadata.get("clip.projector_type") or mmproj.metadata.get("clip.vision.projector_type")
+
+
 def mismatch(model: GgufFile, mmproj: GgufFile, projector: Projector) -> str | None:
     """Why the two do not belong together, if they do not."""
-    if mmproj.architecture != "clip" or mmproj.metadata.get("clip.projector_type") != projector.type:
+    if mmproj.architecture != "clip" or projector_type(mmproj) not in projector.types:
         return f"{mmproj.path.name} is not a {projector.family} mmproj"
     gives = mmproj.need("clip.vision.projection_dim")
     takes = model.need(f"{model.architecture}.embedding_length")

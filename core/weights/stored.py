@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
-from functools import cache
+from functools import cache, lru_cache
 from pathlib import Path
 
 import gguf
@@ -96,6 +96,21 @@ class Stored:
         first = index * rows
         return replace(self, rows=rows, read=lambda start, stop: self.read(first + start, first + stop))
 
+    def every_other(self, first: int) -> "Stored":
+        """The even rows, or the odd ones."""
+        return replace(self, rows=self.rows // 2, read=lambda start, stop: self.read(2 * start, 2 * stop)[first::2])
+
+    def transposed(self, count: int) -> "Stored":
+        """Each of `count` equal runs of rows is transposed on its own, as a stack of experts needs."""
+        rows = self.rows // count
+
+        def turned(index: int) -> Stored:
+            return Stored(
+                self.columns, rows, self.kind, lambda start, stop: _transposed(self, index, count)[start:stop]
+            )
+
+        return Stored.stacked([turned(index) for index in range(count)])
+
     def converted(self, kind: Kind) -> "Stored":
         """The same matrix in another number type, converted as it is read."""
         if kind == self.kind:
@@ -110,6 +125,14 @@ class Stored:
     def floats(self, start: int = 0, stop: int | None = None) -> np.ndarray:
         """The rows as float32, in an array that the caller owns."""
         return np.array(gguf.dequantize(self.read(start, self.rows if stop is None else stop), self.kind))
+
+    def lookup(self, rows: Sequence[int]) -> np.ndarray:
+        return np.array(gguf.dequantize(np.concatenate([self.read(row, row + 1) for row in rows]), self.kind))
+
+
+@lru_cache(maxsize=1)  # its slices are read one after another
+def _transposed(stack: Stored, index: int, count: int) -> np.ndarray:
+    return gguf.quantize(np.ascontiguousarray(stack.part(index, count).floats().T), stack.kind).view(np.uint8)
 
 
 def bytes_of(weights: int, kind: Kind) -> int:

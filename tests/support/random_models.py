@@ -35,6 +35,7 @@ LLAMA3_ROPE = {
     "high_freq_factor": 4.0,
     "original_max_position_embeddings": 64,
 }
+YARN = {"rope_type": "yarn", "factor": 4.0, "rope_theta": 1e4, "original_max_position_embeddings": 64}
 EXPERTS = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 32}
 GEMMA = {
     "num_hidden_layers": 7,
@@ -51,6 +52,9 @@ VARIANTS = {
     "Qwen2.5": ("qwen2", {}),
     "Qwen3": ("qwen3", {"head_dim": 32}),
     "Gemma 3, text only": ("gemma3_text", GEMMA | {"rope_scaling": None}),
+    "Llama, stretched": ("llama", {"rope_parameters": {"rope_type": "linear", "factor": 2.0, "rope_theta": 1e4}}),
+    "Qwen3 with YaRN": ("qwen3", {"head_dim": 32, "rope_parameters": YARN}),
+    "Gemma 3 with YaRN": ("gemma3_text", GEMMA | {"rope_scaling": YARN | {"rope_theta": 1e6}}),
     "Qwen3 with experts": ("qwen3_moe", EXPERTS | {"head_dim": 32, "norm_topk_prob": True}),
 }
 TEMPLATE = (
@@ -176,8 +180,10 @@ def as_gguf(model, folder, path):
         settings |= {"expert_count": 4, "expert_used_count": 2, "expert_feed_forward_length": 32}
     if architecture == "gemma3":
         settings["attention.sliding_window"] = config.sliding_window
-    if rope["rope_type"] == "linear":
-        settings |= {"rope.scaling.type": "linear", "rope.scaling.factor": rope["factor"]}
+    if rope["rope_type"] in ("linear", "yarn"):
+        settings |= {"rope.scaling.type": rope["rope_type"], "rope.scaling.factor": rope["factor"]}
+    if rope["rope_type"] == "yarn":
+        settings["rope.scaling.original_context_length"] = rope["original_max_position_embeddings"]
     kind = next(kind for kind, name in gguf.MODEL_ARCH_NAMES.items() if name == architecture)
     names, tensors = gguf.get_tensor_name_map(kind, config.num_hidden_layers), {}
     for name, parameter in model.named_parameters():

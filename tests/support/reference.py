@@ -44,7 +44,12 @@ def inputs(folder, parts):
 
 @torch.inference_mode()
 def logits(folder, parts):
-    return model(folder)(**inputs(folder, parts)).logits[0].numpy()
+    given, own = inputs(folder, parts), model(folder)
+    if own.config.model_type == "gemma4_unified":  # its forward pass alone masks images otherwise than `generate` does
+        embeddings = own.get_input_embeddings()(given["input_ids"])
+        masked = own.config, embeddings, given["attention_mask"], None, None, given["mm_token_type_ids"]
+        given = {**given, "attention_mask": own.create_masks_for_generate(*masked)}
+    return own(**given).logits[0].numpy()
 
 
 def chunks(model, prompt, size):

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from core.models.base import Chunk, Output
+from core.reply.format import COMMON_FORMAT
 
 FOREVER = "∞"
 """In a script: write `hmm` and count, which is no loop, until the thought is closed from outside, then go on."""
@@ -22,7 +23,8 @@ class State:
 class ScriptedModel:
     rewinds = False
 
-    def __init__(self, tokenizer):
+    def __init__(self, tokenizer, reply_format=COMMON_FORMAT):
+        self.reply_format = reply_format
         self.tokenizer = tokenizer
         self.say("")
 
@@ -68,12 +70,9 @@ class ScriptedModel:
     def _logits(self, run):
         state, logits = run.state, np.zeros((run.logits, self.tokenizer.size), np.float32)
         state.read += run.chunk.tokens
-        if (
-            state.after
-            and "</think>" not in self.script
-            and list(run.chunk.tokens) == self.tokenizer.encode("</think>")
-        ):
-            state.before, state.after = [0, *state.after], None  # the first is overruled by the forced blank line
+        end, gap = self.reply_format.tags.thought_end, self.reply_format.after_thought
+        if state.after and end not in self.script and list(run.chunk.tokens) == self.tokenizer.encode(end):
+            state.before, state.after = [*self.tokenizer.encode(gap), *state.after], None  # the gap is forced anyway
         if run.logits:
             state.before = state.before or self.tokenizer.encode(self.filler.format(len(state.read)))
             token = state.before.pop(0)

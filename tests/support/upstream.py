@@ -117,9 +117,10 @@ def behind(upstream, **settings):
 
 
 @contextmanager
-def llama_server(*flags):
+def llama_server(*flags, model=Q8_0, mmproj=MMPROJ):
     program = shutil.which("llama-server") or pytest.skip("needs llama-server on the PATH")
-    command = [program, "-m", Q8_0, "--mmproj", MMPROJ, "--port", port := free_port(), "-c", 4096, "-t", 1, *flags]
+    command = [program, "-m", model, "--port", port := free_port(), "-c", 4096, "-t", 1, *flags]
+    command += ["--mmproj", mmproj] if mmproj else []
     template = (TOY / "model" / "chat_template.jinja").read_text()
     command += ["--jinja", "--chat-template", template.replace("is not sameas", "!=")]  # which it cannot parse
     with subprocess.Popen(list(map(str, command))) as process:

@@ -22,7 +22,6 @@ from core.engine.remote.server import (
     not_understood,
     reasoning_in,
 )
-from core.reply.format import COMMON_FORMAT
 from core.reply.reader import ReplyReader, StopStrings, style_for
 from core.reply.tools import functions_of, read_json
 from core.request.errors import ContextError, MullError, RequestError, TimeLimitError, timed_out
@@ -88,9 +87,11 @@ class Relay:
         inline = served.thinks_inline and (served.thinks_unasked if wanted is None else wanted)
         skip = request.structure.skips_bad_calls
         self._reader = ReplyReader(
-            COMMON_FORMAT.thought_parser(thinking=inline and not self._begun.get("content"), begun=bool(self._begun)),
+            served.reply_format.thought_parser(
+                thinking=inline and not self._begun.get("content"), begun=bool(self._begun)
+            ),
             StopStrings(request.stopping.stop or (), keep=bool(request.stopping.print_stop_words)),
-            COMMON_FORMAT.call_parser(functions, skip_failures=skip) if functions else None,
+            served.reply_format.call_parser(functions, skip_failures=skip) if functions else None,
             style=style_for(request.thinking.reasoning_format),
         )
         self._calls = defaultdict[int, Json](lambda: {"name": "", "arguments": ""})
@@ -173,10 +174,10 @@ class Relay:
         answer = answer_echo.feed(delta.get("content") or "")
         text = ""
         if thought and not self._reader.answering:
-            text = thought if thinking else COMMON_FORMAT.tags.thought_start + thought
+            text = thought if thinking else self._reader.parser.tags.thought_start + thought
             self._apart = True
         if self._apart and (answer or delta.get("tool_calls")):
-            text = text + COMMON_FORMAT.tags.thought_end
+            text = text + self._reader.parser.tags.thought_end
             self._apart = False
         for call in delta.get("tool_calls") or ():
             for key, piece in (call.get("function") or {}).items():
@@ -231,7 +232,7 @@ class Relay:
 
     def _closing(self) -> Json:
         """Close the thought, and give the request for the answer."""
-        self._say(self._reader.feed(COMMON_FORMAT.tags.thought_end.encode()))
+        self._say(self._reader.feed(self._reader.parser.tags.thought_end.encode()))
         self._earlier = self._written
         self._apart = False
         if "max_tokens" in self._body:

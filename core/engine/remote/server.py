@@ -11,6 +11,8 @@ from typing import Any
 
 import httpx2
 
+from core.reply.format import COMMON_FORMAT, ReplyFormat
+from core.reply.formats import format_of
 from core.request.errors import ContextError, LoadError, MullError, RequestError, ServerFailedError, UnavailableError
 
 Json = dict[str, Any]
@@ -224,6 +226,7 @@ class Served:
     switch: Switch | None
     thinks_unasked: bool
     thinks_inline: bool  # its thought comes in the content, where a stream may lack the opening tag
+    reply_format: ReplyFormat = COMMON_FORMAT  # of whatever it leaves unparsed
 
     @property
     def name(self) -> str:
@@ -242,7 +245,7 @@ class _Probe:
 
     prompt_tokens: int | None
     has_thought_field: bool
-    has_content: bool
+    content: str
 
     def same_mode(self, other: "_Probe") -> bool:
         return (self.prompt_tokens, self.has_thought_field) == (other.prompt_tokens, other.has_thought_field)
@@ -279,10 +282,11 @@ async def discover(server: Server, model: Json) -> Served:
             if on and off and not on.same_mode(off):
                 switch = candidate
                 thinks_unasked = not unasked.same_mode(off)
-                thinks_inline = on.has_content and not on.has_thought_field
+                thinks_inline = bool(on.content) and not on.has_thought_field
                 break
-        context, sees = await _context_and_sight(server, model, dialect)
-        return Served(model["id"], dialect, context, sees, switch, thinks_unasked, thinks_inline)
+        context, sees, template = await _description(server, model, dialect)
+        reply_format = format_of(template or unasked.content)  # a reply's own tags tell as much
+        return Served(model["id"], dialect, context, sees, switch, thinks_unasked, thinks_inline, reply_format)
 
 
 async def _dialect(server: Server, model: Json) -> Dialect:
@@ -299,7 +303,7 @@ async def _probe(server: Server, model: str, fields: Json | None = None) -> _Pro
     return _Probe(
         prompt_tokens=(reply.get("usage") or {}).get("prompt_tokens"),
         has_thought_field=bool(reasoning_in(message)),
-        has_content=bool((message.get("content") or "").strip()),
+        content=(message.get("content") or "").strip(),
     )
 
 
@@ -310,18 +314,18 @@ async def _switched(server: Server, model: str, switch: Switch, *, thinking: boo
     return None
 
 
-async def _context_and_sight(server: Server, model: Json, dialect: Dialect) -> tuple[int | None, bool]:
-    """A server that does not say is taken to see."""
+async def _description(server: Server, model: Json, dialect: Dialect) -> tuple[int | None, bool, str]:
+    """Its context, whether it sees, and any chat template. A server that does not say is taken to see."""
     if dialect is OLLAMA:
         loaded = _entry((await server.optional("api/ps")).get("models"), "name", model["id"])
         shown = await server.optional("api/show", {"model": model["id"]})
-        return loaded.get("context_length", OLLAMA_CONTEXT), "vision" in shown.get("capabilities", ["vision"])
+        return loaded.get("context_length", OLLAMA_CONTEXT), "vision" in shown.get("capabilities", ["vision"]), ""
     if dialect is LM_STUDIO:
         loaded = _entry((await server.optional("api/v0/models")).get("data"), "id", model["id"])
-        return loaded.get("loaded_context_length"), loaded.get("type", "vlm") == "vlm"
+        return loaded.get("loaded_context_length"), loaded.get("type", "vlm") == "vlm", ""
     props = await server.optional("props")  # llama.cpp's route
     context = model.get("max_model_len") or props.get("default_generation_settings", {}).get("n_ctx")
-    return context, props.get("modalities", {}).get("vision", True)
+    return context, props.get("modalities", {}).get("vision", True), str(props.get("chat_template") or "")
 
 
 def _entry(entries: list[Json] | None, key: str, value: str) -> Json:

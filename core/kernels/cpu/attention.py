@@ -120,6 +120,7 @@ def attend(
     heads: int,
     scale: float,
     window: int,
+    sinks: np.ndarray,
     partials: np.ndarray,
     out: np.ndarray,
 ) -> None:
@@ -154,15 +155,15 @@ def attend(
                 if shares > 1:
                     copy_row(sums[row], partials[request, (t * query_heads + query_head) * shares + part])
                 else:
-                    _merge(sums[row : row + 1], dense(out[first_row + t, query_head]))
+                    _merge(sums[row : row + 1], sinks[query_head], dense(out[first_row + t, query_head]))
         dealt += shares * heads * spans
 
 
 @helper
-def _merge(parts: np.ndarray, out: np.ndarray) -> None:
+def _merge(parts: np.ndarray, sink: float, out: np.ndarray) -> None:
     """Join the shares of one query row."""
-    peak = highest(parts[:, PEAK], LOWEST)
-    total = float32(0)
+    peak = highest(parts[:, PEAK], sink)
+    total = exp(sink - peak)
     for part in parts:
         total += part[TOTAL] * exp(part[PEAK] - peak)
     out[:] = 0
@@ -174,7 +175,14 @@ def _merge(parts: np.ndarray, out: np.ndarray) -> None:
 
 @kernel
 def merge(
-    thread: int, threads: int, slots: np.ndarray, heads: int, team: int, partials: np.ndarray, out: np.ndarray
+    thread: int,
+    threads: int,
+    slots: np.ndarray,
+    heads: int,
+    team: int,
+    sinks: np.ndarray,
+    partials: np.ndarray,
+    out: np.ndarray,
 ) -> None:
     """On one thread, after a `team` of so many has attended."""
     query_heads = out.shape[1]
@@ -182,4 +190,4 @@ def merge(
         shares = _plan(slot, query_heads, heads, team)[2]
         for row in range(slot[1] * query_heads if shares > 1 else 0):
             target = dense(out[slot[0] + row // query_heads, row % query_heads])
-            _merge(partials[request, row * shares : (row + 1) * shares], target)
+            _merge(partials[request, row * shares : (row + 1) * shares], sinks[row % query_heads], target)

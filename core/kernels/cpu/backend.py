@@ -242,8 +242,11 @@ class CpuProgram(Program):
     def multiply(self, x: Place, y: Place, out: Place) -> None:
         self._small(pointwise.multiply, x, y, out)
 
-    def scale(self, x: Place, factor: float, out: Place) -> None:
-        self._small(pointwise.scale, x, factor, out)
+    def scale(self, x: Place, factor: float, out: Place, offset: float = 0.0) -> None:
+        self._small(pointwise.scale, x, factor, offset, out)
+
+    def clamp(self, x: Place, low: float, high: float, out: Place) -> None:
+        self._small(pointwise.clamp, x, low, high, out)
 
     def concat(self, x: Place, y: Place, out: Place) -> None:
         self.scale(x, 1.0, out.columns(0, x.size))
@@ -313,26 +316,35 @@ class CpuProgram(Program):
     def store(self, k: Place, v: Place, state: KvCache, slots: Strided, out: Place) -> None:
         self._small(attention.append, k, v, slots)
 
-    def cross_attention(self, q: Place, state: KvCache, scale: float, slots: Strided, out: Place) -> None:
+    def cross_attention(
+        self, q: Place, state: KvCache, scale: float, slots: Strided, out: Place, sinks: np.ndarray | None = None
+    ) -> None:
+        sinks = np.full(q.head_count, attention.LOWEST, np.float32) if sinks is None else sinks
+        assert sinks.shape == (q.head_count,)
         width = attention.partial_width(q.size)
         self._partial_width = max(self._partial_width, width)
         shape = {"requests": 1}, {"threads": attention.PARTIAL_ROWS}, width
         strides = {"threads": 4 * attention.PARTIAL_ROWS * width}, 4 * width, 4
         partials = Strided({"scratch": 1}, shape, strides, layout="C")
-        shaping = state.heads, float(scale), state.window
+        shaping = state.heads, float(scale), state.window, sinks
         self._calls.add(attention.attend, q.heads, slots, *shaping, partials, out.heads, threads_from=ALWAYS)
-        self._calls.add(attention.merge, slots, state.heads, {"threads": 1}, partials, out.heads, threads_from=NEVER)
+        merging = state.heads, {"threads": 1}, sinks
+        self._calls.add(attention.merge, slots, *merging, partials, out.heads, threads_from=NEVER)
 
-    def attention(self, q: Place, k: Place, v: Place, state: KvCache, scale: float, slots: Strided, out: Place) -> None:
+    shared_attention = cross_attention  # they differ only in their slots
+
+    def attention(
+        self, q: Place, k: Place, v: Place, state: KvCache, scale: float, sinks: Any, slots: Strided, out: Place
+    ) -> None:
         """Whether a token sees those after it is up to its slot."""
         self.store(k, v, state, slots, out)
-        self.cross_attention(q, state, scale, slots, out)
+        self.cross_attention(q, state, scale, slots, out, sinks)
 
     def full_attention(self, q: Place, k: Place, v: Place, out: Place) -> None:
         cache = KvCache("", k.head_count, k.size)
         assert not self.stateful and self._encoder_cache in (None, cache)
         self._encoder_cache = cache
-        self.attention(q, k, v, cache, k.size**-0.5, _slots(0), out)
+        self.attention(q, k, v, cache, k.size**-0.5, None, _slots(0), out)
 
     def gated_delta(
         self,
@@ -359,7 +371,10 @@ class CpuProgram(Program):
         self._calls.add(pointwise.sort_routes, chosen.rows, scores.size, out.rows, threads_from=NEVER)
 
     def dispatch(self, x: Place, routes: Place, out: Place) -> None:
-        self._small(pointwise.dispatch, x.rows, routes.rows, out.rows)
+        self._small(pointwise.dispatch, x.rows, routes.rows, pointwise.TOKEN, out.rows)
+
+    def expert_rows(self, table: np.ndarray, routes: Place, out: Place) -> None:
+        self._small(pointwise.dispatch, table, routes.rows, pointwise.EXPERT, out.rows)
 
     def combine(self, x: Place, routes: Place, out: Place) -> None:
         self._small(pointwise.combine, x.rows, routes.rows, out.rows)

@@ -12,7 +12,7 @@ from numba.extending import intrinsic
 from core.kernels.cpu.jit import dense, helper, kernel, share
 from core.kernels.ops import ACTIVATIONS
 
-SILU, SIGMOID, GELU_TANH = map(ACTIVATIONS.index, ("silu", "sigmoid", "gelu_tanh"))
+SILU, SIGMOID, TANH, GELU_TANH = map(ACTIVATIONS.index, ("silu", "sigmoid", "tanh", "gelu_tanh"))
 EXPERT, TOKEN, SHARE = range(3)  # the columns of routes, whose rows are sorted by expert
 
 
@@ -125,6 +125,9 @@ def _activate(kind: int, x: np.ndarray, out: np.ndarray) -> None:
     elif kind == SIGMOID:
         for i in range(len(x)):
             out[i] = sigmoid(x[i])
+    elif kind == TANH:
+        for i in range(len(x)):
+            out[i] = float32(2) * sigmoid(float32(2) * x[i]) - float32(1)
     elif kind == GELU_TANH:
         for i in range(len(x)):
             out[i] = x[i] * sigmoid(float32(1.5957691) * (x[i] + float32(0.044715) * x[i] * x[i] * x[i]))
@@ -156,12 +159,21 @@ def add(thread: int, threads: int, x: np.ndarray, y: np.ndarray, out: np.ndarray
 
 
 @kernel
-def scale(thread: int, threads: int, x: np.ndarray, factor: float, out: np.ndarray) -> None:
+def scale(thread: int, threads: int, x: np.ndarray, factor: float, offset: float, out: np.ndarray) -> None:
     for t in range(*share(len(x), thread, threads)):
         for head in range(x.shape[1]):
             row, target = dense(x[t, head]), dense(out[t, head])
             for i in range(len(row)):
-                target[i] = row[i] * float32(factor)
+                target[i] = row[i] * float32(factor) + float32(offset)
+
+
+@kernel
+def clamp(thread: int, threads: int, x: np.ndarray, low: float, high: float, out: np.ndarray) -> None:
+    for t in range(*share(len(x), thread, threads)):
+        for head in range(x.shape[1]):
+            row, target = dense(x[t, head]), dense(out[t, head])
+            for i in range(len(row)):
+                target[i] = min(max(row[i], float32(low)), float32(high))
 
 
 @kernel
@@ -225,10 +237,10 @@ def sort_routes(thread: int, threads: int, chosen: np.ndarray, experts: int, rou
 
 
 @kernel
-def dispatch(thread: int, threads: int, x: np.ndarray, routes: np.ndarray, out: np.ndarray) -> None:
-    """Here and in `combine`, all arrays are plain rows."""
+def dispatch(thread: int, threads: int, x: np.ndarray, routes: np.ndarray, by: int, out: np.ndarray) -> None:
+    """Each route's row of `x`, by its `TOKEN` or its `EXPERT`. Here and in `combine`, all arrays are plain rows."""
     for row in range(*share(len(routes), thread, threads)):
-        copy_row(dense(x[int(routes[row, TOKEN])]), dense(out[row]))
+        copy_row(dense(x[int(routes[row, by])]), dense(out[row]))
 
 
 @kernel

@@ -193,6 +193,7 @@ def _join_and_gate(
     parts: Pointer,
     weights: Pointer,
     splits: Scalar,
+    sinks: Pointer,
     gate: Pointer,
     gate_stride: Scalar,
     gate_head_stride: Scalar,
@@ -212,9 +213,13 @@ def _join_and_gate(
     dimension = tl.arange(0, WIDTH)[None, None, :]
     part = query * splits + split
     logarithms = tl.load(weights + part, split < splits, -float("inf"))
-    shares = tl.exp(logarithms - tl.max(logarithms, 1, keep_dims=True))
+    peak = tl.max(logarithms, 1, keep_dims=True)
+    shares = tl.exp(logarithms - peak)
+    total = tl.sum(shares, 1, keep_dims=True)
+    if sinks is not None:
+        total += tl.exp(tl.load(sinks + query % HEADS) - peak)
     results = tl.load(parts + part * SIZE + dimension, (split < splits) & (dimension < SIZE), 0)
-    joined = tl.sum(results * shares, 1, keep_dims=True) / tl.sum(shares, 1, keep_dims=True)
+    joined = tl.sum(results * shares, 1, keep_dims=True) / total
     if gate is not None:
         own_gate = gate + query // HEADS * gate_stride + query % HEADS * gate_head_stride
         joined *= tl.sigmoid(tl.load(own_gate + dimension, dimension < SIZE, 0))
@@ -239,11 +244,13 @@ def prepare(q: Heads | None, k: Heads | None, v: Tensor | None, cache: KvCache, 
     return queries
 
 
-def attend(queries: Tensor, cache: KvCache, scale: float, slots: Slots, gate: Tensor | None) -> Tensor:
+def attend(
+    queries: Tensor, cache: KvCache, scale: float, slots: Slots, gate: Tensor | None, sinks: Tensor | None = None
+) -> Tensor:
     """A few queries cannot keep a GPU busy, so several programs then share out their keys."""
     tokens, heads, size = queries.shape
     per_key_head = slots.longest * heads // cache.heads
-    large_tiles = has_tensor_cores(queries.device)
+    large_tiles = has_tensor_cores(queries.device) and size <= 256  # wider heads would not fit in shared memory
     at_once = 64 if per_key_head > 64 and large_tiles else 16
     programs = count_tiles(tokens * heads, at_once * cache.heads) * cache.heads
     splits = min(count_tiles(tuning.WANTED_PROGRAMS, programs), tuning.MAX_SPLITS)
@@ -263,7 +270,7 @@ def attend(queries: Tensor, cache: KvCache, scale: float, slots: Slots, gate: Te
     launch(
         _join_and_gate,
         (count_tiles(tokens * heads, joined_at_once),),
-        *(parts, weights, splits, gate, *((0, 0) if gate is None else gate.stride()[:2]), tokens * heads, out),
+        *(parts, weights, splits, sinks, gate, *((0, 0) if gate is None else gate.stride()[:2]), tokens * heads, out),
         *(heads, size, padded(size)),
         SPLITS=1 if splits == 1 else tuning.MAX_SPLITS,
         QUERIES=joined_at_once,

@@ -40,7 +40,7 @@ def _fuse_into_attention(value: Value, shared: Container[Value]) -> Value | None
     if value.op == "activation" and arguments["kind"] == "sigmoid" and "times" in arguments:
         attended = arguments["times"]
         return attended.having(gate=arguments["x"]) if attended.op == "attention" and attended not in shared else None
-    if value.op not in ("attention", "store", "cross_attention"):
+    if value.op not in ("attention", "store", "cross_attention", "shared_attention"):
         return None
     fused: dict[str, Any] = {}
     for name in arguments.keys() & {"q", "k"}:
@@ -100,7 +100,8 @@ class TritonBackend(TorchBackend):
         if routes is None:
             return matrix.times(inputs.Input(x, gate=gate, **fused), rows, residual)
         given = inputs.Input(x.flatten(0, 1), gate=None if gate is None else gate.flatten(0, 1), **fused)
-        return matrix.by_experts(given, rows, routes.experts).view(len(x), -1, rows)
+        out = matrix.by_experts(given, rows, routes.experts).view(len(x), -1, rows)
+        return out if residual is None else out + residual
 
     def rms_norm(self, x: Tensor, weight: Tensor, eps: float) -> Tensor:
         return inputs.rms_norm(x, weight, eps)
@@ -110,14 +111,24 @@ class TritonBackend(TorchBackend):
         return k.new_empty(len(k), 0)
 
     def attention(
-        self, q: Tensor, k: Tensor, v: Tensor, state: KvCache, scale: float, spans: Slots, **fused: Any
+        self,
+        q: Tensor,
+        k: Tensor,
+        v: Tensor,
+        state: KvCache,
+        scale: float,
+        sinks: Tensor | None,
+        spans: Slots,
+        **fused: Any,
     ) -> Tensor:
         queries = attention.prepare(_heads("q", q, fused), _heads("k", k, fused), v, state, spans)
-        return attention.attend(queries, state, scale, spans, fused.get("gate"))
+        return attention.attend(queries, state, scale, spans, fused.get("gate"), sinks)
 
     def cross_attention(self, q: Tensor, state: KvCache, scale: float, spans: Slots, **fused: Any) -> Tensor:
         queries = attention.prepare(_heads("q", q, fused), None, None, state, spans)
         return attention.attend(queries, state, scale, spans, None)
+
+    shared_attention = cross_attention  # type: ignore[assignment]  # they differ only in their slots
 
     def full_attention(self, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
         """PyTorch's own flash attention, which wants 16 bits."""

@@ -1,11 +1,20 @@
 """The families that run on Mull's own backends, one to a file. Any other model goes through transformers."""
 
-from core.models.families import gemma3, llama, qwen3_5, smolvlm
+from core.models.families import gemma3, gemma4, gpt_oss, llama, mistral, qwen3_5, qwen3_vl, smolvlm
 from core.models.family import Family
 from core.weights.folder import Folder
 from core.weights.gguf_file import GgufFile
 
-FAMILIES = (qwen3_5.FAMILY, gemma3.FAMILY, smolvlm.FAMILY, *llama.FAMILIES)
+FAMILIES = (
+    qwen3_5.FAMILY,
+    qwen3_vl.FAMILY,
+    gemma3.FAMILY,
+    gemma4.FAMILY,
+    gpt_oss.FAMILY,
+    mistral.FAMILY,
+    smolvlm.FAMILY,
+    *llama.FAMILIES,
+)
 
 
 def family_of(weights: Folder | GgufFile) -> Family | None:

@@ -17,7 +17,7 @@ from core.media.loader import Clip
 from core.media.picture import Picture
 from core.media.pixels import Size, at_most
 from core.media.storyboard import Storyboard
-from core.models import formats, siglip
+from core.models import formats, rope_scaling, siglip
 from core.models.family import Checkpoint, Embedded, Family, Lookup, TextConfig, Vision
 from core.models.frames import FrameProcessor, frame_label, frames_view, picture_view, require_tokens
 from core.models.layers import gated_mlp
@@ -154,13 +154,12 @@ def _patches_to_a_token(settings: Mapping[str, Any], tokens: int) -> int:
     return settings.get("image_size", 224) // settings.get("patch_size", 16) // math.isqrt(tokens)
 
 
-def _config(settings: dict[str, Any], slides: Sequence[bool] | None, pattern: int, factor: float) -> Gemma3Config:
-    """Unless the file lists which layers slide, all do but the last of each `pattern`. `factor` stretches the rest."""
+def _config(settings: dict[str, Any], slides: Sequence[bool] | None, pattern: int) -> Gemma3Config:
+    """Unless the file lists which layers slide, all do but the last of each `pattern`."""
     layers = range(min(settings["num_hidden_layers"], 1025))  # so that a damaged count costs no memory
     derived = {
         "sliding_layers": [n for n in layers if (slides[n] if slides else (n + 1) % pattern)],
         "rotary_dim": settings["head_dim"],
-        "rope_factors": [factor] * min(settings["head_dim"] // 2, 4096),
     }
     return Gemma3Config.model_validate(settings | derived)
 
@@ -183,7 +182,6 @@ _DEFAULTS: dict[str, Any] = {  # what transformers takes for a key that is left 
     "rope_local_base_freq": 10_000,
 }
 _IMPLEMENTED: formats.Implemented = {
-    "rope_type": ["default", "linear"],
     "hidden_act": ["gelu_pytorch_tanh"],
     "hidden_activation": ["gelu_pytorch_tanh"],
     "attention_bias": [False],
@@ -213,15 +211,14 @@ def read_folder(folder: Folder) -> Checkpoint:
 def _folder_config(given: dict[str, Any]) -> Gemma3Config:
     """Newer configs have rotary settings for each type of layer, and older ones only those of the full layers."""
     full, local = given.get("full_attention") or {}, given.get("sliding_attention") or {}
-    formats.check_implemented(full, _IMPLEMENTED)
+    formats.check_implemented(full, {"rope_type": rope_scaling.KINDS})
     formats.check_implemented(local, {"rope_type": ["default"]})
     settings = _DEFAULTS | given | full | ({"rope_local_base_freq": local["rope_theta"]} if local else {})
     kinds = settings.get("layer_types", ())
     if other := set(kinds) - {"full_attention", "sliding_attention"}:
         raise NotNativeError(f"layer_types has {min(other)}")
-    factor = settings["factor"] if settings["rope_type"] == "linear" else 1
     slides = [kind == "sliding_attention" for kind in kinds]
-    return _config(settings, slides, settings.get("sliding_window_pattern", 6), factor)
+    return _config(settings, slides, settings.get("sliding_window_pattern", 6))
 
 
 def _settled(name: str, tensor: Stored) -> tuple[str, Stored]:
@@ -245,8 +242,6 @@ _OWN_KEYS = (
     "attention.sliding_window",
     "attention.sliding_window_pattern",
     "rope.freq_base_swa",
-    "rope.scaling.type",
-    "rope.scaling.factor",
 )
 _OLLAMA_KEYS = {"rope.global.freq_base": "rope.freq_base", "rope.local.freq_base": "rope.freq_base_swa"}
 _OLLAMA_NAMES = {
@@ -274,8 +269,6 @@ def read_gguf(file: GgufFile, mmproj: GgufFile | None) -> Checkpoint:
 
 def _gguf_config(file: GgufFile) -> Gemma3Config:
     own = file.under("gemma3.")
-    if own.get("rope.scaling.type", "none") not in ("none", "linear"):
-        raise formats.unimplemented(file, "gemma3.rope.scaling.type")
     settings = _DEFAULTS | formats.gguf_settings(file, _OWN_KEYS)
     is_27b = settings["num_hidden_layers"] == _LAYERS_OF_27B  # no key holds the one size's own scale of queries
     settings |= {
@@ -286,10 +279,7 @@ def _gguf_config(file: GgufFile) -> Gemma3Config:
         else settings["head_dim"],
     }
     pattern = own.get("attention.sliding_window_pattern", 6) if own.get("attention.sliding_window") else 1
-    factor = own.get("rope.scaling.factor", 1) if own.get("rope.scaling.type") == "linear" else 1
-    return (
-        _config(settings, pattern, 6, factor) if isinstance(pattern, list) else _config(settings, None, pattern, factor)
-    )
+    return _config(settings, pattern, 6) if isinstance(pattern, list) else _config(settings, None, pattern)
 
 
 def _language_part(file: GgufFile) -> GgufFile:
@@ -339,7 +329,7 @@ FAMILY = Family(
     end_tokens=("<end_of_turn>",),
     reply_format=JSON_CALLS,
     sampling=lambda config: Defaults(thinking=_SAMPLING, plain=_SAMPLING),
-    vision=Vision("gemma3", Gemma3Processor, Gemma3Tower, _comes_with_tower),
+    vision=Vision(("gemma3",), Gemma3Processor, Gemma3Tower, _comes_with_tower),
     spare_template=str(ASSETS / "templates" / "gemma3.jinja"),
     overflows_float16=True,
     tokens_without_embedding=1,  # <image_soft_token>, in the sizes that do not see

@@ -1,11 +1,8 @@
 """Llama's layers, and the models that vary them: SmolLM2 and 3, Llama 3, Qwen2.5, and Qwen3 dense or with experts."""
 
-import math
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
-
-import numpy as np
 
 from core.kernels import ops
 from core.kernels.graph import Value
@@ -18,7 +15,6 @@ from core.request.errors import NotNativeError
 from core.sampling.defaults import Defaults, card_row
 from core.weights.folder import Folder
 from core.weights.gguf_file import GgufFile
-from core.weights.stored import Stored
 
 
 class LlamaConfig(TextConfig, frozen=True):
@@ -41,14 +37,13 @@ def attention(config: LlamaConfig, weights: Weights, x: Value, *, rotates: bool)
         q, k = weights.rms_norm("q_norm", q), weights.rms_norm("k_norm", k)
     if rotates:
         q, k = ops.rope(q, config.rotary), ops.rope(k, config.rotary)
-    attended = ops.attention(q, k, v, ops.KvCache(weights.prefix, *k.shape))
+    attended = ops.attention(q, k, v, ops.KvCache.of(weights.prefix, k))
     return weights.linear("o_proj", attended.flatten(), x.width)
 
 
 # Files
 
 _IMPLEMENTED: formats.Implemented = {
-    "rope_type": ["default", "llama3"],
     "rope_interleaved": [False],
     "partial_rotary_factor": [1],
     "use_sliding_window": [False],
@@ -85,10 +80,7 @@ class Readers:
         biased = list(self.always_biased)
         biased += _ATTENTION if settings.get("attention_bias") else ()
         biased += _MLP if settings.get("mlp_bias") else ()
-        config = self._config(settings | {"biased": biased})
-        if settings["rope_type"] == "llama3":
-            return config.model_copy(update={"rope_factors": _llama3_factors(config, settings)})
-        return config
+        return self._config(settings | {"biased": biased})
 
     def read_gguf(self, file: GgufFile, mmproj: GgufFile | None = None) -> Checkpoint:
         tensors = formats.renamed(file.tensors, formats.TEXT_NAMES)
@@ -100,7 +92,7 @@ class Readers:
             settings["rope_factors"] = factors.floats().ravel().tolist()
         config = self._config(settings)
         if self.permuted_in_gguf:
-            tensors = {name: _unpermuted(name, tensor, config.head_dim) for name, tensor in tensors.items()}
+            tensors = formats.unpermuted(tensors, config.head_dim)
         return Checkpoint(config, None, formats.split_experts(tensors, config.num_experts))
 
     def _config(self, settings: dict[str, Any]) -> LlamaConfig:
@@ -124,24 +116,6 @@ class Readers:
 
 
 LLAMA = Readers({"num_attention_heads": 32, "rms_norm_eps": 1e-6, "rope_theta": 10000}, permuted_in_gguf=True)
-
-
-def _llama3_factors(config: LlamaConfig, rope: Mapping[str, Any]) -> tuple[float, ...]:
-    """Slow frequencies are slowed by the whole factor, fast ones not at all, and those between in proportion."""
-    frequencies = ops.frequencies(config.rope_theta, config.rotary_dim)
-    turns = rope["original_max_position_embeddings"] * frequencies / (2 * math.pi)  # within the original context
-    kept = np.interp(turns, [rope["low_freq_factor"], rope["high_freq_factor"]], [0, 1])
-    return tuple((1 / (kept + (1 - kept) / rope["factor"])).tolist())
-
-
-def _unpermuted(name: str, tensor: Stored, head_dim: int) -> Stored:
-    """A GGUF has each rotary pair in neighbouring rows. We have all first halves and then all second halves."""
-    order = np.arange(head_dim).reshape(-1, 2).T.ravel()
-    if name.endswith(("q_proj.weight", "k_proj.weight")) and tensor.rows % head_dim == 0:
-        return tensor.reordered(order)
-    if name.endswith(("q_proj.bias", "k_proj.bias")) and tensor.columns % head_dim == 0:
-        return Stored.of(tensor.floats().reshape(-1, head_dim)[:, order].reshape(1, -1))
-    return tensor
 
 
 _FULL_ATTENTION = {"use_sliding_window": False}

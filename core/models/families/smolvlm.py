@@ -190,6 +190,6 @@ FAMILY = Family(
     forward=llama.forward,
     end_tokens=("<end_of_utterance>",),
     reply_format=JSON_CALLS,
-    vision=Vision("idefics3", SmolVlmProcessor, SmolVlmTower),
+    vision=Vision(("idefics3",), SmolVlmProcessor, SmolVlmTower),
     telling_token=AROUND,
 )

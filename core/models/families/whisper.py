@@ -81,7 +81,7 @@ class Whisper:
             cross = weights / "layers" / number / "encoder_attn"
             k, v = self._project(cross, sound, "k_proj", "v_proj")
             keys.append(k)
-            stored.append(ops.store(k, v, ops.KvCache(cross.prefix, *k.shape)))
+            stored.append(ops.store(k, v, ops.KvCache.of(cross.prefix, k)))
         return keys + stored
 
     def _decoder(self, weights: Weights, x: Value, places: Value) -> list[Value]:
@@ -92,11 +92,9 @@ class Whisper:
             layer = weights / "layers" / number
             own, cross = layer / "self_attn", layer / "encoder_attn"
             q, k, v = self._project(own, layer.layer_norm("self_attn_layer_norm", x), "q_proj", "k_proj", "v_proj")
-            x = x + own.linear("out_proj", ops.attention(q, k, v, ops.KvCache(own.prefix, *k.shape)).flatten(), x.width)
+            x = x + own.linear("out_proj", ops.attention(q, k, v, ops.KvCache.of(own.prefix, k)).flatten(), x.width)
             (q,) = self._project(cross, layer.layer_norm("encoder_attn_layer_norm", x), "q_proj")
-            x = x + cross.linear(
-                "out_proj", ops.cross_attention(q, ops.KvCache(cross.prefix, *q.shape)).flatten(), x.width
-            )
+            x = x + cross.linear("out_proj", ops.cross_attention(q, ops.KvCache.of(cross.prefix, q)).flatten(), x.width)
             hidden = layer.linear("fc1", layer.layer_norm("final_layer_norm", x), self._config["decoder_ffn_dim"])
             x = x + layer.linear("fc2", ops.gelu(hidden), x.width)
             queries.append(q)

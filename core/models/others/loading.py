@@ -20,7 +20,7 @@ from core.models.planning import transformers_bytes
 from core.prompt.builder import PromptBuilder
 from core.prompt.files import chosen_template
 from core.prompt.tokenizer import Tokenizer
-from core.reply.format import format_of
+from core.reply.formats import format_of
 from core.request.errors import LoadError
 from core.request.groups import Detail
 from core.sampling.defaults import OTHER, hints
@@ -45,7 +45,9 @@ def load_other(
         raise LoadError(f"{files.name} has an adapter, which Mull cannot apply to this kind of model: merge it first.")
     weights = files.weights
     folder = isinstance(weights, Folder)
-    if not isinstance(weights, Folder):
+    if isinstance(weights, Folder):
+        weights.refuse_quantized(readable=())
+    else:
         _check_gguf(weights)
     tensors = weights.tensors() if isinstance(weights, Folder) else weights.tensors
     bytes_on = partial(transformers_bytes, tensors.values(), settings=settings)

@@ -255,9 +255,7 @@ def test_the_doctor_checks_afresh_and_fails_if_the_kernels_do(monkeypatch):
     assert "the attention could not run (Illegal instruction)" in result.stdout
 
 
-@pytest.mark.parametrize(
-    ("bf16", "usual", "wide"), [(True, "bfloat16", "bfloat16"), (False, "float16", "float32")]
-)
+@pytest.mark.parametrize(("bf16", "usual", "wide"), [(True, "bfloat16", "bfloat16"), (False, "float16", "float32")])
 def test_a_model_that_overflows_float16_never_gets_it(monkeypatch, bf16, usual, wide):
     monkeypatch.setattr(torch.cuda, "is_bf16_supported", lambda **_: bf16)
     assert [placement.gpu_dtype("cuda", stored) for stored in ("bfloat16", placement.WIDE)] == [usual, wide]

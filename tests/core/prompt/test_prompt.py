@@ -106,14 +106,14 @@ def test_the_published_template_with_media_and_inline_thoughts(loaded, theirs, l
     assert replace(loaded.prompts, template=Template(source)).build(request, 10000).text == expected
 
 
-@pytest.mark.parametrize("name", ["qwen35", "qwen2", "llama-bpe", "llama-spm"])
+@pytest.mark.parametrize("name", ["qwen35", "qwen2", "llama-bpe", "llama-spm", "gemma-4"])
 def test_ids_equal_llama_cpps(llama_cpp, name):
     vocabulary = llama_cpp / f"models/ggml-vocab-{name}.gguf"
     backend = read_tokenizer(read_gguf(vocabulary))
     if name == "qwen35":
         backend.normalizer = None  # these ids were made without NFC
     tokenizer = Tokenizer(backend)
-    assert tokenizer.opening == {"llama-bpe": [128000], "llama-spm": [1]}.get(name, [])
+    assert tokenizer.opening == {"llama-bpe": [128000], "llama-spm": [1], "gemma-4": [2]}.get(name, [])
     texts = vocabulary.with_suffix(".gguf.inp").read_bytes().decode().split("\n__ggml_vocab_test__\n")[:-1]
     expected = [list(map(int, line.split())) for line in vocabulary.with_suffix(".gguf.out").read_text().splitlines()]
     assert len(texts) > 40

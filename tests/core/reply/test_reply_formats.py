@@ -14,7 +14,8 @@ from core import Answer, Message, Request, Returns, Sampling, Stopping, Structur
 from core.engine.local import LocalEngine
 from core.models.families import FAMILIES
 from core.prompt.chat import Template
-from core.reply.format import BareJsonCalls, JsonCalls, XmlCalls, format_of
+from core.reply.format import BareJsonCalls, JsonCalls, XmlCalls
+from core.reply.formats import format_of
 from core.reply.reasoning import Tags
 from core.reply.tools import functions_of
 from core.sampling.defaults import Defaults, card_row

@@ -138,5 +138,4 @@ def test_on_zero_gpu_every_weight_lies_on_the_gpu(tmp_path):
         printed = subprocess.check_output(
             [sys.executable, "-m", "tests.support.zero_gpu", *models], env=environment, cwd=ROOT
         )
-    # Positions are worked out on the CPU, and then moved.
-    assert [*map(json.loads, printed.splitlines())] == [["cuda", ["Rotary"], "2"]] * len(models)
+    assert [*map(json.loads, printed.splitlines())] == [["cuda", [], "2"]] * len(models)

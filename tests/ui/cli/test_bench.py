@@ -17,7 +17,7 @@ from core.bench.run import BenchRun
 from core.bench.service import EXAMPLE
 from core.bench.variant import Variant
 from core.engine.manager import ModelManager
-from core.models.families.qwen3_5 import VisionTower
+from core.models.qwen_vision import VisionTower
 from core.system.settings import ModelSettings
 from tests.support.commands import ROOT, mull
 from tests.support.servers import eventually

@@ -14,7 +14,7 @@ from PIL import Image
 from playwright.sync_api import expect
 
 from core.bench.service import bench_service_of
-from core.models.families.qwen3_5 import VisionTower
+from core.models.qwen_vision import VisionTower
 from core.system.paths import home
 from tests.support.page import Bench
 from tests.support.scripted import FOREVER

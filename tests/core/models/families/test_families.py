@@ -1,10 +1,7 @@
 """Each family that runs on our own code, held to transformers on random weights."""
 
 import dataclasses
-import os
 import shutil
-import subprocess
-import sys
 from contextlib import closing
 from functools import cache
 
@@ -22,7 +19,7 @@ from core.prompt.segments import Media, Prompt, TextTokens
 from core.reply.format import BareJsonCalls, JsonCalls, XmlCalls
 from tests.support import random_models, reference
 from tests.support.clips import write_clip
-from tests.support.ggufs import rewrite
+from tests.support.ggufs import converted, rewrite
 from tests.support.models import edit, load
 from tests.support.random_models import EXPERTS, GEMMA, LLAMA3_ROPE, VARIANTS, trained
 from tests.support.reference import our_logits, pixels_of
@@ -72,16 +69,9 @@ def test_logits_match(made, variant, form):
 
 @pytest.mark.real
 @pytest.mark.parametrize("variant", [*VARIANTS, "SmolVLM2"])
-def test_what_llama_cpps_own_converter_writes_matches(made, variant, llama_cpp, tmp_path):
-    pytest.importorskip("sentencepiece", reason="llama.cpp's converter needs sentencepiece")
+def test_what_llama_cpps_own_converter_writes_matches(made, variant, tmp_path):
     model, folder, _ = made(variant)
-    code = (
-        "import runpy, conversion.base as base; base.TextModel.get_vocab_base_pre = lambda *_: 'qwen35';"
-        "runpy.run_module('convert_hf_to_gguf', run_name='__main__')"
-    )
-    search = os.pathsep.join([str(llama_cpp), str(llama_cpp / "gguf-py"), *sys.path])
-    command = [sys.executable, "-c", code, folder, "--outtype", "f32", "--outfile", tmp_path / "a.gguf"]
-    subprocess.run(command, env=os.environ | {"PYTHONPATH": search}, check=True)
+    converted(folder, tmp_path / "a.gguf")
     assert difference(our_logits(load(tmp_path / "a.gguf", dtype="float32").model, PROMPT), their_logits(model)) < 1e-3
 
 
@@ -113,16 +103,10 @@ def test_a_config_as_older_transformers_saved_it(made, tmp_path):
     [
         ("llama", {"hidden_act": "gelu"}, "hidden_act is 'gelu'"),
         ("llama", {"hidden_size": 40}, "hidden_size"),
-        (
-            "llama",
-            {"rope_parameters": {"rope_type": "linear", "factor": 2.0, "rope_theta": 1e4}},
-            "rope_type is 'linear'",
-        ),
-        ("qwen3", {"rope_parameters": {"rope_type": "yarn", "factor": 4.0, "rope_theta": 1e4}}, "rope_type is 'yarn'"),
+        ("llama", {"rope_parameters": {"rope_type": "dynamic", "factor": 2.0, "rope_theta": 1e4}}, "is 'dynamic'"),
         ("llama", {"sliding_window": 4096}, "sliding_window is 4096"),
         ("qwen2", {"use_sliding_window": True, "sliding_window": 8, "max_window_layers": 0}, "use_sliding_window"),
         ("gemma3_text", GEMMA | {"final_logit_softcapping": 3.0}, "final_logit_softcapping is 3.0"),
-        ("gemma3_text", GEMMA | {"rope_scaling": {"rope_type": "yarn", "factor": 4.0}}, "rope_type is 'yarn'"),
         ("qwen3_moe", EXPERTS | {"mlp_only_layers": [1]}, "mlp_only_layers is [1]"),
         ("qwen3_moe", EXPERTS | {"decoder_sparse_step": 2}, "decoder_sparse_step is 2"),
     ],

@@ -1,9 +1,6 @@
 """Gemma 3 with its vision tower, held to transformers on random weights. `test_families.py` has its text alone."""
 
-import os
 import shutil
-import subprocess
-import sys
 from contextlib import closing
 
 import gguf
@@ -18,6 +15,7 @@ from core import Message, Returns, Speed, Stopping
 from core.prompt.segments import Media
 from tests.support import random_models, reference
 from tests.support.clips import write_clip
+from tests.support.ggufs import converted
 from tests.support.models import edit, load
 from tests.support.toy import MEDIA, asking, user
 from ui.chat.page import FOLDER
@@ -65,18 +63,7 @@ def as_ollama_blob(folder, target):
 
 
 def by_llama_cpps_converter(folder, target):
-    if "LLAMA_CPP_SOURCE" not in os.environ:
-        pytest.skip("needs llama.cpp's source folder in LLAMA_CPP_SOURCE")
-    source, folder = os.environ["LLAMA_CPP_SOURCE"], as_first_published(folder, target)
-    code = (
-        "import runpy, conversion.base as base; base.TextModel.get_vocab_base_pre = lambda *_: 'qwen35';"
-        "runpy.run_module('convert_hf_to_gguf', run_name='__main__')"
-    )
-    environment = os.environ | {"PYTHONPATH": os.pathsep.join([source, f"{source}/gguf-py"])}
-    for name, flags in (("a.gguf", []), ("mmproj-a.gguf", ["--mmproj"])):
-        command = [sys.executable, "-c", code, folder, "--outtype", "f32", "--outfile", target / name, *flags]
-        subprocess.run(command, env=environment, check=True)
-    return target / "a.gguf"
+    return converted(as_first_published(folder, target), target / "a.gguf", sees=True)
 
 
 def pixels_of(prompt):
