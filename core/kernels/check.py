@@ -63,13 +63,13 @@ class Randoms:
     def rms_norm(self, x: Value) -> Value:
         return ops.rms_norm(x, self.vector(x.shape[-1]), 1e-6)
 
-    def steps(self, forward: Callable[[Value], Value]) -> list[Array]:
+    def steps(self, forward: Callable[[Value], Value], *, mutual: bool = True) -> list[Array]:
         """For two requests. The last shape comes three times, so that a GPU captures it as a graph."""
         program = self._backend.compile(Graph.record(forward, WIDTH))
         first, second = program.new_states(), program.new_states()
         results = []
         for one, other in ((140, 3), (1, 1), (1, 1), (1, 1)):
-            spans = [Span(one, first), Span(other, second, mutual=True)]
+            spans = [Span(one, first), Span(other, second, mutual=mutual)]
             results += program(self(one + other, WIDTH), positions=self(one + other, 1), spans=spans)
         return results
 
@@ -94,6 +94,20 @@ def _attention(heads: int, cache: KvCache, backend: Backend) -> list[Array]:
         return x + random.linear((y + ops.shared_attention(y, cache, 0.2)).flatten(), WIDTH)
 
     return random.steps(forward)
+
+
+def _history(backend: Backend) -> list[Array]:
+    """Few groups are left out, so that rounding cannot well change which."""
+    random = Randoms(backend)
+
+    def forward(x: Value) -> Value:
+        x = ops.causal_convolution(x, random.vector(3, WIDTH), 3, 2, "convolution")
+        q, k, v = (x[first : first + 64].heads(32) for first in (0, 64, 128))
+        norm, rotary = (random.vector(32), 1e-6), Rotary(random(4))
+        selection = ops.select(x.heads(32), x[:32], rotary, norm=norm, groups=(30, 4), name="indexer")
+        return ops.signed_sqrt(ops.attention(q * 0.3, k, v, KvCache.of("attention", k), selection=selection))
+
+    return random.steps(lambda x: forward(x).flatten(), mutual=False)
 
 
 def _delta_rule(memory: DeltaMemory, backend: Backend) -> list[Array]:
@@ -157,6 +171,8 @@ def checks_for(kinds: Collection[Kind], steps: Iterable[Value] = ()) -> dict[str
         if step.op == "attention":
             cache = step.arguments["state"]
             checks[f"attention of {step.shape[0]} heads on {cache[1:]}"] = partial(_attention, step.shape[0], cache)
+        elif step.op == "select":
+            checks["indexer"] = _history
         elif step.op == "gated_delta":
             checks[f"delta rule on {step.arguments['state'][1:]}"] = partial(_delta_rule, step.arguments["state"])
     return checks

@@ -13,7 +13,7 @@ import numpy as np
 
 from core.kernels.graph import Value
 
-ACTIVATIONS = ("silu", "sigmoid", "tanh", "gelu_tanh", "gelu")
+ACTIVATIONS = ("silu", "sigmoid", "tanh", "signed_sqrt", "gelu_tanh", "gelu")
 
 
 class KvCache(NamedTuple):
@@ -110,6 +110,11 @@ def tanh(x: Value) -> Value:
     return _activation(x, "tanh")
 
 
+def signed_sqrt(x: Value) -> Value:
+    """Of at least a millionth."""
+    return _activation(x, "signed_sqrt")
+
+
 def clamp(x: Value, low: float = -math.inf, high: float = math.inf) -> Value:
     """Kernels may assume finite numbers, so the bounds are made so."""
     return Value("clamp", x.shape, {"x": x, "low": max(float(low), -3e38), "high": min(float(high), 3e38)})
@@ -129,14 +134,42 @@ def rope(x: Value, rotary: Rotary) -> Value:
     return Value("rope", x.shape, {"x": x, "angles": rotary.angles})
 
 
-def attention(q: Value, k: Value, v: Value, cache: KvCache, scale: float | None = None, sinks: Any = None) -> Value:
+def attention(
+    q: Value,
+    k: Value,
+    v: Value,
+    cache: KvCache,
+    scale: float | None = None,
+    sinks: Any = None,
+    selection: Value | None = None,
+) -> Value:
     """Adds the keys and values to each request's cache, and lets each token attend to those up to its own.
 
-    `sinks` has a score for each head, which takes its share of the softmax and adds no value.
+    `sinks` has a score for each head, which takes its share of the softmax and adds no value. With a
+    `selection`, a token sees only the groups that `select` has picked for it, and the group that is not yet whole.
     """
     assert k.shape == v.shape == (cache.heads, cache.size) and q.shape[1] == cache.size
     shaping = {"state": cache, "scale": scale or cache.size**-0.5, "sinks": sinks}
+    if selection:
+        shaping |= {"selection": selection, "group": selection.arguments["group"]}
     return Value("attention", q.shape, {"q": q, "k": k, "v": v, **shaping})
+
+
+def select(q: Value, k: Value, rotary: Rotary, *, norm: tuple[Any, float], groups: tuple[int, int], name: str) -> Value:
+    """Picks for each token so many of the whole `groups` of so many earlier tokens, in the backend's own form.
+
+    A group's key is the mean of its tokens' `k`, after an RMS `norm`, turned as its first token is. Its score is the
+    sum of its products with the heads of `q`, as far as they are positive.
+    """
+    rows = concat(k, rotary.angles)
+    shaping = {"weight": norm[0], "eps": norm[1], "count": groups[0], "group": groups[1]}
+    return Value("select", (groups[0],), {"q": q, "x": rows, **shaping, "state": KvCache(name, 1, rows.width)})
+
+
+def causal_convolution(x: Value, weights: Any, taps: int, dilation: int, name: str) -> Value:
+    """Of each channel alone. `weights` is [taps, channels], and its last tap is the token's own."""
+    state = KvCache(name, 1, x.width, window=(taps - 1) * dilation + 1)
+    return Value("causal_convolution", x.shape, {"x": x, "weights": weights, "dilation": dilation, "state": state})
 
 
 def shared_attention(q: Value, cache: KvCache, scale: float) -> Value:

@@ -21,6 +21,7 @@ _ACTIVATIONS: dict[str, Any] = {
     "silu": F.silu,
     "sigmoid": torch.sigmoid,
     "tanh": torch.tanh,
+    "signed_sqrt": lambda x: x.abs().clamp(min=1e-6).sqrt() * x.sign(),
     "gelu": F.gelu,
     "gelu_tanh": partial(F.gelu, approximate="tanh"),
 }
@@ -144,7 +145,7 @@ class TorchBackend:
         return x.reshape(len(x), *shape)
 
     def concat(self, x: Tensor, y: Tensor) -> Tensor:
-        return torch.cat([x, y], 1)
+        return torch.cat([x, y.to(x.dtype)], 1)
 
     def add(self, x: Tensor, y: Tensor) -> Tensor:
         return x + y
@@ -186,21 +187,52 @@ class TorchBackend:
             cache.values[cache.length - span.tokens : cache.length] = v[rows]
         return k.new_empty(len(k), 0)
 
-    def attention(
-        self, q: Tensor, k: Tensor, v: Tensor, state: KvCache, scale: float, sinks: Tensor | None, spans: Any
-    ) -> Tensor:
+    def attention(self, k: Tensor, v: Tensor, state: KvCache, spans: Any, **others: Any) -> Tensor:
         self.store(k, v, state, spans)
-        return self.shared_attention(q, state, scale, spans, sinks)
+        return self.shared_attention(state=state, spans=spans, **others)
 
     def shared_attention(
-        self, q: Tensor, state: KvCache, scale: float, spans: Any, sinks: Tensor | None = None
+        self,
+        q: Tensor,
+        state: KvCache,
+        scale: float,
+        spans: Any,
+        sinks: Tensor | None = None,
+        selection: Tensor | None = None,
+        group: int = 0,
     ) -> Tensor:
-        return torch.cat(
-            [
-                _attend(q[rows], cache, scale, state.window, span.mutual and not state.strictly_causal, sinks)
-                for rows, span, cache in _requests(spans, state.name)
-            ]
-        )
+        results = []
+        for rows, span, cache in _requests(spans, state.name):
+            allowed = None if selection is None else selection[rows].repeat_interleave(group, 1)[:, : cache.length]
+            mutual = span.mutual and not state.strictly_causal
+            results.append(_attend(q[rows], cache, scale, state.window, mutual, sinks, allowed))
+        return torch.cat(results)
+
+    def select(
+        self, q: Tensor, x: Tensor, weight: Tensor, eps: float, count: int, group: int, state: KvCache, spans: Any
+    ) -> Tensor:
+        """[tokens, groups]: whether the token may see the group."""
+        histories = list(_histories(x, spans, state.name))
+        chosen = q.new_ones(len(q), max(len(held) for _, held in histories) // group + 1, dtype=torch.bool)
+        for rows, held in histories:
+            if (whole := len(held) // group) <= count:
+                continue
+            keys, angles = held[: whole * group].float().unflatten(0, (whole, group)).tensor_split([len(weight)], -1)
+            keys = self.rope(F.rms_norm(keys.mean(1, keepdim=True), weight.shape, weight, eps), angles[:, 0])
+            scores = (q[rows].float() @ keys[:, 0].T).relu().sum(1)
+            ends = torch.arange(len(held) - len(scores), len(held), device=q.device) + 1
+            is_open = torch.arange(whole, device=q.device) >= ends[:, None] // group
+            best = scores.masked_fill(is_open, -1).argsort(descending=True, stable=True)[:, :count]
+            chosen[rows, :whole] = is_open.scatter(1, best, True)
+        return chosen
+
+    def causal_convolution(self, x: Tensor, weights: Tensor, dilation: int, state: KvCache, spans: Any) -> Tensor:
+        results = []
+        for rows, held in _histories(x, spans, state.name):
+            needed = rows.stop - rows.start + state.window - 1
+            inputs = F.pad(held[-needed:].float(), (0, 0, max(needed - len(held), 0), 0))
+            results.append((inputs.unfold(0, state.window, 1)[..., ::dilation] * weights.T).sum(-1))
+        return torch.cat(results).to(x.dtype)
 
     def cross_attention(self, q: Tensor, state: KvCache, scale: float, spans: Any) -> Tensor:
         return torch.cat([_attend(q[rows], cache, scale, 0, True) for rows, _, cache in _requests(spans, state.name)])
@@ -256,13 +288,29 @@ def _requests(spans: Sequence[Span], name: str) -> Iterator[tuple[slice, Span, A
         first += span.tokens
 
 
-def _attend(q: Tensor, cache: KvState, scale: float, window: int, mutual: bool, sinks: Tensor | None = None) -> Tensor:
+def _histories(x: Tensor, spans: Sequence[Span], name: str) -> Iterator[tuple[slice, Tensor]]:
+    """Adds each request's rows to a cache of one head. Yields them with all the rows that it then holds."""
+    for rows, span, cache in _requests(spans, name):
+        keys, values = (held.view(-1, x.shape[1])[: cache.length] for held in (cache.keys, cache.values))
+        keys[-span.tokens :] = values[-span.tokens :] = x[rows]
+        yield rows, values
+
+
+def _attend(
+    q: Tensor,
+    cache: KvState,
+    scale: float,
+    window: int,
+    mutual: bool,
+    sinks: Tensor | None = None,
+    allowed: Tensor | None = None,
+) -> Tensor:
     """The queries are those of the cache's last tokens."""
     first = max(cache.length - len(q) + 1 - window, 0) if window else 0
     k, v = cache.keys[first : cache.length], cache.values[first : cache.length]
-    if len(q) == 1 and sinks is None:
+    if len(q) == 1 and sinks is None and allowed is None:
         return _dot_product_attention(q, k, v, scale)
-    mask = torch.ones(len(q), len(k), dtype=torch.bool, device=q.device)
+    mask = q.new_ones(len(q), len(k), dtype=torch.bool) if allowed is None else allowed
     if not mutual:
         mask = mask.tril(len(k) - len(q))
     if window:

@@ -131,6 +131,7 @@ class SideInput(NamedTuple):
 
     width: int
     lookup: Lookup
+    earlier: int = 0  # so many tokens before those that are wanted come with them, and -1 before the first
 
 
 class Tower(Protocol):
@@ -169,7 +170,7 @@ class Family:
     model_types: tuple[str, ...]  # in a config.json
     architectures: tuple[str, ...]  # in a GGUF
     read_folder: Callable[[Folder], Checkpoint]
-    read_gguf: Callable[[GgufFile, GgufFile | None], Checkpoint]  # with its mmproj
+    read_gguf: Callable[[GgufFile, GgufFile | None], Checkpoint] | None  # with its mmproj
     forward: Callable[..., Value]
     """With a config and `Weights`: from embeddings, and any side input, to hidden states after the last norm."""
     end_tokens: tuple[str, ...]  # these end a turn, even where the model's files do not list them

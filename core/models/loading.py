@@ -206,6 +206,7 @@ def read_checkpoint(family: Family, files: ModelFiles) -> Checkpoint:
     try:
         if isinstance(files.weights, Folder):
             return family.read_folder(files.weights)
+        assert family.read_gguf, "it names no architecture of a GGUF"
         return family.read_gguf(files.weights, files.mmproj)
     except ValidationError as error:
         problem = error.errors()[0]

@@ -25,6 +25,7 @@ class State:
     layers: dict[str, LayerState]
     hidden: Array  # of the latest step's tokens
     position: int = 0  # the rotary counter, which an image may advance by less than its tokens
+    tokens: tuple[int, ...] = ()  # the latest step's, after as many earlier ones as the side input takes
 
 
 class NativeModel:
@@ -39,6 +40,7 @@ class NativeModel:
         self._vocabulary = tokenizer.size
         self.embedding = weights.embedding("embed_tokens", config.vocab_size, width)
         self._side = family.side_input(config, weights)
+        self._earlier = self._side.earlier if self._side else 0
         widths = [width, self._side.width] if self._side else [width]
         self.forward = weights.record(partial(family.forward, config, weights), *widths)
         self.head = weights.record(
@@ -61,12 +63,15 @@ class NativeModel:
 
     def new_state(self) -> State:
         layers = self.forward.new_states() | (self.draft_head.remember.new_states() if self.draft_head else {})
-        return State(layers, np.zeros((1, self._width), np.float32))
+        return State(layers, np.zeros((1, self._width), np.float32), tokens=(-1,) * self._earlier)
 
     def save(self, state: State, back: int = 0) -> Mapping[str, Array]:
         saved = {f"{name}/{part}": x for name, layer in state.layers.items() for part, x in layer.save(back).items()}
         hidden = self._backend.joined([state.hidden[-1 - back][None]])
-        return saved | {"hidden": hidden, "position": np.array([state.position - back])}
+        return saved | {"hidden": hidden, "position": np.array([state.position - back, *self._latest(state, back)])}
+
+    def _latest(self, state: State, back: int = 0) -> tuple[int, ...]:
+        return state.tokens[len(state.tokens) - back - self._earlier : len(state.tokens) - back]
 
     def restore(self, saved: Mapping[str, Array]) -> State:
         layers = self.new_state().layers
@@ -76,7 +81,8 @@ class NativeModel:
             parts.setdefault(name, {})[part] = x
         for name, layer in layers.items():
             layer.restore(parts[name])
-        return State(layers, saved["hidden"], int(saved["position"][0]))
+        position, *tokens = saved["position"].tolist()
+        return State(layers, saved["hidden"], position, tuple(tokens))
 
     def fork(self, state: State) -> State:
         return self.restore(self.save(state))
@@ -86,6 +92,7 @@ class NativeModel:
             layer.rewind(back)
         state.hidden = state.hidden[:-back]
         state.position -= back
+        state.tokens = state.tokens[:-back]
 
     def draft(self, state: State, token: int, count: int) -> Sequence[int]:
         if not self.draft_head:
@@ -116,9 +123,11 @@ class NativeModel:
         spans = [Span(len(run.chunk.tokens), run.state.layers, run.rewindable, own.mutual) for run, own in pairs]
         positions = np.concatenate([own.offsets + run.state.position for run, own in pairs])
         embeddings = joined([own.embeddings for own in inputs])
+        for run in runs:
+            run.state.tokens = (*self._latest(run.state), *run.chunk.tokens)
         sides = []
         if side := self._side:
-            sides = [joined([side.lookup(run.chunk.tokens) if own.side is None else own.side for run, own in pairs])]
+            sides = [joined([side.lookup(run.state.tokens) if own.side is None else own.side for run, own in pairs])]
         (hidden,) = self.forward(embeddings, *sides, positions=positions, spans=spans)
         hiddens = [hidden[rows] for rows in _end_to_end([span.tokens for span in spans])]
         if self.draft_head:

@@ -52,7 +52,7 @@ class Needs:
 
     @cached_property
     def _caches(self) -> set[KvCache]:
-        return {step.arguments["state"] for step in self.steps if step.op == "attention"}
+        return {step.arguments["state"] for step in self.steps if step.op in ("attention", "select")}
 
     def is_shared(self, prefix: str) -> bool:
         """Whether later layers read a cache under this prefix, which must then lie on their device."""

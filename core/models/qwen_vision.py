@@ -149,7 +149,8 @@ class VisionTower:
         """Row y, column x of an image lies at (p, p + y, p + x), and the text goes on past its longer side."""
         rows, columns = (side // self.config.unit for side in media.inputs.shape[1:3])
         offsets, width = np.indices((1, rows, columns)).reshape(3, -1).T, self.config.out_hidden_size
-        return Embedded(seen[:, :width], offsets, advance=max(rows, columns), side=seen[:, width:])
+        side = seen[:, width:] if self._early_mergers else None
+        return Embedded(seen[:, :width], offsets, advance=max(rows, columns), side=side)
 
     def patches(self, frames: np.ndarray) -> np.ndarray:
         """Bytes [1 or 2, height, width, 3] as normalized rows of (channel, time, y, x). A still fills both times."""

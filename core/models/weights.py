@@ -124,6 +124,9 @@ class Weights:
         """An RMS norm that has no weight."""
         return ops.rms_norm(x, self.constant(np.ones(x.shape[-1])), self.eps)
 
+    def sum(self, x: Value) -> Value:
+        return ops.matmul(x, self._backend_of(self.prefix).matrix(Stored.of(np.ones((1, x.width)))), 1)
+
     def layer_norm(self, module: str, x: Value) -> Value:
         weight, bias = (self.vector(f"{module}.{end}", x.width) for end in ("weight", "bias"))
         return self._named(module, ops.layer_norm(x, weight, bias, self.eps))

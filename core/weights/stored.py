@@ -1,9 +1,11 @@
 """A tensor that is still on disk, seen the same way in safetensors and in GGUF."""
 
 import math
+from bisect import bisect_left, bisect_right
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cache, lru_cache
+from itertools import accumulate
 from pathlib import Path
 
 import gguf
@@ -45,15 +47,16 @@ class Stored:
         """The parts' rows, one after the other. Parts of different types all become float16."""
         kind = parts[0].kind if len({part.kind for part in parts}) == 1 else Kind.F16
 
+        starts = list(accumulate((part.rows for part in parts), initial=0))
+
         def read(start: int, stop: int) -> np.ndarray:
             pieces = []
-            for part in parts:
-                if max(start, 0) < min(stop, part.rows):
-                    pieces.append(part.converted(kind).read(max(start, 0), min(stop, part.rows)))
-                start, stop = start - part.rows, stop - part.rows
+            for at in range(bisect_right(starts, start) - 1, bisect_left(starts, stop)):
+                own = max(start - starts[at], 0), min(stop, starts[at + 1]) - starts[at]
+                pieces.append(parts[at].converted(kind).read(*own))
             return np.concatenate(pieces)
 
-        return cls(sum(part.rows for part in parts), parts[0].columns, kind, read)
+        return cls(starts[-1], parts[0].columns, kind, read)
 
     @property
     def size(self) -> int:

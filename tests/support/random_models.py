@@ -57,6 +57,7 @@ VARIANTS = {
     "Gemma 3 with YaRN": ("gemma3_text", GEMMA | {"rope_scaling": YARN | {"rope_theta": 1e6}}),
     "Qwen3 with experts": ("qwen3_moe", EXPERTS | {"head_dim": 32, "norm_topk_prob": True}),
 }
+ONE_IS_ADDED = ("Gemma3RMSNorm", "Qwen4TextRMSNorm", "Qwen4MoeTextRMSNorm")  # to these norms' weights
 TEMPLATE = (
     "{% for m in messages %}<|im_start|>{{ m.role }}\n{% if m.content is string %}{{ m.content }}{% else %}"
     "{% for part in m.content %}{{ part.text if part.type == 'text' else '<' + part.type + '>' }}{% endfor %}"
@@ -68,7 +69,7 @@ def randomised(model):
     """With norms and biases too, which transformers starts at 1 and 0."""
     torch.manual_seed(0)
     for name, parameter in model.named_parameters():
-        adds_one = type(model.get_submodule(name.rpartition(".")[0])).__name__ == "Gemma3RMSNorm"
+        adds_one = type(model.get_submodule(name.rpartition(".")[0])).__name__ in ONE_IS_ADDED
         parameter.data.normal_(1 if "norm" in name and name.endswith("weight") and not adds_one else 0, 0.15)
     return model.eval()
 

@@ -98,6 +98,27 @@ def qwen3_vl(folder, name="Qwen3VL", **text):
     save_file(as_published, folder / "model.safetensors")
 
 
+def qwen4(folder, name="Qwen4", **text):
+    """Its indexer picks 64 tokens."""
+    transformers.AutoProcessor.from_pretrained(TOY / "model").save_pretrained(folder)
+    toy = transformers.AutoConfig.from_pretrained(TOY / "model")
+    rope = {"rope_type": "default", "rope_theta": 1e4, "partial_rotary_factor": 0.5, "mrope_section": [3, 3, 2]}
+    text |= {
+        "linear_num_key_heads": 2,
+        "linear_num_value_heads": 4,
+        "linear_key_head_dim": 16,
+        "linear_value_head_dim": 16,
+    }
+    text |= {"indexer_n_heads": 12, "indexer_head_dim": 32, "indexer_budget": 64, "hc_lowrank": 24}
+    vision = {"depth": 2, "hidden_size": 32, "intermediate_size": 48, "num_heads": 2, "out_hidden_size": 64}
+    config = getattr(transformers, f"{name}Config")(
+        text_config=SIZES | {"head_dim": 32, "rope_parameters": rope, "full_attention_interval": 2} | text,
+        vision_config=vision | {"num_position_embeddings": 64},
+        **{key: getattr(toy, key) for key in toy.to_dict() if key.endswith("_token_id")},
+    )
+    saved(getattr(transformers, f"{name}ForConditionalGeneration")(config), folder)
+
+
 def ministral(folder):
     tokenizer = toy_tokenizer("[IMG]", "[IMG_BREAK]", "[IMG_END]", "[TOOL_CALLS]")
     pictures = transformers.PixtralImageProcessor(size={"longest_edge": 224}, patch_size=14)
@@ -153,6 +174,13 @@ def in_mxfp4(folder):
 LARGE_GEMMA = {"attention_k_eq_v": True, "num_global_key_value_heads": 1, "use_bidirectional_attention": "vision"}
 SMALL_GEMMA = {"hidden_size_per_layer_input": 16, "num_kv_shared_layers": 3, "use_double_wide_mlp": True}
 GEMMA_EXPERTS = {"enable_moe_block": True, "num_experts": 4, "top_k_experts": 2, "moe_intermediate_size": 32}
+NGRAMS = {
+    "ple_layer_ids": [1, 3],
+    "heads_per_ngram": 2,
+    "ngram_vocab_size_base": 100,
+    "split_ngram_parts": 4,
+    "eos_token_id": 363,
+}
 SEEING = {
     "Gemma 4 E2B": partial(
         gemma4, text=SMALL_GEMMA | {"vocab_size_per_layer_input": 278}, vision={"use_clipped_linears": True}
@@ -164,6 +192,10 @@ SEEING = {
     "Qwen3-VL": qwen3_vl,
     "Qwen3-VL with experts": partial(qwen3_vl, name="Qwen3VLMoe", **EXPERTS | {"moe_intermediate_size": 48}),
     "Ministral 3": ministral,
+    "Qwen4": qwen4,
+    "Qwen4 with experts": partial(
+        qwen4, name="Qwen4Moe", **EXPERTS, **NGRAMS, shared_expert_intermediate_size=32, output_gate_type="sigmoid"
+    ),
 }
 BLIND = {
     "Mistral 7B": partial(text_only, model_type="mistral", sliding_window=24),

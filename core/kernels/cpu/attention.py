@@ -28,7 +28,7 @@ def partial_width(size: int) -> int:
 
 
 @helper
-def _pages(slot: np.ndarray, heads: int, size: int) -> tuple[np.ndarray, np.ndarray]:
+def pages_of(slot: np.ndarray, heads: int, size: int) -> tuple[np.ndarray, np.ndarray]:
     pages = (slot[3] + PAGE - 1) // PAGE
     keys = carray(pointer(slot[4]), (pages, heads, PAGE // LANES, size, LANES), np.uint16)
     return keys, carray(pointer(slot[5]), (pages, heads, (size + LANES - 1) // LANES, PAGE, LANES), np.uint16)
@@ -41,7 +41,7 @@ def append(thread: int, threads: int, k: np.ndarray, v: np.ndarray, slots: np.nd
     bits = np.zeros((2, tiles * LANES), np.uint16)
     for task in range(*share(len(slots) * heads, thread, threads)):
         slot, head = slots[task // heads], task % heads
-        keys, values = _pages(slot, heads, size)
+        keys, values = pages_of(slot, heads, size)
         for t in range(slot[1]):
             key, value = dense(k[slot[0] + t, head]), dense(v[slot[0] + t, head])
             for i in range(size):  # converted apart from being scattered, so that this loop can use vectors
@@ -77,10 +77,32 @@ def _weigh(scores: np.ndarray, first: int, stop: int, sums: np.ndarray) -> None:
 
 
 @helper
+def _hide_unselected(scores: np.ndarray, start: int, seen: np.ndarray, chosen: np.ndarray, group: int) -> None:
+    """The scores are those of the page at `start`. `seen[3]` is how far the groups that were `chosen` are passed."""
+    for at in range(min(PAGE, seen[1] // group * group - start)):
+        own = (start + at) // group
+        while seen[3] < len(chosen) - 1 and chosen[seen[3]] < own:
+            seen[3] += 1
+        if chosen[seen[3]] != own:
+            scores[at] = 2 * LOWEST  # so that it weighs nothing even in a page of which none is chosen
+
+
+@helper
 def _attend_rows(
-    q: np.ndarray, seen: np.ndarray, keys: np.ndarray, values: np.ndarray, head: int, pages: range, sums: np.ndarray
+    q: np.ndarray,
+    seen: np.ndarray,
+    keys: np.ndarray,
+    values: np.ndarray,
+    head: int,
+    pages: range,
+    selection: np.ndarray,
+    group: int,
+    sums: np.ndarray,
 ) -> None:
-    """Let the query rows read some of one head's pages. Row r sees the positions from `seen[r, 0]` to `seen[r, 1]`."""
+    """Let the query rows read some of one head's pages. Row r sees the positions from `seen[r, 0]` to `seen[r, 1]`.
+
+    With a `group`, it sees of those only what row `seen[r, 2]` of the `selection` lists.
+    """
     rows, size = q.shape
     scores = np.empty((rows, PAGE), np.float32)
     zero = np.zeros(LANES, np.float32)
@@ -93,6 +115,8 @@ def _attend_rows(
         for at in range(0, filled, LANES):
             times_halves(keys[page, head, at // LANES], size, q, 4 * size, rows, zero, 0, scores[0, at:], 4 * PAGE)
         for row in range(rows):
+            if group and selection[seen[row, 2], 0, 0] >= 0:
+                _hide_unselected(scores[row], page * PAGE, seen[row], selection[seen[row, 2], 0], group)
             _weigh(scores[row], max(seen[row, 0] - page * PAGE, 0), max(seen[row, 1] - page * PAGE, 0), sums[row])
         for tile in range(values.shape[2]):
             target = sums[0, tile * LANES :]
@@ -121,6 +145,8 @@ def attend(
     scale: float,
     window: int,
     sinks: np.ndarray,
+    selection: np.ndarray,
+    selected_together: int,
     partials: np.ndarray,
     out: np.ndarray,
 ) -> None:
@@ -128,12 +154,12 @@ def attend(
     _, query_heads, size = q.shape
     group = query_heads // heads
     rows = np.empty((max(QUERY_ROWS, group), size), np.float32)
-    seen = np.empty((len(rows), 2), np.int64)
+    seen = np.empty((len(rows), 4), np.int64)
     sums = np.empty((len(rows), partials.shape[2]), np.float32)
     dealt = 0
     for request, slot in enumerate(slots):
         first_row, tokens, mutual, length = slot[0], slot[1], slot[2], slot[3]
-        keys, values = _pages(slot, heads, size)
+        keys, values = pages_of(slot, heads, size)
         span, spans, shares = _plan(slot, query_heads, heads, threads)
         for task in range((thread - dealt) % threads, shares * heads * spans, threads):
             part, head, first = task // (heads * spans), task // spans % heads, task % spans * span
@@ -143,13 +169,14 @@ def attend(
                 end = length - tokens + t + 1
                 seen[row, 0] = max(end - window, 0) if window else 0
                 seen[row, 1] = length if mutual else end
+                seen[row, 2], seen[row, 3] = first_row + t, 0
                 source = dense(q[first_row + t, head * group + row % group])
                 for i in range(size):
                     rows[row, i] = source[i] * float32(scale)
             lowest = seen[0, 0] // PAGE
             pages = (seen[count - 1, 1] + PAGE - 1) // PAGE - lowest
             own_pages = range(lowest + pages * part // shares, lowest + pages * (part + 1) // shares)
-            _attend_rows(rows[:count], seen[:count], keys, values, head, own_pages, sums)
+            _attend_rows(rows[:count], seen[:count], keys, values, head, own_pages, selection, selected_together, sums)
             for row in range(count):
                 t, query_head = first + row // group, head * group + row % group
                 if shares > 1:

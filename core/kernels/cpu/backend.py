@@ -10,7 +10,7 @@ import numpy as np
 from gguf import GGMLQuantizationType as Kind
 
 from core.kernels.backend import SLOT, Program, Span
-from core.kernels.cpu import attention, delta, matmul, pointwise
+from core.kernels.cpu import attention, delta, history, matmul, pointwise
 from core.kernels.cpu.calls import Calls, Strided
 from core.kernels.cpu.jit import EMITTER
 from core.kernels.cpu.matmul import SHORT_BATCH, ShortMatrix, TiledMatrix
@@ -317,7 +317,15 @@ class CpuProgram(Program):
         self._small(attention.append, k, v, slots)
 
     def cross_attention(
-        self, q: Place, state: KvCache, scale: float, slots: Strided, out: Place, sinks: np.ndarray | None = None
+        self,
+        q: Place,
+        state: KvCache,
+        scale: float,
+        slots: Strided,
+        out: Place,
+        sinks: np.ndarray | None = None,
+        selection: Place | None = None,
+        group: int = 0,
     ) -> None:
         sinks = np.full(q.head_count, attention.LOWEST, np.float32) if sinks is None else sinks
         assert sinks.shape == (q.head_count,)
@@ -326,25 +334,45 @@ class CpuProgram(Program):
         shape = {"requests": 1}, {"threads": attention.PARTIAL_ROWS}, width
         strides = {"threads": 4 * attention.PARTIAL_ROWS * width}, 4 * width, 4
         partials = Strided({"scratch": 1}, shape, strides, layout="C")
-        shaping = state.heads, float(scale), state.window, sinks
+        shaping = state.heads, float(scale), state.window, sinks, (selection or q).heads, group
         self._calls.add(attention.attend, q.heads, slots, *shaping, partials, out.heads, threads_from=ALWAYS)
         merging = state.heads, {"threads": 1}, sinks
         self._calls.add(attention.merge, slots, *merging, partials, out.heads, threads_from=NEVER)
 
     shared_attention = cross_attention  # they differ only in their slots
 
-    def attention(
-        self, q: Place, k: Place, v: Place, state: KvCache, scale: float, sinks: Any, slots: Strided, out: Place
-    ) -> None:
+    def attention(self, k: Place, v: Place, state: KvCache, slots: Strided, out: Place, **others: Any) -> None:
         """Whether a token sees those after it is up to its slot."""
         self.store(k, v, state, slots, out)
-        self.cross_attention(q, state, scale, slots, out, sinks)
+        self.cross_attention(state=state, slots=slots, out=out, **others)
+
+    def select(
+        self,
+        q: Place,
+        x: Place,
+        weight: np.ndarray,
+        eps: float,
+        count: int,
+        group: int,
+        state: KvCache,
+        slots: Strided,
+        out: Place,
+    ) -> None:
+        self.store(x, x, state, slots, out)
+        pairs = (x.size - q.size) // 2
+        self._calls.add(history.select, q.heads, slots, group, pairs, weight, float(eps), out.heads, threads_from=2)
+
+    def causal_convolution(
+        self, x: Place, weights: np.ndarray, dilation: int, state: KvCache, slots: Strided, out: Place
+    ) -> None:
+        self.store(x, x, state, slots, out)
+        self._small(history.convolve, slots, weights, dilation, out)
 
     def full_attention(self, q: Place, k: Place, v: Place, out: Place) -> None:
         cache = KvCache("", k.head_count, k.size)
         assert not self.stateful and self._encoder_cache in (None, cache)
         self._encoder_cache = cache
-        self.attention(q, k, v, cache, k.size**-0.5, None, _slots(0), out)
+        self.attention(k, v, cache, _slots(0), out, q=q, scale=k.size**-0.5)
 
     def gated_delta(
         self,

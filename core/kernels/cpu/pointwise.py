@@ -12,12 +12,12 @@ from numba.extending import intrinsic
 from core.kernels.cpu.jit import dense, helper, kernel, share
 from core.kernels.ops import ACTIVATIONS
 
-SILU, SIGMOID, TANH, GELU_TANH = map(ACTIVATIONS.index, ("silu", "sigmoid", "tanh", "gelu_tanh"))
+SILU, SIGMOID, TANH, SIGNED_SQRT, GELU_TANH, GELU = range(len(ACTIVATIONS))
 EXPERT, TOKEN, SHARE = range(3)  # the columns of routes, whose rows are sorted by expert
 
 
 @intrinsic
-def _same_bits(_: Any, number: Any) -> Any:
+def same_bits(_: Any, number: Any) -> Any:
     """A float32 as the int32 with the same bits, or the other way round."""
     other = types.int32 if number == types.float32 else types.float32
     return other(number), lambda context, builder, _, values: builder.bitcast(values[0], context.get_value_type(other))
@@ -35,7 +35,7 @@ def exp(x: Any) -> Any:
     power = power * rest + float32(2.4022651e-1)
     power = power * rest + float32(6.9314718e-1)
     power = power * rest + float32(1)
-    return power * _same_bits(int32((int32(whole) + 127) << 23))
+    return power * same_bits(int32((int32(whole) + 127) << 23))
 
 
 @helper
@@ -46,8 +46,14 @@ def sigmoid(x: Any) -> Any:
 @helper
 def half_bits(x: Any) -> Any:
     """The bits of the nearest finite float16."""
-    size = _same_bits(min(abs(x), float32(65504)) * float32(2.0**-112))
-    return np.uint16((size + 0x1000) >> 13 | (_same_bits(x) >> 16 & 0x8000))
+    size = same_bits(min(abs(x), float32(65504)) * float32(2.0**-112))
+    return np.uint16((size + 0x1000) >> 13 | (same_bits(x) >> 16 & 0x8000))
+
+
+@helper
+def from_half_bits(bits: Any) -> Any:
+    size = same_bits(int32((int32(bits) & 0x7FFF) << 13)) * float32(2.0**112)
+    return -size if bits & 0x8000 else size
 
 
 @helper
@@ -68,10 +74,10 @@ def _flipped(bits: Any) -> Any:
 @helper
 def highest(row: Any, floor: Any) -> Any:
     """Compared as integers: LLVM makes no vector code of a maximum of floats."""
-    most = _flipped(_same_bits(float32(floor)))
+    most = _flipped(same_bits(float32(floor)))
     for i in range(len(row)):
-        most = max(most, _flipped(_same_bits(row[i])))
-    return _same_bits(_flipped(most))
+        most = max(most, _flipped(same_bits(row[i])))
+    return same_bits(_flipped(most))
 
 
 @helper
@@ -128,6 +134,9 @@ def _activate(kind: int, x: np.ndarray, out: np.ndarray) -> None:
     elif kind == TANH:
         for i in range(len(x)):
             out[i] = float32(2) * sigmoid(float32(2) * x[i]) - float32(1)
+    elif kind == SIGNED_SQRT:
+        for i in range(len(x)):
+            out[i] = np.sqrt(max(abs(x[i]), float32(1e-6))) * (float32(x[i] > 0) - float32(x[i] < 0))
     elif kind == GELU_TANH:
         for i in range(len(x)):
             out[i] = x[i] * sigmoid(float32(1.5957691) * (x[i] + float32(0.044715) * x[i] * x[i] * x[i]))

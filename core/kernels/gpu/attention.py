@@ -122,7 +122,7 @@ def _prepare_heads(
         tl.store(state_of(table, request, 1, tl.float16) + place, value.to(tl.float16), wanted)
 
 
-@triton.jit(do_not_specialize=["splits"])
+@triton.jit(do_not_specialize=["splits", "groups"])
 def _attend(
     queries: Pointer,
     table: Pointer,
@@ -130,6 +130,9 @@ def _attend(
     splits: Scalar,
     parts: Pointer,
     weights: Pointer,
+    selection: Pointer,
+    groups: Scalar,
+    GROUP: tl.constexpr,
     HEADS: tl.constexpr,
     KEY_HEADS: tl.constexpr,
     SIZE: tl.constexpr,
@@ -175,6 +178,9 @@ def _attend(
         seen = key[None, :] < ends[:, None]
         if WINDOW:
             seen &= key[None, :] > earlier + token[:, None] - WINDOW
+        if selection is not None:
+            own = selection + (first_row + token)[:, None] * groups + key[None, :] // GROUP
+            seen &= tl.load(own, seen & (token < tokens)[:, None], 0) != 0
         scores = tl.where(seen, scores, -float("inf"))
         new_peak = tl.maximum(peak, tl.max(scores, 1))
         kept = tl.exp(peak - new_peak)
@@ -245,7 +251,14 @@ def prepare(q: Heads | None, k: Heads | None, v: Tensor | None, cache: KvCache, 
 
 
 def attend(
-    queries: Tensor, cache: KvCache, scale: float, slots: Slots, gate: Tensor | None, sinks: Tensor | None = None
+    queries: Tensor,
+    cache: KvCache,
+    scale: float,
+    slots: Slots,
+    gate: Tensor | None = None,
+    sinks: Tensor | None = None,
+    selection: Tensor | None = None,
+    group: int = 1,
 ) -> Tensor:
     """A few queries cannot keep a GPU busy, so several programs then share out their keys."""
     tokens, heads, size = queries.shape
@@ -260,6 +273,7 @@ def attend(
         _attend,
         (count_tiles(per_key_head, at_once), len(slots.table), cache.heads * splits),
         *(queries, slots.table, scale, splits, parts, weights),
+        *(selection, 0 if selection is None else selection.shape[1], group),
         *(heads, cache.heads, size, padded(size), cache.window),
         QUERIES=at_once,
         KEYS=tuning.ATTENTION_KEYS if large_tiles else 16,

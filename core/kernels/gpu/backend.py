@@ -110,23 +110,14 @@ class TritonBackend(TorchBackend):
         attention.prepare(None, _heads("k", k, fused), v, state, spans)
         return k.new_empty(len(k), 0)
 
-    def attention(
-        self,
-        q: Tensor,
-        k: Tensor,
-        v: Tensor,
-        state: KvCache,
-        scale: float,
-        sinks: Tensor | None,
-        spans: Slots,
-        **fused: Any,
-    ) -> Tensor:
-        queries = attention.prepare(_heads("q", q, fused), _heads("k", k, fused), v, state, spans)
-        return attention.attend(queries, state, scale, spans, fused.get("gate"), sinks)
+    def attention(self, k: Tensor, v: Tensor, state: KvCache, spans: Slots, **fused: Any) -> Tensor:
+        queries = attention.prepare(_heads("q", fused["q"], fused), _heads("k", k, fused), v, state, spans)
+        others = {name: fused[name] for name in ("gate", "sinks", "selection", "group") if name in fused}
+        return attention.attend(queries, state, fused["scale"], spans, **others)
 
     def cross_attention(self, q: Tensor, state: KvCache, scale: float, spans: Slots, **fused: Any) -> Tensor:
         queries = attention.prepare(_heads("q", q, fused), None, None, state, spans)
-        return attention.attend(queries, state, scale, spans, None)
+        return attention.attend(queries, state, scale, spans)
 
     shared_attention = cross_attention  # type: ignore[assignment]  # they differ only in their slots
 

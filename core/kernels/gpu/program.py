@@ -19,6 +19,9 @@ MIN_GRAPH_STEPS = 8
 KEPT_GRAPHS = 96
 
 
+_IN_PYTORCH = ("select", "causal_convolution")  # these go through each request's state, so no graph can hold them
+
+
 class _Shape(NamedTuple):
     """All that a step's launches depend on."""
 
@@ -39,6 +42,7 @@ class GpuProgram(TorchProgram):
         self._graphs = LRUCache[_Shape, _Captured](KEPT_GRAPHS)
         self._seen_shapes = set[_Shape]()
         self._is_worth_capturing = bool(self.stateful) and len(graph.steps) >= MIN_GRAPH_STEPS
+        self._is_worth_capturing &= not any(step.op in _IN_PYTORCH for step in self.stateful)
         self._capture_stream = torch.cuda.Stream(backend.device) if backend.device.startswith("cuda") else None
 
     def run(self, inputs: Sequence[Array], spans: Sequence[Span]) -> list[Array]:
@@ -61,13 +65,15 @@ class GpuProgram(TorchProgram):
             return [output.clone() for output in captured.outputs]
         if self._capture_stream and self._is_worth_capturing and shape.tokens <= MAX_GRAPH_TOKENS:
             self._seen_shapes.add(shape)
-        return self._launch(self._on_gpu(given), shape)
+        return self._launch(self._on_gpu(given), shape, spans)
 
     def _on_gpu(self, given: Sequence[Tensor]) -> list[Tensor]:
         return [*(x.contiguous() for x in self.placed(given[:-1])), self.backend.tensor(given[-1], torch.int64)]
 
-    def _launch(self, inputs: Sequence[Tensor], shape: _Shape) -> list[Tensor]:
-        return self.evaluate(inputs[:-1], [Slots(table, shape.longest) for table in inputs[-1]])
+    def _launch(self, inputs: Sequence[Tensor], shape: _Shape, spans: Sequence[Span] = ()) -> list[Tensor]:
+        tables = zip(self.stateful, inputs[-1], strict=True)
+        slots = [spans if step.op in _IN_PYTORCH else Slots(table, shape.longest) for step, table in tables]
+        return self.evaluate(inputs[:-1], slots)
 
     def _captured(self, given: Sequence[Tensor], shape: _Shape) -> _Captured:
         """Graphs run one at a time, so they share their working memory. PyTorch reuses it only on the same stream."""

@@ -1,6 +1,6 @@
 """The families that run on Mull's own backends, one to a file. Any other model goes through transformers."""
 
-from core.models.families import gemma3, gemma4, gpt_oss, llama, mistral, qwen3_5, qwen3_vl, smolvlm
+from core.models.families import gemma3, gemma4, gpt_oss, llama, mistral, qwen3_5, qwen3_vl, qwen4, smolvlm
 from core.models.family import Family
 from core.weights.folder import Folder
 from core.weights.gguf_file import GgufFile
@@ -8,6 +8,7 @@ from core.weights.gguf_file import GgufFile
 FAMILIES = (
     qwen3_5.FAMILY,
     qwen3_vl.FAMILY,
+    qwen4.FAMILY,
     gemma3.FAMILY,
     gemma4.FAMILY,
     gpt_oss.FAMILY,

@@ -1,6 +1,6 @@
 """Qwen3.5, dense or with experts: three layers in four are a gated delta rule, and the fourth is gated attention."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any, Literal
 
 import numpy as np
@@ -73,13 +73,11 @@ def layer(config: Qwen35Config, weights: Weights, x: Value, kind: str) -> Value:
 
 
 def attention(config: Qwen35Config, weights: Weights, x: Value) -> Value:
-    q, gate, k, v, cache = _attention_heads(config, weights, x)
+    q, gate, k, v, cache = attention_heads(config, weights, x)
     return weights.linear("o_proj", (ops.attention(q, k, v, cache) * ops.sigmoid(gate)).flatten(), x.width)
 
 
-def _attention_heads(
-    config: Qwen35Config, weights: Weights, x: Value
-) -> tuple[Value, Value, Value, Value, ops.KvCache]:
+def attention_heads(config: Qwen35Config, weights: Weights, x: Value) -> tuple[Value, Value, Value, Value, ops.KvCache]:
     """`q_proj` has double rows: each head's query, and then a gate for its output."""
     rows = config.qkv_rows | {"q_proj": 2 * config.qkv_rows["q_proj"]}
     queries, k, v = (y.heads(config.head_dim) for y in weights.linears(x, rows))
@@ -88,7 +86,7 @@ def _attention_heads(
     return q, queries[1::2], k, v, ops.KvCache.of(weights.prefix, k)
 
 
-def delta_net(config: Qwen35Config, weights: Weights, x: Value) -> Value:
+def delta_net(config: Qwen35Config, weights: Weights, x: Value, gate: Callable[[Value], Value] = ops.silu) -> Value:
     memory = ops.DeltaMemory(
         name=weights.prefix,
         key_heads=config.linear_num_key_heads,
@@ -103,7 +101,7 @@ def delta_net(config: Qwen35Config, weights: Weights, x: Value) -> Value:
     conv = weights.transposed("conv1d.weight", memory.channels, memory.taps)
     decay_rate, dt_bias = weights.vector("decay_rate", heads), weights.vector("dt_bias", heads)
     recalled = weights.rms_norm("norm", ops.gated_delta(qkv, b, a, conv, decay_rate, dt_bias, memory))
-    return weights.linear("out_proj", ops.silu(z) * recalled.flatten(), x.width)
+    return weights.linear("out_proj", gate(z) * recalled.flatten(), x.width)
 
 
 class MultiTokenHead:
@@ -127,7 +125,7 @@ class MultiTokenHead:
 
         def remember(embedding: Value, hidden: Value) -> Value:
             x = own.rms_norm("input_layernorm", joined(embedding, hidden))
-            return ops.store(*_attention_heads(config, own / "self_attn", x)[2:])
+            return ops.store(*attention_heads(config, own / "self_attn", x)[2:])
 
         self._embedding = weights.embedding("embed_tokens", config.vocab_size, width)
         self._cache = (own / "self_attn").prefix
@@ -162,7 +160,7 @@ _IMPLEMENTED: formats.Implemented = {
 
 def read_folder(folder: Folder) -> Checkpoint:
     text = _folder_text_config(formats.folder_settings(folder.config, _IMPLEMENTED))
-    tensors = dict(_settled(name, tensor) for name, tensor in formats.folder_tensors(folder, text.num_experts).items())
+    tensors = dict(settled(name, tensor) for name, tensor in formats.folder_tensors(folder, text.num_experts).items())
     return qwen_vision.from_folder(folder, text, tensors)
 
 
@@ -174,7 +172,7 @@ def _folder_text_config(settings: formats.Settings) -> Qwen35Config:
     return Qwen35Config.model_validate({**settings, **derived})
 
 
-def _settled(name: str, tensor: Stored) -> tuple[str, Stored]:
+def settled(name: str, tensor: Stored) -> tuple[str, Stored]:
     """The checkpoint's norms scale by 1 + weight, except the delta rule's and the vision tower's."""
     if name.endswith("A_log"):
         return name.replace("A_log", "decay_rate"), Stored.of(-np.exp(tensor.floats()))

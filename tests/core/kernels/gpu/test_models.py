@@ -7,10 +7,12 @@ import numpy as np
 import pytest
 import transformers
 
+from core import Detail
 from core.engine.local import LocalEngine
 from core.kernels.cpu.backend import CpuBackend
 from core.kernels.reference import TorchBackend
 from core.kernels.state import to_numpy
+from core.media.sizing import CPU_DETAIL
 from core.models.base import Chunk, Run
 from core.models.families.whisper import Whisper
 from core.system.settings import ModelSettings
@@ -19,6 +21,7 @@ from tests.support import random_models, reference
 from tests.support.models import built, load_once, prompt_of
 from tests.support.operations import ON_GPU, normal
 from tests.support.toy import ANSWERS, MEDIA, MMPROJ, TOY, request_for
+from tests.support.whole_models import MODELS, SEEING
 
 pytestmark = [pytest.mark.triton, pytest.mark.usefixtures("large_tiles")]
 PARTS = [MEDIA / "red-top.png", "Describe the picture."]
@@ -74,6 +77,16 @@ def test_gemma_3_matches_past_its_window_and_over_an_image(kernels, tmp_path):
     prompt = prompt_of(tmp_path, ["Count to 40. " * 8, *PARTS])
     ours, exact = (reference.our_logits(built(backend, tmp_path), prompt) for backend in (kernels, TorchBackend()))
     assert reference.divergence(ours, exact) < 1e-5
+
+
+@pytest.mark.parametrize("name", ["Gemma 4 E2B", "Gemma 4 26B", "gpt-oss", "Ministral 3", "Qwen4 with experts"])
+def test_the_other_families_match(kernels, name, tmp_path):
+    MODELS[name](tmp_path)
+    prompt = prompt_of(
+        tmp_path, ["Count to 40. " * 10, *(PARTS if name in SEEING else ())], Detail(picture_tokens=12).over(CPU_DETAIL)
+    )
+    ours, exact = (reference.our_logits(built(backend, tmp_path), prompt) for backend in (kernels, TorchBackend()))
+    assert reference.divergence(ours, exact) < 1e-3
 
 
 def test_whisper_matches(kernels, tmp_path):

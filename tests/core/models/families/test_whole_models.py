@@ -1,4 +1,4 @@
-"""Gemma 4, Qwen3-VL, Mistral and gpt-oss with all their features, held to transformers and to llama.cpp."""
+"""Gemma 4, Qwen3-VL, Mistral, gpt-oss and Qwen4 with all their features, held to transformers and to llama.cpp."""
 
 import shutil
 from contextlib import closing
@@ -77,9 +77,9 @@ def test_logits_match(made, name):
 
 
 @pytest.mark.real
-@pytest.mark.parametrize("name", [name for name in MODELS if name != "Mistral 7B"])
+@pytest.mark.parametrize("name", [name for name in MODELS if not name.startswith(("Mistral 7B", "Qwen4"))])
 def test_what_llama_cpps_converter_writes_matches_transformers_and_llama_server(made, name, tmp_path):
-    """It writes no window for the first Mistral."""
+    """It writes no window for the first Mistral, and no Qwen4."""
     path = converted(made(name), tmp_path / "a.gguf", sees=name in SEEING)
     check(path, made(name), name, tolerance=2e-2)
     loaded = load(path)
@@ -91,7 +91,6 @@ def test_what_llama_cpps_converter_writes_matches_transformers_and_llama_server(
             reply = CLIENT.post(address.replace("v1", "completion"), json=body).json()
             served = {each["id"]: each["logprob"] for each in reply["completion_probabilities"][0]["top_logprobs"]}
             known = [token for token in served if token < ours.shape[1]]
-            print(name, length, np.ptp(ours[length - 1, known] - [served[token] for token in known]))
             assert len(known) > 10 and np.ptp(ours[length - 1, known] - [served[token] for token in known]) < 0.1
 
 
