@@ -124,6 +124,18 @@ def model_routes(manager: ModelManager, downloads: Downloads) -> list[BaseRoute]
         usual = default_model(manager.settings)
         return [asdict(offer) | {"fit": fit[offer.source], "usual": offer.source == usual} for offer in OFFERS]
 
+    @app.post("/search")
+    def search_hub(text: Typed) -> Any:
+        from core.model_store.search import search
+
+        return search(text)
+
+    @app.post("/forms")
+    def forms(text: Typed) -> Any:
+        from core.model_store.search import listing_of
+
+        return listing_of(text, manager.settings)
+
     @app.get("/choices")
     def choices() -> dict[str, Any]:
         found, running = rows.listed()

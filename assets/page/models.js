@@ -110,5 +110,6 @@ mull.follow("tab", () => {
   refresh(true);
 });
 addEventListener("focus", () => refresh(true)); // a model may have been deleted in a terminal
+mull.hear("download-model", (source) => act("download", source));
 mull.hear("model-changed", () => refresh());
 mull.hear("downloads-changed", () => refresh());

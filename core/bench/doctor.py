@@ -146,7 +146,7 @@ def _models_that_fit(settings: ModelSettings) -> list[Row]:
         for number, (name, offers) in enumerate(groupby(fitting, lambda offer: offer.name)):
             forms = ", ".join(offer.form for offer in offers)
             rows.append(("" if number else f"Fits {place}", f"{name} in {forms}"))
-    return rows or [("Fits", "no Qwen3.5, in the memory that is free now")]
+    return rows or [("Fits", "no recommended model, in the memory that is free now")]
 
 
 def time_model(manager: ModelManager, bandwidths: dict[str, float]) -> list[Row]:

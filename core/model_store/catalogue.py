@@ -1,5 +1,6 @@
 """The models that Mull recommends, and what one on disk can do. Each comes with whether it fits in memory."""
 
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
@@ -10,25 +11,32 @@ from core.models.families import family_of
 from core.models.locate import Expected, ModelFiles, locate
 from core.models.placement import CPU, gpu, room
 from core.models.planning import keeps_quantized_off_mps, shortage, why_no_kernels
+from core.models.verdict import slowness
 from core.prompt.chat import Template
 from core.reply.formats import format_of
 from core.system.settings import ModelSettings
 from core.weights.folder import Folder
 
-# The Qwen3.5 models that Mull recommends. Sizes are worked out from their shapes, so that listing asks no server.
+# The sizes of recommended models are worked out from their shapes, so that listing asks no server.
 
 Fit = Literal["GPU", "CPU", "no"]
 # Billions of weights in the language model and in the vision tower, and what the size is good for.
-_SIZES = {
+_QWEN = {
     "0.8B": (0.76, 0.10, "The fastest; for simple questions"),
     "2B": (1.9, 0.33, "A good start without a GPU"),
     "4B": (4.2, 0.33, "Reasons well"),
     "9B": (9.0, 0.46, "Strong; slow without a GPU"),
     "27B": (26.9, 0.46, "The strongest; needs a large GPU"),
-    "35B-A3B": (34.7, 0.45, "Experts: large, but writes about as fast as 4B"),
+    "35B-A3B": (34.7, 0.45, "Experts: large, but about as fast as 4B"),
+}
+_CHECKPOINTS = {f"Qwen/Qwen3.5-{size}": facts for size, facts in _QWEN.items()} | {
+    "google/gemma-4-E4B-it": (7.5, 0.5, "Many languages; sees and thinks on a laptop"),
+    "google/gemma-4-26B-A4B-it": (25.2, 0.6, "Experts: strong prose, at the speed of a small model"),
+    "Qwen/Qwen3-VL-4B-Instruct": (4.0, 0.42, "Reads documents and finds objects, without thinking first"),
+    "mistralai/Ministral-3-8B-Instruct-2512": (8.5, 0.43, "European languages and tools; answers at once"),
 }
 # Bits for each weight in the file, and in a CPU's memory.
-_FORMS = {"Q4_K_M": (5.2, 5.8), "Q8_0": (8.5, 8.5), "16-bit": (16, 16)}
+_FORMS = {"Q4_K_M": (5.2, 5.8), "Q8_0": (8.5, 8.5), "16-bit": (16, 16), "FP8": (9, 9.5)}
 
 
 @dataclass(frozen=True)
@@ -42,17 +50,20 @@ class Offer:
     on_gpu: int  # in plain PyTorch
 
 
-def _offer(size: str, form: str) -> Offer:
-    text, vision, about = _SIZES[size]
-    source = f"Qwen/Qwen3.5-{size}" if form == "16-bit" else f"unsloth/Qwen3.5-{size}-GGUF:{form}"
-    sizes = (round(1e9 * (text * bits / 8 + vision * 2)) for bits in (*_FORMS[form], 16))
-    return Offer(source, f"Qwen3.5-{size}", form, about, *sizes)
+def _offers(checkpoint: str, text: float, vision: float, about: str) -> Iterator[Offer]:
+    name = checkpoint.partition("/")[2]
+    sources = {form: f"unsloth/{name}-GGUF:{form}" for form in ("Q4_K_M", "Q8_0")}
+    for form, source in (sources | {"FP8" if checkpoint.startswith("mistralai/") else "16-bit": checkpoint}).items():
+        sizes = (round(1e9 * (text * bits / 8 + vision * 2)) for bits in (*_FORMS[form], 16))
+        yield Offer(source, name, form, about, *sizes)
 
 
-OFFERS = [_offer(size, form) for size in _SIZES for form in _FORMS]
+OFFERS = [offer for checkpoint, facts in _CHECKPOINTS.items() for offer in _offers(checkpoint, *facts)]
+_GPT_OSS = "Experts: maths, code and tools; text only", 12_100_000_000, 12_700_000_000, 41_800_000_000
+OFFERS.append(Offer("ggml-org/gpt-oss-20b-GGUF:MXFP4", "gpt-oss-20b", "MXFP4", *_GPT_OSS))
 
 
-def fits(settings: ModelSettings) -> dict[str, Fit]:
+def fits(settings: ModelSettings, offers: Sequence[Offer] = OFFERS) -> dict[str, Fit]:
     """Where each offer would run, by its source. One that is split between the two counts as on the CPU."""
     device = None if settings.device == "cpu" else gpu()
     gpu_bytes = room(device) if device else 0
@@ -60,12 +71,12 @@ def fits(settings: ModelSettings) -> dict[str, Fit]:
     stays_quantized = device is not None and not why_no_kernels(device, settings)
 
     def fit(offer: Offer) -> Fit:
-        left_to_cpu = offer.form != "16-bit" and keeps_quantized_off_mps(settings)
+        left_to_cpu = offer.on_cpu < offer.on_gpu and keeps_quantized_off_mps(settings)
         if (offer.on_cpu if stays_quantized else offer.on_gpu) <= gpu_bytes and not left_to_cpu:
             return "GPU"
         return "CPU" if offer.on_cpu <= in_memory + (max(gpu_bytes, 0) if stays_quantized else 0) else "no"
 
-    return {offer.source: fit(offer) for offer in OFFERS}
+    return {offer.source: fit(offer) for offer in offers}
 
 
 @dataclass(frozen=True)
@@ -76,6 +87,7 @@ class Traits:
     thinks: bool
     calls_tools: bool
     too_large: str | None  # why it would not fit, even in place of the model that runs
+    slow: str | None = None  # how slow and large it is, if it runs through transformers
 
 
 def traits_of(model: InstalledModel, settings: ModelSettings) -> Traits:
@@ -89,11 +101,13 @@ def traits_of(model: InstalledModel, settings: ModelSettings) -> Traits:
     tensors = files.weights.tensors() if isinstance(files.weights, Folder) else files.weights.tensors
     if files.mmproj:
         tensors = tensors | files.mmproj.tensors
+    expected = Expected(model.name, tensors, native=family is not None)
     return Traits(
         sees=_sees(files),
         thinks=template.switches_thinking or format_of(template.source).tags.thought_start in template.source,
         calls_tools=template.shows_tools,
-        too_large=shortage(Expected(model.name, tensors, native=family is not None), settings),
+        too_large=shortage(expected, settings),
+        slow=None if family else slowness(expected),
     )
 
 

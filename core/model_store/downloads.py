@@ -3,11 +3,11 @@
 import shutil
 import threading
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from core.model_store.disk import InstalledModel, gguf_parts
-from core.request.errors import MullError, RequestError
+from core.request.errors import LoadError, MullError, RequestError
 from core.request.events import Progress, Report, gigabytes
 from core.system.in_use import files_in_use
 from core.system.preferences import changing_preferences
@@ -30,19 +30,25 @@ class Download:
 def fetch(source: str, settings: ModelSettings, report: Report, warn: Callable[[str], object]) -> str:
     """Download a model, and give its name.
 
-    One that cannot chat is refused, unless the settings have a use for it. One that is too large to run here is warned
-    of first, and still fetched.
+    One that cannot chat or cannot run is refused, unless the settings have another use for it. One that would run
+    slowly, or is too large to run here, is warned of first, and still fetched.
     """
     from core.models.chat_files import check_chats  # these import the kernels
     from core.models.locate import Expected, locate
     from core.models.planning import shortage
+    from core.models.verdict import verdict_on
 
-    def warn_if_oversized(expected: Expected) -> None:
-        if reason := shortage(expected, settings):
-            warn(reason)
+    is_encoder = source in (settings.embedding_model, settings.rerank_model)
 
-    wanted = source in (settings.embedding_model, settings.rerank_model) or settings.template is not None
-    return locate(source, report=report, before_download=warn_if_oversized, vet=None if wanted else check_chats).name
+    def judge(expected: Expected) -> None:
+        runs, remark = ("transformers", "") if is_encoder else verdict_on(expected)
+        if runs == "no":
+            raise LoadError(f"{remark} It was not downloaded.")
+        if remarks := list(filter(None, [remark, shortage(replace(expected, native=runs == "kernels"), settings)])):
+            warn(" ".join(remarks))
+
+    wanted = is_encoder or settings.template is not None
+    return locate(source, report=report, before_download=judge, vet=None if wanted else check_chats).name
 
 
 def paused() -> dict[str, Progress]:

@@ -1,26 +1,23 @@
 """Load whatever the settings name: a known family on Mull's own backends, and any other model through transformers."""
 
-import re
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 
-from pydantic import ValidationError
-
 from core.kernels.backend import Backend
 from core.kernels.cpu.precompile import start_compiling
-from core.kernels.graph import Value
 from core.media.sizing import CPU_DETAIL
 from core.models.adapters import fitted, from_gguf
 from core.models.base import Adapters, LoadedModel, Model, ran_out_of_memory
-from core.models.chat_files import ChatFiles, check_chats, read_chat_files
-from core.models.families import family_of
+from core.models.chat_files import ChatFiles, check_chats
+from core.models.checking import inspected_model
 from core.models.family import Checkpoint, Family, TextConfig
 from core.models.locate import Expected, ModelFiles, locate
 from core.models.native import NativeModel
 from core.models.placement import WIDE, fits_now, likely_on_cpu, type_of
 from core.models.planning import Needs, checked_plan, shortage
 from core.models.quantizing import kept_on_disk, quantized
-from core.models.weights import Weights, inspected, stays_on_disk
+from core.models.verdict import verdict_on
+from core.models.weights import Weights, stays_on_disk
 from core.prompt.builder import PromptBuilder
 from core.prompt.chat import Extras, Template
 from core.prompt.files import chosen_template, read_tasks, read_template
@@ -29,16 +26,14 @@ from core.request.errors import LoadError, NotNativeError
 from core.request.events import Progress, Report, silent
 from core.request.groups import Detail, Sampling
 from core.sampling.defaults import hints
+from core.system.logs import log
 from core.system.settings import ModelSettings
-from core.weights.folder import Folder
 from core.weights.gguf_file import GgufFile
 from core.weights.lora import Adapter, LowRank, mixed, read_adapters
 from core.weights.ollama import OllamaModel
 from core.weights.stored import Stored
 
 PACK_NOTE = "Plain PyTorch widens quantized weights, so --pack saves no memory here: add --device cpu, or leave it out."
-# A draft head that is not whole only goes unused, and a trainer's value head has no part in a reply.
-_HARMLESS = re.compile(r"(mtp|v_head)\..*|.*\.(inv_freq|position_ids)")
 # The toy behind `demo` gives its known answers only so.
 DEMO_SAMPLING = Sampling(temperature=0, presence_penalty=0)
 DEMO_DETAIL = Detail(picture_tokens=100)
@@ -49,9 +44,12 @@ def load_model(
 ) -> LoadedModel:
     """`make_room` puts the model in use away. It is called after every check, and only if both do not fit."""
 
-    def refuse_oversized(expected: Expected) -> None:
-        if reason := shortage(expected, settings):
+    def judge(expected: Expected) -> None:
+        runs, remark = verdict_on(expected)
+        if reason := remark if runs == "no" else shortage(replace(expected, native=runs == "kernels"), settings):
             raise LoadError(f"{reason} It was not downloaded.")
+        if remark:
+            log.warning(remark)
 
     if likely_on_cpu(settings.device) and settings.dtype != "float32":
         start_compiling()
@@ -59,7 +57,7 @@ def load_model(
         tasks = read_tasks(settings.tasks) if settings.tasks else {}  # small files first: a slip shows before the wait
         extras = read_template(settings.template).extras if settings.template else Extras()
         adapters = read_adapters(settings.lora)
-        files = locate(name, settings.mmproj, report, refuse_oversized, vet=None if settings.template else check_chats)
+        files = locate(name, settings.mmproj, report, judge, vet=None if settings.template else check_chats)
         report(Progress(f"Loading {files.name}"))
         try:
             loaded = _load_native(files, settings, adapters, report, make_room)
@@ -114,17 +112,8 @@ def _load_native(
     report: Report,
     make_room: Callable[[], None] | None,
 ) -> LoadedModel:
-    if not (family := family_of(files.weights)):
-        raise NotNativeError("")
     name = files.name
-    checkpoint = read_checkpoint(family, files)
-    chat = read_chat_files(files.weights)
-    if chat.tokenizer.size > checkpoint.text.vocab_size + family.tokens_without_embedding:
-        raise NotNativeError("its tokenizer is larger than its embedding")
-    chat.tokenizer.size = min(chat.tokenizer.size, checkpoint.text.vocab_size)
-    stored, steps = _checked(
-        files, checkpoint, lambda weights: NativeModel(family, checkpoint, weights, chat.tokenizer)
-    )
+    family, checkpoint, chat, stored, steps = inspected_model(files)
     prompts = _prompt_builder(family, name, checkpoint, chat, settings)
     adapters = [fitted(adapter, name, checkpoint) for adapter in adapters]
     built_in = []
@@ -179,54 +168,6 @@ def _bytes_per_token(config: TextConfig, tensors: Mapping[str, Stored], backend:
     }
     share_of_experts = config.num_experts_per_tok / max(config.num_experts, 1)
     return int(sum(size * (share_of_experts if ".experts." in key else 1) for key, size in sizes.items()))
-
-
-def _checked(
-    files: ModelFiles, checkpoint: Checkpoint, build: Callable[[Weights], object]
-) -> tuple[dict[str, Stored], list[Value]]:
-    """The tensors that the model uses, and its operations. Any other tensor refuses it."""
-    try:
-        used, steps = inspected(files.name, checkpoint.tensors, build)
-        for key in checkpoint.tensors:
-            if key not in used and not _HARMLESS.fullmatch(key):
-                raise LoadError(
-                    f"{files.name} holds the tensor {key}, which Mull does not know how to apply, and its answers "
-                    "would be wrong without it: use another file of this model, such as its Q4_K_M."
-                )
-    except LoadError as error:
-        if isinstance(files.weights, Folder) and files.weights.is_mlx:
-            raise LoadError(
-                f"{files.name} is an MLX conversion, whose tensors are laid out otherwise: use a GGUF or the original."
-            ) from error
-        raise
-    return used, steps
-
-
-def read_checkpoint(family: Family, files: ModelFiles) -> Checkpoint:
-    try:
-        if isinstance(files.weights, Folder):
-            return family.read_folder(files.weights)
-        assert family.read_gguf, "it names no architecture of a GGUF"
-        return family.read_gguf(files.weights, files.mmproj)
-    except ValidationError as error:
-        problem = error.errors()[0]
-        cause = ": ".join([*map(str, problem["loc"][:1]), problem["msg"].removeprefix("Value error, ")])
-        if isinstance(files.weights, Folder):
-            raise NotNativeError(cause) from error
-        raise LoadError(
-            f"{files.name} has a setting that Mull cannot use ({cause}): use the files as they were published."
-        ) from error
-    except (
-        TypeError,
-        LookupError,
-        AttributeError,
-        ArithmeticError,
-        ValueError,
-    ) as error:  # met while deriving one from others
-        raise LoadError(
-            f"{files.name} has a setting that is missing or of the wrong kind ({error}): "
-            "use the files as they were published."
-        ) from error
 
 
 def _prompt_builder(

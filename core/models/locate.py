@@ -43,6 +43,7 @@ class Expected:
     name: str
     tensors: Mapping[str, Stored]
     native: bool
+    weights: Folder | GgufFile | None = None  # its settings, if those and all of its tensors are known
 
 
 BeforeDownload = Callable[[Expected], None]
@@ -160,16 +161,20 @@ def _from_hub(
     repository.source = f"{repository.name}:{tag}" if tag else repository.name
 
     def preview_shards(missing: Sequence[RemoteFile]) -> None:
-        if before_download and _worth_a_look(missing) and (expected := _expected_folder(name, folder, missing)):
+        if (
+            before_download
+            and _worth_a_look(missing)
+            and (expected := expected_folder(name, folder, missing, whole=len(missing) >= len(folder.shard_names())))
+        ):
             before_download(expected)
 
     def preview_parts(missing: Sequence[RemoteFile]) -> None:
-        headers = _headers(missing) if vet or before_download else []
+        headers = headers_of(missing) if vet or before_download else []
         # Only a split's first part has the settings, and that may be here already.
         if vet and headers and role_of(headers[0]) == "model":
             vet(name, headers[0])
         if before_download and headers and _worth_a_look(missing):
-            before_download(_expected_gguf(name, headers))
+            before_download(expected_gguf(name, headers, whole=len(missing) == len(parts)))
 
     if tag is None and repository.has_safetensors():
         folder = repository.fetch_settings()
@@ -178,7 +183,8 @@ def _from_hub(
         repository.fetch_weights(folder, preview_shards)
         files = _from_folder(name, folder, mmproj)
     else:
-        model = _as_model(repository.fetch(repository.gguf_parts(tag), preview_parts)[0])
+        parts = repository.gguf_parts(tag)
+        model = _as_model(repository.fetch(parts, preview_parts)[0])
         if mmproj is None and (projector := _projector(model)):
             fetched = (read_gguf(repository.fetch([name])[0]) for name in repository.mmproj_names())
             mmproj = next((file.path for file in fetched if not mismatch(model, file, projector)), None)
@@ -191,7 +197,7 @@ def _worth_a_look(missing: Sequence[RemoteFile]) -> bool:
     return sum(file.size for file in missing) >= WORTH_A_LOOK
 
 
-def _expected_folder(name: str, folder: Folder, shards: Sequence[RemoteFile]) -> Expected | None:
+def expected_folder(name: str, folder: Folder, shards: Sequence[RemoteFile], *, whole: bool) -> Expected | None:
     """None if a header cannot be read ahead. What is wrong with it then shows after the download."""
     tensors: dict[str, Stored] = {}
     try:
@@ -199,10 +205,10 @@ def _expected_folder(name: str, folder: Folder, shards: Sequence[RemoteFile]) ->
             tensors |= tensors_in(shard.blob, *parse_header(io.BytesIO(shard.start(SAFETENSORS_HEADER_BYTES))))
     except _UNREADABLE:
         return None
-    return Expected(name, tensors, native=family_of(folder) is not None)
+    return Expected(name, tensors, native=family_of(folder) is not None, weights=folder if whole else None)
 
 
-def _headers(parts: Sequence[RemoteFile]) -> list[GgufFile]:
+def headers_of(parts: Sequence[RemoteFile]) -> list[GgufFile]:
     """None of them if one cannot be read ahead."""
     try:
         return [read_header(Path(part.name), part.start(GGUF_HEADER_BYTES), part.size) for part in parts]
@@ -210,8 +216,8 @@ def _headers(parts: Sequence[RemoteFile]) -> list[GgufFile]:
         return []
 
 
-def _expected_gguf(name: str, headers: Sequence[GgufFile]) -> Expected:
+def expected_gguf(name: str, headers: Sequence[GgufFile], *, whole: bool) -> Expected:
     tensors = {key: tensor for header in headers for key, tensor in header.tensors.items()}
     first = headers[0]
     native = not first.architecture or (family_of(first) is not None and is_known(first))
-    return Expected(name, tensors, native)
+    return Expected(name, tensors, native, first if whole else None)

@@ -32,6 +32,7 @@ from core.models.weights import stays_on_disk
 from core.request.errors import LoadError
 from core.request.events import Report, gigabytes
 from core.system.settings import ModelSettings
+from core.weights.folder import Folder
 from core.weights.forms import FLOAT_KINDS
 from core.weights.stored import Stored
 
@@ -287,6 +288,8 @@ def transformers_bytes(tensors: Collection[Stored], device: str, settings: Model
 def shortage(expected: Expected, settings: ModelSettings) -> str | None:
     """Why the model would not fit in memory, even in place of the one that runs. None if it would."""
     tensors = quantized(expected.tensors, settings.pack)
+    if isinstance(expected.weights, Folder):  # FP8 and MXFP4 come as codes and scales
+        tensors = quantized(replace(expected.weights, announced=expected.tensors).tensors(), settings.pack)
 
     def bytes_on(device: str) -> int:
         if expected.native:

@@ -168,7 +168,7 @@ def download(
     missing = []
     for name in names:
         if not (snapshot / name).is_file():
-            file = _remote_file(repository, commit, name)
+            file = remote_file(repository, commit, name)
             if not _take_from_cache(file, snapshot):
                 missing.append(file)
     if missing:
@@ -197,7 +197,7 @@ def mark_of(repository: str, file: Path) -> Path:
     return cache / ".mull" / f"{file.relative_to(cache / 'snapshots')}.downloaded"
 
 
-def _remote_file(repository: str, commit: str, name: str) -> RemoteFile:
+def remote_file(repository: str, commit: str, name: str) -> RemoteFile:
     url = hub.hf_hub_url(repository, name, revision=commit)
     metadata = hub.get_hf_file_metadata(url)
     if not re.fullmatch(r"[\w-]+", metadata.etag or "") or not _SAFE_NAME.fullmatch(f"{commit}/{name}"):

@@ -11,7 +11,7 @@ import huggingface_hub as hub
 
 from core.request.errors import HubError, LoadError
 from core.request.events import Progress, Report
-from core.weights.download import Preview, download, explained, repository_cache
+from core.weights.download import Preview, RemoteFile, download, explained, remote_file, repository_cache
 from core.weights.folder import INDEX, Folder
 from core.weights.gguf_file import SPLIT_SUFFIX
 
@@ -53,13 +53,17 @@ class Repository:
         self._commit = commit
         self._files = files
         self._report = report
+        self.sizes: dict[str, int] = {}  # of its files, if they were asked for
 
     @classmethod
-    def on_hub(cls, name: str, report: Report) -> "Repository":
+    def on_hub(cls, name: str, report: Report, *, with_sizes: bool = False) -> "Repository":
         report(Progress(f"Looking up {name}"))
         with explained(name):
-            info = hub.model_info(name, timeout=15)
-            return cls(name, str(info.sha), [file.rfilename for file in info.siblings or []], report)
+            info = hub.model_info(name, timeout=15, files_metadata=with_sizes)
+            sizes = {file.rfilename: file.size or 0 for file in info.siblings or []}
+        found = cls(name, str(info.sha), list(sizes), report)
+        found.sizes = sizes
+        return found
 
     @classmethod
     def on_disk(cls, name: str, report: Report) -> Iterator["Repository"]:
@@ -90,6 +94,14 @@ class Repository:
         with explained(self.name):
             return download(self.name, self._commit, names, self._report, preview, self.source)
 
+    def remote(self, names: Sequence[str]) -> list[RemoteFile]:
+        with explained(self.name):
+            return [remote_file(self.name, self._commit, name) for name in names]
+
+    def shard_names(self) -> list[str]:
+        """The usual names of a checkpoint's weights, which leaves out other layouts of them."""
+        return [name for name in self._files if re.fullmatch(r"model[-.][^/]*safetensors", name)]
+
     def has_safetensors(self) -> bool:
         return "config.json" in self._files and any(name.endswith(".safetensors") for name in self._files)
 
@@ -107,13 +119,18 @@ class Repository:
         names = (name for name in sorted(self._files) if name.lower().endswith(".gguf"))
         return [name for name in names if ("mmproj" in PurePosixPath(name).name.lower()) == mmproj]
 
-    def gguf_parts(self, tag: str | None) -> list[str]:
-        """The file or files of one quantization. Of `Q4_K_M` and `UD-Q4_K_M`, the plainer name wins."""
+    def gguf_models(self) -> dict[str, list[str]]:
+        """Each model's files, by its name without the number of a part."""
         models = defaultdict(list)
         for name in self._ggufs(mmproj=False):
             imatrix = "imatrix" in name.lower() and not QUANTIZATION.search(name)
             if not imatrix and not _DRAFT_FILE.match(PurePosixPath(name).name):
                 models[SPLIT_SUFFIX.sub("", name)].append(name)
+        return models
+
+    def gguf_parts(self, tag: str | None) -> list[str]:
+        """The file or files of one quantization. Of `Q4_K_M` and `UD-Q4_K_M`, the plainer name wins."""
+        models = self.gguf_models()
         matching = [model for model in models if _has_tag(model, SPLIT_SUFFIX.sub("", tag or DEFAULT_TAG))]
         if not matching and tag is None and len(models) == 1:
             matching = list(models)

@@ -11,8 +11,9 @@ from gguf import GGMLQuantizationType as Kind
 from triton.backends.compiler import GPUTarget
 
 from core.kernels import ops
-from core.kernels.check import random_matrix
+from core.kernels.check import checks_for, random_matrix
 from core.kernels.gpu.backend import TritonBackend
+from core.kernels.graph import Value
 from core.kernels.ops import DeltaMemory, KvCache
 from tests.support.operations import attended, computed, delta_results, layer_results, normal, through_experts, times
 
@@ -64,6 +65,9 @@ def gelu_gated(matrix, x):
 def launch_the_rest(backend):
     layer_results(backend, [[1, 1], [1, 1], [512, 512]], 256, True, True, True)
     attended(backend, (1, 1024), KvCache("", 2, 256, 512))
+    attended(backend, (1, 1024), KvCache("", 1, 512))
+    for check in ("attention", "indexer"):  # with sinks, and with a selection
+        checks_for([], [Value("select", ())])[check](backend)
     delta_results(backend, DeltaMemory("", 16, 128, 32, 128, 4), (1, 1024))
     for size in (128, 5376):
         computed(backend, partial(normed, backend.vector(normal(size))), normal(1, 2 * size))

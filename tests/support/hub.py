@@ -7,6 +7,7 @@ import threading
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from urllib.parse import parse_qs
 
 from tests.support.toy import MMPROJ, Q8_0, TOY
 
@@ -39,6 +40,7 @@ class Handler(BaseHTTPRequestHandler):
 class Hub:
     repositories: dict = field(default_factory=dict)  # name to {file name: bytes}
     downloads: list = field(default_factory=list)  # (file name, first byte)
+    tasks: dict = field(default_factory=dict)  # by name
     damaged: bool = False
     open: threading.Event = field(default_factory=threading.Event)  # files are held back until it is set
 
@@ -51,11 +53,16 @@ class Hub:
         class HubHandler(Handler):
             def do_GET(self):
                 path = self.path.partition("?")[0].removeprefix("/api/models").strip("/")
+                if not path:
+                    wanted = parse_qs(self.path.partition("?")[2])["search"][0].lower()
+                    found = [name for name in hub.repositories if wanted in name.lower()]
+                    rows = [{"id": name, "downloads": 12345, "pipeline_tag": hub.tasks.get(name)} for name in found]
+                    return self.send_json(503 if hub.damaged else 200, rows)
                 name, _, file = path.partition(f"/resolve/{COMMIT}/")
                 if name not in hub.repositories:
                     return self.respond(404, headers={"X-Error-Code": "RepoNotFound"})
                 if not file:
-                    siblings = [{"rfilename": key} for key in hub.repositories[name]]
+                    siblings = [{"rfilename": key, "size": len(data)} for key, data in hub.repositories[name].items()]
                     return self.respond(200, json.dumps({"id": name, "sha": COMMIT, "siblings": siblings}).encode())
                 data = hub.repositories[name][file]
                 headers = {"X-Repo-Commit": COMMIT, "ETag": f'"{hashlib.sha256(data).hexdigest()}"'}

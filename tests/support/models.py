@@ -6,8 +6,9 @@ from functools import cache
 import pytest
 from safetensors.torch import load_file, save_file
 
+from core.models.checking import read_checkpoint
 from core.models.families import family_of
-from core.models.loading import load_model, read_checkpoint
+from core.models.loading import load_model
 from core.models.locate import locate
 from core.models.native import NativeModel
 from core.models.others.loading import load_other

@@ -51,6 +51,27 @@ def show(model: ModelSettings) -> None:
 
 @models.command()
 @with_flags
+def search(
+    model: ModelSettings, words: Annotated[str, typer.Argument(help="A part of a name, or owner/name.")]
+) -> None:
+    """Search the hub. For owner/name, show how it would run, and each form's size and fit."""
+    from core.model_store import search as hub
+
+    out = Console(markup=False, emoji=False, highlight=False, width=1000)
+    if "/" in words:
+        listing = hub.listing_of(words, model)
+        out.print(listing.reason or "It runs on Mull's kernels.")
+        rows = [(form.source, gigabytes(form.download), _FITS[form.fit]) for form in listing.forms]
+    else:
+        rows = [(found.repository, f"{found.downloads:,}", "downloads") for found in hub.search(words)]
+    table = Table(box=None, pad_edge=False, show_header=False)
+    for row in rows:
+        table.add_row(*row)
+    out.print(table if rows or "/" in words else "The hub has no chat model of that name.")
+
+
+@models.command()
+@with_flags
 def download(model: ModelSettings, name: Name) -> None:
     """Fetch a model from the hub. Ctrl-C cancels, and the same command resumes."""
     from core.model_store.disk import resolved

@@ -36,6 +36,7 @@ _MODULES = (
     "dictation.js",
     "draft.js",
     "grid/grid.js",
+    "hub.js",
     "listening.js",
     "pages.js",
     "picker.js",

@@ -4,7 +4,7 @@ import { find } from "./gradio.js";
 
 /**
  * @typedef {{ source: string, name: string, place: string, size: number | null, path: string | null }} Model
- * @typedef {{ sees: boolean, thinks: boolean, calls_tools: boolean, too_large: string | null }} Traits
+ * @typedef {{ sees: boolean, thinks: boolean, calls_tools: boolean, too_large: string | null, slow: string | null }} Traits
  */
 
 const { make } = mull;
@@ -37,7 +37,8 @@ function rowFor(model, isInUse, choose) {
       const traits = await mull.call("models/traits", model);
       can.textContent = abilities(traits);
       if (isInUse) return;
-      fit.textContent = traits.too_large ? "Too large" : "Fits";
+      fit.textContent = traits.too_large ? "Too large" : traits.slow ? "Fits, but slow" : "Fits";
+      fit.title = traits.slow ?? "";
       Object.assign(fit, traits.too_large && { className: "too-large", title: traits.too_large });
     } catch (error) {
       Object.assign(can, { className: "too-large", textContent: /** @type {Error} */ (error).message });

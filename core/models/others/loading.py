@@ -1,5 +1,6 @@
 """Load a model through transformers: safetensors or GGUF only, and never code that comes with it."""
 
+import re
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
@@ -8,7 +9,11 @@ from typing import Any
 import numpy as np
 import torch
 import transformers
-from transformers.models.auto.modeling_auto import MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES
+from transformers.integrations.ggml import GGUF_CONFIG_MAPPING
+from transformers.models.auto.modeling_auto import (
+    MODEL_FOR_CAUSAL_LM_MAPPING_NAMES,
+    MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES,
+)
 
 from core.models.base import Adapters, LoadedModel
 from core.models.formats import unimplemented
@@ -45,10 +50,7 @@ def load_other(
         raise LoadError(f"{files.name} has an adapter, which Mull cannot apply to this kind of model: merge it first.")
     weights = files.weights
     folder = isinstance(weights, Folder)
-    if isinstance(weights, Folder):
-        weights.refuse_quantized(readable=())
-    else:
-        _check_gguf(weights)
+    check_readable(weights)
     tensors = weights.tensors() if isinstance(weights, Folder) else weights.tensors
     bytes_on = partial(transformers_bytes, tensors.values(), settings=settings)
     placement = place(files.name, settings.device, bytes_on, replacing=make_room is not None)
@@ -103,6 +105,20 @@ def load_other(
         runtime="transformers",
         notes=tuple(notes),
     )
+
+
+def knows(weights: Folder | GgufFile) -> bool:
+    """Whether transformers has this architecture in this format."""
+    if isinstance(weights, Folder):
+        return weights.architecture in {*MODEL_FOR_CAUSAL_LM_MAPPING_NAMES, *MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES}
+    return re.sub("[-_]", "", weights.architecture) in {name.replace("_", "") for name in GGUF_CONFIG_MAPPING}
+
+
+def check_readable(weights: Folder | GgufFile) -> None:
+    if isinstance(weights, Folder):
+        weights.refuse_quantized(readable=())
+    else:
+        _check_gguf(weights)
 
 
 def _check_gguf(file: GgufFile) -> None:

@@ -46,6 +46,18 @@ DOCUMENTED = {"vllm": COMMON | {"thinking_token_budget"}, "sglang": COMMON}
             [{"content": piece} for piece in ("<thi", "nk>\nLet me see.\n</th", "ink>\n\nRed.")],
         ),
         ({"content": "Hm"}, [{"content": piece} for piece in ("Let me see.\n</th", "ink>\n\nRed.")]),
+        ({"content": "[THINK]Hm"}, [{"content": piece} for piece in "[THINK]Let me see.[/THINK]Red."]),
+        (
+            {"content": "<|channel>thought"},
+            [{"content": piece} for piece in "<|channel>thought\nLet me see.<channel|>Red."],
+        ),
+        (
+            {"content": "<|channel|>analysis<|message|>Hm"},
+            [
+                {"content": piece}
+                for piece in "<|channel|>analysis<|message|>Let me see.<|end|><|channel|>final<|message|>Red."
+            ],
+        ),
     ],
 )
 def test_a_thought_is_read_however_it_comes(first, deltas):
@@ -327,3 +339,22 @@ def test_the_responses_and_messages_apis_work_in_front_of_a_server():
         thought, text, called = streamed(address, messages=HELLO, tools=tools, thinking=THINK).content
         assert (thought.thinking, text.text, called.input) == ("Let me see.", "Wait.", {"city": "Oslo"})
     assert [body["tools"][0]["function"]["name"] for body in upstream.bodies] == ["get_weather"] * 2
+
+
+@pytest.mark.parametrize(
+    ("template", "said"),
+    [
+        ("<arg_key>", "<tool_call>get_weather<arg_key>city</arg_key><arg_value>Oslo</arg_value></tool_call>"),
+        ("<|tool_call_start|>", "<|tool_call_start|>[get_weather(city='Oslo')]<|tool_call_end|>"),
+        ("[TOOL_CALLS][ARGS]", '[TOOL_CALLS]get_weather[ARGS]{"city": "Oslo"}'),
+    ],
+)
+def test_a_call_that_the_server_leaves_as_text_is_read_in_its_templates_format(template, said):
+    deltas = [{"reasoning": "Hm."}, *({"content": piece} for piece in said)]
+    with behind(Upstream(routes={"/props": {"chat_template": template}}, replies=[deltas])) as manager:
+        reply = manager.engine.stream(asking("Weather?", tools=[WEATHER])).result()
+    assert (reply.reasoning, reply.answer, [call.arguments for call in reply.tool_calls]) == (
+        "Hm.",
+        "",
+        [{"city": "Oslo"}],
+    )

@@ -74,6 +74,24 @@ def test_a_recommended_model_is_fetched_cancelled_used_and_remembered(tab, hub):
     restarted.close()
 
 
+def test_the_hub_is_searched_and_when_it_does_not_answer_the_recommended_list_does(tab, hub):
+    chat, _ = tab
+    hub.add("a/<b>Toy-GGUF", {})
+    hub.add("a/Toy-GGUF", GGUFS)
+    box, results = chat.page.get_by_role("textbox", name="Search the hub"), chat.page.locator(".hub-results")
+    box.fill("toy")
+    box.press("Enter")
+    expect(results.locator("summary b")).to_have_text(["a/<b>Toy-GGUF", "a/Toy-GGUF"])
+    results.locator("summary").last.click()
+    expect(results).to_contain_text("It runs on Mull's kernels.")
+    press(chat, "Download a/Toy-GGUF:Q4_K_M")
+    expect(chat.page.locator(".found")).to_contain_text("Toy-Q4_K_M")
+    hub.damaged = True
+    box.press("Enter")
+    expect(results).to_contain_text("The hub would not supply the search")
+    expect(chat.page.locator(".offers")).to_contain_text("gpt-oss-20b")
+
+
 def test_a_folder_is_added_and_a_failed_load_leaves_a_working_app(tab, tmp_path):
     (chat, _), folder = tab, tmp_path / "my models" / "maker" / "repo"
     page, field = chat.page, chat.page.get_by_label("A folder that holds models")

@@ -166,6 +166,27 @@ def test_a_gguf_with_another_tokenizer_goes_to_transformers_unless_that_would_dr
         load(rewrite(made("Llama 3")[2], tmp_path / "b.gguf", other))
 
 
+def test_ollamas_names_for_settings_and_a_ggufs_own_ends_of_turn_are_read(made, tmp_path):
+    model, _, path = made("Qwen3 with experts")
+    own = {"qwen3moe.attention.head_dim": 32, "qwen3moe.norm_top_k_prob": True}
+    ends = {"tokenizer.ggml.eot_token_id": 5, "tokenizer.ggml.eom_token_id": 6, "tokenizer.ggml.suppress_tokens": [7]}
+    loaded = load(rewrite(path, tmp_path / "a.gguf", own | ends), dtype="float32")
+    assert difference(our_logits(loaded.model, PROMPT), their_logits(model)) < 1e-3
+    assert {5, 6} <= loaded.end_ids and loaded.sampling.plain.logit_bias == {7: -1e9}
+
+
+def test_yarn_stretches_qwen3_5s_context(tmp_path):
+    def stretched(config):
+        text = config["text_config"]
+        rope = text["rope_parameters"] | {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 64}
+        return config | {"text_config": text | {"rope_parameters": rope, "max_position_embeddings": 64}}
+
+    edit((folder := shutil.copytree(TOY / "odd", tmp_path / "model")) / "config.json", stretched)
+    loaded = load(folder, dtype="float32")
+    assert (loaded.backend, loaded.context) == ("pytorch", 256)
+    assert difference(our_logits(loaded.model, PROMPT), their_logits(reference.model(folder))) < 1e-3
+
+
 def is_tied(model):
     return model.head.graph.outputs[0].arguments["matrix"] is model.embedding
 

@@ -1,5 +1,6 @@
 """Gemma 4, Qwen3-VL, Mistral, gpt-oss and Qwen4 with all their features, held to transformers and to llama.cpp."""
 
+import base64
 import shutil
 from contextlib import closing
 from functools import cache
@@ -78,20 +79,31 @@ def test_logits_match(made, name):
 
 @pytest.mark.real
 @pytest.mark.parametrize("name", [name for name in MODELS if not name.startswith(("Mistral 7B", "Qwen4"))])
-def test_what_llama_cpps_converter_writes_matches_transformers_and_llama_server(made, name, tmp_path):
+def test_what_llama_cpps_converter_writes_matches_transformers_and_llama_server(made, name, tmp_path, monkeypatch):
     """It writes no window for the first Mistral, and no Qwen4."""
     path = converted(made(name), tmp_path / "a.gguf", sees=name in SEEING)
     check(path, made(name), name, tolerance=2e-2)
     loaded = load(path)
-    prompt = prompt_of(loaded, [TEXT])
-    ours = torch.from_numpy(reference.our_logits(loaded.model, prompt)).log_softmax(-1).numpy()
-    with llama_server(model=path, mmproj=None) as (address, _):
-        for length in (5, 40, len(prompt)):
-            body = {"prompt": prompt.tokens[:length], "n_predict": 1, "n_probs": 20, "logit_bias": [[80, 1000]]}
+    tokens = prompt_of(loaded, [TEXT]).tokens
+    prompts = {length: (tokens[:length], tokens[:length]) for length in (5, 40, len(tokens))}
+    if name in SEEING:
+        # At a size that neither program changes. Both put the same tokens around a picture.
+        size = (960, 672) if "Gemma" in name else (256, 256) if "Qwen" in name else (112, 84)
+        Image.open(FOLDER / "cat.jpg").resize(size).save(picture := tmp_path / "a.png")
+        data = [base64.b64encode(picture.read_bytes()).decode()]
+        sent = {"prompt_string": "Count<__media__>Count", "multimodal_data": data}
+        prompts["picture"] = ["Count", *user(picture).attachments, "Count"], sent
+    monkeypatch.setenv("LLAMA_MEDIA_MARKER", "<__media__>")
+    with llama_server(model=path, mmproj=tmp_path / "mmproj-a.gguf" if name in SEEING else None) as (address, _):
+        for which, (raw, prompt) in prompts.items():
+            built = loaded.prompts.build(core.Request(raw=raw, detail=ROOMY.over(loaded.detail)), 2000)
+            ours = reference.our_logits(loaded.model, built)[-1]
+            body = {"prompt": prompt, "n_predict": 1, "n_probs": 20, "logit_bias": [[80, 1000]]}
             reply = CLIENT.post(address.replace("v1", "completion"), json=body).json()
             served = {each["id"]: each["logprob"] for each in reply["completion_probabilities"][0]["top_logprobs"]}
-            known = [token for token in served if token < ours.shape[1]]
-            assert len(known) > 10 and np.ptp(ours[length - 1, known] - [served[token] for token in known]) < 0.1
+            differences = [ours[token] - logprob for token, logprob in served.items() if token < len(ours)]
+            assert (reply["tokens_evaluated"], len(differences) > 10) == (len(built), True), which
+            assert np.ptp(differences) < 0.1, which
 
 
 @pytest.mark.parametrize("name", MODELS)
