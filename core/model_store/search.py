@@ -48,7 +48,7 @@ def search(words: str) -> list[Found]:
     """The most downloaded first."""
     if not words.strip():
         raise RequestError("There is nothing to search for: type a part of a model's name, such as gemma.")
-    query = {"search": words.strip(), "sort": "downloads", "limit": ASKED_FOR}
+    query: dict[str, str | int] = {"search": words.strip(), "sort": "downloads", "limit": ASKED_FOR}
     with explained("the search"):  # `list_models` has no time limit, and keeps trying for half a minute
         address = f"{hub.hf_api.api.endpoint}/api/models"
         response = hub.get_session().get(address, params=query, headers=build_hf_headers(), timeout=15)

@@ -17,6 +17,7 @@ def from_gguf(path: Path, family: Family, model: GgufFile, name: str, checkpoint
     file = read_gguf(path)
     ups = {key.removesuffix(".lora_b"): tensor for key, tensor in file.tensors.items() if key.endswith(".lora_b")}
     downs = [file.tensors[f"{key}.lora_a"] for key in ups if f"{key}.lora_a" in file.tensors]
+    assert family.read_gguf
     renamed = family.read_gguf(replace(model, tensors=ups), None).tensors
     is_plain = 0 < len(ups) == len(downs) == len(renamed) == len(file.tensors) / 2
     if not is_plain or "embed_tokens.weight" in renamed or "adapter.alora.invocation_tokens" in file.metadata:

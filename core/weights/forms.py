@@ -22,11 +22,12 @@ class Form(NamedTuple):
     group: int
     offsets: bool = False
     table: tuple[int, ...] = ()
-    """If there is one, a code stands for its entry here, plus 128."""
+    """If there is one, a code stands for its entry here, plus `zero`."""
+    small_table: bool = False  # whether no entry is beyond 15, which spares AVX2 half of its work
 
     @property
     def value_bits(self) -> int:
-        return 8 if self.table else self.bits
+        return 5 if self.small_table else 8 if self.table else self.bits
 
     @property
     def zero(self) -> int:
@@ -231,7 +232,7 @@ _KEPT: dict[Kind, tuple[Form, Callable[[np.ndarray], Codes]]] = {
     Kind.Q5_K: (Form(6, 32, offsets=True), _q5_k),
     Kind.Q6_K: (Form(6, 16), _q6_k),
     Kind.Q8_0: (EIGHT_BITS, _q8_0),
-    Kind.MXFP4: (Form(4, 32, table=MXFP4.kvalues), _mxfp4),
+    Kind.MXFP4: (Form(4, 32, table=MXFP4.kvalues, small_table=True), _mxfp4),
     **GRID_TYPES,
 }
 FORMS = tuple(dict.fromkeys(form.compiled for form, _ in _KEPT.values()))

@@ -293,7 +293,8 @@ class CpuProgram(Program):
             start = residual.columns(first, first + own).rows if residual else bias
             if isinstance(run.layout, Form):
                 form = FORMS.index(run.layout.compiled)
-                table = (np.array(run.layout.table or [0] * 16) + (0 if EMITTER.signed_codes else 128)).astype(np.uint8)
+                zero = 0 if EMITTER.signed_codes and run.layout.value_bits == 8 else run.layout.zero
+                table = (np.array(run.layout.table or [0] * 16) + zero).astype(np.uint8)
                 inputs = [self._temporary(x.head_count, size) for size in (x.size // 4, x.size // BLOCK * STEP_WORDS)]
                 self._calls.add(matmul.quantize_rows, form, x.rows, *inputs, threads_from=math.ceil(2 / x.head_count))
                 call: tuple[Any, ...] = matmul.multiply_codes, form, table, tiles, routed, *inputs

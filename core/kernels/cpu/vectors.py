@@ -124,13 +124,14 @@ class Emitter:
 
     def centre(self, form: Form) -> int:
         """What `dot` takes off each code."""
-        return 32 if form.bits == 6 else 0
+        return {5: 16, 6: 32}.get(form.value_bits, 0)
 
     def starts(self, form: Form, halves: Sequence[tuple[Value, Value]]) -> list[Value]:
         """Up to two words that `dot` will want for a block of inputs. `halves` holds the `pair_sums` of each half."""
         if not self.centre(form):
             return []
-        return [self.ir.trunc(self.ir.mul(total, I32(-32)), I16) for half in halves for total in half]
+        runs = halves if form.value_bits == 6 else [tuple(map(self.ir.add, *halves))]
+        return [self.ir.trunc(self.ir.mul(total, I32(-self.centre(form))), I16) for run in runs for total in run]
 
     def dot(self, quad: Quad, form: Form, inputs: Sequence[Value], starts: Sequence[Value]) -> list[Value]:
         """For each input address, the 16 rows' sums of a group's codes, less `centre`, times the signed bytes there.
@@ -140,13 +141,14 @@ class Emitter:
         bits = form.value_bits
         count = form.group // 4
         totals = [INTS(None)] * len(inputs)
-        # Sums stay in 16 bits for as long as their result fits: eight quads of 4 bits, or four of 6 bits once centred.
+        # Sums stay in 16 bits for as long as their result fits: eight quads of 4 or 5 bits, or four of 6, centred.
         # Whole bytes would overflow at once, so they go by halves.
         run = 4 if bits == 6 else 8
         for shift in (0, 4) if bits == 8 else (0,):
             for first in range(0, count, run):
                 sums = [
-                    self.ir.bitcast(self.splat(INTS, x, first), SHORTS) if bits == 6 else SHORTS(None) for x in starts
+                    self.ir.bitcast(self.splat(INTS, x, first), SHORTS) if self.centre(form) else SHORTS(None)
+                    for x in starts
                 ]
                 for i in range(first, min(first + run, count)):
                     codes = self.field(quad(i), shift, 15) if bits == 8 else quad(i)

@@ -89,6 +89,14 @@ def test_the_extreme_six_bit_codes_do_not_overflow(byte, sign):
     assert times(CPU, x, stored).item() == pytest.approx(sign * 256 * (31 if byte else -32))
 
 
+@pytest.mark.parametrize(("byte", "value"), [(0x77, 6), (0xFF, -6)])
+@pytest.mark.parametrize("sign", [1, -1])
+def test_the_extreme_mxfp4_codes_do_not_overflow(byte, value, sign):
+    block = np.array([[127, *[byte] * 16]], np.uint8)  # its scale is 1
+    stored, x = Stored(1, 32, Kind.MXFP4, lambda *_: block), np.full((1, 32), sign, np.float32)
+    assert times(CPU, x, stored).item() == pytest.approx(sign * 32 * value)
+
+
 def test_outliers_cost_no_more_than_in_q8_0_and_silent_tokens_stay_silent():
     stored, x = random_matrix(Kind.Q4_K, 32, 1024), normal(5, 1024)
     x[:, 77] *= 300
