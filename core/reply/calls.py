@@ -1,5 +1,6 @@
 """Take tool calls out of an answer, and read those in Qwen's XML or in JSON. Chunking changes no result."""
 
+import json
 import re
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
@@ -127,7 +128,7 @@ class CallParser:
     def finish(self) -> list[Answer | ToolCall]:
         if self._may_be_bare:
             self._may_be_bare = False
-            call = next(iter(self._calls(self._pending.strip())), None)
+            call = next(iter(self._calls(_without_strays(self._pending, self._end))), None)
             if call and call.name in self._functions:  # without tags, only the name tells a call from other JSON
                 self._pending = ""
                 self.calls = self.calls + 1
@@ -185,6 +186,16 @@ def _begins_bare_call(text: str) -> bool:
     """Whether an answer may yet turn out to be a JSON object that opens with a call's first key."""
     start = "".join(text.lstrip()[:100].split())
     return any(start.startswith(opening) or opening.startswith(start) for opening in _BARE_OPENINGS)
+
+
+def _without_strays(text: str, closing_tag: str) -> str:
+    """A model that leaves out the opening tag may still write the closing one, and a brace too many."""
+    text = text.strip().removesuffix(closing_tag)
+    try:
+        end = json.JSONDecoder(strict=False).raw_decode(text)[1]
+    except (ValueError, RecursionError):
+        return text
+    return text if text[end:].replace("}", "").strip() else text[:end]
 
 
 def _from_xml(body: str) -> Call:

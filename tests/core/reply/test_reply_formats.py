@@ -14,7 +14,7 @@ from core import Answer, Message, Request, Returns, Sampling, Stopping, Structur
 from core.engine.local import LocalEngine
 from core.models.families import FAMILIES
 from core.prompt.chat import Template
-from core.reply.format import BareJsonCalls, JsonCalls, XmlCalls
+from core.reply.format import JSON_CALLS, BareJsonCalls, JsonCalls, XmlCalls
 from core.reply.formats import format_of
 from core.reply.reasoning import Tags
 from core.reply.tools import functions_of
@@ -172,6 +172,13 @@ def parsed(pieces, reply_format):
     events = [event for piece in pieces for event in parser.feed(piece)] + parser.finish()
     text = "".join(event.text for event in events if isinstance(event, Answer))
     return text, [event for event in events if isinstance(event, ToolCall)]
+
+
+@pytest.mark.parametrize("stray", ["\n</tool_call>", "}\n</tool_call>", " }"])
+def test_a_bare_call_may_end_with_a_stray_brace_or_tag(stray):
+    text = '{"name": "get_weather", "arguments": {"city": "Oslo"}}'
+    assert parsed(text + stray, JSON_CALLS) == ("", [ToolCall("get_weather", {"city": "Oslo"})])
+    assert parsed(text + stray + " is a call", JSON_CALLS) == (text + stray + " is a call", [])
 
 
 @pytest.mark.parametrize("text", ['{"name": "Ann", "age": 3}', '{"name": "get_weather", "par', '{"a": 1}', " {", ""])
