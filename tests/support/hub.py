@@ -57,7 +57,7 @@ class Hub:
                     wanted = parse_qs(self.path.partition("?")[2])["search"][0].lower()
                     found = [name for name in hub.repositories if wanted in name.lower()]
                     rows = [{"id": name, "downloads": 12345, "pipeline_tag": hub.tasks.get(name)} for name in found]
-                    return self.send_json(503 if hub.damaged else 200, rows)
+                    return self.respond(503) if hub.damaged else self.send_json(200, rows)
                 name, _, file = path.partition(f"/resolve/{COMMIT}/")
                 if name not in hub.repositories:
                     return self.respond(404, headers={"X-Error-Code": "RepoNotFound"})

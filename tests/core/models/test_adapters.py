@@ -80,7 +80,7 @@ def test_a_tied_head_is_adapted_and_scales_add_up(adapters):
 
 @torch.inference_mode()
 def test_another_architecture_takes_adapters_beams_and_hidden_states_too(tmp_path):
-    config = transformers.MistralConfig(
+    config = transformers.GraniteConfig(
         vocab_size=808,
         hidden_size=32,
         intermediate_size=32,
@@ -89,7 +89,7 @@ def test_another_architecture_takes_adapters_beams_and_hidden_states_too(tmp_pat
         num_key_value_heads=2,
         initializer_range=0.3,
     )
-    base = transformers.MistralForCausalLM(config)
+    base = transformers.GraniteForCausalLM(config)
     base.save_pretrained(tmp_path / "base")
     for name in ("tokenizer.json", "tokenizer_config.json", "chat_template.jinja"):
         shutil.copy(TOY / "model" / name, tmp_path / "base")

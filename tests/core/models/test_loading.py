@@ -171,8 +171,8 @@ def test_settings_as_windows_saves_them(folder):
         (text_setting(layer_types=["full_attention"]), "lacks the tensor layers.0.self_attn"),
         (text_setting(head_dim=0), "cannot use .head_dim"),
         (
-            lambda folder: edit(folder / "config.json", lambda c: c | {"quantization_config": {"quant_method": "fp8"}}),
-            "stored in FP8",
+            lambda folder: edit(folder / "config.json", lambda c: c | {"quantization_config": {"quant_method": "awq"}}),
+            "stored in AWQ",
         ),
         (lambda folder: edit(folder / "config.json", lambda c: c | {"model_type": "wombat"}), "architecture wombat"),
     ],

@@ -114,7 +114,8 @@ def test_ids_equal_llama_cpps(llama_cpp, name):
         backend.normalizer = None  # these ids were made without NFC
     tokenizer = Tokenizer(backend)
     assert tokenizer.opening == {"llama-bpe": [128000], "llama-spm": [1], "gemma-4": [2]}.get(name, [])
-    texts = vocabulary.with_suffix(".gguf.inp").read_bytes().decode().split("\n__ggml_vocab_test__\n")[:-1]
+    texts = vocabulary.with_suffix(".gguf.inp").read_bytes().decode().split("\n__ggml_vocab_test__\n")
+    texts = texts if texts[-1] else texts[:-1]
     expected = [list(map(int, line.split())) for line in vocabulary.with_suffix(".gguf.out").read_text().splitlines()]
     assert len(texts) > 40
     assert [tokenizer.encode(text) for text in texts] == expected

@@ -7,7 +7,6 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from core import Answer, Reasoning
-from core.reply.format import COMMON_FORMAT
 from tests.support.replies import reader_of
 
 pytestmark = pytest.mark.unit
@@ -67,11 +66,6 @@ def read(pieces, thinking, stops=()):
 )
 def test_the_split(thinking, output, reasoning, answer):
     assert read([output], thinking) == read(output, thinking) == (reasoning, answer)
-
-
-def test_a_text_without_its_prompt():
-    assert COMMON_FORMAT.split("a</think>b") == ("a", "b")
-    assert COMMON_FORMAT.split("b") == ("", "b")
 
 
 @given(

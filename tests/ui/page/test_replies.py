@@ -172,7 +172,7 @@ def test_the_banner_tells_of_a_fallback_and_tries_again(visit, hub):
 
 def test_the_stand_ins_banner_offers_a_thinker_and_the_header_says_what_runs_each(visit, hub, tmp_path, monkeypatch):
     monkeypatch.setenv("MULL_HOME", str(tmp_path / "home"))
-    random_models.text_model(tmp_path / "other", "mistral")
+    random_models.text_model(tmp_path / "other", "granite")
     for name, folder in ((STAND_IN, TOY / "model"), (THINKER, tmp_path / "other")):
         hub.add(name, {path.name: path for path in folder.iterdir()})
     (manager := ModelManager(ModelSettings(device="cpu"))).load()

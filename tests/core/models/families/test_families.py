@@ -144,7 +144,7 @@ def test_transformers_knows_no_setting_that_we_have_not_weighed(model_type):
 @pytest.mark.parametrize(
     ("changes", "message"),
     [
-        ({"metadata": {"llama.rope.scaling.type": "yarn"}}, "sets llama.rope.scaling.type to yarn"),
+        ({"metadata": {"llama.rope.scaling.type": "longrope"}}, "sets llama.rope.scaling.type to longrope"),
         ({"metadata": {"llama.attn_logit_softcapping": 30.0}}, "sets llama.attn_logit_softcapping to 30"),
         ({"metadata": {"llama.attention.head_count_kv": 3}}, "no multiple of num_key_value_heads"),
         ({"metadata": {"llama.rope.dimension_count": 64}}, "rotary dimensions do not fit"),
