@@ -1,5 +1,6 @@
 """Mull's entry point: `python app.py`, the `mull` command, and a Space's app file."""
 
+import gc
 import json
 import os
 import sys
@@ -25,6 +26,8 @@ def main() -> None:
         os.environ.update(_of_a_space() | dict(os.environ))
 
     sys.stdout.reconfigure(encoding="utf-8")  # type: ignore[union-attr]  # a redirect on Windows would refuse an emoji
+
+    gc.set_threshold(50_000)  # at the usual 700, a tenth of the start goes on collecting what imports make
 
     from ui.cli.commands import commands
 

@@ -59,7 +59,7 @@ def long_chat() -> str:
 @contextmanager
 def opened(model: str, port: int) -> Iterator[tuple[ModelManager, Page, str]]:
     (manager := ModelManager(ModelSettings(model=model))).load()
-    with serving(manager, ServerSettings(no_browser=True, port=port)) as address, sync_playwright() as playwright:
+    with serving(manager, ServerSettings(no_browser=True, port=port)) as (address, _), sync_playwright() as playwright:
         browser = playwright.chromium.launch(executable_path=os.environ.get("CHROMIUM") or shutil.which("chromium"))
         engine = manager.engine
         manager.wrap = lambda _: engine  # one wrapper for every request, so that its `stream` can be replaced

@@ -16,7 +16,13 @@ FALLBACKS = (STAND_IN, SMALLER_STAND_IN, "demo")
 THINKER = "HuggingFaceTB/SmolLM3-3B"  # the page offers it, since the stand-in does not think
 THINKER_DOWNLOAD_BYTES = 6_170_000_000
 QUANTIZED_BITS = {STAND_IN: 8, SMALLER_STAND_IN: 8, THINKER: 4}  # on a CPU, unless --model names them
-_FOR_ONE_MODEL: dict[str, object] = {"mmproj": None, "template": None, "lora": [], "remote_key": None}
+_FOR_ONE_MODEL: dict[str, object] = {
+    "mmproj": None,
+    "draft_model": None,
+    "template": None,
+    "lora": [],
+    "remote_key": None,
+}
 
 
 def default_model(settings: ModelSettings) -> str:

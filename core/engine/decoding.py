@@ -44,15 +44,15 @@ class Samples:
         *,
         width: int,
         hidden: bool,
-        sources: Callable[[], Sequence[Source]] | None,
+        drafter: Callable[[Source], Drafter] | None,
         keep_reply: Callable[[Sequence[int], Any, int], None],
     ) -> None:
-        """`width` of them are written at a time. `sources` draft ahead of the model; None turns speculation off."""
+        """`width` of them are written at a time. `drafter` is given the model's own drafts; None turns all off."""
         self._model = model
         self._emit = emit
         self._width = width
         self._hidden = hidden
-        self._sources = sources
+        self._drafter = drafter
         self._keep_reply = keep_reply
         self._open = [_Sequence(*pair) for pair in zip(writers, streams, strict=True)]
         self._after_prompt: Any = None
@@ -90,7 +90,7 @@ class Samples:
             logits=1 + len(drafts),
             rewindable=bool(drafts),
             hidden=self._hidden,
-            shortlists=sequence.writer.takes_shortlists,
+            shortlist=sequence.writer.shortlist,
         )
 
     def _start(self, sequence: _Sequence) -> None:
@@ -98,8 +98,8 @@ class Samples:
         model = self._model
         last = sequence is self._open[-1]
         state = sequence.state = self._after_prompt if last else model.fork(self._after_prompt)
-        if self._sources:
-            sequence.drafter = Drafter([*self._sources(), lambda reply, count: model.draft(state, reply[-1], count)])
+        if self._drafter:
+            sequence.drafter = self._drafter(lambda reply, count: model.draft(state, reply[-1], count))
 
     def _write(self, sequence: _Sequence, output: Output, drafts: Sequence[int]) -> None:
         """Each row of logits after the first counts only if the draft before it was the token chosen."""

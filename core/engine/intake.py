@@ -12,10 +12,11 @@ from itertools import chain
 from core.engine.cache.prefixes import Prefixes
 from core.engine.cache.snapshots import Openings, snapshot_marks
 from core.engine.cache.store import Store
+from core.engine.draft_model import DraftModel, ModelDrafter
 from core.engine.job import Job
 from core.engine.prefill import SCORED_CHUNK, Measures, Prefill
 from core.engine.scheduler import BatchLimits
-from core.engine.speculation import Lookup, Source
+from core.engine.speculation import Drafter, Lookup, Source
 from core.engine.writer import Prepared
 from core.models.base import LoadedModel, Model
 from core.prompt.chat import ChatTemplate
@@ -37,6 +38,7 @@ class Intake:
         self._store = store
         self._limits = limits
         self._system_prompts = Openings()
+        self._draft_model = DraftModel(loaded.draft, loaded) if loaded.draft else None
         self._tokenizer = loaded.prompts.tokenizer
         self._guides = Guides(self._tokenizer, loaded.end_ids, loaded.prompts.reply_format)
 
@@ -59,16 +61,16 @@ class Intake:
         notes += without_effect(request, prepared, loaded.prompts.template, speculates=speculates)
         notes += prepared.guide.notes if prepared.guide else ()
         make_prefill = partial(self._prefill, model, scales, prepared)  # the job calls it when it starts
-        make_draft_sources = None
-        if speculates:
-            make_draft_sources = partial(_draft_sources, request, prepared.prompt, self._draft(request))
+        drafter = (
+            partial(self._drafter, request, prepared.prompt, self._draft(request), arrived) if speculates else None
+        )
         return Job(
             model,
             prepared,
             make_prefill,
             batch_slots=self._limits.slots,
             notes=notes,
-            sources=make_draft_sources,
+            drafter=drafter,
             arrived=arrived,
         )
 
@@ -213,13 +215,12 @@ class Intake:
             return tuple(self._tokenizer.encode(cleaned(text[:max_characters])))
         return request.speed.draft_token_ids or ()
 
-
-def _draft_sources(request: Request, prompt: Prompt, draft: tuple[int, ...]) -> list[Source]:
-    """Speculation copies from the caller's draft first, and then from the prompt."""
-    # `match` is how many of the reply's last tokens must be found in the source.
-    from_draft = Lookup(draft, match=2, from_start=True, forward_only=bool(request.speed.draft_in_order))
-    from_prompt = Lookup(prompt.tokens, match=3)
-    return [from_draft, from_prompt]
+    def _drafter(self, request: Request, prompt: Prompt, draft: Sequence[int], arrived: float, own: Source) -> Drafter:
+        """Speculation copies from the caller's draft first, and then from the prompt."""
+        # `match` is how many of the reply's last tokens must be found in the source.
+        from_draft = Lookup(draft, match=2, from_start=True, forward_only=bool(request.speed.draft_in_order))
+        sources: list[Source] = [from_draft, Lookup(prompt.tokens, match=3), own]
+        return ModelDrafter(self._draft_model, prompt, arrived, sources) if self._draft_model else Drafter(sources)
 
 
 MAX_NUMBERS = 64_000_000  # in the vectors that one streamed reply may have to hold

@@ -23,7 +23,7 @@ class Job:
         prepared: Prepared,
         make_prefill: Callable[[Measures], Prefill],
         *,
-        sources: Callable[[], Sequence[Source]] | None,
+        drafter: Callable[[Source], Drafter] | None,
         batch_slots: int,
         notes: Sequence[str],
         arrived: float,
@@ -59,7 +59,7 @@ class Job:
                 self._emit,
                 width=self.width,
                 hidden=hidden,
-                sources=sources,
+                drafter=drafter,
                 keep_reply=lambda tokens, state, back: self._prefill.keep_reply(tokens, state, back),
             )
 

@@ -1,5 +1,6 @@
 """The engine over a model on this machine. Callers' threads build prompts; one thread of its own runs the model."""
 
+import contextlib
 import threading
 from abc import ABC, abstractmethod
 from concurrent.futures import Future
@@ -8,7 +9,7 @@ from core.engine.base import STOPPING, ModelInfo, Stream, check_single
 from core.engine.cache.disk import DiskCache, cache_folder, ending, erase_files
 from core.engine.cache.store import Store
 from core.engine.intake import Intake
-from core.engine.scheduler import CPU_LIMITS, GPU_LIMITS, BatchLimits, Scheduler
+from core.engine.scheduler import CPU_LIMITS, EXPERT_LIMITS, GPU_LIMITS, BatchLimits, Scheduler
 from core.kernels.threads import dismiss_threads, turn_at_kernels, use_threads
 from core.models.base import LoadedModel
 from core.models.placement import device_for, usual_cache_bytes
@@ -27,7 +28,8 @@ class ModelEngine(ABC):
         template = prompts.template
         self._loaded = loaded
         self.tokenizer = prompts.tokenizer
-        usual = CPU_LIMITS if loaded.device == "cpu" or loaded.layers_on_cpu else GPU_LIMITS
+        on_cpu = EXPERT_LIMITS if loaded.has_experts else CPU_LIMITS
+        usual = on_cpu if loaded.device == "cpu" or loaded.layers_on_cpu else GPU_LIMITS
         # A template in MLC LLM's format may override the chunk size and the slots.
         self._limits = BatchLimits(
             chunk=template.extras.chunk or usual.chunk, drafts=usual.drafts, slots=template.extras.batch or usual.slots
@@ -155,17 +157,19 @@ class LocalEngine(ModelEngine):
         try:
             use_threads(threads)
             with turn_at_kernels():
-                self._loaded.model.warm_up()
+                for loaded in filter(None, [self._loaded, self._loaded.draft]):
+                    loaded.model.warm_up()
         except Exception as error:
             warm.set_exception(error)
             return
         warm.set_result(None)
         patience = QUIET_SECONDS
+        is_whole = False
         while not self._closed or self._scheduler.busy or self._store.unwritten or self._forgotten:
             with self._changed:
                 self._changed.wait_for(
                     lambda: self._closed or self._scheduler.busy or self._forgotten,
-                    patience if self._store.unwritten else DISK_WATCH_SECONDS,
+                    patience if self._store.unwritten or not is_whole else DISK_WATCH_SECONDS,
                 )
             self._disk.give_way(every=DISK_WATCH_SECONDS)
             if self._forgotten:
@@ -175,6 +179,10 @@ class LocalEngine(ModelEngine):
                 with turn_at_kernels():
                     self._scheduler.step()
                 patience = QUIET_SECONDS
+            elif not is_whole and not self._closed:
+                is_whole = True
+                with contextlib.suppress(Exception):  # the first request that needs the rest is told what is wrong
+                    self._loaded.model.finish_loading()
             elif self._store.unwritten:
                 self._store.write_one()
                 patience = 0

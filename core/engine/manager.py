@@ -125,6 +125,16 @@ def wait_for_replies(engine: Engine | None, report: Report) -> None:
         time.sleep(WAIT_SECONDS)
 
 
+def wait_for_quiet(manager: "ModelManager", seconds: float = 1.0) -> None:
+    """Waits until no reply has been under way on this machine for so long."""
+    quiet_since = time.monotonic()
+    while time.monotonic() - quiet_since < seconds:
+        time.sleep(WAIT_SECONDS)
+        with contextlib.suppress(UnavailableError):
+            if getattr(manager.engine, "under_way", ()):
+                quiet_since = time.monotonic()
+
+
 @dataclass(frozen=True)
 class _Load:
     """One wish to load a model. Only the latest is carried out."""

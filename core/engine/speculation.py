@@ -68,6 +68,7 @@ class Drafter:
         self.drafted = self.accepted = 0
 
     def draft(self, reply: Sequence[int], most: int) -> Sequence[int]:
+        self._latest = None
         for record in self._records if most > 0 else ():
             if record.resting_until <= len(reply) and (tokens := record.source(reply, min(record.length, most))):
                 self._latest = record
@@ -75,10 +76,10 @@ class Drafter:
         return ()
 
     def learn(self, drafted: int, accepted: int, reply_length: int) -> None:
-        record = self._latest
-        assert record
-        self.drafted = self.drafted + drafted
-        self.accepted = self.accepted + accepted
+        self.drafted += drafted
+        self.accepted += accepted
+        if not (record := self._latest):
+            return
         record.length = max(2 * drafted, record.length) if accepted == drafted else accepted + 1
         if accepted:
             record.rest = max(record.rest // 2, 1)

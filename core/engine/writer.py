@@ -18,7 +18,7 @@ from core.request.groups import Sampling
 from core.request.request import Request
 from core.sampling.budget import ThinkingBudget
 from core.sampling.guide import Guide
-from core.sampling.sampler import BANNED, Sampler, Shortlist, log_probabilities, scored
+from core.sampling.sampler import BANNED, Sampler, Shortlist, Wanted, log_probabilities, scored
 
 
 @dataclass(frozen=True)
@@ -97,9 +97,9 @@ class Writer:
         return self._prepared.tokenizer.decode(list(map(ord, ids))) if ids else self.reader.stops.found
 
     @property
-    def takes_shortlists(self) -> bool:
-        """Whether the likeliest few tokens are usually all that `write` needs."""
-        return self._sampler.keeps_to_the_likeliest and not self._guide and not self._prepared.request.returns.tokens
+    def shortlist(self) -> Wanted | None:
+        """The few tokens that are usually all that `write` needs."""
+        return None if self._guide or self._prepared.request.returns.tokens else self._sampler.shortlist
 
     def write(
         self, logits: np.ndarray | Shortlist, hidden: np.ndarray | None = None, *, force_answer: bool = False

@@ -1,7 +1,7 @@
 """What a backend provides: memory for weights and states, and a program for each graph."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import cache, partial
 from typing import Any, NamedTuple, Protocol
 
@@ -37,11 +37,21 @@ class Span(NamedTuple):
 
 
 class Candidates(NamedTuple):
-    """The likeliest tokens of each row of logits. No other token's logit is above the row's `floor`."""
+    """The likeliest tokens of a row of logits, or of each row. No other token's logit is above the row's `floor`."""
 
-    ids: np.ndarray  # [rows, candidates]
-    logits: np.ndarray  # [rows, candidates]
-    floor: np.ndarray  # [rows]
+    ids: np.ndarray
+    logits: np.ndarray
+    floor: np.ndarray
+
+
+Screen = Callable[[Array, Sequence[tuple[int, np.ndarray]]], list[Candidates | None]]
+"""From hidden states: for each, at least so many of the likeliest tokens and those that are named, or else None."""
+MIN_SCREENED = 20_000_000  # weights of an output head
+SKETCH_BITS = 4.5
+
+
+def worth_screening(head: Stored) -> bool:
+    return head.size >= MIN_SCREENED and head.columns % 32 == 0 and 8 * head.nbytes > (SKETCH_BITS + 0.5) * head.size
 
 
 class Backend(Memory, Protocol):
@@ -76,6 +86,9 @@ class Backend(Memory, Protocol):
 
     def candidates(self, logits: Array) -> Candidates | None:
         """Cuts logits down where they lie. None if the host may as well read them all."""
+
+    def screen(self, matrix: Any, head: Stored, rows: int, logits: Callable[[Value], Value]) -> Screen | None:
+        """A quicker way to the best `logits` of the output head's first `rows`, if the backend has one."""
 
 
 def _mutuality(step: Value) -> bool | None:

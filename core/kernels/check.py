@@ -156,6 +156,17 @@ def _candidates(backend: Backend) -> list[Array]:
     return [ids[(-scores).argsort()[:8]].astype(np.float32)]
 
 
+def _screen(backend: Backend) -> list[Array]:
+    """The best logit for each of some hidden states."""
+    random = Randoms(backend)
+    head, x = Stored.of(random(8000, 64)).converted(Kind.Q8_0), random(5, 64)
+    matrix = backend.matrix(head)
+    if screen := backend.screen(matrix, head, head.rows, lambda y: y):
+        return [np.array([own.floor if own else 0]) for own in screen(x, [(1, np.empty(0, np.int64))] * len(x))]
+    (logits,) = backend.compile(Graph.record(lambda y: ops.matmul(y, matrix, head.rows), 64))(x)
+    return list(to_numpy(logits).max(1, keepdims=True))
+
+
 def checks_for(kinds: Collection[Kind], steps: Iterable[Value] = ()) -> dict[str, Check]:
     """By name, for a model whose weights are of these types. Its `steps` add checks with its own shapes of heads."""
     checks: dict[str, Check] = {f"{kind.name} matmul": partial(_matmul, kind) for kind in sorted(kinds)}
@@ -165,6 +176,7 @@ def checks_for(kinds: Collection[Kind], steps: Iterable[Value] = ()) -> dict[str
         "delta rule": partial(_delta_rule, DeltaMemory("", 1, 64, 2, 64, 4)),
         "experts": _experts,
         "candidates": _candidates,
+        "screening": _screen,
         "vision tower's steps": _encoder,
     }
     for step in steps:

@@ -136,6 +136,9 @@ class TorchBackend:
     def candidates(self, logits: Tensor) -> Candidates | None:
         return None
 
+    def screen(self, *_: Any) -> None:
+        return None
+
     # Operations
 
     def slice(self, x: Tensor, taken: range) -> Tensor:

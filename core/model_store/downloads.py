@@ -125,6 +125,8 @@ class Deletion:
         return sum({stat.st_ino: stat.st_size for stat in stats}.values())
 
     def carry_out(self) -> None:
+        from core.models.weight_cache import erase_stale  # it imports the kernels
+
         cache = repository_cache(self.model.repository)
         try:
             for path in (*self.files, *self.blobs, *(mark_of(self.model.repository, file) for file in self.files)):
@@ -133,6 +135,7 @@ class Deletion:
                 shutil.rmtree(cache)
         except OSError as error:
             raise MullError(f"{error.filename} cannot be deleted ({error.strerror}): close what uses it.") from error
+        erase_stale()
         with changing_preferences() as preferences:  # or the next start would download it again
             if preferences.model in (self.model.source, self.model.repository):
                 preferences.model = None

@@ -12,7 +12,7 @@ from core.prompt.builder import PromptBuilder
 from core.prompt.segments import Media
 from core.request.groups import Detail, Pooling
 from core.sampling.defaults import Defaults
-from core.sampling.sampler import Shortlist
+from core.sampling.sampler import Shortlist, Wanted
 from core.weights.lora import Adapter, LowRank, mixed
 
 KEPT_MIXES = 8
@@ -37,7 +37,7 @@ class Run:
     abandoned: Callable[[], bool] = lambda: False
     """A model that cannot read media in small steps asks this as it goes, and may then return nothing."""
     hidden: bool = False  # whether the output must have hidden states
-    shortlists: bool = False  # whether the output may have those in place of logits
+    shortlist: Wanted | None = None  # what the output may have in place of all logits
 
 
 @dataclass(frozen=True)
@@ -52,6 +52,9 @@ class Model(Protocol):
 
     def warm_up(self) -> None:
         """Do once whatever would make the first request slow."""
+
+    def finish_loading(self) -> None:
+        """Load what a reply to text does not need. That is otherwise done at its first use."""
 
     @property
     def rewinds(self) -> bool:
@@ -119,6 +122,8 @@ class LoadedModel:
     adapters: Adapters | None = None
     files: Sequence[tuple[str, int, int]] = ()
     layers_on_cpu: int = 0  # of a model that is otherwise on a GPU
+    draft: "LoadedModel | None" = None  # a small model that guesses for this one
+    has_experts: bool = False
     bytes_per_token: int = 0  # as in `ModelInfo`
     state_bytes: int = 0  # that one chat takes when it fills the context, where that is known
 

@@ -39,7 +39,7 @@ def inspected_model(files: ModelFiles) -> Inspected:
         raise NotNativeError("its tokenizer is larger than its embedding")
     chat.tokenizer.size = min(chat.tokenizer.size, checkpoint.text.vocab_size)
     stored, steps = _checked(
-        files, checkpoint, lambda weights: NativeModel(family, checkpoint, weights, chat.tokenizer)
+        files, checkpoint, lambda weights: NativeModel(family, checkpoint, weights, chat.tokenizer).finish_loading()
     )
     return Inspected(family, checkpoint, chat, stored, steps)
 

@@ -1,10 +1,12 @@
 """Load whatever the settings name: a known family on Mull's own backends, and any other model through transformers."""
 
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import nullcontext
 from dataclasses import replace
 
 from core.kernels.backend import Backend
 from core.kernels.cpu.precompile import start_compiling
+from core.kernels.layout import LANES
 from core.media.sizing import CPU_DETAIL
 from core.models.adapters import fitted, from_gguf
 from core.models.base import Adapters, LoadedModel, Model, ran_out_of_memory
@@ -13,20 +15,22 @@ from core.models.checking import inspected_model
 from core.models.family import Checkpoint, Family, TextConfig
 from core.models.locate import Expected, ModelFiles, locate
 from core.models.native import NativeModel
-from core.models.placement import WIDE, fits_now, likely_on_cpu, type_of
-from core.models.planning import Needs, checked_plan, shortage
-from core.models.quantizing import kept_on_disk, quantized
+from core.models.placement import CPU, WIDE, fits_now, likely_on_cpu, type_of
+from core.models.planning import Needs, Plan, checked_plan, screen_bytes, shortage
+from core.models.quantizing import quantized
 from core.models.verdict import verdict_on
+from core.models.weight_cache import PAGE, WeightCache
 from core.models.weights import Weights, stays_on_disk
 from core.prompt.builder import PromptBuilder
 from core.prompt.chat import Extras, Template
 from core.prompt.files import chosen_template, read_tasks, read_template
 from core.reply.formats import format_of
 from core.request.errors import LoadError, NotNativeError
-from core.request.events import Progress, Report, silent
+from core.request.events import Progress, Report, gigabytes, silent
 from core.request.groups import Detail, Sampling
 from core.sampling.defaults import hints
 from core.system.logs import log
+from core.system.paths import CACHE_RESERVE, home
 from core.system.settings import ModelSettings
 from core.weights.gguf_file import GgufFile
 from core.weights.lora import Adapter, LowRank, mixed, read_adapters
@@ -34,6 +38,8 @@ from core.weights.ollama import OllamaModel
 from core.weights.stored import Stored
 
 PACK_NOTE = "Plain PyTorch widens quantized weights, so --pack saves no memory here: add --device cpu, or leave it out."
+DRAFT_CONTEXT = 4096
+MIN_CACHED_BYTES = 100_000_000
 # The toy behind `demo` gives its known answers only so.
 DEMO_SAMPLING = Sampling(temperature=0, presence_penalty=0)
 DEMO_DETAIL = Detail(picture_tokens=100)
@@ -85,6 +91,7 @@ def load_model(
         notes += (f"{loaded.name} holds at most {loaded.context:,} tokens, so that is its context.",)
     return replace(
         loaded,
+        draft=_draft_for(loaded, settings, report),
         prompts=replace(loaded.prompts, tasks=tasks),
         context=min(context, loaded.context),
         sampling=loaded.sampling.under(settings.sampling),
@@ -93,6 +100,24 @@ def load_model(
         files=files.identity,
         identity=repr((files.identity, loaded.device, loaded.identity, settings.dtype, settings.pack)),
     )
+
+
+def _draft_for(large: LoadedModel, settings: ModelSettings, report: Report) -> LoadedModel | None:
+    """Its weights are quantized if they are not yet, since its guesses decide nothing."""
+    if not settings.draft_model:
+        return None
+    if not large.model.rewinds:
+        raise LoadError(f"{large.name} runs through transformers, and cannot speculate: leave out --draft-model.")
+    own = ModelSettings.model_construct(
+        device=settings.device, gpu_kernels=settings.gpu_kernels, pack=8, template="qwen3_5", context=DRAFT_CONTEXT
+    )
+    try:
+        small = load_model(settings.draft_model, own, report)
+    except LoadError as error:
+        raise LoadError(f"--draft-model: {error}") from error
+    if not isinstance(small.model, NativeModel):
+        raise LoadError(f"--draft-model: {small.name} runs only through transformers: choose one of Mull's families.")
+    return small
 
 
 def _as_in_ollama(loaded: LoadedModel, listed: OllamaModel) -> LoadedModel:
@@ -124,11 +149,13 @@ def _load_native(
     needs = Needs(steps, checkpoint.text.max_position_embeddings)
     plan = checked_plan(name, tensors, settings, stored_dtype, report, needs, replacing=make_room is not None)
     placement = plan.placement
-    if changed := {key: tensor for key, tensor in tensors.items() if tensor is not stored[key]}:
-        tensors |= kept_on_disk(changed, files.identity, f"Quantizing {name} to {settings.pack} bits, once", report)
     if make_room and (plan.offloaded or not fits_now(placement.device, plan.needed_bytes)):
         make_room()
-    weights = Weights(name, tensors, plan.backend, plan.offloaded, _progress(name, tensors, report))
+    quantizes = any(tensor is not stored[key] for key, tensor in tensors.items())
+    cache = _weight_cache(files, tensors, plan, settings, quantizes=quantizes)
+    if cache:
+        tensors |= cache.keeping({key: tensor for key, tensor in tensors.items() if not key.startswith("visual.")})
+    weights = Weights(name, tensors, plan.backend, plan.offloaded)
     notes = list(plan.notes)
     if settings.pack and plan.backend.key == "pytorch":
         notes.append(PACK_NOTE)
@@ -136,12 +163,25 @@ def _load_native(
     # A file's hints were written for the mode that its template takes unasked.
     hinted_modes = [prompts.thinks_unasked] if prompts.switches_thinking else [True, False]
 
-    def build(changes: Mapping[str, LowRank]) -> Model:
-        return NativeModel(family, checkpoint, replace(weights, changes=changes), chat.tokenizer)
+    def build(changes: Mapping[str, LowRank], loaded: Callable[[int], None] = lambda _: None) -> Model:
+        return NativeModel(family, checkpoint, replace(weights, changes=changes, loaded=loaded), chat.tokenizer)
+
+    with cache.opened(report, needed=quantizes or plan.paged) if cache else nullcontext():
+        if plan.paged and not (cache and cache.is_mapped):
+            raise LoadError(
+                f"{name} is larger than the free memory, so it must run from a prepared copy on disk: "
+                f"make {gigabytes(plan.needed_bytes + CACHE_RESERVE)} free for {home()}."
+            )
+        stage = f"Loading {name}"
+        if cache and cache.is_writing:
+            stage = f"Quantizing {name} to {settings.pack} bits, once" if quantizes else f"Preparing {name}, once"
+        model = build(mixed(built_in, [1] * len(built_in)), _progress(stage, tensors, report))
+    if placement.device != CPU:  # whose memory the plan has just counted on
+        model.finish_loading()
 
     return LoadedModel(
         name=name,
-        model=build(mixed(built_in, [1] * len(built_in))),
+        model=model,
         adapters=Adapters(adapters, build, built_in) if adapters else None,
         prompts=prompts,
         end_ids=chat.end_ids(family.end_tokens),
@@ -154,9 +194,27 @@ def _load_native(
         runtime=plan.backend.name,
         notes=tuple(notes),
         layers_on_cpu=plan.layers_on_cpu,
+        has_experts=checkpoint.text.num_experts > 0,
         identity=repr(([backend.key for backend in plan.backends], plan.layers_on_cpu)),
         bytes_per_token=0 if plan.layers_on_cpu else _bytes_per_token(checkpoint.text, tensors, plan.backend),
     )
+
+
+def _weight_cache(
+    files: ModelFiles, tensors: Mapping[str, Stored], plan: Plan, settings: ModelSettings, *, quantizes: bool
+) -> WeightCache | None:
+    """None where laying the weights out anew costs little."""
+    on_cpu = any(backend.key == "cpu" for backend in plan.backends)
+    size = screen_bytes(tensors) + sum(
+        max(backend.bytes_for(replace(tensor, rows=tensor.rows + -tensor.rows % LANES)) for backend in plan.backends)
+        + PAGE
+        for key, tensor in tensors.items()
+        if not stays_on_disk(key)
+    )
+    if plan.backend.key == "pytorch" or not (quantizes or plan.paged or (on_cpu and size >= MIN_CACHED_BYTES)):
+        return None
+    variant = [backend.key for backend in plan.backends], plan.layers_on_cpu, settings.dtype, settings.pack
+    return WeightCache(files.identity, variant, size, resident=not plan.paged)
 
 
 def _bytes_per_token(config: TextConfig, tensors: Mapping[str, Stored], backend: Backend) -> int:
@@ -187,13 +245,13 @@ def _prompt_builder(
     )
 
 
-def _progress(name: str, tensors: Mapping[str, Stored], report: Report) -> Callable[[int], None]:
-    total = sum(tensor.size for key, tensor in tensors.items() if not stays_on_disk(key))
+def _progress(stage: str, tensors: Mapping[str, Stored], report: Report) -> Callable[[int], None]:
+    total = sum(tensor.size for key, tensor in tensors.items() if not stays_on_disk(key) and "visual." not in key)
     done = 0
 
     def loaded(count: int) -> None:
         nonlocal done
         done += count
-        report(Progress(f"Loading {name}", done / total))
+        report(Progress(stage, done / total))
 
     return loaded

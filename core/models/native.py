@@ -1,21 +1,21 @@
 """A family's recorded forward pass, behind the engine's `Model` protocol."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
-from functools import partial
+from functools import cache, cached_property, partial
 from itertools import accumulate, pairwise
 
 import numpy as np
 
 from core.kernels.backend import Candidates, Span
-from core.kernels.state import Array, LayerState, to_numpy
+from core.kernels.state import Array, DeltaState, LayerState, to_numpy
 from core.models.base import Chunk, Output, Run
 from core.models.family import Checkpoint, DraftHead, Embedded, Family, Tower
 from core.models.weights import Weights
 from core.prompt.segments import Media
 from core.prompt.tokenizer import Tokenizer
 from core.request.errors import LoadError
-from core.sampling.sampler import Shortlist
+from core.sampling.sampler import Shortlist, Wanted
 
 
 @dataclass
@@ -46,13 +46,23 @@ class NativeModel:
         self.head = weights.record(
             lambda x: config.logits(weights.head(x, config.vocab_size, tokenizer.size, fine=True)), width
         )
-        self.visual: Tower | None = None
+        self._screen = weights.screen(config.vocab_size, width, tokenizer.size, config.logits)
+        self._tower: Callable[[], Tower] | None = None
         if family.vision and checkpoint.vision:
-            self.visual = family.vision.tower(checkpoint.vision, weights / "visual", tokenizer)
+            unreported = replace(weights / "visual", loaded=lambda _: None)
+            self._tower = partial(family.vision.tower, checkpoint.vision, unreported, tokenizer)
         self.draft_head: DraftHead | None = None
         if family.draft_head:
             with weights.optional():
                 self.draft_head = family.draft_head(config, weights, tokenizer.size)
+
+    @cached_property
+    def visual(self) -> Tower | None:
+        """It is loaded at first need."""
+        return self._tower() if self._tower else None
+
+    def finish_loading(self) -> None:
+        _ = self.visual
 
     def warm_up(self) -> None:
         (output,) = self.step([Run(Chunk([0]), self.new_state())])
@@ -99,6 +109,30 @@ class NativeModel:
             return ()
         return self.draft_head.draft(state.layers, state.hidden[-1:], state.position, token, count)
 
+    def guesses(self, state: State, tokens: Sequence[int]) -> Generator[tuple[int, float], None, None]:
+        """Reads the tokens, and gives the likeliest after them, one by one, each with about its probability.
+
+        Once this is closed, the state has read only the tokens.
+        """
+        best = self._likeliest(state, tokens)
+        before = replace(state)
+        recurrent = {name: own.save(0) for name, own in state.layers.items() if isinstance(own, DeltaState)}
+        try:
+            while True:
+                yield best
+                best = self._likeliest(state, best[:1])
+        finally:
+            for name, layer in state.layers.items():
+                layer.restore(recurrent[name]) if name in recurrent else layer.rewind(state.position - before.position)
+            state.hidden, state.position, state.tokens = before.hidden, before.position, before.tokens
+
+    def _likeliest(self, state: State, tokens: Sequence[int]) -> tuple[int, float]:
+        (output,) = self.step([Run(Chunk(tokens), state, shortlist=Wanted(8, np.empty(0, np.int64)))])
+        scores = output.shortlists[0].logits if output.shortlists else output.logits[0]
+        best = int(scores.argmax())
+        token = int(output.shortlists[0].ids[best]) if output.shortlists else best
+        return token, float(np.nan_to_num(1 / np.exp(scores - scores[best]).sum()))
+
     def look(self, media: Media) -> Iterator[float | Array]:
         assert self.visual
         seen = yield from self.visual(media.inputs)
@@ -143,17 +177,34 @@ class NativeModel:
     def _outputs(self, runs: Sequence[Run]) -> list[Output]:
         wanted = self._backend.joined([run.state.hidden[len(run.state.hidden) - run.logits :] for run in runs])
         no_logits = np.empty((0, self._vocabulary), np.float32)
-        logits = self.head(wanted)[0] if len(wanted) else no_logits
-        candidates = self._backend.candidates(logits) if any(run.shortlists for run in runs) else None
+        all_logits = cache(lambda: self.head(wanted)[0] if len(wanted) else no_logits)
+        found = self._candidates(wanted, [run.shortlist for run in runs for _ in range(run.logits)], all_logits)
+
+        def logits(rows: int | slice) -> np.ndarray:
+            return _floats(all_logits()[rows])
+
         outputs = []
         for run, rows in zip(runs, _end_to_end([run.logits for run in runs]), strict=True):
             hidden = _floats(run.state.hidden) if run.hidden else None
-            if candidates and run.shortlists:
-                shortlists = [_shortlist(candidates, logits, row) for row in range(rows.start, rows.stop)]
-                outputs.append(Output(no_logits, hidden, shortlists))
-            else:
-                outputs.append(Output(_floats(logits[rows]), hidden))
+            shortlists = [
+                Shortlist(own.ids, own.logits, float(own.floor), self._vocabulary, partial(logits, row))
+                for row, own in enumerate(found[rows], rows.start)
+                if own
+            ]
+            is_enough = len(shortlists) == run.logits
+            outputs.append(Output(no_logits, hidden, shortlists) if is_enough else Output(logits(rows), hidden))
         return outputs
+
+    def _candidates(
+        self, hidden: Array, wanted: Sequence[Wanted | None], logits: Callable[[], Array]
+    ) -> Sequence[Candidates | None]:
+        """For each row. Screening gains nothing if any needs all of its logits."""
+        shortlisted = [own for own in wanted if own]
+        if self._screen and 0 < len(shortlisted) == len(wanted):
+            return self._screen(hidden, shortlisted)
+        takes = [own is not None and not len(own.raised) for own in wanted]
+        found = self._backend.candidates(logits()) if any(takes) else None
+        return [Candidates(*(part[row] for part in found)) if found and own else None for row, own in enumerate(takes)]
 
 
 def _end_to_end(lengths: Sequence[int]) -> list[slice]:
@@ -162,8 +213,3 @@ def _end_to_end(lengths: Sequence[int]) -> list[slice]:
 
 def _floats(x: Array) -> np.ndarray:
     return to_numpy(x).astype(np.float32, copy=False)
-
-
-def _shortlist(candidates: Candidates, logits: Array, row: int) -> Shortlist:
-    ids, scores, floor = (part[row] for part in candidates)
-    return Shortlist(ids, scores, float(floor), logits.shape[1], whole=lambda: _floats(logits[row]))

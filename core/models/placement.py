@@ -93,6 +93,7 @@ def free_bytes(device: str) -> int:
     if type_of(device) == "cuda":
         return _torch().cuda.mem_get_info(device)[0]
     free: int = psutil.virtual_memory().available
+    free = max(free - getattr(psutil.Process().memory_info(), "shared", 0), 0)  # Linux counts mapped weights as free
     if device == "mps":
         return min(free, _torch().mps.recommended_max_memory())
     with contextlib.suppress(OSError, ValueError):  # a container's own limit, which psutil does not see

@@ -9,10 +9,11 @@ from pathlib import Path
 
 from gguf import GGMLQuantizationType as Kind
 
-from core.kernels.backend import Backend
+from core.kernels.backend import SKETCH_BITS, Backend, worth_screening
 from core.kernels.check import fault_of
 from core.kernels.cpu.precompile import check_record, wait_for_kernels
 from core.kernels.graph import Value
+from core.kernels.layout import LANES
 from core.kernels.ops import KvCache
 from core.models.locate import Expected
 from core.models.placement import (
@@ -37,6 +38,7 @@ from core.weights.forms import FLOAT_KINDS
 from core.weights.stored import Stored
 
 _NEEDS_COMPILER = re.compile(r"C compiler|gcc|clang|Python\.h")
+_EXPERT = re.compile(r"\.experts\.|_exps\.")  # in a tensor's name, in any format
 _WEIGHT_KINDS = {"bfloat16": Kind.BF16, "float16": Kind.F16}
 MUCH_WIDER = 1.25  # than its files, of a model in memory
 LONGEST_STEP = 2048  # tokens
@@ -77,6 +79,7 @@ class Plan:
     notes: tuple[str, ...] = ()
     lowered_context: int | None = None  # if the usual one would not fit
     state_bytes: int = 0  # of one chat that fills the context
+    paged: bool = False  # whether it is larger than memory, so that experts are read from disk as they are needed
 
     @property
     def layers_on_cpu(self) -> int:
@@ -157,7 +160,11 @@ def plan_for(
         return sum(state_of(prefix, tokens) for prefix in parts)
 
     def needed_on(device: str) -> int:
-        return bytes_on(device) + (0 if device == CPU else state_bytes(context) + cache)
+        return bytes_on(device) + (screen_bytes(tensors) if device == CPU else state_bytes(context) + cache)
+
+    def resident_on(device: str) -> int:
+        pages = device == CPU and CPU not in faulty and not why_no_kernels(CPU, settings)
+        return needed_on(device) - pages * bytes_on(device, [t for key, t in tensors.items() if _EXPERT.search(key)])
 
     def part_bytes_on(device: str) -> list[int]:
         tokens = 0 if device == CPU else context
@@ -172,7 +179,7 @@ def plan_for(
         spare = room(device, replacing=replacing) - bytes_on(device) - cache
         while context > MIN_CONTEXT[type_of(device)] and state_bytes(context) > spare:
             context = max(context // 2, MIN_CONTEXT[type_of(device)])
-    placement = place(name, wanted, needed_on, replacing=replacing, part_bytes=part_bytes_on)
+    placement = place(name, wanted, resident_on, replacing=replacing, part_bytes=part_bytes_on)
     device = placement.device
     plan = Plan(
         placement=placement,
@@ -180,6 +187,7 @@ def plan_for(
         needed_bytes=needed_on(device) - sum(part_bytes_on(device)[: placement.offloaded]),
         lowered_context=context if context < usual else None,
         state_bytes=state_bytes(context),
+        paged=device == CPU and needed_on(CPU) > max(room(CPU, replacing=replacing), resident_on(CPU)),
         offloaded=dict.fromkeys(list(parts)[: placement.offloaded], backend_for(CPU, settings, stored_dtype, faulty))
         if placement.offloaded
         else {},
@@ -187,6 +195,8 @@ def plan_for(
     notes = list(placement.notes)
     if plan.lowered_context:
         notes.append(f"Memory is short, so the context holds {context:,} tokens. --context sets another length.")
+    if plan.paged:
+        notes.append(f"{name} is larger than the free memory, so its experts are read from disk, which is slower.")
     if stays_quantized:
         notes.append(f"{name} runs on the CPU, where it stays quantized. --device mps widens it for Apple's GPU.")
     reason = why_no_kernels(device, settings)
@@ -199,6 +209,12 @@ def plan_for(
             f"so the CPU runs {plan.layers_on_cpu} of its {layers} layers. A smaller quantization would be faster."
         )
     return replace(plan, notes=tuple(notes))
+
+
+def screen_bytes(tensors: Mapping[str, Stored]) -> int:
+    """What the CPU's sketch of the output head takes."""
+    head = tensors.get("lm_head.weight") or tensors.get("embed_tokens.weight")
+    return int((head.rows + LANES) * head.columns * SKETCH_BITS / 8) + 4096 if head and worth_screening(head) else 0
 
 
 def keeps_quantized_off_mps(settings: ModelSettings) -> bool:

@@ -11,7 +11,7 @@ from typing import Any, Protocol, TypeVar, cast
 import numpy as np
 
 from core.kernels import ops
-from core.kernels.backend import Backend, Matrix, Program, Span
+from core.kernels.backend import Backend, Matrix, Program, Screen, Span, worth_screening
 from core.kernels.graph import Graph, Value
 from core.kernels.state import Array, LayerState
 from core.request.errors import LoadError
@@ -113,9 +113,19 @@ class Weights:
 
     def head(self, x: Value, vocab_size: int, rows: int, *, fine: bool = False) -> Value:
         """The first `rows` logits. Without a matrix of its own, the output head is the embedding."""
-        module = "lm_head" if "lm_head.weight" in self.tensors else "embed_tokens"
+        module = self._head
         logits = ops.matmul(x, self._matrix({module: vocab_size}, x.width), rows, fine=fine)
         return self._adapted(self._named(module, logits), x, {"lm_head": vocab_size})
+
+    def screen(self, vocab_size: int, width: int, rows: int, logits: Callable[[Value], Value]) -> Screen | None:
+        matrix, stored = self._matrix({self._head: vocab_size}, width), self.tensors[f"{self._head}.weight"]
+        if "lm_head" in self.changes or not worth_screening(stored):
+            return None
+        return self._once("screen", lambda: self.backend.screen(matrix, stored, rows, logits))
+
+    @property
+    def _head(self) -> str:
+        return "lm_head" if "lm_head.weight" in self.tensors else "embed_tokens"
 
     def rms_norm(self, module: str, x: Value) -> Value:
         return self._named(module, ops.rms_norm(x, self.vector(f"{module}.weight", x.shape[-1]), self.eps))
@@ -251,6 +261,9 @@ class _Inspector:
         pass
 
     def vector(self, _: np.ndarray) -> None:
+        pass
+
+    def screen(self, *_: Any) -> None:
         pass
 
     def compile(self, graph: Graph) -> None:

@@ -3,8 +3,8 @@
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass
-from functools import lru_cache
-from typing import Any, Self
+from functools import cached_property, lru_cache
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 
@@ -89,8 +89,16 @@ def _nucleus(weights: np.ndarray, mass: float) -> np.ndarray:
 GREEDY_BELOW = 1e-7
 LOWEST_TOP_P = 1e-6
 MAX_SHORTLISTED = 100  # with a larger top-k, a shortlist would often fall short
+SPARE_CANDIDATES = 24  # for those that penalties and bans push out
 BANNED = -1e30  # finite, so that a grammar that allows only banned tokens still has its way
 _shared_bad_words = lru_cache(1)(BadWords)  # among the sequences of a request
+
+
+class Wanted(NamedTuple):
+    """What a shortlist should hold."""
+
+    likeliest: int
+    raised: np.ndarray  # the ids of tokens whose scores a bias raises, however unlikely they are
 
 
 class Sampler:
@@ -109,16 +117,17 @@ class Sampler:
         self._greedy = self._temperature < GREEDY_BELOW
         self._top_p = self._first_top_p = 1.0 if settings.top_p is None else settings.top_p
 
-    @property
-    def keeps_to_the_likeliest(self) -> bool:
-        """Whether only the best few tokens can be drawn, and `adjust` raises no score."""
+    @cached_property
+    def shortlist(self) -> Wanted | None:
+        """None unless only the best few tokens can be drawn, and `adjust` raises the scores of only a few."""
         settings = self.settings
-        raises = (
-            (self._bias > 0).any()
-            or min(settings.presence_penalty or 0, settings.frequency_penalty or 0) < 0
+        rewards = (
+            min(settings.presence_penalty or 0, settings.frequency_penalty or 0) < 0
             or min(settings.repetition_penalty or 1, settings.repeat_penalty or 1) < 1
         )
-        return not raises and (self._greedy or 0 < (settings.top_k or 0) <= MAX_SHORTLISTED)
+        count, raised = 1 if self._greedy else settings.top_k or 0, self._biased[self._bias > 0]
+        is_short = not rewards and 0 < count <= MAX_SHORTLISTED and len(raised) <= MAX_SHORTLISTED
+        return Wanted(count + SPARE_CANDIDATES, raised) if is_short else None
 
     def adjust(self, scores: np.ndarray, banned: Collection[int] = ()) -> None:
         """Apply bias, penalties and bans in place."""
@@ -210,7 +219,7 @@ def scored(token: int, logprobs: np.ndarray, runners_up: int | None) -> Token:
 
 @dataclass(frozen=True)
 class Shortlist:
-    """A token's logits, cut down to the likeliest on the GPU."""
+    """A token's logits, cut down to the likeliest."""
 
     ids: np.ndarray
     logits: np.ndarray

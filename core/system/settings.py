@@ -24,6 +24,10 @@ class ModelSettings(Settings):
     mmproj: Path | None = Field(
         default=None, description="The vision file of a GGUF model. By default, the one that fits it."
     )
+    draft_model: str | None = Field(
+        default=None,
+        description="A small model that guesses ahead, so that --model writes the same text sooner.",
+    )
     device: str = Field(default="auto", description="auto, cpu, cuda, cuda:N or mps.")
     dtype: Literal["auto", "float32", "bfloat16", "float16"] = Field(
         default="auto",
@@ -113,6 +117,7 @@ class ModelSettings(Settings):
         """The flags that were given, and mean something only for a model on this machine."""
         names = (
             "mmproj",
+            "draft_model",
             "device",
             "dtype",
             "gpu_kernels",

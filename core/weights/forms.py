@@ -1,6 +1,6 @@
 """GGUF's many quantized types, mapped onto the few forms that the kernels multiply.
 
-The integer codes are kept. Only a K-quant's two-level scales are multiplied out, to 16-bit floats.
+The integer codes are kept. Two-level scales are multiplied out to 16-bit floats, unless the form is `factored`.
 """
 
 from collections.abc import Callable
@@ -24,6 +24,8 @@ class Form(NamedTuple):
     table: tuple[int, ...] = ()
     """If there is one, a code stands for its entry here, plus `zero`."""
     small_table: bool = False  # whether no entry is beyond 15, which spares AVX2 half of its work
+    factored: bool = False
+    """Whether scales and offsets are signed bytes, times a factor for every 256 weights, as in a K-quant's file."""
 
     @property
     def value_bits(self) -> int:
@@ -45,6 +47,13 @@ class Codes(NamedTuple):
     codes: np.ndarray
     scales: np.ndarray
     offsets: np.ndarray | None = None
+    factors: np.ndarray | None = None  # of the scales, and then of the offsets
+
+    def multiplied_out(self) -> "Codes":
+        if self.factors is None:
+            return self
+        offsets = None if self.offsets is None else self.offsets * self.factors[:, 1:]
+        return Codes(self.codes, self.scales * self.factors[:, :1], offsets)
 
 
 def fields(data: np.ndarray, bits: int, run: int) -> np.ndarray:
@@ -193,7 +202,7 @@ def _q3_k(b: np.ndarray) -> Codes:
 
 def _with_k_scales(b: np.ndarray, codes: np.ndarray) -> Codes:
     scales, minima = Q4_K.get_scale_min(b[:, 4:16])
-    return Codes(codes, half(b, 0) * scales, -half(b, 2) * minima)
+    return Codes(codes, scales, minima, np.hstack([half(b, 0), -half(b, 2)]))
 
 
 def _q4_k(b: np.ndarray) -> Codes:
@@ -206,7 +215,7 @@ def _q5_k(b: np.ndarray) -> Codes:
 
 def _q6_k(b: np.ndarray) -> Codes:
     codes = fields(b[:, :128], 4, 64) + fields(b[:, 128:192], 2, 32) * 16
-    return Codes(codes, half(b, 208) * b[:, 192:208].view(np.int8))
+    return Codes(codes, b[:, 192:208].view(np.int8), factors=half(b, 208))
 
 
 def _iq4_xs(b: np.ndarray) -> Codes:
@@ -222,15 +231,15 @@ EIGHT_BITS = Form(8, 32)
 _KEPT: dict[Kind, tuple[Form, Callable[[np.ndarray], Codes]]] = {
     Kind.Q4_0: (Form(4, 32), _q4_0),
     Kind.Q4_1: (Form(4, 32, offsets=True), _q4_1),
-    Kind.Q4_K: (Form(4, 32, offsets=True), _q4_k),
+    Kind.Q4_K: (Form(4, 32, offsets=True, factored=True), _q4_k),
     Kind.Q2_K: (Form(4, 16, offsets=True), _q2_k),
     Kind.Q3_K: (Form(4, 16), _q3_k),
     Kind.IQ4_NL: (Form(4, 32, table=IQ4_NL.kvalues), _q4_0),
     Kind.IQ4_XS: (Form(4, 32, table=IQ4_NL.kvalues), _iq4_xs),
     Kind.Q5_0: (Form(6, 32), _q5_0),
     Kind.Q5_1: (Form(6, 32, offsets=True), _q5_1),
-    Kind.Q5_K: (Form(6, 32, offsets=True), _q5_k),
-    Kind.Q6_K: (Form(6, 16), _q6_k),
+    Kind.Q5_K: (Form(6, 32, offsets=True, factored=True), _q5_k),
+    Kind.Q6_K: (Form(6, 16, factored=True), _q6_k),
     Kind.Q8_0: (EIGHT_BITS, _q8_0),
     Kind.MXFP4: (Form(4, 32, table=MXFP4.kvalues, small_table=True), _mxfp4),
     **GRID_TYPES,

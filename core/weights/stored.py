@@ -24,6 +24,8 @@ class Stored:
     kind: Kind
     read: Callable[[int, int], np.ndarray]
     """The bytes of the rows from start to stop, as uint8 [rows, bytes]."""
+    kept: Callable[[str, Callable[[], np.ndarray]], np.ndarray] = lambda label, make: make()
+    """An array that is made from it, which may lie on disk under that label from an earlier start."""
 
     @classmethod
     def of(cls, values: np.ndarray) -> "Stored":

@@ -41,6 +41,9 @@ class ScriptedModel:
     def warm_up(self):
         pass
 
+    def finish_loading(self):
+        pass
+
     def new_state(self):
         if self.states and self.then:
             self.script = self.then.pop(0)

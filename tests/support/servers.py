@@ -22,7 +22,7 @@ def eventually(condition, seconds=30):
 def served(manager, **settings):
     from ui.server import serving
 
-    with serving(manager, ServerSettings(no_browser=True, **{"port": free_port()} | settings)) as address:
+    with serving(manager, ServerSettings(no_browser=True, **{"port": free_port()} | settings)) as (address, _):
         yield address.rstrip("/")
 
 

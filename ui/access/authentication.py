@@ -4,6 +4,7 @@ import secrets
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
+from typing import Any, Protocol
 
 import anyio
 from starlette.datastructures import MutableHeaders
@@ -49,19 +50,26 @@ class ApiApp:
     refusal: Callable[[Exception, str], Response]  # for a path
 
 
+class Page(Protocol):
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None: ...
+
+    async def ready(self) -> Any:
+        """Gradio's application, once it has been built."""
+
+
 class Authentication:
     """A request that passes has its owner in `request.state.owner`."""
 
     def __init__(
         self,
-        app: ASGIApp,
+        page: Page,
         api: ApiApp,
         callers: Callers,
         settings: ServerSettings,
         policy: Policy,
         metrics: Metrics,
     ) -> None:
-        self._page = app
+        self._page = page
         self._api = api
         self._callers = callers
         self._settings = settings
@@ -74,10 +82,6 @@ class Authentication:
         self._bytes = Rate(PUBLIC_MEGABYTES, "MB of uploads", 10**6)
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        if scope["type"] == "lifespan":
-            return await self._page(scope, receive, send)
-        if scope["type"] != "http":
-            return await send({"type": "websocket.close"})
         framing = "" if self._policy.may_be_framed else "; frame-ancestors 'self'"
         added = {"Content-Security-Policy": CONTENT_POLICY + framing}
         root = self._settings.root_path
@@ -168,7 +172,7 @@ class Authentication:
         allow_address(request, owner)
         if not takes_uploads(request.scope["path"]):
             body = await self._body(request, self._policy.event_bytes)
-            return replaying(request, allow_event(request, owner, body))
+            return replaying(request, allow_event(request, owner, body, await self._page.ready()))
         most = self._policy.upload_bytes
         receive = limited(request, most)
         if self._policy.quota:

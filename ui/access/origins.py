@@ -14,6 +14,7 @@ from core.sharing.policy import Policy
 from core.system.settings import ServerSettings
 
 LOOPBACK = ("127.0.0.1", "::1", "localhost")
+LOCAL_ORIGINS = r"https?://(localhost|127\.0\.0\.1|\[::1\])(:\d+)?"
 CHOICES = "--sign-in (for a team), --public (for anyone, with caps) or --no-sign-in (all share your chats)"
 
 

@@ -2,6 +2,7 @@
 
 import json
 import re
+from typing import Any
 from urllib.parse import urlencode
 
 from starlette.exceptions import HTTPException
@@ -47,13 +48,13 @@ def allow_address(request: Request, owner: str) -> None:
         raise HTTPException(404, "There is nothing at this address.")
 
 
-def allow_event(request: Request, owner: str, body: bytes) -> bytes:
+def allow_event(request: Request, owner: str, body: bytes, app: Any) -> bytes:
     """Returns the body with the owner's session in it. An event may name only the owner's uploads."""
     if request.scope["path"] != EVENT_PATH:
         return body
     try:
         event = json.loads(body)
-        if not is_known_event(request, event):
+        if not is_known_event(app, event):
             raise ValueError("there is no such event")
         if not all(is_upload_of(owner, path) for path in files_named_in(event)):
             raise HTTPException(403, "An attached file is not one of your uploads: remove it, and attach it again.")

@@ -19,10 +19,10 @@ from core.request.request import LOCAL, Owner
 from core.sharing.accounts import SESSION_SECONDS, end_session, folded, signed_in, start_session
 from core.sharing.policy import Identity, Policy
 from core.system.files import damage_notices
+from core.system.paths import ASSETS
 from core.system.preferences import read_preferences
 from core.system.settings import ServerSettings
 from ui.access.limits import Rate, read_body
-from ui.common.widgets import PAGE
 
 
 def address_of(request: Request) -> str:
@@ -101,7 +101,7 @@ MAX_FORM_BYTES = 10_000
 class SignIn:
     def __init__(self, callers: Callers) -> None:
         self._callers = callers
-        self._page = Template((PAGE / "sign-in.html").read_text("utf-8"))
+        self._page = Template((ASSETS / "page" / "sign-in.html").read_text("utf-8"))
         self._tries = Rate("60 per minute", "sign-ins")
         self._guesses = Rate("10 per 10 minutes", "wrong passwords")
 

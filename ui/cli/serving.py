@@ -3,7 +3,9 @@
 import contextlib
 import os
 import signal
+import threading
 import time
+import webbrowser
 from collections.abc import Callable, Iterator
 from typing import Annotated, Any
 
@@ -13,7 +15,7 @@ from filelock import FileLock, Timeout
 from core import VERSION
 from core.engine.base import ZeroGpu
 from core.engine.choice import with_context
-from core.engine.manager import ModelManager
+from core.engine.manager import ModelManager, wait_for_quiet
 from core.request.errors import LoadError, UnavailableError
 from core.system.paths import home, scratch
 from core.system.preferences import read_preferences
@@ -74,13 +76,17 @@ def serve(
         if manager.status.error:
             raise LoadError(manager.status.error)
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that the cache is written then too
-    with contextlib.suppress(KeyboardInterrupt), _telling_of_another(), serving(manager, server) as address:
+    with contextlib.suppress(KeyboardInterrupt), _telling_of_another(), serving(manager, server) as (address, page):
         console.print(f"Mull is at {address} and its API at {address}v1. Press Ctrl-C to quit.")
+        if server.own_machine and not server.no_browser:
+            threading.Thread(target=webbrowser.open, args=(address,), daemon=True).start()
         try:
             if not zero_gpu:
                 _load(manager, fatal=bool(model.model) or not server.own_machine)
             if info := manager.status.model:  # unless another was chosen on the page meanwhile
                 console.print(f"{info.name} is ready.")
+            wait_for_quiet(manager)
+            page.build()
             while True:
                 time.sleep(3600)
         except KeyboardInterrupt:

@@ -22,12 +22,17 @@ def fail(message: str) -> NoReturn:
 
 @contextmanager
 def progress_bar() -> Iterator[Report]:
-    """A bar that leaves no trace, and shows only on a terminal."""
+    """A bar that leaves no trace, and shows only on a terminal. Elsewhere a long, one-time stage is named."""
     columns = bars.SpinnerColumn(), bars.TextColumn("{task.description}", markup=False), bars.BarColumn()
     with bars.Progress(*columns, console=console, transient=True, disable=not console.is_terminal) as bar:
         task = bar.add_task("Starting", total=1)
 
+        named = set[str]()
+
         def report(progress: Progress) -> None:
+            if not console.is_terminal and progress.stage.endswith(", once") and progress.stage not in named:
+                named.add(progress.stage)
+                console.print(f"{progress.stage}.")
             bar.update(task, description=progress.stage, completed=min(progress.fraction or 0, 0.999))
 
         yield report

@@ -21,7 +21,7 @@ class Sdot(WholeSums):
     register_bits = 128
     signed_codes = True
     code_batches = (2, 1)
-    widened_batches = (2, 1)
+    widens_from = 6
     short_batch = 0  # 16-bit integers are no faster than floats here
 
     def lookup(self, table: Value, codes: Value) -> Value:

@@ -2,15 +2,17 @@
 
 import math
 import threading
-from collections.abc import Container, Sequence
+from collections.abc import Callable, Container, Sequence
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import numba
 import numpy as np
 from gguf import GGMLQuantizationType as Kind
 
-from core.kernels.backend import SLOT, Program, Span
-from core.kernels.cpu import attention, delta, history, matmul, pointwise
+from core.kernels import ops
+from core.kernels.backend import SLOT, Program, Screen, Span
+from core.kernels.cpu import attention, delta, history, matmul, pointwise, screening
 from core.kernels.cpu.calls import Calls, Strided
 from core.kernels.cpu.jit import EMITTER
 from core.kernels.cpu.matmul import SHORT_BATCH, ShortMatrix, TiledMatrix
@@ -74,6 +76,26 @@ class CpuBackend:
 
     def candidates(self, logits: np.ndarray) -> None:
         return None
+
+    def screen(self, matrix: Any, head: Stored, rows: int, logits: Callable[[Value], Value]) -> Screen | None:
+        head = head.converted(self._weight_kind or head.kind)
+        if matrix.biased:
+            return None
+        sketch = screening.sketch_of(head).tiles[: math.ceil(rows / LANES)]
+        picked = np.zeros(screening.PICKED_TILES, np.int64)
+        some = replace(matrix, picked=picked, bias=aligned((LANES * len(picked),), np.float32))
+
+        def bounds(x: Value) -> Value:
+            if matrix.runs[0].layout in (EIGHT_BITS, *FLOAT_KINDS):  # for which the input is hardly rounded
+                x = Value("two_terms", (2, x.width), {"x": x})
+            return Value("peaks", (len(sketch),), {"x": x, "sketch": sketch})
+
+        def exact(x: Value) -> list[Value]:
+            products = ops.matmul(x, some, LANES * len(picked), fine=True)
+            return [products, logits(products)]
+
+        programs = (self.compile(Graph.record(function, head.columns)) for function in (bounds, exact))
+        return screening.ScreenedHead(rows, next(programs), next(programs), picked)
 
 
 def _in_two_terms(value: Value, _: Container[Value]) -> Value | None:
@@ -269,6 +291,15 @@ class CpuProgram(Program):
     def two_terms(self, x: Place, out: Place) -> None:
         self._small(matmul.two_terms, x.rows, out)
 
+    def peaks(self, x: Place, sketch: np.ndarray, out: Place) -> None:
+        inputs = self._rounded(x)
+        self._calls.add(screening.prepare, x.rows, screening.dither(x.size), *inputs, threads_from=WORTH_THREADS)
+        self._calls.add(screening.peaks, sketch, *inputs, out.rows, threads_from=ALWAYS)
+
+    def _rounded(self, x: Place) -> list[Strided]:
+        """Space for its codes, and for each block's words."""
+        return [self._temporary(x.head_count, size) for size in (x.size // 4, x.size // BLOCK * STEP_WORDS)]
+
     def matmul(
         self,
         x: Place,
@@ -285,9 +316,9 @@ class CpuProgram(Program):
         routed = routes.rows if routes else Strided({}, (0, 3), (0, 4))
         first = 0
         for run in matrix.runs:  # in order, so that each overwrites the padding of the one before
-            own = rows if routes else min(run.rows, rows - first)
+            own = rows if routes or matrix.picked is not None else min(run.rows, rows - first)
             tiles = run.tiles.reshape(-1, rows // LANES, run.tiles.shape[1]) if routes else run.tiles[None]
-            tiles = tiles[:, : math.ceil(own / LANES)]
+            picked = np.arange(math.ceil(own / LANES)) if matrix.picked is None else matrix.picked
             target = out.columns(first, first + own).rows
             bias = target._replace(address={"one": matrix.bias[first:].ctypes.data}, strides=(0, 4))
             start = residual.columns(first, first + own).rows if residual else bias
@@ -295,11 +326,11 @@ class CpuProgram(Program):
                 form = FORMS.index(run.layout.compiled)
                 zero = 0 if EMITTER.signed_codes and run.layout.value_bits == 8 else run.layout.zero
                 table = (np.array(run.layout.table or [0] * 16) + zero).astype(np.uint8)
-                inputs = [self._temporary(x.head_count, size) for size in (x.size // 4, x.size // BLOCK * STEP_WORDS)]
+                inputs = self._rounded(x)
                 self._calls.add(matmul.quantize_rows, form, x.rows, *inputs, threads_from=math.ceil(2 / x.head_count))
-                call: tuple[Any, ...] = matmul.multiply_codes, form, table, tiles, routed, *inputs
+                call: tuple[Any, ...] = matmul.multiply_codes, form, table, tiles, picked, routed, *inputs
             else:
-                call = matmul.multiply_floats, FLOAT_KINDS.index(run.layout), tiles, routed, x.rows
+                call = matmul.multiply_floats, FLOAT_KINDS.index(run.layout), tiles, picked, routed, x.rows
             self._calls.add(*call, start, target, threads_from=ALWAYS)
             first += own
 

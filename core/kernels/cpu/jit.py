@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 import numba
+from filelock import FileLock
 from numba import types
 from numba.core import cgutils
 from numba.core.caching import FunctionCache
@@ -63,7 +64,7 @@ class _Disposable(FunctionCache):  # type: ignore[misc]
             return None
 
     def save_overload(self, *compiled: Any) -> None:
-        with contextlib.suppress(Exception):
+        with contextlib.suppress(Exception), FileLock(cache_folder() / "saving"):  # Numba's index is not safe to share
             super().save_overload(*compiled)
 
 

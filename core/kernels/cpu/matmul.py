@@ -1,7 +1,7 @@
 """Matmuls over tiled weights: out = start + x W^T. Threads share the tiles; tokens pass in groups that fit the cache.
 
 Activations are float32 rows with any stride. `start` is the residual, or a bias with a stride of 0. `tiles` is
-[experts, tiles, bytes]: with no `routes`, one expert takes every token.
+[experts, tiles, bytes]: with no `routes`, one expert takes every token. `picked` lists the tiles to take, or -1.
 """
 
 from collections.abc import Sequence
@@ -32,6 +32,7 @@ class TiledMatrix:
     runs: list[Tiles]
     bias: np.ndarray  # zeros if it has none, and with space for the last tile's padding
     biased: bool
+    picked: np.ndarray | None = None  # the tiles that stand for it, which may change between steps
 
     @classmethod
     def of(cls, parts: Sequence[Stored], bias: np.ndarray | None) -> "TiledMatrix":
@@ -95,6 +96,7 @@ def multiply_codes(
     form: int,
     table: np.ndarray,
     tiles: np.ndarray,
+    picked: np.ndarray,
     routes: np.ndarray,
     codes: np.ndarray,
     steps: np.ndarray,
@@ -106,8 +108,10 @@ def multiply_codes(
     t = 0
     while t < len(out):
         expert, count = _group(routes, t, min(len(out) - t, TOKEN_GROUP))
-        for tile in range(*share(tiles.shape[1], thread, threads)):
-            row = LANES * tile
+        for place in range(*share(len(picked), thread, threads)):
+            tile, row = picked[place], LANES * place
+            if tile < 0:
+                continue
             weights, own, target = tiles[expert, tile], start[t, row:], out[t, row:]
             times_codes(form, table, weights, blocks, codes[t], steps[t], count, own, start_stride, target, stride)
         t += count
@@ -119,6 +123,7 @@ def multiply_floats(
     threads: int,
     kind: int,
     tiles: np.ndarray,
+    picked: np.ndarray,
     routes: np.ndarray,
     x: np.ndarray,
     start: np.ndarray,
@@ -128,8 +133,10 @@ def multiply_floats(
     t = 0
     while t < len(out):
         expert, count = _group(routes, t, min(len(out) - t, FLOAT_TOKEN_GROUP))
-        for tile in range(*share(tiles.shape[1], thread, threads)):
-            row = LANES * tile
+        for place in range(*share(len(picked), thread, threads)):
+            tile, row = picked[place], LANES * place
+            if tile < 0:
+                continue
             weights, own, target = tiles[expert, tile], start[t, row:], out[t, row:]
             times_floats(kind, weights, x.shape[1], x[t], x.strides[0], count, own, start_stride, target, stride)
         t += count

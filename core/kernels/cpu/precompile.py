@@ -1,6 +1,6 @@
-"""Compile the kernels in a process of their own, which can run while a model downloads.
+"""Compile the kernels in processes of their own, which can run while a model downloads.
 
-It leaves the machine code in the cache on disk. If it fails, each kernel is compiled at its first use instead.
+They leave the machine code in the cache on disk. If they fail, each kernel is compiled at its first use instead.
 """
 
 import os
@@ -18,11 +18,13 @@ from gguf import GGMLQuantizationType as Kind
 
 from core.kernels.check import checks_for
 from core.kernels.cpu.jit import cache_folder, machine_tag
+from core.kernels.threads import available_cores
 from core.request.events import Progress, Report
 from core.system.logs import log
 from core.system.paths import ASSETS
 
 STAGE = "Compiling kernels for this processor, once"
+MAX_PROCESSES = 3
 CACHE_BYTES = 20_000_000  # more than the kernels take
 
 
@@ -36,12 +38,14 @@ def check_record() -> Path:
 
 
 class _Compilation:
-    """The process prints the share that is done, a line at a time."""
+    """Each process prints the share that is done, a line at a time. They share the work through locks."""
 
     def __init__(self) -> None:
         self.fraction = 0.0
-        self.follower = threading.Thread(target=self._run, name="compiler", daemon=True)
-        self.follower.start()
+        count = min(available_cores(), MAX_PROCESSES)
+        self.followers = [threading.Thread(target=self._run, name="compiler", daemon=True) for _ in range(count)]
+        for follower in self.followers:
+            follower.start()
 
     def _run(self) -> None:
         search_path = os.pathsep.join(filter(None, [str(ASSETS.parent), os.environ.get("PYTHONPATH")]))
@@ -54,7 +58,7 @@ class _Compilation:
                 stderr=subprocess.DEVNULL,
             ) as process:
                 for line in process.stdout or ():
-                    self.fraction = float(line)
+                    self.fraction = max(self.fraction, float(line))
         except (OSError, ValueError) as error:
             log.warning("The kernels could not be compiled ahead (%s).", error)
         else:
@@ -78,7 +82,7 @@ def start_compiling() -> _Compilation | None:
 
 def wait_for_kernels(report: Report) -> None:
     compilation = start_compiling()
-    while compilation and compilation.follower.is_alive():
+    while compilation and any(follower.is_alive() for follower in compilation.followers):
         report(Progress(STAGE, compilation.fraction))
         time.sleep(0.2)
 

@@ -4,21 +4,20 @@
 tokens come with it: rounding activations to bytes would turn a last bit's difference into a visible one.
 """
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import partial, reduce
 
 from gguf import GGMLQuantizationType as Kind
 from llvmlite import ir
 
 from core.kernels.cpu.jit import routine
-from core.kernels.cpu.vectors import BYTES, F32, FLOATS, I8, I64, INTS, LANES, Emitter, Value, filled
-from core.kernels.layout import BLOCK, block_type
+from core.kernels.cpu.vectors import BYTES, F32, FLOATS, I8, I64, INTS, LANES, Emitter, Quad, Value, filled
+from core.kernels.layout import BLOCK, FACTORED_BLOCKS, block_type, run_type
 from core.weights.forms import FLOAT_KINDS, FORMS, Form
 
 PREFETCH_BYTES = 4096  # an eighth faster than 1,024 on a Zen 5; further ahead gains little
-WORTH_WIDENING = 6  # tokens
 # Each block of a token has five words: its step, the sum of each of its groups as rounded, and `Emitter.starts`.
 STEP_WORDS = 5
 SUMS_AT = 4
@@ -50,7 +49,7 @@ def quantize(e: Emitter, form_index: Value, x: Value, blocks: Value, codes: Valu
 
 
 @dataclass(frozen=True)
-class _Tile:
+class Tile:
     """A tile of quantized weights."""
 
     e: Emitter
@@ -58,88 +57,129 @@ class _Tile:
     table: Value
     address: Value
     blocks: Value
-    widened: bool = False
 
-    def block(self, index: Value) -> Value:
-        """Its address. What lies a little further on is fetched ahead, unless it has just been written."""
-        size = block_type(self.form).itemsize
-        block = self.e.at(self.address, index, size)
-        if not self.widened:
-            for line in range(0, size, 64):
-                self.e.prefetch(block, PREFETCH_BYTES + line)
-        return block
+    @contextmanager
+    def each_block(self) -> Iterator["Block"]:
+        """A loop. What lies a little further on is fetched ahead."""
+        e, form = self.e, self.form
+        size, count = block_type(form).itemsize, FACTORED_BLOCKS if form.factored else 1
+        head = run_type(form).itemsize - count * size
+        with e.loop(e.ir.sdiv(self.blocks, I64(count))) as number:
+            run = e.at(self.address, number, run_type(form).itemsize)
+            factors = [e.halves(run, at) for at in range(0, head, 2 * LANES)]
+            if head:
+                e.prefetch(run, PREFETCH_BYTES)
+            with e.loop(I64(count)) as place:
+                address = e.at(e.at(run, head, 1), place, size)
+                for line in range(0, size, 64):
+                    e.prefetch(address, PREFETCH_BYTES + line)
+                yield Block(self, e.at(place, number, count), address, factors)
 
-    def quad(self, block: Value, first: int, index: int) -> Value:
-        """Four codes of each row, one to a byte."""
-        e = self.e
-        index += first
-        if self.form.bits == 4:
-            codes = e.field(e.load(INTS, block, 64 * (index // 2)), 4 * (index % 2), 15)
-            return e.lookup(self.table, codes) if self.form.table else codes
-        if self.form.bits == 8:
-            return e.load(INTS, block, 64 * index)
-        three = 192 * (index // 4)
-        place = index % 4
-        if place < 3:
-            return e.field(e.load(INTS, block, three + 64 * place), 0, 63)
-        parts = (e.field(e.load(INTS, block, three + 64 * i), 6 - 2 * i, 3 << 2 * i) for i in range(3))
-        return reduce(e.ir.or_, parts)
+    def dot(self, quad: Quad, inputs: Sequence[Value], starts: Sequence[Value]) -> list[Value]:
+        return self.e.dot(quad, self.form, inputs, starts)
 
-    def add_block(self, block: Value, codes: list[Value], steps: list[Value], sums: list[Value]) -> None:
+    def _add_block(self, block: "Block", codes: list[Value], steps: list[Value], sums: list[Value]) -> None:
         """Add one block's products to each token's sum."""
         e = self.e
         form = self.form
         groups = BLOCK // form.group
         for group in range(groups):
-            quad = partial(self.quad, block, group * form.group // 4)
+            quad = partial(block.quad, first=group * form.group // 4)
             inputs = [e.at(x, group, form.group) for x in codes]
-            starts = [e.at(x, STARTS_AT + 4 * group, 1) for x in steps]
-            dots = (e.dot_widened if self.widened else e.dot)(quad, form, inputs, starts)
-            scale = e.halves(block, 64 * form.bits + 32 * group)
+            dots = self.dot(quad, inputs, [e.at(x, STARTS_AT + 4 * group, 1) for x in steps])
+            scale = block.factor(group)
             for dot, step, total in zip(dots, steps, sums, strict=True):
                 e.accumulate(total, e.ir.sitofp(dot, FLOATS), e.ir.fmul(scale, e.splat(FLOATS, step)))
-            offsets = [e.halves(block, 64 * form.bits + 32 * (groups + group))] if form.offsets else []
+            offsets = [block.factor(groups + group)] if form.offsets else []
             if shift := e.centre(form) - form.zero:
                 offsets.append(e.ir.fmul(scale, filled(FLOATS, shift)))
             for step, total in zip(steps, sums, strict=True) if offsets else ():
                 e.accumulate(total, reduce(e.ir.fadd, offsets), e.splat(FLOATS, step, SUMS_AT + 4 * group))
 
-    def times(
-        self, codes: Value, steps: Value, tokens: Value, start: Value, start_stride: Value, out: Value, stride: Value
-    ) -> None:
+    def times(self, sizes: Sequence[int], codes: Value, steps: Value, tokens: Value, *results: Value) -> None:
+        """In batches of tokens of those sizes."""
         e = self.e
-        for batch in e.batches(tokens, e.widened_batches if self.widened else e.code_batches):
+        start, start_stride, out, stride = results
+        for batch in e.batches(tokens, sizes):
             sums = e.accumulators(len(batch))
-            with e.loop(self.blocks) as index:
-                places = [e.at(index, t, self.blocks) for t in batch]
+            with self.each_block() as block:
+                places = [e.at(block.index, t, self.blocks) for t in batch]
                 own_codes = [e.at(codes, place, BLOCK) for place in places]
                 own_steps = [e.at(steps, place, 4 * STEP_WORDS) for place in places]
-                self.add_block(self.block(index), own_codes, own_steps, sums)
+                self._add_block(block, own_codes, own_steps, sums)
             for t, total in zip(batch, sums, strict=True):
                 first = e.load(FLOATS, e.at(start, t, start_stride))
                 e.store(e.ir.fadd(e.ir.load(total), first), e.at(out, t, stride))
 
     @contextmanager
-    def as_bytes(self) -> Iterator["_Tile"]:
-        """A copy with a signed byte for each weight, which gives the very same sums."""
-        e = self.e
-        form = self.form
-        wide_form = Form(8, form.group, form.offsets)
-        wide_size = block_type(wide_form).itemsize
-        zero = filled(BYTES, 0 if form.value_bits == 8 else form.zero)  # those of 8 bits are signed already
-        factors = ir.VectorType(I8, wide_size - BLOCK * LANES)
-        with e.scratch(e.ir.mul(self.blocks, I64(wide_size))) as address:
-            wide = replace(self, form=wide_form, address=address, widened=True)
-            with e.loop(self.blocks) as index:
-                source = self.block(index)
-                target = wide.block(index)
-                quads = [e.ir.sub(e.ir.bitcast(self.quad(source, 0, i), BYTES), zero) for i in range(8)]
-                for first in range(0, 8, 2):
-                    pair = e.arranged(*(e.ir.bitcast(quad, INTS) for quad in quads[first : first + 2]))
-                    for place, words in enumerate(pair, first):
-                        e.store(words, e.at(target, place, 64))
-                e.store(e.load(factors, source, 64 * form.bits), e.at(target, BLOCK, LANES))
-            yield wide
+    def widened(self) -> Iterator["Tile"]:
+        """A copy with a byte for each code and a float32 for each scale, which gives the very same sums."""
+        e, form = self.e, self.form
+        to_signed = e.signed_codes and form.value_bits < 8  # those of 8 bits are signed already
+        zero = filled(BYTES, form.zero * to_signed)
+        with e.scratch(e.ir.mul(self.blocks, I64(_wide_size(form)))) as address:
+            with self.each_block() as block:
+                target = e.at(address, block.index, _wide_size(form))
+                quads = [e.ir.bitcast(e.ir.sub(e.ir.bitcast(block.quad(i), BYTES), zero), INTS) for i in range(8)]
+                vectors = [words for first in range(0, 8, 2) for words in e.arranged(*quads[first : first + 2])]
+                for place, vector in enumerate([*vectors, *map(block.factor, range(_wide_size(form) // 64 - 8))]):
+                    e.store(vector, e.at(target, place, 64))
+            wide_form = Form(8, form.group, form.offsets) if e.signed_codes else form
+            yield _WideTile(e, wide_form, self.table, address, self.blocks)
+
+
+@dataclass(frozen=True)
+class Block:
+    tile: Tile
+    index: Value
+    address: Value
+    shared: Sequence[Value] = ()  # the factors of its scales and offsets
+
+    def quad(self, index: int, first: int = 0) -> Value:
+        """Four codes of each row, one to a byte."""
+        e, form = self.tile.e, self.tile.form
+        index += first
+        if form.bits == 4:
+            codes = e.field(e.load(INTS, self.address, 64 * (index // 2)), 4 * (index % 2), 15)
+            return e.lookup(self.tile.table, codes) if form.table else codes
+        if form.bits == 8:
+            return e.load(INTS, self.address, 64 * index)
+        three = 192 * (index // 4)
+        place = index % 4
+        if place < 3:
+            return e.field(e.load(INTS, self.address, three + 64 * place), 0, 63)
+        parts = (e.field(e.load(INTS, self.address, three + 64 * i), 6 - 2 * i, 3 << 2 * i) for i in range(3))
+        return reduce(e.ir.or_, parts)
+
+    def factor(self, index: int) -> Value:
+        """Each group's scale, and then each one's offset."""
+        e, form = self.tile.e, self.tile.form
+        if not form.factored:
+            return e.halves(self.address, 64 * form.bits + 2 * LANES * index)
+        small = e.load(ir.VectorType(I8, LANES), self.address, 64 * form.bits + LANES * index)
+        return e.ir.fmul(e.ir.sitofp(small, FLOATS), self.shared[index // (BLOCK // form.group)])
+
+
+def _wide_size(form: Form) -> int:
+    return 64 * (8 + (1 + form.offsets) * BLOCK // form.group)
+
+
+class _WideTile(Tile):
+    @contextmanager
+    def each_block(self) -> Iterator[Block]:
+        with self.e.loop(self.blocks) as index:
+            yield _WideBlock(self, index, self.e.at(self.address, index, _wide_size(self.form)))
+
+    def dot(self, quad: Quad, inputs: Sequence[Value], starts: Sequence[Value]) -> list[Value]:
+        return self.e.dot_widened(quad, self.form, inputs, starts)
+
+
+class _WideBlock(Block):
+    def quad(self, index: int, first: int = 0) -> Value:
+        return self.tile.e.load(INTS, self.address, 64 * (first + index))
+
+    def factor(self, index: int) -> Value:
+        return self.tile.e.load(FLOATS, self.address, 64 * (8 + index))
 
 
 def codes_matmul(
@@ -157,16 +197,16 @@ def codes_matmul(
     out_stride: Value,
 ) -> None:
     """out = start + tile x, for activations as `quantize` writes them."""
-    tile = _Tile(e, form, e.load(ir.VectorType(I8, 16), table), address, blocks)
+    tile = Tile(e, form, e.load(ir.VectorType(I8, 16), table), address, blocks)
     arguments = (codes, steps, tokens, start, start_stride, out, out_stride)
-    if not e.widened_batches:
-        tile.times(*arguments)
+    if not e.widens_from or (form.bits == 8 and not e.signed_codes):
+        tile.times(e.code_batches, *arguments)
         return
-    with e.ir.if_else(e.ir.icmp_signed("<", tokens, I64(WORTH_WIDENING))) as (few, many):
+    with e.ir.if_else(e.ir.icmp_signed("<", tokens, I64(e.widens_from))) as (few, many):
         with few:
-            tile.times(*arguments)
-        with many, tile.as_bytes() as wide:
-            wide.times(*arguments)
+            tile.times(e.code_batches, *arguments)
+        with many, tile.widened() as wide:
+            wide.times((e.code_batches[0], 1), *arguments)
 
 
 @routine

@@ -41,9 +41,9 @@ class Emitter:
     signed_codes = False  # whether codes of 8 bits, and a table's entries, are kept less 128
     # Tokens at a time: as many as the registers hold, then smaller batches for what is left.
     code_batches: tuple[int, ...] = (4, 2, 1)
-    widened_batches: tuple[int, ...] = ()  # none if a tile is never widened
     float_batches: tuple[int, ...] = (6, 4, 3, 2, 1)
     short_batch = 5
+    widens_from = 0  # the tokens for which a tile is unpacked once, and not for each batch; 0 is never
 
     def __init__(self, builder: ir.IRBuilder) -> None:
         self.ir = builder
@@ -105,6 +105,9 @@ class Emitter:
 
     def prefetch(self, address: Value, offset: int) -> None:
         self._call("llvm.prefetch.p0", ir.VoidType(), self._pointer(I8, address, offset), I32(0), I32(3), I32(1))
+
+    def root(self, x: Value) -> Value:
+        return self._call("llvm.sqrt.v16f32", FLOATS, x)
 
     def fma(self, a: Value, b: Value, c: Value) -> Value:
         return self._call("llvm.fmuladd.v16f32", FLOATS, a, b, c)
@@ -232,9 +235,9 @@ class Emitter:
 
     @contextmanager
     def scratch(self, size: Value) -> Iterator[Value]:
-        """The address of so many bytes."""
-        pointer = self._call("malloc", I8.as_pointer(), size)
-        yield self.ir.ptrtoint(pointer, I64)
+        """The address of so many bytes, at the start of a cache line."""
+        pointer = self._call("malloc", I8.as_pointer(), self.at(size, 64, 1))
+        yield self.ir.and_(self.at(self.ir.ptrtoint(pointer, I64), 63, 1), I64(-64))
         self._call("free", ir.VoidType(), pointer)
 
     def cases(self, number: Value, choices: Sequence[Any]) -> Iterator[Any]:

@@ -13,6 +13,7 @@ binding.initialize_native_asmparser()  # for `_pinned`
 
 class Avx2(Emitter):
     register_bits = 256
+    widens_from = 24
 
     def lookup(self, table: Value, codes: Value) -> Value:
         entries = self._pick(table, table, [*range(16)] * 4)
@@ -45,6 +46,7 @@ class Avx512(Avx2):
     code_batches: tuple[int, ...] = (8, 4, 2, 1)
     float_batches = (12, 4, 3, 2, 1)
     short_batch = 12
+    widens_from = 0  # a batch is large enough to share the unpacking
 
 
 class Avx2Vnni(WholeSums, Avx2):

@@ -70,7 +70,7 @@ class TritonBackend(TorchBackend):
         return GpuMatrix.of([part.converted(self._weight_kind or part.kind) for part in parts], bias, self.device)
 
     def bytes_for(self, stored: Stored) -> int:
-        return tiled_bytes(stored.converted(self._weight_kind or stored.kind))
+        return tiled_bytes(stored.converted(self._weight_kind or stored.kind), factored=False)
 
     def empty_cache(self, cache: KvCache) -> tuple[Tensor, Tensor, int]:
         empty = torch.empty(0, attention.PAGE, cache.heads, cache.size, device=self.device, dtype=torch.float16)

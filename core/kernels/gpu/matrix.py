@@ -50,7 +50,7 @@ class GpuMatrix:
 
     @classmethod
     def of(cls, parts: Sequence[Stored], bias: np.ndarray | None, device: str) -> "GpuMatrix":
-        runs = [GpuTiles.of(tiled, device) for tiled in Tiles.runs(parts)]
+        runs = [GpuTiles.of(tiled, device) for tiled in Tiles.runs(parts, factored=False)]
         start = np.zeros(sum(run.rows for run in runs), np.float32) if bias is None else bias
         return cls(runs, parts[0].columns, torch.from_numpy(start).to(device), bias is not None)
 

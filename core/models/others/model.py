@@ -65,6 +65,9 @@ class TransformersModel:
     def warm_up(self) -> None:
         self.step([Run(Chunk([0]), TransformersState())])
 
+    def finish_loading(self) -> None:
+        pass
+
     def new_state(self) -> TransformersState:
         return TransformersState()
 

@@ -296,7 +296,7 @@ from ui.server import serving
 os.environ["MULL_HOME"], loaded = sys.argv[1], load_model("demo", ModelSettings())
 (script := ScriptedModel(loaded.prompts.tokenizer)).say("a</think>∞", pause=0.02)
 manager = manager_of(replace(loaded, model=script, identity="scripted"))
-with serving(manager, ServerSettings(port=sys.argv[2], no_browser=True)) as address:
+with serving(manager, ServerSettings(port=sys.argv[2], no_browser=True)) as (address, _):
     print(address, flush=True)
     time.sleep(120)
 """
