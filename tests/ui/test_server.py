@@ -15,6 +15,7 @@ from core.engine.manager import ModelManager
 from core.request.errors import RequestError
 from core.sharing.policy import Policy, policy_for
 from core.system.settings import ModelSettings, ServerSettings
+from tests.support.commands import python
 from tests.support.scripted import FOREVER
 from tests.support.servers import eventually, manager_of, served
 from tests.support.toy import MEDIA
@@ -117,3 +118,17 @@ def test_an_imported_chats_settings_count_only_if_the_page_can_show_them():
         controls = Controls()
     updates = controls.restoring({"think": "Deep", "system": 5, "temperature": 99, "top_k": 7, "other": 1})
     assert updates.keys() == {controls.sliders["top_k"], controls.defaults, controls.tools_off}
+
+
+@pytest.mark.process
+def test_the_api_answers_before_the_page_is_imported():
+    code = """
+import httpx2, sys
+from tests.support.servers import *
+manager = ModelManager(ModelSettings(model="demo"))
+manager.load()
+with served(manager) as address:
+    httpx2.post(f"{address}/v1/completions", json={"prompt": "a", "max_tokens": 1}).raise_for_status()
+    print("gradio" in sys.modules, httpx2.get(address, timeout=60).status_code, "gradio" in sys.modules)
+"""
+    assert python("-c", code).endswith("False 200 True\n")

@@ -57,7 +57,8 @@ def launch_within(blocks: "gr.Blocks", serve: Callable[[ASGIApp], None], **argum
         host = "localhost" if server_name == "0.0.0.0" else server_name
         return server_name, server_port, f"http://{host}:{server_port}/", None
 
-    with mock.patch("gradio.http_server.start_server", start_server):
+    # It would also ask for the page, which is not served until this returns.
+    with mock.patch("gradio.http_server.start_server", start_server), mock.patch("gradio.networking.url_ok"):
         blocks.launch(**arguments)
 
 

@@ -14,11 +14,14 @@ from hypothesis import strategies as st
 from core.kernels.cpu import precompile
 from core.models import weight_cache
 from core.models.loading import load_model
+from core.models.placement import CPU_WORKING_BYTES
+from core.request.errors import LoadError
 from core.system.settings import ModelSettings
 from core.weights.stored import Stored
 from tests.support.commands import python
-from tests.support.models import logits
-from tests.support.toy import TOY
+from tests.support.models import load, logits
+from tests.support.random_models import EXPERTS, text_model
+from tests.support.toy import Q8_0, TOY
 
 
 @pytest.fixture
@@ -48,8 +51,10 @@ def test_a_changed_model_or_a_cut_off_file_is_quantized_again_and_old_files_go(k
     kept()[0].write_bytes(b"cut")
     kept()[0].with_name(".left by a killed start").write_bytes(b"x")
     assert packs(folder) and len(kept()) == 1
-    for _ in range(weight_cache.KEPT_FILES):
-        (folder / "model.safetensors").touch()
+    (folder / "model.safetensors").touch()
+    assert packs(folder) and len(kept()) == 1
+    for number in range(weight_cache.KEPT_FILES):
+        folder = shutil.copytree(folder, tmp_path / str(number))
         assert packs(folder)
     assert len(kept()) == weight_cache.KEPT_FILES and not packs(folder)
 
@@ -121,3 +126,29 @@ def test_compiling_starts_before_the_download_and_reports_its_progress(hub, tmp_
         precompile.start_compiling.cache_clear()
     assert list(dict.fromkeys(stages)) == ["Looking", "Downloading", "Loading", "Compiling"]
     assert stages[-1] == "Loading"
+
+
+def test_a_gguf_is_laid_out_at_its_first_start_and_mapped_at_the_next(kept, monkeypatch):
+    plain = logits(Q8_0)
+    monkeypatch.setattr("core.models.loading.MIN_CACHED_BYTES", 0)
+    assert not kept() and np.array_equal(logits(Q8_0), plain) and len(kept()) == 1
+    monkeypatch.setattr("core.kernels.layout._fill_runs", None)
+    assert np.array_equal(logits(Q8_0), plain)
+
+
+def test_experts_that_do_not_fit_in_memory_are_read_from_disk(kept, monkeypatch, tmp_path):
+    text_model(path := tmp_path / "experts", "qwen3_moe", **EXPERTS, head_dim=32)
+    whole, size = logits(path), (path / "model.safetensors").stat().st_size
+    monkeypatch.setattr("core.models.placement.held_bytes", lambda _: 0)
+    monkeypatch.setattr("core.models.placement.free_bytes", lambda _: CPU_WORKING_BYTES + int(0.9 * size))
+    assert any("experts are read from disk" in note for note in load(path).notes) and len(kept()) == 1
+    assert np.array_equal(logits(path), whole)
+    kept()[0].unlink()
+    monkeypatch.setattr(shutil, "disk_usage", lambda _: SimpleNamespace(free=0))
+    with pytest.raises(LoadError, match="prepared copy on disk"):
+        load(path)
+
+
+def test_the_vision_tower_is_loaded_at_first_need():
+    model = load("demo").model
+    assert "visual" not in vars(model) and model.visual

@@ -28,6 +28,8 @@ from tests.support.operations import (
     times,
 )
 
+PLAIN_KINDS = Kind.Q4_0, Kind.Q4_1, Kind.Q5_0, Kind.Q5_1, Kind.Q8_0, Kind.IQ4_NL, Kind.MXFP4
+
 
 @pytest.mark.parametrize("kind", KINDS, ids=lambda kind: kind.name)
 def test_tiling_keeps_the_weights(kind):
@@ -35,11 +37,9 @@ def test_tiling_keeps_the_weights(kind):
     assert error(CPU.matrix(stored).lookup(range(21)), stored.floats()) < 0.008
 
 
-@pytest.mark.parametrize(
-    "kind", [Kind.Q4_0, Kind.Q4_1, Kind.Q5_0, Kind.Q5_1, Kind.Q8_0, Kind.IQ4_NL, Kind.MXFP4, *FLOAT_KINDS]
-)
-def test_types_with_plain_scales_are_tiled_exactly(kind):
-    stored = random_matrix(kind, 16, 64)
+@pytest.mark.parametrize("kind", [*PLAIN_KINDS, Kind.Q4_K, Kind.Q5_K, Kind.Q6_K, *FLOAT_KINDS])
+def test_the_usual_types_are_tiled_exactly(kind):
+    stored = random_matrix(kind, 16, 256)
     assert np.array_equal(CPU.matrix(stored).lookup(range(16)), stored.floats())
 
 
