@@ -29,7 +29,7 @@ from core.weights.stored import Stored
 DEVIATIONS = 7.5
 MIDDLE = 7.5  # of the codes
 FIRST_TILES, PICKED_TILES = 128, 768  # that are multiplied exactly at first, and then at a time
-MAX_SHARE = 0.25  # of the tiles. Past that, the whole head is quicker.
+MAX_SHARE = 0.5  # of the tiles. If so many have not settled it, the whole head is asked.
 CENTRE, SQUARES = 1, 2  # the words of an input's block, after its step
 _RAW_CODES = Form(4, BLOCK, offsets=True)  # for which no processor's `dot` takes anything off
 
@@ -141,7 +141,7 @@ class ScreenedHead:
             kept = (products >= least) | np.isin(ids, named, kind="table")
             ids, products, logits = ids[kept], products[kept], logits[kept]
             tiles = np.flatnonzero(~(bounds <= least))
-            if len(tiles) > max(MAX_SHARE * len(bounds), PICKED_TILES):
+            if len(tiles) and np.isneginf(bounds).mean() > MAX_SHARE:
                 return None
             tiles = tiles[_highest(bounds[tiles], PICKED_TILES)]
         return Candidates(ids, logits, floor)
