@@ -36,7 +36,7 @@ _CHECKPOINTS = {f"Qwen/Qwen3.5-{size}": facts for size, facts in _QWEN.items()} 
     "mistralai/Ministral-3-8B-Instruct-2512": (8.5, 0.43, "European languages and tools; answers at once"),
 }
 # Bits for each weight in the file, and in a CPU's memory.
-_FORMS = {"Q4_K_M": (5.2, 5.8), "Q8_0": (8.5, 8.5), "16-bit": (16, 16), "FP8": (9, 9.5)}
+_FORMS = {"Q4_K_M": (5.2, 5.6), "Q8_0": (8.5, 8.5), "16-bit": (16, 16), "FP8": (9, 9.5)}
 
 
 @dataclass(frozen=True)

@@ -95,7 +95,9 @@ class CpuBackend:
             return [products, logits(products)]
 
         programs = (self.compile(Graph.record(function, head.columns)) for function in (bounds, exact))
-        return screening.ScreenedHead(rows, next(programs), next(programs), picked)
+        return screening.ScreenedHead(
+            rows, sketch.nbytes / self.bytes_for(head), next(programs), next(programs), picked
+        )
 
 
 def _in_two_terms(value: Value, _: Container[Value]) -> Value | None:

@@ -30,6 +30,7 @@ DEVIATIONS = 7.5
 MIDDLE = 7.5  # of the codes
 FIRST_TILES, PICKED_TILES = 128, 768  # that are multiplied exactly at first, and then at a time
 MAX_SHARE = 0.5  # of the tiles. If so many have not settled it, the whole head is asked.
+MAX_SAVED, RECOVERY = 3, 0.04  # the second is regained with each step of rest
 CENTRE, SQUARES = 1, 2  # the words of an input's block, after its step
 _RAW_CODES = Form(4, BLOCK, offsets=True)  # for which no processor's `dot` takes anything off
 
@@ -105,18 +106,26 @@ def peaks(thread: int, threads: int, tiles: np.ndarray, codes: np.ndarray, words
             out[t, tile] = highest(total, -1e30)
 
 
-@dataclass(frozen=True)
+@dataclass
 class ScreenedHead:
+    """Where many tokens are about as likely, the whole head is quicker. Screening then rests for a while."""
+
     rows: int
+    sketch_share: float  # of the head's bytes
     peaks: Program  # gives each tile's bound
     exact: Program  # gives the `picked` tiles' products, and their logits
     picked: np.ndarray
+    _saved: float = 0  # lately, in readings of the whole head
 
     def __call__(self, hidden: np.ndarray, wanted: Sequence[tuple[int, np.ndarray]]) -> list[Candidates | None]:
-        return [
-            self._candidates(x[None], bounds, *own)
-            for x, bounds, own in zip(hidden, self.peaks(hidden)[0], wanted, strict=True)
-        ]
+        if self._saved < 0:
+            self._saved += RECOVERY
+            return [None] * len(hidden)
+        (bounds,) = self.peaks(hidden)
+        found = [self._candidates(x[None], row, *own) for x, row, own in zip(hidden, bounds, wanted, strict=True)]
+        read = self.sketch_share + np.isneginf(bounds).mean(1).sum() + (not all(found))
+        self._saved = min(self._saved + 1 - read, MAX_SAVED)
+        return found
 
     def _candidates(self, x: np.ndarray, bounds: np.ndarray, count: int, named: np.ndarray) -> Candidates | None:
         """`products` are the logits before a family's cap on them, which keeps their order."""

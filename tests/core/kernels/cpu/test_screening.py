@@ -37,7 +37,10 @@ def test_the_best_logits_are_the_whole_heads_own(kind, cap):
 
 def test_where_all_logits_are_alike_the_whole_head_is_asked():
     head = Stored.of(1 + normal(ROWS, 64) / 100).converted(Kind.Q8_0)
-    assert CPU.screen(CPU.matrix(head), head, ROWS, lambda y: y)(normal(1, 64), [(8, NONE)]) == [None]
+    screen = CPU.screen(CPU.matrix(head), head, ROWS, lambda y: y)
+    assert screen(normal(1, 64), [(8, NONE)]) == [None]
+    screen.peaks = None  # and for a while, it does not try again
+    assert screen(normal(1, 64), [(8, NONE)]) == [None]
 
 
 def test_a_seed_gives_the_same_text_with_penalties_and_bias(monkeypatch):
@@ -54,5 +57,6 @@ def test_a_seed_gives_the_same_text_with_penalties_and_bias(monkeypatch):
 
     whole, screened, screen = replies(), [], ScreenedHead.__call__
     monkeypatch.setattr("core.kernels.backend.MIN_SCREENED", 0)
+    monkeypatch.setattr("core.kernels.cpu.screening.RECOVERY", 100)
     monkeypatch.setattr(ScreenedHead, "__call__", lambda *arguments: screened.append(1) or screen(*arguments))
     assert replies() == whole and len(screened) > 20
