@@ -18,7 +18,7 @@ from core.engine.manager import ModelManager
 from core.kernels.cpu.processor import INSTRUCTION_SET
 from core.kernels.threads import available_cores, dismiss_threads, use_threads
 from core.model_store.catalogue import OFFERS, fits
-from core.models.placement import CPU, device_for, free_bytes, gpu, nvidia_gpus, type_of, why_no_gpu
+from core.models.placement import CPU, MLX, device_for, free_bytes, gpu, nvidia_gpus, torch_device, type_of, why_no_gpu
 from core.models.planning import backend_for, fault_note, why_no_kernels
 from core.request.errors import LoadError
 from core.request.events import Report, gigabytes
@@ -46,7 +46,7 @@ def tokens_per_second(engine: Engine, request: Request) -> float:
 
 def memory_bandwidth(device: str) -> float:
     """Bytes a second, for PyTorch's sum of a large array: the best of three rounds."""
-    memory = torch.ones(PROBE_BYTES // 4, device=device)
+    memory = torch.ones(PROBE_BYTES // 4, device=torch_device(device))
     sums = 8 if device == "cpu" else 64
 
     def seconds() -> float:
@@ -85,6 +85,8 @@ def examine(settings: ModelSettings, report: Report) -> Findings:
         ("Memory", _memory(CPU, psutil.virtual_memory().total, findings)),
         ("GPU", _gpu(device)),
     ]
+    if device == MLX:
+        findings.rows.append(("GPU memory", _memory(device, psutil.virtual_memory().total, findings)))
     if type_of(device) == "cuda":
         findings.rows.append(("GPU memory", _memory(device, torch.cuda.mem_get_info(device)[1], findings)))
     findings.rows.append(("Backend", _backend_and_why(device, settings)))
@@ -105,7 +107,7 @@ def examine(settings: ModelSettings, report: Report) -> Findings:
 
 def _libraries() -> str:
     versions = [f"PyTorch {torch.__version__}"]
-    for name in ("numba", "triton", "triton-windows"):
+    for name in ("numba", "triton", "triton-windows", "mlx"):
         versions += [f"{name} {found.version}" for found in importlib.metadata.distributions(name=name)][:1]
     return ", ".join(versions)
 
@@ -120,7 +122,7 @@ def _gpu(chosen: str) -> str:
     if device is None:
         return why_no_gpu() or "none found"
     if type_of(device) != "cuda":
-        return "Apple's, through MPS"
+        return "Apple's, through MLX"
     facts = [torch.cuda.get_device_name(device), "capability {}.{}".format(*torch.cuda.get_device_capability(device))]
     return ", ".join([*facts, *(f"driver {found.driver}" for found in nvidia_gpus()[:1])])
 
@@ -130,8 +132,6 @@ def _backend_and_why(device: str, settings: ModelSettings) -> str:
         why = f"--device is {settings.device}"
     elif device == CPU:
         why = "there is no GPU to use"
-    elif type_of(device) == "mps":
-        why = "a GPU comes first, except for a quantized model, which runs on the CPU's kernels,"
     else:
         why = "a GPU comes first"
     chosen = f"{backend_for(device, settings).name} on {device}, because {why}"

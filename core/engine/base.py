@@ -227,7 +227,7 @@ class ModelInfo:
     end_token: str = ""
     files: tuple[tuple[str, int, int], ...] = ()  # path, bytes, and nanoseconds of the last change
     reply_format: ReplyFormat = COMMON_FORMAT
-    backend: str = "remote"  # or cpu, gpu, pytorch or transformers
+    backend: str = "remote"  # or cpu, gpu, mlx, pytorch or transformers
     runtime: str = ""  # what does the arithmetic, if that is on this machine
     bytes_per_token: int = 0  # the weights that decoding reads, if they all lie in one device's memory
     end_ids: tuple[int, ...] = ()

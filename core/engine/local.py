@@ -9,8 +9,8 @@ from core.engine.base import STOPPING, ModelInfo, Stream, check_single
 from core.engine.cache.disk import DiskCache, cache_folder, ending, erase_files
 from core.engine.cache.store import Store
 from core.engine.intake import Intake
-from core.engine.scheduler import CPU_LIMITS, EXPERT_LIMITS, GPU_LIMITS, BatchLimits, Scheduler
-from core.kernels.threads import dismiss_threads, turn_at_kernels, use_threads
+from core.engine.scheduler import CPU_LIMITS, EXPERT_LIMITS, GPU_LIMITS, MLX_LIMITS, BatchLimits, Scheduler
+from core.kernels.threads import dismiss_streams, dismiss_threads, turn_at_kernels, use_threads
 from core.models.base import LoadedModel
 from core.models.placement import device_for, usual_cache_bytes
 from core.prompt.segments import Preview, View
@@ -29,7 +29,8 @@ class ModelEngine(ABC):
         self._loaded = loaded
         self.tokenizer = prompts.tokenizer
         on_cpu = EXPERT_LIMITS if loaded.has_experts else CPU_LIMITS
-        usual = on_cpu if loaded.device == "cpu" or loaded.layers_on_cpu else GPU_LIMITS
+        on_gpu = MLX_LIMITS if loaded.device == "mlx" else GPU_LIMITS
+        usual = on_cpu if loaded.device == "cpu" or loaded.layers_on_cpu else on_gpu
         # A template in MLC LLM's format may override the chunk size and the slots.
         self._limits = BatchLimits(
             chunk=template.extras.chunk or usual.chunk, drafts=usual.drafts, slots=template.extras.batch or usual.slots
@@ -186,3 +187,4 @@ class LocalEngine(ModelEngine):
             elif self._store.unwritten:
                 self._store.write_one()
                 patience = 0
+        dismiss_streams()

@@ -24,6 +24,7 @@ class BatchLimits(NamedTuple):
 
 CPU_LIMITS = BatchLimits(chunk=192, drafts=11)
 EXPERT_LIMITS = BatchLimits(chunk=384, drafts=11)  # on a CPU. Each expert meets only a few of a chunk's tokens.
+MLX_LIMITS = BatchLimits(chunk=512, drafts=7)  # for large heads, its attention holds all of a chunk's scores
 GPU_LIMITS = BatchLimits(chunk=2048, drafts=32)
 
 

@@ -1,14 +1,14 @@
 """What a backend provides: memory for weights and states, and a program for each graph."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import cache, partial
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol, cast
 
 import numpy as np
 
 from core.kernels.graph import Graph, Value
-from core.kernels.ops import DeltaMemory, KvCache
+from core.kernels.ops import DeltaMemory
 from core.kernels.state import Array, DeltaState, KvState, LayerState, Memory, WindowState
 from core.weights.stored import Stored
 
@@ -54,7 +54,7 @@ def worth_screening(head: Stored) -> bool:
     return head.size >= MIN_SCREENED and head.columns % 32 == 0 and 8 * head.nbytes > (SKETCH_BITS + 0.5) * head.size
 
 
-class Backend(Memory, Protocol):
+class Backend(Protocol):
     @property
     def key(self) -> str:
         """As `/props` reports it."""
@@ -79,10 +79,10 @@ class Backend(Memory, Protocol):
     def joined(self, parts: Sequence[Array]) -> Array:
         """Activations from anywhere, end to end on this backend."""
 
-    def empty_cache(self, cache: KvCache) -> tuple[Array, Array, int]:
-        """Keys and values of no pages, in the backend's layout, and the tokens that a page holds."""
-
     def compile(self, graph: Graph) -> "Program": ...
+
+    def settle(self) -> None:
+        """Ends a step. A lazy backend computes what is still owed."""
 
     def candidates(self, logits: Array) -> Candidates | None:
         """Cuts logits down where they lie. None if the host may as well read them all."""
@@ -115,7 +115,11 @@ class Program(ABC):
         for name in self._advanced:
             for span in spans:
                 span.states[name].extend(span.tokens, span.rewindable)
-        return self.run([*inputs, *(step.arguments["rotary"].at(positions) for step in self.angles)], spans)
+        return self.run([*inputs, *self.turns(positions)], spans)
+
+    def turns(self, positions: np.ndarray | None) -> list[Any]:
+        """The input for each of the graph's `angles`."""
+        return [step.arguments["rotary"].at(positions) for step in self.angles]
 
     @abstractmethod
     def run(self, inputs: Sequence[Array], spans: Sequence[Span]) -> list[Array]:
@@ -136,12 +140,12 @@ class Program(ABC):
         return {step.arguments["state"].name: self._new_state(step) for step in self.stateful}
 
     def _new_state(self, step: Value) -> LayerState:
-        kind = step.arguments["state"]
+        kind, memory = step.arguments["state"], cast(Memory, self.backend)
         if isinstance(kind, DeltaMemory):
-            return DeltaState(self.backend, kind, partial(self._replay, step))
+            return DeltaState(memory, kind, partial(self._replay, step))
         if kind.window:
-            return WindowState(self.backend, *self.backend.empty_cache(kind), window=kind.window)
-        return KvState(self.backend, *self.backend.empty_cache(kind))
+            return WindowState(memory, *memory.empty_cache(kind), window=kind.window)
+        return KvState(memory, *memory.empty_cache(kind))
 
     def _replay(self, step: Value, trail: Array, state: LayerState) -> None:
         self._replayer(step)(trail, spans=[Span(len(trail), {step.arguments["state"].name: state})])
@@ -157,3 +161,38 @@ class Program(ABC):
             return step.having(**parts)[:1]  # only the state is wanted, so little is copied out
 
         return self.backend.compile(Graph.record(again, sum(value.width for value in step.inputs)))
+
+
+class Interpreter(Program):
+    """Calls the function of each operation's name. One with a state is also given the step's `spans`."""
+
+    def __init__(self, backend: Backend, graph: Graph, operations: object) -> None:
+        super().__init__(backend, graph)
+        self._operations = operations
+        last_readers = {value: step for step in graph.steps for value in step.inputs if value not in graph.outputs}
+        self._steps = [
+            (step, {value for value in step.inputs if last_readers.get(value) is step})
+            for step in graph.steps
+            if step.op != "angles"
+        ]
+
+    def evaluate(self, inputs: Sequence[Array], spans: Sequence[Any]) -> list[Array]:
+        """There is one of `spans` for each step with a state."""
+        results: dict[Value, Any] = dict(zip([*self.graph.inputs, *self.angles], inputs, strict=True))
+        spans_of = dict(zip(self.stateful, spans, strict=True))
+        for step, spent in self._steps:
+            arguments = {name: results[x] if isinstance(x, Value) else x for name, x in step.arguments.items()}
+            if step in spans_of:
+                arguments["spans"] = spans_of[step]
+            results[step] = getattr(self._operations, step.op)(**arguments)
+            for value in spent:
+                del results[value]
+        return [results[output] for output in self.graph.outputs]
+
+
+def requests(spans: Sequence[Span], name: str) -> Iterator[tuple[slice, Span, Any]]:
+    """Each request's rows, its span, and its state of that name."""
+    first = 0
+    for span in spans:
+        yield slice(first, first + span.tokens), span, span.states[name]
+        first += span.tokens

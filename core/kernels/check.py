@@ -18,6 +18,7 @@ from core.kernels.state import Array, to_numpy
 from core.kernels.threads import dismiss_threads, turn_at_kernels
 from core.request.events import Progress, Report, silent
 from core.system.logs import log
+from core.weights.affine import Affine
 from core.weights.forms import FLOAT_KINDS
 from core.weights.stored import Stored
 
@@ -28,10 +29,10 @@ Check = Callable[[Backend], list[Array]]
 """Computes the same results on any backend."""
 
 
-def random_matrix(kind: Kind, rows: int, columns: int) -> Stored:
+def random_matrix(kind: Kind | Affine, rows: int, columns: int) -> Stored:
     """A quantized one is of random blocks, kept if their scales are of a size that real weights have."""
-    rng = np.random.default_rng(int(kind))
-    if kind in FLOAT_KINDS:
+    rng = np.random.default_rng(kind.bits if isinstance(kind, Affine) else int(kind))
+    if isinstance(kind, Affine) or kind in FLOAT_KINDS:
         return Stored.of(rng.normal(size=(rows, columns))).converted(kind)
     weights, size = gguf.GGML_QUANT_SIZES[kind]
     count = rows * columns // weights
@@ -70,11 +71,12 @@ class Randoms:
         results = []
         for one, other in ((140, 3), (1, 1), (1, 1), (1, 1)):
             spans = [Span(one, first), Span(other, second, mutual=mutual)]
-            results += program(self(one + other, WIDTH), positions=self(one + other, 1), spans=spans)
+            x, positions = self(one + other, WIDTH), self(one + other, 1)
+            results += program(x, positions=positions if one > 1 else np.array([[9], [5]]), spans=spans)
         return results
 
 
-def _matmul(kind: Kind, backend: Backend) -> list[Array]:
+def _matmul(kind: Kind | Affine, backend: Backend) -> list[Array]:
     random = Randoms(backend)
     matrix = backend.matrix(random_matrix(kind, 32, WIDTH))
     graph = Graph.record(lambda x: [ops.matmul(x, matrix, 32), ops.matmul(x, matrix, 20, fine=True)], WIDTH)
@@ -167,9 +169,9 @@ def _screen(backend: Backend) -> list[Array]:
     return list(to_numpy(logits).max(1, keepdims=True))
 
 
-def checks_for(kinds: Collection[Kind], steps: Iterable[Value] = ()) -> dict[str, Check]:
+def checks_for(kinds: Collection[Kind | Affine], steps: Iterable[Value] = ()) -> dict[str, Check]:
     """By name, for a model whose weights are of these types. Its `steps` add checks with its own shapes of heads."""
-    checks: dict[str, Check] = {f"{kind.name} matmul": partial(_matmul, kind) for kind in sorted(kinds)}
+    checks: dict[str, Check] = {f"{kind.name} matmul": partial(_matmul, kind) for kind in sorted(kinds, key=str)}
     checks |= {
         "attention": partial(_attention, 2, KvCache("", 1, 64)),
         "sliding attention": partial(_attention, 2, KvCache("", 1, 64, window=9)),
@@ -200,7 +202,11 @@ def distance(backend: Backend, check: Check) -> float:
 
 
 def fault_of(
-    backend: Backend, kinds: Collection[Kind], record: Path | None, report: Report = silent, steps: Iterable[Value] = ()
+    backend: Backend,
+    kinds: Collection[Kind | Affine],
+    record: Path | None,
+    report: Report = silent,
+    steps: Iterable[Value] = (),
 ) -> str | None:
     """Says what is wrong with the backend, if anything. Checks that the `record` lists as passed are skipped."""
     passed = set(record.read_text(errors="replace").splitlines()) if record and record.is_file() else set()

@@ -90,7 +90,7 @@ class Graph:
         new = {value: value for value in self.inputs}
         shared = set[Value]()
         for step in self.steps:
-            value = _rewired(step, new)
+            value = rewired(step, new)
             for rule in rules:
                 value = rule(value, shared) or value
             new[step] = value
@@ -105,11 +105,11 @@ class Graph:
         handed = {value: Value("input", value.shape) for value in wanted if value in early}
         new = dict(handed)
         for step in self.steps[at:]:
-            new[step] = _rewired(step, new)
+            new[step] = rewired(step, new)
         return Graph(self.inputs, list(handed)), Graph(list(handed.values()), [new[output] for output in self.outputs])
 
 
-def _rewired(step: Value, new: Mapping[Value, Value]) -> Value:
+def rewired(step: Value, new: Mapping[Value, Value]) -> Value:
     return step.having(**{name: new.get(x, x) for name, x in step.arguments.items() if isinstance(x, Value)})
 
 

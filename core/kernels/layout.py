@@ -23,6 +23,7 @@ import numpy as np
 from gguf import GGMLQuantizationType as Kind
 
 from core.kernels.threads import available_cores
+from core.weights.affine import Affine
 from core.weights.forms import FLOAT_KINDS, Codes, Form, form_of, read_codes
 from core.weights.stored import Stored
 
@@ -34,8 +35,8 @@ SIGN_BITS = 0x80808080
 Layout = Form | Kind
 
 
-def layout_of(kind: Kind, *, factored: bool = True) -> Layout:
-    if kind in FLOAT_KINDS:
+def layout_of(kind: Kind | Affine, *, factored: bool = True) -> Layout:
+    if isinstance(kind, Kind) and kind in FLOAT_KINDS:
         return kind
     return form_of(kind) if factored else form_of(kind)._replace(factored=False)
 

@@ -10,8 +10,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from core.kernels.backend import Candidates, Program, Span
-from core.kernels.graph import Graph, Value
+from core.kernels.backend import Candidates, Interpreter, Span, requests
+from core.kernels.graph import Graph
 from core.kernels.ops import DeltaMemory, KvCache
 from core.kernels.state import Array, DeltaState, KvState
 from core.weights.stored import Stored
@@ -46,19 +46,11 @@ class Routes(NamedTuple):
     order: Tensor  # the place in `shares` of each of those
 
 
-class TorchProgram(Program):
-    """Calls the backend's method for each operation. One with a state is also given the step's `spans`."""
-
+class TorchProgram(Interpreter):
     backend: "TorchBackend"
 
     def __init__(self, backend: "TorchBackend", graph: Graph) -> None:
-        super().__init__(backend, graph)
-        last_readers = {value: step for step in graph.steps for value in step.inputs if value not in graph.outputs}
-        self._steps = [
-            (step, {value for value in step.inputs if last_readers.get(value) is step})
-            for step in graph.steps
-            if step.op != "angles"
-        ]
+        super().__init__(backend, graph, operations=backend)
 
     def run(self, inputs: Sequence[Array], spans: Sequence[Span]) -> list[Array]:
         return self.evaluate(self.placed(inputs), [spans] * len(self.stateful))
@@ -66,19 +58,6 @@ class TorchProgram(Program):
     def placed(self, inputs: Sequence[Array]) -> list[Tensor]:
         dtypes = [self.backend.dtype] * len(self.graph.inputs) + [torch.float32] * len(self.angles)
         return [self.backend.tensor(x, dtype) for x, dtype in zip(inputs, dtypes, strict=True)]
-
-    def evaluate(self, inputs: Sequence[Tensor], spans: Sequence[Any]) -> list[Tensor]:
-        """There is one of `spans` for each step with a state."""
-        results: dict[Value, Any] = dict(zip([*self.graph.inputs, *self.angles], inputs, strict=True))
-        spans_of = dict(zip(self.stateful, spans, strict=True))
-        for step, spent in self._steps:
-            arguments = {name: results[x] if isinstance(x, Value) else x for name, x in step.arguments.items()}
-            if step in spans_of:
-                arguments["spans"] = spans_of[step]
-            results[step] = getattr(self.backend, step.op)(**arguments)
-            for value in spent:
-                del results[value]
-        return [results[output] for output in self.graph.outputs]
 
 
 class TorchBackend:
@@ -133,6 +112,9 @@ class TorchBackend:
     def compile(self, graph: Graph) -> TorchProgram:
         return TorchProgram(self, graph)
 
+    def settle(self) -> None:
+        pass
+
     def candidates(self, logits: Tensor) -> Candidates | None:
         return None
 
@@ -185,7 +167,7 @@ class TorchBackend:
         return torch.cat([a * cos - b * sin, b * cos + a * sin, rest], -1).to(x.dtype)
 
     def store(self, k: Tensor, v: Tensor, state: KvCache, spans: Any) -> Tensor:
-        for rows, span, cache in _requests(spans, state.name):
+        for rows, span, cache in requests(spans, state.name):
             cache.keys[cache.length - span.tokens : cache.length] = k[rows]
             cache.values[cache.length - span.tokens : cache.length] = v[rows]
         return k.new_empty(len(k), 0)
@@ -205,7 +187,7 @@ class TorchBackend:
         group: int = 0,
     ) -> Tensor:
         results = []
-        for rows, span, cache in _requests(spans, state.name):
+        for rows, span, cache in requests(spans, state.name):
             allowed = None if selection is None else selection[rows].repeat_interleave(group, 1)[:, : cache.length]
             mutual = span.mutual and not state.strictly_causal
             results.append(_attend(q[rows], cache, scale, state.window, mutual, sinks, allowed))
@@ -238,7 +220,7 @@ class TorchBackend:
         return torch.cat(results).to(x.dtype)
 
     def cross_attention(self, q: Tensor, state: KvCache, scale: float, spans: Any) -> Tensor:
-        return torch.cat([_attend(q[rows], cache, scale, 0, True) for rows, _, cache in _requests(spans, state.name)])
+        return torch.cat([_attend(q[rows], cache, scale, 0, True) for rows, _, cache in requests(spans, state.name)])
 
     def full_attention(self, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
         return _dot_product_attention(q, k, v)
@@ -256,7 +238,7 @@ class TorchBackend:
     ) -> Tensor:
         log_decay = decay_rate * F.softplus(a.float() + dt_bias)
         results = []
-        for rows, _, memory in _requests(spans, state.name):
+        for rows, _, memory in requests(spans, state.name):
             if memory.trail is not None:
                 memory.trail[:] = torch.cat([qkv[rows], b[rows], a[rows]], 1)
             q, k, v = _convolved(qkv[rows].float(), conv, state, memory)
@@ -283,17 +265,9 @@ class TorchBackend:
         return (results * routes.shares[..., None]).sum(1)
 
 
-def _requests(spans: Sequence[Span], name: str) -> Iterator[tuple[slice, Span, Any]]:
-    """Each request's rows, its span, and its state of that name."""
-    first = 0
-    for span in spans:
-        yield slice(first, first + span.tokens), span, span.states[name]
-        first += span.tokens
-
-
 def _histories(x: Tensor, spans: Sequence[Span], name: str) -> Iterator[tuple[slice, Tensor]]:
     """Adds each request's rows to a cache of one head. Yields them with all the rows that it then holds."""
-    for rows, span, cache in _requests(spans, name):
+    for rows, span, cache in requests(spans, name):
         keys, values = (held.view(-1, x.shape[1])[: cache.length] for held in (cache.keys, cache.values))
         keys[-span.tokens :] = values[-span.tokens :] = x[rows]
         yield rows, values

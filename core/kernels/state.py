@@ -6,7 +6,7 @@ from typing import Any, Protocol, TypeAlias
 
 import numpy as np
 
-from core.kernels.ops import DeltaMemory
+from core.kernels.ops import DeltaMemory, KvCache
 
 Array: TypeAlias = Any
 """A NumPy array, or a backend's own."""
@@ -16,7 +16,14 @@ def to_numpy(x: Array) -> np.ndarray:
     """NumPy has no bfloat16, so that is widened."""
     if isinstance(x, np.ndarray):
         return x
-    return np.asarray((x.float() if "bfloat16" in str(x.dtype) else x).cpu())
+    is_bfloat = "bfloat16" in str(x.dtype)
+    if _is_of_torch(x):
+        return np.asarray((x.float() if is_bfloat else x).cpu())
+    return np.array(x.astype(x.__array_namespace__().float32) if is_bfloat else x)
+
+
+def _is_of_torch(x: Array) -> bool:
+    return hasattr(x, "untyped_storage")
 
 
 def buffer_of(x: Array) -> tuple[int, int]:
@@ -24,11 +31,14 @@ def buffer_of(x: Array) -> tuple[int, int]:
     if isinstance(x, np.ndarray):
         owner = x.base if isinstance(x.base, np.ndarray) else x
         return owner.ctypes.data, owner.nbytes
-    return x.untyped_storage().data_ptr(), x.untyped_storage().nbytes()
+    return (x.untyped_storage().data_ptr(), x.untyped_storage().nbytes()) if _is_of_torch(x) else (id(x), x.nbytes)
 
 
 class Memory(Protocol):
-    """The part of a backend that states need."""
+    """What these states need of a backend."""
+
+    def empty_cache(self, cache: KvCache) -> tuple[Array, Array, int]:
+        """Keys and values of no pages, in the backend's layout, and the tokens that a page holds."""
 
     def empty(self, shape: tuple[int, ...], like: Array | None = None) -> Array:
         """Of float32, unless it is to be `like` another array."""

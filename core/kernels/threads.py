@@ -68,6 +68,12 @@ def dismiss_threads() -> None:
         pause(_SOFT_PAUSE)
 
 
+def dismiss_streams() -> None:
+    """For a thread that is about to end. MLX makes a stream for each thread, which would otherwise stay."""
+    if mlx := sys.modules.get("mlx.core"):
+        mlx.clear_streams()
+
+
 def turn_at_kernels() -> contextlib.AbstractContextManager[object]:
     """A new model is tried while the last one answers. Numba's own threads, used without OpenMP, cannot serve both."""
     numba.get_num_threads()  # which starts them

@@ -9,8 +9,8 @@ from core.model_store.disk import InstalledModel
 from core.models.chat_files import template_in
 from core.models.families import family_of
 from core.models.locate import Expected, ModelFiles, locate
-from core.models.placement import CPU, gpu, room
-from core.models.planning import keeps_quantized_off_mps, shortage, why_no_kernels
+from core.models.placement import CPU, MLX, gpu, room
+from core.models.planning import shortage, why_no_kernels
 from core.models.verdict import slowness
 from core.prompt.chat import Template
 from core.reply.formats import format_of
@@ -69,12 +69,12 @@ def fits(settings: ModelSettings, offers: Sequence[Offer] = OFFERS) -> dict[str,
     gpu_bytes = room(device) if device else 0
     in_memory = room(CPU) if settings.device in ("auto", "cpu") else 0
     stays_quantized = device is not None and not why_no_kernels(device, settings)
+    splits = stays_quantized and device != MLX  # whose memory is the CPU's too
 
     def fit(offer: Offer) -> Fit:
-        left_to_cpu = offer.on_cpu < offer.on_gpu and keeps_quantized_off_mps(settings)
-        if (offer.on_cpu if stays_quantized else offer.on_gpu) <= gpu_bytes and not left_to_cpu:
+        if (offer.on_cpu if stays_quantized else offer.on_gpu) <= gpu_bytes:
             return "GPU"
-        return "CPU" if offer.on_cpu <= in_memory + (max(gpu_bytes, 0) if stays_quantized else 0) else "no"
+        return "CPU" if offer.on_cpu <= in_memory + (max(gpu_bytes, 0) if splits else 0) else "no"
 
     return {offer.source: fit(offer) for offer in offers}
 

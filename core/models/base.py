@@ -130,9 +130,8 @@ class LoadedModel:
 
 def ran_out_of_memory(error: Exception) -> bool:
     """PyTorch's own error is known by its name, so that it need not be imported."""
-    return (
-        isinstance(error, MemoryError) or type(error).__name__ == "OutOfMemoryError" or "allocate memory" in str(error)
-    )
+    is_said = any(words in str(error) for words in ("allocate memory", "malloc]", "Insufficient Memory"))
+    return is_said or isinstance(error, MemoryError) or type(error).__name__ == "OutOfMemoryError"
 
 
 def pooled(rows: np.ndarray, pooling: Pooling) -> np.ndarray:

@@ -57,9 +57,9 @@ def _checked(
                     "would be wrong without it: use another file of this model, such as its Q4_K_M."
                 )
     except LoadError as error:
-        if isinstance(files.weights, Folder) and not files.weights.announced and files.weights.is_mlx:
+        if isinstance(files.weights, Folder) and files.weights.is_mlx:
             raise LoadError(
-                f"{files.name} is an MLX conversion, whose tensors are laid out otherwise: use a GGUF or the original."
+                f"{files.name} is an MLX conversion that Mull cannot read: use a GGUF or the original. ({error})"
             ) from error
         raise
     return used, steps

@@ -73,6 +73,11 @@ def folder_tensors(folder: Folder, experts: int = 0, *, tied_by_default: bool = 
     return tensors
 
 
+def is_without_tower(folder: Folder, tensors: Mapping[str, Stored]) -> bool:
+    """mlx-lm converts only the language model."""
+    return folder.is_mlx and not any(name.startswith("visual.") for name in tensors)
+
+
 def _is_copy(one: Stored, other: Stored) -> bool:
     return one.rows == other.rows and all(np.array_equal(one.read(*span), other.read(*span)) for span in one.spans())
 

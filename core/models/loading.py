@@ -15,7 +15,7 @@ from core.models.checking import inspected_model
 from core.models.family import Checkpoint, Family, TextConfig
 from core.models.locate import Expected, ModelFiles, locate
 from core.models.native import NativeModel
-from core.models.placement import CPU, WIDE, fits_now, likely_on_cpu, type_of
+from core.models.placement import CPU, MLX, WIDE, device_for, fits_now, likely_on_cpu, type_of
 from core.models.planning import Needs, Plan, checked_plan, screen_bytes, shortage
 from core.models.quantizing import quantized
 from core.models.verdict import verdict_on
@@ -145,7 +145,9 @@ def _load_native(
     if files.ollama and isinstance(files.weights, GgufFile):
         built_in = [from_gguf(path, family, files.weights, name, checkpoint) for path in files.ollama.adapters]
     tensors = quantized(stored, settings.pack)
-    stored_dtype = WIDE if family.overflows_float16 else getattr(files.weights, "dtype", None)
+    stored_dtype = getattr(files.weights, "dtype", None)
+    if family.overflows_float16 and not (stored_dtype == "bfloat16" and device_for(settings.device) == MLX):
+        stored_dtype = WIDE
     needs = Needs(steps, checkpoint.text.max_position_embeddings)
     plan = checked_plan(name, tensors, settings, stored_dtype, report, needs, replacing=make_room is not None)
     placement = plan.placement
@@ -211,7 +213,7 @@ def _weight_cache(
         for key, tensor in tensors.items()
         if not stays_on_disk(key)
     )
-    if plan.backend.key == "pytorch" or not (quantizes or plan.paged or (on_cpu and size >= MIN_CACHED_BYTES)):
+    if plan.backend.key in ("pytorch", MLX) or not (quantizes or plan.paged or (on_cpu and size >= MIN_CACHED_BYTES)):
         return None
     variant = [backend.key for backend in plan.backends], plan.layers_on_cpu, settings.dtype, settings.pack
     return WeightCache(files.identity, variant, size, resident=not plan.paged)

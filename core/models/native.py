@@ -172,7 +172,9 @@ class NativeModel:
         for (run, own), rows in zip(pairs, hiddens, strict=True):
             run.state.position += own.advance
             run.state.hidden = rows
-        return self._outputs(runs)
+        outputs = self._outputs(runs)
+        self._backend.settle()
+        return outputs
 
     def _outputs(self, runs: Sequence[Run]) -> list[Output]:
         wanted = self._backend.joined([run.state.hidden[len(run.state.hidden) - run.logits :] for run in runs])

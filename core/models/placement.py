@@ -6,6 +6,7 @@ PyTorch is imported only where there may be a GPU, since it costs seconds and 40
 import contextlib
 import ctypes
 import gc
+import importlib
 import importlib.metadata
 import os
 import platform
@@ -24,7 +25,7 @@ from core.request.errors import LoadError
 from core.request.events import gigabytes
 from core.request.groups import Detail
 
-CPU = "cpu"
+CPU, MLX = "cpu", "mlx"
 WIDE = "wide"  # as a number type: any that has float32's range
 MIN_DRIVERS = {"12": 525, "13": 580}  # for each major version of CUDA
 _INSTALL = "as pytorch.org/get-started shows"
@@ -43,7 +44,7 @@ def _torch() -> Any:
 
 
 def type_of(device: str) -> str:
-    """`cpu`, `cuda` or `mps`."""
+    """`cpu`, `cuda` or `mlx`."""
     return device.partition(":")[0]
 
 
@@ -51,8 +52,6 @@ def _may_have_gpu() -> bool:
     """On ZeroGPU there is no driver, but PyTorch has been imported, and made to pretend."""
     if "torch" in sys.modules or "rocm" in importlib.metadata.version("torch"):
         return True
-    if sys.platform == "darwin":
-        return platform.machine() == "arm64"
     try:
         ctypes.CDLL("nvcuda.dll" if sys.platform == "win32" else "libcuda.so.1")
     except OSError:
@@ -60,23 +59,44 @@ def _may_have_gpu() -> bool:
     return True
 
 
+def _mlx() -> Any:
+    try:
+        return importlib.import_module("mlx.core")
+    except ImportError as error:
+        raise LoadError(
+            f"MLX cannot be imported ({error}): it needs Apple silicon, or elsewhere `pip install mlx[cpu]`."
+        ) from error
+
+
+def _is_apple_silicon() -> bool:
+    return sys.platform == "darwin" and platform.machine() == "arm64"
+
+
 @cache
 def gpu() -> str | None:
-    """It is probed once, since PyTorch may crash if two threads use MPS at the same time."""
-    if not _may_have_gpu():
-        return None
-    torch = _torch()
-    for name, present in (("cuda", torch.cuda.is_available()), ("mps", torch.backends.mps.is_available())):
+    if _is_apple_silicon():
+        with contextlib.suppress(LoadError):
+            return MLX if _mlx().metal.is_available() else None
+    elif _may_have_gpu():
         with contextlib.suppress(RuntimeError):  # a GPU may be too old for this build of PyTorch
-            if present and (torch.ones(1, device=name) + 1).item():
-                return name
+            if _torch().cuda.is_available() and (_torch().ones(1, device="cuda") + 1).item():
+                return "cuda"
     return None
+
+
+def torch_device(device: str) -> str:
+    """For a model that runs through transformers. PyTorch reaches Apple's GPU through MPS."""
+    if device != MLX:
+        return device
+    return "mps" if _torch().backends.mps.is_available() else CPU
 
 
 def device_for(wanted: str) -> str:
     """The device that the setting stands for, whatever the model."""
     if wanted == "auto":
         return gpu() or CPU
+    if wanted == MLX and _mlx():
+        return MLX
     number = int(wanted.partition(":")[2] or 0)
     if wanted != CPU and (gpu() != type_of(wanted) or number >= max(_torch().cuda.device_count(), 1)):
         missing = f"PyTorch finds no {wanted} device here: use --device cpu, or install PyTorch for your GPU."
@@ -94,8 +114,8 @@ def free_bytes(device: str) -> int:
         return _torch().cuda.mem_get_info(device)[0]
     free: int = psutil.virtual_memory().available
     free = max(free - getattr(psutil.Process().memory_info(), "shared", 0), 0)  # Linux counts mapped weights as free
-    if device == "mps":
-        return min(free, _torch().mps.recommended_max_memory())
+    if device == MLX and (allowed := _mlx().device_info().get("max_recommended_working_set_size")):
+        return min(free, allowed - _mlx().get_active_memory())  # what macOS lets the GPU use
     with contextlib.suppress(OSError, ValueError):  # a container's own limit, which psutil does not see
         free = min(free, int(Path("/sys/fs/cgroup/memory.max").read_text()) - psutil.Process().memory_info().rss)
     return free
@@ -105,6 +125,8 @@ def held_bytes(device: str) -> int:
     """What putting the running model away would free."""
     if type_of(device) == "cuda":
         return _torch().cuda.memory_reserved(device)
+    if device == MLX:
+        return _mlx().get_active_memory()
     own = 600_000_000 if "torch" in sys.modules else 350_000_000  # Python and the page
     return max(psutil.Process().memory_info().rss - own, 0)
 
@@ -116,6 +138,8 @@ def release_memory() -> None:
         torch.cuda.empty_cache()
         if torch.backends.mps.is_available():
             torch.mps.empty_cache()
+    if mlx := sys.modules.get("mlx.core"):
+        mlx.clear_cache()
     with contextlib.suppress(OSError):  # only glibc keeps freed memory so
         ctypes.CDLL("libc.so.6").malloc_trim(0)
 
@@ -128,10 +152,17 @@ def gpu_dtype(device: str, stored: str | None) -> str:
     return str(stored)
 
 
+def mlx_dtype(stored: str | None) -> str:
+    """A GGUF's scales are float16, which bfloat16 would round. MLX's CPU is quickest in float32."""
+    if gpu() != MLX or stored == WIDE:
+        return "float32"
+    return "bfloat16" if stored in ("bfloat16", "float32") else "float16"
+
+
 def transformers_dtype(device: str, wanted: str) -> str:
     """Few processors have 16-bit arithmetic, so PyTorch is fastest there in float32."""
     if wanted == "auto":
-        return "float32" if device == CPU else gpu_dtype(device, None)
+        return "float32" if torch_device(device) == CPU else gpu_dtype(device, None)
     return gpu_dtype(device, wanted)
 
 
@@ -157,6 +188,8 @@ def nvidia_gpus() -> list[NvidiaGpu]:
 
 def why_no_gpu() -> str | None:
     """Names a GPU that is present and unusable, with the cure."""
+    if not gpu() and _is_apple_silicon():
+        return "Apple's GPU is not used, because MLX cannot start: it needs macOS 14 or later, and `pip install mlx`."
     if gpu() or not (listed := nvidia_gpus()):
         return None
     return f"The {listed[0].name} is not used, because {_cause_and_cure(listed[0])}."
@@ -194,7 +227,7 @@ class Placement:
 
 
 def _working_bytes(device: str) -> int:
-    return CPU_WORKING_BYTES if device == CPU else GPU_WORKING_BYTES
+    return GPU_WORKING_BYTES if type_of(device) == "cuda" else CPU_WORKING_BYTES
 
 
 def _free_after_release(device: str) -> int:

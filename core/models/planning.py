@@ -19,9 +19,12 @@ from core.models.locate import Expected
 from core.models.placement import (
     CPU,
     MIN_CACHE_BYTES,
+    MLX,
+    WIDE,
     Placement,
     device_for,
     gpu_dtype,
+    mlx_dtype,
     place,
     room,
     still_answers,
@@ -33,8 +36,8 @@ from core.models.weights import stays_on_disk
 from core.request.errors import LoadError
 from core.request.events import Report, gigabytes
 from core.system.settings import ModelSettings
+from core.weights.affine import Affine
 from core.weights.folder import Folder
-from core.weights.forms import FLOAT_KINDS
 from core.weights.stored import Stored
 
 _NEEDS_COMPILER = re.compile(r"C compiler|gcc|clang|Python\.h")
@@ -43,7 +46,7 @@ _WEIGHT_KINDS = {"bfloat16": Kind.BF16, "float16": Kind.F16}
 MUCH_WIDER = 1.25  # than its files, of a model in memory
 LONGEST_STEP = 2048  # tokens
 GROWTH = 1.5  # keys and values are given room for half as many again
-MIN_CONTEXT = {"cpu": 32768, "cuda": 8192, "mps": 8192}  # to which the usual context is lowered, if memory is short
+MIN_CONTEXT = {"cpu": 32768, "cuda": 8192, "mlx": 8192}  # to which the usual context is lowered, if memory is short
 
 
 @dataclass(frozen=True)
@@ -94,10 +97,8 @@ def why_no_kernels(device: str, settings: ModelSettings) -> str | None:
     """Why plain PyTorch does the arithmetic on this device, if it does."""
     if settings.dtype == "float32":
         return "--dtype is float32"
-    if device == CPU:
+    if device in (CPU, MLX):
         return None
-    if type_of(device) != "cuda":
-        return f"Mull has no kernels for {type_of(device)}"
     if settings.gpu_kernels != "auto":
         return f"--gpu-kernels is {settings.gpu_kernels}"
     return triton_fault()
@@ -119,6 +120,11 @@ def backend_for(
 
     To kernels, a 16-bit `dtype` says how they keep every weight.
     """
+    if device == MLX:
+        from core.kernels.mlx.backend import MlxBackend
+
+        kind = _WEIGHT_KINDS.get(settings.dtype)
+        return MlxBackend(settings.dtype if kind else mlx_dtype(stored_dtype), kind)
     if type_of(device) in faulty or why_no_kernels(device, settings):
         from core.kernels.reference import TorchBackend
 
@@ -170,8 +176,9 @@ def plan_for(
         tokens = 0 if device == CPU else context
         return [bytes_on(device, part) + state_of(prefix, tokens) for prefix, part in parts.items()][:movable]
 
-    stays_quantized = keeps_quantized_off_mps(settings) and _mostly_quantized(tensors.values()) and CPU not in faulty
-    wanted = CPU if stays_quantized else settings.device
+    wanted = settings.device
+    if device_for(wanted) == MLX and (MLX in faulty or settings.dtype == "float32"):
+        wanted = CPU
     cache = MIN_CACHE_BYTES if settings.cache_memory is None else settings.cache_memory * 10**6
     context = usual = min(settings.context, needs.max_context if needs else settings.context)
     if needs and "context" not in settings.model_fields_set:
@@ -197,8 +204,6 @@ def plan_for(
         notes.append(f"Memory is short, so the context holds {context:,} tokens. --context sets another length.")
     if plan.paged:
         notes.append(f"{name} is larger than the free memory, so its experts are read from disk, which is slower.")
-    if stays_quantized:
-        notes.append(f"{name} runs on the CPU, where it stays quantized. --device mps widens it for Apple's GPU.")
     reason = why_no_kernels(device, settings)
     if reason and reason.startswith("Triton"):  # the other reasons are the user's own choices
         notes.append(f"Plain PyTorch runs on the GPU, slower and with weights in 16 bits, because {reason}.")
@@ -215,16 +220,6 @@ def screen_bytes(tensors: Mapping[str, Stored]) -> int:
     """What the CPU's sketch of the output head takes."""
     head = tensors.get("lm_head.weight") or tensors.get("embed_tokens.weight")
     return int((head.rows + LANES) * head.columns * SKETCH_BITS / 8) + 4096 if head and worth_screening(head) else 0
-
-
-def keeps_quantized_off_mps(settings: ModelSettings) -> bool:
-    """A Mac's GPU reads the same memory as its CPU, and would read two to three times as many bytes for a token."""
-    return settings.device == "auto" and settings.dtype == "auto" and device_for("auto") == "mps"
-
-
-def _mostly_quantized(tensors: Collection[Stored]) -> bool:
-    quantized = sum(tensor.size for tensor in tensors if tensor.kind not in FLOAT_KINDS)
-    return 2 * quantized > sum(tensor.size for tensor in tensors)
 
 
 def _movable_parts(tensors: Mapping[str, Stored]) -> dict[str, list[Stored]]:
@@ -265,7 +260,12 @@ def checked_plan(
 
 
 def fault_note(
-    backend: Backend, kinds: Collection[Kind], report: Report, steps: Sequence[Value] = (), *, afresh: bool = False
+    backend: Backend,
+    kinds: Collection[Kind | Affine],
+    report: Report,
+    steps: Sequence[Value] = (),
+    *,
+    afresh: bool = False,
 ) -> str | None:
     """Checks kernels that have not run on this machine before, or any `afresh`."""
     if backend.key == "pytorch":
@@ -273,6 +273,8 @@ def fault_note(
     if backend.device == CPU:
         wait_for_kernels(report)
         steps = ()  # only a GPU's kernels are compiled anew for each shape
+    elif backend.device == MLX:
+        backend = backend_for(MLX, ModelSettings(dtype="auto"), WIDE)  # in 16 bits, the checks' routers could flip
     fault = fault_of(backend, kinds, None if afresh else _record_of(backend.device), report, steps)
     if fault is None:
         return None
@@ -284,12 +286,17 @@ def fault_note(
     cure = "report this with the output of `mull doctor`"
     if _NEEDS_COMPILER.search(fault):
         cure = "install a C compiler and Python's headers"
-    return f"{backend.name} failed their check: {fault}. Plain PyTorch, which is slower, takes their place: {cure}."
+    stand_in = "The CPU" if backend.device == MLX else "Plain PyTorch"
+    return f"{backend.name} failed their check: {fault}. {stand_in}, which is slower, takes their place: {cure}."
 
 
 def _record_of(device: str) -> Path:
     if device == CPU:
         return check_record()
+    if device == MLX:
+        from core.kernels.mlx import backend
+
+        return backend.check_record()
     from core.kernels.gpu import launching
 
     return launching.check_record(device)

@@ -5,11 +5,12 @@ from collections.abc import Mapping
 from gguf import GGMLQuantizationType as Kind
 
 from core.models.weights import stays_on_disk
+from core.weights.affine import Affine
 from core.weights.forms import FLOAT_KINDS
 from core.weights.stored import Stored
 
 
-def quantized_kind(name: str, tensor: Stored, bits: int | None) -> Kind:
+def quantized_kind(name: str, tensor: Stored, bits: int | None) -> Kind | Affine:
     """The embedding and the output head, which suffer most, get 8 bits either way.
 
     Small matrices, such as routers and the delta rule's gates, stay as they are. The vision tower, whose activations

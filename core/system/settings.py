@@ -28,7 +28,7 @@ class ModelSettings(Settings):
         default=None,
         description="A small model that guesses ahead, so that --model writes the same text sooner.",
     )
-    device: str = Field(default="auto", description="auto, cpu, cuda, cuda:N or mps.")
+    device: str = Field(default="auto", description="auto, cpu, cuda, cuda:N or mlx (which mps also means).")
     dtype: Literal["auto", "float32", "bfloat16", "float16"] = Field(
         default="auto",
         description="auto, float32, bfloat16 or float16. With auto, weights stay as they are stored.",
@@ -95,9 +95,9 @@ class ModelSettings(Settings):
     @field_validator("device")
     @classmethod
     def _known_device(cls, device: str) -> str:
-        if not re.fullmatch(r"auto|cpu|mps|cuda(:\d+)?", device):
-            raise ValueError("use auto, cpu, cuda, cuda:N or mps")
-        return device
+        if not re.fullmatch(r"auto|cpu|mlx|mps|cuda(:\d+)?", device):
+            raise ValueError("use auto, cpu, cuda, cuda:N or mlx")
+        return "mlx" if device == "mps" else device
 
     @field_validator("pack")
     @classmethod

@@ -16,8 +16,8 @@ from core.weights import scaled
 from core.weights.stored import Stored
 
 INDEX = "model.safetensors.index.json"
-MLX = "MLX's quantization"  # which names no method
-_KINDS = {"F32": Kind.F32, "F16": Kind.F16, "BF16": Kind.BF16, "F8_E4M3": scaled.BYTES}
+_KINDS = {"F32": Kind.F32, "F16": Kind.F16, "BF16": Kind.BF16, "F8_E4M3": scaled.BYTES, "U32": scaled.WORDS}
+_PATCHES = ("patch_embed.proj.weight", "patch_embedding.weight", "patch_conv.weight")
 
 
 @dataclass(frozen=True)
@@ -56,6 +56,8 @@ class Folder:
 
     @property
     def is_mlx(self) -> bool:
+        if self.announced:
+            return "quantization" in self.config
         header, _ = _header(self._shards()[0])
         return header.get("__metadata__", {}).get("format") == "mlx"
 
@@ -64,9 +66,11 @@ class Folder:
         return self.config.get("quantization_config") or self.config.get("quantization") or {}
 
     def refuse_quantized(self, readable: Collection[str] = scaled.METHODS) -> None:
-        if self.quantization and (method := str(self.quantization.get("quant_method", ""))) not in readable:
+        """MLX names no method, but a mode."""
+        method = str(self.quantization.get("quant_method") or f"mlx {self.quantization.get('mode', 'affine')}")
+        if self.quantization and method not in readable:
             raise LoadError(
-                f"This checkpoint is stored in {method.upper() or MLX}, which Mull cannot read: "
+                f"This checkpoint is stored in {method.upper()}, which Mull cannot read for this model: "
                 "use a GGUF or the 16-bit one."
             )
 
@@ -77,6 +81,7 @@ class Folder:
     def tensors(self) -> dict[str, Stored]:
         """Every float tensor, seen as a matrix whose columns are its last axis."""
         found = self.announced or {name: x for file in self._shards() for name, x in read_safetensors(file).items()}
+        found = scaled.from_mlx(found, self.config.get("quantization") or self.quantization)
         return scaled.joined(found, self.quantization.get("weight_block_size"))
 
     def _shards(self) -> list[Path]:
@@ -92,14 +97,16 @@ def read_safetensors(path: Path) -> dict[str, Stored]:
 
 
 def tensors_in(path: Path, header: dict[str, Any], start: int) -> dict[str, Stored]:
-    """The tensors of floats, FP8 or MXFP4 that a file's header lists."""
+    """The tensors of floats, codes or scales that a file's header lists."""
     tensors = {}
     for name, entry in header.items():
-        is_mxfp4 = entry.get("dtype") == "U8" and name.endswith(("_blocks", "_scales"))
+        is_mxfp4 = entry.get("dtype") == "U8" and name.endswith(("_blocks", "_scales", ".scales"))
         if (kind := scaled.BYTES if is_mxfp4 else _KINDS.get(entry.get("dtype"))) is not None:
             *others, columns = entry["shape"] or [1]
             offset = start + entry["data_offsets"][0]
             tensors[name] = Stored.in_file(path, offset, math.prod(others), columns, kind)
+            if name.endswith(_PATCHES) and len(others) > 2 and columns == 3 != others[1]:  # MLX has the colours last
+                tensors[name] = tensors[name].transposed(others[0])
     return tensors
 
 

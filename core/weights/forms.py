@@ -12,6 +12,7 @@ import numpy as np
 from gguf import GGMLQuantizationType as Kind
 from gguf.quants import IQ1_S, IQ2_S, IQ2_XS, IQ2_XXS, IQ3_S, IQ3_XXS, IQ4_NL, MXFP4, Q4_K
 
+from core.weights.affine import Affine, unpack
 from core.weights.stored import Stored
 
 
@@ -248,13 +249,20 @@ FORMS = tuple(dict.fromkeys(form.compiled for form, _ in _KEPT.values()))
 FLOAT_KINDS = (Kind.F16, Kind.BF16, Kind.F32)
 
 
-def form_of(kind: Kind) -> Form:
+def form_of(kind: Kind | Affine) -> Form:
     """The form of a quantized type. One that has no form of its own is quantized to 8 bits."""
+    if isinstance(kind, Affine):
+        return EIGHT_BITS if kind.bits == 8 else Form(4 if kind.bits <= 4 else 6, 32, offsets=True)
     return _KEPT[kind][0] if kind in _KEPT else EIGHT_BITS
 
 
 def read_codes(stored: Stored, start: int, stop: int) -> Codes:
     """Some rows of a quantized matrix, in the form that `form_of` names."""
-    if stored.kind not in _KEPT:
+    if isinstance(stored.kind, Affine) and stored.kind.bits < 8:
+        packed, scales, offsets = stored.kind.groups(stored.read(start, stop))
+        return Codes(
+            unpack(packed, stored.kind.bits), *(x.repeat(stored.kind.group // 32, 1) for x in (scales, offsets))
+        )
+    if isinstance(stored.kind, Affine) or stored.kind not in _KEPT:
         return _q8_0(stored.converted(Kind.Q8_0).read(start, stop).reshape(-1, gguf.GGML_QUANT_SIZES[Kind.Q8_0][1]))
     return _KEPT[stored.kind][1](stored.read(start, stop).reshape(-1, gguf.GGML_QUANT_SIZES[stored.kind][1]))

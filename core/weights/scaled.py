@@ -1,17 +1,21 @@
-"""Checkpoints in FP8 and MXFP4, whose codes and scales are separate tensors. Neither is widened to 16 bits."""
+"""Checkpoints in FP8, MXFP4 or MLX's forms, whose codes and scales are separate tensors. None is widened to 16 bits."""
 
 import math
+import re
 from collections.abc import Mapping, Sequence
+from typing import Any
 
 import gguf
 import numpy as np
 from gguf import GGMLQuantizationType as Kind
 
 from core.request.errors import LoadError
+from core.weights.affine import BITS, GROUPS, Affine, Groups
 from core.weights.stored import Stored
 
 BYTES = Kind.I8  # stands for any type of one byte
-METHODS = ("fp8", "mxfp4")
+WORDS = Kind.I32  # of MLX's packed codes
+METHODS = ("fp8", "mxfp4", "mlx affine", "mlx mxfp4")
 _SCALE_ENDINGS = ("_scale_inv", "_scale")
 _OF_ACTIVATIONS = (".activation_scale", ".input_scale", "_activation_scale")  # Mull rounds those in its own way
 
@@ -41,6 +45,50 @@ def joined(tensors: Mapping[str, Stored], block: Sequence[int] | None) -> dict[s
         del found[name]
         found[module] = _from_fp8(codes, scales, block) if module == name else _from_mxfp4(codes, scales)
     return found
+
+
+def from_mlx(tensors: Mapping[str, Stored], settings: Mapping[str, Any]) -> dict[str, Stored]:
+    """With codes, scales and offsets as one tensor, and stacks of experts under transformers' names."""
+    found = dict(tensors)
+    for name, codes in tensors.items():
+        if codes.kind == WORDS:
+            module = name.removesuffix(".weight")
+            own = settings[module] if isinstance(settings.get(module), dict) else settings
+            scales, offsets = (found.pop(f"{module}.{end}", None) for end in ("scales", "biases"))
+            if not (whole := scales and _from_mlx(codes, scales, offsets, own.get("group_size", 64))):
+                raise LoadError(
+                    f"{name} is quantized in a way that Mull cannot read, or lacks its scales: "
+                    "use an MLX checkpoint in 4, 6 or 8 bits, or a GGUF."
+                )
+            found[name] = whole
+    return {_MLX_EXPERTS.sub(_stack_name, name): tensor for name, tensor in found.items()}
+
+
+_MLX_EXPERTS = re.compile(r"\.(?:switch_mlp|experts\.switch_glu|experts)\.(\w+_proj)\.(weight|bias)$")
+
+
+def _stack_name(match: re.Match[str]) -> str:
+    return f".experts.{match[1]}" + ("_bias" if match[2] == "bias" else "")
+
+
+def _from_mlx(codes: Stored, scales: Stored, offsets: Stored | None, group: int) -> Stored | None:
+    bits, rest = divmod(32 * codes.columns, max(scales.columns * group, 1))
+    if rest or codes.rows != scales.rows:
+        return None
+    if scales.kind == BYTES and (bits, group) == (4, 32):
+
+        def blocks(start: int, stop: int) -> np.ndarray:
+            return codes.read(start // scales.columns, stop // scales.columns).reshape(-1, 16)
+
+        return _from_mxfp4(Stored(scales.size, 16, BYTES, blocks), scales)
+    if not offsets or offsets.size != scales.size or bits not in BITS or group not in GROUPS:
+        return None
+    kind = Affine(bits, group)
+
+    def read(*span: int) -> np.ndarray:
+        return kind.blocks(Groups(codes.read(*span), scales.floats(*span), offsets.floats(*span)))
+
+    return Stored(codes.rows, scales.columns * group, kind, read)
 
 
 def _from_fp8(codes: Stored, scales: Stored, block: Sequence[int] | None) -> Stored:

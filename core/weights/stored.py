@@ -12,6 +12,8 @@ import gguf
 import numpy as np
 from gguf import GGMLQuantizationType as Kind
 
+from core.weights.affine import Affine
+
 SLICE_WEIGHTS = 1 << 20  # a slice and its temporaries stay in the processor's cache
 
 
@@ -21,7 +23,7 @@ class Stored:
 
     rows: int
     columns: int
-    kind: Kind
+    kind: Kind | Affine
     read: Callable[[int, int], np.ndarray]
     """The bytes of the rows from start to stop, as uint8 [rows, bytes]."""
     kept: Callable[[str, Callable[[], np.ndarray]], np.ndarray] = lambda label, make: make()
@@ -70,7 +72,7 @@ class Stored:
 
     @property
     def readable(self) -> bool:
-        return _can_dequantize(self.kind)
+        return isinstance(self.kind, Affine) or _can_dequantize(self.kind)
 
     def reshaped(self, columns: int) -> "Stored":
         """With neighbouring rows joined into longer ones. It stays as it is if they do not come out even."""
@@ -116,11 +118,11 @@ class Stored:
 
         return Stored.stacked([turned(index) for index in range(count)])
 
-    def converted(self, kind: Kind) -> "Stored":
+    def converted(self, kind: Kind | Affine) -> "Stored":
         """The same matrix in another number type, converted as it is read."""
         if kind == self.kind:
             return self
-        return replace(self, kind=kind, read=lambda *span: gguf.quantize(self.floats(*span), kind).view(np.uint8))
+        return replace(self, kind=kind, read=lambda *span: _quantized(self.floats(*span), kind))
 
     def spans(self, multiple: int = 1) -> Iterator[tuple[int, int]]:
         """Row ranges that cover the matrix in small slices, each starting at a multiple of `multiple`."""
@@ -129,19 +131,28 @@ class Stored:
 
     def floats(self, start: int = 0, stop: int | None = None) -> np.ndarray:
         """The rows as float32, in an array that the caller owns."""
-        return np.array(gguf.dequantize(self.read(start, self.rows if stop is None else stop), self.kind))
+        return self._floats(self.read(start, self.rows if stop is None else stop))
 
     def lookup(self, rows: Sequence[int]) -> np.ndarray:
-        return np.array(gguf.dequantize(np.concatenate([self.read(row, row + 1) for row in rows]), self.kind))
+        return self._floats(np.concatenate([self.read(row, row + 1) for row in rows]))
+
+    def _floats(self, data: np.ndarray) -> np.ndarray:
+        return self.kind.floats(data) if isinstance(self.kind, Affine) else np.array(gguf.dequantize(data, self.kind))
+
+
+def _quantized(floats: np.ndarray, kind: Kind | Affine) -> np.ndarray:
+    return (
+        kind.blocks(kind.quantized(floats)) if isinstance(kind, Affine) else gguf.quantize(floats, kind).view(np.uint8)
+    )
 
 
 @lru_cache(maxsize=1)  # its slices are read one after another
 def _transposed(stack: Stored, index: int, count: int) -> np.ndarray:
-    return gguf.quantize(np.ascontiguousarray(stack.part(index, count).floats().T), stack.kind).view(np.uint8)
+    return _quantized(np.ascontiguousarray(stack.part(index, count).floats().T), stack.kind)
 
 
-def bytes_of(weights: int, kind: Kind) -> int:
-    block, size = gguf.GGML_QUANT_SIZES[kind]
+def bytes_of(weights: int, kind: Kind | Affine) -> int:
+    block, size = (kind.group, kind.block_bytes) if isinstance(kind, Affine) else gguf.GGML_QUANT_SIZES[kind]
     return weights // block * size
 
 

@@ -47,7 +47,7 @@ def _shown(status: Status) -> dict[str, Any]:
 
 def _device(name: str) -> str:
     """Or the kind of server that the model runs on."""
-    return name.upper() if name.startswith(("cpu", "cuda", "mps")) else name
+    return name.upper() if name.startswith(("cpu", "cuda", "mlx")) else name
 
 
 def _again(status: Status) -> str | None:

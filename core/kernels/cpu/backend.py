@@ -74,6 +74,9 @@ class CpuBackend:
     def compile(self, graph: Graph) -> "CpuProgram":
         return CpuProgram(self, graph.fused([fuse_gate, fuse_residual]).fused([_in_two_terms]))
 
+    def settle(self) -> None:
+        pass
+
     def candidates(self, logits: np.ndarray) -> None:
         return None
 
@@ -192,6 +195,8 @@ def _whole_vectors(floats: int) -> int:
 
 class CpuProgram(Program):
     """Each method that is named after an operation adds the calls that compute it into `out`."""
+
+    backend: CpuBackend
 
     def __init__(self, backend: CpuBackend, graph: Graph) -> None:
         super().__init__(backend, graph)

@@ -157,7 +157,7 @@ class Block:
         if not form.factored:
             return e.halves(self.address, 64 * form.bits + 2 * LANES * index)
         small = e.load(ir.VectorType(I8, LANES), self.address, 64 * form.bits + LANES * index)
-        return e.ir.fmul(e.ir.sitofp(small, FLOATS), self.shared[index // (BLOCK // form.group)])
+        return e.fenced(e.ir.fmul(e.ir.sitofp(small, FLOATS), self.shared[index // (BLOCK // form.group)]))
 
 
 def _wide_size(form: Form) -> int:

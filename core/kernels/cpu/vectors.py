@@ -112,6 +112,10 @@ class Emitter:
     def fma(self, a: Value, b: Value, c: Value) -> Value:
         return self._call("llvm.fmuladd.v16f32", FLOATS, a, b, c)
 
+    def fenced(self, floats: Value) -> Value:
+        """LLVM may not regroup what uses them, as it would for one token and not for several."""
+        return self._call("llvm.arithmetic.fence.v16f32", FLOATS, floats)
+
     def field(self, words: Value, shift: int, mask: int) -> Value:
         """Each byte shifted right, then masked."""
         return self.ir.and_(self.ir.lshr(words, filled(INTS, shift)), filled(INTS, mask * 0x01010101))

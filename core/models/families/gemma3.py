@@ -194,7 +194,7 @@ _IMPLEMENTED: formats.Implemented = {
 def read_folder(folder: Folder) -> Checkpoint:
     text = _folder_config(formats.folder_settings(folder.config, _IMPLEMENTED))
     tensors = dict(_settled(*named) for named in formats.folder_tensors(folder, 0, tied_by_default=True).items())
-    if folder.architecture == "gemma3_text":
+    if folder.architecture == "gemma3_text" or formats.is_without_tower(folder, tensors):
         return Checkpoint(text, None, tensors)
     pictures, _ = formats.processor_settings(folder)
     formats.check_implemented(pictures, {"do_pan_and_scan": [False], "resample": [Image.Resampling.BILINEAR]})

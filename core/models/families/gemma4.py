@@ -332,7 +332,7 @@ def read_folder(folder: Folder) -> Checkpoint:
         tensors[name] = tensor
     text = _folder_config(settings, is_unified="unified" in folder.architecture)
     own = _in_use(text, {name: x for name, x in tensors.items() if not name.startswith(("visual.", *_SOUND))})
-    if not (given := folder.config.get("vision_config")):
+    if not (given := folder.config.get("vision_config")) or formats.is_without_tower(folder, tensors):
         return Checkpoint(text, None, own)
     formats.processor_settings(folder, {"do_normalize": [True, False], "image_mean": [[0] * 3], "image_std": [[1] * 3]})
     seeing = {name: tensor for name, tensor in tensors.items() if name.startswith("visual.")}

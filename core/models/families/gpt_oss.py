@@ -70,8 +70,10 @@ def read_folder(folder: Folder) -> Checkpoint:
     derived = {"num_experts": settings["num_local_experts"], "moe_intermediate_size": settings["intermediate_size"]}
     text = _config(settings | derived)
     tensors: dict[str, Stored] = {}
-    for name, tensor in formats.folder_tensors(folder).items():
-        tensors |= _settled(name.replace(".mlp.router.", ".mlp.gate."), tensor, text.num_experts)
+    found = {name.replace(".mlp.router.", ".mlp.gate."): x for name, x in formats.folder_tensors(folder).items()}
+    is_settled = "layers.0.mlp.experts.gate_proj" in found  # as in a conversion for MLX
+    for name, tensor in found.items():
+        tensors |= {name: tensor} if is_settled else _settled(name, tensor, text.num_experts)
     return Checkpoint(text, None, formats.split_experts(tensors, text.num_experts))
 
 

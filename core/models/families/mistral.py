@@ -196,7 +196,7 @@ def read_folder(folder: Folder) -> Checkpoint:
         settings["sliding_window"] = 4096  # transformers' default, where the key is not even null
     text = _config(settings)
     tensors = formats.folder_tensors(folder, tied_by_default=folder.architecture == "mistral3")
-    if folder.architecture != "mistral3":
+    if folder.architecture != "mistral3" or formats.is_without_tower(folder, tensors):
         return Checkpoint(text, None, tensors)
     formats.check_implemented(config, _PROJECTOR)
     pictures, _ = formats.processor_settings(folder)

@@ -160,7 +160,14 @@ _IMPLEMENTED: formats.Implemented = {
 
 def read_folder(folder: Folder) -> Checkpoint:
     text = _folder_text_config(formats.folder_settings(folder.config, _IMPLEMENTED))
-    tensors = dict(settled(name, tensor) for name, tensor in formats.folder_tensors(folder, text.num_experts).items())
+    found = formats.folder_tensors(folder, text.num_experts)
+    # A conversion for MLX has turned the convolutions, and added the 1 to the norms.
+    turned = {
+        name: x.reshaped(text.linear_conv_kernel_dim)
+        for name, x in found.items()
+        if "conv1d" in name and x.columns == 1
+    }
+    tensors = dict((name, x) if turned and "norm" in name else settled(name, x) for name, x in (found | turned).items())
     return qwen_vision.from_folder(folder, text, tensors)
 
 

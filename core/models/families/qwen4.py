@@ -202,7 +202,9 @@ def read_folder(folder: Folder) -> Checkpoint:
     shards: dict[str, dict[int, Stored]] = {}
     for named in formats.folder_tensors(folder, text.num_experts).items():
         name, tensor = qwen3_5.settled(*named)
-        table, is_shard, rest = name.partition(".shard_")
+        if "conv1d" in name and tensor.columns == 1:  # as a conversion for MLX has it
+            tensor = tensor.reshaped(text.ple_conv_kernel_size if ".ple." in name else text.linear_conv_kernel_dim)
+        table, is_shard, rest = name.replace(".shards.", ".shard_").partition(".shard_")
         if is_shard:
             shards.setdefault(f"{table}.weight", {})[int(rest.partition(".")[0])] = tensor
         elif name.endswith(_FOR_EACH_STREAM):

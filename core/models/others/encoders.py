@@ -12,7 +12,7 @@ from core.kernels.threads import use_threads
 from core.models.base import pooled
 from core.models.locate import locate
 from core.models.others.loading import read_module
-from core.models.placement import place
+from core.models.placement import place, torch_device
 from core.prompt.tokenizer import cleaned
 from core.request.errors import ContextError, LoadError, MediaError, SettingError
 from core.request.events import Progress, Report
@@ -54,7 +54,7 @@ class _Encoder:
             raise LoadError(
                 f"{self.name} cannot be loaded to embed or rank ({reason}): choose another model."
             ) from error
-        self._module = module.to(place(self.name, settings.device, lambda _: size).device)
+        self._module = module.to(torch_device(place(self.name, settings.device, lambda _: size).device))
         self._context = min(self._tokenizer.model_max_length, getattr(module.config, "max_position_embeddings", 10**9))
 
     def _encoded(self, *texts: str) -> Any:

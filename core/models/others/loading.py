@@ -20,7 +20,7 @@ from core.models.formats import unimplemented
 from core.models.locate import ModelFiles
 from core.models.others.model import TransformersModel
 from core.models.others.processor import TransformersProcessor
-from core.models.placement import CPU, fits_now, place, transformers_dtype, type_of
+from core.models.placement import CPU, fits_now, place, torch_device, transformers_dtype, type_of
 from core.models.planning import transformers_bytes
 from core.prompt.builder import PromptBuilder
 from core.prompt.files import chosen_template
@@ -82,7 +82,7 @@ def load_other(
     linears = {name: x.weight.shape for name, x in module.named_modules() if isinstance(x, torch.nn.Linear)}
     for adapter in adapters:
         adapter.check(files.name, linears)
-    model = TransformersModel(module.to(placement.device), tokenizer.size)
+    model = TransformersModel(module.to(torch_device(placement.device)), tokenizer.size)
     ends = [*np.ravel(module.generation_config.eos_token_id or []), hub_tokenizer.eos_token_id]
     notes = list(placement.notes)
     if because:

@@ -168,18 +168,6 @@ def test_a_model_that_gpu_and_memory_cannot_hold_together_is_refused(monkeypatch
         plan()
 
 
-@pytest.mark.parametrize(
-    ("kind", "wanted", "device"), [(Kind.Q4_K, "auto", "cpu"), (Kind.F16, "auto", "mps"), (Kind.Q4_K, "mps", "mps")]
-)
-def test_a_mac_keeps_a_quantized_model_on_its_cpu(monkeypatch, kind, wanted, device):
-    with_gpu(monkeypatch, 0)
-    monkeypatch.setattr(placement, "gpu", lambda: "mps")
-    tensors = {"layers.0.weight": Stored(512, 512, kind, raising("It is not read"))}
-    found = planning.plan_for("m", tensors, ModelSettings(device=wanted), replacing=False)
-    assert found.backend.device == device
-    assert any("--device mps" in note for note in found.notes) == (device == "cpu")
-
-
 def test_without_triton_the_gpu_runs_pytorch_and_says_so(monkeypatch):
     with_gpu(monkeypatch, 10**10)
     monkeypatch.setattr(planning, "triton_fault", planning.triton_fault.__wrapped__)

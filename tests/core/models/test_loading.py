@@ -229,8 +229,8 @@ def test_auto_takes_a_gpu_only_if_the_model_fits(monkeypatch):
     )
     with pytest.raises(LoadError, match="GPU memory"):
         placement.place("m", "cuda", lambda _: 10**10)
-    with pytest.raises(LoadError, match="no mps device"):
-        placement.place("m", "mps", lambda _: 1)
+    with pytest.raises(LoadError, match="no cuda device"):
+        placement.place("m", "cuda", lambda _: 1)
 
 
 def test_quantizing_at_load_saves_memory():
@@ -253,7 +253,8 @@ image = "data:image/jpeg;base64," + base64.b64encode(data).decode()
 parts = [dict(type="image_url", image_url=dict(url=image)), dict(type="text", text="Describe the picture.")]
 with ui.server.serving(host, settings.ServerSettings(no_browser=True, port={free_port()})) as (address, _):
     reply = httpx2.post(address + "v1/chat/completions", json=dict(messages=[dict(role="user", content=parts)]))
-    print("blue" in reply.text, httpx2.get(address + "props").json()["backend"], httpx2.get(address).status_code)
+    page = httpx2.get(address, timeout=60)
+    print("blue" in reply.text, httpx2.get(address + "props").json()["backend"], page.status_code)
 host.close()
 print(sorted(sys.modules.keys() & ["torch", "transformers"]))
 """

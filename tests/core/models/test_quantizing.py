@@ -2,6 +2,7 @@
 
 import shutil
 import sys
+from pathlib import Path
 from types import SimpleNamespace
 
 import gguf
@@ -152,3 +153,19 @@ def test_experts_that_do_not_fit_in_memory_are_read_from_disk(kept, monkeypatch,
 def test_the_vision_tower_is_loaded_at_first_need():
     model = load("demo").model
     assert "visual" not in vars(model) and model.visual
+
+
+def test_a_file_that_windows_will_not_let_go_does_not_stop_a_load(kept, monkeypatch, tmp_path):
+    """There, a file cannot be erased while another Mull has it mapped."""
+    folder = shutil.copytree(TOY / "model", tmp_path / "toy")
+    first = logits(folder, pack=8)
+    (folder / "model.safetensors").touch()
+    unlink = Path.unlink
+
+    def refusing(path, **others):
+        if path in kept():
+            raise PermissionError("the file is in use by another process")
+        unlink(path, **others)
+
+    monkeypatch.setattr(Path, "unlink", refusing)
+    assert np.array_equal(logits(folder, pack=8), first) and len(kept()) == 2

@@ -217,3 +217,9 @@ def test_a_kernel_that_finds_no_memory_stops_the_step():
     with pytest.raises(MemoryError):
         calls.run(tokens=1, capacity=1, arena=0, slots=0, requests=0, threads=2, scratch=0)
     assert not out.any()
+
+
+@pytest.mark.parametrize("kind", KINDS, ids=lambda kind: kind.name)
+def test_a_tokens_products_are_the_same_to_the_bit_alone_and_among_many(kind):
+    stored, x = random_matrix(kind, 16, 512), normal(50, 512)
+    assert np.array_equal(times(CPU, x[:1], stored), times(CPU, x, stored)[:1])

@@ -8,7 +8,6 @@ import gguf
 import numpy as np
 import pytest
 from gguf import GGMLQuantizationType as Kind
-from safetensors.torch import load_file, save_file
 
 from core import LoadError, Message, Request, Sampling, Stopping, Thinking
 from core.engine.local import LocalEngine
@@ -127,15 +126,9 @@ def test_a_setting_that_transformers_would_ignore_too_refuses_the_model(folder, 
         load(folder)
 
 
-def test_an_mlx_folder_is_called_one(folder):
-    tensors = load_file(folder / "model.safetensors")
-    tensors = {name: (x.mT if "conv1d" in name else x).contiguous().clone() for name, x in tensors.items()}
-    save_file(tensors, folder / "model.safetensors", {"format": "mlx"})
-    with pytest.raises(LoadError, match="is an MLX conversion"):
-        load(folder)
-    bits = {"group_size": 64, "bits": 4, "mode": "affine"}
-    edit(folder / "config.json", lambda config: config | {"quantization": bits, "quantization_config": bits})
-    with pytest.raises(LoadError, match="stored in MLX's quantization"):
+def test_an_mlx_form_that_mull_cannot_read_is_named(folder):
+    edit(folder / "config.json", lambda config: config | {"quantization": {"bits": 4, "mode": "nvfp4"}})
+    with pytest.raises(LoadError, match="stored in MLX NVFP4"):
         load(folder)
 
 

@@ -1,0 +1,1 @@
+"""The backend for Apple's GPU, built from MLX's own operations."""
