@@ -61,7 +61,7 @@ def slice(x: mx.array, taken: range) -> mx.array:
     return x[:, taken.start : taken.stop : taken.step]
 
 
-def split(x: mx.array, edges: Sequence[int]) -> list[mx.array]:
+def split(x: mx.array, edges: Sequence[int]) -> Any:
     return mx.split(x, list(edges), 1)
 
 
@@ -263,7 +263,7 @@ def gated_delta(
 @cache
 def _head_scales(heads: int, size: int, dtype: mx.Dtype) -> mx.array:
     """From an RMS of one, to keys of length one and queries that are scaled as attention's are."""
-    return mx.array(np.repeat(np.float32([1 / size, size**-0.5]), heads)[:, None], dtype)
+    return mx.array(np.repeat(np.array([1 / size, size**-0.5], np.float32), heads)[:, None], dtype)
 
 
 def _convolved(qkv: mx.array, conv: mx.array, kind: DeltaMemory, memory: MlxDeltaState) -> tuple[mx.array, ...]:

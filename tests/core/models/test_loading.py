@@ -229,8 +229,8 @@ def test_auto_takes_a_gpu_only_if_the_model_fits(monkeypatch):
     )
     with pytest.raises(LoadError, match="GPU memory"):
         placement.place("m", "cuda", lambda _: 10**10)
-    with pytest.raises(LoadError, match="no cuda device"):
-        placement.place("m", "cuda", lambda _: 1)
+    with pytest.raises(LoadError, match="no cuda:9 device"):
+        placement.place("m", "cuda:9", lambda _: 1)
 
 
 def test_quantizing_at_load_saves_memory():
