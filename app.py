@@ -1,6 +1,7 @@
 """Mull's entry point: `python app.py`, the `mull` command, and a Space's app file."""
 
 import gc
+import importlib
 import json
 import os
 import sys
@@ -29,7 +30,10 @@ def main() -> None:
 
     gc.set_threshold(50_000)  # at the usual 700, a tenth of the start goes on collecting what imports make
 
-    from ui.cli.commands import commands
+    from ui.cli.quick import NAMES, commands
+
+    if sys.argv[1:2] not in ([name] for name in NAMES):
+        importlib.import_module("ui.cli.commands")  # which adds the others
 
     commands(prog_name="mull")
 

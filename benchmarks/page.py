@@ -62,7 +62,7 @@ def opened(model: str, port: int) -> Iterator[tuple[ModelManager, Page, str]]:
     with serving(manager, ServerSettings(no_browser=True, port=port)) as (address, _), sync_playwright() as playwright:
         browser = playwright.chromium.launch(executable_path=os.environ.get("CHROMIUM") or shutil.which("chromium"))
         engine = manager.engine
-        manager.wrap = lambda _: engine  # one wrapper for every request, so that its `stream` can be replaced
+        manager.pool.wrap = lambda _: engine  # one wrapper for every request, so that its `stream` can be replaced
         yield manager, browser.new_page(), address
 
 

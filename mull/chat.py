@@ -13,6 +13,7 @@ from pydantic import BaseModel, ValidationError
 from core.conversation.exchange import Exchange, TurnOptions
 from core.conversation.loop import ToolLoop
 from core.conversation.pending import PendingTurn
+from core.conversation.sight import BorrowedEyes
 from core.engine.base import Reply, Stream
 from core.engine.manager import ModelManager
 from core.media.documents import contents_of
@@ -150,7 +151,8 @@ class Chat:
         manager = manager_for(self._model)
         transcripts = Transcripts(manager.listener, hears_clips=not manager.settings.no_listening, folder_for=in_home)
         pending = PendingTurn(options, self._earlier, Exchange(question, files), transcripts).made_ready(silent)
-        return pending.start(manager.engine).begin()
+        eyes = BorrowedEyes(manager.eyes, options.settings, manager.status.source)
+        return replace(pending, eyes=eyes).start(manager.engine).begin()
 
 
 @overload

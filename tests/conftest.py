@@ -16,6 +16,10 @@ _scratch = tempfile.TemporaryDirectory()
 os.environ |= {
     "MULL_HOME": f"{_scratch.name}/home",
     "MULL_DEVICE": "cpu",
+    # So that nothing is downloaded, and whatever models this machine has play no part.
+    "MULL_EMBEDDING_MODEL": "chat",
+    "MULL_RERANK_MODEL": "chat",
+    "MULL_VISION_MODEL": "none",
     "GRADIO_TEMP_DIR": f"{_scratch.name}/gradio",
     "GRADIO_ANALYTICS_ENABLED": "False",
 }

@@ -54,7 +54,7 @@ class Rows:
         running = self.running()
         others = []
         for source, name in list(self.named.items()):
-            row = next((row for row in found if _is_same(row, source, name)), None)
+            row = next((row for row in found if row.is_same(source, name)), None)
             if row is None and (source == running or is_server(source) or Path(source).exists()):
                 others.append(elsewhere(source, name))
             elif row and source == running:
@@ -68,16 +68,11 @@ class Rows:
             raise RequestError(f"A model is loading: delete {model.name} when that is done.")
         if model.source == self.listed()[1]:
             raise RequestError(f"{model.name} is in use: switch to another model first.")
+        self.manager.pool.unload(source)
         return model
 
     def forget(self, model: InstalledModel) -> None:
-        self.named = {source: name for source, name in self.named.items() if not _is_same(model, source, name)}
-
-
-def _is_same(row: InstalledModel, source: str, name: str) -> bool:
-    """A repository may have been named without its tag."""
-    same_repository = row.source.partition(":")[0] == source.partition(":")[0]
-    return row.source == source or (same_repository and row.name == name and not Path(source).is_absolute())
+        self.named = {source: name for source, name in self.named.items() if not model.is_same(source, name)}
 
 
 def _context(manager: ModelManager) -> dict[str, int | None]:

@@ -75,6 +75,7 @@ def launch_page(
     manager: ModelManager,
     service: ChatService,
     bench: Bench,
+    downloads: Downloads,
     callers: Callers,
     settings: ServerSettings,
     policy: Policy,
@@ -103,7 +104,6 @@ def launch_page(
         routes.append(tool_routes(servers, manager, policy))
         topics["tools"] = lambda owner: servers.of(owner).summary
     if policy.own_machine:
-        downloads = Downloads(manager.settings_for)
         routes += model_routes(manager, downloads)
         topics["downloads"] = lambda _: (downloads.ended, downloads.open.copy())
     changes = Changes(topics, service)

@@ -17,16 +17,19 @@ from starlette.middleware.cors import CORSMiddleware
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from core.chats.drafts import ABANDONED_SECONDS
+from core.conversation.errands import Errands
 from core.conversation.service import ChatService
 from core.engine.base import STOPPING, Engine
 from core.engine.manager import ModelManager
 from core.engine.wrappers import Capped, Counted, Metrics, Quotas
 from core.media.limits import PUBLIC, limited_to
+from core.model_store.downloads import Downloads
 from core.request.errors import MullError, UnavailableError
 from core.sharing.accounts import RESTORABLE_DAYS
 from core.sharing.policy import Policy, policy_for
 from core.system.logs import without_messages
 from core.system.paths import home, scratch
+from core.system.running import taking_errands
 from core.system.settings import ServerSettings
 from core.tools.servers import IDLE_SECONDS, Servers
 from ui.access import cleanup
@@ -94,7 +97,8 @@ def serving(manager: ModelManager, settings: ServerSettings) -> Iterator[Served]
     policy = policy_for(settings, zero_gpu=manager.zero_gpu is not None)
     metrics = Metrics()
     callers = Callers(settings, policy)
-    manager.wrap = _wrapper(policy, metrics)
+    manager.pool.wrap = _wrapper(policy, metrics)
+    manager.names.is_shared = not policy.own_machine
     with ExitStack() as last, ExitStack() as parts:
         folder = home() if policy.uses_home else Path(last.enter_context(TemporaryDirectory(dir=scratch())))
         parts.enter_context(closing(manager))
@@ -111,14 +115,17 @@ def serving(manager: ModelManager, settings: ServerSettings) -> Iterator[Served]
             parts.enter_context(expiring(RESTORABLE_DAYS * 24 * 3600, [cleanup.expire]))
         if policy.has_mcp:
             parts.enter_context(expiring(IDLE_SECONDS, [servers.close_idle]))
+        downloads = Downloads(manager.settings_for)
+        if policy.own_machine:  # `mull ask` is given no MCP server that it does not name
+            parts.enter_context(taking_errands(lambda tell, model: Errands(manager, Servers(), tell, model, service)))
 
         def launch(serve: Callable[[ASGIApp], None]) -> "OpenPage":
             from ui.page import launch_page
 
-            return launch_page(manager, service, bench, callers, settings, policy, serve)
+            return launch_page(manager, service, bench, downloads, callers, settings, policy, serve)
 
         page = LatePage(launch)
-        api = api_app(manager, settings, policy, metrics)
+        api = api_app(manager, settings, policy, metrics, downloads)
         api_routes = ApiApp(api, paths_of(api), KEYLESS, TAKES_FORMS, refusal)
         app: ASGIApp = Authentication(page, api_routes, callers, settings, policy, metrics)
         if settings.api_keys:  # another site's page may send one

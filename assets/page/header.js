@@ -4,11 +4,12 @@
 let dismissed;
 let refused; // why the page cannot reach its chats
 let damage; // notices of files that were set aside
+let ownModel; // the open chat's, if that is not the default one
 const said = () => part(".notices").textContent + part(".error").textContent;
 
 function show() {
   const status = props.value;
-  const texts = { ...status, notices: [...status.notices, ...(damage ?? [])].join(" "), error: refused || status.error };
+  const texts = { ...status, notices: [...status.notices, ...(damage ?? [])].join(" "), error: refused || status.error, ...(ownModel && { model: ownModel, runtime: "" }) };
   for (const name of ["model", "runtime", "notices", "error", "stage", "again", "thinker"]) {
     part(`.${name}`).textContent = texts[name] || "";
     part(`.${name}`).hidden = !texts[name];
@@ -41,6 +42,11 @@ document.addEventListener("click", ({ target, detail }) => {
 mull.hear("loading", () => {
   dismissed = undefined;
   trigger("input");
+  mull.tell("action", { action: "default-model" });
+});
+mull.hear("chats", (chats) => {
+  ownModel = chats.model;
+  show();
 });
 mull.hear("model-changed", () => trigger("input"));
 mull.follow("who", (who) => {

@@ -150,10 +150,10 @@ class Asker:
             drops_old_turns=False,
         )
 
-    def preview(self, plan: RunPlan, *, confined: bool = False) -> Preview:
+    def preview(self, plan: RunPlan, source: str = "", *, confined: bool = False) -> Preview:
         """Of the first case under the first variant, made by the steps that a run takes."""
-        engine = self.manager.engine
         inputs = Inputs.of(plan, confined=confined)
-        variant = plan.to_run[0].complete(engine.info, self.manager.status.source, media=plan.has_files)
-        turn = self.turn(inputs, inputs.tasks(plan)[0], variant)
-        return engine.preview(turn.made_ready(silent).first_request(engine))
+        with (lease := self.manager.lease(source)) as engine:
+            variant = plan.to_run[0].complete(engine.info, lease.source, media=plan.has_files)
+            turn = self.turn(inputs, inputs.tasks(plan)[0], variant)
+            return engine.preview(turn.made_ready(silent).first_request(engine))

@@ -23,6 +23,7 @@ from core.bench.variant import Variant
 from core.conversation.loop import ToolLoop
 from core.engine.base import Engine
 from core.engine.manager import ModelManager
+from core.engine.pool import Lease
 from core.request.errors import (
     LoadError,
     MediaError,
@@ -144,8 +145,7 @@ class BenchRun:
             stage += f" · reading {len(self.pending)} at once"
         return self._stage or Progress(stage, done / max(total, 1))
 
-    def start(self, asker: Asker, *, restore: bool = False) -> threading.Thread:
-        """With `restore`, the model that ran before is loaded again afterwards."""
+    def start(self, asker: Asker) -> threading.Thread:
         if self.lost_folder:
             raise RequestError(self.lost_folder)
         if not self.tasks:
@@ -161,7 +161,7 @@ class BenchRun:
 
         def work() -> None:
             try:
-                self._carry_out(asker, restore)
+                self._carry_out(asker)
             finally:
                 lock.release()
                 self.running = False
@@ -173,16 +173,15 @@ class BenchRun:
     def stop(self) -> None:
         self._stop.set()
 
-    def _carry_out(self, asker: Asker, restore: bool) -> None:
+    def _carry_out(self, asker: Asker) -> None:
         manager = asker.manager
         while (loading := manager.status.progress) and manager.loads and not self._stop.wait(LOOK_SECONDS):
             self._stage = Progress("Waiting for the model to load", loading.fraction)
         self._stage = None
-        before = manager.status
         try:
             with _explained(self.journal.path):
                 try:
-                    self._ask_all(asker, before.source)
+                    self._ask_all(asker, manager.status.source)
                 finally:
                     for pending in self.pending.values():
                         pending.loop.stop()
@@ -192,8 +191,6 @@ class BenchRun:
             if not isinstance(error, MullError):
                 log.error("A run failed", exc_info=error)
             self.record.problem = str(error) if isinstance(error, MullError) else "The run failed: see Mull's log."
-        if restore and before.source and manager.status.source != before.source and manager.status.model:
-            manager.restore(before, self._loading)
         self._stage = None
         try:
             self._save()
@@ -209,41 +206,46 @@ class BenchRun:
             if self._stop.is_set():
                 return
             try:
-                engine = self._engine(manager, sources[number])
+                lease = self._lease(manager, sources[number])
             except LoadError as error:
                 if len(set(sources)) == 1:
                     raise
                 for task in self.tasks:  # the other models' columns are still worth having
                     self._add(self._row(number, task, "", ""), error=str(error))
                 continue
-            asked = self.plan.to_run[number]
-            variant = asked.complete(engine.info, manager.status.source, media=self.plan.has_files, cap=self._cap)
-            self.record.used[number] = Used(
-                name=engine.info.name,
-                files=list(engine.info.files),
-                loading=_loading_flags(manager.settings_for(manager.status.source)),
-                template_sha256=_hashed(engine.info.template),
-                settings=variant,
-            )
-            self._save()
-            self._ask(engine, number, variant, asker)
-            if self.plan.kind == "inspect" and not any(entry.failed for entry in self.journal.entries.values()):
-                self._keep_preview(asker, engine)
+            with lease as engine:
+                self._ask_with(engine, lease.source, number, asker)
 
-    def _keep_preview(self, asker: Asker, engine: Engine) -> None:
+    def _ask_with(self, engine: Engine, source: str, number: int, asker: Asker) -> None:
+        asked = self.plan.to_run[number]
+        variant = asked.complete(engine.info, source, media=self.plan.has_files, cap=self._cap)
+        self.record.used[number] = Used(
+            name=engine.info.name,
+            files=list(engine.info.files),
+            loading=_loading_flags(asker.manager.settings_for(source)),
+            template_sha256=_hashed(engine.info.template),
+            settings=variant,
+        )
+        self._save()
+        self._ask(engine, number, variant, asker)
+        if self.plan.kind == "inspect" and not any(entry.failed for entry in self.journal.entries.values()):
+            self._keep_preview(asker, engine, source)
+
+    def _keep_preview(self, asker: Asker, engine: Engine, source: str) -> None:
         if self.journal.entries:
-            preview = asker.preview(self.plan, confined=self._confined)
+            preview = asker.preview(self.plan, source, confined=self._confined)
             self.preview_path.write_text(preview_html(preview, engine.info.name), "utf-8")
 
-    def _engine(self, manager: ModelManager, source: str) -> Engine:
-        if not manager.status.model or source != manager.status.source:
-            manager.load(self._loading, source or None)
+    def _lease(self, manager: ModelManager, source: str) -> Lease:
+        """Another model is loaded beside the default one, if both fit."""
+        try:
+            if not manager.status.model:
+                manager.load(self._loading, source or None)
+                if manager.status.error:
+                    raise LoadError(manager.status.error)
+            return manager.lease(source, self._loading, fetch=True)
+        finally:
             self._stage = None
-            if manager.status.error:
-                raise LoadError(manager.status.error)
-            if source and manager.status.source != source:
-                raise UnavailableError("Another model was chosen while this run's was loading: run it again to go on.")
-        return manager.engine
 
     def _loading(self, progress: Progress) -> None:
         self._stage = progress

@@ -117,10 +117,21 @@ def with_tools_off(settings: ChatSettings | None, switches: Iterable[str]) -> Ch
     return (settings or {}) | {TOOL_SETTING + switch: False for switch in switches}
 
 
+class Seen(Record, frozen=True):
+    """What a model that can see was asked about a file of the question, for one that cannot."""
+
+    digest: str
+    label: str  # the file's name, with any page
+    question: str
+    model: str
+    text: str
+
+
 class SavedReply(Record, frozen=True):
     state: Literal["writing", "stop", "length", "cancelled", "failed", "refused"] = "writing"
     """One that is `writing` while no reply runs was cut off by a crash. A `refused` question reached no model."""
     parts: tuple[Part, ...] = ()
+    seen: tuple[Seen, ...] = Field(default=(), exclude_if=lambda seen: not seen)
     notes: tuple[str, ...] = ()
     error: str = ""
     tokens: int = 0

@@ -6,6 +6,7 @@ from itertools import groupby
 
 from core.chats.records import Call, Part, Result, SavedReply, Text, Thought, with_calls_closed
 from core.engine.base import ModelInfo
+from core.engine.eyes import pictures_in, told
 from core.media import documents
 from core.media.documents import notes_on_words, with_names
 from core.request.groups import Detail, Thinking
@@ -32,6 +33,18 @@ class Exchange:
     def in_words(self) -> "Exchange":
         """Returns this with only the text of its documents, and only the speech of its clips that have any."""
         return replace(self, files=[documents.in_words(file) for file in self.files], sees=False)
+
+    def as_seen(self) -> "Exchange":
+        """With what another model saw in the files, in place of their pictures."""
+        files = []
+        for file in self.files:
+            if not (seen := [own for own in self.reply.seen if own.digest == file.digest]) or not pictures_in(file):
+                files.append(file)
+                continue
+            text = "\n".join(told(own.label, own.question, own.model, own.text) for own in seen)
+            files += [words] if (words := documents.in_words(file)).form == "text" else []
+            files.append(Attachment(text.encode("utf-8-sig"), f"{file.name} (seen)", form="source"))
+        return replace(self, files=files)
 
     def question_message(self) -> Message:
         return documents.question("\n\n".join([*self.remarks, self.question]), self.files)
@@ -101,7 +114,7 @@ class TurnOptions:
     tools_off: frozenset[str] = frozenset()
     """The switches of the MCP servers and tools that the model is not offered."""
     model: str = ""
-    """The source of a model that has just been asked for. The turn waits for it, and no other may answer."""
+    """The source of the model that is to answer, if not the default one."""
 
     def detail(self, model: ModelInfo) -> Detail:
         return self.settings.detail.over(model.detail).scaled(self.detail_scale)

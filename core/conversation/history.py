@@ -145,7 +145,7 @@ def abridged(exchange: Exchange, engine: Engine, detail: Detail) -> Exchange:
         beginning, remark = shorten(file, engine, detail, share)
         files.append(beginning)
         remarks += [remark] if remark else []
-    return replace(exchange, files=files, remarks=tuple(remarks))
+    return replace(exchange, files=files, remarks=(*exchange.remarks, *remarks))
 
 
 def _document(file: Attachment, engine: Engine, detail: Detail, share: int) -> tuple[Attachment, str]:

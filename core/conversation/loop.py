@@ -159,11 +159,14 @@ class ToolLoop:
         self._lock = threading.Lock()
         self._happenings = queue.SimpleQueue[Stream | Asking | Result | None]()
         self._happenings.put(self.stream)
+        self._has_begun = False
+        self.on_end: Callable[[], object] = lambda: None  # it may be called twice
 
     def begin(
         self, save: Callable[[], None] = lambda: None, keep: Callable[[Attachment], Attachment] = lambda file: file
     ) -> "ToolLoop":
         """`save` stores the reply as it stands. `keep` stores a result's file, and returns the copy."""
+        self._has_begun = True
         if self._toolbox.tools:
             # ZeroGPU knows its visitor by a context variable.
             run = contextvars.copy_context().run
@@ -238,6 +241,8 @@ class ToolLoop:
             asking = self.asking
         if asking:
             self.decide(asking.call.id, "deny")
+        if not self._has_begun:
+            self.on_end()
 
     def _stop_step(self) -> None:
         self.stream.interrupt(self._interruption) if self._interruption else self._step.stop()
@@ -255,6 +260,7 @@ class ToolLoop:
             self._end()
 
     def _end(self) -> None:
+        self.on_end()
         self._ended.set()
         self._happenings.put(None)
 

@@ -9,6 +9,7 @@ from core.chats.records import Result, SavedReply, with_calls_closed
 from core.conversation.exchange import Exchange, TurnOptions
 from core.conversation.history import History, abridged, exists, fit_history, whole_history, without_oldest_results
 from core.conversation.loop import RunningTurn, Toolbox, ToolLoop, start_turn
+from core.conversation.sight import BorrowedEyes
 from core.engine.base import Engine
 from core.engine.fitting import fits, room_in
 from core.engine.shares import Shares
@@ -36,6 +37,7 @@ class PendingTurn:
     transcripts: Transcripts
     servers: Servers = field(default_factory=Servers)
     approval: Approval = field(default_factory=Approval)  # the user's permission to run tools
+    eyes: BorrowedEyes | None = None
     drops_old_turns: bool = True
     """If False, a history that is too long raises an error, and does not lose its oldest turns."""
 
@@ -51,23 +53,30 @@ class PendingTurn:
         self._own_servers.start(report, excluding=self.options.tools_off)
         return self._with_files(lambda files: self.transcripts.heard(files, report))
 
-    def needs_a_summary(self, engine: Engine) -> bool:
-        """Whether `start` may take minutes."""
+    def is_slow_to_start(self, engine: Engine) -> bool:
+        """Whether `start` may take minutes, for a look or a summary."""
+        if self.eyes and not engine.info.sees and self.eyes.has_work(self.last):
+            return True
         shares = self._shares(engine)
-        messages = (list(filter(exists, exchange.files)) for exchange in (*self.earlier, self.last))
+        turn = self._as_seen(engine)
+        messages = (list(filter(exists, exchange.files)) for exchange in (*turn.earlier, turn.last))
         return not self._looks_again(engine) and any(map(shares.speech_shares, messages))
 
     def start(self, engine: Engine, report: Report = silent) -> ToolLoop:
-        """A request that is wrong raises here, before there is any reply. `report` is told of a summary's progress."""
+        """A request that is wrong raises here, before there is any reply. `report` is told of looks and summaries."""
         tool_changes = self._own_servers.tool_changes
-        fitted = self._fitted(engine, report)
-        prepared, tools, notes = fitted._for_model(engine)
+        turn, own_tools = self, []
+        if self.eyes and not engine.info.sees:
+            turn = replace(self, last=self.eyes.looked(self.last, report))
+            own_tools = self.eyes.tools(self._files) if engine.info.shows_tools else []
+        fitted = turn._as_seen(engine)._fitted(engine, report)
+        prepared, tools, notes = fitted._for_model(engine, own_tools)
         by_name = {tool.name: tool for tool in tools}
 
         def start_step(last: Exchange) -> RunningTurn:
             nonlocal prepared, tool_changes
             if by_name and tool_changes != (tool_changes := self._own_servers.tool_changes):
-                prepared, tools, _ = fitted._for_model(engine)
+                prepared, tools, _ = fitted._for_model(engine, own_tools)
                 by_name.update({tool.name: tool for tool in tools})
             return prepared._start_step(engine, last)
 
@@ -107,6 +116,9 @@ class PendingTurn:
     def _shares(self, engine: Engine) -> Shares:
         return Shares(engine, self.options.detail(engine.info), self.options.settings, self.transcripts.folder_for)
 
+    def _as_seen(self, engine: Engine) -> "PendingTurn":
+        return self if engine.info.sees else self._with_changed_exchanges(Exchange.as_seen)
+
     def _fitted(self, engine: Engine, report: Report) -> "PendingTurn":
         """A model that can look again is shown only the beginning of a long file, and fetches the rest."""
         if self._looks_again(engine):
@@ -121,7 +133,7 @@ class PendingTurn:
         earlier = [_apply_to_existing_files(exchange, change) for exchange in self.earlier]
         return replace(self, earlier=earlier, last=change(self.last))
 
-    def _for_model(self, engine: Engine) -> tuple["PendingTurn", list[Tool], list[str]]:
+    def _for_model(self, engine: Engine, own_tools: Sequence[Tool] = ()) -> tuple["PendingTurn", list[Tool], list[str]]:
         """Returns (turn, tools, notes for the user).
 
         The turn is a copy of this one, with the tools' definitions, and word of their servers in its system prompt.
@@ -131,8 +143,10 @@ class PendingTurn:
         detail = options.detail(model)
         look_tools = Looks(self._files, engine, detail).tools() if options.look_again else []
         servers = self._own_servers
-        server_tools = servers.tools(excluding=options.tools_off, taken=[tool.name for tool in look_tools])
-        tools = [*look_tools, *server_tools]
+        server_tools = servers.tools(
+            excluding=options.tools_off, taken=[tool.name for tool in (*own_tools, *look_tools)]
+        )
+        tools = [*own_tools, *look_tools, *server_tools]
         problems = servers.problems(excluding=options.tools_off)
         if tools and not model.shows_tools:
             return self, [], [*problems, f"{model.name} cannot call tools, so it was offered none."]
@@ -167,6 +181,7 @@ class PendingTurn:
         # Only these fields carry over from the reply so far. Its state and any error start afresh.
         reply_so_far = SavedReply(
             parts=last.reply.parts,
+            seen=last.reply.seen,
             tokens=last.reply.tokens,
             boxes_on=last.reply.boxes_on,
             left_out=history.left_out,

@@ -3,17 +3,20 @@
 import contextvars
 import threading
 import time
-from dataclasses import dataclass
+from contextlib import ExitStack
+from dataclasses import dataclass, replace
 from functools import partial
 
 from core.chats.records import SavedReply, Turn
 from core.chats.store import ChatStore
 from core.conversation.loop import Asking, ToolLoop
 from core.conversation.pending import PendingTurn
-from core.engine.base import STOPPING, SWITCHING, Engine, Stream
+from core.conversation.sight import BorrowedEyes
+from core.engine.base import STOPPING, SWITCHING, Stream
 from core.engine.manager import ModelManager
-from core.request.errors import LoadError, MullError
-from core.request.events import Progress
+from core.engine.pool import Lease
+from core.request.errors import MullError
+from core.request.events import Progress, Report, silent
 from core.system.logs import log
 
 WAITING_FOR_MODEL = Progress("Waiting for the model to load")
@@ -86,7 +89,6 @@ class Replies:
         self._manager = manager
         self._live = dict[str, LiveReply]()
         self._lock = threading.Lock()
-        manager.on_switch = self._cut_off_running
 
     def of(self, chat: str) -> LiveReply | None:
         return self._live.get(chat)
@@ -97,21 +99,25 @@ class Replies:
     def start(self, pending: PendingTurn) -> ToolLoop | None:
         """Returns None if it must wait: for the model, a transcript, a summary or a server. A wrong request raises."""
         ready = pending.if_ready()
-        if pending.options.model or self._awaits_model(pending) or ready is None:
+        if self._awaits_model() or ready is None or not (lease := self._manager.lease_now(ready.options.model)):
             return None
-        return None if ready.needs_a_summary(self._manager.engine) else ready.start(self._manager.engine)
+        return self._start_with(lease, ready, None)
 
-    def _awaits_model(self, pending: PendingTurn) -> bool:
+    def _awaits_model(self) -> bool:
         status = self._manager.status
-        if pending.options.model:
-            return status.progress is not None
         return not status.model and not status.error
 
-    def _engine_for(self, pending: PendingTurn) -> Engine:
-        status = self._manager.status
-        if pending.options.model and pending.options.model != status.source:
-            raise LoadError(status.error or "Another model was chosen while this one loaded: press Retry.")
-        return self._manager.engine
+    def _start_with(self, lease: Lease, pending: PendingTurn, report: Report | None) -> ToolLoop | None:
+        """The reply holds its model until it ends. Without a `report`, one that is slow to start does not."""
+        with ExitStack() as held:
+            engine = held.enter_context(lease)
+            pending = replace(pending, eyes=BorrowedEyes(self._manager.eyes, pending.options.settings, lease.source))
+            if not report and pending.is_slow_to_start(engine):
+                return None
+            loop = pending.start(engine, report or silent)
+            loop.on_end, lease.on_switch = lease.release, partial(loop.stop, SWITCHING)
+            held.pop_all()
+            return loop
 
     def track(self, chat: str, live: LiveReply) -> None:
         """A reply that has not started does so as soon as it can."""
@@ -140,12 +146,6 @@ class Replies:
             live.wait()
             self._try_to_save(chat, live)
 
-    def _cut_off_running(self) -> None:
-        """A reply that waits for approval would keep the old model in memory, and could not go on with it."""
-        for live in list(self._live.values()):
-            if live.running and not live.running.done:
-                live.stop(SWITCHING)
-
     def save_all(self) -> None:
         for chat, live in list(self._live.items()):
             self._try_to_save(chat, live)
@@ -169,11 +169,11 @@ class Replies:
 
         try:
             pending = live.pending.made_ready(report)
-            while self._awaits_model(pending):
+            while self._awaits_model():
                 report(WAITING_FOR_MODEL)
                 time.sleep(LOOK_SECONDS)
             report(Progress("Starting"))
-            live.running = pending.start(self._engine_for(pending), report)
+            live.running = self._start_with(self._manager.lease(pending.options.model, report), pending, report)
         except _Stopped:
             return
         except MullError as error:

@@ -45,6 +45,7 @@ class Visit:
     chat: str = field(default_factory=new_id)
     temporary: bool = False
     last: int | None = None  # the last turn that is shown; another window may have gone elsewhere in the chat
+    takes_default: bool = False  # the user has just chosen the default model, in place of the chat's own
     openings: int = 0  # counts the times that the user went to another chat
 
 
@@ -132,6 +133,7 @@ class ChatService:
         visit.temporary = temporary and not found
         visit.last = found.leaf if found else None
         visit.openings += 1
+        visit.takes_default = False
         if chat in self._expired:
             raise RequestError("That chat expired, since it was not used for too long. This is a new one.")
         if chat and not found:
@@ -203,13 +205,17 @@ class ChatService:
                 self._add(visit, options, earlier, question, files)
 
     def ask_another_model(self, visit: Visit, options: TurnOptions, turn: int, source: str) -> None:
-        """Switches to the model, and retries the turn once that has loaded."""
+        """Retries the turn with that model, with which the chat then goes on."""
         if not self._policy.own_machine:
             raise RequestError("On a shared server nobody can switch models: press Retry.")
-        self._branch(visit, turn)  # so that no model is loaded for a chat that is gone
-        name = as_started(source, self._manager.settings)
-        self._manager.load_in_background(name=name, remember=True)
-        self.ask_again(visit, replace(options, model=name), turn)
+        self.ask_again(visit, replace(options, model=as_started(source, self._manager.settings)), turn)
+
+    def own_model(self, visit: Visit) -> tuple[str, str]:
+        """The source and the name of the model that last answered in the chat. Both are empty for the default."""
+        chat = None if visit.takes_default else self.chat(visit)
+        name = next((turn.reply.model for turn in reversed(chat.branch) if turn.reply.model), "") if chat else ""
+        source = self._manager.source_named(name) if self._manager.status.model else ""
+        return source, name if source else ""
 
     def continue_reply(self, visit: Visit, options: TurnOptions, turn: int) -> None:
         with self._lock_of(visit.chat):
@@ -292,6 +298,7 @@ class ChatService:
         self.replies.track(target.chat, LiveReply(store, turn, pending, running))
         visit.chat = target.chat
         visit.last = turn.id
+        visit.takes_default = False
 
     def _exchange(self, visit: Visit, turn: Turn) -> Exchange:
         result_files = {file.digest: self._attachment(visit, file) for file in turn.reply.files}
@@ -304,7 +311,8 @@ class ChatService:
             self._manager.listener, visit.owner, options.listen, self.store(visit).files.folder_of
         )
         approval = Approval(self.servers.settings.allow_tool, visit.owner, can_ask=True)
-        return PendingTurn(replace(options, settings=request), history, last, transcripts, self.servers, approval)
+        options = replace(options, settings=request, model=options.model or self.own_model(visit)[0])
+        return PendingTurn(options, history, last, transcripts, self.servers, approval)
 
     def _save_and_purge_until_closed(self) -> None:
         while not self._closing.wait(SAVE_SECONDS):

@@ -231,6 +231,7 @@ class ModelInfo:
     runtime: str = ""  # what does the arithmetic, if that is on this machine
     bytes_per_token: int = 0  # the weights that decoding reads, if they all lie in one device's memory
     end_ids: tuple[int, ...] = ()
+    reserved_bytes: int = 0  # that its replies may yet take, and so another model may not
 
 
 class Engine(Protocol):

@@ -1,21 +1,24 @@
-"""Embeddings and reranking, by the models that flags name, or else by the chat model."""
+"""Embeddings and reranking, by models that are trained for it, or by the chat model if a flag says so."""
 
+import threading
 from collections import deque
-from collections.abc import Generator, Iterable, Sequence
+from collections.abc import Callable, Generator, Iterable, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
-from typing import Protocol
+from typing import Any, Protocol
 
 import numpy as np
 
 from core.engine.base import Engine, Reply, Stream
-from core.request.events import Report
+from core.request.errors import LoadError, UnavailableError
+from core.request.events import Report, silent
 from core.request.groups import Pooling, Returns, Speed, Stopping, Thinking
 from core.request.request import Message, RawPrompt, Request
 from core.system.settings import ModelSettings
 
 # Embed and rank. A chat model is trained for neither, so what it gives here is an approximation.
 
+CHAT = "chat"  # as a flag names the chat model
 JUDGING = "Say whether the document helps to answer the query. Answer only yes or no."
 
 
@@ -23,15 +26,17 @@ class Embedder(Protocol):
     @property
     def name(self) -> str: ...
 
-    def embed(self, inputs: Sequence[RawPrompt], pooling: Pooling | None) -> Generator[tuple[np.ndarray, int]]:
-        """For each input, its vectors ([1, width] if pooled) and how many tokens it had."""
+    def embed(
+        self, inputs: Sequence[RawPrompt], pooling: Pooling | None, *, cut: bool = False
+    ) -> Generator[tuple[np.ndarray, int]]:
+        """For each input, its vectors ([1, width] if pooled) and its tokens, of which too many are refused or `cut`."""
 
 
 class Ranker(Protocol):
     @property
     def name(self) -> str: ...
 
-    def rank(self, query: str, documents: Sequence[str]) -> Generator[tuple[float, int]]:
+    def rank(self, query: str, documents: Sequence[str], *, cut: bool = False) -> Generator[tuple[float, int]]:
         """For each document, its score and how many tokens were read."""
 
 
@@ -64,7 +69,9 @@ def _whole(stream: Stream) -> Reply:
 class ChatEmbedder(_ChatModel):
     """Pools the hidden states after the last norm."""
 
-    def embed(self, inputs: Sequence[RawPrompt], pooling: Pooling | None) -> Generator[tuple[np.ndarray, int]]:
+    def embed(
+        self, inputs: Sequence[RawPrompt], pooling: Pooling | None, *, cut: bool = False
+    ) -> Generator[tuple[np.ndarray, int]]:
         requests = (Request(raw=raw, pooling=pooling or "mean", stopping=Stopping(max_tokens=0)) for raw in inputs)
         for reply in self._replies(requests):
             assert reply.finished.prompt.embedding is not None
@@ -74,7 +81,7 @@ class ChatEmbedder(_ChatModel):
 class ChatRanker(_ChatModel):
     """The score is the probability of yes, among yes and no."""
 
-    def rank(self, query: str, documents: Sequence[str]) -> Generator[tuple[float, int]]:
+    def rank(self, query: str, documents: Sequence[str], *, cut: bool = False) -> Generator[tuple[float, int]]:
         words = tuple(self.engine.tokenizer.encode(word)[0] for word in ("yes", "Yes", "no", "No"))
         requests = (
             Request(
@@ -92,27 +99,42 @@ class ChatRanker(_ChatModel):
 
 
 class Encoders:
-    """The models that embed and rerank, where flags name any. They stay while chat models are switched."""
+    """The models that embed and rerank. They stay while chat models are switched."""
 
-    def __init__(self, settings: ModelSettings) -> None:
+    def __init__(self, settings: ModelSettings, chat_model: Callable[[], Engine]) -> None:
         self._settings = settings
-        self._embedder: Embedder | None = None
-        self._ranker: Ranker | None = None
+        self._chat_model = chat_model
+        self._loaded: dict[str, Any] = {}
+        self._locks = {flag: threading.Lock() for flag in ("embedding_model", "rerank_model")}
 
-    def load(self, report: Report) -> None:
-        """Loads those that are not loaded yet."""
-        settings = self._settings
-        if not settings.embedding_model and not settings.rerank_model:
-            return
-        from core.models.others.encoders import CrossEncoder, SentenceEncoder  # it imports transformers
+    def load_named(self, report: Report) -> None:
+        """Those that flags name, so that a slip shows at the start."""
+        for flag in self._locks:
+            if flag in self._settings.model_fields_set and getattr(self._settings, flag) != CHAT:
+                self._load(flag, report)
 
-        if settings.embedding_model and not self._embedder:
-            self._embedder = SentenceEncoder(settings.embedding_model, settings, report)
-        if settings.rerank_model and not self._ranker:
-            self._ranker = CrossEncoder(settings.rerank_model, settings, report)
+    def embedder(self, owner: str = "", report: Report = silent) -> Embedder:
+        is_chat = self._settings.embedding_model == CHAT
+        return ChatEmbedder(self._chat_model(), owner) if is_chat else self._at_first_need("embedding_model", report)
 
-    def embedder(self, chat_model: Engine, owner: str) -> Embedder:
-        return self._embedder or ChatEmbedder(chat_model, owner)
+    def ranker(self, owner: str = "", report: Report = silent) -> Ranker:
+        is_chat = self._settings.rerank_model == CHAT
+        return ChatRanker(self._chat_model(), owner) if is_chat else self._at_first_need("rerank_model", report)
 
-    def ranker(self, chat_model: Engine, owner: str) -> Ranker:
-        return self._ranker or ChatRanker(chat_model, owner)
+    def _at_first_need(self, flag: str, report: Report) -> Any:
+        try:
+            return self._load(flag, report)
+        except LoadError as error:
+            advice = f"{error.with_advice} To use a folder, name it with --{flag.replace('_', '-')}."
+            raise UnavailableError(
+                f"The {flag.replace('_', ' ')} could not be fetched or loaded.", advice=advice
+            ) from error
+
+    def _load(self, flag: str, report: Report) -> Any:
+        from core.models.encoders import CrossEncoder, SentenceEncoder  # it imports the kernels
+
+        with self._locks[flag]:
+            if flag not in self._loaded:
+                kind = SentenceEncoder if flag == "embedding_model" else CrossEncoder
+                self._loaded[flag] = kind(getattr(self._settings, flag), self._settings, report)
+            return self._loaded[flag]

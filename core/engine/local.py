@@ -12,7 +12,7 @@ from core.engine.intake import Intake
 from core.engine.scheduler import CPU_LIMITS, EXPERT_LIMITS, GPU_LIMITS, MLX_LIMITS, BatchLimits, Scheduler
 from core.kernels.threads import dismiss_streams, dismiss_threads, turn_at_kernels, use_threads
 from core.models.base import LoadedModel
-from core.models.placement import device_for, usual_cache_bytes
+from core.models.placement import CPU_WORKING_BYTES, device_for, usual_cache_bytes
 from core.prompt.segments import Preview, View
 from core.request.errors import ContextError, UnavailableError, memory_explained
 from core.request.groups import Detail
@@ -55,6 +55,7 @@ class ModelEngine(ABC):
             backend=loaded.backend,
             runtime=loaded.runtime,
             bytes_per_token=loaded.bytes_per_token,
+            reserved_bytes=CPU_WORKING_BYTES if loaded.device == "cpu" else loaded.state_bytes,
         )
         self._intake = Intake(loaded, store, self._limits)
 
@@ -113,10 +114,10 @@ class LocalEngine(ModelEngine):
         self._disk = DiskCache(cache_folder(), settings.cache_disk * 10**6)
         if settings.cache_memory is None:
             device = device_for(settings.device if settings.device.startswith(loaded.device) else loaded.device)
-            self._store = Store(usual_cache_bytes(device, loaded.state_bytes), self._disk)
+            self.store = Store(usual_cache_bytes(device, loaded.state_bytes), self._disk)
         else:
-            self._store = Store(settings.cache_memory * 10**6, self._disk)
-        super().__init__(loaded, self._store)
+            self.store = Store(settings.cache_memory * 10**6, self._disk)
+        super().__init__(loaded, self.store)
         self._scheduler = Scheduler(self._limits)
         self._changed = threading.Condition()
         self._closed = ""  # why
@@ -166,15 +167,16 @@ class LocalEngine(ModelEngine):
         warm.set_result(None)
         patience = QUIET_SECONDS
         is_whole = False
-        while not self._closed or self._scheduler.busy or self._store.unwritten or self._forgotten:
+        while not self._closed or self._scheduler.busy or self.store.unwritten or self._forgotten:
             with self._changed:
                 self._changed.wait_for(
                     lambda: self._closed or self._scheduler.busy or self._forgotten,
-                    patience if self._store.unwritten or not is_whole else DISK_WATCH_SECONDS,
+                    patience if self.store.unwritten or not is_whole else DISK_WATCH_SECONDS,
                 )
             self._disk.give_way(every=DISK_WATCH_SECONDS)
+            self.store.trim()
             if self._forgotten:
-                self._store.forget(ending(chat := self._forgotten.pop()))
+                self.store.forget(ending(chat := self._forgotten.pop()))
                 erase_files(chat)
             elif self._scheduler.busy:
                 with turn_at_kernels():
@@ -184,7 +186,7 @@ class LocalEngine(ModelEngine):
                 is_whole = True
                 with contextlib.suppress(Exception):  # the first request that needs the rest is told what is wrong
                     self._loaded.model.finish_loading()
-            elif self._store.unwritten:
-                self._store.write_one()
+            elif self.store.unwritten:
+                self.store.write_one()
                 patience = 0
         dismiss_streams()

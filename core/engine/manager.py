@@ -1,4 +1,4 @@
-"""Hold the one engine that answers, and switch it for another in the background."""
+"""Load the default model in the background, switch it, and lend it or any other that is asked for."""
 
 import contextlib
 import threading
@@ -6,19 +6,26 @@ import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
+from typing import TYPE_CHECKING
 
-from core.engine.base import STOPPING, SWITCHING, Engine, ModelInfo, ZeroGpu
+from core.engine.base import STOPPING, Engine, ModelInfo, ZeroGpu
 from core.engine.cache.disk import erase_files
 from core.engine.choice import CPU_MODEL, GPU_MODEL, STAND_IN, candidates, remember_choice, settings_for
 from core.engine.encoders import Encoders
+from core.engine.eyes import Eyes
+from core.engine.names import ModelNames, plain_name
+from core.engine.pool import WAIT_SECONDS, Lease, Pool
+from core.model_store.disk import InstalledModel, as_started, resolved
 from core.models.placement import release_memory
 from core.request.errors import HubError, LoadError, MullError, UnavailableError
 from core.request.events import Progress, Report, silent
 from core.speech.listener import Listener
-from core.system.in_use import Claim
 from core.system.logs import log
 from core.system.settings import ModelSettings
 from core.weights.hub import without_link
+
+if TYPE_CHECKING:
+    from core.models.base import MakeRoom
 
 DEMO_NOTE = "The demo model is a toy that knows only its examples."
 NO_MODEL = "The server could not load its model."
@@ -81,8 +88,6 @@ class Status:
 # Make the right kind of engine for a model's name.
 # The kernels are imported only in here, once loading begins, so that the page need not wait for them.
 
-WAIT_SECONDS = 0.1  # between looks at the replies that a switch waits for
-
 
 def is_server(name: str) -> bool:
     """Whether the name is the URL of another server. A link to a model's page on the hub is none."""
@@ -98,16 +103,15 @@ def start_remote(url: str, settings: ModelSettings, report: Report, on_change: C
 
 
 def start_local(
-    name: str, settings: ModelSettings, report: Report, zero_gpu: ZeroGpu | None, make_room: Callable[[], None] | None
+    name: str, settings: ModelSettings, report: Report, zero_gpu: ZeroGpu | None, make_room: "MakeRoom", offline: bool
 ) -> Engine:
-    """`make_room` is called if the model does not fit in memory beside the one that runs."""
     from core.engine.local import LocalEngine
     from core.engine.zero_gpu import ZeroGpuEngine
     from core.models.loading import load_model
 
     if zero_gpu:  # its GPU is absent while the model loads, and each call would compile the kernels anew
         settings = settings.model_copy(update={"gpu_kernels": "pytorch"})
-    loaded = load_model(name, settings, report, make_room)
+    loaded = load_model(name, settings, report, make_room, offline)
     report(Progress("Warming up"))
     if zero_gpu:
         return ZeroGpuEngine(loaded, zero_gpu)
@@ -115,24 +119,13 @@ def start_local(
     return LocalEngine(loaded, settings)
 
 
-def wait_for_replies(engine: Engine | None, report: Report) -> None:
-    """Waits until the replies that a local engine has under way have ended."""
-    from core.engine.local import LocalEngine
-
-    under_way = engine.under_way if isinstance(engine, LocalEngine) else []
-    while not all(stream.done for stream in under_way):
-        report(Progress("Waiting for the replies under way, since both models do not fit in memory"))
-        time.sleep(WAIT_SECONDS)
-
-
 def wait_for_quiet(manager: "ModelManager", seconds: float = 1.0) -> None:
     """Waits until no reply has been under way on this machine for so long."""
     quiet_since = time.monotonic()
     while time.monotonic() - quiet_since < seconds:
         time.sleep(WAIT_SECONDS)
-        with contextlib.suppress(UnavailableError):
-            if getattr(manager.engine, "under_way", ()):
-                quiet_since = time.monotonic()
+        if any(slot.under_way for slot in manager.pool.slots):
+            quiet_since = time.monotonic()
 
 
 @dataclass(frozen=True)
@@ -152,31 +145,78 @@ class ModelManager:
     def __init__(self, settings: ModelSettings, zero_gpu: ZeroGpu | None = None) -> None:
         self.settings = settings
         self.zero_gpu = zero_gpu
-        self.encoders = Encoders(settings)
+        self.encoders = Encoders(settings, lambda: self.engine)
+        self.pool = Pool(settings.max_models, settings.keep_alive)
+        self.names = ModelNames(settings)
+        self.eyes = Eyes(self)
         self.listener = Listener(settings)
         self.status = Status(progress=Progress("Starting"))
         # Counts the loads requested so far. Pages watch it, so they notice even a load that fails at once.
         self.loads = 0
-        # A server sets this, to put its metrics and quotas around whichever engine runs.
-        self.wrap: Callable[[Engine], Engine] = lambda engine: engine
-        # Called just before an engine is closed to make way for another.
-        self.on_switch: Callable[[], None] = lambda: None
-        self._engine: Engine | None = None
         self._first_model: str | None = None
-        self._files_in_use = Claim()
-        self._stopping = False
         self._latest_load = _Load()
         self._loading = threading.Lock()
 
     @property
     def engine(self) -> Engine:
-        if engine := self._engine:
-            return self.wrap(engine)
-        if self._stopping:
+        """The default model's. It is loaded again if it has had to make room."""
+        with self.lease() as engine:
+            return engine
+
+    @property
+    def info(self) -> ModelInfo:
+        """The default model's, whether or not it is in memory just now."""
+        status = self.status
+        if self.pool.closed:
             raise UnavailableError(STOPPING)
-        if error := self.status.error:
-            raise UnavailableError(NO_MODEL, advice=error)
-        raise UnavailableError("Loading model")
+        if not status.model:
+            raise UnavailableError(NO_MODEL, advice=status.error) if status.error else UnavailableError("Loading model")
+        return self.pool.wrap(engine).info if (engine := self.pool.loaded(status.source)) else status.model
+
+    def check(self) -> None:
+        """Raises `UnavailableError` if no reply could be had now."""
+        if self.info and (engine := self.pool.loaded(self.status.source)):
+            engine.check()
+
+    def others(self) -> dict[str, InstalledModel]:
+        """The models that a request may name besides the default, by their ids."""
+        status = self.status
+        return {} if self.zero_gpu else self.names.others(status.source, status.model.name if status.model else "")
+
+    def is_default(self, name: str) -> bool:
+        return not name or bool((model := self.status.model) and plain_name(model.name) == plain_name(name))
+
+    def source_named(self, name: str) -> str:
+        """Empty for the default model, which is what any unknown name means."""
+        if self.is_default(name):
+            return ""
+        others = self.others()
+        known = {plain_name(row.source): row for row in others.values() if row.repository}
+        row = (known | {plain_name(own): row for own, row in others.items()}).get(plain_name(name))
+        return as_started(row.source, self.settings) if row else ""
+
+    def lease_now(self, source: str = "") -> Lease | None:
+        return self.pool.lease_now(self._key(source))
+
+    def lease(self, source: str = "", report: Report = silent, *, fetch: bool = False, beside: str = "") -> Lease:
+        """Waits for a model, by default the default one. Only with `fetch` may it be downloaded.
+
+        `beside` names a model that the caller holds.
+        """
+        key = self._key(source)
+        return self.pool.lease(key, partial(self._started, key, report, not fetch), report, beside)
+
+    def _key(self, source: str) -> str:
+        if source and not (self.status.model and source == resolved(self.status.source)):
+            return source
+        _ = self.info  # which raises if there is no default model yet
+        return self.status.source
+
+    def _started(self, name: str, report: Report, offline: bool, make_room: "MakeRoom") -> Engine:
+        settings = self.settings_for(name)
+        if is_server(name):
+            return start_remote(name, settings, report, on_change=self._refresh_model_info)
+        return start_local(name, settings, report, self.zero_gpu, make_room, offline)
 
     def settings_for(self, name: str) -> ModelSettings:
         return settings_for(name, self.settings, is_first=self._first_model in (None, name))
@@ -220,26 +260,26 @@ class ModelManager:
     def forget(self, chat: str) -> None:
         """Erases a chat's prompt cache, on disk and in memory."""
         erase_files(chat)
-        if engine := self._engine:
-            engine.forget(chat)
+        for slot in self.pool.slots:
+            slot.engine.forget(chat)
 
     def close(self) -> None:
-        """Closes the engine, and ends a load that is under way."""
-        self._stopping = True
+        """Closes the engines, and ends a load that is under way."""
         self.listener.interrupt(STOPPING)
-        self._close_engine(STOPPING)
+        self.pool.close()
+        self.status = replace(self.status, model=None)
 
     def _announce(self, load: _Load) -> None:
         """Makes this the load that is wanted. An earlier one ends the next time that it reports its progress."""
         self._latest_load = load
         self.loads += 1
-        self._stopping = False  # a load after `close` opens the manager again
+        self.pool.closed = False  # a load after `close` opens the manager again
         stage = "Cancelling the previous load" if self._loading.locked() else "Starting"
         self.status = replace(self.status, progress=Progress(stage), error=None)
 
     def _carry_out(self, load: _Load) -> None:
         def report(progress: Progress) -> None:
-            if load is not self._latest_load or self._stopping:
+            if load is not self._latest_load or self.pool.closed:
                 raise _Superseded
             self.status = replace(self.status, progress=progress)
             load.report(progress)
@@ -255,7 +295,7 @@ class ModelManager:
         """Returns why the switch failed, or None if it worked."""
         before = self.status
         try:
-            self.encoders.load(report)
+            self.encoders.load_named(report)
             names = [name] if name else candidates(self.settings)
             self._start_first_available(names, report)
             return None
@@ -264,7 +304,7 @@ class ModelManager:
         except Exception as error:
             log.debug("Loading failed", exc_info=error)
             reason = f"The model could not be loaded ({error!r}): check its files."
-        if before.source and not self._engine:  # the old model was closed to make room, so it is brought back
+        if before.source and not self.status.model:  # the old model was closed to make room, so it is brought back
             try:
                 self._start(before.source, report, before.fallback)
             except Exception as error:
@@ -276,7 +316,7 @@ class ModelManager:
         fallback = None
         for number, name in enumerate(names, 1):
             earlier_name_failed = fallback is not None
-            this_name_is_running = self._engine is not None and name == self.status.source
+            this_name_is_running = self.status.model is not None and name == self.status.source
             if earlier_name_failed and this_name_is_running:
                 # A retry of the wanted model failed too, and this substitute already runs. Only update the notice.
                 self.status = replace(self.status, fallback=fallback)
@@ -296,48 +336,15 @@ class ModelManager:
                     fallback = Fallback(wanted_label, reason=str(error))
 
     def _start(self, name: str, report: Report, fallback: Fallback | None) -> None:
-        """Loads the named model, and puts it in place of the one that runs.
+        def on_change(engine: Engine | None) -> None:
+            if engine:
+                self._first_model = self._first_model or name
+                self.status = Status(engine.info, self.status.progress, fallback=fallback, source=name)
+            else:
+                self.status = replace(self.status, model=None)
 
-        The old model answers until the new one is ready, unless there is no memory for both.
-        """
-        settings = self.settings_for(name)
-        if is_server(name):
-            engine = start_remote(name, settings, report, on_change=self._refresh_model_info)
-        else:
-            make_room = partial(self._make_room, report) if self._engine else None
-            engine = start_local(name, settings, report, self.zero_gpu, make_room)
-        try:
-            report(Progress("Starting"))  # raises if this load was superseded while the model warmed up
-        except _Superseded:
-            engine.close(STOPPING)
-            raise
-        previous = self._engine
-        self._engine = engine
-        self._first_model = self._first_model or name
-        self._files_in_use.set(path for path, _, _ in engine.info.files)
-        self.status = Status(engine.info, self.status.progress, fallback=fallback, source=name)
-        if previous:
-            self.on_switch()
-            previous.close(SWITCHING)
-            del previous  # the last reference to its weights
-            release_memory()
-
-    def _make_room(self, report: Report) -> None:
-        """Frees the memory of the model that runs, once its replies have ended."""
-        wait_for_replies(self._engine, report)
-        report(Progress("Putting the last model away"))
-        self.on_switch()
-        self._close_engine(SWITCHING)
-        release_memory()
-
-    def _close_engine(self, reason: str) -> None:
-        engine = self._engine
-        self._engine = None
-        self.status = replace(self.status, model=None)
-        if engine:
-            engine.close(reason)
-            self._files_in_use.set([])
+        self.pool.switch(name, partial(self._started, name, report, False), report, on_change)
 
     def _refresh_model_info(self) -> None:
-        if engine := self._engine:
+        if engine := self.pool.loaded(self.status.source):
             self.status = replace(self.status, model=engine.info)

@@ -16,6 +16,7 @@ from core.prompt.chat import Template
 from core.reply.formats import format_of
 from core.system.settings import ModelSettings
 from core.weights.folder import Folder
+from core.weights.gguf_file import GgufFile
 
 # The sizes of recommended models are worked out from their shapes, so that listing asks no server.
 
@@ -88,6 +89,7 @@ class Traits:
     calls_tools: bool
     too_large: str | None  # why it would not fit, even in place of the model that runs
     slow: str | None = None  # how slow and large it is, if it runs through transformers
+    context: int = 0
 
 
 def traits_of(model: InstalledModel, settings: ModelSettings) -> Traits:
@@ -108,7 +110,19 @@ def traits_of(model: InstalledModel, settings: ModelSettings) -> Traits:
         calls_tools=template.shows_tools,
         too_large=shortage(expected, settings),
         slow=None if family else slowness(expected),
+        context=min(_context(files.weights) or settings.context, settings.context),
     )
+
+
+def sees_natively(model: InstalledModel) -> bool:
+    files = locate(str(model.path))
+    return family_of(files.weights) is not None and _sees(files)
+
+
+def _context(weights: Folder | GgufFile) -> int:
+    if isinstance(weights, Folder):
+        return (weights.config.get("text_config") or weights.config).get("max_position_embeddings", 0)
+    return weights.metadata.get(f"{weights.architecture}.context_length", 0)
 
 
 def _sees(files: ModelFiles) -> bool:

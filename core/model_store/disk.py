@@ -63,6 +63,11 @@ class InstalledModel:
     path: Path | None = None  # of its GGUF or its folder, if it is on this machine
     repository: str = ""  # if it lies in the hub's cache
 
+    def is_same(self, source: str, name: str) -> bool:
+        """A repository may have been named without its tag."""
+        same_repository = self.source.partition(":")[0] == source.partition(":")[0]
+        return self.source == source or (same_repository and self.name == name and not Path(source).is_absolute())
+
 
 def on_disk() -> list[InstalledModel]:
     in_folders = (found for folder in read_preferences().folders for found in in_folder(Path(folder)))

@@ -16,6 +16,10 @@ from core.sampling.sampler import Shortlist, Wanted
 from core.weights.lora import Adapter, LowRank, mixed
 
 KEPT_MIXES = 8
+Fits = Callable[[int], bool]
+"""Whether a model fits in the memory that is free now, less so many bytes."""
+MakeRoom = Callable[[Fits], None]
+"""Puts other models away until it does. It is called after every check, just before the weights are read."""
 
 
 @dataclass(frozen=True)

@@ -57,7 +57,7 @@ def _from_folder(folder: Folder) -> ChatFiles:
     sources = (folder.config.get("text_config") or folder.config, generation)
     settings = folder.settings("special_tokens_map.json") | folder.settings("tokenizer_config.json")
     return ChatFiles(
-        tokenizer=Tokenizer(_tokenizer(folder)),
+        tokenizer=Tokenizer(folder_tokenizer(folder)),
         template=template_in(folder),
         special_tokens={name: _token_text(settings[name]) for name in _GGUF_TOKENS if settings.get(name)},
         listed_ends=[int(end) for source in sources for end in np.ravel(source.get("eos_token_id") or [])],
@@ -69,7 +69,7 @@ def _token_text(token: Any) -> str:
     return str(token.get("content", "") if isinstance(token, dict) else token)
 
 
-def _tokenizer(folder: Folder) -> tokenizers.Tokenizer:
+def folder_tokenizer(folder: Folder) -> tokenizers.Tokenizer:
     path = folder.path / "tokenizer.json"
     if not path.exists() and any((folder.path / name).exists() for name in ("tokenizer.model", "vocab.json")):
         raise NotNativeError("it has no tokenizer.json")

@@ -9,7 +9,7 @@ from core.kernels.cpu.precompile import start_compiling
 from core.kernels.layout import LANES
 from core.media.sizing import CPU_DETAIL
 from core.models.adapters import fitted, from_gguf
-from core.models.base import Adapters, LoadedModel, Model, ran_out_of_memory
+from core.models.base import Adapters, LoadedModel, MakeRoom, Model, ran_out_of_memory
 from core.models.chat_files import ChatFiles, check_chats
 from core.models.checking import inspected_model
 from core.models.family import Checkpoint, Family, TextConfig
@@ -46,9 +46,12 @@ DEMO_DETAIL = Detail(picture_tokens=100)
 
 
 def load_model(
-    name: str, settings: ModelSettings, report: Report = silent, make_room: Callable[[], None] | None = None
+    name: str,
+    settings: ModelSettings,
+    report: Report = silent,
+    make_room: MakeRoom | None = None,
+    offline: bool = False,
 ) -> LoadedModel:
-    """`make_room` puts the model in use away. It is called after every check, and only if both do not fit."""
 
     def judge(expected: Expected) -> None:
         runs, remark = verdict_on(expected)
@@ -63,7 +66,9 @@ def load_model(
         tasks = read_tasks(settings.tasks) if settings.tasks else {}  # small files first: a slip shows before the wait
         extras = read_template(settings.template).extras if settings.template else Extras()
         adapters = read_adapters(settings.lora)
-        files = locate(name, settings.mmproj, report, judge, vet=None if settings.template else check_chats)
+        files = locate(
+            name, settings.mmproj, report, judge, vet=None if settings.template else check_chats, offline=offline
+        )
         report(Progress(f"Loading {files.name}"))
         try:
             loaded = _load_native(files, settings, adapters, report, make_room)
@@ -135,7 +140,7 @@ def _load_native(
     settings: ModelSettings,
     adapters: Sequence[Adapter],
     report: Report,
-    make_room: Callable[[], None] | None,
+    make_room: MakeRoom | None,
 ) -> LoadedModel:
     name = files.name
     family, checkpoint, chat, stored, steps = inspected_model(files)
@@ -151,8 +156,8 @@ def _load_native(
     needs = Needs(steps, checkpoint.text.max_position_embeddings)
     plan = checked_plan(name, tensors, settings, stored_dtype, report, needs, replacing=make_room is not None)
     placement = plan.placement
-    if make_room and (plan.offloaded or not fits_now(placement.device, plan.needed_bytes)):
-        make_room()
+    if make_room:
+        make_room(lambda reserved: not plan.offloaded and fits_now(placement.device, plan.needed_bytes + reserved))
     quantizes = any(tensor is not stored[key] for key, tensor in tensors.items())
     cache = _weight_cache(files, tensors, plan, settings, quantizes=quantizes)
     if cache:

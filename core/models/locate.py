@@ -73,8 +73,10 @@ def locate(
     report: Report = silent,
     before_download: BeforeDownload | None = None,
     vet: Vet | None = None,
+    *,
+    offline: bool = False,
 ) -> ModelFiles:
-    """Find a folder, a file, a repository on the hub (which is downloaded) or `demo`."""
+    """Find a folder, a file, `demo`, or a repository on the hub, which is downloaded unless `offline`."""
     if model == "demo":
         files = _from_path(DEMO, mmproj)
         return ModelFiles("demo", files.weights, files.mmproj)
@@ -85,6 +87,8 @@ def locate(
     if not named or named["repository"].lower().endswith((".gguf", ".safetensors")):
         raise LoadError(f"There is no file or folder {model}: give a path, owner/name, owner/name:Q4_K_M or demo.")
     try:
+        if offline:
+            raise HubError(f"{model} is not on this machine: download it first.")
         return _from_hub(Repository.on_hub(named["repository"], report), named["tag"], mmproj, before_download, vet)
     except HubError:
         for earlier in Repository.on_disk(named["repository"], report):

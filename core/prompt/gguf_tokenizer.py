@@ -133,3 +133,29 @@ def _sentencepiece(vocabulary: dict[str, int], pairs: Any, *, prefixed: bool) ->
     spaces = normalizers.Replace(" ", "▁")
     tokenizer.normalizer = normalizers.Sequence([normalizers.Prepend("▁"), spaces]) if prefixed else spaces
     return tokenizer
+
+
+def read_encoder_tokenizer(file: GgufFile) -> tokenizers.Tokenizer:
+    """BERT's WordPiece or XLM-RoBERTa's Unigram, with the marks that they put around a text or a pair."""
+    settings, tokens = file.under("tokenizer.ggml."), file.need("tokenizer.ggml.tokens")
+    if scheme_name(file) == "bert":  # the converter marks the beginnings of words, in place of what continues them
+        pieces = [own[1:] if own[0] == "▁" else own if re.fullmatch(r"\[\w+]", own) else f"##{own}" for own in tokens]
+        vocabulary = {piece: number for number, piece in enumerate(pieces)}
+        tokenizer = tokenizers.Tokenizer(tokenizers.models.WordPiece(vocabulary, unk_token="[UNK]"))
+        tokenizer.normalizer = normalizers.BertNormalizer(lowercase="The" not in vocabulary)
+        tokenizer.pre_tokenizer = pre_tokenizers.BertPreTokenizer()
+        tokenizer.post_processor = processors.BertProcessing(*((own, vocabulary[own]) for own in ("[SEP]", "[CLS]")))
+    elif scheme_name(file) == "t5":
+        scored = zip(tokens, file.need("tokenizer.ggml.scores"), file.need("tokenizer.ggml.token_type"), strict=True)
+        scores = [(own, -1e6 if kind == TokenType.CONTROL else score) for own, score, kind in scored]
+        tokenizer = tokenizers.Tokenizer(tokenizers.models.Unigram(scores, tokens.index("<unk>")))
+        if table := settings.get("precompiled_charsmap"):
+            tokenizer.normalizer = normalizers.Precompiled(bytes(table))
+        words = [pre_tokenizers.WhitespaceSplit(), pre_tokenizers.Metaspace()]
+        tokenizer.pre_tokenizer = pre_tokenizers.Sequence(words)
+        tokenizer.post_processor = processors.RobertaProcessing(
+            ("</s>", tokens.index("</s>")), ("<s>", tokens.index("<s>"))
+        )
+    else:
+        raise LoadError(f"{file.path.name} has a tokenizer of the kind {scheme_name(file)}: use its safetensors.")
+    return tokenizer

@@ -2,12 +2,13 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Literal
-
-import numpy as np
+from typing import TYPE_CHECKING, Literal
 
 from core.request.groups import Sampling
 from core.request.request import ToolUse
+
+if TYPE_CHECKING:
+    import numpy as np
 
 
 @dataclass(frozen=True)
@@ -35,6 +36,12 @@ class PromptProgress(Progress):
         if left < 5:
             return ""
         return f"about {5 * round(left / 5)} s left" if left < 90 else f"about {round(left / 60)} min left"
+
+
+@dataclass(frozen=True)
+class DownloadProgress(Progress):
+    done: int = 0  # bytes
+    total: int = 0
 
 
 Report = Callable[[Progress], None]
@@ -79,7 +86,7 @@ class Token:
     logprob: float | None = None
     top: Sequence[tuple[int, float]] = ()  # ids and log probabilities, likeliest first
     in_answer: bool = False  # so neither the thought, its closing, nor the end token
-    vectors: Mapping[str, np.ndarray] = field(default_factory=dict, compare=False)  # logits, all_probs, hidden_states
+    vectors: Mapping[str, "np.ndarray"] = field(default_factory=dict, compare=False)  # logits, all_probs, hidden_states
     spelt: Mapping[int, bytes] = field(default_factory=dict, compare=False)  # its ids, if the engine has no tokenizer
 
 
@@ -90,7 +97,7 @@ class Measured:
     ids: Sequence[int] = ()
     text: str = ""  # comes with the ids
     scored: Sequence[Token] = ()  # each token but the first
-    embedding: np.ndarray | None = field(default=None, compare=False)  # [1, width]; without pooling, [tokens, width]
+    embedding: "np.ndarray | None" = field(default=None, compare=False)  # [1, width]; without pooling, [tokens, width]
 
 
 @dataclass(frozen=True)

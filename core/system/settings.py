@@ -28,6 +28,19 @@ class ModelSettings(Settings):
         default=None,
         description="A small model that guesses ahead, so that --model writes the same text sooner.",
     )
+    vision_model: str | None = Field(
+        default=None,
+        description="The model that looks for one that cannot see, or none. By default, one that is on this machine.",
+    )
+    allow_model: Annotated[list[str], NoDecode] = Field(
+        default=[],
+        description="A model that requests may name. By default any on this machine, but none on a shared server. "
+        "May be repeated.",
+    )
+    max_models: int = Field(default=3, ge=1, description="The most chat models in memory at once.")
+    keep_alive: float = Field(
+        default=300, ge=0, description="Seconds that an idle model stays, if a request loaded it."
+    )
     device: str = Field(default="auto", description="auto, cpu, cuda, cuda:N or mlx (which mps also means).")
     dtype: Literal["auto", "float32", "bfloat16", "float16"] = Field(
         default="auto",
@@ -67,8 +80,14 @@ class ModelSettings(Settings):
     lora: Annotated[list[str], NoDecode] = Field(
         default=[], description="A PEFT folder, as FOLDER or NAME=FOLDER, for requests to name. May be repeated."
     )
-    embedding_model: str | None = Field(default=None, description="A folder or owner/name of a model that embeds.")
-    rerank_model: str | None = Field(default=None, description="A folder or owner/name of a cross-encoder.")
+    embedding_model: str = Field(
+        default="ibm-granite/granite-embedding-107m-multilingual",
+        description="A model that embeds, or chat for the chat model. The default is fetched at first need.",
+    )
+    rerank_model: str = Field(
+        default="cross-encoder/mmarco-mMiniLMv2-L12-H384-v1",
+        description="A cross-encoder, or chat for the chat model. The default is fetched at first need.",
+    )
     pooling: Pooling | None = Field(
         default=None, description="mean, last, cls or none. By default, the embedding model's own way, or mean."
     )
@@ -87,7 +106,7 @@ class ModelSettings(Settings):
         default=300, gt=0, le=86400, description="Seconds for which that server may be silent."
     )
 
-    @field_validator("lora", mode="before")
+    @field_validator("lora", "allow_model", mode="before")
     @classmethod
     def _listed(cls, folders: object) -> object:
         return folders.split(os.pathsep) if isinstance(folders, str) else folders

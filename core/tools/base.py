@@ -3,11 +3,15 @@
 import threading
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeVar
+
+from pydantic import BaseModel, ValidationError
 
 from core.request.errors import MullError
 from core.request.events import Report, silent
 from core.request.request import Attachment
+
+A = TypeVar("A", bound=BaseModel)
 
 
 class ToolError(MullError):
@@ -44,3 +48,24 @@ class Tool:
         """In OpenAI's form, as a `Request` takes it."""
         function = {"name": self.name, "description": self.description, "parameters": self.parameters}
         return {"type": "function", "function": function}
+
+
+def typed_tool(
+    name: str, description: str, kind: type[A], run: Callable[[A, CallContext], Outcome], *, needs_all: bool = False
+) -> Tool:
+    """One of Mull's own, whose arguments are the fields of a class."""
+
+    def checked(arguments: Mapping[str, Any], call: CallContext) -> Outcome:
+        try:
+            return run(kind.model_validate(arguments), call)
+        except ValidationError as error:
+            problem = error.errors()[0]
+            raise ToolError(f"{problem['loc'][0]}: {problem['msg']}.") from error
+
+    schema = kind.model_json_schema()
+    properties = {
+        key: {word: value for word, value in field.items() if word not in ("title", "default")}
+        for key, field in schema["properties"].items()
+    }
+    required = list(properties) if needs_all else schema["required"]
+    return Tool(name, description, {"type": "object", "properties": properties, "required": required}, checked)

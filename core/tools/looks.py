@@ -3,11 +3,11 @@
 import math
 import re
 from collections import Counter
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from typing import Annotated, Any, TypeVar
+from typing import Annotated
 
-from pydantic import BaseModel, BeforeValidator, Field, ValidationError
+from pydantic import BaseModel, BeforeValidator, Field
 
 from core.engine.base import Engine
 from core.engine.fitting import first_sections
@@ -20,13 +20,12 @@ from core.media.sections import named
 from core.media.storyboard import lines_of, transcript
 from core.request.groups import Detail
 from core.request.request import Attachment
-from core.tools.base import CallContext, Outcome, Tool, ToolError
+from core.tools.base import CallContext, Outcome, Tool, ToolError, typed_tool
 
 BOX_SCALE = 1000
 MIN_SIDE = 32  # pixels of a zoomed region
 MAX_HITS = 12
 SNIPPET_CHARACTERS = 240
-A = TypeVar("A", bound=BaseModel)
 _Text = Annotated[
     str, BeforeValidator(lambda value: ",".join(map(str, value)) if isinstance(value, list) else str(value))
 ]
@@ -56,23 +55,6 @@ class Search(BaseModel):
     words: _Text
 
 
-def _tool(name: str, description: str, kind: type[A], run: Callable[[A, CallContext], Outcome]) -> Tool:
-    def checked(arguments: Mapping[str, Any], call: CallContext) -> Outcome:
-        try:
-            return run(kind.model_validate(arguments), call)
-        except ValidationError as error:
-            problem = error.errors()[0]
-            raise ToolError(f"{problem['loc'][0]}: {problem['msg']}.") from error
-
-    schema = kind.model_json_schema()
-    properties = {
-        key: {word: value for word, value in field.items() if word not in ("title", "default")}
-        for key, field in schema["properties"].items()
-    }
-    required = list(properties) if kind is Zoom else schema["required"]  # as Qwen was trained to call it
-    return Tool(name, description, {"type": "object", "properties": properties, "required": required}, checked)
-
-
 @dataclass(frozen=True)
 class Looks:
     """A look stays within the stretch, the pages or the region that the user chose."""
@@ -87,16 +69,16 @@ class Looks:
         tools = []
         if has_pictures and self.engine.info.sees:
             about = "Zoom in on a region of an image, to see what is too small to make out."
-            tools.append(_tool("image_zoom_in_tool", about, Zoom, self._zoom))
+            tools.append(typed_tool("image_zoom_in_tool", about, Zoom, self._zoom, needs_all=True))  # as Qwen calls it
         if self._clips:
             about = "Watch a short stretch of a video or a recording closely, with what is said in it."
-            tools.append(_tool("watch_clip", about, Watch, self._watch))
+            tools.append(typed_tool("watch_clip", about, Watch, self._watch))
         if self._documents:
             about = "Read some pages, slides, sheets or parts of an attached document."
-            tools.append(_tool("read_pages", about, Read, self._read))
+            tools.append(typed_tool("read_pages", about, Read, self._read))
         if self._documents or any(map(lines_of, self._clips)):
             about = "Find words in the attached documents and transcripts. Returns their pages or times."
-            tools.append(_tool("search_files", about, Search, self._search))
+            tools.append(typed_tool("search_files", about, Search, self._search))
         return tools
 
     @property
@@ -125,7 +107,7 @@ class Looks:
         return Outcome(f"That region of image {zoom.img_idx} has {right - left} by {bottom - top} pixels.", [crop])
 
     def _watch(self, watch: Watch, _: CallContext) -> Outcome:
-        clip = _named(watch.file, self._clips)
+        clip = file_named(watch.file, self._clips)
         contents = contents_of(clip)
         first, last = clip.span or (0, contents.duration)
         start = max(read_time(watch.start), first)
@@ -138,7 +120,7 @@ class Looks:
         return Outcome(text.strip(), [stretch] if is_seen else [])
 
     def _read(self, read: Read, call: CallContext) -> Outcome:
-        document = _named(read.file, self._documents)
+        document = file_named(read.file, self._documents)
         contents = contents_of(document)
         wanted = [number for number in read_pages(read.pages) if number in contents.sections]
         if not wanted:
@@ -188,7 +170,7 @@ def _pixels(low: float, high: float, start: int, stop: int) -> tuple[int, int]:
     return start + first, start + first + size
 
 
-def _named(name: str, files: Sequence[Attachment]) -> Attachment:
+def file_named(name: str, files: Sequence[Attachment]) -> Attachment:
     """Of several with one name, the latest."""
     names = list(dict.fromkeys(file.name for file in files))
     fitting = [file for file in files if len(names) == 1 or file.name.casefold() == name.casefold()]

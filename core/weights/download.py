@@ -23,7 +23,7 @@ from huggingface_hub.utils import WeakFileLock, build_hf_headers
 from pydantic import BaseModel, ValidationError
 
 from core.request.errors import HubError, LoadError
-from core.request.events import Progress, Report, gigabytes
+from core.request.events import DownloadProgress, Report, gigabytes
 from core.system.paths import DOWNLOAD_RESERVE, replacing, spare_bytes, tag_of
 
 
@@ -131,7 +131,7 @@ class _Meter:
     def update(self, size: int) -> None:
         self._done += size
         stage = f"Downloading {self._repository}: {gigabytes(self._done)} of {gigabytes(self._total)}"
-        self._report(Progress(stage, self._done / max(self._total, 1)))
+        self._report(DownloadProgress(stage, self._done / max(self._total, 1), self._done, self._total))
 
 
 @dataclass(frozen=True)

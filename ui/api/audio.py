@@ -20,7 +20,7 @@ from core.request.speech import Hints, Speech
 from core.speech.listener import Transcripts
 from core.system.paths import scratch
 from ui.api.bodies import Body
-from ui.api.media import until_disconnected
+from ui.api.naming import until_disconnected
 from ui.api.wire import Json, encoded, respond
 
 TRANSCRIPTIONS = "/v1/audio/transcriptions"

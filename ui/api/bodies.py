@@ -170,7 +170,7 @@ _BiasMap = Annotated[dict[str, _Bias], BeforeValidator(_cut_to_first_fault)]
 class Body(BaseModel):
     model_config = ConfigDict(extra="allow")
 
-    model: str | None = Field(default=None, description="Any name means the model that is loaded.")
+    model: str | None = Field(default=None, description="A name from `/v1/models`. Any other means the default model.")
 
     @property
     def notes(self) -> list[str]:

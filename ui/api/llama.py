@@ -18,6 +18,7 @@ from ui.api import reports
 from ui.api.bodies import Body, Generation, Watched
 from ui.api.media import Api, MediaReader
 from ui.api.messages import MARKER, ChatRequest, Mixed, Prompts, read_prompts
+from ui.api.naming import Named
 from ui.api.replies import ApiReplies
 from ui.api.wire import Json, Many, respond
 
@@ -90,33 +91,35 @@ class LlamaApi(Api):
         router.get("/lora-adapters")(self.adapters)
         return router
 
-    async def complete(self, body: Completion, connection: Request) -> Response:
-        def requests(engine: Engine) -> list[core.Request]:
+    async def complete(self, body: Completion, connection: Request, engine: Named) -> Response:
+        def requests() -> list[core.Request]:
             return [
                 body.request(engine, raw=raw, **_ALWAYS) for raw in read_prompts(body.prompt, self.urls(), "prompt")
             ]
 
-        return await self._answer(body, connection, requests)
+        return await self._answer(body, connection, engine, requests)
 
-    async def infill(self, body: InfillRequest, connection: Request) -> Response:
+    async def infill(self, body: InfillRequest, connection: Request, engine: Named) -> Response:
         prefix = body.input_prefix + (body.prompt or "")
         files = [(x.filename, x.text) for x in body.input_extra or ()]
         return await self._answer(
-            body, connection, lambda engine: [infill_request(body, engine, prefix, body.input_suffix, files, **_ALWAYS)]
+            body,
+            connection,
+            engine,
+            lambda: [infill_request(body, engine, prefix, body.input_suffix, files, **_ALWAYS)],
         )
 
     async def _answer(
-        self, body: _Completing, connection: Request, requests: Callable[[Engine], Iterable[core.Request]]
+        self, body: _Completing, connection: Request, engine: Engine, requests: Callable[[], Iterable[core.Request]]
     ) -> Response:
-        engine = self.manager.engine
-        replies = await ApiReplies.start(engine, body, connection, lambda: requests(engine))
+        replies = await ApiReplies.start(engine, body, connection, requests)
         if body.stream:
             return replies.streamed(_chunks(engine, body, replies))
         results = [_result(engine, body, index, reply) for index, reply in enumerate(await replies.whole())]
         return respond(results if len(results) > 1 else results[0])
 
-    def tokenize(self, body: Tokenize) -> Response:
-        tokenizer = self.manager.engine.tokenizer
+    def tokenize(self, body: Tokenize, engine: Named) -> Response:
+        tokenizer = engine.tokenizer
         parts: Mixed = body.content if isinstance(body.content, list) else [body.content or ""]
         if sum(len(part) for part in parts if isinstance(part, str)) > MAX_CHARACTERS:
             raise SettingError("content", f"it has over {MAX_CHARACTERS:,} characters: send it in parts.")
@@ -131,19 +134,18 @@ class LlamaApi(Api):
         pieces = [{"id": token, "piece": _piece(tokenizer.spelling(token))} for token in tokens if body.with_pieces]
         return respond({"tokens": pieces or tokens, **reports.notes(body)})
 
-    def detokenize(self, body: Detokenize) -> Response:
-        tokenizer = self.manager.engine.tokenizer
+    def detokenize(self, body: Detokenize, engine: Named) -> Response:
+        tokenizer = engine.tokenizer
         tokenizer.check("tokens", body.tokens or ())
         return respond({"content": tokenizer.decode(body.tokens or ()), **reports.notes(body)})
 
-    def apply_template(self, body: ChatRequest, connection: Request) -> Response:
-        engine = self.manager.engine
+    def apply_template(self, body: ChatRequest, connection: Request, engine: Named) -> Response:
         media = MediaReader.of(self.manager, self.urls(), connection, body)
         return respond({"prompt": engine.prompt_text(body.read(engine, media), MARKER), **reports.notes(body)})
 
-    async def props(self) -> Json:
-        info = self.manager.engine.info
-        tokenizer = self.manager.engine.tokenizer
+    async def props(self, engine: Named) -> Json:
+        info = engine.info
+        tokenizer = engine.tokenizer
         return {
             "default_generation_settings": {
                 "params": _settings(Generation(), info.sampling.plain, info),
@@ -167,7 +169,7 @@ class LlamaApi(Api):
 
     async def slots(self, connection: Request, fail_on_no_slot: bool = False) -> list[Json]:
         """A caller sees only their own replies, so a slot that another has looks idle."""
-        info = self.manager.engine.info
+        info = self.manager.info
         streams = self.metrics.under_way(connection.state.owner)
         if fail_on_no_slot and len(streams) >= info.places:
             raise UnavailableError("no slot available")
@@ -180,9 +182,7 @@ class LlamaApi(Api):
 
     async def adapters(self) -> list[Json]:
         """A request that names none gets none."""
-        return [
-            {"id": number, "path": name, "scale": 0.0} for number, name in enumerate(self.manager.engine.info.adapters)
-        ]
+        return [{"id": number, "path": name, "scale": 0.0} for number, name in enumerate(self.manager.info.adapters)]
 
 
 async def _chunks(engine: Engine, body: _Completing, replies: ApiReplies) -> AsyncIterator[Json]:

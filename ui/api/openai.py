@@ -20,6 +20,7 @@ from ui.api.bodies import Generation, Watched
 from ui.api.llama import infill_request
 from ui.api.media import Api, MediaReader
 from ui.api.messages import ChatRequest, Prompts, StreamOptions, read_prompts
+from ui.api.naming import Named
 from ui.api.replies import ApiReplies, ReplyPiece, count_tokens
 from ui.api.wire import Json, respond
 
@@ -62,15 +63,15 @@ class OpenAiApi(Api):
         router.post("/v1/completions")(self.complete)
         return router
 
-    async def models(self) -> Json:
-        return {"object": "list", "data": [await self.model("")]}
+    def models(self) -> Json:
+        """The default one comes first."""
+        return {"object": "list", "data": list(map(_listed, [self.manager.info.name, *self.manager.others()]))}
 
-    async def model(self, name: str) -> Json:
-        return {"id": self.manager.engine.info.name, "object": "model", "created": 0, "owned_by": "mull"}
+    def model(self, name: str) -> Json:
+        return _listed(name if self.manager.source_named(name) else self.manager.info.name)
 
-    async def chat(self, body: ChatRequest, connection: Request) -> Response:
-        engine = self.manager.engine
-        head = self._head("chatcmpl")
+    async def chat(self, body: ChatRequest, connection: Request, engine: Named) -> Response:
+        head = _head("chatcmpl", engine)
         media = MediaReader.of(self.manager, self.urls(), connection, body)
         replies = await ApiReplies.start(engine, body, connection, lambda: [body.read(engine, media)])
         wants_logprobs = body.logprobs
@@ -85,15 +86,13 @@ class OpenAiApi(Api):
             return _streamed(replies, body, head | {"object": "chat.completion.chunk"}, choices.changes, opening)
         return await _whole(replies, body, head | {"object": "chat.completion"}, choices.whole)
 
-    def count(self, body: ChatRequest, connection: Request) -> Response:
-        engine = self.manager.engine
+    def count(self, body: ChatRequest, connection: Request, engine: Named) -> Response:
         media = MediaReader.of(self.manager, self.urls(), connection, body)
         tokens = count_tokens(engine, body.read(engine, media), connection)
         return respond({"object": "response.input_tokens", "input_tokens": tokens})
 
-    async def complete(self, body: CompletionRequest, connection: Request) -> Response:
-        engine = self.manager.engine
-        head = self._head("cmpl") | {"object": "text_completion"}
+    async def complete(self, body: CompletionRequest, connection: Request, engine: Named) -> Response:
+        head = _head("cmpl", engine) | {"object": "text_completion"}
         replies = await ApiReplies.start(engine, body, connection, lambda: body.read(engine, self.urls()))
         choices = _TextChoices(
             engine, body.logprobs is not None or body.settings.returns.top_logprobs is not None, bool(body.echo)
@@ -104,8 +103,13 @@ class OpenAiApi(Api):
             else await _whole(replies, body, head, choices.whole)
         )
 
-    def _head(self, kind: str) -> Json:
-        return {"id": f"{kind}-{uuid.uuid4().hex}", "created": int(time.time()), "model": self.manager.engine.info.name}
+
+def _listed(name: str) -> Json:
+    return {"id": name, "object": "model", "created": 0, "owned_by": "mull"}
+
+
+def _head(kind: str, engine: Engine) -> Json:
+    return {"id": f"{kind}-{uuid.uuid4().hex}", "created": int(time.time()), "model": engine.info.name}
 
 
 class _ChatChoices:

@@ -7,7 +7,7 @@ from typing import Literal, TypeVar
 
 import numpy as np
 from fastapi import APIRouter, Request, Response
-from fastapi.concurrency import iterate_in_threadpool
+from fastapi.concurrency import iterate_in_threadpool, run_in_threadpool
 from pydantic import AliasChoices, Field
 
 from core.request.errors import RequestError, SettingError
@@ -63,34 +63,19 @@ class RelevanceApi(Api):
             router.post(path)(self.rerank)
         return router
 
-    async def _embedded(self, body: Embed, connection: Request) -> list[tuple[list[list[float] | str], int]]:
-        embedder = self.manager.encoders.embedder(self.manager.engine, connection.state.owner)
-        pooling = body.pooling or self.manager.settings.pooling
-
-        def work() -> Generator[tuple[list[list[float] | str], int]]:
-            inputs = read_prompts(body.input, self.urls(), "input", MAX_UNPOOLED if pooling == "none" else MAX_INPUTS)
-            with closing(embedder.embed(inputs, pooling)) as found:
-                for rows, tokens in found:
-                    yield [body.written(row, pooled=pooling != "none") for row in rows], tokens
-
-        return await _collected(work(), connection)
-
     async def embed(self, body: Embed, connection: Request) -> Response:
-        found = await self._embedded(body, connection)
+        _, found = await embedded(self, body, connection, pooled=False)
         return respond([{"index": n, "embedding": rows, **reports.notes(body)} for n, (rows, _) in enumerate(found)])
 
     async def embed_for_openai(self, body: Embed, connection: Request) -> Response:
-        if (body.pooling or self.manager.settings.pooling) == "none":
-            raise SettingError("pooling", "this route gives one vector for an input: choose another, or /embeddings.")
-        name = self.manager.encoders.embedder(self.manager.engine, connection.state.owner).name
-        found = await self._embedded(body, connection)
+        name, found = await embedded(self, body, connection, pooled=True)
         data = [{"object": "embedding", "index": n, "embedding": rows[0]} for n, (rows, _) in enumerate(found)]
         return respond({"object": "list", "model": name, "data": data, **_usage(found), **reports.notes(body)})
 
     async def rerank(self, body: Rerank, connection: Request) -> Response:
         if (body.documents is None) == (body.texts is None):
             raise SettingError("documents", "send either documents or texts, as a list of strings.")
-        ranker = self.manager.encoders.ranker(self.manager.engine, connection.state.owner)
+        ranker = await run_in_threadpool(self.manager.encoders.ranker, connection.state.owner)
         texts = body.documents or body.texts or []
         found = await _collected(ranker.rank(body.query, texts), connection)
         key = "score" if body.texts else "relevance_score"
@@ -103,6 +88,24 @@ class RelevanceApi(Api):
         return respond(
             {"model": ranker.name, "object": "list", **_usage(found), "results": results, **reports.notes(body)}
         )
+
+
+async def embedded(
+    api: Api, body: Embed, connection: Request, *, pooled: bool, cut: bool = False
+) -> tuple[str, list[tuple[list[list[float] | str], int]]]:
+    """The embedder's name; and for each input, its vectors and its tokens."""
+    pooling = body.pooling or api.manager.settings.pooling
+    if pooled and pooling == "none":
+        raise SettingError("pooling", "this route gives one vector for an input: choose another, or /embeddings.")
+    embedder = await run_in_threadpool(api.manager.encoders.embedder, connection.state.owner)
+
+    def work() -> Generator[tuple[list[list[float] | str], int]]:
+        inputs = read_prompts(body.input, api.urls(), "input", MAX_UNPOOLED if pooling == "none" else MAX_INPUTS)
+        with closing(embedder.embed(inputs, pooling, cut=cut)) as found:
+            for rows, tokens in found:
+                yield [body.written(row, pooled=pooling != "none") for row in rows], tokens
+
+    return embedder.name, await _collected(work(), connection)
 
 
 async def _collected(work: Generator[T], connection: Request) -> list[T]:

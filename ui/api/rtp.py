@@ -19,6 +19,7 @@ from ui.api import reports
 from ui.api.bodies import Generation
 from ui.api.media import Api, MediaReader
 from ui.api.messages import MARKER, MAX_PROMPTS, ChatMessage, message_notes, read_messages, with_media
+from ui.api.naming import Named
 from ui.api.replies import ApiReplies
 from ui.api.wire import RTP_PATH, Json, Many, respond
 
@@ -127,8 +128,7 @@ class RtpApi(Api):
         router.post(RTP_PATH)(self.generate)
         return router
 
-    async def generate(self, body: Generate, connection: Request) -> Response:
-        engine = self.manager.engine
+    async def generate(self, body: Generate, connection: Request, engine: Named) -> Response:
         media = MediaReader.of(self.manager, self.urls(), connection, body)
         replies = await ApiReplies.start(engine, body, connection, lambda: body.read(engine, media))
         if body.stream and body.sent_as("stream") == "stream":

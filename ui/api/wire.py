@@ -49,6 +49,7 @@ def respond(value: Any, status: int = 200) -> Response:
 
 
 RTP_PATH = "/generate"
+OLLAMA_PATH = "/api"
 MESSAGES_PATH = "/v1/messages"
 RESPONSES_PATH = "/v1/responses"
 TOO_DEEP = f"The body is nested more than {MAX_DEPTH} deep: flatten it."
@@ -101,6 +102,8 @@ def failure(error: Exception, path: str, *, advised: bool = False) -> tuple[Json
         status = error.status_code
         kind = _HTTP_TYPES.get(error.status_code, kind)
         message = error.detail
+    if path.startswith(f"{OLLAMA_PATH}/"):
+        return {"error": message}, status
     if path.endswith(RTP_PATH):
         return {"error_code": int(code.partition("_")[0]), "error_code_str": code, "message": message}, status
     if MESSAGES_PATH in path:

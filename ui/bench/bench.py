@@ -182,7 +182,7 @@ class Bench:
 
     def _set_going(self, owner: str, name: str, run: BenchRun) -> None:
         self.service(owner).note_use(name, run.plan.folder)
-        self._active[owner] = name, run, run.start(self.asker(owner), restore=True)
+        self._active[owner] = name, run, run.start(self.asker(owner))
 
 
 def _carries_on(plan: RunPlan, old: RunRecord) -> bool:

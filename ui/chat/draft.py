@@ -16,6 +16,7 @@ from core.chats.records import DIGEST, Choice
 from core.conversation.exchange import Exchange, TurnOptions
 from core.conversation.history import abridged
 from core.engine.base import Engine
+from core.engine.eyes import pictures_in
 from core.engine.fitting import cost_of, offer_for
 from core.engine.manager import ModelManager
 from core.engine.shares import Shares
@@ -205,6 +206,8 @@ class MessageBox:
             return card
         try:
             options = self._controls.options(values, model)
+            if not model.sees and pictures_in(file) and self._manager.eyes.source():
+                return card | {"notes": [f"{model.name} cannot see, so another model will look at it."]}
             return with_cost(card, file, self._manager.engine, options)
         except MullError as error:
             return card | {"error": str(error)}

@@ -174,7 +174,8 @@ class ChatTab:
         state, model = values[self.state], self.manager.status.model
         settings = self.kept_settings.for_asking(state, self.controls.changed(values))
         switched = self.controls.switching(settings, model, values)
-        yield self.controls.options(self.controls.values_for(settings) if switched else values, model)
+        known = None if self.service.own_model(state.visit)[0] else model
+        yield self.controls.options(self.controls.values_for(settings) if switched else values, known)
         updates |= switched
         with suppress(MullError):  # the question was taken, so this must not look like its refusal
             self.kept_settings.save_as_asked(state, settings)
@@ -194,6 +195,7 @@ class ChatTab:
             "more": len(found) > state.most,
             "search": state.search,
             "open": visit.chat if not visit.temporary and chat else None,
+            "model": self.service.own_model(visit)[1],
             "temporary": visit.chat if visit.temporary else None,
             "undo_seconds": UNDO_SECONDS,
             "openings": visit.openings,
@@ -268,6 +270,8 @@ class ChatTab:
                 case "retry" | "retry-with" | "edit" | "continue":
                     with self._asking(values, updates) as options:
                         self._ask_again(visit, options, event)
+                case "default-model":
+                    visit.takes_default = True
                 case "draw":
                     service.draw_on(visit, subject, int(event.picture))
                 case "once" | "always" | "deny":
@@ -361,6 +365,8 @@ class ChatTab:
                 self.message: self._buttons(busy=busy),
             }
             if not busy:
+                if live and live.pending.options.model:  # which the header then names
+                    now[self.chats] = await asyncio.to_thread(self._list, state)
                 yield now  # all of it: of updates that arrive together, the browser may apply only the last
                 return
             if changed := {part: value for part, value in now.items() if shown.get(part) != repr(value)}:

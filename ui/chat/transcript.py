@@ -6,9 +6,10 @@ import re
 from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
+from itertools import groupby
 from typing import Any
 
-from core.chats.records import Call, Result, SavedReply, StoredChat, Text, Thought, Turn
+from core.chats.records import Call, Result, SavedReply, Seen, StoredChat, Text, Thought, Turn
 from core.conversation.loop import Asking
 from core.conversation.replies import LiveReply
 from core.media.documents import contents_of
@@ -188,7 +189,7 @@ def reply_rows(place: Placed, live: LiveReply | None = None, *, last: bool = Fal
     busy = live is not None and turn.reply.state == "writing"
     thinking = live is not None and busy and live.thinking
     results = {part.id: part for part in parts if isinstance(part, Result)}
-    rows = []
+    rows = _seen_rows(turn.reply.seen)
     for part in parts:
         is_growing = busy and part is parts[-1]
         if isinstance(part, Thought | Text):
@@ -204,6 +205,15 @@ def reply_rows(place: Placed, live: LiveReply | None = None, *, last: bool = Fal
         rows.append(_assistant_row(asking_html(asking)))
     elif live and not (live.stream and parts and isinstance(parts[-1], Thought | Text)):
         rows.append(_assistant_row(_waiting(live)))
+    return rows
+
+
+def _seen_rows(seen: Sequence[Seen]) -> list[Row]:
+    """For each picture: what another model was asked about it, and what it saw."""
+    rows = []
+    for (model, label), looks in groupby(seen, lambda own: (own.model, own.label)):
+        inside = "".join(_verbatim(own.question) + _verbatim(own.text, "result") for own in looks)
+        rows.append(_pane(literal(visible(f"{model} looked at {label}")), inside))
     return rows
 
 

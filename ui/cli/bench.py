@@ -38,8 +38,9 @@ from core.system.settings import ModelSettings, ToolSettings
 from core.tools.servers import Servers
 from ui.cli import printing
 from ui.cli.ask import check_order
-from ui.cli.flags import AskingSettings, with_flags
+from ui.cli.flags import with_flags
 from ui.cli.terminal import console, fail, load, progress_bar
+from ui.cli.variants import AskingSettings
 
 LOG_SECONDS = 30  # between lines of progress, where there is no terminal for a bar
 bench = typer.Typer()

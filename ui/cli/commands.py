@@ -7,10 +7,10 @@ import typer
 
 from core.engine.manager import ModelManager
 from core.system.settings import ModelSettings
-from ui.cli.ask import ask
 from ui.cli.bench import bench
 from ui.cli.flags import with_flags
 from ui.cli.models import models
+from ui.cli.quick import commands
 from ui.cli.serving import serve
 from ui.cli.sharing import sharing
 from ui.cli.terminal import load, progress_bar
@@ -38,15 +38,8 @@ def _print(rows: list[tuple[str, str]]) -> None:
         typer.echo(f"{label:<12}{text}")
 
 
-commands = typer.Typer(
-    add_completion=False,
-    pretty_exceptions_enable=False,
-    rich_markup_mode=None,
-    context_settings={"help_option_names": ["-h", "--help"]},
-)
 commands.add_typer(bench)
 commands.add_typer(models, name="models")
 commands.add_typer(sharing)
 commands.callback(invoke_without_command=True)(with_flags(serve))
-commands.command()(with_flags(ask))
 commands.command()(with_flags(doctor))

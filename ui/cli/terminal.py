@@ -2,15 +2,17 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import NoReturn
+from typing import TYPE_CHECKING, NoReturn
 
 import typer
 from rich import progress as bars
 from rich.console import Console
 
-from core.engine.manager import ModelManager
 from core.request.errors import LoadError
 from core.request.events import Progress, Report
+
+if TYPE_CHECKING:
+    from core.engine.manager import ModelManager
 
 console = Console(stderr=True, markup=False, emoji=False, highlight=False, soft_wrap=True)
 
@@ -38,7 +40,7 @@ def progress_bar() -> Iterator[Report]:
         yield report
 
 
-def load(manager: ModelManager, name: str | None = None, *, remember: bool = False) -> None:
+def load(manager: "ModelManager", name: str | None = None, *, remember: bool = False) -> None:
     with progress_bar() as report:
         loader = manager.load_in_background(report, name, remember=remember)
         while loader.is_alive():

@@ -6,6 +6,9 @@ const ROOT = new URL(".", location.href).href.replace(/\/$/, "");
 const KEY = "If Mull has --api-key, put that key in place of none.";
 const AGENT = `${KEY} Copy this again when you switch models, since the agent compacts by the context's length.`;
 
+const LENDING = "mull mcp --media-folder FOLDER";
+const FOLDERS = "The agent can then look at, read and transcribe the files under that folder, and no others.";
+
 /** @param {number} context */
 const snippets = (context) => ({
   curl: [
@@ -47,6 +50,22 @@ claude --model mull`,
   -c model_providers.mull.env_key=MULL_KEY \\
   -c model_providers.mull.base_url=${ROOT}/v1`,
     AGENT,
+  ],
+  "Ollama's clients": [
+    `OLLAMA_HOST=${ROOT}
+
+# Or quit Ollama, and take its port:
+mull --port 11434`,
+    "Mull lists the models that Ollama has downloaded. A name that it does not know means the default model.",
+  ],
+  "Claude Code, for eyes and ears": [`claude mcp add mull -- ${LENDING}`, FOLDERS],
+  "Codex, for eyes and ears": [`codex mcp add mull -- ${LENDING}`, FOLDERS],
+  "Any MCP client": [
+    `{"mcpServers": {"mull": {
+  "command": "mull",
+  "args": ["mcp", "--media-folder", "FOLDER"]
+}}}`,
+    FOLDERS,
   ],
 });
 let context = 32768; // until a model has loaded

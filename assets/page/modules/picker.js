@@ -57,12 +57,11 @@ const complain = (problem) => picker.prepend(make("p", { className: "problem", r
  */
 async function choose(model, isInUse, turn) {
   try {
-    if (turn !== undefined)
-      mull.tell("action", { action: isInUse ? "retry" : "retry-with", turn, model: model.source });
+    if (turn !== undefined) mull.tell("action", { action: "retry-with", turn, model: model.source });
     else if (!isInUse) await mull.call("models/use", { text: model.source });
     picker.hidePopover();
-    mull.tell("loading");
-    if (turn !== undefined) find("textBox")?.focus(); // the button that opened the picker goes with its reply
+    if (turn === undefined) mull.tell("loading");
+    else find("textBox")?.focus(); // the button that opened the picker goes with its reply
   } catch (error) {
     complain(/** @type {Error} */ (error).message);
   }
@@ -88,7 +87,7 @@ async function open({ beside, turn }) {
   const thisOpening = ++opening;
   const hint = make("p", {
     className: "hint",
-    textContent: turn === undefined ? "On this machine" : "Switch to a model, and ask again",
+    textContent: turn === undefined ? "On this machine" : "Ask again, and go on with that model",
   });
   const more = make("button", { className: "more", textContent: "Get more models", onclick: showAll });
   picker.replaceChildren(hint, more);

@@ -13,7 +13,8 @@ class Store:
     """Nobody changes a tensor once it is here. Only the engine's thread calls this."""
 
     def __init__(self, budget: int, disk: DiskCache) -> None:
-        self._budget = budget
+        self.planned = budget
+        self.budget = budget  # less, while other models are loaded too
         self._disk = disk
         self._entries = OrderedDict[str, Tensors]()
         self._buffers: dict[str, dict[int, int]] = {}  # for each entry, the size of the memory at each address
@@ -52,9 +53,12 @@ class Store:
         self.touch(key)
         if lasting:
             self._unwritten[key] = quick
-        if sum(self._buffers[key].values()) > self._budget:
+        if sum(self._buffers[key].values()) > self.budget:
             self._evict(key)  # rather than everything else first
-        while self.nbytes > self._budget:
+        self.trim()
+
+    def trim(self) -> None:
+        while self.nbytes > self.budget:
             oldest = next(iter(self._entries))
             if self._unwritten.get(oldest):
                 del self._unwritten[oldest]

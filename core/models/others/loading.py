@@ -1,7 +1,7 @@
 """Load a model through transformers: safetensors or GGUF only, and never code that comes with it."""
 
 import re
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
 from typing import Any
@@ -15,7 +15,7 @@ from transformers.models.auto.modeling_auto import (
     MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES,
 )
 
-from core.models.base import Adapters, LoadedModel
+from core.models.base import Adapters, LoadedModel, MakeRoom
 from core.models.formats import unimplemented
 from core.models.locate import ModelFiles
 from core.models.others.model import TransformersModel
@@ -41,7 +41,7 @@ def load_other(
     files: ModelFiles,
     settings: ModelSettings,
     adapters: Sequence[Adapter],
-    make_room: Callable[[], None] | None = None,
+    make_room: MakeRoom | None = None,
     *,
     because: str = "",
 ) -> LoadedModel:
@@ -73,8 +73,8 @@ def load_other(
     sources = processor.chat_template or hub_tokenizer.chat_template
     own_template = sources.get("default") if isinstance(sources, dict) else sources
     template = chosen_template(files.name, settings.template, own_template, hub_tokenizer.special_tokens_map)
-    if make_room and not fits_now(placement.device, bytes_on(placement.device)):
-        make_room()
+    if make_room:
+        make_room(lambda reserved: fits_now(placement.device, bytes_on(placement.device) + reserved))
     with _explained(f"{files.name} {cause}"):
         kind = transformers.AutoModelForImageTextToText if sees else transformers.AutoModelForCausalLM
         module = read_module(kind, source, getattr(torch, transformers_dtype(placement.device, settings.dtype)))

@@ -18,7 +18,7 @@ EXAMPLES = int(os.environ.get("FUZZ_EXAMPLES", "12"))
 SETTINGS = hypothesis.settings(
     max_examples=EXAMPLES, suppress_health_check=list(hypothesis.HealthCheck), phases=["generate"]
 )
-SECOND_NAMES = r"^/(completions|chat/completions.*|responses.*|embedding|reranking|v1/rerank.*)$"
+SECOND_NAMES = r"^/(completions|chat/completions.*|responses.*|embedding|reranking|v1/rerank.*|api/pull)$"
 SOUND = {
     "/v1/chat/completions": {"messages": HELLO, "tools": [WEATHER]},
     "/v1/completions": {"prompt": "Hello"},
@@ -55,7 +55,7 @@ def address(loaded):
 def test_schemathesis_finds_no_server_error(address, mode):
     description = schemathesis.openapi.from_url(f"{address}/v1/openapi.json").exclude(path_regex=SECOND_NAMES)
     posted = [operation for found in description.get_all_operations() if (operation := found.ok()).method == "post"]
-    assert len(posted) == 18
+    assert len(posted) == 23
 
     @SETTINGS
     @hypothesis.given(st.data())

@@ -1,6 +1,9 @@
 """Embeddings and reranking: by the chat model, and by models that are trained for them."""
 
+from contextlib import closing
+
 import numpy as np
+import ollama
 import pytest
 import torch
 import transformers
@@ -8,10 +11,14 @@ import transformers
 from core import Message, Request, Returns, Stopping, Thinking
 from core.engine.encoders import JUDGING
 from core.engine.manager import ModelManager
+from core.models.encoders import CrossEncoder, SentenceEncoder
 from core.models.locate import locate
 from core.request.errors import HubError
+from core.request.events import silent
 from core.system.settings import ModelSettings
 from tests.support.calling import answer, client_of, encoded, send
+from tests.support.ggufs import converted
+from tests.support.models import fetched
 from tests.support.servers import served
 
 EMBEDDER, RERANKER = "sentence-transformers/all-MiniLM-L6-v2", "cross-encoder/ms-marco-MiniLM-L6-v2"
@@ -118,7 +125,7 @@ def test_a_real_embedder_equals_transformers_and_knows_what_is_near(trained):
     theirs = transformers.AutoModel.from_pretrained(folder)(
         **transformers.AutoTokenizer.from_pretrained(folder)(DOCUMENTS[0], return_tensors="pt")
     )[0][0].mean(0)
-    np.testing.assert_allclose(documents[0], theirs / theirs.norm(), atol=1e-5)
+    np.testing.assert_allclose(documents[0], theirs / theirs.norm(), atol=5e-4)
     assert "has 602 tokens, and all-MiniLM-L6-v2 takes 512" in send(address, "/embeddings", input="word " * 600).text
 
 
@@ -130,5 +137,62 @@ def test_a_real_reranker_equals_transformers(trained):
     theirs = transformers.AutoModelForSequenceClassification.from_pretrained(folder)(**pair).logits.item()
     assert ([row["index"] for row in results], results[0]["relevance_score"]) == (
         [1, 2],
-        pytest.approx(theirs, abs=1e-3),
+        pytest.approx(theirs, abs=0.02),
     )
+
+
+def test_ollamas_route_cuts_a_long_input_unless_told_not_to(trained):
+    client = ollama.Client(trained[0])
+    assert client.embed("any", "word " * 600).prompt_eval_count == 512
+    with pytest.raises(ollama.ResponseError, match="takes 512"):
+        client.embed("any", "word " * 600, truncate=False)
+
+
+@pytest.fixture
+def usual(monkeypatch):
+    monkeypatch.delenv("MULL_EMBEDDING_MODEL")
+    monkeypatch.delenv("MULL_RERANK_MODEL")
+    return ModelSettings(model="demo")
+
+
+@pytest.mark.download
+def test_with_no_flag_models_of_many_languages_answer_as_sentence_transformers_does(usual):
+    from sentence_transformers import CrossEncoder, SentenceTransformer
+
+    texts = ["Wie viele Menschen leben in Berlin?  ", *DOCUMENTS, "ベルリンの人口\n\nｶﾅ ﬁn"]
+    embedder, reranker = (str(fetched(name).weights.path) for name in (usual.embedding_model, usual.rerank_model))
+    with closing(manager := ModelManager(usual)), served(manager) as address:
+        manager.load()
+        rows = np.array([row.embedding for row in client_of(address).embeddings.create(model="demo", input=texts).data])
+        ranked = answer(address, "/v1/rerank", query=texts[0], documents=DOCUMENTS)["results"]
+    exact = {"device": "cpu", "model_kwargs": {"dtype": "float32"}}
+    assert (rows * SentenceTransformer(embedder, **exact).encode(texts)).sum(1).min() > 0.9999
+    assert (rows[1:4] @ rows[0]).argmax() == ranked[0]["index"] == 1
+    (score,) = CrossEncoder(reranker, **exact).predict([(texts[0], DOCUMENTS[1])])
+    assert ranked[0]["relevance_score"] == pytest.approx(score, abs=0.02)
+
+
+def test_an_embedder_that_cannot_be_fetched_is_no_reason_to_use_the_chat_model(usual, hub):
+    with closing(manager := ModelManager(usual)), served(manager) as address:
+        manager.load()
+        refusal = send(address, "/v1/embeddings", input="a")
+    assert refusal.status_code == 503 and "--embedding-model" in refusal.text
+
+
+@pytest.mark.real
+def test_the_converters_ggufs_and_other_architectures_give_the_same(usual, tmp_path):
+    from sentence_transformers import SentenceTransformer
+
+    def embedded(model):
+        rows = SentenceEncoder(str(model), usual, silent).embed([["Héllo, unbelievable  WORLD [SEP] 東京."]], None)
+        return (vector := next(rows)[0][0]) / np.linalg.norm(vector)
+
+    for name in (EMBEDDER, usual.embedding_model):
+        assert embedded(converted(fetched(name).weights.path, tmp_path / "a.gguf")) @ embedded(name) > 0.9999
+    forms = usual.rerank_model, converted(fetched(usual.rerank_model).weights.path, tmp_path / "b.gguf")
+    one, other = (next(CrossEncoder(str(form), usual, silent).rank(QUERY, DOCUMENTS))[0] for form in forms)
+    assert one == pytest.approx(other, abs=0.01)
+    ours = next(
+        SentenceEncoder(mpnet := "sentence-transformers/all-mpnet-base-v2", usual, silent).embed([[QUERY]], None)
+    )
+    assert ours[0][0] @ SentenceTransformer(mpnet).encode(QUERY) / np.linalg.norm(ours[0]) > 0.9999

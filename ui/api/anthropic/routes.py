@@ -11,6 +11,7 @@ from core.request.events import Answer, Finished, Said, ToolCall
 from ui.api.agents import HEARTBEAT_SECONDS, events_of, extras, run_through, sealed
 from ui.api.anthropic.body import MessagesRequest
 from ui.api.media import Api, MediaReader
+from ui.api.naming import Named
 from ui.api.replies import ApiReplies, ReplyPiece, count_tokens
 from ui.api.wire import MESSAGES_PATH, Json, encoded, failure, is_advised, respond
 
@@ -130,8 +131,7 @@ class AnthropicApi(Api):
         router.post(f"{MESSAGES_PATH}/count_tokens")(self.count)
         return router
 
-    async def create(self, body: MessagesRequest, connection: Request) -> Response:
-        engine = self.manager.engine
+    async def create(self, body: MessagesRequest, connection: Request, engine: Named) -> Response:
         media = MediaReader.of(self.manager, self.urls(), connection, body)
         replies = await ApiReplies.start(engine, body, connection, lambda: [body.read(engine, media)])
         events = MessageEvents(body, replies, engine.info)
@@ -143,7 +143,6 @@ class AnthropicApi(Api):
         await run_through(events, replies)
         return respond(events.message)
 
-    def count(self, body: MessagesRequest, connection: Request) -> Response:
-        engine = self.manager.engine
+    def count(self, body: MessagesRequest, connection: Request, engine: Named) -> Response:
         media = MediaReader.of(self.manager, self.urls(), connection, body)
         return respond({"input_tokens": count_tokens(engine, body.read(engine, media), connection)})

@@ -17,6 +17,7 @@ from core.request.request import Message
 from ui.api import reports
 from ui.api.agents import Transcript, events_of, extras, run_through, sealed
 from ui.api.media import Api, MediaReader
+from ui.api.naming import Named
 from ui.api.replies import ApiReplies, ReplyPiece, count_tokens, named_event
 from ui.api.responses.body import Item, ResponsesRequest, read_items
 from ui.api.responses.store import NotStoredError, ResponseStore
@@ -235,8 +236,7 @@ class ResponsesApi(Api):
         router.delete(f"{RESPONSES_PATH}/{{response_id}}")(self.delete)
         return router
 
-    async def create(self, body: ResponsesRequest, connection: Request) -> Response:
-        engine = self.manager.engine
+    async def create(self, body: ResponsesRequest, connection: Request, engine: Named) -> Response:
         media = MediaReader.of(self.manager, self.urls(), connection, body)
         stored = self.store.of(connection.state.owner)
         response = ResponseObject(body, engine.info.name)
@@ -271,8 +271,7 @@ class ResponsesApi(Api):
         await run_through(translator, replies)
         return respond(response.fields)
 
-    def count(self, body: ResponsesRequest, connection: Request) -> Response:
-        engine = self.manager.engine
+    def count(self, body: ResponsesRequest, connection: Request, engine: Named) -> Response:
         media = MediaReader.of(self.manager, self.urls(), connection, body)
         request, _ = body.read(engine, media, self.store.of(connection.state.owner))
         return respond({"object": "response.input_tokens", "input_tokens": count_tokens(engine, request, connection)})
