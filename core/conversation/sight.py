@@ -61,5 +61,5 @@ class BorrowedEyes:
             picture = file if contents.kind == "picture" else pictures_in(file)[0]
             return Outcome(self.eyes.look(picture, asked.question, self.asker, report, beside=self.beside).text)
 
-        about = "Have a model that can see answer a question about an attached picture, scan or video."
+        about = "Ask a new question about an attached picture. Use it only if what was seen so far lacks the answer."
         return [typed_tool("look", about, LookAgain, look)] if visible and self.eyes.source() is not None else []

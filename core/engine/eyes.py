@@ -137,4 +137,4 @@ def questions_for(picture: Attachment, question: str) -> list[str]:
 
 def told(label: str, question: str, model: str, text: str) -> str:
     """As the model that cannot see is given it."""
-    return f"{model} looked at {label} for you.\nIt was asked: {question}\nIt said: {text}\n"
+    return f"{model} has looked at {label}.\nIt was asked: {question}\nIt said: {text}\n"

@@ -74,7 +74,11 @@ def dismiss_streams() -> None:
         mlx.clear_streams()
 
 
-def turn_at_kernels() -> contextlib.AbstractContextManager[object]:
-    """A new model is tried while the last one answers. Numba's own threads, used without OpenMP, cannot serve both."""
+def kernels_run_side_by_side() -> bool:
+    """Numba's own threads, which it uses where there is no OpenMP, cannot serve two callers."""
     numba.get_num_threads()  # which starts them
-    return _KERNELS if numba.threading_layer() == "workqueue" else contextlib.nullcontext()
+    return numba.threading_layer() != "workqueue"
+
+
+def turn_at_kernels() -> contextlib.AbstractContextManager[object]:
+    return contextlib.nullcontext() if kernels_run_side_by_side() else _KERNELS

@@ -1,14 +1,21 @@
-"""Models that are trained to embed or to rank. They run on the caller's thread, one text at a time."""
+"""Models that are trained to embed or to rank. They run on the CPU, beside whatever chat models are loaded."""
 
 import contextlib
 import threading
 from collections.abc import Generator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import numpy as np
 from gguf import GGMLQuantizationType as Kind
 
-from core.kernels.threads import dismiss_threads, turn_at_kernels, use_threads
+from core.kernels.threads import (
+    available_cores,
+    dismiss_threads,
+    kernels_run_side_by_side,
+    turn_at_kernels,
+    use_threads,
+)
 from core.models.base import pooled
 from core.models.chat_files import folder_tokenizer
 from core.models.families.bert import Bert
@@ -76,7 +83,7 @@ class _Encoder:
             )
         with self._lock:
             self._tokenizer.enable_truncation(self.context) if cut else self._tokenizer.no_truncation()
-            found = self._tokenizer.encode(*(cleaned(text[:most]) for text in texts))
+            found = self._tokenizer.encode(*(cleaned(text[:most]).strip() for text in texts))
         return found.ids, found.type_ids
 
     def _outputs(self, rows: Sequence[Any], *, first_only: bool) -> Generator[tuple[np.ndarray, int]]:
@@ -85,13 +92,21 @@ class _Encoder:
         if (longest := max(lengths, default=0)) > self.context:
             problem = f"Input {lengths.index(longest)} has {longest:,} tokens, and {self.name} takes {self.context:,}"
             raise ContextError(f"{problem}: split it.", longest, self.context)
-        for number, (tokens, types) in enumerate(rows, 1):
-            with self._lock, turn_at_kernels():
-                use_threads(self._threads)
-                output = self._run(tokens, types, first_only=first_only)
-                if number == len(rows):
-                    dismiss_threads()
-            yield output, len(tokens)
+        cores = min(self._threads or available_cores(), available_cores())
+        # Threads that take a text each never wait for one another.
+        workers = cores if len(rows) >= 2 * cores and kernels_run_side_by_side() else 1
+
+        def output(row: tuple[list[int], list[int]]) -> np.ndarray:
+            with turn_at_kernels():
+                use_threads(cores // workers)
+                return self._run(*row, first_only=first_only)
+
+        pool = ThreadPoolExecutor(workers)
+        try:
+            yield from zip(pool.map(output, rows) if workers > 1 else map(output, rows), lengths, strict=True)
+        finally:
+            pool.shutdown(cancel_futures=True)
+            dismiss_threads()
 
 
 class SentenceEncoder(_Encoder):

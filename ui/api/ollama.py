@@ -9,6 +9,7 @@ from collections.abc import AsyncIterator, Callable, Coroutine
 from contextlib import suppress
 from dataclasses import dataclass
 from datetime import UTC, datetime
+from pathlib import Path
 from typing import Annotated, Any, Literal
 
 from fastapi import APIRouter, Request, Response
@@ -170,7 +171,8 @@ class OllamaApi(Api):
     def _rows(self) -> dict[str, InstalledModel]:
         info, source = self.manager.info, self.manager.status.source
         size = sum(size for _, size, _ in info.files)
-        return {info.name: InstalledModel(source, info.name, "", size), **self.manager.others()}
+        path = Path(info.files[0][0]) if info.files else None
+        return {info.name: InstalledModel(source, info.name, "", size, path), **self.manager.others()}
 
     def tags(self) -> Json:
         return {"models": [_entry(name, row) for name, row in self._rows().items()]}
@@ -360,7 +362,7 @@ def _entry(name: str, row: InstalledModel) -> Json:
     with suppress(OSError):
         changed = row.path.stat().st_mtime if row.path else 0
     level = QUANTIZATION.search(name)
-    is_gguf = level or (row.path and row.path.is_file())
+    is_gguf = level or (row.path and row.path.is_file() and row.path.suffix not in (".json", ".safetensors"))
     details = {"format": "gguf" if is_gguf else "safetensors", "quantization_level": level[0] if level else ""}
     details |= {"parent_model": "", "family": "", "parameter_size": ""}
     head = {"name": name, "model": name, "modified_at": _time(changed), "size": row.size or 0}
