@@ -7,10 +7,11 @@ import anthropic
 import httpx2
 import openai
 
+from core.engine.manager import ModelManager
 from core.engine.shares import Shares
 from core.media.urls import UrlReader
 from core.request.groups import Detail
-from core.speech.listener import Listener, Transcripts
+from core.speech.listener import Transcripts
 from core.system.settings import ModelSettings
 from tests.support.toy import MEDIA
 from ui.api.media import MediaReader
@@ -32,7 +33,9 @@ CLIENT = httpx2.Client(timeout=60, headers={"Content-Type": "application/json"})
 
 
 def media_reader():
-    return MediaReader(UrlReader(), Transcripts(Listener(ModelSettings())), Shares(None, Detail()))  # for text alone
+    """For text alone."""
+    manager = ModelManager(ModelSettings())
+    return MediaReader(UrlReader(), Transcripts(manager.listener), Shares(None, Detail()), manager.eyes, "")
 
 
 def client_of(address, key="none"):

@@ -141,7 +141,7 @@ def test_the_prompt_cache_is_sized_by_the_machine(monkeypatch, loaded):
     for free, budget in ((10.5e9, 4e9), (1e9, 512e6), (60e9, 16e9)):
         monkeypatch.setattr(placement, "free_bytes", lambda _, free=free: int(free))
         with closing(LocalEngine(replace(loaded, state_bytes=2 * 10**9), ModelSettings())) as engine:
-            assert engine._store._budget == budget
+            assert engine.store.budget == budget
 
 
 @pytest.mark.parametrize("device", ["auto", "cuda"])

@@ -59,7 +59,7 @@ def test_a_models_traits_come_from_its_files(hub, monkeypatch):
     hub.add("ada/toy", folder_files(TOY / "model"))
     locate("ada/toy")
     for source in ("ada/toy", "demo"):
-        assert traits_of(listed_as(source), ModelSettings()) == Traits(True, True, True, None)
+        assert traits_of(listed_as(source), ModelSettings()) == Traits(True, True, True, None, context=32768)
     monkeypatch.setattr("core.models.placement._free_after_release", lambda _: 1000)
     assert "of memory" in traits_of(listed_as("demo"), ModelSettings()).too_large
 

@@ -3,6 +3,7 @@
 import base64
 import json
 import os
+import os
 import re
 import subprocess
 import sys
@@ -51,9 +52,8 @@ def test_a_dry_run_lists_the_files_and_sends_nothing(point_hub_at, tmp_path):
     with http_server(type("Hub", (SpacesHub,), {"sent": (sent := {}), "status": 200})) as address:
         point_hub_at(address)
         flags = ["--model", "https://gpus.example/v1", "--remote-key", "sesame", "--public-tokens", 99]
-        result = mull(
-            "space", "own/demo", *flags, "--dry-run", "--stage", tmp_path / "s", MULL_DEVICE="", MULL_THREADS=""
-        )
+        unset = {name: "" for name in os.environ if name.startswith("MULL_") and name != "MULL_HOME"}
+        result = mull("space", "own/demo", *flags, "--dry-run", "--stage", tmp_path / "s", **unset)
     assert {"app.py", "README.md", "core/sharing/space.py", "assets/page/header.js"} < set(
         result.stdout.split()
     ) and not sent

@@ -176,7 +176,7 @@ def test_a_body_that_is_no_json_and_a_route_that_is_none(server):
 
 
 def test_models_and_health(server):
-    assert [model.id for model in client_of(server).models.list()] == ["demo"]
+    assert client_of(server).models.list().data[0].id == "demo"
     assert client_of(server).models.retrieve("any/name").id == "demo"
     assert httpx2.get(f"{server}/health").json() == {"status": "ok"}
 

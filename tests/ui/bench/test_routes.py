@@ -141,7 +141,7 @@ def test_only_settings_that_somebody_gave_are_said_to_have_no_effect(serve):
 
 
 def test_a_public_servers_caps_are_noted_only_for_whoever_asks_for_more(serve, loaded):
-    (manager := manager_of(loaded)).wrap = lambda engine: Capped(engine, Quotas(500, 100))
+    (manager := manager_of(loaded)).pool.wrap = lambda engine: Capped(engine, Quotas(500, 100))
     page = serve(manager, public=True, public_tokens=500)
     run = page.run("compare", question="What is 2 + 3?", variants=[{}, {"max_tokens": 900}])
     assert [row.get("notes") for row in page.rows(run)] == [

@@ -221,7 +221,7 @@ def test_an_output_overwrites_nothing_but_an_earlier_run_of_its_kind(folder, tmp
     assert (suite.read_bytes(), rows.read_bytes()) == before
 
 
-def test_a_run_stops_if_another_model_is_chosen_while_its_own_loads(folder, tmp_path, monkeypatch):
+def test_a_run_keeps_its_model_if_another_is_chosen_while_that_loads(folder, tmp_path, monkeypatch):
     manager = ModelManager(ModelSettings())
     manager.load()
     plan = RunPlan(kind="batch", name="a", folder=str(folder), cases=[Case()], variants=[Variant(model=str(Q8_0))])
@@ -231,4 +231,5 @@ def test_a_run_stops_if_another_model_is_chosen_while_its_own_loads(folder, tmp_
     run.start(Asker(manager)).join()
     chosen[0].join()
     manager.close()
-    assert "Another model was chosen" in run.record.problem and run.record.done == 0
+    assert (run.record.problem, run.record.done) == ("", 4)
+    assert [used.name for used in run.record.used.values()] == [Q8_0.stem]

@@ -107,7 +107,7 @@ def test_a_temporary_chat_leaves_nothing(visit, own_home, manager, tmp_path_fact
     chat.attach(picture)
     chat.ask("Describe the picture.")
     source = f"{address}/{chat.page.locator('#history img').get_attribute('src')}"
-    eventually(lambda: not manager.engine.inner._store.unwritten)  # a kept chat's cache would be on disk now
+    eventually(lambda: not manager.engine.inner.store.unwritten)  # a kept chat's cache would be on disk now
     assert (httpx2.get(source).status_code, "chat=" in chat.page.url) == (200, False)
     click(chat, "New chat")
     eventually(lambda: httpx2.get(source).status_code == 404)

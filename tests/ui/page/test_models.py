@@ -132,7 +132,13 @@ def test_the_picker_switches_and_retries_and_a_download_is_deleted(tab, hub):
     expect(chat.end.locator(".figures")).to_contain_text("blind-Q8_0")
     expect(page.locator("#history .branches")).to_contain_text("2 / 2")
 
-    press(chat, "blind-Q8_0 · CPU")
+    page.reload()
+    expect(page.locator("#header .model")).to_have_text("blind-Q8_0")  # the chat's own, beside the default
+    assert manager.status.source == "demo"
+    chat.ask("What is 2 + 3?")
+    expect(chat.end.locator(".figures")).to_contain_text("blind-Q8_0")
+
+    press(chat, "blind-Q8_0")
     picker.get_by_role("button", name="demo").click()
     expect(page.locator("#header .model")).to_have_text("demo · CPU")
     press(chat, "Models", "tab")
