@@ -8,8 +8,8 @@ Everything in `core.__all__` is here too, for whoever builds a `Request` themsel
 from core import *  # noqa: F403
 from core import VERSION
 from core import __all__ as _of_core
-from mull.chat import Chat, Response, ask, stream, unload
+from mull.chat import Chat, Response, ask, search, stream, unload
 
 __version__ = VERSION
-__all__ = ["Chat", "Response", "ask", "stream", "unload"]
+__all__ = ["Chat", "Response", "ask", "search", "stream", "unload"]
 __all__ += _of_core

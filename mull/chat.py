@@ -5,12 +5,14 @@ import os
 import threading
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
+from functools import cache, partial
 from typing import Any, Self, TypeVar, overload
 
 from PIL import Image
 from pydantic import BaseModel, ValidationError
 
 from core.conversation.exchange import Exchange, TurnOptions
+from core.conversation.grounding import Grounding
 from core.conversation.loop import ToolLoop
 from core.conversation.pending import PendingTurn
 from core.conversation.sight import BorrowedEyes
@@ -19,10 +21,13 @@ from core.engine.manager import ModelManager
 from core.media.documents import contents_of
 from core.media.notation import named_file
 from core.models.placement import release_memory
+from core.projects.service import Projects
+from core.projects.store import Project
 from core.request.errors import LoadError, MullError, RequestError, SettingError
 from core.request.events import Answer, Reasoning, Usage, silent
 from core.request.groups import DEFAULT_THINKING_BUDGET, GROUPS, SETTINGS, Structure, Thinking
-from core.request.request import Attachment, Request, as_attachment
+from core.request.request import LOCAL, Attachment, Request, as_attachment
+from core.request.sources import Check
 from core.speech.listener import Transcripts, in_home
 from core.system.logs import log
 from core.system.settings import ModelSettings
@@ -53,6 +58,7 @@ def unload() -> None:
 
 
 def _close() -> None:
+    _without_a_model.cache_clear()
     if _managers:
         _managers.pop().close()
         release_memory()
@@ -75,6 +81,8 @@ class Response(str):
     notes: tuple[str, ...]
     reason: str
     """`length`, if the answer was cut off."""
+    checks: tuple[tuple[str, Check], ...] = ()
+    """In a project: each citation, quotation and figure, with whether it was `found`, and its `source`."""
 
     @classmethod
     def of(cls, reply: Reply) -> Self:
@@ -93,8 +101,16 @@ class Chat:
     """
 
     def __init__(
-        self, model: Model = None, *, system: str = "", think: bool = True, look_again: bool = False, **settings: Any
+        self,
+        model: Model = None,
+        *,
+        system: str = "",
+        think: bool = True,
+        look_again: bool = False,
+        project: str = "",
+        **settings: Any,
     ) -> None:
+        self._project = project
         self._model = None if model is None else os.fspath(model)
         self._earlier: list[Exchange] = []
         groups = _grouped(settings)
@@ -124,6 +140,7 @@ class Chat:
         loop = self._start(question, media, options)
         try:
             response = Response.of(loop.result())
+            response.checks = tuple(loop.reply.checks)
         finally:
             loop.stop()
         answer = _typed(response, output) if output else response
@@ -148,9 +165,13 @@ class Chat:
         files = [named_file(item) if isinstance(item, str | os.PathLike) else as_attachment(item) for item in media]
         for file in files:
             contents_of(file)  # a wrong file shows before the wait for a model
+        if self._project:
+            Projects(_without_a_model()).named(LOCAL, self._project)  # and so does a wrong name
         manager = manager_for(self._model)
         transcripts = Transcripts(manager.listener, hears_clips=not manager.settings.no_listening, folder_for=in_home)
         pending = PendingTurn(options, self._earlier, Exchange(question, files), transcripts).made_ready(silent)
+        if self._project:
+            pending = replace(pending, project=partial(Grounding, *_up_to_date(manager, self._project)))
         eyes = BorrowedEyes(manager.eyes, options.settings, manager.status.source)
         return replace(pending, eyes=eyes).start(manager.engine).begin()
 
@@ -171,6 +192,25 @@ def ask(question: str, *media: Media, model: Model = None, output: Any = None, *
 def stream(question: str, *media: Media, model: Model = None, **settings: Any) -> Iterator[Reasoning | Answer]:
     """The same, as it is written."""
     return Chat(model, **settings).stream(question, *media)
+
+
+def search(project: str, query: str, limit: int = 10) -> list[dict[str, Any]]:
+    """The best passages of a project, each with its `path` and `text`, and any `page` or `seconds`."""
+    projects, found = _up_to_date(_managers[0] if _managers else _without_a_model(), project)
+    results = projects.search(found, query, limit)
+    for note in results.notes:
+        log.warning(note)
+    return [hit.as_json() for hit in results.hits]
+
+
+@cache
+def _without_a_model() -> ModelManager:
+    return ModelManager(ModelSettings())
+
+
+def _up_to_date(manager: ModelManager, name: str) -> tuple[Projects, Project]:
+    projects = Projects(manager)
+    return projects, projects.refreshed(projects.named(LOCAL, name))
 
 
 def _grouped(settings: dict[str, Any]) -> dict[str, Any]:

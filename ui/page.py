@@ -33,6 +33,8 @@ from ui.common.theme import appearance, manifest_routes
 from ui.common.uploads import UPLOAD_ROUTE
 from ui.common.widgets import QUIET, widget
 from ui.models import model_routes
+from ui.projects.routes import project_routes
+from ui.projects.sources import source_routes
 
 MAX_EVENTS = 1000  # of all pages, waiting at once; on ZeroGPU, Gradio's own default is 1
 
@@ -54,6 +56,8 @@ def build_page(manager: ModelManager, service: ChatService, policy: Policy) -> g
         with gr.Column(elem_id="page"):
             header = widget("header", status.value(manager.status))
             chat = ChatTab(manager, service, policy, state, controls)
+            if policy.has_projects:
+                widget("projects")
             if policy.has_bench:
                 widget("bench")
             if policy.own_machine:
@@ -91,6 +95,7 @@ def launch_page(
         draft_routes(service.drafts),
         upload_routes(manager),
         sent_routes(manager, service),
+        source_routes(service),
         *manifest_routes(),
         Mount("/examples", StaticFiles(directory=ASSETS / "examples")),
         Mount("/modules", StaticFiles(directory=ASSETS / "page" / "modules")),
@@ -100,6 +105,9 @@ def launch_page(
     if policy.has_bench:
         routes += bench_routes(bench)
         topics["run"] = bench.activity
+    if policy.has_projects:
+        routes.append(project_routes(service))
+        topics["projects"] = service.projects.indexer.activity
     if policy.has_mcp:
         routes.append(tool_routes(servers, manager, policy))
         topics["tools"] = lambda owner: servers.of(owner).summary

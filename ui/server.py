@@ -105,6 +105,7 @@ def serving(manager: ModelManager, settings: ServerSettings) -> Iterator[Served]
         # What was set up in Settings was for one person, so a shared server has only those that --mcp names.
         servers = parts.enter_context(closing(Servers(settings, home() / "mcp.json" if policy.own_machine else None)))
         service = parts.enter_context(closing(ChatService(manager, folder, policy, servers)))
+        service.projects.start()
         bench = parts.enter_context(closing(Bench(manager, folder, policy, servers)))
         if policy.quota:
             parts.enter_context(limited_to(PUBLIC))
@@ -125,7 +126,7 @@ def serving(manager: ModelManager, settings: ServerSettings) -> Iterator[Served]
             return launch_page(manager, service, bench, downloads, callers, settings, policy, serve)
 
         page = LatePage(launch)
-        api = api_app(manager, settings, policy, metrics, downloads)
+        api = api_app(manager, settings, policy, metrics, downloads, service.projects)
         api_routes = ApiApp(api, paths_of(api), KEYLESS, TAKES_FORMS, refusal)
         app: ASGIApp = Authentication(page, api_routes, callers, settings, policy, metrics)
         if settings.api_keys:  # another site's page may send one

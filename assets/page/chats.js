@@ -59,7 +59,7 @@ function show() {
   mark("temporary", temporary);
   mark("begun", Boolean(open || temporary));
   const address = new URL(location);
-  for (const [name, value] of [["chat", open], ["temporary", temporary && "1"]]) {
+  for (const [name, value] of [["chat", open], ["temporary", temporary && "1"], ["project", !open && props.value.project?.id]]) {
     if (value) address.searchParams.set(name, value);
     else address.searchParams.delete(name);
   }
@@ -205,8 +205,10 @@ part("input").addEventListener("input", (event) => {
 });
 addEventListener("popstate", () => {
   const address = new URL(location).searchParams;
-  act(address.has("temporary") ? "temporary" : "open", address.get("chat"));
+  if (address.has("project")) act("project", address.get("project"));
+  else act(address.has("temporary") ? "temporary" : "open", address.get("chat"));
 });
+mull.hear("open-chat", ({ chat, project }) => (chat ? open("open", chat) : open("project", project)));
 mull.tell("theme-select", part(".theme select"));
 mull.listen("change", ({ target }) => mull.gradio?.around("importPicker", target) && !target.closest("#bench") && showChat());
 mull.hear("refused", (problem) => [...waiting.keys()].forEach((ticket) => settle(ticket, problem)));

@@ -1,7 +1,6 @@
 """One person's runs, dropped files and suites, in a folder of their own."""
 
 import contextlib
-import filecmp
 import hashlib
 import os
 import re
@@ -24,11 +23,10 @@ from core.bench.suites import SUFFIXES, cases_of, read_suite
 from core.media.notation import written_choices
 from core.request.errors import RequestError
 from core.request.request import Attachment
-from core.system.paths import ASSETS, erase_idle, home, replacing, tag_of
+from core.system.paths import ASSETS, erase_idle, home, moved_into, replacing, tag_of
 
 EXAMPLE = ASSETS / "suite" / "shapes.csv"
 CLEARED = ".cleared"
-MAX_LEVELS = 32
 UNUSED_SECONDS = 24 * 3600  # files that were dropped and never run are then erased
 
 
@@ -137,27 +135,8 @@ class BenchService:
             partial.unlink(missing_ok=True)
 
     def keep(self, tray: str, path: str, arrived: Path) -> str:
-        """Put a file at the path that a page names, and give the path that it got.
-
-        If other bytes have that name, it gets a number: `a (2).png`.
-        """
-        folder = self.tray(tray)
-        parts = PurePosixPath(path.replace("\\", "/").lstrip("/")).parts
-        wanted = target = folder.joinpath(*parts)
-        if (
-            not 0 < len(parts) <= MAX_LEVELS
-            or any(part.startswith(".") or "\0" in part for part in parts)
-            or not wanted.is_relative_to(folder)
-        ):
-            raise RequestError(f"{path} is not a name that Mull can keep: rename it.")
-        wanted.parent.mkdir(parents=True, exist_ok=True)
-        numbers = count(2)
-        with self._lock(tray):
-            while target.exists() and not filecmp.cmp(target, arrived, shallow=False):
-                target = wanted.with_stem(f"{wanted.stem} ({next(numbers)})")
-            if not target.exists():
-                arrived.rename(target)
-        return target.relative_to(folder).as_posix()
+        """Put a file at the path that a page names, and give the path that it got."""
+        return moved_into(self.tray(tray), path, arrived)
 
     def _lock(self, tray: str) -> FileLock:
         return FileLock(self.tray(tray) / ".lock")

@@ -102,6 +102,7 @@ MIGRATIONS = [
     ))
     WHERE leaf IN (SELECT id FROM turns WHERE iif(json_valid(reply), reply, '{}') LIKE '%"tools_off":%');
     """,
+    "ALTER TABLE chats ADD COLUMN project TEXT NOT NULL DEFAULT ''",
 ]
 
 
@@ -162,9 +163,8 @@ def read_chat(database: sqlite3.Connection, owner: str, chat: str) -> StoredChat
             "SELECT id, parent, question, reply FROM turns WHERE chat = ? ORDER BY id", (chat,)
         )
     )
-    return StoredChat(
-        id=chat, title=title, updated=updated, pinned=pinned, leaf=leaf, turns=turns, settings=_read_settings(settings)
-    )
+    listed = {"id": chat, "title": title, "updated": updated, "pinned": pinned, "project": "".join(newer[2:3])}
+    return StoredChat(**listed, leaf=leaf, turns=turns, settings=_read_settings(settings))
 
 
 def _read_settings(saved: str) -> ChatSettings | None:

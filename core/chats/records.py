@@ -7,6 +7,7 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import BaseModel, Field, model_validator
 
 from core.request.request import Attachment, Form, Region, Span
+from core.request.sources import Check, Source
 from core.request.speech import Line
 
 DIGEST = r"[0-9a-f]{64}"
@@ -21,6 +22,10 @@ class Record(BaseModel, frozen=True, allow_inf_nan=False):
 
 def _is_none(value: object) -> bool:
     return value is None
+
+
+def _is_empty(value: object) -> bool:
+    return not value
 
 
 class Choice(Record, frozen=True):
@@ -57,6 +62,7 @@ class Thought(Record, frozen=True):
 class Text(Record, frozen=True):
     kind: Literal["text"] = "text"
     text: str
+    checks: tuple[Check, ...] = Field(default=(), exclude_if=_is_empty)
 
 
 class Call(Record, frozen=True):
@@ -66,6 +72,7 @@ class Call(Record, frozen=True):
     id: str
     name: str
     arguments: dict[str, Any] = {}
+    is_ours: bool = Field(default=False, exclude_if=_is_empty)  # Mull made it, for a model that cannot call tools
 
 
 class Result(Record, frozen=True):
@@ -76,6 +83,8 @@ class Result(Record, frozen=True):
     outcome: Literal["ok", "error", "refused"] = "ok"
     text: str = ""
     files: tuple[File, ...] = ()
+    sources: tuple[Source, ...] = Field(default=(), exclude_if=_is_empty)  # what the text shows of which files
+    is_ours: bool = Field(default=False, exclude_if=_is_empty)  # the model gets it with the question
 
 
 Part = Annotated[Thought | Text | Call | Result, Field(discriminator="kind")]
@@ -125,13 +134,14 @@ class Seen(Record, frozen=True):
     question: str
     model: str
     text: str
+    page: int | None = None
 
 
 class SavedReply(Record, frozen=True):
     state: Literal["writing", "stop", "length", "cancelled", "failed", "refused"] = "writing"
     """One that is `writing` while no reply runs was cut off by a crash. A `refused` question reached no model."""
     parts: tuple[Part, ...] = ()
-    seen: tuple[Seen, ...] = Field(default=(), exclude_if=lambda seen: not seen)
+    seen: tuple[Seen, ...] = Field(default=(), exclude_if=_is_empty)
     notes: tuple[str, ...] = ()
     error: str = ""
     tokens: int = 0
@@ -160,6 +170,12 @@ class SavedReply(Record, frozen=True):
         return "\n\n".join(part.text for part in self.parts if isinstance(part, Text))
 
     @property
+    def checks(self) -> list[tuple[str, Check]]:
+        """Each with the words that were checked."""
+        texts = (part for part in self.parts if isinstance(part, Text))
+        return [(part.text[check.start : check.end], check) for part in texts for check in part.checks]
+
+    @property
     def files(self) -> list[File]:
         """Those that tools gave."""
         return [file for part in self.parts if isinstance(part, Result) for file in part.files]
@@ -185,6 +201,7 @@ class Listed(Record, frozen=True):
     title: str
     updated: float
     pinned: bool = False
+    project: str = Field(default="", exclude_if=_is_empty)  # its id; the project may have been deleted
 
 
 class ChatMatch(Listed, frozen=True):

@@ -23,7 +23,7 @@ from core.chats.database import (
     search_condition,
     set_aside_if_damaged,
 )
-from core.chats.records import Call, ChatMatch, ChatSettings, Choice, File, Result, StoredChat, Turn
+from core.chats.records import Call, ChatMatch, ChatSettings, Choice, File, Listed, Result, StoredChat, Turn
 from core.request.errors import MullError
 from core.request.request import Attachment
 from core.request.speech import Line
@@ -131,18 +131,32 @@ class ChatStore:
                 for chat, title, updated, pinned, turn in rows
             ]
 
+    def of_project(self, owner: str, project: str) -> list[Listed]:
+        found = "SELECT id, title, updated FROM chats WHERE owner = ? AND project = ? AND deleted IS NULL"
+        with self._transaction() as database:
+            rows = database.execute(f"{found} ORDER BY updated DESC", (owner, project))
+            return [Listed(id=chat, title=title, updated=updated) for chat, title, updated in rows]
+
     def chat(self, owner: str, chat: str) -> StoredChat | None:
         with self._transaction() as database:
             return read_chat(database, owner, _text(chat))
 
-    def add(self, owner: str, chat: str, parent: int | None, question: str, attachments: Sequence[Attachment]) -> Turn:
+    def add(
+        self,
+        owner: str,
+        chat: str,
+        parent: int | None,
+        question: str,
+        attachments: Sequence[Attachment],
+        project: str = "",
+    ) -> Turn:
         """A turn that has no reply yet, and is now the one shown. The first makes its chat, and gives the title."""
         with self._transaction() as database:
             for attachment in attachments:
                 self.files.add(attachment)
             files = tuple(map(File.of, attachments))
             if parent is None and not database.execute("SELECT 1 FROM chats WHERE id = ?", (chat,)).fetchone():
-                self._create(owner, chat, question.strip() or ", ".join(file.name for file in files))
+                self._create(owner, chat, question.strip() or ", ".join(file.name for file in files), project)
             turn = self._insert(chat, Turn(id=0, parent=parent, question=_text(question), files=files))
             database.execute("UPDATE chats SET leaf = ?, updated = ? WHERE id = ?", (turn.id, time.time(), chat))
             for attachment in attachments:  # again, with the database locked: another Mull may have dropped its copy
@@ -268,13 +282,13 @@ class ChatStore:
                 if not database.execute("SELECT 1 FROM used_files WHERE digest = ?", (digest,)).fetchone():
                     self.files.remove(digest)
 
-    def _create(self, owner: str, chat: str, title: str) -> None:
-        values = (chat, owner, _title(title), time.time())
-        made = self._database.execute("INSERT INTO chats (id, owner, title, updated) VALUES (?, ?, ?, ?)", values)
+    def _create(self, owner: str, chat: str, title: str, project: str) -> None:
+        adding = "INSERT INTO chats (id, owner, title, updated, project) VALUES (?, ?, ?, ?, ?)"
+        made = self._database.execute(adding, (chat, owner, _title(title), time.time(), project))
         self._index(-(made.lastrowid or 0), _title(title))
 
     def _insert_chat(self, owner: str, chat: StoredChat) -> None:
-        self._create(owner, chat.id, chat.title)
+        self._create(owner, chat.id, chat.title, chat.project)
         ids: dict[int | None, int | None] = {None: None}
         for turn in chat.turns:
             ids[turn.id] = self._insert(chat.id, turn.model_copy(update={"parent": ids[turn.parent]})).id

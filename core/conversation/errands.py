@@ -5,17 +5,21 @@ Arguments, results and what is told on the way are all plain JSON.
 
 import time
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, partial
+from pathlib import Path
 from typing import Any
 
-from core.chats.records import Result
+from core.chats.records import Result, SavedReply
 from core.conversation.exchange import Exchange, TurnOptions
+from core.conversation.grounding import Grounding, verdict
 from core.conversation.loop import Asking, ToolLoop
 from core.conversation.pending import PendingTurn
 from core.conversation.service import ChatService, Visit
 from core.conversation.sight import BorrowedEyes
 from core.engine.base import Stream
+from core.engine.encoders import CHAT
 from core.engine.eyes import MAX_PICTURES, NONE, label_of, pictures_in, usual_question
 from core.engine.manager import ModelManager
 from core.media.documents import contents_of, parts_of
@@ -25,10 +29,12 @@ from core.media.sound import open_sound
 from core.media.storyboard import lines_of, transcript
 from core.media.subtitles import write_subtitles
 from core.model_store.disk import as_started
+from core.projects.service import Projects
+from core.projects.store import Project
 from core.request.errors import LoadError, MediaError, RequestError
 from core.request.events import Answer, Progress, Reasoning, ToolCall
 from core.request.groups import Stopping
-from core.request.request import Attachment, Request
+from core.request.request import LOCAL, Attachment, Request
 from core.request.speech import Hints, Speech
 from core.sharing.policy import Policy
 from core.speech.listener import Transcripts, in_home
@@ -54,6 +60,10 @@ class Errands:
     @cached_property
     def service(self) -> ChatService:
         return self.running or ChatService(self.manager, home(), Policy(), self.servers)
+
+    @cached_property
+    def projects(self) -> Projects:
+        return self.running.projects if self.running else Projects(self.manager)
 
     def close(self) -> None:
         if "service" in vars(self) and not self.running:
@@ -88,22 +98,24 @@ class Errands:
         hears_clips = hints is not None or not self.manager.settings.no_listening
         return Transcripts(self.manager.listener, hears_clips=hears_clips, folder_for=in_home, hints=hints or Hints())
 
-    def ask(self, question: str, files: Sequence[Any], can_ask: bool, **asking: Any) -> None:
+    def ask(self, question: str, files: Sequence[Any], can_ask: bool, project: str = "", **asking: Any) -> None:
         attachments = _attachments(files)
         options = _options(**asking)
         approval = Approval(self.servers.settings.allow_tool, owner="" if can_ask else None, can_ask=can_ask)
         last = Exchange(question, attachments)
         pending = PendingTurn(options, [], last, self._transcripts(), self.servers, approval, drops_old_turns=False)
+        if project:
+            pending = replace(pending, project=partial(Grounding, self.projects, self._project(project)))
         pending = pending.made_ready(self._report)
         with (lease := self.manager.lease(self._source(), self._report, fetch=True)) as engine:
             pending = replace(pending, eyes=BorrowedEyes(self.manager.eyes, options.settings, lease.source))
             self._follow(pending.start(engine, self._report).begin())
 
-    def chat(self, chat: str, question: str, files: Sequence[Any], **asking: Any) -> None:
+    def chat(self, chat: str, question: str, files: Sequence[Any], project: str = "", **asking: Any) -> None:
         """The chat is stored with the page's. Without an id it is a new one, whose id is told."""
         attachments, source = _attachments(files), self._source()
         self.manager.lease(source, self._report, fetch=True).release() if self.model else None
-        self.service.open(visit := Visit(""), chat)
+        self.service.open(visit := Visit(""), chat, project=project and self._project(project).id)
         self.service.ask(visit, replace(_options(**asking), model=source if self.model else ""), question, attachments)
         live = self.service.replies.of(visit.chat)
         try:
@@ -119,6 +131,7 @@ class Errands:
                     raise RequestError(reply.error)
                 self.tell("answer", reply.answer)
                 self.tell("end")
+                self._tell_checks(reply)
         finally:
             self.service.replies.end(visit.chat)
 
@@ -146,6 +159,11 @@ class Errands:
         self.tell("end")
         for note in (*finished.notes, *(["The reply reached the token limit."] * (finished.reason == "length"))):
             self.tell("note", note)
+        self._tell_checks(loop.reply)
+
+    def _tell_checks(self, reply: SavedReply) -> None:
+        for line in dict.fromkeys((verdict(words, check), check.found) for words, check in reply.checks):
+            self.tell("check", *line)
 
     def _pass_on(self, stream: Stream) -> None:
         for event in stream:
@@ -156,6 +174,59 @@ class Errands:
                     self.tell("call", name, arguments)
                 case Progress():
                     self._report(event)
+
+    def _project(self, name: str) -> Project:
+        return self.projects.refreshed(self.projects.named(LOCAL, name))
+
+    def list_projects(self) -> list[list[Any]]:
+        return [[own.name, self.projects.indexer.status(own).files, own.folders] for own in self.projects.of(LOCAL)]
+
+    def add_to_project(self, name: str, paths: Sequence[str], instructions: str | None) -> dict[str, Any]:
+        """Returns when all is indexed that can be."""
+        projects = self.projects
+        files = [Path(path) for path in paths if Path(path).is_file()]
+        folders = [path for path in paths if Path(path) not in files]
+        is_made = bool(paths or instructions) and not projects.find(LOCAL, name)
+        project = projects.create(LOCAL, name, folders) if is_made else projects.named(LOCAL, name)
+        for folder in folders:
+            project = projects.add_folder(project, folder)
+        for file in files:
+            projects.add_file(project, file)
+        if instructions is not None:
+            project = projects.change(project, instructions=instructions)
+        status = projects.indexer.catch_up(project, self._report)
+        if projects.indexer.lacks_a_model(project) and not self.manager.status.model:  # the default one may serve
+            with suppress(LoadError):
+                self._source()
+                status = projects.indexer.catch_up(project, self._report)
+        return vars(status) | {"problems": projects.problems(project)}
+
+    def remove_from_project(self, name: str, given: str, whole: str) -> None:
+        project = self.projects.named(LOCAL, name)
+        self.projects.remove(project, whole if whole in project.folders else given)
+
+    def delete_project(self, name: str) -> None:
+        project = self.projects.named(LOCAL, name)
+        self.running.delete_project(project) if self.running else self.projects.delete(project)
+
+    def search(self, project: str, query: str, most: int, within: Sequence[str] | None = None) -> list[dict[str, Any]]:
+        """With `within`, only in those folders."""
+        found = self._project(project)
+        folders = None if within is None else list(map(Path, within))
+        if folders is not None and not any(
+            Path(own).is_relative_to(folder) or folder.is_relative_to(own)
+            for own in found.folders
+            for folder in folders
+        ):
+            raise RequestError(
+                f"{found.name} lies outside the folders that Mull may read: add --project {found.name!r}."
+            )
+        if CHAT in (self.manager.settings.embedding_model, self.manager.settings.rerank_model):
+            self._source()
+        results = self.projects.search(found, query, most, self._report, within=folders)
+        for note in results.notes:
+            self.tell("note", note)
+        return [hit.as_json() for hit in results.hits]
 
     def transcribe(
         self, file: Any, form: str, language: str | None = None, translate: bool = False, **part: Any

@@ -47,12 +47,16 @@ class Exchange:
         return replace(self, files=files)
 
     def question_message(self) -> Message:
-        return documents.question("\n\n".join([*self.remarks, self.question]), self.files)
+        asked = documents.question("\n\n".join([*self.remarks, self.question]), self.files)
+        given = [part for part in self.reply.parts if isinstance(part, Result) and part.is_ours]
+        before = [piece for result in given for piece in (*self._result_message(result).parts, "\n\n")]
+        return replace(asked, content=[*before, *asked.parts])
 
     def reply_messages(self) -> list[Message]:
         """Returns a message for each stretch that the model wrote, and one for each result in between."""
         messages = []
-        for are_results, group in groupby(with_calls_closed(self.reply.parts), lambda part: isinstance(part, Result)):
+        parts = [part for part in self.reply.parts if not getattr(part, "is_ours", False)]
+        for are_results, group in groupby(with_calls_closed(parts), lambda part: isinstance(part, Result)):
             if are_results:
                 messages += [self._result_message(part) for part in group if isinstance(part, Result)]
             else:
@@ -115,6 +119,8 @@ class TurnOptions:
     """The switches of the MCP servers and tools that the model is not offered."""
     model: str = ""
     """The source of the model that is to answer, if not the default one."""
+    cites: bool = False
+    """Whether the model is asked to cite the attachments, and its answer is checked. In a project it always is."""
 
     def detail(self, model: ModelInfo) -> Detail:
         return self.settings.detail.over(model.detail).scaled(self.detail_scale)

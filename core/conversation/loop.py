@@ -5,6 +5,7 @@ import queue
 import threading
 import uuid
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -14,6 +15,7 @@ from core.engine.base import STOPPING, Engine, ModelInfo, Reply, Stream
 from core.request.errors import MullError
 from core.request.events import Answer, Finished, Progress, Reasoning, ToolCall
 from core.request.request import Attachment, Message
+from core.request.sources import Check
 from core.system.logs import log
 from core.tools.approval import Approval, Decision
 from core.tools.base import CallContext, Outcome, Tool
@@ -31,6 +33,7 @@ class RunningTurn:
     beginning: SavedReply  # what is known before the stream starts: notes on the history, and any text to continue
     shown: Sequence[Attachment] = ()  # the pictures and clips in the prompt
     stopped: bool = False
+    check: Callable[[str], tuple[Check, ...]] = lambda _: ()  # of a text, once the reply has ended
     _call_prefix: str = field(default_factory=lambda: f"call_{uuid.uuid4().hex[:16]}")
 
     def stop(self) -> None:
@@ -54,6 +57,10 @@ class RunningTurn:
             fields |= {"state": "failed", "error": str(error)}
         elif finished:
             fields |= self._ending(finished)
+            fields["parts"] = tuple(
+                Text(text=part.text, checks=self.check(part.text)) if isinstance(part, Text) else part
+                for part in fields["parts"]
+            )
         return self.beginning.model_copy(update=fields)
 
     def _parts(self) -> tuple[Part, ...]:
@@ -167,6 +174,9 @@ class ToolLoop:
     ) -> "ToolLoop":
         """`save` stores the reply as it stands. `keep` stores a result's file, and returns the copy."""
         self._has_begun = True
+        for file in self._last.result_files.values():  # those that were found before the reply began
+            with suppress(MullError):  # the disk is full, which the reply's own save will tell
+                keep(file)
         if self._toolbox.tools:
             # ZeroGPU knows its visitor by a context variable.
             run = contextvars.copy_context().run
@@ -313,7 +323,10 @@ class ToolLoop:
             return Result(id=call.id, outcome="error", text=self._toolbox.shorten(str(error)))
         result_files = {**self._last.result_files, **{file.digest: file for file in files}}
         self._last = replace(self._last, result_files=result_files)
-        return Result(id=call.id, text=self._toolbox.shorten(outcome.text), files=tuple(map(File.of, files)))
+        self._update(notes=tuple(dict.fromkeys([*self.reply.notes, *outcome.notes])))
+        text = self._toolbox.shorten(outcome.text)
+        sources = tuple(source for source in outcome.sources if source.text.rstrip() in text)
+        return Result(id=call.id, text=text, files=tuple(map(File.of, files)), sources=sources)
 
     def _refusal(self, call: Call, tool: Tool) -> str:
         """Returns why the call may not run, or nothing if it may. This waits for the user, if they can be asked."""

@@ -3,10 +3,11 @@
 import json
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
-from functools import partial
+from functools import cache, partial
 
 from core.chats.records import Result, SavedReply, with_calls_closed
 from core.conversation.exchange import Exchange, TurnOptions
+from core.conversation.grounding import Grounding, asks_for_citations, sources_in
 from core.conversation.history import History, abridged, exists, fit_history, whole_history, without_oldest_results
 from core.conversation.loop import RunningTurn, Toolbox, ToolLoop, start_turn
 from core.conversation.sight import BorrowedEyes
@@ -16,9 +17,11 @@ from core.engine.shares import Shares
 from core.media.documents import contents_of
 from core.prompt.segments import MAX_CHARACTERS_PER_TOKEN
 from core.prompt.tokenizer import cleaned
+from core.reply.citations import checked
 from core.request.errors import ContextError
 from core.request.events import Report, silent
 from core.request.request import Attachment, Request
+from core.request.sources import Source
 from core.speech.listener import Transcripts
 from core.tools.approval import Approval
 from core.tools.base import Tool
@@ -38,6 +41,8 @@ class PendingTurn:
     servers: Servers = field(default_factory=Servers)
     approval: Approval = field(default_factory=Approval)  # the user's permission to run tools
     eyes: BorrowedEyes | None = None
+    project: Callable[[Engine], Grounding] | None = None
+    standing: Sequence[Source] = ()  # the project's passages in the system prompt
     drops_old_turns: bool = True
     """If False, a history that is too long raises an error, and does not lose its oldest turns."""
 
@@ -54,7 +59,9 @@ class PendingTurn:
         return self._with_files(lambda files: self.transcripts.heard(files, report))
 
     def is_slow_to_start(self, engine: Engine) -> bool:
-        """Whether `start` may take minutes, for a look or a summary."""
+        """Whether `start` may take long, for a search, a look or a summary."""
+        if self.project and not engine.info.shows_tools:
+            return True
         if self.eyes and not engine.info.sees and self.eyes.has_work(self.last):
             return True
         shares = self._shares(engine)
@@ -65,11 +72,18 @@ class PendingTurn:
     def start(self, engine: Engine, report: Report = silent) -> ToolLoop:
         """A request that is wrong raises here, before there is any reply. `report` is told of looks and summaries."""
         tool_changes = self._own_servers.tool_changes
-        turn, own_tools = self, []
+        tokens_per_result = result_tokens(engine)
+        turn, own_tools, grounding = self._in_project(engine)
+        found_notes: tuple[str, ...] = ()
+        if grounding and grounding.searches and not own_tools and not self.last.reply.parts:
+            turn = replace(turn, last=grounding.with_passages(self.last, self.earlier, tokens_per_result, report))
+            found_notes = turn.last.reply.notes
         if self.eyes and not engine.info.sees:
-            turn = replace(self, last=self.eyes.looked(self.last, report))
-            own_tools = self.eyes.tools(self._files) if engine.info.shows_tools else []
+            turn = replace(turn, last=self.eyes.looked(turn.last, report))
+            own_tools += self.eyes.tools(self._files) if engine.info.shows_tools else []
         fitted = turn._as_seen(engine)._fitted(engine, report)
+        if self.options.cites:
+            fitted = fitted._with_changed_exchanges(asks_for_citations)
         prepared, tools, notes = fitted._for_model(engine, own_tools)
         by_name = {tool.name: tool for tool in tools}
 
@@ -80,7 +94,6 @@ class PendingTurn:
                 by_name.update({tool.name: tool for tool in tools})
             return prepared._start_step(engine, last)
 
-        tokens_per_result = min(int(engine.info.context * RESULT_SHARE), MAX_RESULT_TOKENS)
         toolbox = Toolbox(
             tools=by_name,
             approval=self.approval,
@@ -90,13 +103,25 @@ class PendingTurn:
         )
         # The reply is empty unless it is being continued. Give it this turn's notes, and close any unanswered calls.
         old = prepared.last.reply
-        reopened = old.model_copy(update={"parts": with_calls_closed(old.parts), "notes": tuple(notes)})
+        reopened = old.model_copy(update={"parts": with_calls_closed(old.parts), "notes": (*found_notes, *notes)})
         exchange = replace(prepared.last, reply=reopened)
         return ToolLoop(start_step, exchange, toolbox)
 
     def first_request(self, engine: Engine) -> Request:
-        turn, _, _ = self._fitted(engine, silent)._for_model(engine)
+        turn, own_tools, _ = self._in_project(engine)
+        turn, _, _ = turn._fitted(engine, silent)._for_model(engine, own_tools)
         return turn.options.request(engine.info, turn._history(engine, turn.last).messages, turn.last)
+
+    def _in_project(self, engine: Engine) -> tuple["PendingTurn", list[Tool], Grounding | None]:
+        """The project comes first in the system prompt, so that its chats share as much of the cache as they can."""
+        if not self.project:
+            return self, [], None
+        grounding = self.project(engine)
+        tools = [grounding.tool()] if grounding.searches and engine.info.shows_tools else []
+        system = "\n\n".join(filter(None, [grounding.system(has_tool=bool(tools)), self.options.system]))
+        settings = replace(self.options.settings, project=grounding.project.id)
+        options = replace(self.options, system=system, settings=settings)
+        return replace(self, options=options, standing=grounding.standing), tools, grounding
 
     @property
     def _own_servers(self) -> OwnServers:
@@ -189,12 +214,18 @@ class PendingTurn:
             notes=tuple(notes),
         )
         try:
-            return start_turn(engine, self.options, history.messages, shown, reply_so_far)
+            running = start_turn(engine, self.options, history.messages, shown, reply_so_far)
         except ContextError as error:
             if not last.files or not error.tokens:
                 raise
             problem = f"{str(error).rpartition(': ')[0]}: {_ways_to_shorten(last.files, engine, self.options)}."
             raise ContextError(problem, error.tokens, error.context, advice=error.advice) from error
+        if self.options.cites or self.project:
+            earlier = [own for own in self.earlier[history.left_out :] if own.reply.state != "refused"]
+            present = (replace(own, files=list(filter(exists, own.files))) for own in (last, *reversed(earlier)))
+            sources = [*(source for own in present for source in sources_in(own)), *self.standing]
+            running.check = cache(lambda text: checked(text, sources) if sources or self.project else ())
+        return running
 
     def _with_room_for_a_reply(self, engine: Engine, last: Exchange) -> tuple[Exchange, int]:
         """Drops this reply's oldest tool results until the turn fits without any history. The newest always stays.
@@ -213,6 +244,10 @@ class PendingTurn:
             dropped += 1
             shown = without_oldest_results(last, dropped)
         return shown, dropped
+
+
+def result_tokens(engine: Engine) -> int:
+    return min(int(engine.info.context * RESULT_SHARE), MAX_RESULT_TOKENS)
 
 
 def _ways_to_shorten(files: Sequence[Attachment], engine: Engine, options: TurnOptions) -> str:

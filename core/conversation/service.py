@@ -5,7 +5,7 @@ import threading
 import time
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
-from functools import lru_cache
+from functools import lru_cache, partial
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from weakref import WeakValueDictionary
@@ -16,12 +16,18 @@ from core.chats.drafts import Drafts
 from core.chats.records import File, StoredChat, Turn
 from core.chats.store import ChatStore, new_id
 from core.conversation.exchange import Exchange, TurnOptions
+from core.conversation.grounding import Grounding
 from core.conversation.pending import PendingTurn
-from core.conversation.replies import LiveReply, Replies
+from core.conversation.replies import LOOK_SECONDS, LiveReply, Replies
 from core.engine.manager import ModelManager
 from core.media.formats import document_of
 from core.model_store.disk import as_started
+from core.projects.indexer import PARTY
+from core.projects.service import Projects
+from core.projects.store import Project
 from core.request.errors import MediaError, MullError, RequestError, TooManyRepliesError
+from core.request.events import Progress, Report
+from core.request.groups import Stopping
 from core.request.request import Attachment
 from core.sharing.policy import Policy
 from core.speech.listener import Transcripts
@@ -46,6 +52,7 @@ class Visit:
     temporary: bool = False
     last: int | None = None  # the last turn that is shown; another window may have gone elsewhere in the chat
     takes_default: bool = False  # the user has just chosen the default model, in place of the chat's own
+    project: str = ""  # the id of the one that the chat belongs to
     openings: int = 0  # counts the times that the user went to another chat
 
 
@@ -63,6 +70,9 @@ class ChatService:
         self.kept = ChatStore(folder / "chats")
         self.drafts = Drafts(folder / "drafts", may_copy=policy.uploads_may_grow)
         self.replies = Replies(manager)
+        self.projects = Projects(manager, policy)
+        self.projects.on_indexed = self.read_ahead
+        self._latest_options: dict[str, TurnOptions] = {}  # by owner, in a project
         self._chat_locks = WeakValueDictionary[str, threading.Lock]()
         self._chat_locks_guard = threading.Lock()
         self._closing = threading.Event()
@@ -75,6 +85,7 @@ class ChatService:
 
     def close(self) -> None:
         self._closing.set()
+        self.projects.close()
         self._saver.join()
         self.replies.end_all()
         self._purge(undo_seconds=0)
@@ -121,8 +132,8 @@ class ChatService:
                 return stored.but(pages=tuple(sorted({min(number, count) for number in stored.pages})))
         return stored
 
-    def open(self, visit: Visit, chat: str = "", *, temporary: bool = False) -> None:
-        """Moves the visit to a kept chat, or to a new one. A temporary chat that it leaves is erased.
+    def open(self, visit: Visit, chat: str = "", *, temporary: bool = False, project: str = "") -> None:
+        """Moves the visit to a kept chat, or to a new one in any `project`. A temporary chat that it leaves is erased.
 
         If `chat` is not found, it opens a new one and then raises, to tell the user.
         """
@@ -132,6 +143,7 @@ class ChatService:
         visit.chat = chat if found else new_id()
         visit.temporary = temporary and not found
         visit.last = found.leaf if found else None
+        visit.project = found.project if found else getattr(self.projects.find(visit.owner, project), "id", "")
         visit.openings += 1
         visit.takes_default = False
         if chat in self._expired:
@@ -140,6 +152,34 @@ class ChatService:
             raise RequestError(
                 "There is no chat at this address; it may have been deleted, or be another's. This is a new one."
             )
+
+    def project_of(self, visit: Visit) -> Project | None:
+        """The chats of one that has been deleted go on as any others."""
+        return self.projects.find(visit.owner, visit.project)
+
+    def read_ahead(self, project: Project, options: TurnOptions | None = None) -> None:
+        """Has the project's system prompt read into the cache, as a new chat with these options would have it."""
+        chosen = self._latest_options[project.owner] = options or self._latest_options.get(project.owner, TurnOptions())
+
+        def read(report: Report) -> None:
+            if not (lease := self._manager.lease_now()):
+                return
+            with lease as engine:
+                if engine.info.backend == "remote":  # the files would leave the machine, and nobody has asked yet
+                    return
+                pending = self._pending_turn(Visit(project.owner, "", project=project.id), chosen, [], Exchange("."))
+                request = pending.made_ready(report).first_request(engine)
+                with engine.stream(replace(request, stopping=Stopping(max_tokens=0), party=PARTY)) as stream:
+                    while not stream.done:
+                        report(Progress(""))
+                        time.sleep(LOOK_SECONDS)
+
+        self.projects.when_quiet(project.id, read)
+
+    def delete_project(self, project: Project) -> None:
+        for chat in self.kept.of_project(project.owner, project.id):
+            self.replies.end(chat.id)  # or it would leave its state in the cache afterwards
+        self.projects.delete(project)
 
     def watch_temporary(self, visit: Visit) -> None:
         """Starts or resets a temporary chat's timer.
@@ -160,9 +200,11 @@ class ChatService:
         self._temporary_page_seen.pop((owner, chat), None)
 
     def delete(self, visit: Visit, chat: str) -> None:
-        if not self.kept.chat(visit.owner, chat):
+        if not (found := self.kept.chat(visit.owner, chat)):
             raise RequestError("That chat is gone already.")
         self.replies.end(chat)
+        if found.project and (found.settings or {}).get("system"):  # which is cached with the project's own
+            self._manager.forget(found.project)
         self.kept.set_deleted(visit.owner, chat, deleted=True)
 
     def undelete(self, visit: Visit, chats: Sequence[str]) -> None:
@@ -288,7 +330,7 @@ class ChatService:
             pending = self._pending_turn(target, options, earlier, Exchange(text, copies))
             running = self.replies.start(pending)
             self.replies.end(target.chat)
-            turn = store.add(target.owner, target.chat, parent, text, files)
+            turn = store.add(target.owner, target.chat, parent, text, files, target.project)
         except BaseException:
             if running:
                 running.stop()
@@ -312,7 +354,8 @@ class ChatService:
         )
         approval = Approval(self.servers.settings.allow_tool, visit.owner, can_ask=True)
         options = replace(options, settings=request, model=options.model or self.own_model(visit)[0])
-        return PendingTurn(options, history, last, transcripts, self.servers, approval)
+        grounding = partial(Grounding, self.projects, project) if (project := self.project_of(visit)) else None
+        return PendingTurn(options, history, last, transcripts, self.servers, approval, project=grounding)
 
     def _save_and_purge_until_closed(self) -> None:
         while not self._closing.wait(SAVE_SECONDS):

@@ -11,6 +11,7 @@ from core.engine.eyes import MAX_PICTURES, Eyes, label_of, pictures_in, question
 from core.media.documents import contents_of
 from core.request.events import Progress, Report
 from core.request.request import Attachment, Request
+from core.request.sources import Source
 from core.tools.base import CallContext, Outcome, Tool, ToolError, typed_tool
 from core.tools.looks import file_named
 
@@ -38,7 +39,8 @@ class BorrowedEyes:
         for file, picture in pictures[:MAX_PICTURES]:
             for question in questions_for(picture, last.question):
                 sight = self.eyes.look(picture, question, self.asker, report, beside=self.beside)
-                seen.append(Seen(digest=file.digest, label=label_of(picture), question=question, **vars(sight)))
+                label, page = label_of(picture), picture.page
+                seen.append(Seen(digest=file.digest, label=label, page=page, question=question, **vars(sight)))
         remarks = last.remarks
         if rest := pictures[MAX_PICTURES:]:
             remarks += (f"Only {MAX_PICTURES} pictures were looked at, and not {label_of(rest[0][1])} or later ones.",)
@@ -59,7 +61,9 @@ class BorrowedEyes:
             if contents.kind == "pages" and asked.page in contents.sections:
                 file = file.but(pages=(asked.page,), form="pictures")
             picture = file if contents.kind == "picture" else pictures_in(file)[0]
-            return Outcome(self.eyes.look(picture, asked.question, self.asker, report, beside=self.beside).text)
+            text = self.eyes.look(picture, asked.question, self.asker, report, beside=self.beside).text
+            source = Source(file.name, file.digest, text, "seen", picture.page, "page" if picture.page else "")
+            return Outcome(text, sources=[source])
 
         about = "Ask a new question about an attached picture. Use it only if what was seen so far lacks the answer."
         return [typed_tool("look", about, LookAgain, look)] if visible and self.eyes.source() is not None else []

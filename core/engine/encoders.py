@@ -101,9 +101,9 @@ class ChatRanker(_ChatModel):
 class Encoders:
     """The models that embed and rerank. They stay while chat models are switched."""
 
-    def __init__(self, settings: ModelSettings, chat_model: Callable[[], Engine]) -> None:
+    def __init__(self, settings: ModelSettings, chat_model: Callable[[], Engine], chat_name: Callable[[], str]) -> None:
         self._settings = settings
-        self._chat_model = chat_model
+        self._chat_model, self._chat_name = chat_model, chat_name
         self._loaded: dict[str, Any] = {}
         self._locks = {flag: threading.Lock() for flag in ("embedding_model", "rerank_model")}
 
@@ -112,6 +112,12 @@ class Encoders:
         for flag in self._locks:
             if flag in self._settings.model_fields_set and getattr(self._settings, flag) != CHAT:
                 self._load(flag, report)
+
+    @property
+    def embedder_name(self) -> str:
+        """Tells whose vectors they are, and loads nothing."""
+        name = self._settings.embedding_model
+        return f"{name} {self._chat_name()}" if name == CHAT else name
 
     def embedder(self, owner: str = "", report: Report = silent) -> Embedder:
         is_chat = self._settings.embedding_model == CHAT

@@ -15,7 +15,7 @@ from core.model_store.disk import InstalledModel, as_started
 from core.models.placement import device_for, room
 from core.request.errors import LoadError, MullError, NoVisionError, UnavailableError
 from core.request.events import Progress, Report
-from core.request.groups import Sampling, Stopping, Thinking
+from core.request.groups import Sampling, Speed, Stopping, Thinking
 from core.request.request import Attachment, Message, Request
 from core.request.speech import Speech
 
@@ -113,7 +113,8 @@ class Eyes:
             raise UnavailableError("The model that looks could not be loaded.", advice=error.with_advice) from error
         shown = picture.but(speech=Speech(), detail=picture.detail or ("high" if picture.page else None))
         request = replace(
-            Request(owner=asker.owner, chat=asker.chat, temporary=asker.temporary),
+            Request(owner=asker.owner, chat=asker.chat, temporary=asker.temporary, party=asker.party),
+            speed=Speed(cache_prompt=asker.speed.cache_prompt),
             messages=[Message("user", [shown, question[:MAX_QUESTION_CHARACTERS]])],
             sampling=_STEADY,
             thinking=Thinking(enable_thinking=False),

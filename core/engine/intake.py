@@ -180,7 +180,7 @@ class Intake:
         scope = self._cache_scope(request.owner, scales)
         cache = None
         if request.speed.cache_prompt is not False and not measures.need_every_token:
-            cache = Prefixes(self._store, prompt, scope, lasting=not request.temporary, chat=request.chat)
+            cache = Prefixes(self._store, prompt, scope, not request.temporary, request.chat, request.project)
         where_to_snapshot = self._snapshot_planner(prompt, scope, uses_cache=cache is not None)
         chunk = self._limits.chunk
         if measures.scores:  # scoring a prompt keeps the logits of every token in the chunk, which takes memory

@@ -3,12 +3,14 @@
 import contextlib
 import threading
 from abc import ABC, abstractmethod
+from collections.abc import Sequence
 from concurrent.futures import Future
 
 from core.engine.base import STOPPING, ModelInfo, Stream, check_single
 from core.engine.cache.disk import DiskCache, cache_folder, ending, erase_files
 from core.engine.cache.store import Store
 from core.engine.intake import Intake
+from core.engine.job import Job
 from core.engine.scheduler import CPU_LIMITS, EXPERT_LIMITS, GPU_LIMITS, MLX_LIMITS, BatchLimits, Scheduler
 from core.kernels.threads import dismiss_streams, dismiss_threads, turn_at_kernels, use_threads
 from core.models.base import LoadedModel
@@ -129,9 +131,13 @@ class LocalEngine(ModelEngine):
         warm.result()
 
     @property
+    def jobs(self) -> Sequence[Job]:
+        return self._scheduler.jobs
+
+    @property
     def under_way(self) -> list[Stream]:
         """The replies that wait or are being written."""
-        return [stream for job in self._scheduler.jobs for stream in job.streams]
+        return [stream for job in self.jobs for stream in job.streams]
 
     def streams(self, request: Request) -> list[Stream]:
         job = self._intake.job(request)

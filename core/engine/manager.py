@@ -145,7 +145,7 @@ class ModelManager:
     def __init__(self, settings: ModelSettings, zero_gpu: ZeroGpu | None = None) -> None:
         self.settings = settings
         self.zero_gpu = zero_gpu
-        self.encoders = Encoders(settings, lambda: self.engine)
+        self.encoders = Encoders(settings, lambda: self.engine, lambda: self.status.source)
         self.pool = Pool(settings.max_models, settings.keep_alive)
         self.names = ModelNames(settings)
         self.eyes = Eyes(self)
@@ -258,7 +258,7 @@ class ModelManager:
         self.load_in_background(name=self._latest_load.name, remember=self._latest_load.remember)
 
     def forget(self, chat: str) -> None:
-        """Erases a chat's prompt cache, on disk and in memory."""
+        """Erases a chat's or a project's prompt cache, on disk and in memory."""
         erase_files(chat)
         for slot in self.pool.slots:
             slot.engine.forget(chat)

@@ -6,6 +6,7 @@ import threading
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import PurePath
+from typing import Any
 
 from cachetools import LRUCache, cached
 
@@ -132,6 +133,14 @@ def contents_of(attachment: Attachment) -> Contents:
     if is_media:
         raise unknown_format(attachment)
     return laid_out(document_of(attachment), attachment)
+
+
+def forget(attachment: Attachment) -> None:
+    """For a file that is read once, and must not stay in memory."""
+    remembering: Any
+    for remembering in (contents_of, document_of):
+        with remembering.cache_lock:
+            remembering.cache.pop(remembering.cache_key(attachment), None)
 
 
 def _type_of(name: str) -> str:

@@ -7,6 +7,7 @@ from typing import Any, get_args
 
 from core.request.errors import MediaError
 from core.request.request import Attachment, Form
+from core.request.sources import Source
 
 TIME = r"\d{1,6}(?::\d{1,2}){0,2}(?:\.\d+)?"
 MAX_PAGE = 10_000
@@ -18,6 +19,13 @@ def clock_time(seconds: float) -> str:
     minutes, rest = divmod(int(seconds), 60)
     hours, minutes = divmod(minutes, 60)
     return f"{hours}:{minutes:02}:{rest:02}" if hours else f"{minutes}:{rest:02}"
+
+
+def label_of_source(source: Source, seconds: float | None = None) -> str:
+    """As it is cited: `lease.pdf, page 3`, or `talk.mp3, 2:05`."""
+    if (seconds := source.seconds if seconds is None else seconds) is not None:
+        return f"{source.name}, {clock_time(seconds)}"
+    return f"{source.name}, {source.unit} {source.page}" if source.unit else source.name
 
 
 def length_of(seconds: float) -> str:

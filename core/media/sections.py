@@ -53,6 +53,11 @@ class Document:
     encoding: str | None = None  # in which a text file was read
 
     @property
+    def place(self) -> str:
+        """The unit, unless there is nothing to count."""
+        return "" if self.unit == "part" and len(self.sections) == 1 else self.unit
+
+    @property
     def nbytes(self) -> int:
         pieces = (piece for section in self.sections for piece in section.pieces)
         embedded = {id(p.source): p.source for p in pieces if isinstance(p, Attachment)}

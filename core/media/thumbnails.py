@@ -16,6 +16,7 @@ from core.media.storyboard import LONG_SECONDS, is_long, scenes_of
 from core.request.request import Attachment
 
 SIDE = 160
+STILL_SIDE = 1600
 STRIP_FRAMES = 8
 MAX_SCENES = 40
 
@@ -37,6 +38,19 @@ def thumbnail(attachment: Attachment, side: int = SIDE) -> str | None:
     elif contents.kind != "clip":
         return None
     return _frames(attachment, 1, side)[0][1]
+
+
+def still(attachment: Attachment, side: int = STILL_SIDE) -> Attachment:
+    """A picture, a page, or the first frame of a clip's stretch, as a JPEG of its own."""
+    media = open_media(attachment)
+    size = at_most(media.size, side)
+    pixels = media.pixels(size) if isinstance(media, Picture) else next(media.frames(media.timeline.spread(1), size))[1]
+    Image.fromarray(pixels).save(file := io.BytesIO(), "jpeg", quality=90)
+    return Attachment(file.getvalue(), attachment.name)
+
+
+def frame_at(clip: Attachment, seconds: float, side: int = STILL_SIDE) -> Attachment:
+    return still(clip.but(span=(seconds, seconds + 0.5)), side)
 
 
 def scene_strip(attachment: Attachment) -> list[tuple[float, str]]:

@@ -175,6 +175,8 @@ class PromptBuilder:
             thought = "begun" if self.reply_format.ends_inside_thought(text) else "closed"
         systems = [message for message in messages if message.role == "system"]
         instructed = replace(request, messages=systems)
+        instructions = self._tokens_before_question(text, instructed) if systems or request.tools else 0
+        bare = Request(thinking=request.thinking)
         return Prompt(
             text=text.replace(MARK, ""),
             segments=_joined(segments),
@@ -182,8 +184,8 @@ class PromptBuilder:
             shared=shared,
             continued=begun,
             thought=thought,
-            preamble=self._tokens_before_question(text, Request(thinking=request.thinking)),
-            instruction_tokens=self._tokens_before_question(text, instructed) if systems or request.tools else 0,
+            preamble=instructions if request.project else self._tokens_before_question(text, bare),
+            instruction_tokens=instructions,
         )
 
     def _check_may_fit(self, text: str, context: int) -> None:

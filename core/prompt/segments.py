@@ -57,7 +57,7 @@ class Prompt:
     shared: int = 0  # so many tokens open other requests' prompts too
     continued: bool = False  # whether the reply goes on from the caller's own text
     thought: ThoughtState = "closed"
-    preamble: int = 0  # so many tokens are the template's own words, such as a default system prompt
+    preamble: int = 0  # so many tokens are no chat's own: the template's default system prompt, or a project's
     instruction_tokens: int = 0  # those before the first question, if the request has a system prompt or tools
 
     @property

@@ -32,10 +32,15 @@ class PromptProgress(Progress):
     def time_left(self) -> str:
         """In words, at the speed so far. It is empty while that speed is unknown, or if little is left."""
         read = self.processed - self.cached
-        left = self.seconds * (self.total - self.processed) / read if read > 0 and self.seconds >= 1 else 0
-        if left < 5:
-            return ""
-        return f"about {5 * round(left / 5)} s left" if left < 90 else f"about {round(left / 60)} min left"
+        return time_left(self.seconds * (self.total - self.processed) / read if read > 0 and self.seconds >= 1 else 0)
+
+
+def time_left(seconds: float) -> str:
+    if seconds < 5:
+        return ""
+    if seconds < 90:
+        return f"about {5 * round(seconds / 5)} s left"
+    return f"about {round(seconds / 60)} min left" if seconds < 7200 else f"about {round(seconds / 3600)} h left"
 
 
 @dataclass(frozen=True)

@@ -60,6 +60,12 @@ class Attachment:
     def from_path(cls, path: str | Path) -> "Attachment":
         return cls(Path(path), Path(path).name)
 
+    @classmethod
+    def of_digest(cls, path: Path, name: str, digest: str) -> "Attachment":
+        """For a file whose hash is known."""
+        vars(attachment := cls(path, name))["digest"] = digest
+        return attachment
+
     def but(self, **changes: Any) -> Self:
         """Returns the same file with other choices. It is not hashed again."""
         changed = replace(self, **changes)
@@ -266,6 +272,8 @@ class Request:
     """Return the prompt's hidden states, pooled in this way."""
     chat: str = ""
     """The cached state of a chat that has a name is its own, and `Engine.forget` erases it."""
+    project: str = ""
+    """Its chats share the cached state of their system prompt, and `Engine.forget` erases all that they have."""
     party: str = ""
     """Among one owner's requests, those of one party take their turns in the queue as one."""
     every_step: bool = False

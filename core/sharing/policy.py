@@ -42,6 +42,7 @@ class Policy:
     """Whether the API embeds, ranks and transcribes. No quota counts those."""
     has_bench: bool = True
     has_mcp: bool = True
+    has_projects: bool = True
     may_be_framed: bool = False
     upload_bytes: int = 8_000_000_000
     api_bytes: int = 200_000_000
@@ -65,6 +66,7 @@ def policy_for(settings: ServerSettings, *, zero_gpu: bool = False) -> Policy:
             follows_urls=False,
             serves_other_models=False,
             has_mcp=False,
+            has_projects=False,
             may_be_framed=True,
             upload_bytes=100_000_000,
             api_bytes=50_000_000,

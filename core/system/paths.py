@@ -1,6 +1,7 @@
 """Where Mull reads its own files, and where it may write."""
 
 import atexit
+import filecmp
 import hashlib
 import os
 import shutil
@@ -9,13 +10,17 @@ import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from functools import cache
-from pathlib import Path
+from itertools import count
+from pathlib import Path, PurePosixPath
 
 import platformdirs
 from filelock import FileLock
 
+from core.request.errors import RequestError
+
 ASSETS = Path(__file__).resolve().parents[2] / "assets"
 DEMO = ASSETS / "demo"
+MAX_LEVELS = 32  # of folders, in an upload's path
 
 
 def home() -> Path:
@@ -62,6 +67,26 @@ def link_or_copy(source: Path, target: Path) -> None:
             partial.hardlink_to(source)
         except OSError:
             shutil.copyfile(source, partial)
+
+
+def moved_into(folder: Path, path: str, arrived: Path) -> str:
+    """Puts a file at the path that a page names, and returns that. If other bytes have it, the name gets a number."""
+    parts = PurePosixPath(path.replace("\\", "/").lstrip("/")).parts
+    wanted = target = folder.joinpath(*parts)
+    if (
+        not 0 < len(parts) <= MAX_LEVELS
+        or any(part.startswith(".") or "\0" in part for part in parts)
+        or not wanted.is_relative_to(folder)
+    ):
+        raise RequestError(f"{path} is not a name that Mull can keep: rename it.")
+    wanted.parent.mkdir(parents=True, exist_ok=True)
+    numbers = count(2)
+    with FileLock(folder / ".lock"):
+        while target.exists() and not filecmp.cmp(target, arrived, shallow=False):
+            target = wanted.with_stem(f"{wanted.stem} ({next(numbers)})")
+        if not target.exists():
+            arrived.rename(target)
+    return target.relative_to(folder).as_posix()
 
 
 def erase_idle(folder: Path, pattern: str, before: float) -> None:

@@ -10,6 +10,7 @@ from pydantic import BaseModel, ValidationError
 from core.request.errors import MullError
 from core.request.events import Report, silent
 from core.request.request import Attachment
+from core.request.sources import Source
 
 A = TypeVar("A", bound=BaseModel)
 
@@ -22,6 +23,8 @@ class ToolError(MullError):
 class Outcome:
     text: str
     files: Sequence[Attachment] = ()
+    sources: Sequence[Source] = ()  # what the text shows of which files, and so may be cited
+    notes: Sequence[str] = ()  # for the user
 
 
 @dataclass(frozen=True)

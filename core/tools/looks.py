@@ -4,7 +4,7 @@ import math
 import re
 from collections import Counter
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Annotated
 
 from pydantic import BaseModel, BeforeValidator, Field
@@ -14,12 +14,13 @@ from core.engine.fitting import first_sections
 from core.media.documents import contents_of, in_words
 from core.media.formats import document_of
 from core.media.loader import open_media
-from core.media.notation import clock_time, read_pages, read_time
+from core.media.notation import clock_time, label_of_source, read_pages, read_time
 from core.media.picture import Picture
 from core.media.sections import named
 from core.media.storyboard import lines_of, transcript
 from core.request.groups import Detail
 from core.request.request import Attachment
+from core.request.sources import Source
 from core.tools.base import CallContext, Outcome, Tool, ToolError, typed_tool
 
 BOX_SCALE = 1000
@@ -117,7 +118,8 @@ class Looks:
         stretch = clip.but(span=(start, end))
         text = f"{clip.name} from {clock_time(start)} to {clock_time(end)}\n{transcript(lines_of(stretch))}"
         is_seen = contents.kind == "clip" and self.engine.info.sees
-        return Outcome(text.strip(), [stretch] if is_seen else [])
+        said = Source(clip.name, clip.digest, transcript(lines_of(stretch)), "heard", seconds=start, end=end)
+        return Outcome(text.strip(), [stretch] if is_seen else [], [said])
 
     def _read(self, read: Read, call: CallContext) -> Outcome:
         document = file_named(read.file, self._documents)
@@ -135,29 +137,30 @@ class Looks:
     def _search(self, search: Search, _: CallContext) -> Outcome:
         """The passages with the rarest of the words come first."""
         words = set(search.words.casefold().replace('"', " ").replace(",", " ").split()[:20])
-        passages = [
-            (place, text, {word for word in words if word in text.casefold()}) for place, text in self._passages()
-        ]
-        uses = Counter(word for _, _, found in passages for word in found)
+        passages = [(own, {word for word in words if word in own.text.casefold()}) for own in self._passages()]
+        uses = Counter(word for _, found in passages for word in found)
         hits = sorted(
-            (passage for passage in passages if passage[2]),
-            key=lambda hit: -sum(math.log(1 + len(passages) / uses[word]) for word in hit[2]),
+            (passage for passage in passages if passage[1]),
+            key=lambda hit: -sum(math.log(1 + len(passages) / uses[word]) for word in hit[1]),
         )
-        lines = [
-            f"{place}: {_around(min(found, key=uses.__getitem__), text)}" for place, text, found in hits[:MAX_HITS]
+        shown = [
+            replace(own, text=_around(min(found, key=uses.__getitem__), own.text)) for own, found in hits[:MAX_HITS]
         ]
+        lines = [f"{label_of_source(source)}: {source.text}" for source in shown]
         if len(hits) > MAX_HITS:
             lines.append(f"{len(hits) - MAX_HITS:,} more places match less well.")
-        return Outcome("\n".join(lines) or "Nothing has these words. Pictures and scanned pages are not searched.")
+        nothing = "Nothing has these words. Pictures and scanned pages are not searched."
+        return Outcome("\n".join(lines) or nothing, sources=shown)
 
-    def _passages(self) -> Iterator[tuple[str, str]]:
+    def _passages(self) -> Iterator[Source]:
         for file in self._documents:
             contents = contents_of(file)
             sections = document_of(file).sections
             for number in contents.sections:
-                yield f"{file.name}, {contents.unit} {number}", sections[number - 1].text
+                yield Source(file.name, file.digest, sections[number - 1].text, "text", number, contents.unit)
         for file in self._clips:
-            yield from ((f"{file.name}, {clock_time(line.start)}", line.text) for line in lines_of(file))
+            for line in lines_of(file):
+                yield Source(file.name, file.digest, line.text, "heard", seconds=line.start, end=line.end)
 
 
 def _pixels(low: float, high: float, start: int, stop: int) -> tuple[int, int]:

@@ -10,6 +10,7 @@ from core.bench.service import bench_service_of
 from core.chats.drafts import Drafts
 from core.chats.store import ChatStore
 from core.engine.cache.disk import erase_files
+from core.projects import store as projects
 from core.request.request import Owner
 from core.sharing.accounts import folded, forget_removed, read_accounts, removed_before
 from core.system.logs import log
@@ -40,7 +41,7 @@ def expiring(seconds: float, erasers: Iterable[Callable[[float], object]]) -> It
         thread.join()
 
 
-# Erases all that a removed user had: chats with their files and cached prompts, drafts, runs, and preferences.
+# Erases all that a removed user had: chats, files and cached prompts, drafts, projects, runs, and preferences.
 
 
 def accounts_named(name: str) -> list[str]:
@@ -67,6 +68,9 @@ def erase(account_id: str) -> None:
         for chat in store.erase_of_owner(owner):
             erase_files(chat)
     Drafts(home() / "drafts").erase_of_owner(owner)
+    for project in projects.projects_of(owner):
+        projects.erase(project)
+        erase_files(project.id)
     if (runs := bench_service_of(owner).folder).exists():
         shutil.rmtree(runs)
     with changing_preferences() as preferences:

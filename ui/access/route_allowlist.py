@@ -24,7 +24,7 @@ from ui.common.uploads import is_upload_of
 
 _MULLS_STATIC_PATHS = re.compile(r"/(examples|modules|vendor)/.+|/manifest\.json|/icon-\d+\.png")
 _MULLS_OWNED_PATHS = re.compile(r"/(page|media|export)/.+")
-_BENCH_UPLOADS = re.compile(r"/page/bench/trays/\w+/files")
+_OWN_UPLOADS = re.compile(r"/page/(bench/trays|projects)/\w+/files")
 
 
 def is_static(path: str) -> bool:
@@ -33,7 +33,7 @@ def is_static(path: str) -> bool:
 
 
 def takes_uploads(path: str) -> bool:
-    return path == UPLOAD_PATH or bool(_BENCH_UPLOADS.fullmatch(path))
+    return path == UPLOAD_PATH or bool(_OWN_UPLOADS.fullmatch(path))
 
 
 def allow_address(request: Request, owner: str) -> None:

@@ -21,6 +21,7 @@ from ui.api.llama import infill_request
 from ui.api.media import Api, MediaReader
 from ui.api.messages import ChatRequest, Prompts, StreamOptions, read_prompts
 from ui.api.naming import Named
+from ui.api.projects import InProject
 from ui.api.replies import ApiReplies, ReplyPiece, count_tokens
 from ui.api.wire import Json, respond
 
@@ -51,6 +52,10 @@ class CompletionRequest(Watched):
                 raise SettingError("suffix", "it needs a prompt that is plain text.")
 
 
+class ChatCompletion(ChatRequest):
+    project: str | None = Field(default=None, description="Answer from this project's files, and check the answer.")
+
+
 class OpenAiApi(Api):
     def router(self) -> APIRouter:
         router = APIRouter()
@@ -70,14 +75,20 @@ class OpenAiApi(Api):
     def model(self, name: str) -> Json:
         return _listed(name if self.manager.source_named(name) else self.manager.info.name)
 
-    async def chat(self, body: ChatRequest, connection: Request, engine: Named) -> Response:
+    async def chat(self, body: ChatCompletion, connection: Request, engine: Named) -> Response:
         head = _head("chatcmpl", engine)
         media = MediaReader.of(self.manager, self.urls(), connection, body)
-        replies = await ApiReplies.start(engine, body, connection, lambda: [body.read(engine, media)])
+        project = InProject(body.project, connection) if body.project else None
+
+        def requests() -> list[core.Request]:
+            request = body.read(engine, media)
+            return [project.request(request, engine) if project else request]
+
+        replies = await ApiReplies.start(engine, body, connection, requests)
         wants_logprobs = body.logprobs
         if wants_logprobs is None:
             wants_logprobs = body.settings.returns.top_logprobs is not None
-        choices = _ChatChoices(engine, wants_logprobs, as_probs=body.post_sampling_probs)
+        choices = _ChatChoices(engine, wants_logprobs, project, as_probs=body.post_sampling_probs)
         if body.stream:
             opening = [
                 {"index": n, "delta": {"role": "assistant", "content": None}, "finish_reason": None}
@@ -113,7 +124,8 @@ def _head(kind: str, engine: Engine) -> Json:
 
 
 class _ChatChoices:
-    def __init__(self, engine: Engine, logprobs: bool, *, as_probs: bool | None) -> None:
+    def __init__(self, engine: Engine, logprobs: bool, project: InProject | None, *, as_probs: bool | None) -> None:
+        self._project = project
         self._engine = engine
         self._as_probs = as_probs
         self._wanted = logprobs
@@ -127,7 +139,8 @@ class _ChatChoices:
         }
         if reply.tool_calls:
             message["tool_calls"] = list(map(reports.call_entry, reply.tool_calls))
-        return {"message": message, "logprobs": self._logprobs(reply.tokens) if self._wanted else None}
+        checks = self._project.checks(reply.answer) if self._project else {}
+        return {"message": message, "logprobs": self._logprobs(reply.tokens) if self._wanted else None, **checks}
 
     def changes(self, step: ReplyPiece) -> Iterator[Json]:
         changes: list[Json] = [{"delta": self._delta(step.index, event)} for event in step.said]
@@ -135,7 +148,9 @@ class _ChatChoices:
             changes = changes or [{"delta": {}}]
             changes[-1]["logprobs"] = self._logprobs([step.token])
         yield from changes
-        if step.finished or step.progress:
+        if step.finished and self._project and step.pace:
+            yield {"delta": {}, **self._project.checks(step.pace.stream.text(Answer))}
+        elif step.finished or step.progress:
             yield {"delta": {}}
 
     def _delta(self, index: int, event: Reasoning | Answer | ToolCall) -> Json:

@@ -14,6 +14,7 @@ from core.engine.manager import ModelManager
 from core.engine.wrappers import Metrics
 from core.media.urls import UrlReader
 from core.model_store.downloads import Downloads
+from core.projects.service import Projects
 from core.reply.tools import too_deep
 from core.request.errors import RequestError, UnavailableError, UnsupportedError
 from core.sharing.policy import Policy
@@ -24,6 +25,7 @@ from ui.api.llama import LlamaApi
 from ui.api.naming import MAX_WAITING
 from ui.api.ollama import OllamaApi
 from ui.api.openai import OpenAiApi
+from ui.api.projects import projects_router
 from ui.api.relevance import RelevanceApi
 from ui.api.responses.routes import ResponsesApi
 from ui.api.responses.store import ResponseStore
@@ -47,12 +49,18 @@ async def _closed_to_the_public() -> None:
 
 
 def api_app(
-    manager: ModelManager, settings: ServerSettings, policy: Policy, metrics: Metrics, downloads: Downloads
+    manager: ModelManager,
+    settings: ServerSettings,
+    policy: Policy,
+    metrics: Metrics,
+    downloads: Downloads,
+    projects: Projects,
 ) -> FastAPI:
     # The pages at /docs and /redoc load outside scripts.
     api = FastAPI(title="Mull", openapi_url="/v1/openapi.json", docs_url=None, redoc_url=None, redirect_slashes=False)
     handle_errors(api, own_machine=policy.own_machine)
     api.state.manager, api.state.waiting = manager, anyio.CapacityLimiter(MAX_WAITING)
+    api.state.projects = projects
 
     @api.get("/health")
     @api.get("/v1/health")
@@ -78,6 +86,7 @@ def api_app(
         AnthropicApi(manager, urls).router(),
         LlamaApi(manager, urls, metrics).router(),
         RtpApi(manager, urls).router(),
+        projects_router(),
     ]
     of_other_models = [RelevanceApi(manager, urls).router(), AudioApi(manager).router(), ollama.embedding_router()]
     for router in (*routers, *of_other_models):

@@ -9,7 +9,6 @@ from typing import Annotated, Any
 
 import anyio
 from fastapi import APIRouter, Query, Request, Response
-from starlette.requests import ClientDisconnect
 
 from core.bench import exports
 from core.bench.changes import Earlier
@@ -29,6 +28,7 @@ from core.model_store.disk import on_disk
 from core.request.errors import MullError, RequestError
 from ui.bench.bench import Bench, Order
 from ui.common.service import Owner, download
+from ui.common.uploads import receive
 
 _NOT_KEPT = {"Cache-Control": "no-store"}  # someone else may sign in at this browser
 _BLANK = b'<svg xmlns="http://www.w3.org/2000/svg"/>'
@@ -81,13 +81,10 @@ class RunRoutes:
         service = self.bench.service(owner)
         try:
             with service.arriving(tray) as partial:
-                async with await anyio.open_file(partial, "wb") as file:
-                    async for piece in connection.stream():
-                        await file.write(piece)
+                await receive(connection, partial)
                 return await anyio.to_thread.run_sync(service.keep, tray, path, partial)
-        except (OSError, ClientDisconnect) as error:
-            reason = error.strerror if isinstance(error, OSError) else "it did not arrive whole"
-            raise MullError(f"It cannot be saved ({reason}): check its name, and the disk.") from error
+        except OSError as error:
+            raise MullError(f"It cannot be saved ({error.strerror}): check its name, and the disk.") from error
 
     def preview(self, owner: Owner, order: Order) -> str:
         """It is empty while the first model loads, and the page asks again."""

@@ -205,4 +205,5 @@ class Controls:
             listen=values[self.listen],
             look_again=values[self.look_again] and (model is None or model.shows_tools),
             tools_off=frozenset(map(str, values[self.tools_off] or ())),
+            cites=True,
         )

@@ -166,7 +166,10 @@ class ChatTab:
         shown = values[self.chats]
         if shown and not state.view:
             state.visit.openings = shown["openings"] - 1  # to the user, this is no new opening
-            self.service.open(state.visit, str(shown["open"] or ""), temporary=bool(shown["temporary"]))
+            project = str((shown.get("project") or {}).get("id", ""))
+            self.service.open(
+                state.visit, str(shown["open"] or ""), temporary=bool(shown["temporary"]), project=project
+            )
 
     @contextmanager
     def _asking(self, values: Values, updates: Updates) -> Iterator[TurnOptions]:
@@ -189,12 +192,14 @@ class ChatTab:
         visit = state.visit
         self.service.watch_temporary(visit)
         chat = self.service.chat(visit)
+        project = self.service.project_of(visit)
         found = self.service.kept.listed(visit.owner, state.search, state.most + 1)
         return {
             "chats": [chat.model_dump() for chat in found[: state.most]],
             "more": len(found) > state.most,
             "search": state.search,
             "open": visit.chat if not visit.temporary and chat else None,
+            "project": project and {"id": project.id, "name": project.name},
             "model": self.service.own_model(visit)[1],
             "temporary": visit.chat if visit.temporary else None,
             "undo_seconds": UNDO_SECONDS,
@@ -207,7 +212,8 @@ class ChatTab:
         with self._changing(state) as updates:
             if not self.service.chat(state.visit):  # a quick first question may have come before this
                 address = dict(request.query_params)
-                self.service.open(state.visit, address.get("chat", ""), temporary=address.get("temporary") == "1")
+                chat, project = address.get("chat", ""), address.get("project", "")
+                self.service.open(state.visit, chat, temporary=address.get("temporary") == "1", project=project)
         return updates
 
     def send(self, values: Values) -> Updates:
@@ -251,6 +257,8 @@ class ChatTab:
             match event.action:
                 case "open" | "temporary":
                     service.open(visit, subject or "", temporary=event.action == "temporary")
+                case "project":
+                    service.open(visit, project=service.projects.named(visit.owner, str(subject)).id)
                 case "match":
                     service.open(visit, subject)
                     service.switch_branch_if_idle(visit, int(event.turn))
@@ -284,7 +292,15 @@ class ChatTab:
             updates[self.problem] = ""
         if openings != visit.openings:
             updates |= self._settings_of_open_chat(values)
+            self._read_ahead(state)
         return updates
+
+    def _read_ahead(self, state: PageState) -> None:
+        """For a new chat in a project, while its question is being typed."""
+        if (project := self.service.project_of(state.visit)) and not state.visit.last:
+            with suppress(MullError):  # a setting is wrong, which the question will be told
+                values = self.controls.values_for(state.settings_at_opening)
+                self.service.read_ahead(project, self.controls.options(values, self.manager.status.model))
 
     def _ask_again(self, visit: Visit, options: TurnOptions, event: gr.EventData) -> None:
         turn = event.subject

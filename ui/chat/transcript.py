@@ -22,6 +22,7 @@ from core.request.errors import MediaError
 from core.request.events import Progress, PromptProgress
 from core.request.request import Attachment
 from ui.chat.previews import plays, preview
+from ui.common.markdown.checks import with_marks
 from ui.common.markdown.rendering import rendered
 from ui.common.markdown.times import Clip, Clips
 from ui.common.widgets import button
@@ -190,9 +191,12 @@ def reply_rows(place: Placed, live: LiveReply | None = None, *, last: bool = Fal
     thinking = live is not None and busy and live.thinking
     results = {part.id: part for part in parts if isinstance(part, Result)}
     rows = _seen_rows(turn.reply.seen)
-    for part in parts:
+    for number, part in enumerate(parts):
         is_growing = busy and part is parts[-1]
-        if isinstance(part, Thought | Text):
+        if isinstance(part, Text) and part.checks and not is_growing:
+            text, marks = with_marks(part.text, part.checks, {"chat": place.chat, "turn": turn.id, "part": number})
+            rows.append(_assistant_row(rendered(text, place.clips, marks=marks)))
+        elif isinstance(part, Thought | Text):
             rows.append(_part_row(part, place.clips, growing=is_growing, thinking=is_growing and thinking))
         elif isinstance(part, Call):
             result = results.get(part.id)

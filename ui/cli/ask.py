@@ -25,6 +25,7 @@ System = Annotated[str, typer.Option(help="A system prompt.", show_default=False
 Think = Annotated[bool, typer.Option(help="Think before answering, if the model can.")]
 Budget = Annotated[int, typer.Option(min=-1, help="The most tokens of thought; -1 is no limit.")]
 MaxTokens = Annotated[int | None, typer.Option(min=1, help="The most tokens to write.")]
+InProject = Annotated[str, typer.Option(help="Ask with a project's instructions and files.", show_default=False)]
 HINT_SECONDS = 5
 
 
@@ -39,6 +40,7 @@ def ask(
             show_default=False,
         ),
     ] = None,
+    project: InProject = "",
     system: System = "",
     think: Think = True,
     thinking_budget: Budget = DEFAULT_THINKING_BUDGET,
@@ -58,7 +60,7 @@ def ask(
         raise RequestError("The question is empty: write one in quotes after `mull ask`.")
     check_order(question, files or [])
     asking = {"system": system, "think": think, "budget": thinking_budget, "max_tokens": max_tokens}
-    asking |= {"look_again": tools.look_again, "can_ask": _is_at_a_terminal()}
+    asking |= {"look_again": tools.look_again, "can_ask": _is_at_a_terminal(), "project": project}
     with Runner(model, tools) as runner:
         runner.shown("ask", question=question, files=attachments, **asking)
 

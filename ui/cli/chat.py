@@ -13,7 +13,7 @@ import typer
 from core.request.errors import MullError, RequestError
 from core.request.groups import DEFAULT_THINKING_BUDGET
 from core.system.settings import ModelSettings, ToolSettings
-from ui.cli.ask import Budget, MaxTokens, System, Think
+from ui.cli.ask import Budget, InProject, MaxTokens, System, Think
 from ui.cli.errands import Runner, file_entry, showing, whole_path
 from ui.cli.terminal import console
 
@@ -91,6 +91,7 @@ def chat(
     tools: ToolSettings,
     files: Annotated[list[Path] | None, typer.Argument(help="For the first question.", show_default=False)] = None,
     resume: Annotated[bool, typer.Option("--continue", help="Go on with the latest chat.")] = False,
+    project: InProject = "",
     system: System = "",
     think: Think = True,
     thinking_budget: Budget = DEFAULT_THINKING_BUDGET,
@@ -102,7 +103,7 @@ def chat(
     asking = {"system": system, "think": think, "budget": thinking_budget, "max_tokens": max_tokens}
     with Runner(model, tools) as runner, contextlib.suppress(EOFError):
         attached = [file_entry(name) for file in files or () for name in _file_names(str(file))]
-        conversation = Conversation(runner, asking | {"look_again": tools.look_again}, attached)
+        conversation = Conversation(runner, asking | {"look_again": tools.look_again, "project": project}, attached)
         if resume:
             conversation.resume()
         console.print("Type a question, or /help.", style="dim")

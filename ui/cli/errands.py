@@ -101,10 +101,12 @@ def _show(kind: str, *values: Any) -> str | None:
             print(flush=True)
         case "note", text:
             console.print(text, style="yellow")
+        case "check", text, found:
+            console.print(printable(text), style="green" if found else "yellow" if found is None else "red")
         case "call", name, arguments:
             console.print(_written(name, arguments), style="cyan")
         case "result", heading, text:
-            console.print(_visible(textwrap.shorten(f"{heading}: {text[:1000]}", 300)), style="dim")
+            console.print(printable(textwrap.shorten(f"{heading}: {text[:1000]}", 300)), style="dim")
         case "asking", name, arguments, server:
             question = Text(f"{_written(name, arguments)}\nRun {name}, of the MCP server {server}?")
             return Prompt.ask(question, choices=["once", "always", "deny"], default="deny", console=console)
@@ -112,10 +114,10 @@ def _show(kind: str, *values: Any) -> str | None:
 
 
 def _written(tool: str, arguments: Mapping[str, Any]) -> str:
-    return _visible(f"{tool} {json.dumps(arguments, ensure_ascii=False)}")
+    return printable(f"{tool} {json.dumps(arguments, ensure_ascii=False)}")
 
 
-def _visible(text: str) -> str:
+def printable(text: str) -> str:
     from core.reply.marks import visible  # which takes longer to import than a short answer takes
 
     return visible(text)

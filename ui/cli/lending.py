@@ -1,5 +1,6 @@
 """`mull mcp` and `mull transcribe`: Mull's eyes and ears, for an agent and for the shell."""
 
+import json
 import threading
 from pathlib import Path
 from typing import Annotated, Any, Literal
@@ -12,6 +13,7 @@ from core.request.errors import MullError, RequestError
 from core.system.settings import ModelSettings
 from ui.cli.errands import Runner, file_entry
 
+MAX_HITS = 8
 _Text = Annotated[str, BeforeValidator(str)]
 FilePath = Annotated[str, Field(description="A whole path, or one within the first of the folders.")]
 Pages = Annotated[_Text, Field(description="Of a document, such as 4 or 7-9.")]
@@ -70,13 +72,18 @@ def mcp(
             envvar="MULL_MEDIA_FOLDER", exists=True, file_okay=False, help="Where it may read. May be repeated."
         ),
     ],
+    project: Annotated[
+        list[str] | None,
+        typer.Option(help="One that it may search whole, wherever its files lie. May be repeated.", show_default=False),
+    ] = None,
 ) -> None:
-    """Serve MCP on standard input and output, so that an agent can look at, read and transcribe files."""
+    """Serve MCP on standard input and output, so that an agent can look at, read, transcribe and search files."""
     import anyio
     from mcp.server.mcpserver import Context, MCPServer
     from mcp.server.mcpserver.exceptions import ToolError
     from mcp.types import ToolAnnotations
 
+    lent = {name.casefold() for name in project or ()}
     folders = [folder.resolve() for folder in media_folder]
     about = f"Reads pictures, scans, documents, recordings and videos under {', '.join(map(str, folders))}."
     server = MCPServer("mull", version=VERSION, instructions=about, log_level="WARNING")
@@ -129,6 +136,13 @@ def mcp(
     async def transcribe(context: Context, path: FilePath, start: Time = "", end: Time = "", language: str = "") -> str:
         """Get what is said in a recording or a video, with times. The language is a code such as en, or is detected."""
         return await run(context, "transcribe", path, form="timed", start=start, end=end, language=language or None)
+
+    @tool
+    async def search(context: Context, project: str, query: str) -> str:
+        """Search a project of the user's by words and by meaning. Returns passages, each with its file and place."""
+        where = None if project.casefold() in lent else list(map(str, folders))
+        hits = await run(context, "search", None, project=project, query=query, most=MAX_HITS, within=where)
+        return json.dumps(hits, ensure_ascii=False)
 
     with Runner(model) as runner:
         server.run()

@@ -6,6 +6,7 @@ from ui.cli.ask import ask
 from ui.cli.chat import chat
 from ui.cli.flags import with_flags
 from ui.cli.lending import mcp, transcribe
+from ui.cli.projects import projects
 
 commands = typer.Typer(
     add_completion=False,
@@ -15,4 +16,5 @@ commands = typer.Typer(
 )
 for command in (ask, chat, transcribe, mcp):
     commands.command()(with_flags(command))
-NAMES = ("ask", "chat", "transcribe", "mcp")
+commands.add_typer(projects, name="projects")
+NAMES = ("ask", "chat", "transcribe", "mcp", "projects")

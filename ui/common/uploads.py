@@ -5,6 +5,7 @@ import uuid
 from contextlib import suppress
 from pathlib import Path
 
+import anyio
 from python_multipart.exceptions import FormParserError
 from starlette.exceptions import HTTPException
 from starlette.formparsers import MultiPartException
@@ -38,6 +39,16 @@ def discard_upload(path: Path) -> None:
 
 def expire_uploads(before: float) -> None:
     erase_idle(_folder(), "*/*", before)
+
+
+async def receive(connection: Request, target: Path) -> None:
+    """Writes a body that is one file."""
+    try:
+        async with await anyio.open_file(target, "wb") as file:
+            async for piece in connection.stream():
+                await file.write(piece)
+    except ClientDisconnect as error:
+        raise ConnectionError(0, "it did not arrive whole") from error
 
 
 async def _upload(request: Request) -> Response:

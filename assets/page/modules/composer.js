@@ -23,6 +23,7 @@ mull.attach = (files) => {
  */
 async function receive(transfer) {
   if (document.querySelector("#page[data-tab=bench]")) return mull.tell("drop", dropped(transfer));
+  if (document.querySelector("#page[data-tab=projects]")) return mull.tell("drop-in-project", dropped(transfer));
   const most = Math.max(transfer.files.length, MOST_FROM_FOLDER);
   const found = await dropped(transfer, most);
   const files = found

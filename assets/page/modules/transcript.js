@@ -3,6 +3,7 @@
 import { around, find, nameMessages } from "./gradio.js";
 import { showPreview } from "./preview.js";
 import { followReplies } from "./scrolling.js";
+import { showSource } from "./source.js";
 import { asCsv, asHtml } from "./tables.js";
 import { copy, save } from "./taking.js";
 
@@ -26,6 +27,7 @@ function playFrom({ clip, seconds }) {
 function press(button, clicks) {
   const data = JSON.parse(button.value);
   if (button.name === "seek") return playFrom(data);
+  if (button.name === "open-source") return showSource("cited", data, button);
   if (button.name === "region") return mull.tell("region-of", data);
   if (button.name === "open-pages" || button.name === "open-transcript") return mull.tell(button.name, data);
   if (button.name === "show-block") return showPreview(data.kind, codeBeside(button) ?? "");

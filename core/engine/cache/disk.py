@@ -22,12 +22,12 @@ def cache_folder() -> Path:
 
 
 def ending(chat: str) -> str:
-    """The key of what is cached for a chat ends in its name, so that it can be erased even while no model is loaded."""
+    """A key ends in the names of its project and its chat, so that it can be erased even while no model is loaded."""
     return f"-{hashlib.sha256(chat.encode()).hexdigest()[:32]}" if chat else ""
 
 
 def erase_files(chat: str) -> None:
-    for path in cache_folder().glob(f"*{ending(chat)}.state") if chat else ():
+    for path in cache_folder().glob(f"*{ending(chat)}*.state") if chat else ():
         with contextlib.suppress(OSError):
             path.unlink()
 

@@ -21,6 +21,7 @@ class Prefixes:
     scope: str  # the model and the owner
     lasting: bool
     chat: str = ""
+    project: str = ""
 
     def longest(self) -> tuple[int, Tensors | None]:
         """The longest beginning of the prompt that has a snapshot, leaving at least one token to read."""
@@ -36,7 +37,8 @@ class Prefixes:
 
     def keep(self, length: int, tensors: Tensors | None) -> None:
         """Checkpoints inside the instructions stay in memory, since each would write most of the same keys again."""
-        is_checkpoint = max(self.prompt.shared, self.prompt.preamble) < length < self.prompt.instruction_tokens
+        first = 0 if self.project else max(self.prompt.shared, self.prompt.preamble)
+        is_checkpoint = first < length < self.prompt.instruction_tokens
         if tensors is not None:
             key = self._keys([length])[length]
             self.store.put(key, tensors, lasting=self.lasting and not is_checkpoint, quick=length < QUICK_TO_READ)
@@ -54,9 +56,8 @@ class Prefixes:
         self.store.put(self._media_key(media), {"seen": seen}, lasting=self.lasting)
 
     def _media_key(self, media: Media) -> str:
-        return (
-            "seen-" + hashlib.sha256(repr((FORMAT, self.scope, media.digest)).encode()).hexdigest() + ending(self.chat)
-        )
+        digest = hashlib.sha256(repr((FORMAT, self.scope, media.digest)).encode()).hexdigest()
+        return f"seen-{digest}{ending(self.project)}{ending(self.chat)}"
 
     def _keys(self, lengths: Iterable[int]) -> dict[int, str]:
         """In one pass over the prompt. Media is taken whole or not at all."""
@@ -75,7 +76,7 @@ class Prefixes:
                 done = length
                 if length == stop or not isinstance(segment, Media):
                     chat = self.chat if length > self.prompt.preamble else ""  # the preamble holds nothing of a chat
-                    keys[length] = f"{length}-{digest.hexdigest()}{ending(chat)}"
+                    keys[length] = f"{length}-{digest.hexdigest()}{ending(self.project)}{ending(chat)}"
             digest.update(array("i", segment.tokens[done - start :]))
             start = stop
         return keys

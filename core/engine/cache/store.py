@@ -65,8 +65,8 @@ class Store:
             self._evict(oldest)
 
     def forget(self, ending: str) -> None:
-        """Drop from memory the entries whose keys end so."""
-        for key in [key for key in self._entries if key.endswith(ending)]:
+        """Drop from memory the entries whose keys have this ending, or another after it."""
+        for key in [key for key in self._entries if ending in key]:
             self._unwritten.pop(key, None)
             self._evict(key)
 

@@ -1,8 +1,9 @@
 """Open a PDF, and render its pages."""
 
+import sys
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import closing, contextmanager
 from dataclasses import dataclass
 from typing import Any
@@ -61,6 +62,29 @@ def _page(attachment: Attachment) -> Iterator[Any]:
         if not 1 <= (number := attachment.page or 1) <= len(document):
             raise MediaError(f"{attachment.name} has no page {number}: it has {len(document)}.")
         yield document[number - 1]
+
+
+@contextmanager
+def lettered_page(attachment: Attachment) -> Iterator[tuple[str, Callable[[int, int], list[list[float]]]]]:
+    """Gives a page's text, and for a stretch of that its lines: left, top, right and bottom, as shares of the page."""
+    with _page(attachment) as page, closing(page.get_textpage()) as letters:
+        codes = (pdfium.raw.FPDFText_GetUnicode(letters, index) for index in range(letters.count_chars()))
+        text = "".join(chr(min(code, sys.maxunicode)) for code in codes)
+        view = pdfium.PdfPosConv(page, (0, 0, MAX_SIDE, MAX_SIDE, 0))  # which turns and crops as a viewer does
+
+        def lines_of(start: int, end: int) -> list[list[float]]:
+            lines: list[list[float]] = []
+            for index in (index for index in range(start, end) if not text[index].isspace()):
+                left, bottom, right, top = letters.get_charbox(index, loose=True)
+                corners = np.array([view.to_bitmap(left, top), view.to_bitmap(right, bottom)]) / MAX_SIDE
+                box = [*corners.min(0).tolist(), *corners.max(0).tolist()]
+                if lines and text[index - 1] != "\n" and lines[-1][1] < (box[1] + box[3]) / 2 < lines[-1][3]:
+                    lines[-1] = [*map(min, lines[-1][:2], box[:2]), *map(max, lines[-1][2:], box[2:])]
+                else:
+                    lines.append(box)
+            return lines
+
+        yield text, lines_of
 
 
 def open_page(attachment: Attachment) -> PagePicture:

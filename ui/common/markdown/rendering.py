@@ -12,6 +12,7 @@ from mdit_py_plugins.footnote import footnote_plugin
 
 from ui.common.gradio_insides import unchanged_by_chatbot
 from ui.common.markdown.blocks import code_plugin, tables_plugin
+from ui.common.markdown.checks import Marked, checks_plugin, put_in
 from ui.common.markdown.inline import emphasis_plugin, links_plugin, literals_plugin
 from ui.common.markdown.maths import DELIMITERS, growing_plugin, maths_plugin, without_half_markup
 from ui.common.markdown.times import Clips, times_plugin
@@ -19,18 +20,19 @@ from ui.common.markdown.times import Clips, times_plugin
 _NO_CLIPS = Clips()
 
 
-def rendered(text: str, clips: Clips = _NO_CLIPS, *, growing: bool = False) -> str:
+def rendered(text: str, clips: Clips = _NO_CLIPS, *, growing: bool = False, marks: tuple[Marked, ...] = ()) -> str:
     """Returns finished HTML, with each block on a line of its own, so that the page redraws only those that change.
 
     While the text is `growing`, markup that is only half there is held back.
     """
-    return _render(without_half_markup(text), clips, growing=True) if growing else _settled(text, clips)
+    return _render(without_half_markup(text), clips, growing=True) if growing else _settled(text, clips, marks)
 
 
-def _render(text: str, clips: Clips, growing: bool = False) -> str:
-    env = {"clips": clips, "growing": growing}
+def _render(text: str, clips: Clips, marks: tuple[Marked, ...] = (), growing: bool = False) -> str:
+    env = {"clips": clips, "growing": growing, "marks": marks}
     tokens = _PARSER.parse(re.sub(f"[{DELIMITERS}]", "\ufffd", text), env)
     blocks = (_PARSER.renderer.render(block, _PARSER.options, env).strip() for block in _blocks(tokens))
+    blocks = (put_in(block, marks, "plain") for block in blocks)
     return "\n\n".join(f'<div class="written" dir="auto">{unchanged_by_chatbot(block)}</div>' for block in blocks)
 
 
@@ -86,6 +88,7 @@ def _parser() -> MarkdownIt:
         _footnotes_plugin,
         growing_plugin,
         times_plugin,
+        checks_plugin,
     )
     for plugin in plugins:
         parser.use(plugin)

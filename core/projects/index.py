@@ -1,0 +1,374 @@
+"""A project's index, in SQLite: its files, their passages by word and by vector, and the work that is left.
+
+Each piece of work is stored in the transaction that strikes it off, so a crash loses at most the one at hand.
+APSW brings its own SQLite, since Python's often cannot load an extension such as sqlite-vec.
+"""
+
+import os
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import closing, contextmanager
+from pathlib import Path
+from typing import Any, Literal, NamedTuple
+
+import apsw
+import numpy as np
+import sqlite_vec
+
+from core.chats.database import indexed
+from core.media.sections import rough_tokens
+from core.projects.store import Project
+from core.request.errors import MullError
+from core.request.request import Attachment
+from core.request.sources import Source
+
+FORMAT = 1  # an index of another is made anew; raise it when files come to be read or cut differently
+COMMON = 4000  # a word that more passages have says little, and would take most of a search's time
+Work = Literal["read", "embed", "hear", "scenes", "look", "glance"]
+ORDER: tuple[Work, ...] = ("read", "embed", "hear", "scenes", "look", "glance")
+"""The cheapest first. A glance is a look at a picture that lies within a text."""
+_TABLES = f"""
+    CREATE TABLE files (
+        id INTEGER PRIMARY KEY AUTOINCREMENT, path BLOB NOT NULL UNIQUE, root BLOB NOT NULL, name TEXT NOT NULL,
+        size INTEGER NOT NULL, changed INTEGER NOT NULL, digest TEXT NOT NULL DEFAULT '', kind TEXT NOT NULL DEFAULT '',
+        unit TEXT NOT NULL DEFAULT '', tokens REAL NOT NULL DEFAULT 0, problem TEXT NOT NULL DEFAULT ''
+    );
+    CREATE INDEX files_by_digest ON files (digest);
+    CREATE INDEX files_by_size ON files (size);
+    CREATE TABLE passages (
+        id INTEGER PRIMARY KEY AUTOINCREMENT, file INTEGER NOT NULL, text TEXT NOT NULL, how TEXT NOT NULL,
+        page INTEGER, seconds REAL, until REAL
+    );
+    CREATE INDEX passages_by_file ON passages (file);
+    CREATE TABLE tasks (
+        id INTEGER PRIMARY KEY AUTOINCREMENT, file INTEGER NOT NULL, work TEXT NOT NULL, page INTEGER, seconds REAL,
+        until REAL, amount REAL NOT NULL, tries INTEGER NOT NULL DEFAULT 0
+    );
+    CREATE INDEX tasks_by_work ON tasks (work, amount);
+    CREATE INDEX tasks_by_file ON tasks (file);
+    CREATE TABLE state (embedder TEXT NOT NULL, embedded INTEGER NOT NULL);  -- passages up to that id have vectors
+    INSERT INTO state VALUES ('', 0);
+    CREATE VIRTUAL TABLE words USING fts5 (text, name, content = '', tokenize = 'porter unicode61 remove_diacritics 2');
+    INSERT INTO words (words, rank) VALUES ('secure-delete', 1);
+    PRAGMA user_version = {FORMAT};
+"""
+_OF_FILE = "SELECT passages.id, indexed(text), indexed(name) FROM passages JOIN files ON file = files.id WHERE file = ?"
+_FILE = "files.id, path, name, size, changed, digest, kind, unit"
+
+
+class Entry(NamedTuple):
+    """What lies in a folder."""
+
+    path: bytes
+    root: bytes
+    name: str
+    size: int = -1
+    changed: int = 0  # nanoseconds
+    problem: str = ""
+
+
+class IndexedFile(NamedTuple):
+    id: int
+    stored_path: bytes
+    name: str
+    size: int
+    changed: int
+    digest: str
+    kind: str
+    unit: str
+
+    @property
+    def path(self) -> Path:
+        return Path(os.fsdecode(self.stored_path))
+
+    @property
+    def is_unchanged(self) -> bool:
+        try:
+            status = self.path.lstat()
+        except OSError:
+            return False
+        return (status.st_size, status.st_mtime_ns) == (self.size, self.changed)
+
+    @property
+    def attachment(self) -> Attachment:
+        return Attachment.of_digest(self.path, self.name.rpartition("/")[2], self.digest)
+
+
+class Passage(NamedTuple):
+    text: str
+    how: Literal["text", "heard", "seen"] = "text"
+    page: int | None = None
+    seconds: float | None = None
+    until: float | None = None
+
+
+class Task(NamedTuple):
+    work: Work
+    page: int | None = None
+    seconds: float | None = None
+    until: float | None = None
+    amount: float = 1  # bytes to read, or seconds to hear
+    id: int = 0
+
+
+class Found(NamedTuple):
+    source: Source
+    file: IndexedFile
+
+
+@contextmanager
+def opened(project: Project) -> Iterator["Index"]:
+    """One thread's connection. A damaged index is erased, and is then made anew."""
+    path = project.home / "index.sqlite"
+    try:
+        with closing(apsw.Connection(str(path))) as database:
+            yield Index(database, project.id)
+    except (apsw.CorruptError, apsw.NotADBError) as error:
+        for file in project.home.glob(f"{path.name}*"):
+            file.unlink(missing_ok=True)
+        raise DamagedError(f"The index of {project.name} was damaged or old, and is made anew: try again.") from error
+    except apsw.Error as error:
+        problem = f"The index of {project.name} cannot be read or saved ({error}): check the disk's free space."
+        raise IndexingError(problem if project.exists else "That project has been deleted.") from error
+
+
+class IndexingError(MullError):
+    """The fault is the index's, and not a file's."""
+
+
+class DamagedError(IndexingError):
+    pass
+
+
+def _quantized(vectors: np.ndarray) -> np.ndarray:
+    """Of one length, so that the nearest has the greatest cosine. Few numbers lie past six times the usual size."""
+    scale = 127 / 6 * np.sqrt(vectors.shape[-1]) / np.linalg.norm(vectors, axis=-1, keepdims=True).clip(1e-12)
+    return np.rint(vectors * scale).clip(-127, 127).astype(np.int8)
+
+
+class Index:
+    def __init__(self, database: apsw.Connection, project: str) -> None:
+        self._database, self._project = database, project
+        database.set_busy_timeout(60_000)
+        database.transaction_mode = "IMMEDIATE"
+        database.enable_load_extension(True)
+        database.load_extension(sqlite_vec.loadable_path())
+        database.create_scalar_function("indexed", lambda *text: indexed(str(*text)), 1, deterministic=True)
+        for setting, value in (("journal_mode", "WAL"), ("synchronous", "NORMAL"), ("secure_delete", "ON")):
+            database.pragma(setting, value)
+        if not database.pragma("user_version"):
+            with database:
+                database.execute("" if database.pragma("user_version") else _TABLES).fetchall()
+        if database.pragma("user_version") != FORMAT:
+            raise apsw.NotADBError
+
+    def _rows(self, sql: str, *values: Any) -> list[Any]:
+        return self._database.execute(sql, values).fetchall()
+
+    def _files(self, condition: str, *values: Any) -> list[IndexedFile]:
+        return [IndexedFile(*row) for row in self._rows(f"SELECT {_FILE} FROM files WHERE {condition}", *values)]
+
+    # Following the folders
+
+    def follow(self, entries: Iterable[Entry], absent: Sequence[bytes]) -> bool:
+        """Takes all that there is, but for roots that are `absent` just now. Returns whether any text was erased."""
+        database = self._database
+        self._rows("CREATE TEMP TABLE present (path PRIMARY KEY, root, name, size, changed, problem)")
+        try:
+            database.executemany("INSERT OR IGNORE INTO present VALUES (?, ?, ?, ?, ?, ?)", entries)
+            away = f"path NOT IN (SELECT path FROM present) AND root NOT IN ({','.join('?' * len(absent))})"
+            self._follow_moves(away, absent)
+            gone = [file for (file,) in self._rows(f"SELECT id FROM files WHERE {away}", *absent)]
+            erased = [self._remove(file) for file in gone]
+            with database:
+                renamed = "SELECT id, path, present.root, present.name FROM files JOIN present USING (path)"
+                for row in self._rows(f"{renamed} WHERE (files.root, files.name) != (present.root, present.name)"):
+                    self._move(*row)
+                self._rows("""
+                    CREATE TEMP TABLE fresh AS SELECT present.* FROM present LEFT JOIN files USING (path)
+                    WHERE (present.size, present.changed) IS NOT (files.size, files.changed);
+                    INSERT INTO files (path, root, name, size, changed, problem) SELECT * FROM fresh WHERE true
+                    ON CONFLICT DO UPDATE SET changed = excluded.changed, size = excluded.size;
+                    DELETE FROM tasks WHERE work = 'read' AND file IN (SELECT id FROM files JOIN fresh USING (path));
+                    INSERT INTO tasks (file, work, amount)
+                    SELECT id, 'read', fresh.size FROM files JOIN fresh USING (path) WHERE fresh.problem = '';
+                """)
+                unreadable = "SELECT id, fresh.problem FROM files JOIN fresh USING (path) WHERE fresh.problem != ''"
+                for file, problem in self._rows(unreadable):
+                    erased.append(self._clear(file))
+                    self._rows("UPDATE files SET problem = ? WHERE id = ?", problem, file)
+        finally:
+            self._rows("DROP TABLE present; DROP TABLE IF EXISTS fresh")
+        return any(erased)
+
+    def _follow_moves(self, away: str, absent: Sequence[bytes]) -> None:
+        """A new file with the bytes of one that has gone takes over its passages."""
+        left = f"SELECT size FROM files WHERE digest != '' AND {away}"
+        new = "SELECT path, root, name, size FROM present WHERE path NOT IN (SELECT path FROM files)"
+        for path, root, name, size in self._rows(f"{new} AND size IN ({left})", *absent):
+            try:
+                digest = Attachment.from_path(os.fsdecode(path)).digest
+            except MullError:  # which is told when it is read
+                continue
+            for old in self._files(f"size = ? AND digest = ? AND {away} LIMIT 1", size, digest, *absent):
+                if old.path.suffix == Path(name).suffix:  # or it may be read in another way
+                    with self._database:
+                        self._move(old.id, path, root, name)
+
+    def _move(self, file: int, path: bytes, root: bytes, name: str) -> None:
+        self._rows(f"INSERT INTO words (words, rowid, text, name) SELECT 'delete', * FROM ({_OF_FILE})", file)
+        self._rows("UPDATE files SET path = ?, root = ?, name = ? WHERE id = ?", path, root, name, file)
+        self._rows(f"INSERT INTO words (rowid, text, name) {_OF_FILE}", file)
+
+    def _remove(self, file: int) -> bool:
+        with self._database:
+            had_text = self._clear(file)
+            self._rows("DELETE FROM files WHERE id = ?", file)
+        return had_text
+
+    def _clear(self, file: int) -> bool:
+        self._rows(f"INSERT INTO words (words, rowid, text, name) SELECT 'delete', * FROM ({_OF_FILE})", file)
+        passages = self._rows("DELETE FROM passages WHERE file = ? RETURNING id", file)
+        if self.embedder:
+            self._database.executemany("DELETE FROM vectors WHERE rowid = ?", passages)
+        self._rows("DELETE FROM tasks WHERE file = ?", file)
+        self._rows("UPDATE files SET digest = '', tokens = 0, problem = '' WHERE id = ?", file)
+        return bool(passages)
+
+    def empty_the_log(self) -> None:
+        """SQLite's log still has what was erased."""
+        self._database.pragma("wal_checkpoint", "TRUNCATE")
+
+    def try_again(self) -> None:
+        """Has each file that could not be read, or only in part, read anew."""
+        with self._database:
+            self._rows("UPDATE files SET digest = '', changed = -1 WHERE problem != ''")
+
+    # The work
+
+    def next_task(self, work: Work) -> tuple[Task, IndexedFile] | None:
+        for file, *task in self._rows(
+            "SELECT file, work, page, seconds, until, amount, id FROM tasks WHERE work = ? ORDER BY amount LIMIT 1",
+            work,
+        ):
+            return next(((Task(*task), found) for found in self._files("id = ?", file)), None)
+        return None
+
+    def count_try(self, task: Task, change: int) -> int:
+        rows = self._rows("UPDATE tasks SET tries = tries + ? WHERE id = ? RETURNING tries", change, task.id)
+        return rows[0][0] if rows else 0
+
+    def finish(
+        self,
+        task: Task,
+        passages: Sequence[Passage] = (),
+        tasks: Sequence[Task] = (),
+        problem: str = "",
+        anew: IndexedFile | None = None,
+    ) -> bool:
+        """With `anew`, these replace all that was known of the file. Returns whether any text was erased."""
+        with self._database:
+            if not (rows := self._rows("DELETE FROM tasks WHERE id = ? RETURNING file", task.id)):
+                return False  # the file has gone or changed meanwhile
+            ((file,),) = rows
+            erased = bool(anew and self._clear(file))
+            if anew:
+                known = anew.digest, anew.kind, anew.unit, file
+                self._rows("UPDATE files SET digest = ?, kind = ?, unit = ? WHERE id = ?", *known)
+            tokens = sum(rough_tokens(passage.text) for passage in passages)
+            change = "UPDATE files SET tokens = tokens + ?, problem = iif(problem = '', ?, problem) WHERE id = ?"
+            self._rows(change, tokens, problem.encode(errors="replace").decode(), file)
+            ((last,),) = self._rows("SELECT coalesce(max(id), 0) FROM passages")
+            adding = "INSERT INTO passages (file, text, how, page, seconds, until) VALUES (?, ?, ?, ?, ?, ?)"
+            self._database.executemany(adding, [(file, *passage) for passage in passages])
+            self._rows(f"INSERT INTO words (rowid, text, name) {_OF_FILE} AND passages.id > ?", file, last)
+            adding = "INSERT INTO tasks (file, work, page, seconds, until, amount) VALUES (?, ?, ?, ?, ?, ?)"
+            self._database.executemany(adding, [(file, *own[:5]) for own in tasks])
+        return erased
+
+    @property
+    def embedder(self) -> str:
+        """The name of the one that made the vectors."""
+        return self._rows("SELECT embedder FROM state")[0][0]
+
+    def unembedded(self, embedder: str, most: int) -> list[tuple[int, str]]:
+        after = "SELECT iif(embedder = ?, embedded, 0) FROM state"
+        return self._rows(f"SELECT id, text FROM passages WHERE id > ({after}) ORDER BY id LIMIT ?", embedder, most)
+
+    def add_vectors(self, embedder: str, passages: Sequence[int], vectors: np.ndarray) -> None:
+        """Another embedder's vectors are dropped."""
+        with self._database:
+            if embedder != self.embedder:
+                self._rows("DROP TABLE IF EXISTS vectors")
+                self._rows(f"CREATE VIRTUAL TABLE vectors USING vec0 (vector int8[{vectors.shape[1]}], chunk_size=256)")
+            adding = "INSERT INTO vectors (rowid, vector) SELECT id, vec_int8(?) FROM passages WHERE id = ?"
+            self._database.executemany(adding, zip(map(bytes, _quantized(vectors)), passages, strict=True))
+            self._rows("UPDATE state SET embedder = ?, embedded = ?", embedder, passages[-1])
+
+    def left(self, embedder: str) -> dict[Work, tuple[int, float]]:
+        """For each kind of work that is left, the number of tasks and their amount."""
+        after = "SELECT iif(embedder = ?, embedded, 0) FROM state"
+        rows = self._rows(f"SELECT 'embed', count(*), count(*) FROM passages WHERE id > ({after})", embedder)
+        rows += self._rows("SELECT work, count(*), sum(amount) FROM tasks GROUP BY work")
+        found = {work: (count, amount) for work, count, amount in rows if count}
+        return {work: found[work] for work in ORDER if work in found}
+
+    # What it holds
+
+    def counts(self) -> tuple[int, int]:
+        """Of files, and of those with a problem."""
+        return self._rows("SELECT count(*), count(*) FILTER (problem != '') FROM files")[0]
+
+    def problems(self, most: int) -> list[tuple[str, str]]:
+        return self._rows("SELECT name, problem FROM files WHERE problem != '' ORDER BY name LIMIT ?", most)
+
+    def file_with(self, digest: str) -> IndexedFile | None:
+        return next((file for file in self._files("digest = ?", digest) if file.is_unchanged), None)
+
+    def small_files(self, uploads: Path, tokens: float, overhead: float) -> list[Found]:
+        """All passages of as many uploads and whole folders as fit, smallest first. `overhead` is a passage's."""
+        parts = """
+            SELECT iif(root = ?, path, root) AS part,
+                sum(tokens + ? * (SELECT count(*) FROM passages WHERE file = files.id)) AS cost
+            FROM files GROUP BY part HAVING cost > 0 AND cost <= ? AND NOT max(id IN (SELECT file FROM tasks))
+            ORDER BY cost, part
+        """
+        found = []
+        for part, cost in self._rows(parts, bytes(uploads), overhead, tokens):
+            if (tokens := tokens - cost) >= 0:
+                found += self._found("? IN (path, root) ORDER BY name, page, seconds, passages.id", part)
+        return found
+
+    @property
+    def passage_count(self) -> int:
+        return self._rows("SELECT count(*) FROM passages")[0][0]
+
+    def passages(self, ids: Sequence[int]) -> dict[int, Found]:
+        return {own: found for own in ids for found in self._found("passages.id = ?", own)}
+
+    def _found(self, condition: str, *values: Any) -> list[Found]:
+        """Not of a file that has changed since it was read."""
+        rows = self._rows(
+            f"""SELECT text, how, page, seconds, until, {_FILE} FROM passages JOIN files ON file = files.id
+            WHERE NOT EXISTS (SELECT 1 FROM tasks WHERE file = files.id AND +work = 'read') AND {condition}""",
+            *values,
+        )
+        found = []
+        for text, how, page, seconds, until, *rest in rows:
+            if (file := IndexedFile(*rest)).is_unchanged:
+                source = Source(file.name, file.digest, text, how, page, file.unit, seconds, until, self._project)
+                found.append(Found(source, file))
+        return found
+
+    def by_words(self, words: Sequence[str], most: int) -> list[int]:
+        """The passages with any of them, by BM25."""
+        phrases = [f'"{indexed(word)}"' for word in words]
+        counting = "SELECT count(*) FROM (SELECT 1 FROM words WHERE words MATCH ? LIMIT ?)"
+        counts = {phrase: self._rows(counting, phrase, COMMON)[0][0] for phrase in phrases}
+        present = [phrase for phrase in phrases if counts[phrase]]
+        query = " OR ".join(phrase for phrase in present if counts[phrase] < COMMON) or " AND ".join(present)
+        best = "SELECT rowid FROM words WHERE words MATCH ? ORDER BY bm25(words, 1, 0.5) LIMIT ?"
+        return [passage for (passage,) in self._rows(best, query, most)] if query else []
+
+    def by_meaning(self, vector: np.ndarray, most: int) -> list[int]:
+        nearest = "SELECT rowid FROM vectors WHERE vector MATCH vec_int8(?) AND k = ? ORDER BY distance"
+        return [passage for (passage,) in self._rows(nearest, bytes(_quantized(vector)), most)]

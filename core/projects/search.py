@@ -1,0 +1,114 @@
+"""Search a project: by words and by meaning, and then a cross-encoder ranks the best of both."""
+
+import re
+from collections import Counter
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from core.engine.encoders import Encoders, Ranker
+from core.media.notation import read_time
+from core.projects.index import Found, Index, IndexedFile
+from core.prompt.tokenizer import cleaned
+from core.reply.matching import STAMP
+from core.request.errors import RequestError, UnavailableError
+from core.request.events import Report
+from core.request.sources import Source
+
+MAX_QUERY = 2000  # characters
+MAX_WORDS = 32
+MAX_HITS = 50
+CANDIDATES = 100  # from each of the two searches
+RANKED = 30
+FUSION = 60  # reciprocal rank fusion's constant
+_UNSPACED = "\u0e00-\u0eff\u3040-\u30ff\u3400-\u9fff\uac00-\ud7af"
+_WORD = re.compile(f'(?=([{_UNSPACED}]{{2}}))|((?:(?![{_UNSPACED}])[^\\s"])+|(?<![{_UNSPACED}])[{_UNSPACED}])')
+
+
+@dataclass(frozen=True)
+class Hit:
+    source: Source
+    file: IndexedFile
+    seconds: float | None  # in speech, those of the passage's best line
+
+    def as_json(self, *, with_path: bool = True) -> dict[str, Any]:
+        """Without `with_path`, the path is only that within the project."""
+        source = self.source
+        path = str(self.file.path).encode(errors="replace").decode() if with_path else source.name
+        place = {"page": source.page if source.unit else None, "seconds": self.seconds and round(self.seconds, 2)}
+        return {"path": path, "text": source.text} | {key: own for key, own in place.items() if own is not None}
+
+
+def words_in(query: str) -> list[str]:
+    """Of a script without spaces, each pair of characters. Nothing typed is an operator."""
+    words = (pair or word for pair, word in _WORD.findall(cleaned(query).replace("\0", " ")))
+    return list(dict.fromkeys(word.casefold() for word in words if re.search(r"[^\W_]", word)))[:MAX_WORDS]
+
+
+def fused(*rankings: Sequence[int]) -> list[int]:
+    scores = Counter[int]()
+    for ranking in rankings:
+        scores.update({passage: 1 / (FUSION + place) for place, passage in enumerate(ranking)})
+    return [passage for passage, _ in scores.most_common()]
+
+
+def distinct(found: Sequence[Found]) -> list[Found]:
+    """The first passage of each page or moment."""
+    firsts: dict[object, Found] = {}
+    for own in found:
+        firsts.setdefault((own.source.digest, own.source.page, own.source.seconds), own)
+    return list(firsts.values())
+
+
+@dataclass
+class Search:
+    index: Index
+    encoders: Encoders
+    owner: str
+    report: Report
+    note: Callable[[str], object]  # is told what the search had to do without
+
+    def by_words(self, query: str) -> list[int]:
+        return self.index.by_words(words_in(query), CANDIDATES)
+
+    def by_meaning(self, query: str) -> list[int]:
+        if self.index.embedder != self.encoders.embedder_name:  # it has no vectors yet, or another's
+            return []
+        try:
+            ((vectors, _),) = self.encoders.embedder(self.owner, self.report).embed([[query]], None, cut=True)
+        except UnavailableError as error:
+            self.note(f"{error} So only the words were looked for.")
+            return []
+        return self.index.by_meaning(vectors[0], CANDIDATES)
+
+    def found(self, passages: Sequence[int]) -> list[Found]:
+        return list(self.index.passages(passages).values())
+
+    def hits(self, query: str, most: int, within: Sequence[Path] | None = None, *, each_page_once: bool) -> list[Hit]:
+        if not query.strip() or len(query) > MAX_QUERY:
+            raise RequestError(f"A search needs some words, and takes up to {MAX_QUERY:,} characters.")
+        found = self.found(fused(self.by_words(query), self.by_meaning(query)))
+        found = [own for own in found if within is None or any(map(own.file.path.is_relative_to, within))]
+        try:
+            ranker = self.encoders.ranker(self.owner, self.report) if found else None
+        except UnavailableError as error:
+            self.note(f"{error} So the order is rough.")
+            ranker = None
+        if ranker:
+            texts = [f"{own.source.name}\n{STAMP.sub('', own.source.text)}" for own in found[:RANKED]]
+            found[:RANKED] = [found[place] for place in _best_first(ranker, query, texts)]
+        found = distinct(found) if each_page_once else found
+        return [Hit(*own, _moment(own.source, ranker, query)) for own in found[:most]]
+
+
+def _best_first(ranker: Ranker, query: str, texts: Sequence[str]) -> list[int]:
+    scores = [score for score, _ in ranker.rank(query, texts, cut=True)]
+    return sorted(range(len(texts)), key=lambda place: -scores[place])
+
+
+def _moment(source: Source, ranker: Ranker | None, query: str) -> float | None:
+    _, *lines = STAMP.split(source.text)
+    if source.how != "heard" or not ranker or len(lines) < 4:
+        return source.seconds
+    return read_time(lines[2 * _best_first(ranker, query, lines[1::2])[0]])

@@ -1,0 +1,1 @@
+"""The routes behind the Projects tab, and behind the pane that shows a source."""
