@@ -1,11 +1,14 @@
 import functools
 import gc
 import os
+import re
 import ssl
 import tempfile
+import zlib
 from contextlib import closing
 from dataclasses import replace
 from pathlib import Path
+from types import SimpleNamespace
 
 # Before anything is imported: compiled kernels outlive a run, and nothing else does.
 os.environ.setdefault("NUMBA_CACHE_DIR", str(Path(__file__).parent.parent / ".pytest_cache" / "kernels"))
@@ -25,6 +28,7 @@ os.environ |= {
 }
 
 import hypothesis
+import numpy as np
 import pytest
 import torch
 
@@ -133,3 +137,28 @@ def links(request, monkeypatch):
 
     if request.param == "no links":
         monkeypatch.setattr("pathlib.Path.symlink_to", refuse)
+
+
+@pytest.fixture
+def mull_home(tmp_path, monkeypatch):
+    monkeypatch.setenv("MULL_HOME", str(tmp_path / "home"))
+    return tmp_path / "home"
+
+
+@pytest.fixture
+def quick_encoders(monkeypatch):
+    """An embedder that counts words, and a ranker that counts those in common. The real ones are a download."""
+
+    def words(text):
+        return re.findall(r"\w+", text.lower())
+
+    def embed(inputs, *_, **__):
+        for (text,) in inputs:
+            yield np.bincount([zlib.crc32(word.encode()) % 64 for word in words(text)], minlength=64)[None], 1
+
+    def rank(query, texts, **_):
+        return ((len({*words(query)} & {*words(text)}), 1) for text in texts)
+
+    monkeypatch.setattr("core.engine.encoders.Encoders.embedder", lambda *_: SimpleNamespace(embed=embed))
+    monkeypatch.setattr("core.engine.encoders.Encoders.ranker", lambda *_: SimpleNamespace(rank=rank))
+    monkeypatch.setattr("core.projects.indexer.QUIET_SECONDS", 0.05)

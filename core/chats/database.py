@@ -16,7 +16,7 @@ from core.chats.records import ChatSettings, File, SavedReply, StoredChat, Turn,
 from core.request.errors import MullError
 from core.system.files import aside_path
 
-_UNSPACED = re.compile("[\u0e00-\u0eff\u3040-\u30ff\u3400-\u9fff\uac00-\ud7af\uf900-\ufaff\U00020000-\U0003ffff]")
+UNSPACED = re.compile("[\u0e00-\u0eff\u3040-\u30ff\u3400-\u9fff\uac00-\ud7af\uf900-\ufaff\U00020000-\U0003ffff]")
 _SIGNS = re.compile(r"(?<=[^\W_])[+#]+$")  # that make another word of it, as in C++ and F#
 MAX_WORDS = 20
 SHORTEST_BEGINNING = 2  # a single letter would gather most of the index
@@ -24,7 +24,7 @@ SHORTEST_BEGINNING = 2  # a single letter would gather most of the index
 
 def indexed(text: str) -> str:
     """Text as the search index takes it. Scripts without spaces are indexed by character, and found as phrases."""
-    return _UNSPACED.sub(r" \g<0> ", text)
+    return UNSPACED.sub(r" \g<0> ", text)
 
 
 def search_condition(typed: str) -> tuple[str, list[str]]:

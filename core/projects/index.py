@@ -316,7 +316,7 @@ class Index:
 
     def counts(self) -> tuple[int, int]:
         """Of files, and of those with a problem."""
-        return self._rows("SELECT count(*), count(*) FILTER (problem != '') FROM files")[0]
+        return self._rows("SELECT count(*), count(*) FILTER (WHERE problem != '') FROM files")[0]
 
     def problems(self, most: int) -> list[tuple[str, str]]:
         return self._rows("SELECT name, problem FROM files WHERE problem != '' ORDER BY name LIMIT ?", most)

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from core.chats.database import UNSPACED
 from core.engine.encoders import Encoders, Ranker
 from core.media.notation import read_time
 from core.projects.index import Found, Index, IndexedFile
@@ -22,8 +23,7 @@ MAX_HITS = 50
 CANDIDATES = 100  # from each of the two searches
 RANKED = 30
 FUSION = 60  # reciprocal rank fusion's constant
-_UNSPACED = "\u0e00-\u0eff\u3040-\u30ff\u3400-\u9fff\uac00-\ud7af"
-_WORD = re.compile(f'(?=([{_UNSPACED}]{{2}}))|((?:(?![{_UNSPACED}])[^\\s"])+|(?<![{_UNSPACED}])[{_UNSPACED}])')
+_WORD = re.compile(rf'({UNSPACED.pattern}+)|((?:(?!{UNSPACED.pattern})[^\s"])+)')
 
 
 @dataclass(frozen=True)
@@ -42,7 +42,9 @@ class Hit:
 
 def words_in(query: str) -> list[str]:
     """Of a script without spaces, each pair of characters. Nothing typed is an operator."""
-    words = (pair or word for pair, word in _WORD.findall(cleaned(query).replace("\0", " ")))
+    words: list[str] = []
+    for run, word in _WORD.findall(cleaned(query).replace("\0", " ")):
+        words += [run[at : at + 2] for at in range(len(run) - 1)] or [run or word]
     return list(dict.fromkeys(word.casefold() for word in words if re.search(r"[^\W_]", word)))[:MAX_WORDS]
 
 

@@ -14,6 +14,8 @@ FIGURE = re.compile(
 )
 STAMP = re.compile(r"^\[(\d+(?::\d\d){1,2})\]", re.MULTILINE)  # with which a transcript's line begins
 MAX_SPELT = 1_000_000
+_NUMERAL = "|".join([*map(num2words, [*range(20), *range(20, 100, 10)]), "hundred", "thousand", "million"])
+_SPELT = re.compile(rf"\b(?:{_NUMERAL})(?:(?:[\s-]|(?<=d),?(?: and)?\s)(?:{_NUMERAL})\b)*\b", re.IGNORECASE)
 _GAP = re.compile(r"…|\.\s?\.\s?\.|\[[^\[\]]{0,40}\]")  # where a quotation leaves out, or puts in
 _GROUPED = re.compile(r"([1-9]\d{0,2}([.,'’\s])\d{3}(?:\2\d{3})*|\d+)(?:[.,](\d+))?")
 _SPACED = re.compile(r"[0-9A-Za-z\u00c0-\u052f]{2}")  # two letters of one word, in a script that parts its words
@@ -94,5 +96,6 @@ class Wording:
             return self.words(re.sub(r"\D", ".", written)) or self.words(written.replace("-", " to "))
         if value[0] > MAX_SPELT or value[0] % 1:
             return None
-        spelt = num2words(int(value[0]))
-        return self.words(spelt) or self.words(spelt.replace(" and ", " "))
+        spelt = re.sub(r"\W|\band\b", "", num2words(int(value[0])))
+        runs = (run for run in _SPELT.finditer(self.text) if re.sub(r"\W|\band\b", "", run[0].lower()) == spelt)
+        return next((run.span() for run in runs), None)

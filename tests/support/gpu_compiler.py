@@ -65,7 +65,7 @@ def gelu_gated(matrix, x):
 def launch_the_rest(backend):
     layer_results(backend, [[1, 1], [1, 1], [512, 512]], 256, True, True, True)
     attended(backend, (1, 1024), KvCache("", 2, 256, 512))
-    attended(backend, (1, 1024), KvCache("", 1, 512))
+    attended(backend, (1, 1024), KvCache("", 2, 512))
     for check in ("attention", "indexer"):  # with sinks, and with a selection
         checks_for([], [Value("select", ())])[check](backend)
     delta_results(backend, DeltaMemory("", 16, 128, 32, 128, 4), (1, 1024))

@@ -88,7 +88,7 @@ def remove(
     name: Name,
     erase: Annotated[bool, typer.Option("--erase", help="Erase all that they had now, and for good.")] = False,
 ) -> None:
-    """Take a user's sign-in away. Their chats, files, drafts and runs are erased after 30 days."""
+    """Take a user's sign-in away. Their chats, files, drafts, projects and runs are erased after 30 days."""
     if not erase or folded(name) in read_accounts().users or not cleanup.accounts_named(name):
         remove_user(name)
     if erase:

@@ -55,7 +55,7 @@ def address(loaded):
 def test_schemathesis_finds_no_server_error(address, mode):
     description = schemathesis.openapi.from_url(f"{address}/v1/openapi.json").exclude(path_regex=SECOND_NAMES)
     posted = [operation for found in description.get_all_operations() if (operation := found.ok()).method == "post"]
-    assert len(posted) == 23
+    assert len(posted) == 24
 
     @SETTINGS
     @hypothesis.given(st.data())

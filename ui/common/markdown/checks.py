@@ -58,14 +58,14 @@ def _citation(words: str, check: Check, data: Mapping[str, object]) -> str:
 
 def _mark(check: Check, data: Mapping[str, object]) -> str:
     if not (source := check.source):
-        return '<span class="check missing" title="The model was not shown what it cites">not found</span>'
+        return '<span class="finding missing" title="The model was not shown what it cites">not found</span>'
     where = _WHERE[source.how].format(visible(label_of_source(source)))
     look, label, title = {
         True: ("found", "✓", f"Found {where}"),
         False: ("missing", "not found", "Not found in the passage that is cited"),
         None: ("unchecked", "not checked", f"{visible(source.name)} has no text to look in"),
     }[check.found]
-    return button("open-source", label, data, title=title, look=f"check {look}")
+    return button("open-source", label, data, title=title, look=f"finding {look}")
 
 
 def checks_plugin(parser: MarkdownIt) -> None:

@@ -41,7 +41,8 @@ def named(kind):
 def test_the_gpu_holds_the_same_weights_as_the_cpu_in_the_bytes_that_it_planned(kernels, kind):
     stored, rows = random_matrix(kind, 21, 512), [20, *range(21)]
     matrix = kernels.matrix(stored)
-    assert error(matrix.lookup(rows), CPU.matrix(stored).lookup(rows)) < 1e-6
+    is_rounded = kind in (Kind.Q4_K, Kind.Q5_K, Kind.Q6_K)  # the GPU multiplies their two scales into one half
+    assert error(matrix.lookup(rows), CPU.matrix(stored).lookup(rows)) < (5e-4 if is_rounded else 1e-6)
     assert matrix.runs[0].tiles.nbytes * 21 // 32 == kernels.bytes_for(stored)
 
 
@@ -50,7 +51,8 @@ def test_the_gpu_holds_the_same_weights_as_the_cpu_in_the_bytes_that_it_planned(
 def test_matmuls_match(kernels, kind, tokens):
     stored, x = random_matrix(kind, 37, 2304), normal(tokens, 2304)
     x[:, 77] *= 30
-    assert error(times(kernels, x, stored), x @ CPU.matrix(stored).lookup(range(37)).T) < (2e-4 if tokens < 8 else 1e-3)
+    weights = kernels.matrix(stored).lookup(list(range(37))).cpu().numpy()
+    assert error(times(kernels, x, stored), x @ weights.T) < (2e-4 if tokens < 8 else 1e-3)
 
 
 @pytest.mark.parametrize("tokens", [3, 37])

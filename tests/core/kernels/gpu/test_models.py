@@ -86,7 +86,8 @@ def test_the_other_families_match(kernels, name, tmp_path):
         tmp_path, ["Count to 40. " * 10, *(PARTS if name in SEEING else ())], Detail(picture_tokens=12).over(CPU_DETAIL)
     )
     ours, exact = (reference.our_logits(built(backend, tmp_path), prompt) for backend in (kernels, TorchBackend()))
-    assert reference.divergence(ours, exact) < 1e-3
+    each = [reference.divergence(*rows) for rows in zip(ours[:, None], exact[:, None], strict=True)]
+    assert np.median(each) < 1e-4 and np.mean(each) < 1e-2  # rounding turns a few near ties between random experts
 
 
 def test_whisper_matches(kernels, tmp_path):
