@@ -13,6 +13,7 @@ import time
 from collections import Counter
 from collections.abc import Sequence
 from contextlib import closing
+from functools import partial
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
@@ -24,7 +25,7 @@ from core.engine.manager import ModelManager
 from core.projects.index import Entry, Found, Passage, opened
 from core.projects.search import Search, distinct, fused
 from core.projects.service import Projects
-from core.request.events import silent
+from core.request.events import Progress, silent
 from core.request.request import LOCAL
 from core.system.settings import ModelSettings
 
@@ -42,34 +43,27 @@ def is_right(question: dict[str, Any], found: Found, seconds: float | None) -> b
     return bool(question.get("page") == found.source.page)
 
 
-def quality(manager: ModelManager, folder: Path, questions: Sequence[dict[str, Any]]) -> None:
-    projects = Projects(manager)
-    project = projects.find(LOCAL, NAME) or projects.create(LOCAL, NAME, [str(folder)])
-    print(projects.indexer.catch_up(project, silent))
+def quality(search: Search, questions: Sequence[dict[str, Any]], wording: str) -> None:
     right, seconds = Counter[str](), []
-    with opened(project) as index:
-        print(f"{index.passage_count:,} passages")
-        search = Search(index, manager.encoders, LOCAL, silent, print)
-        for question in questions:
-            words, meaning = search.by_words(question["text"]), search.by_meaning(question["text"])
-            ways = {
-                name: [(own, own.source.seconds) for own in distinct(search.found(passages))]
-                for name, passages in (("words", words), ("meaning", meaning), ("both", fused(words, meaning)))
-            }
-            began = time.perf_counter()
-            hits = search.hits(question["text"], FIRST, each_page_once=True)
-            seconds.append(time.perf_counter() - began)
-            ways["ranked"] = [(Found(hit.source, hit.file), hit.seconds) for hit in hits]
-            places = {
-                name: next((place for place, hit in enumerate(found, 1) if is_right(question, *hit)), None)
-                for name, found in ways.items()
-            }
-            right.update(name for name, place in places.items() if place and place <= FIRST)
-            if not places["ranked"]:
-                print("missed:", question["file"], question["text"], places)
-    print(
-        f"Among the first {FIRST}, of {len(questions)}: {dict(right)}; a search takes {statistics.median(seconds):.2f} s"
-    )
+    for question in questions:
+        words, meaning = search.by_words(question[wording]), search.by_meaning(question[wording])
+        ways = {
+            name: [(own, own.source.seconds) for own in distinct([*search.index.passages(scores).values()])]
+            for name, scores in (("words", words), ("meaning", meaning), ("both", fused(words, meaning)))
+        }
+        began = time.perf_counter()
+        hits = search.hits(question[wording], FIRST, each_page_once=True)
+        seconds.append(time.perf_counter() - began)
+        ways["ranked"] = [(Found(hit.source, hit.file), hit.seconds) for hit in hits]
+        found = [name for name, own in ways.items() if any(is_right(question, *hit) for hit in own[:FIRST])]
+        right.update(found)
+        if "ranked" not in found:
+            print("  missed:", question["file"], question[wording])
+    print(f"{wording}, of {len(questions)}: {dict(right)}; a search takes {statistics.median(seconds):.2f} s")
+
+
+def note_stage(began: dict[str, float], progress: Progress) -> None:
+    began.setdefault(progress.stage.split()[0], time.perf_counter())
 
 
 def indexing(manager: ModelManager, folder: Path, scratch: Path) -> list[str]:
@@ -83,13 +77,16 @@ def indexing(manager: ModelManager, folder: Path, scratch: Path) -> list[str]:
         for path in (growing / str(copy)).iterdir():
             path.write_bytes(path.read_bytes() + b"\n" * copy)
         began = time.perf_counter()
-        projects.indexer.catch_up(project, silent)
+        stages = dict[str, float]()
+        projects.indexer.catch_up(project, partial(note_stage, stages))
+        reading = stages["Working"] - began
         seconds, memory = time.perf_counter() - began, psutil.Process().memory_info().rss
         with opened(project) as index:
             sources = [own.source for own in index.passages(range(index.passage_count + 1)).values()]
         pages = len({(source.name, source.page) for source in sources}) // copy
         words = sum(len(source.text.split()) for source in sources) / copy / pages
-        print(f"{copy * pages:,} pages of {words:.0f} words: {pages / seconds:.1f} a second, {memory / 1e6:,.0f} MB")
+        speeds = f"{pages / reading:.1f} a second by words, and {pages / seconds:.1f} with meaning"
+        print(f"{copy * pages:,} pages of {words:.0f} words: {speeds}; {memory / 1e6:,.0f} MB", flush=True)
     return [source.text for source in sources]
 
 
@@ -111,7 +108,7 @@ def searching(manager: ModelManager, texts: Sequence[str], questions: Sequence[s
         began = time.perf_counter()
         with opened(project) as index:
             search = Search(index, manager.encoders, LOCAL, silent, print)
-            assert search.found(fused(search.by_words(question), search.by_meaning(question)))
+            assert index.passages(fused(search.by_words(question), search.by_meaning(question)))
         seconds.append(time.perf_counter() - began)
     print(f"{PASSAGES:,} passages: {1000 * statistics.median(seconds):.0f} ms, and at most {1000 * max(seconds):.0f}")
 
@@ -123,12 +120,19 @@ def main() -> None:
     options = parser.parse_args()
     folder = options.folder.resolve()
     questions = json.loads(folder.with_suffix(".json").read_bytes())
-    with closing(ModelManager(ModelSettings())) as manager, TemporaryDirectory() as name:
+    settings = ModelSettings(vision_model="none") if options.speed else ModelSettings()
+    with closing(ModelManager(settings)) as manager, TemporaryDirectory() as name:
         if not options.speed:
-            return quality(manager, folder, questions)
+            projects = Projects(manager)
+            project = projects.find(LOCAL, NAME) or projects.create(LOCAL, NAME, [str(folder)])
+            print(projects.indexer.catch_up(project, silent))
+            with opened(project) as index:
+                for wording in ("text", "plain"):
+                    quality(Search(index, manager.encoders, LOCAL, silent, print), questions, wording)
+            return
         os.environ["MULL_HOME"] = f"{name}/home"
         texts = indexing(manager, folder, Path(name))
-        return searching(manager, texts, [question["text"] for question in questions], Path(name))
+        searching(manager, texts, [own[key] for own in questions for key in ("text", "plain")], Path(name))
 
 
 if __name__ == "__main__":

@@ -4,6 +4,7 @@ Each piece of work is stored in the transaction that strikes it off, so a crash 
 APSW brings its own SQLite, since Python's often cannot load an extension such as sqlite-vec.
 """
 
+import math
 import os
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import closing, contextmanager
@@ -342,7 +343,7 @@ class Index:
     def passage_count(self) -> int:
         return self._rows("SELECT count(*) FROM passages")[0][0]
 
-    def passages(self, ids: Sequence[int]) -> dict[int, Found]:
+    def passages(self, ids: Iterable[int]) -> dict[int, Found]:
         return {own: found for own in ids for found in self._found("passages.id = ?", own)}
 
     def _found(self, condition: str, *values: Any) -> list[Found]:
@@ -359,16 +360,22 @@ class Index:
                 found.append(Found(source, file))
         return found
 
-    def by_words(self, words: Sequence[str], most: int) -> list[int]:
-        """The passages with any of them, by BM25."""
+    def by_words(self, words: Sequence[str], most: int) -> dict[int, float]:
+        """The best passages by BM25, each with its score as a share of that of one which has every word once."""
         phrases = [f'"{indexed(word)}"' for word in words]
         counting = "SELECT count(*) FROM (SELECT 1 FROM words WHERE words MATCH ? LIMIT ?)"
         counts = {phrase: self._rows(counting, phrase, COMMON)[0][0] for phrase in phrases}
         present = [phrase for phrase in phrases if counts[phrase]]
         query = " OR ".join(phrase for phrase in present if counts[phrase] < COMMON) or " AND ".join(present)
-        best = "SELECT rowid FROM words WHERE words MATCH ? ORDER BY bm25(words, 1, 0.5) LIMIT ?"
-        return [passage for (passage,) in self._rows(best, query, most)] if query else []
+        total = self.passage_count
+        weights = (math.log((total - count + 0.5) / (count + 0.5)) for count in counts.values() if count < COMMON)
+        whole = sum(max(weight, 1e-6) for weight in weights) or 1
+        best = "SELECT rowid, -bm25(words, 1, 0.5) AS score FROM words WHERE words MATCH ? ORDER BY score DESC LIMIT ?"
+        return {passage: min(score / whole, 2) for passage, score in self._rows(best, query, most)} if query else {}
 
-    def by_meaning(self, vector: np.ndarray, most: int) -> list[int]:
-        nearest = "SELECT rowid FROM vectors WHERE vector MATCH vec_int8(?) AND k = ? ORDER BY distance"
-        return [passage for (passage,) in self._rows(nearest, bytes(_quantized(vector)), most)]
+    def by_meaning(self, vector: np.ndarray, most: int) -> dict[int, float]:
+        """The nearest passages. Their cosines are stretched to run from 1 to 0, since each embedder has its range."""
+        nearest = "SELECT rowid, distance FROM vectors WHERE vector MATCH vec_int8(?) AND k = ? ORDER BY distance"
+        squares = {passage: far**2 for passage, far in self._rows(nearest, bytes(_quantized(vector)), most)}
+        best, worst = min(squares.values(), default=0), max(squares.values(), default=0)
+        return {passage: (worst - own) / (worst - best or 1) for passage, own in squares.items()}

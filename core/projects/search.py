@@ -1,8 +1,7 @@
 """Search a project: by words and by meaning, and then a cross-encoder ranks the best of both."""
 
 import re
-from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -21,8 +20,8 @@ MAX_QUERY = 2000  # characters
 MAX_WORDS = 32
 MAX_HITS = 50
 CANDIDATES = 100  # from each of the two searches
-RANKED = 30
-FUSION = 60  # reciprocal rank fusion's constant
+RANKED = 24
+RANKER_WEIGHT = 0.2  # of its logit, beside the fused score; by itself it does worse on a paraphrase
 _WORD = re.compile(rf'({UNSPACED.pattern}+)|((?:(?!{UNSPACED.pattern})[^\s"])+)')
 
 
@@ -48,11 +47,10 @@ def words_in(query: str) -> list[str]:
     return list(dict.fromkeys(word.casefold() for word in words if re.search(r"[^\W_]", word)))[:MAX_WORDS]
 
 
-def fused(*rankings: Sequence[int]) -> list[int]:
-    scores = Counter[int]()
-    for ranking in rankings:
-        scores.update({passage: 1 / (FUSION + place) for place, passage in enumerate(ranking)})
-    return [passage for passage, _ in scores.most_common()]
+def fused(by_words: Mapping[int, float], by_meaning: Mapping[int, float]) -> dict[int, float]:
+    """Best first. The words' score is squared, so that a passage with a few of them by chance gains little."""
+    scores = {own: by_words.get(own, 0) ** 2 + by_meaning.get(own, 0) for own in {**by_words, **by_meaning}}
+    return dict(sorted(scores.items(), key=lambda item: -item[1]))
 
 
 def distinct(found: Sequence[Found]) -> list[Found]:
@@ -71,46 +69,48 @@ class Search:
     report: Report
     note: Callable[[str], object]  # is told what the search had to do without
 
-    def by_words(self, query: str) -> list[int]:
+    def by_words(self, query: str) -> dict[int, float]:
         return self.index.by_words(words_in(query), CANDIDATES)
 
-    def by_meaning(self, query: str) -> list[int]:
+    def by_meaning(self, query: str) -> dict[int, float]:
         if self.index.embedder != self.encoders.embedder_name:  # it has no vectors yet, or another's
-            return []
+            return {}
         try:
             ((vectors, _),) = self.encoders.embedder(self.owner, self.report).embed([[query]], None, cut=True)
         except UnavailableError as error:
             self.note(f"{error} So only the words were looked for.")
-            return []
+            return {}
         return self.index.by_meaning(vectors[0], CANDIDATES)
-
-    def found(self, passages: Sequence[int]) -> list[Found]:
-        return list(self.index.passages(passages).values())
 
     def hits(self, query: str, most: int, within: Sequence[Path] | None = None, *, each_page_once: bool) -> list[Hit]:
         if not query.strip() or len(query) > MAX_QUERY:
             raise RequestError(f"A search needs some words, and takes up to {MAX_QUERY:,} characters.")
-        found = self.found(fused(self.by_words(query), self.by_meaning(query)))
-        found = [own for own in found if within is None or any(map(own.file.path.is_relative_to, within))]
+        scores = fused(self.by_words(query), self.by_meaning(query))
+        found = {
+            passage: own
+            for passage, own in self.index.passages(scores).items()
+            if within is None or any(map(own.file.path.is_relative_to, within))
+        }
         try:
             ranker = self.encoders.ranker(self.owner, self.report) if found else None
         except UnavailableError as error:
             self.note(f"{error} So the order is rough.")
             ranker = None
+        order = list(found)
         if ranker:
-            texts = [f"{own.source.name}\n{STAMP.sub('', own.source.text)}" for own in found[:RANKED]]
-            found[:RANKED] = [found[place] for place in _best_first(ranker, query, texts)]
-        found = distinct(found) if each_page_once else found
-        return [Hit(*own, _moment(own.source, ranker, query)) for own in found[:most]]
-
-
-def _best_first(ranker: Ranker, query: str, texts: Sequence[str]) -> list[int]:
-    scores = [score for score, _ in ranker.rank(query, texts, cut=True)]
-    return sorted(range(len(texts)), key=lambda place: -scores[place])
+            sources = [found[passage].source for passage in order[:RANKED]]
+            ranked = ranker.rank(query, [f"{own.name}\n{STAMP.sub('', own.text)}" for own in sources], cut=True)
+            for passage, (score, _) in zip(order[:RANKED], ranked, strict=True):
+                scores[passage] += RANKER_WEIGHT * score
+            order[:RANKED] = sorted(order[:RANKED], key=lambda passage: -scores[passage])
+        best = [found[passage] for passage in order]
+        best = distinct(best) if each_page_once else best
+        return [Hit(*own, _moment(own.source, ranker, query)) for own in best[:most]]
 
 
 def _moment(source: Source, ranker: Ranker | None, query: str) -> float | None:
     _, *lines = STAMP.split(source.text)
     if source.how != "heard" or not ranker or len(lines) < 4:
         return source.seconds
-    return read_time(lines[2 * _best_first(ranker, query, lines[1::2])[0]])
+    scores = [score for score, _ in ranker.rank(query, lines[1::2], cut=True)]
+    return read_time(lines[2 * scores.index(max(scores))])

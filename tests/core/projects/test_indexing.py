@@ -251,7 +251,8 @@ def test_kill_9_loses_nothing(folder, tmp_path, mull_home, loaded, monkeypatch):
                 while done() == kept and process.poll() is None:
                     time.sleep(0.001)
                 process.send_signal(signal.SIGKILL)
-            assert kept < (kept := done())
+            assert done() > kept
+            kept = done()
         assert projects.indexer.status(project).progress
         projects.indexer.catch_up(project, silent)
         assert passages_of(project) == passages_of(indexed(projects, folder, "Whole"))
