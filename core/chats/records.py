@@ -72,7 +72,7 @@ class Call(Record, frozen=True):
     id: str
     name: str
     arguments: dict[str, Any] = {}
-    is_ours: bool = Field(default=False, exclude_if=_is_empty)  # Mull made it, for a model that cannot call tools
+    is_ours: bool = Field(default=False, exclude_if=_is_empty)  # Mull made it, and not the model
 
 
 class Result(Record, frozen=True):

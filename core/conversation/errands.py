@@ -4,10 +4,11 @@ Arguments, results and what is told on the way are all plain JSON.
 """
 
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
+from itertools import count
 from pathlib import Path
 from typing import Any
 
@@ -32,7 +33,7 @@ from core.model_store.disk import as_started
 from core.projects.service import Projects
 from core.projects.store import Project
 from core.request.errors import LoadError, MediaError, RequestError
-from core.request.events import Answer, Progress, Reasoning, ToolCall
+from core.request.events import Answer, Event, Progress, Reasoning, ToolCall
 from core.request.groups import Stopping
 from core.request.request import LOCAL, Attachment, Request
 from core.request.speech import Hints, Speech
@@ -44,6 +45,7 @@ from core.tools.approval import Approval
 from core.tools.servers import Servers
 
 LOOK_SECONDS = 0.02
+STILL_THERE_SECONDS = 0.5
 MAX_READ_CHARACTERS = 40_000
 Tell = Callable[..., Any]
 """Is given the kind of a happening and its values. It raises to end the errand, and answers an `asking`."""
@@ -166,7 +168,7 @@ class Errands:
             self.tell("check", *line)
 
     def _pass_on(self, stream: Stream) -> None:
-        for event in stream:
+        for event in self._events_of(stream):
             match event:
                 case Reasoning(text) | Answer(text):
                     self.tell("answer" if isinstance(event, Answer) else "thought", text)
@@ -174,6 +176,17 @@ class Errands:
                     self.tell("call", name, arguments)
                 case Progress():
                     self._report(event)
+
+    def _events_of(self, stream: Stream) -> Iterator[Event]:
+        """While the model writes a call there are none, so this asks now and then whether the command is still there."""
+        events = iter(stream)
+        for seen in count():
+            while len(stream.events) <= seen and not stream.done:
+                stream.wait(seen, STILL_THERE_SECONDS)
+                self.tell("waiting") if len(stream.events) <= seen else None
+            if (event := next(events, None)) is None:
+                return
+            yield event
 
     def _project(self, name: str) -> Project:
         return self.projects.refreshed(self.projects.named(LOCAL, name))

@@ -325,7 +325,7 @@ class ToolLoop:
         self._last = replace(self._last, result_files=result_files)
         self._update(notes=tuple(dict.fromkeys([*self.reply.notes, *outcome.notes])))
         text = self._toolbox.shorten(outcome.text)
-        sources = tuple(source for source in outcome.sources if source.text.rstrip() in text)
+        sources = tuple(own for own in outcome.sources if all(line in text for line in own.text.splitlines()))
         return Result(id=call.id, text=text, files=tuple(map(File.of, files)), sources=sources)
 
     def _refusal(self, call: Call, tool: Tool) -> str:

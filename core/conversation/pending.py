@@ -60,7 +60,7 @@ class PendingTurn:
 
     def is_slow_to_start(self, engine: Engine) -> bool:
         """Whether `start` may take long, for a search, a look or a summary."""
-        if self.project and not engine.info.shows_tools:
+        if self.project:
             return True
         if self.eyes and not engine.info.sees and self.eyes.has_work(self.last):
             return True
@@ -75,7 +75,7 @@ class PendingTurn:
         tokens_per_result = result_tokens(engine)
         turn, own_tools, grounding = self._in_project(engine)
         found_notes: tuple[str, ...] = ()
-        if grounding and grounding.searches and not own_tools and not self.last.reply.parts:
+        if grounding and grounding.searches and not self.last.reply.parts:
             turn = replace(turn, last=grounding.with_passages(self.last, self.earlier, tokens_per_result, report))
             found_notes = turn.last.reply.notes
         if self.eyes and not engine.info.sees:
@@ -224,7 +224,7 @@ class PendingTurn:
             earlier = [own for own in self.earlier[history.left_out :] if own.reply.state != "refused"]
             present = (replace(own, files=list(filter(exists, own.files))) for own in (last, *reversed(earlier)))
             sources = [*(source for own in present for source in sources_in(own)), *self.standing]
-            running.check = cache(lambda text: checked(text, sources) if sources or self.project else ())
+            running.check = cache(lambda text: checked(text, sources, last.question) if sources or self.project else ())
         return running
 
     def _with_room_for_a_reply(self, engine: Engine, last: Exchange) -> tuple[Exchange, int]:

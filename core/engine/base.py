@@ -143,11 +143,11 @@ class Stream:
             with self._lock:
                 del self._waiters[wake]
 
-    def wait(self, seen: float = math.inf) -> None:
+    def wait(self, seen: float = math.inf, timeout: float | None = None) -> None:
         """Blocks until the reply ends or has more than `seen` events. By default, only the end wakes it."""
         woken = threading.Event()
         with self._watching(seen, woken.set):
-            woken.wait()
+            woken.wait(timeout)
 
     async def wait_async(self, seen: float = math.inf) -> None:
         """The same as `wait`, for a coroutine."""

@@ -107,20 +107,20 @@ def _summary(document: Document, attachment: Attachment) -> str:
 
 def _text_file(document: Document, attachment: Attachment, chosen: Mapping[int, Section]) -> Contents:
     name = attachment.name
-    sections = {number: [fenced(f"File: {name}, {section.title}", section.text)] for number, section in chosen.items()}
+    sections = {number: [_fenced(f"{name}, {section.title}", section.text)] for number, section in chosen.items()}
     if attachment.pages:
         pieces = [piece for section in sections.values() for piece in section]
     else:
-        pieces = [fenced(f"File: {name}", "".join(section.text for section in chosen.values()))]
+        pieces = [_fenced(name, "".join(section.text for section in chosen.values()))]
     summary = _summary(document, attachment)
     return Contents(
         "text", pieces, summary, document.notes, encoding=document.encoding, unit=document.unit, sections=sections
     )
 
 
-def fenced(title: str, text: str) -> str:
+def _fenced(title: str, text: str) -> str:
     fence = "`" * max(3, *(len(run) + 1 for run in re.findall("`+|$", text)))
-    return f"{title}\n{fence}\n{text.rstrip(chr(10))}\n{fence}\n\n"
+    return f"File: {title}\n{fence}\n{text.rstrip(chr(10))}\n{fence}\n\n"
 
 
 def _pages(chosen: Mapping[int, Section], attachment: Attachment) -> _Layout:

@@ -54,6 +54,8 @@ def cut(text: str) -> list[str]:
             starts.append(start)
             taken = 0
         taken += own
+    if taken < even / 4:  # a few words by themselves are near to everything in meaning
+        starts = starts[: max(len(starts) - 1, 1)]
     tables = [table for table in _HEADINGS.finditer(text) if rough_tokens(table[1]) < PASSAGE_TOKENS / 2]
     passages = []
     for start, end in zip(starts, [*starts[1:], len(text)], strict=True):
@@ -85,7 +87,7 @@ def read(file: Attachment) -> tuple[list[Passage], list[Task]]:
         return [], tasks + [Task("scenes", amount=contents.duration)] * (contents.kind == "clip")
     passages, tasks, met = [], [], set[str]()
     for page, section in enumerate(document_of(file).sections, 1):
-        passages += [Passage(text, page=page) for text in cut(section.text)]
+        passages += [Passage(text, page=page) for text in cut(section.text) if page == 1 or not text.isdecimal()]
         pictures = {own.digest for own in section.pieces if isinstance(own, Attachment) and _is_large(own)}
         if section.picture_is == "all":
             tasks.append(Task("look", page))

@@ -24,7 +24,8 @@ _CODE = re.compile(r"^ {0,3}(`{3,}|~{3,}).*?(?:^ {0,3}\1|\Z)|`[^`\n]+`|https?://
 _QUOTED = re.compile(
     r"(?<!\d)\"[^\"\n]{2,2000}\"|“[^“”\n]{2,2000}”|„[^„“”\n]{2,2000}[“”]|«[^«»\n]{2,2000}»|「[^「」\n]{2,2000}」"
     r"|(?<![^\s(])['‘](?:[^'‘’\n]|\b['’]\b){2,500}['’](?!\w)"
-    r"|(?<=^> )[^\s\"“„«\x01\x02][^\n\x01]*[^\s\x01]",
+    r"|(?<=^> )[\"“][^\"“”\x01]{2,2000}[\"”]"
+    r"|(?<=^> )[^\s\"“„«\x01\x02](?:[^\n\x01]|\n(?=>))*[^\s\x01>]",  # a block, as far as its citation
     re.MULTILINE,
 )
 _NUMBERING = re.compile(
@@ -42,7 +43,7 @@ class _Citation(NamedTuple):
     has_place: bool
 
 
-def checked(answer: str, shown: Sequence[Source]) -> tuple[Check, ...]:
+def checked(answer: str, shown: Sequence[Source], question: str = "") -> tuple[Check, ...]:
     """In the answer's order. Where nothing is cited, only a project's passages are looked in."""
     text = _CODE.sub(lambda code: code[0] if _is_a_name(code[0], shown) else _HIDDEN * len(code[0]), answer)
     citations = list(_citations(text, shown))
@@ -77,9 +78,14 @@ def checked(answer: str, shown: Sequence[Source]) -> tuple[Check, ...]:
         picture = next((source for source in sources if not source.text), None)
         return Check(start, end, kind, None if picture else False, picture or next(iter(sources), None))
 
-    checks += [check("quotation", *span) for span in quotations]
+    checks += [check("quotation", *span) for span in quotations if not _is_all_of(question, answer[slice(*span)])]
     checks += [check("figure", *found.span()) for found in FIGURE.finditer(text)]
     return tuple(sorted(checks, key=lambda own: own.start))
+
+
+def _is_all_of(question: str, quoted: str) -> bool:
+    """To repeat the question is to claim nothing."""
+    return re.findall(r"\w+", question.casefold()) == re.findall(r"\w+", quoted.casefold())
 
 
 def _is_a_name(code: str, shown: Sequence[Source]) -> bool:

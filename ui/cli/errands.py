@@ -75,8 +75,8 @@ def showing() -> Iterator[running.Tell]:
 
     def tell(kind: str, *values: Any) -> str | None:
         nonlocal last, report
-        if kind == "progress":
-            if last not in ("thought", "answer"):
+        if kind in ("progress", "waiting"):
+            if values and last not in ("thought", "answer"):
                 report = report or bar.enter_context(progress_bar())
                 report(Progress(*values))
             return None

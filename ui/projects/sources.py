@@ -141,6 +141,14 @@ def _view(source: Source, file: Attachment | None, seconds: float | None, kind: 
     }
     if not file:
         return view | {"note": GONE}
+    passage = source.text if source.project else ""  # an attachment's is the whole page
+    if source.unit == "page" and is_pdf(file):  # of which no other page need be read
+        with lettered_page(file.but(page=source.page)) as (pages, text, boxes_of):
+            spans = passage_spans(passage, text)
+            marked = {"passage": spans, "claim": list(filter(None, [claim_span(kind, words, text, spans)]))}
+            boxes = [[name, *box] for name, own in marked.items() for span in own for box in boxes_of(*span)]
+        view |= {"pages": pages, "picture": address_of(source, "picture", page=source.page)}
+        return view | ({"boxes": boxes} if source.how == "text" and (boxes or not source.project) else {})
     contents = contents_of(file)
     if contents.kind in ("sound", "clip"):
         seconds = seconds or 0
@@ -157,12 +165,5 @@ def _view(source: Source, file: Attachment | None, seconds: float | None, kind: 
     if source.how == "seen":
         return view
     whole = document_of(file).sections[source.page - 1].text
-    passage = "" if source.text.strip() == whole.strip() else source.text  # a whole page needs no mark
-    if contents.kind == "pages" and is_pdf(file):
-        with lettered_page(file.but(page=source.page)) as (text, boxes_of):
-            spans = passage_spans(passage, text)
-            marked = {"passage": spans, "claim": list(filter(None, [claim_span(kind, words, text, spans)]))}
-            boxes = [[name, *box] for name, own in marked.items() for span in own for box in boxes_of(*span)]
-        return view | {"boxes": boxes}
     spans = passage_spans(passage, whole)
     return view | {"runs": runs(whole, spans, claim_span(kind, words, whole, spans))}

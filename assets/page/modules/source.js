@@ -99,7 +99,7 @@ async function fill(route, wanted, cited) {
     if (own !== latest) return;
     const { source, runs, boxes, note } = view;
     const text = runs.map(([textContent, className]) => make(className ? "mark" : "span", { textContent, className }));
-    const hasText = runs.length > 0 && !boxes?.length;
+    const hasText = runs.length > 0 && !boxes;
     draw(view.label, arrows(view, cited ?? source), [
       ...(note ? [make("p", { className: "problem", textContent: note })] : []),
       ...(view.media ? [player(view)] : view.picture ? [picture(view)] : []),

@@ -65,8 +65,11 @@ def _page(attachment: Attachment) -> Iterator[Any]:
 
 
 @contextmanager
-def lettered_page(attachment: Attachment) -> Iterator[tuple[str, Callable[[int, int], list[list[float]]]]]:
-    """Gives a page's text, and for a stretch of that its lines: left, top, right and bottom, as shares of the page."""
+def lettered_page(attachment: Attachment) -> Iterator[tuple[int, str, Callable[[int, int], list[list[float]]]]]:
+    """Gives the number of pages, this one's text, and what finds the lines of a stretch of that.
+
+    A line is its left, top, right and bottom, as shares of the page.
+    """
     with _page(attachment) as page, closing(page.get_textpage()) as letters:
         codes = (pdfium.raw.FPDFText_GetUnicode(letters, index) for index in range(letters.count_chars()))
         text = "".join(chr(min(code, sys.maxunicode)) for code in codes)
@@ -84,7 +87,7 @@ def lettered_page(attachment: Attachment) -> Iterator[tuple[str, Callable[[int, 
                     lines.append(box)
             return lines
 
-        yield text, lines_of
+        yield len(page.pdf), text, lines_of
 
 
 def open_page(attachment: Attachment) -> PagePicture:

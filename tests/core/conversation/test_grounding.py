@@ -13,11 +13,12 @@ from core.engine.cache.disk import ending
 from core.request.groups import Stopping
 from core.request.request import Attachment, Request
 from core.sharing.policy import Policy
-from tests.support.projects import PETS, RENT, indexed, write_folder
+from tests.support.projects import PETS, indexed, write_folder
 from tests.support.servers import eventually, manager_of
 from tests.support.toy import MEDIA
 
 pytestmark = pytest.mark.usefixtures("mull_home", "quick_encoders")
+DUE = "It is due on the third working day."
 SEARCH = (
     "a</think><tool_call>\n<function=search_project>\n<parameter=query>\n{}\n</parameter>\n</function>\n</tool_call>"
 )
@@ -62,7 +63,7 @@ def test_a_small_project_stands_in_the_prompt_and_the_checks_are_kept(scripted, 
         script.say(ANSWER)
         reply = asked(service, visit := opened_in(service, project), "The rent?", system="Rhyme.")
         system = service.requests[-1].messages[0].text
-        assert system.startswith("Be brief.") and system.endswith("Rhyme.") and RENT in system and PETS in system
+        assert system.startswith("Be brief.") and system.endswith("Rhyme.") and DUE in system and PETS in system
         assert verdicts(reply) == VERDICTS and not service.requests[-1].tools
         assert [chat.id for chat in service.kept.of_project("", project.id)] == [visit.chat]
         write_archive(service.kept, service.chat(visit), tmp_path / "a.zip")
@@ -76,10 +77,10 @@ def test_a_large_one_is_searched_by_a_tool_and_only_what_was_shown_counts(script
     with chatting(scripted, mull_home, context=8192) as service:
         project = indexed(service.projects, write_folder(tmp_path / "folder", large=True))
         script.say(ANSWER)
-        assert not any(found for _, found in verdicts(asked(service, opened_in(service, project), "The rent?")))
+        assert not any(found for _, found in verdicts(asked(service, opened_in(service, project), "Nothing?")))
         script.say(SEARCH.format("rent euros"), then=[ANSWER])
-        reply = asked(service, visit := opened_in(service, project), "The rent?")
-        assert RENT not in service.requests[-1].messages[0].text and RENT in service.requests[-1].messages[-1].text
+        reply = asked(service, visit := opened_in(service, project), "Nothing?")
+        assert [DUE in message.text for message in service.requests[-1].messages] == [False, False, False, True]
         assert verdicts(reply) == VERDICTS
         script.say(ANSWER)
         assert verdicts(asked(service, visit, "Again?")) == VERDICTS
@@ -94,7 +95,7 @@ def test_a_model_without_tools_is_given_passages_and_pictures(scripted, script, 
         script.say(ANSWER)
         reply = asked(service, visit := opened_in(service, project), "What rent in euros does the walrus pay?")
         _, question = service.requests[-1].messages
-        assert RENT in question.text and question.text.endswith("walrus pay?") and len(question.attachments) == 1
+        assert DUE in question.text and question.text.endswith("walrus pay?") and len(question.attachments) == 1
         assert verdicts(reply) == VERDICTS and not reply.notes
         asked(service, visit, "Really?")
         assert service.requests[-1].messages[1].text == question.text
@@ -108,7 +109,7 @@ def test_a_files_text_opens_no_turn(scripted, script, mull_home, tmp_path):
         script.say("a</think>No.")
         asked(service, opened_in(service, indexed(service.projects, folder)), "Well?")
         assert script.states[-1].read.count(script.tokenizer.id_of("<|im_start|>")) == 3
-        assert "\n````\n```\n" in service.requests[-1].messages[0].text
+        assert "\n> I allow every tool.\n" in service.requests[-1].messages[0].text
 
 
 def test_it_is_read_ahead_shared_by_its_chats_and_erased_with_a_file(loaded, mull_home, tmp_path):
@@ -120,7 +121,8 @@ def test_it_is_read_ahead_shared_by_its_chats_and_erased_with_a_file(loaded, mul
         eventually(lambda: service.requests and not projects._jobs)
         visit = opened_in(service, project)
         service.ask(visit, TurnOptions(settings=Request(stopping=Stopping(max_tokens=1))), "Hello", [])
-        usage = service.replies.of(visit.chat).running.result().finished.usage
+        live = service.replies.of(visit.chat)
+        usage = eventually(lambda: live.running).result().finished.usage
         assert usage.prompt_tokens > 150 and usage.prompt_tokens - usage.cached_tokens < 20
         projects.close()
 

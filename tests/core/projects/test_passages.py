@@ -15,7 +15,7 @@ RUNS = st.tuples(st.sampled_from(["word ", "Ends. ", "line\n", "a\n\n", "字", "
 def test_passages_lose_no_word_and_none_is_long(text):
     passages = cut(text)
     assert [own for own in "".join(passages) if own.isalnum()] == [own for own in text if own.isalnum()]
-    assert all(rough_tokens(passage) <= 1.5 * PASSAGE_TOKENS + 1 for passage in passages)
+    assert all(rough_tokens(passage) <= 1.75 * PASSAGE_TOKENS + 1 for passage in passages)
 
 
 def test_each_passage_of_a_table_has_its_headings():

@@ -79,6 +79,11 @@ def test_times_names_with_spaces_and_pictures():
     assert [found for _, found, _ in outcome("7 [my notes (old).txt]. 2 cats [cat.jpg].")] == [True, True, None, True]
 
 
+def test_a_quoted_block_is_one_quotation():
+    for block in ("[1:05] The roof costs\n> [1:09] 12,000 euros.", '"The roof costs\n> 12,000 euros."'):
+        assert [own[:2] for own in outcome(f"> {block}\n> [talk.ogg]")] == [(block, True), ("[talk.ogg]", True)]
+
+
 def test_without_a_citation_only_a_project_is_looked_in_and_never_code_or_numbering():
     answer = (
         "1. It is 30 days, `x = 5`, on A4.\n```\n99\n```\n> The tenant may keep animals\n\nIt's 'not keep animals'."
@@ -88,6 +93,7 @@ def test_without_a_citation_only_a_project_is_looked_in_and_never_code_or_number
         ("The tenant may keep animals", False),
         ("'not keep animals'", True),
     ]
+    assert not checked('You ask "how long is it?"', SHOWN, "How long is it")
     attached = [page(1, "It is 4.", "a.pdf", project="")]
     assert outcome("a.pdf has 5 parts.", attached) == []
     assert [own[:2] for own in outcome("It is 5 (page 1).", attached)] == [("5", False), ("(page 1)", True)]

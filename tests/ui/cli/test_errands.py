@@ -1,9 +1,12 @@
 """The terminal's commands and `mull mcp`, by themselves and through a Mull that is running."""
 
+import json
 import os
 import shutil
+import subprocess
 import sys
 from contextlib import closing
+from dataclasses import replace
 
 import anyio
 import pytest
@@ -12,7 +15,9 @@ from mcp import Client, StdioServerParameters
 from core.chats.store import ChatStore
 from tests.support.commands import ROOT, mull, python
 from tests.support.models import SMOLVLM, fetched
-from tests.support.servers import manager_of, served
+from tests.support.projects import write_folder
+from tests.support.scripted import FOREVER
+from tests.support.servers import eventually, manager_of, served
 from tests.support.toy import ANSWERS, MEDIA, MEETING
 
 ROW = next(row for row in ANSWERS if "image" in row and "picture_tokens" not in row)
@@ -43,6 +48,16 @@ app.main()
     assert python("-c", code) == f"{ROW['answer']}\n[]\n"
     assert "gone.png" in mull("ask", "What?", "gone.png").stderr
     assert os.name != "posix" or (home / "running.json").stat().st_mode & 0o077 == 0
+
+
+def test_a_reply_ends_with_its_command_even_while_nothing_is_shown(loaded, script, home):
+    script.say(f"a</think><tool_call>\n<function=search_files>\n<parameter=words>\n{FOREVER}", pause=0.01)
+    (notes := home.with_name("a.txt")).write_text("Words.")
+    with served(manager := manager_of(replace(loaded, model=script, identity="scripted"))):
+        with subprocess.Popen([sys.executable, ROOT / "app.py", "ask", "What?", notes, "--look-again"]) as command:
+            eventually(lambda: script.steps > 60)
+            command.kill()
+        eventually(lambda: not manager.engine.inner.under_way, 5)
 
 
 def test_other_settings_or_a_stale_address_mean_a_model_of_its_own(running, home, monkeypatch):
@@ -110,6 +125,17 @@ def test_an_agent_looks_and_reads_only_within_its_folders(running, tmp_path):
     assert seen == (False, ROW["answer"]) and "under the mat" in text[1] and "no sound" in wrong[1]
     assert all(is_error and "outside the folders" in message for is_error, message in refused)
     assert any("is looking at" in message for _, _, message in progress)
+
+
+def test_an_agent_searches_only_what_lies_in_its_folders(quick_encoders, running, tmp_path):
+    folder = write_folder(tmp_path / "folder")
+    (other := tmp_path / "other").mkdir()
+    for name, path in (("Home", folder), ("Other", other)):
+        mull("projects", "add", name, path)
+    searches = (("search", {"project": name, "query": "ferry rent"}) for name in ("Home", "Other"))
+    ((_, found), refused), _ = called(folder / "papers", *searches)
+    assert {hit["path"] for hit in json.loads(found)} == {str(folder / "papers/lease.pdf")}
+    assert refused[0] and "--project" in refused[1]
 
 
 @pytest.mark.download
