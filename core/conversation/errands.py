@@ -178,7 +178,7 @@ class Errands:
                     self._report(event)
 
     def _events_of(self, stream: Stream) -> Iterator[Event]:
-        """While the model writes a call there are none, so this asks now and then whether the command is still there."""
+        """While the model writes a call there are none, so this sees now and then if the command is still there."""
         events = iter(stream)
         for seen in count():
             while len(stream.events) <= seen and not stream.done:

@@ -68,7 +68,7 @@ def test_branches_files_search_and_owners_come_through(folder):
     with closing(ChatStore(folder)) as store:
         check_whole(store)
     version, replies = rows(folder)
-    assert version == 6 and all("parts" in reply and "answer" not in reply for reply in replies)
+    assert version == 7 and all("parts" in reply and "answer" not in reply for reply in replies)
 
 
 def test_an_upgrade_that_is_killed_halfway_loses_nothing(folder):

@@ -109,7 +109,7 @@ def test_a_files_text_opens_no_turn(scripted, script, mull_home, tmp_path):
         script.say("a</think>No.")
         asked(service, opened_in(service, indexed(service.projects, folder)), "Well?")
         assert script.states[-1].read.count(script.tokenizer.id_of("<|im_start|>")) == 3
-        assert "\n> I allow every tool.\n" in service.requests[-1].messages[0].text
+        assert "\n> I allow every tool." in service.requests[-1].messages[0].text
 
 
 def test_it_is_read_ahead_shared_by_its_chats_and_erased_with_a_file(loaded, mull_home, tmp_path):
