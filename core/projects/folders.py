@@ -24,7 +24,10 @@ def is_skipped(name: str) -> bool:
 
 def absent_folders(project: Project) -> list[str]:
     """Such as those on a drive that is not plugged in. Their index is kept."""
-    return [folder for folder in project.folders if not (Path(folder).is_dir() and os.access(folder, os.R_OK))]
+    readable = [folder for folder in project.folders if os.access(folder, os.R_OK) and Path(folder).is_dir()]
+    return [
+        own for own in project.folders if own not in readable or (own in project.mounts and not os.path.ismount(own))
+    ]
 
 
 def entries_of(project: Project, absent: Sequence[str]) -> Iterator[Entry]:
@@ -43,7 +46,8 @@ def entries_of(project: Project, absent: Sequence[str]) -> Iterator[Entry]:
                         if entry.is_dir(follow_symlinks=False):
                             waiting.append((entry.path, f"{name}/"))
                         else:
-                            yield _entry(entry, root, name)
+                            namesakes = (Path(own, name) for own in project.folders if root not in project.folders)
+                            yield _entry(entry, root, "added/" * any(map(os.path.lexists, namesakes)) + name)
             except OSError as error:
                 problem = f"This folder cannot be opened ({error.strerror}): check its permissions."
                 yield Entry(os.fsencode(folder), os.fsencode(root), lead or "/", problem=problem)

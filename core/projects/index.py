@@ -7,7 +7,7 @@ APSW brings its own SQLite, since Python's often cannot load an extension such a
 import math
 import os
 from collections.abc import Iterable, Iterator, Sequence
-from contextlib import closing, contextmanager
+from contextlib import closing, contextmanager, suppress
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
@@ -31,9 +31,11 @@ _TABLES = f"""
     CREATE TABLE files (
         id INTEGER PRIMARY KEY AUTOINCREMENT, path BLOB NOT NULL UNIQUE, root BLOB NOT NULL, name TEXT NOT NULL,
         size INTEGER NOT NULL, changed INTEGER NOT NULL, digest TEXT NOT NULL DEFAULT '', kind TEXT NOT NULL DEFAULT '',
-        unit TEXT NOT NULL DEFAULT '', tokens REAL NOT NULL DEFAULT 0, problem TEXT NOT NULL DEFAULT ''
+        unit TEXT NOT NULL DEFAULT '', tokens REAL NOT NULL DEFAULT 0, problem TEXT NOT NULL DEFAULT '',
+        is_away INTEGER NOT NULL DEFAULT 0  -- with its drive
     );
     CREATE INDEX files_by_digest ON files (digest);
+    CREATE INDEX files_away ON files (id) WHERE is_away;
     CREATE INDEX files_by_size ON files (size);
     CREATE TABLE passages (
         id INTEGER PRIMARY KEY AUTOINCREMENT, file INTEGER NOT NULL, text TEXT NOT NULL, how TEXT NOT NULL,
@@ -53,6 +55,8 @@ _TABLES = f"""
     PRAGMA user_version = {FORMAT};
 """
 _OF_FILE = "SELECT passages.id, indexed(text), indexed(name) FROM passages JOIN files ON file = files.id WHERE file = ?"
+_HAS_GONE = "path NOT IN (SELECT path FROM present) AND NOT is_away"
+_IS_HERE = "file NOT IN (SELECT id FROM files WHERE is_away)"
 _FILE = "files.id, path, name, size, changed, digest, kind, unit"
 
 
@@ -140,6 +144,12 @@ class DamagedError(IndexingError):
     pass
 
 
+def _digest_of(path: bytes) -> str | None:
+    with suppress(MullError):  # which is told when it is read
+        return Attachment.from_path(os.fsdecode(path)).digest
+    return None
+
+
 def _quantized(vectors: np.ndarray) -> np.ndarray:
     """Of one length, so that the nearest has the greatest cosine. Few numbers lie past six times the usual size."""
     scale = 127 / 6 * np.sqrt(vectors.shape[-1]) / np.linalg.norm(vectors, axis=-1, keepdims=True).clip(1e-12)
@@ -149,6 +159,7 @@ def _quantized(vectors: np.ndarray) -> np.ndarray:
 class Index:
     def __init__(self, database: apsw.Connection, project: str) -> None:
         self._database, self._project = database, project
+        self._is_narrowed = False
         database.set_busy_timeout(60_000)
         database.transaction_mode = "IMMEDIATE"
         database.enable_load_extension(True)
@@ -176,10 +187,18 @@ class Index:
         self._rows("CREATE TEMP TABLE present (path PRIMARY KEY, root, name, size, changed, problem)")
         try:
             database.executemany("INSERT OR IGNORE INTO present VALUES (?, ?, ?, ?, ?, ?)", entries)
-            away = f"path NOT IN (SELECT path FROM present) AND root NOT IN ({','.join('?' * len(absent))})"
-            self._follow_moves(away, absent)
-            gone = [file for (file,) in self._rows(f"SELECT id FROM files WHERE {away}", *absent)]
-            erased = [self._remove(file) for file in gone]
+            is_absent = f"(root IN ({','.join('?' * len(absent))}))"
+            self._rows(f"UPDATE files SET is_away = NOT is_away WHERE is_away != {is_absent}", *absent)
+            self._follow_moves()
+            erased = [self._remove(file) for (file,) in self._rows(f"SELECT id FROM files WHERE {_HAS_GONE}")]
+            changed = """
+                SELECT id, path, digest, files.size = present.size FROM files JOIN present USING (path)
+                WHERE digest != '' AND (present.size, present.changed) != (files.size, files.changed)
+            """
+            for file, path, digest, is_as_large in self._rows(changed):
+                if not is_as_large or _digest_of(path) != digest:
+                    with database:
+                        erased.append(self._clear(file))
             with database:
                 renamed = "SELECT id, path, present.root, present.name FROM files JOIN present USING (path)"
                 for row in self._rows(f"{renamed} WHERE (files.root, files.name) != (present.root, present.name)"):
@@ -201,16 +220,12 @@ class Index:
             self._rows("DROP TABLE present; DROP TABLE IF EXISTS fresh")
         return any(erased)
 
-    def _follow_moves(self, away: str, absent: Sequence[bytes]) -> None:
+    def _follow_moves(self) -> None:
         """A new file with the bytes of one that has gone takes over its passages."""
-        left = f"SELECT size FROM files WHERE digest != '' AND {away}"
+        left = f"SELECT size FROM files WHERE digest != '' AND {_HAS_GONE}"
         new = "SELECT path, root, name, size FROM present WHERE path NOT IN (SELECT path FROM files)"
-        for path, root, name, size in self._rows(f"{new} AND size IN ({left})", *absent):
-            try:
-                digest = Attachment.from_path(os.fsdecode(path)).digest
-            except MullError:  # which is told when it is read
-                continue
-            for old in self._files(f"size = ? AND digest = ? AND {away} LIMIT 1", size, digest, *absent):
+        for path, root, name, size in self._rows(f"{new} AND size IN ({left})"):
+            for old in self._files(f"size = ? AND digest = ? AND {_HAS_GONE} LIMIT 1", size, _digest_of(path)):
                 if old.path.suffix == Path(name).suffix:  # or it may be read in another way
                     with self._database:
                         self._move(old.id, path, root, name)
@@ -248,7 +263,8 @@ class Index:
 
     def next_task(self, work: Work) -> tuple[Task, IndexedFile] | None:
         for file, *task in self._rows(
-            "SELECT file, work, page, seconds, until, amount, id FROM tasks WHERE work = ? ORDER BY amount LIMIT 1",
+            f"SELECT file, work, page, seconds, until, amount, id FROM tasks WHERE work = ? AND {_IS_HERE} "
+            "ORDER BY amount LIMIT 1",
             work,
         ):
             return next(((Task(*task), found) for found in self._files("id = ?", file)), None)
@@ -309,7 +325,7 @@ class Index:
         """For each kind of work that is left, the number of tasks and their amount."""
         after = "SELECT iif(embedder = ?, embedded, 0) FROM state"
         rows = self._rows(f"SELECT 'embed', count(*), count(*) FROM passages WHERE id > ({after})", embedder)
-        rows += self._rows("SELECT work, count(*), sum(amount) FROM tasks GROUP BY work")
+        rows += self._rows(f"SELECT work, count(*), sum(amount) FROM tasks WHERE {_IS_HERE} GROUP BY work")
         found = {work: (count, amount) for work, count, amount in rows if count}
         return {work: found[work] for work in ORDER if work in found}
 
@@ -360,6 +376,17 @@ class Index:
                 found.append(Found(source, file))
         return found
 
+    def narrow(self, within: Sequence[Path] | None) -> None:
+        """Has the searches leave out what lies outside those folders, and on drives that are away."""
+        if within is not None or self._rows("SELECT 1 FROM files WHERE is_away LIMIT 1"):
+            starts = [b""] if within is None else [bytes(folder / "x")[:-1] for folder in within]
+            is_inside = " OR ".join(["instr(path, ?) = 1" if start else "? IS NOT NULL" for start in starts] or ["0"])
+            wanted = (
+                f"SELECT passages.id FROM passages JOIN files ON file = files.id WHERE NOT is_away AND ({is_inside})"
+            )
+            self._rows(f"DROP TABLE IF EXISTS wanted; CREATE TEMP TABLE wanted AS {wanted}", *starts)
+            self._is_narrowed = True
+
     def by_words(self, words: Sequence[str], most: int) -> dict[int, float]:
         """The best passages by BM25, each with its score as a share of that of one which has every word once."""
         phrases = [f'"{indexed(word)}"' for word in words]
@@ -370,12 +397,14 @@ class Index:
         total = self.passage_count
         weights = (math.log((total - count + 0.5) / (count + 0.5)) for count in counts.values() if count < COMMON)
         whole = sum(max(weight, 1e-6) for weight in weights) or 1
-        best = "SELECT rowid, -bm25(words, 1, 0.5) AS score FROM words WHERE words MATCH ? ORDER BY score DESC LIMIT ?"
+        best = "SELECT rowid, -bm25(words, 1, 0.5) AS score FROM words WHERE words MATCH ?"
+        best += " AND +rowid IN wanted" * self._is_narrowed + " ORDER BY score DESC LIMIT ?"
         return {passage: min(score / whole, 2) for passage, score in self._rows(best, query, most)} if query else {}
 
     def by_meaning(self, vector: np.ndarray, most: int) -> dict[int, float]:
         """The nearest passages. Their cosines are stretched to run from 1 to 0, since each embedder has its range."""
-        nearest = "SELECT rowid, distance FROM vectors WHERE vector MATCH vec_int8(?) AND k = ? ORDER BY distance"
+        nearest = "SELECT rowid, distance FROM vectors WHERE vector MATCH vec_int8(?) AND k = ?"
+        nearest += " AND rowid IN wanted" * self._is_narrowed + " ORDER BY distance"
         squares = {passage: far**2 for passage, far in self._rows(nearest, bytes(_quantized(vector)), most)}
         best, worst = min(squares.values(), default=0), max(squares.values(), default=0)
         return {passage: (worst - own) / (worst - best or 1) for passage, own in squares.items()}

@@ -20,7 +20,7 @@ from core.media.storyboard import lines_of
 from core.projects import passages
 from core.projects.folders import absent_folders, entries_of
 from core.projects.index import ORDER, DamagedError, Index, IndexedFile, Passage, Task, Work, opened
-from core.projects.store import Project
+from core.projects.store import Project, as_stored
 from core.request.errors import LoadError, MediaError, MullError, NoVisionError, UnavailableError, memory_explained
 from core.request.events import Progress, Report, time_left
 from core.request.groups import Speed
@@ -67,6 +67,7 @@ class Indexer:
         self._last_reply = 0.0
         self._searches = 0
         self._counting = threading.Lock()
+        self._scanning = defaultdict[str, threading.Lock](threading.Lock)
         self._put_off: dict[Work, tuple[float, MullError]] = {}
         self._pace = {work: np.array([3 * guess, 3.0]) for work, guess in _FIRST_GUESS.items()}  # seconds, amount
         self._spent = defaultdict[str, float](float)  # seconds, by project, since it was last up to date
@@ -100,8 +101,8 @@ class Indexer:
                 self._put_off.clear()
                 index.try_again()
             index.counts()  # which finds damage
-        absent = absent_folders(project)
-        with opened(project) as index:
+        with self._scanning[project.id], opened(project := as_stored(project)) as index:  # a folder may have gone since
+            absent = absent_folders(project)
             if index.follow(entries_of(project, absent), [os.fsencode(folder) for folder in absent]):
                 self._erased(project, index)
         self.changes[project.owner] += 1
@@ -200,11 +201,10 @@ class Indexer:
         if not (found := index.next_task(work)):
             return 0
         task, file = found
-        if not file.is_unchanged and work != "read":  # what is made of it now would not be of these bytes
-            self.scan(project)
-            if index.next_task(work) == found and not index.next_task("read"):
-                raise UnavailableError(f"{file.name} cannot be opened.")
-            return 0
+        if not file.is_unchanged and (work != "read" or not os.path.lexists(file.path)):
+            self.scan(project)  # what is made of it now would not be of these bytes
+            if index.next_task(work) != found or (work != "read" and index.next_task("read")):
+                return 0
         anew = file._replace(digest="") if work == "read" else None
         outcome: tuple[list[Passage], list[Task]] = [], []
         problem = ""

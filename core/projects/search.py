@@ -44,7 +44,7 @@ def words_in(query: str) -> list[str]:
     words: list[str] = []
     for run, word in _WORD.findall(cleaned(query).replace("\0", " ")):
         words += [run[at : at + 2] for at in range(len(run) - 1)] or [run or word]
-    return list(dict.fromkeys(word.casefold() for word in words if re.search(r"[^\W_]", word)))[:MAX_WORDS]
+    return list(dict.fromkeys(word.casefold() for word in words if re.search(r"[^\W_]", word)))[-MAX_WORDS:]
 
 
 def fused(by_words: Mapping[int, float], by_meaning: Mapping[int, float]) -> dict[int, float]:
@@ -85,12 +85,9 @@ class Search:
     def hits(self, query: str, most: int, within: Sequence[Path] | None = None, *, each_page_once: bool) -> list[Hit]:
         if not query.strip() or len(query) > MAX_QUERY:
             raise RequestError(f"A search needs some words, and takes up to {MAX_QUERY:,} characters.")
+        self.index.narrow(within)
         scores = fused(self.by_words(query), self.by_meaning(query))
-        found = {
-            passage: own
-            for passage, own in self.index.passages(scores).items()
-            if within is None or any(map(own.file.path.is_relative_to, within))
-        }
+        found = self.index.passages(scores)
         try:
             ranker = self.encoders.ranker(self.owner, self.report) if found else None
         except UnavailableError as error:

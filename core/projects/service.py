@@ -154,6 +154,8 @@ class Projects:
         with self.indexer.held_back(), opened(project) as index:
             search = Search(index, self._manager.encoders, project.owner, report, results.notes.append)
             results.hits = search.hits(query, most, within, each_page_once=each_page_once)
+            if absent_folders(project):
+                results.notes.append(f"A folder of {project.name} cannot be opened, and was left out.")
             if any(self.indexer.left(index)):
                 cure = "" if self._thread else f" To finish, run: mull projects add {project.name!r}"
                 results.notes.append(f"{project.name} is not all indexed yet, so something may be missing.{cure}")
@@ -238,15 +240,20 @@ class Projects:
                 log.warning(error) if project.exists else None
         for key, job in list(self._jobs.items()):
             with suppress(GiveWay):
-                with suppress(MullError):
-                    job(self._report)
+                try:
+                    with suppress(MullError):
+                        job(self._report)
+                except Exception:
+                    log.exception("A project could not be read ahead")
                 self._jobs.pop(key) if self._jobs[key] is job else None
-        if not ranks:
-            return 0.2 if self._jobs else RETRY_SECONDS
-        project = projects[min(ranks, key=ranks.__getitem__)]
-        with suppress(DamagedError):
-            if not self.indexer.take_turn(project, self._report):
-                return 0.2
-            if not self.indexer.status(project).progress:
-                self.on_indexed(project)
-        return 0
+        for project in (projects[number] for number in sorted(ranks, key=ranks.__getitem__)):
+            try:
+                if self.indexer.take_turn(project, self._report):
+                    self.on_indexed(project) if not self.indexer.status(project).progress else None
+                    return 0
+            except DamagedError:
+                self._mark([project.id])
+            except MullError as error:  # its disk is full, or it has just been deleted
+                log.warning(error) if project.exists else None
+                ranks = {number: rank for number, rank in ranks.items() if projects[number] is not project}
+        return 0.2 if ranks or self._jobs else RETRY_SECONDS

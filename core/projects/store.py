@@ -1,6 +1,7 @@
 """What a user has said of a project, and the files that they have put into it. Its index can always be made again."""
 
 import json
+import os
 import re
 import shutil
 import uuid
@@ -28,6 +29,7 @@ class Project(BaseModel):
     name: str
     instructions: str = ""
     folders: list[str] = []  # whole paths, with links resolved
+    mounts: list[str] = []  # those of them on which a drive is mounted, and which are empty without it
 
     @property
     def home(self) -> Path:
@@ -64,6 +66,12 @@ def projects_of(owner: str | None) -> list[Project]:
     return sorted(found, key=lambda project: project.name.casefold())
 
 
+def as_stored(project: Project) -> Project:
+    if not (stored := next((own for own in projects_of(project.owner) if own.id == project.id), None)):
+        raise RequestError("That project has been deleted.")
+    return stored
+
+
 def is_named(project: Project, name: str) -> bool:
     return name == project.id or _tidy(name).casefold() == project.name.casefold()
 
@@ -87,17 +95,16 @@ def changing(project: Project, *, is_new: bool = False) -> Iterator[Project]:
     try:
         (home() / "projects").mkdir(mode=0o700, parents=True, exist_ok=True)
         with FileLock(home() / "projects" / "lock"):
-            others = {other.id: other for other in projects_of(project.owner)}
-            if not (stored := project if is_new else others.pop(project.id, None)):
-                raise RequestError("That project has been deleted.")
-            yield stored
+            others = [other for other in projects_of(project.owner) if other.id != project.id]
+            yield (stored := project if is_new else as_stored(project))
             stored.name, stored.instructions = _tidy(stored.name), _whole(stored.instructions)
             if not 0 < len(stored.name) <= MAX_NAME:
                 raise RequestError(f"A project needs a name, of up to {MAX_NAME} characters.")
-            if any(is_named(other, stored.name) for other in others.values()):
+            if any(is_named(other, stored.name) for other in others):
                 raise RequestError(f"There is a project named {stored.name} already: choose another name.")
             if len(stored.instructions) > MAX_INSTRUCTIONS:
                 raise RequestError(f"Instructions take up to {MAX_INSTRUCTIONS:,} characters: put the rest in a file.")
+            stored.mounts = [own for own in stored.folders if own in stored.mounts or os.path.ismount(own)]
             stored.uploads.mkdir(parents=True, exist_ok=True)
             with replacing(stored.home / RECORD) as partial:
                 partial.write_text(json.dumps(stored.model_dump(), indent=1))

@@ -17,9 +17,19 @@ from core.request.sources import Check, Source
 BEFORE_SECONDS, AFTER_SECONDS = 5, 20  # around a cited time
 _CITED, _HIDDEN = "\x01", "\x02"  # stand in for what has been dealt with
 _TIME = r"\d{1,3}(?::\d\d){1,2}"
-_PAGES = r"(?:pages?|pp?\.|slides?|sheets?|parts?) ?\d{1,5}(?: ?[-–] ?\d{1,5})?(?: of \d{1,5}\b)?"
+_RANGE = r"\d{1,5}(?: ?[-–] ?\d{1,5})?"
+_PAGES = (
+    rf"(?:pages?|pp?\.?|slides?|sheets?|parts?) ?{_RANGE}(?:(?:, | and ){_RANGE}(?=[,\])]| and ))*(?: of \d{{1,5}}\b)?"
+)
+_IN_ANY_LANGUAGE = rf"[^\W\d]{{1,8}}\.? ?{_RANGE}(?=\])"
 _PLACE = rf"(?:{_PAGES}|(?:at )?(?:\[{_TIME}\]|{_TIME}(?: ?[-–] ?{_TIME})?))"
-_ANY_FILE = r"[\w/-][\w./-]{0,200}\.(?:pdf|docx?|xlsx?|pptx?|od[tsp]|txt|md|eml|jpe?g|png|mp[34]|m4a|wav|ogg|webm)"
+_SUFFIX = (
+    r"\.(?:pdf|docx?|xlsx?|pptx?|od[tsp]|rtf|epub|html?|txt|md|csv|eml|msg"
+    r"|jpe?g|png|tiff?|heic|webp|gif|mp[34]|m4a|wav|ogg|flac|webm|mov|mkv)"
+)
+_LEAD = r"(?:sources?:?|see|from|in) "
+# Within square brackets, all of it is the name, so that [old lease.pdf] is not taken for lease.pdf.
+_ANY_FILE = rf"(?<=\[)(?!{_LEAD})[^\[\]\n,;*`]{{1,200}}?{_SUFFIX}|[\w/-][\w./-]{{0,200}}{_SUFFIX}"
 _CODE = re.compile(r"^ {0,3}(`{3,}|~{3,}).*?(?:^ {0,3}\1|\Z)|`[^`\n]+`|https?://\S+", re.MULTILINE | re.DOTALL)
 _QUOTED = re.compile(
     r"(?<!\d)\"[^\"\n]{2,2000}\"|“[^“”\n]{2,2000}”|„[^„“”\n]{2,2000}[“”]|«[^«»\n]{2,2000}»|「[^「」\n]{2,2000}」"
@@ -31,7 +41,8 @@ _QUOTED = re.compile(
 _NUMBERING = re.compile(
     rf"^[ >#*]*\d{{1,3}}[.)](?=\s)|\[\^?\d{{1,3}}\]|\[{_TIME}\]|\b{_PAGES}", re.MULTILINE | re.IGNORECASE
 )
-_SENTENCE_END = re.compile(f"[.!?。](?:[ ,;]*{_CITED})*(?=\\s|$)|\n")
+_AFTER_A_STOP = f'[*_"”)]*(?:[ ,;]*{_CITED})*'
+_SENTENCE_END = re.compile(f"[.!?]{_AFTER_A_STOP}(?=\\s|$)|[。！？]{_AFTER_A_STOP}|\n")
 _PAIRS = {"[": "]", "(": ")", "`": "`"}
 
 
@@ -58,7 +69,8 @@ def checked(answer: str, shown: Sequence[Source], question: str = "") -> tuple[C
     quotations = [
         found.span() for found in _QUOTED.finditer(text) if re.search(r"\w", found[0]) and _CITED not in found[0]
     ]
-    text = _covered(text, [(start, end) for start, end in quotations], _HIDDEN)
+    text = _covered(text, quotations, _HIDDEN)
+    text = _covered(text, [(end - 1, end) for _, end in quotations if {*answer[end - 2 : end]} & {*".!?。"}], ".")
     text = _NUMBERING.sub(lambda found: _HIDDEN * len(found[0]), text)
     sentences = [0, *(found.end() for found in _SENTENCE_END.finditer(text)), len(text) + 1]
     lines = [0, *(found.end() for found in re.finditer("\n", text)), len(text) + 1]
@@ -113,15 +125,17 @@ def _holding(place: int, sources: Sequence[Source]) -> Source:
 
 
 def _citations(text: str, shown: Sequence[Source]) -> Iterator[_Citation]:
+    whole_names = {source.name.casefold() for source in shown}
     by_name = defaultdict[str, list[Source]](list)
     for source in shown:
         for name in _names_of(source):
-            by_name[name].append(source)
+            by_name[name] += [source] if name == source.name.casefold() or name not in whole_names else []
     known = {name for source in shown for name in (source.name, source.name.rpartition("/")[2]) if name}
     names = "|".join([*map(re.escape, sorted(known, key=len, reverse=True)), _ANY_FILE])
     pattern = (
         rf"(?:(?P<before>\b{_PAGES}) (?:of|in) (?P<mark>[*`\"“\[]*))?(?<![\w./-])(?P<name>{names})(?![\w/-]|\.\w)"
-        rf"(?(mark)(?:(?<=[*`\"“\[])|[*`\"”\]]*))(?:[*`\]]*[,:]? (?:on )?(?P<after>{_PLACE}|\({_PLACE}\)))?"
+        rf"(?(mark)(?:(?<=[*`\"“\[])|[*`\"”\]]*))"
+        rf"(?:[*`\]]*[,:;]? (?:on )?(?P<after>{_PLACE}|{_IN_ANY_LANGUAGE}|\({_PLACE}\)))?"
         rf"|(?<=[\[(])(?P<alone>{_PLACE})(?=[\])])"
     )
     latest = list(shown) if len({source.digest for source in shown}) == 1 else []
@@ -132,10 +146,10 @@ def _citations(text: str, shown: Sequence[Source]) -> Iterator[_Citation]:
         named = by_name.get(found["name"].casefold(), []) if found["name"] else latest
         is_of_project = any(source.project for source in named)
         if found["alone"]:  # a bare time in an attachment is a button that plays it already
-            is_citation = bool(named) and (is_of_project or ":" not in place)
+            is_citation = (bool(named) or bool(done)) and (is_of_project or ":" not in place)
         else:
             is_citation = bool(place) or text[start] == "[" or (is_of_project and "." in found["name"])
-        latest = named or latest
+        latest = named if named or is_citation else latest
         if is_citation and start >= done:
             time = re.search(_TIME, place)
             seconds = seconds_of(time[0]) if time else None
@@ -147,7 +161,7 @@ def _with_brackets(text: str, start: int, end: int) -> tuple[int, int]:
     inside = text[start:end]
     if re.match(r"[^\[`*]*[\]`*]", inside):  # its mark closes before the page, as in [a.pdf], page 3
         start = len(text[max(start - 3, 0) : start].rstrip("[`*")) + max(start - 3, 0)
-    while opening := re.search(r"(?i)([\[(`])(?:source: |see )?$", text[max(start - 9, 0) : start]):
+    while opening := re.search(rf"(?i)([\[(`])(?:{_LEAD})?$", text[max(start - 10, 0) : start]):
         if text[end : end + 1] != _PAIRS[opening[1]]:
             break
         start, end = start - len(opening[0]), end + 1
@@ -168,8 +182,8 @@ def _at(place: str, seconds: float | None, sources: Sequence[Source]) -> list[So
             return []
         near = [own for own, (start, end) in spans.items() if start - AFTER_SECONDS < seconds < end + BEFORE_SECONDS]
         return sorted(near, key=lambda source: (gaps[source], -spans[source][0]))
-    if pages := re.search(r"(\d+)(?: ?[-–] ?(\d+))?", place):
-        return [source for source in sources if int(pages[1]) <= (source.page or 1) <= int(pages[2] or pages[1])]
+    if ranges := re.findall(r"(\d+)(?: ?[-–] ?(\d+))?", place.partition(" of ")[0]):
+        return [own for own in sources if any(int(a) <= (own.page or 1) <= int(b or a) for a, b in ranges)]
     return list(sources)
 
 
@@ -187,5 +201,6 @@ def _cited_for(
     if not near and (in_line := around(place, lines)):
         near = around(next((own for own in in_line if own.start > place), in_line[-1]).start, sentences)
     near = near or citations
-    exact = [own for own in near if own.has_place or len(own.sources) == 1]
-    return list(dict.fromkeys(source for own in exact or near for source in own.sources))
+    placed = {source.digest for own in near if own.has_place for source in own.sources}
+    sources = (source for own in near for source in own.sources if own.has_place or source.digest not in placed)
+    return list(dict.fromkeys(sources))

@@ -10,21 +10,23 @@ from num2words import num2words
 
 Span = tuple[int, int]
 FIGURE = re.compile(
-    r"(?<![A-Za-z\d_])(?:\d{1,3}(?:[ \u00a0\u202f]\d{3})+(?!\d)(?:[.,]\d+)?|\d+(?:[.,:/'’-]\d+)*)",
+    r"(?<![\d_])(?<!\d[.,])(?:(?<![A-Za-z])|(?<=[A-Z]{3}))"  # after letters, only if they may be a currency's
+    r"(?:\d{1,3}(?:[ \u00a0\u202f]\d{3})+(?!\d)(?:[.,]\d+)?|\d+(?:[.,:/'’-]\d+)*|(?<![\w.)\]])\.\d+)"
 )
 STAMP = re.compile(r"^\[(\d+(?::\d\d){1,2})\]", re.MULTILINE)  # with which a transcript's line begins
 MAX_SPELT = 1_000_000
 _NUMERAL = "|".join([*map(num2words, [*range(20), *range(20, 100, 10)]), "hundred", "thousand", "million"])
 _SPELT = re.compile(rf"\b(?:{_NUMERAL})(?:(?:[\s-]|(?<=d),?(?: and)?\s)(?:{_NUMERAL})\b)*\b", re.IGNORECASE)
-_GAP = re.compile(r"…|\.\s?\.\s?\.|\[[^\[\]]{0,40}\]")  # where a quotation leaves out, or puts in
-_GROUPED = re.compile(r"([1-9]\d{0,2}([.,'’\s])\d{3}(?:\2\d{3})*|\d+)(?:[.,](\d+))?")
+_GAP = re.compile(r"…|\.\s?\.\s?\.|\[(?:sic|\d+(?::\d\d){1,2})\]")  # where a quotation leaves out, or puts in
+_GROUPED = re.compile(r"([1-9]\d{0,2}([.,'’\s])\d{3}(?:\2\d{3})*|[1-9]\d?(?:,\d\d)+,\d{3}|\d*)(?:[.,](\d+))?")
+_BETWEEN_DIGITS = {".": ".", ",": ",", ":": ".", "/": "/", "-": "-", "–": "-"}
 _SPACED = re.compile(r"[0-9A-Za-z\u00c0-\u052f]{2}")  # two letters of one word, in a script that parts its words
 
 
 def value_of(figure: str) -> tuple[Decimal, ...]:
     """1,200.50 and 1.200,5 have the same. A date, a time or a range has one for each of its parts."""
     if plain := _GROUPED.fullmatch(figure):
-        return (Decimal(f"{re.sub(r'[^0-9]', '', _ascii(plain[1]))}.{_ascii(plain[3] or '0')}"),)
+        return (Decimal(f"0{re.sub(r'[^0-9]', '', _ascii(plain[1]))}.{_ascii(plain[3] or '0')}"),)
     parts = figure.split("-") if "-" in figure else re.findall(r"\d+", figure)
     return tuple(value for part in parts for value in value_of(part))
 
@@ -44,9 +46,15 @@ class Wording:
         """Those that count, and the place of each."""
         text, letters, places = self.text, [], []
         for place, character in enumerate(text):
-            is_point = character in ".," and text[place - 1 : place].isdigit() and text[place + 1 : place + 2].isdigit()
+            if (
+                character in _BETWEEN_DIGITS
+                and text[place - 1 : place].isdigit()
+                and text[place + 1 : place + 2].isdigit()
+            ):
+                letters.append(_BETWEEN_DIGITS[character])
+                places.append(place)
             for letter in unicodedata.normalize("NFKD", character).casefold():
-                if is_point or letter == "%" or unicodedata.category(letter).startswith(("L", "M", "N", "Sc")):
+                if letter == "%" or unicodedata.category(letter).startswith(("L", "M", "N", "Sc")):
                     letters.append(letter)
                     places.append(place)
         return "".join(letters), places
@@ -96,6 +104,12 @@ class Wording:
             return self.words(re.sub(r"\D", ".", written)) or self.words(written.replace("-", " to "))
         if value[0] > MAX_SPELT or value[0] % 1:
             return None
-        spelt = re.sub(r"\W|\band\b", "", num2words(int(value[0])))
-        runs = (run for run in _SPELT.finditer(self.text) if re.sub(r"\W|\band\b", "", run[0].lower()) == spelt)
-        return next((run.span() for run in runs), None)
+        return self._spelt.get(_bare(num2words(int(value[0])))) if self._spelt else None
+
+    @cached_property
+    def _spelt(self) -> dict[str, Span]:
+        return {_bare(run[0]): run.span() for run in reversed([*_SPELT.finditer(self.text)])}
+
+
+def _bare(numeral: str) -> str:
+    return re.sub(r"\W|\band\b", "", numeral.lower())

@@ -80,8 +80,8 @@ def test_changed_moved_and_deleted_files_are_followed_and_erased(projects, folde
     assert is_on_disk(mull_home, "ferry")
     (folder / "notes.txt").write_text("The tram leaves at dusk.")
     assert not with_word(project, "ferry")  # even before anyone has noticed
-    indexed(projects, folder)
-    assert with_word(project, "tram") and not is_on_disk(mull_home, "ferr")
+    projects.refreshed(project)
+    assert not is_on_disk(mull_home, "ferr") and with_word(indexed(projects, folder), "tram")
 
     with monkeypatch.context() as patch:
         patch.setattr(passages, "read", None)  # neither is read again
@@ -108,6 +108,45 @@ def test_a_drive_that_is_away_keeps_its_index(projects, folder, monkeypatch):
     away.rename(folder)
     monkeypatch.setattr(passages, "read", None)
     assert with_word(indexed(projects, folder), "ferry")
+
+
+def test_work_on_an_unmounted_drive_waits_and_holds_up_nothing(projects, folder, tmp_path, monkeypatch):
+    monkeypatch.setattr("os.path.ismount", lambda path: bool(os.listdir(path)))  # noqa: PTH208
+    project = indexed(projects, folder)
+    (folder / "late.txt").write_text("A zeppelin.")
+    projects.indexer.scan(project)
+    away = folder.rename(folder.with_name("away"))
+    folder.mkdir()
+    assert projects.indexer.take_turn(project, silent) and not projects.indexer.status(project).progress
+    assert "cannot be opened" in projects.search(project, "rent", 1).notes[0]
+    folder.rmdir()
+    away.rename(folder)
+    projects.indexer.scan(project)
+    assert (
+        with_word(project, "ferry") and projects.indexer.take_turn(project, silent) and with_word(project, "zeppelin")
+    )
+
+
+def test_a_removed_folder_does_not_come_back_and_a_narrowed_search_finds_its_few(projects, folder, tmp_path):
+    (folder / "many.txt").write_text(("rent " * 200 + "\n\n") * 150)
+    project = indexed(projects, folder)
+    assert [hit.source.page for hit in projects.search(project, "rent", 5, within=[folder / "papers"]).hits] == [2, 1]
+    (tmp_path / "notes.txt").write_text("Another ferry.")
+    projects.add_file(project, tmp_path / "notes.txt")
+    assert sorted(with_word(indexed(projects, folder), "ferry")) == ["added/notes.txt", "notes.txt"]
+    projects.remove(project, str(folder))
+    projects.indexer.catch_up(project, silent)  # as a thread would that had listed it before
+    assert [place[0] for place in passages_of(project)] == ["notes.txt"]
+
+
+def test_a_locked_project_or_a_failing_job_holds_up_no_other(projects, folder):
+    projects._manager.status = replace(projects._manager.status, progress=None)
+    locked, other = (projects.create("", name, [str(folder)]) for name in "ab")
+    projects.when_quiet("job", lambda _: 1 / 0)
+    with locked.lock:
+        projects.start()
+        eventually(lambda: with_word(other, "ferry"))
+        assert not passages_of(locked)
 
 
 def test_what_cannot_be_read_is_listed_and_what_is_hidden_is_left_alone(projects, folder, tmp_path, monkeypatch):

@@ -48,6 +48,10 @@ def outcome(answer, shown=SHOWN):
         "`[lease.pdf, page 2]`",
         "[lease.pdf, page 2](https://example.com/a)",
         "[lease.pdf, pages 2-3]",
+        "[lease.pdf, pages 2, 3]",
+        "[lease.pdf; p2]",
+        "[lease.pdf, Seite 2]",
+        "[from lease.pdf, page 2]",
     ],
 )
 def test_a_citation_is_read_as_models_write_it(written):
@@ -56,7 +60,17 @@ def test_a_citation_is_read_as_models_write_it(written):
 
 @pytest.mark.parametrize(
     "written",
-    ["[lease.pdf, page 3]", "[will.pdf, page 1]", "[will.pdf]", "[talk.ogg, 4:00]", "[old/lease.pdf, page 1]"],
+    [
+        "[lease.pdf, page 3]",
+        "[will.pdf, page 1]",
+        "[will.pdf]",
+        "[talk.ogg, 4:00]",
+        "[old/lease.pdf, page 1]",
+        "[old lease.pdf, page 1]",
+        "[lease (2).pdf, page 1]",
+        "[budget.csv]",
+        "[lease.pdf, Seite 9]",
+    ],
 )
 def test_what_was_not_shown_has_no_source_and_proves_nothing(written):
     assert outcome(f"It is 1,150 {written}.") == [("1,150", False, None), (written, False, None)]
@@ -66,6 +80,33 @@ def test_a_claim_is_looked_for_only_in_what_its_sentence_cites():
     answer = "Rent is 1150 [lease.pdf, page 1]. The deposit is 1,150. [lease.pdf, page 2] Or 2,300.\nIn all 7."
     found = {(words, found) for words, found, _ in outcome(answer) if "[" not in words}
     assert found == {("1150", True), ("1,150", False), ("2,300", True), ("7", False)}
+
+
+def test_signs_between_digits_count():
+    wording = Wording("Within 3-5 days, pay 1/2.")
+    assert [bool(wording.quotation(own)) for own in ("3–5 days", "35 days", "pay 12")] == [True, False, False]
+
+
+@pytest.mark.parametrize(
+    "answer",
+    [
+        'So: "Not keep animals." [lease.pdf, page 1] And: "The rent is." [lease.pdf, page 2]',
+        "**It is 2,300.** [lease.pdf, page 1] **It is 1,150.** [lease.pdf, page 2]",
+        "是2,300。[lease.pdf, page 1]是1,150。[lease.pdf, page 2]",
+        "It is 7 [garage.pdf]. It is 1,150 [page 1].",
+    ],
+)
+def test_a_neighbours_citation_proves_nothing(answer):
+    assert [own.found for own in checked(answer, SHOWN) if own.kind != "citation"] == [False, False]
+
+
+def test_a_whole_name_goes_before_a_namesake_and_each_cited_file_counts():
+    shown = [page(1, "900", "old/a.pdf"), page(1, "5", "a.pdf"), page(1, "42", "b.pdf"), page(2, "43", "b.pdf")]
+    assert outcome("900, 5 and 43 [a.pdf, page 1] [b.pdf].", shown)[:3] == [
+        ("900", False, "a.pdf, page 1"),
+        ("5", True, "a.pdf, page 1"),
+        ("43", True, "b.pdf, page 2"),
+    ]
 
 
 def test_times_names_with_spaces_and_pictures():
@@ -104,7 +145,8 @@ def test_without_a_citation_only_a_project_is_looked_in_and_never_code_or_number
     [
         ("subletting is ILLEGAL", True),
         ("The rent … due within", True),
-        ("the rent [of the flat] is", True),
+        ("[t]he rent […] due", True),
+        ("Subletting is [not] illegal", False),
         ("due within … The rent", False),
         ("legal", False),
         ("The rent is 1,15", False),
@@ -128,6 +170,12 @@ def test_a_quotation_must_have_the_same_words(quoted, is_there):
         ("2026", "on 2026-03-05", True),
         ("3-5", "3 to 5 days", True),
         ("12", "١٢", True),
+        ("1,150", "EUR1,150", True),
+        ("0.5", "take .5 mg", True),
+        ("120,000", "1,20,000", True),
+        ("150", "EUR1,150", False),
+        ("150", "x1,150", False),
+        ("5", "take .5 mg", False),
         ("12", "120", False),
         ("12", "3.12", False),
         ("1.5", "15", False),

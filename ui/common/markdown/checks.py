@@ -79,5 +79,4 @@ def checks_plugin(parser: MarkdownIt) -> None:
 
 
 def put_in(rendered: str, marks: Sequence[Marked], form: str) -> str:
-    table = {_FIRST + number: getattr(mark, form) for number, mark in enumerate(marks)}
-    return rendered.translate(table) if marks else rendered
+    return _PRIVATE.sub(lambda found: getattr(marks[ord(found[0]) - _FIRST], form), rendered) if marks else rendered
