@@ -23,6 +23,7 @@ from core.projects.index import opened
 from core.projects.passages import of_speech, pictures_at
 from core.projects.search import MAX_QUERY, Hit
 from core.projects.service import Projects
+from core.projects.showing import surroundings
 from core.projects.store import Project
 from core.request.errors import MediaError
 from core.request.events import Progress, Report
@@ -146,7 +147,9 @@ def verdict(words: str, check: Check) -> str:
         return f"Cited: {label}" if check.found else f"The model was not shown {words}"
     if check.found is None:
         return f"Not checked, since {label} has no text: {words}"
-    return f"Found in {label}: {words}" if check.found else f"Not found in the sources: {words}"
+    if not check.found:
+        return f"Not found in the sources: {words}"
+    return f"Found in {label}: {words}  {surroundings(check, words)}".strip()
 
 
 def asks_for_citations(exchange: Exchange) -> Exchange:

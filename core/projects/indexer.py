@@ -1,6 +1,7 @@
 """Work through what is left to index, cheapest first, and only while no model is writing a reply."""
 
 import os
+import re
 import threading
 import time
 from collections import defaultdict
@@ -118,6 +119,12 @@ class Indexer:
         waiting = {work: own for work, own in left.items() if work in self._put_off and self._put_off[work][0] > now}
         return {work: own for work, own in left.items() if work not in waiting}, waiting
 
+    def what_is_left(self, index: Index) -> str:
+        left = index.left(self._manager.encoders.embedder_name)
+        return ", ".join(
+            f"{_STAGES[work][0].lower()} {counted(own[0], _STAGES[work][1])}" for work, own in left.items()
+        )
+
     def lacks_a_model(self, project: Project) -> bool:
         with opened(project) as index:
             return bool(self.left(index)[1])
@@ -126,7 +133,10 @@ class Indexer:
         with opened(project) as index:
             files, unreadable = index.counts()
             ready, waiting = self.left(index)
-        notices = [f"{folder} cannot be opened: connect its drive, or remove it." for folder in absent_folders(project)]
+        notices = [
+            f"{folder} cannot be opened: connect its drive, or if it has moved, add it anew."
+            for folder in absent_folders(project)
+        ]
         for work, (count, _) in waiting.items():
             verb, noun = _STAGES[work]
             error = self._put_off.get(work, (0, UnavailableError("")))[1]
@@ -136,7 +146,8 @@ class Indexer:
         seconds = sum(float(np.divide(*self._pace[work])) * _units(work, *own) for work, own in ready.items())
         work, (count, _) = next(iter(ready.items()))
         verb, noun = _STAGES[work]
-        stage = "Waiting while a model replies" if self.must_give_way else f"{verb} {counted(count, noun)}"
+        stage = "Paused while Mull answers" if self.must_give_way else f"{verb} {counted(count, noun)}"
+        stage = "Waiting for the model to load" if self._manager.loads and self._manager.status.progress else stage
         left = "" if work == "read" else time_left(seconds)  # until a file is read, nobody knows what is in it
         spent = self._spent[project.id]
         progress = Progress(", ".join(filter(None, [stage, left])), spent / (spent + seconds + 1e-9))
@@ -227,7 +238,7 @@ class Indexer:
         except (UnavailableError, LoadError, NoVisionError):
             raise
         except MullError as error:
-            problem = str(error)
+            problem = re.sub(r"(,? and|, or) attach (it again|that)", "", str(error))
         except Exception as error:
             log.error("A project's file could not be read", exc_info=error)
             problem = f"Reading it failed ({type(error).__name__}): Mull's log has the details."

@@ -42,6 +42,7 @@ class Projects:
         self._jobs = dict[str, Callable[[Report], None]]()
         self._wake = threading.Event()
         self._closed = False
+        self._has_yielded = False  # to a change, since the latest whole turn
         self._thread: threading.Thread | None = None
 
     def of(self, owner: str | None) -> list[Project]:
@@ -60,6 +61,7 @@ class Projects:
         cure = (
             f"there are {names}" if names else "make one in the Projects tab, or with `mull projects add NAME FOLDER`"
         )
+        cure += ". Its name comes first, and then any folder" * ("/" in name or "\\" in name)
         raise RequestError(f"There is no project named {name[: store.MAX_NAME]}: {cure}.")
 
     def create(self, owner: str, name: str, folders: Sequence[str] = ()) -> Project:
@@ -156,9 +158,9 @@ class Projects:
             results.hits = search.hits(query, most, within, each_page_once=each_page_once)
             if absent_folders(project):
                 results.notes.append(f"A folder of {project.name} cannot be opened, and was left out.")
-            if any(self.indexer.left(index)):
+            if left := self.indexer.what_is_left(index):
                 cure = "" if self._thread else f" To finish, run: mull projects add {project.name!r}"
-                results.notes.append(f"{project.name} is not all indexed yet, so something may be missing.{cure}")
+                results.notes.append(f"{project.name} is not all indexed yet. Still to do: {left}.{cure}")
         return results
 
     def refreshed(self, project: Project) -> Project:
@@ -194,6 +196,9 @@ class Projects:
         self._wake.set()
 
     def _report(self, _: Progress) -> None:
+        if self._unscanned and not self._has_yielded:  # only once, or a busy folder would let no picture be finished
+            self._has_yielded = True
+            raise GiveWay
         if self._closed or self.indexer.must_give_way:
             raise GiveWay
 
@@ -205,14 +210,14 @@ class Projects:
         while not self._closed:
             self._wake.clear()
             try:
-                projects = [] if self._manager.status.progress else self.of(None)  # a model that loads goes first
+                projects = self.of(None)
                 folders = sorted(
                     {own for project in projects for own in {*project.folders} - {*absent_folders(project)}}
                 )
                 if folders != watcher.folders:
                     watcher.stop()
                     watcher = Watcher(folders, self._mark)
-                wait = 0.2 if self._manager.status.progress else self._work_on(projects, scanned)
+                wait = self._work_on(projects, scanned)
             except Exception:  # if this thread ended, nothing would be indexed again
                 log.exception("Indexing failed")
                 wait = RETRY_SECONDS
@@ -221,7 +226,11 @@ class Projects:
 
     def _work_on(self, projects: Sequence[Project], scanned: dict[str, float]) -> float:
         """Gives a turn to the project with the cheapest work. Returns the seconds until there may be more."""
-        if self.indexer.must_give_way:
+        if self._manager.status.progress or self.indexer.must_give_way:  # a model that loads goes first too
+            for project in projects:
+                if self._unscanned.pop(project.id, True) is None:  # its user has just changed it, and is watching
+                    with suppress(MullError):
+                        self.indexer.scan(project)
             return 0.2
         changed = {self._unscanned.pop(key, None) or key for key in list(self._unscanned)}
         ranks = {}
@@ -249,6 +258,7 @@ class Projects:
         for project in (projects[number] for number in sorted(ranks, key=ranks.__getitem__)):
             try:
                 if self.indexer.take_turn(project, self._report):
+                    self._has_yielded = False
                     self.on_indexed(project) if not self.indexer.status(project).progress else None
                     return 0
             except DamagedError:

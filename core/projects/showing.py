@@ -5,8 +5,9 @@ from collections.abc import Sequence
 
 from core.media.notation import read_time
 from core.reply.matching import STAMP, Span, Wording
-from core.request.sources import Source
+from core.request.sources import Check, Source
 
+AROUND = 5  # words
 MIN_LINE = 4  # characters of a line or a cell that is looked for by itself
 
 
@@ -29,6 +30,15 @@ def claim_span(kind: str, words: str, text: str, within: Sequence[Span], *, is_t
         if span := getattr(Wording(text[start:end], is_timed=is_timed), kind)(words):
             return start + span[0], start + span[1]
     return None
+
+
+def surroundings(check: Check, words: str) -> str:
+    """Of a figure that was found, so that a reader can tell whether it is the same thing."""
+    text = check.source.text if check.source and check.found and check.kind == "figure" else ""
+    if not (span := claim_span("figure", words, text, (), is_timed=bool(STAMP.match(text)))):
+        return ""
+    before, after = re.split(r"\s+", text[: span[0]])[-AROUND:], re.split(r"\s+", text[span[1] :])[:AROUND]
+    return f"… {' '.join(before)[-60:]}{text[slice(*span)]}{' '.join(after)[:60]} …"
 
 
 def seconds_at(source: Source, place: int) -> float | None:

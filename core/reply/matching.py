@@ -97,6 +97,8 @@ class Wording:
 
     def figure(self, written: str) -> Span | None:
         """The text may have it in English words."""
+        if not FIGURE.fullmatch(written):  # an imported chat's check may point at anything
+            return None
         value = value_of(written)
         if span := self._figures.get(value):
             return span

@@ -22,7 +22,7 @@ from core.request.errors import MediaError
 from core.request.events import Progress, PromptProgress
 from core.request.request import Attachment
 from ui.chat.previews import plays, preview
-from ui.common.markdown.checks import with_marks
+from ui.common.markdown.checks import uncited, with_marks
 from ui.common.markdown.rendering import rendered
 from ui.common.markdown.times import Clip, Clips
 from ui.common.widgets import button
@@ -305,6 +305,9 @@ def _footer(turn: Turn, place: Placed, unsaved: str, *, last: bool) -> str:
     silent = "The model ended without an answer." if reply.state == "stop" and not reply.answer.strip() else None
     lines = [_block("note", literal(note)) for note in (*reply.notes, _ENDINGS.get(reply.state), silent) if note]
     lines += [_block("failure", literal(problem)) for problem in (reply.error, unsaved) if problem]
+    if reply.answer and not any(check.kind == "citation" and check.found for _, check in reply.checks):
+        found = (part.sources for part in reply.parts if isinstance(part, Result))
+        lines.insert(0, uncited([source for sources in found for source in sources if source.project]))
     lines.insert(0, _boxes(turn, place))
     items = []
     if reply.answer:

@@ -29,6 +29,9 @@ def listed() -> None:
         console.print("There are no projects yet. Make one with: mull projects add NAME FOLDER")
 
 
+projects.command("list", help="List the projects.")(listed)
+
+
 @projects.command()
 @with_flags
 def add(

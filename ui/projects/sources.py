@@ -31,7 +31,7 @@ from ui.common.service import Owner, service
 Json = dict[str, Any]
 Digest = Annotated[str, Query(pattern=f"^{DIGEST}$")]
 STRETCH_SECONDS = 180  # of a sound that the browser cannot play as it is
-GONE = "This file has been changed or removed since. Here is the passage as it was."
+GONE = "This file has changed since, or is no longer in the project. Here is the passage as it was."
 _PRIVATE = {"X-Content-Type-Options": "nosniff", "Cache-Control": "no-store"}
 
 

@@ -132,12 +132,23 @@ function go(project) {
   return refresh();
 }
 
+/**
+ * From shortly before the first of the query's words, which are marked.
+ * @param {string} passage
+ */
+function snippet(passage) {
+  const text = passage.replace(/^\[[\d:]+\] /gm, "").replace(/(\s*\|)+\s*/g, " · ");
+  const wanted = field("search", "query").value.match(/[\p{L}\p{N}]{4,}/gu) ?? ["(?!)"];
+  const pieces = text.split(new RegExp(`(${wanted.join("|")})`, "iu"));
+  if (pieces.length > 1) pieces[0] = pieces[0].replace(/^.{40,}\s(?=.{40})/s, "… ");
+  return make("span", {}, ...pieces.map((textContent, at) => (at % 2 ? make("mark", { textContent }) : textContent)));
+}
+
 /** @param {Hit} hit */
 function result({ source, seconds, label, thumbnail }) {
   const kind = make("i", { textContent: source.name.match(/\.(\w{1,4})$/)?.[1] ?? "txt", ariaHidden: "true" });
   const picture = thumbnail ? make("img", { src: thumbnail, alt: "", loading: "lazy" }) : kind;
-  const text = source.text.replace(/^\[[\d:]+\] /gm, "");
-  const button = make("button", {}, picture, make("div", {}, ...words(label, text)));
+  const button = make("button", {}, picture, make("div", {}, make("b", { textContent: label }), snippet(source.text)));
   button.onclick = () => showSource("open", { source, seconds }, button);
   return make("li", {}, button);
 }
@@ -177,6 +188,12 @@ async function upload(added) {
   if (problems.length) throw new Error([...new Set(problems)].slice(0, 5).join(" "));
 }
 
+async function save() {
+  const [project, sent] = [open, edited()];
+  await mull.call(`projects/${project}`, sent);
+  if (project === open) saved = JSON.stringify(sent);
+}
+
 /** @type {Record<string, (form: HTMLFormElement) => Promise<unknown>>} */
 const FORMS = {
   search,
@@ -189,11 +206,7 @@ const FORMS = {
     await mull.call(`projects/${open}/folders`, { text: field("folders", "folder").value });
     form.reset();
   },
-  async edit() {
-    const sent = edited();
-    await mull.call(`projects/${open}`, sent);
-    saved = JSON.stringify(sent);
-  },
+  edit: save,
 };
 
 /** @type {Record<string, () => unknown>} */
@@ -225,6 +238,8 @@ mull.listen("input", ({ target }) => {
   }
 });
 mull.listen("change", ({ target }) => {
+  // Leaving a field saves it, so that nothing typed is lost with the view.
+  if (target instanceof Element && target.closest("#projects form[name=edit]")) attempt(save);
   if (!(target instanceof HTMLInputElement && target.matches("#projects [type=file]"))) return;
   const chosen = [...(target.files ?? [])];
   target.value = "";

@@ -27,7 +27,7 @@ function playFrom({ clip, seconds }) {
 function press(button, clicks) {
   const data = JSON.parse(button.value);
   if (button.name === "seek") return playFrom(data);
-  if (button.name === "open-source") return showSource("cited", data, button);
+  if (button.name === "open-source") return showSource(data.source ? "open" : "cited", data, button);
   if (button.name === "region") return mull.tell("region-of", data);
   if (button.name === "open-pages" || button.name === "open-transcript") return mull.tell(button.name, data);
   if (button.name === "show-block") return showPreview(data.kind, codeBeside(button) ?? "");

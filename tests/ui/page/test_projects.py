@@ -7,6 +7,7 @@ from dataclasses import replace
 import pytest
 from playwright.sync_api import expect
 
+from tests.support.commands import mull
 from tests.support.page import SRT, click, drop
 from tests.support.projects import write_folder
 from tests.support.servers import eventually, manager_of, served
@@ -49,7 +50,6 @@ def test_a_folder_becomes_a_checked_answer(chat, script, tmp_path):
     (tmp_path / "extra.txt").write_text("A zeppelin.")
     drop(page, tmp_path / "extra.txt")
     expect(page.locator("#projects .status")).to_have_text("4 files")
-    click(chat, "Save")  # the progress has not overwritten it
     page.get_by_text("1 file cannot be read").click()
     expect(page.locator("#projects .unreadable li b")).to_have_text("<b>bad.pdf")
 
@@ -88,6 +88,20 @@ def test_a_folder_becomes_a_checked_answer(chat, script, tmp_path):
     page.once("dialog", lambda dialog: dialog.accept())
     click(chat, "Delete project")
     expect(page.get_by_role("button", name="New project")).to_be_visible()
+
+
+def test_an_answer_that_cites_nothing_lists_what_it_was_given(chat, script, tmp_path):
+    mull("projects", "add", "Home", write_folder(tmp_path / "folder", large=True))
+    chat.page.set_viewport_size({"width": 390, "height": 800})
+    chat.page.get_by_role("tab", name="Projects").click()
+    chat.page.locator("#projects .listed button").click()
+    click(chat, "Ask this project")
+    expect(chat.page.locator("#header .project")).to_have_text("Home")
+    script.say("a</think>A lot.")
+    chat.ask("How many euros is the rent, and on which working day of a month is it due?")
+    assert chat.page.locator("#scroller").evaluate("(own) => own.scrollWidth <= own.clientWidth")
+    chat.end.locator(".uncited button").first.click()
+    assert is_marked_at(chat.page, "passage", TOP_OF_THIRD_LINE - 28 / 842)
 
 
 def test_an_attachments_citation_opens_its_page_or_its_second(chat, script, tmp_path):

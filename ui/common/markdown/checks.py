@@ -11,8 +11,9 @@ from typing import Any, NamedTuple
 from markdown_it import MarkdownIt
 
 from core.media.notation import label_of_source
+from core.projects.showing import surroundings
 from core.reply.marks import visible
-from core.request.sources import Check
+from core.request.sources import Check, Source
 from ui.common.widgets import button
 
 _FIRST = 0x100000
@@ -43,7 +44,7 @@ def with_marks(text: str, checks: Sequence[Check], where: Mapping[str, object]) 
         else:
             unit = _UNIT.match(text, check.end) if check.kind == "figure" else None
             pieces.append(text[done : (done := unit.end() if unit else check.end)])
-            marks.append(Marked(_mark(check, data), ""))
+            marks.append(Marked(_mark(words, check, data), ""))
         pieces.append(chr(_FIRST + len(marks) - 1))
     return "".join([*pieces, text[done:]]), tuple(marks)
 
@@ -52,16 +53,27 @@ def _citation(words: str, check: Check, data: Mapping[str, object]) -> str:
     if not check.source:
         name = html.escape(visible(re.sub(r"\]\(.*", "", words).strip("[]()`*")))
         return f'<span class="unshown" title="The model was not shown this">{name} <small>not shown</small></span>'
-    label = visible(label_of_source(check.source, check.seconds))
+    return _chip(check.source, check.seconds, data)
+
+
+def uncited(sources: Sequence[Source]) -> str:
+    """For an answer that cites none of what it was given."""
+    places = {label_of_source(source): source for source in reversed(sources)}
+    chips = [_chip(source, None, {"source": vars(source)}) for source in reversed(places.values())]
+    return f'<div class="uncited">It cites nothing, and was shown {" ".join(chips)}</div>' if chips else ""
+
+
+def _chip(source: Source, seconds: float | None, data: Mapping[str, object]) -> str:
+    label = visible(label_of_source(source, seconds))
     return button("open-source", html.escape(label.rpartition("/")[2]), data, title=f"Open {label}", look="citation")
 
 
-def _mark(check: Check, data: Mapping[str, object]) -> str:
+def _mark(words: str, check: Check, data: Mapping[str, object]) -> str:
     if not (source := check.source):
         return '<span class="finding missing" title="The model was not shown what it cites">not found</span>'
     where = _WHERE[source.how].format(visible(label_of_source(source)))
     look, label, title = {
-        True: ("found", "✓", f"Found {where}"),
+        True: ("found", "✓", f"Found {where} {visible(surroundings(check, words))}".strip()),
         False: ("missing", "not found", "Not found in the passage that is cited"),
         None: ("unchecked", "not checked", f"{visible(source.name)} has no text to look in"),
     }[check.found]
