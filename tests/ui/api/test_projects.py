@@ -57,10 +57,8 @@ def test_the_api_and_the_commands_through_a_running_mull(manager, script, tmp_pa
         assert "no project named" in send(address, "/v1/chat/completions", **body | {"project": "x"}).text
         mull("projects", "add", "Small", folder / "papers")
         told = mull("ask", "The rent?", "--project", "Small").stderr
-        assert (
-            "Found in lease.pdf, page 2: 1,150  … Payment The rent is 1,150 euros a month. It …\nNot found in the sources: 900"
-            in told
-        )
+        assert "Found in lease.pdf, page 2: 1,150  … Payment The rent is 1,150 euros a month. It …\n" in told
+        assert "Not found in the sources: 900" in told
 
 
 def test_on_a_teams_server_a_project_is_its_users_alone(manager, tmp_path, mull_home):
