@@ -68,9 +68,15 @@ export function followReplies(scroller, transcripts) {
   }
 
   scroller.addEventListener("scroll", () => {
-    if (scroller.scrollHeight - scroller.scrollTop - scroller.clientHeight < NEAR_BOTTOM_PIXELS) following = true;
-    else if (scroller.scrollTop < lastTop) following = false;
+    const moved = scroller.scrollTop - lastTop;
+    const below = scroller.scrollHeight - scroller.scrollTop - scroller.clientHeight;
+    if (moved && below < (moved > 0 ? NEAR_BOTTOM_PIXELS : 1)) following = true;
+    else if (moved < 0 && below >= NEAR_BOTTOM_PIXELS) following = false;
     lastTop = scroller.scrollTop;
+  });
+  // A browser reports the wheel's scrolling late, and by then following the reply would have undone it.
+  scroller.addEventListener("wheel", ({ deltaY }) => {
+    if (deltaY < 0 && scroller.scrollTop > 0) following = false;
   });
   scroller.addEventListener("click", ({ target }) => {
     const seeks = target instanceof Element && target.closest(".seek");
@@ -89,7 +95,9 @@ export function followReplies(scroller, transcripts) {
     if (questions !== lastQuestions) following = true;
     lastQuestions = questions;
     showMatch();
-    if (following) scroller.scrollTop = questions ? scroller.scrollHeight : 0;
+    if (!following) return;
+    scroller.scrollTop = questions ? scroller.scrollHeight : 0;
+    lastTop = scroller.scrollTop;
   });
   for (const box of [scroller, ...transcripts]) resized.observe(box);
 }

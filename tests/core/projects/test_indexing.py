@@ -57,7 +57,7 @@ def state_of(folder):
 
 
 def test_a_page_is_found_and_the_folder_is_left_as_it_was(projects, folder):
-    before, remembered = state_of(folder), len(document_of.cache)
+    before, remembered = state_of(folder), set(document_of.cache)
     project = indexed(projects, folder)
     hit = first(projects, project, "How much is the rent?")
     assert (hit["path"], hit["page"]) == (str(folder / "papers/lease.pdf"), 2) and RENT in hit["text"]
@@ -65,7 +65,7 @@ def test_a_page_is_found_and_the_folder_is_left_as_it_was(projects, folder):
         "path": str(folder / "notes.txt"),
         "text": "The ferry leaves at noon.",
     }
-    assert (state_of(folder), len(document_of.cache)) == (before, remembered)
+    assert state_of(folder) == before and set(document_of.cache) <= remembered
 
     @settings(max_examples=40)
     @given(st.text(st.sampled_from("ab字 \"'*^:()-+\0\ud800"), min_size=1).filter(str.strip))
