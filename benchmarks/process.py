@@ -1,6 +1,7 @@
 """A Mull in a process of its own."""
 
 import os
+import secrets
 import socket
 import subprocess
 import sys
@@ -18,8 +19,10 @@ APP = (sys.executable, str(Path(__file__).parent.parent / "app.py"))
 
 
 def free_port() -> int:
-    with socket.create_server(("127.0.0.1", 0)) as listener:
-        return listener.getsockname()[1]
+    """Below the ports that the system hands out, which any connection may take before the server does."""
+    while True:
+        with suppress(OSError), socket.create_server(("127.0.0.1", port := 20_000 + secrets.randbelow(12_000))):
+            return port
 
 
 def healthy(address: str) -> bool:

@@ -4,6 +4,7 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 import gradio as gr
+from starlette.middleware import Middleware
 from starlette.routing import BaseRoute, Mount
 from starlette.staticfiles import StaticFiles
 from starlette.types import ASGIApp
@@ -75,6 +76,11 @@ def build_page(manager: ModelManager, service: ChatService, policy: Policy) -> g
     return blocks
 
 
+def _from_the_root(app: ASGIApp) -> ASGIApp:
+    """Paths arrive without --root-path. FastAPI marks them as having it, and mounted folders would then be missed."""
+    return lambda scope, receive, send: app(scope | {"root_path": ""}, receive, send)
+
+
 def launch_page(
     manager: ModelManager,
     service: ChatService,
@@ -123,7 +129,7 @@ def launch_page(
         server_name=f"[{settings.host}]" if ":" in settings.host else settings.host,
         server_port=settings.port,
         root_path=settings.root_path,
-        app_kwargs={"routes": [*routes, changes.route()]},
+        app_kwargs={"routes": [*routes, changes.route()], "middleware": [Middleware(_from_the_root)]},
         max_threads=MAX_EVENTS,  # a page that follows a reply counts as one
         state_session_capacity=policy.open_pages,
         prevent_thread_lock=True,
