@@ -85,11 +85,11 @@ class Chat:
 
 
 def drop(page, *paths):
-    """The browser itself carries it out, so a path may be a folder."""
+    """The browser itself carries it out, so a path may be a folder. It aims at the header, which is not redrawn."""
     session = page.context.new_cdp_session(page)
     data = {"items": [], "files": list(map(str, paths)), "dragOperationsMask": 1}
     for step in ("dragEnter", "dragOver", "drop"):
-        session.send("Input.dispatchDragEvent", {"type": step, "x": 600, "y": 300, "data": data})
+        session.send("Input.dispatchDragEvent", {"type": step, "x": 600, "y": 5, "data": data})
 
 
 def chromium():
