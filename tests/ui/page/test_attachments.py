@@ -89,7 +89,7 @@ def test_a_folder_gives_its_files_and_a_refusal_goes_once_the_file_fits(visit, l
     with served(manager_of(replace(loaded, context=4000))) as address:
         chat = visit(address)
         problem = chat.page.locator("#problem [role=alert]")
-        chat.page.wait_for_function("mull.told.has('model-changed')")  # which clears a problem
+        chat.page.wait_for_function("mull.told.has('chats')")  # the chat's arrival clears a problem
         drop(chat.page, tmp_path / "empty")
         expect(problem).to_contain_text("holds no files")
         drop(chat.page, tmp_path / "papers")
