@@ -78,7 +78,7 @@ def build_page(manager: ModelManager, service: ChatService, policy: Policy) -> g
 
 def _from_the_root(app: ASGIApp) -> ASGIApp:
     """Paths arrive without --root-path. FastAPI marks them as having it, and mounted folders would then be missed."""
-    return lambda scope, receive, send: app(scope | {"root_path": ""}, receive, send)
+    return lambda scope, receive, send: app({**scope, "root_path": ""}, receive, send)
 
 
 def launch_page(
