@@ -55,9 +55,14 @@ def test_what_is_added_during_a_send_or_an_edit_is_kept(visit, loaded, script, h
         chat, held = visit(address), []
         page, dialog = chat.page, chat.page.locator("#chats dialog")
         chat.attach(MEDIA / "red-top.png")
-        page.route("**/queue/join*", lambda route: held.append(route), times=1)
         expect(chat.thumbnails).to_contain_text("tokens")
-        with page.expect_request("**/queue/join*"):
+        page.wait_for_function("mull.told.has('chats')")
+
+        def hold_the_send(route):
+            return held.append(route) if not held and '"First"' in route.request.post_data else route.continue_()
+
+        page.route("**/queue/join*", hold_the_send)
+        with page.expect_request(lambda request: "queue/join" in request.url and '"First"' in request.post_data):
             chat.send("First")
         chat.box.press_sequentially("Second")
         chat.attach(MEDIA / "blue-up.mp4", by="drop")
