@@ -183,7 +183,8 @@ class Errands:
         for seen in count():
             while len(stream.events) <= seen and not stream.done:
                 stream.wait(seen, STILL_THERE_SECONDS)
-                self.tell("waiting") if len(stream.events) <= seen else None
+                if len(stream.events) <= seen:
+                    self.tell("waiting")
             if (event := next(events, None)) is None:
                 return
             yield event

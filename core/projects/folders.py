@@ -24,10 +24,12 @@ def is_skipped(name: str) -> bool:
 
 def absent_folders(project: Project) -> list[str]:
     """Such as those on a drive that is not plugged in. Their index is kept."""
-    readable = [folder for folder in project.folders if os.access(folder, os.R_OK) and Path(folder).is_dir()]
-    return [
-        own for own in project.folders if own not in readable or (own in project.mounts and not os.path.ismount(own))
-    ]
+
+    def is_there(folder: str) -> bool:
+        is_readable = os.access(folder, os.R_OK) and Path(folder).is_dir()
+        return is_readable and (folder not in project.mounts or os.path.ismount(folder))
+
+    return [folder for folder in project.folders if not is_there(folder)]
 
 
 def entries_of(project: Project, absent: Sequence[str]) -> Iterator[Entry]:

@@ -379,8 +379,8 @@ class Index:
     def narrow(self, within: Sequence[Path] | None) -> None:
         """Has the searches leave out what lies outside those folders, and on drives that are away."""
         if within is not None or self._rows("SELECT 1 FROM files WHERE is_away LIMIT 1"):
-            starts = [b""] if within is None else [bytes(folder / "x")[:-1] for folder in within]
-            is_inside = " OR ".join(["instr(path, ?) = 1" if start else "? IS NOT NULL" for start in starts] or ["0"])
+            starts = [bytes(folder / "x")[:-1] for folder in within or ()]
+            is_inside = "true" if within is None else " OR ".join(["instr(path, ?) = 1"] * len(starts)) or "false"
             wanted = (
                 f"SELECT passages.id FROM passages JOIN files ON file = files.id WHERE NOT is_away AND ({is_inside})"
             )

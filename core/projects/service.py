@@ -233,8 +233,8 @@ class Projects:
                         self.indexer.scan(project)
             return 0.2
         changed = {self._unscanned.pop(key, None) or key for key in list(self._unscanned)}
-        ranks = {}
-        for number, project in enumerate(projects):
+        ranked = []
+        for project in projects:
             try:
                 is_due = time.monotonic() > scanned.get(project.id, -math.inf) + SCAN_SECONDS
                 if is_due or changed & {project.id, *project.folders}:
@@ -242,7 +242,7 @@ class Projects:
                     scanned[project.id] = time.monotonic()
                 with opened(project) as index:
                     if ready := self.indexer.left(index)[0]:
-                        ranks[number] = min(map(ORDER.index, ready))
+                        ranked.append((min(map(ORDER.index, ready)), project))
             except DamagedError:
                 self._mark([project.id])
             except MullError as error:
@@ -255,15 +255,17 @@ class Projects:
                 except Exception:
                     log.exception("A project could not be read ahead")
                 self._jobs.pop(key) if self._jobs[key] is job else None
-        for project in (projects[number] for number in sorted(ranks, key=ranks.__getitem__)):
+        failed = 0
+        for _, project in sorted(ranked, key=lambda own: own[0]):
             try:
                 if self.indexer.take_turn(project, self._report):
                     self._has_yielded = False
-                    self.on_indexed(project) if not self.indexer.status(project).progress else None
+                    if not self.indexer.status(project).progress:
+                        self.on_indexed(project)
                     return 0
             except DamagedError:
                 self._mark([project.id])
             except MullError as error:  # its disk is full, or it has just been deleted
                 log.warning(error) if project.exists else None
-                ranks = {number: rank for number, rank in ranks.items() if projects[number] is not project}
-        return 0.2 if ranks or self._jobs else RETRY_SECONDS
+                failed += 1
+        return 0.2 if failed < len(ranked) or self._jobs else RETRY_SECONDS

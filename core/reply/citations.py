@@ -129,7 +129,8 @@ def _citations(text: str, shown: Sequence[Source]) -> Iterator[_Citation]:
     by_name = defaultdict[str, list[Source]](list)
     for source in shown:
         for name in _names_of(source):
-            by_name[name] += [source] if name == source.name.casefold() or name not in whole_names else []
+            if name == source.name.casefold() or name not in whole_names:
+                by_name[name].append(source)
     known = {name for source in shown for name in (source.name, source.name.rpartition("/")[2]) if name}
     names = "|".join([*map(re.escape, sorted(known, key=len, reverse=True)), _ANY_FILE])
     pattern = (
