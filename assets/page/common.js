@@ -30,6 +30,8 @@ window.mull = {
     return reply;
   },
 
+  plainFetch: fetch.bind(window),
+
   showTab(name) {
     document.querySelector("#page").dataset.tab = name;
     for (const tab of document.querySelectorAll("#header [role=tab]")) tab.ariaSelected = tab.dataset.tab === name;
@@ -39,3 +41,6 @@ window.mull = {
   count: (number) => number.toLocaleString("en"),
   bytes: (size) => (size >= 1e9 ? `${(size / 1e9).toFixed(1)} GB` : `${Math.round(size / 1e6)} MB`),
 };
+
+// Gradio does not wait for the modules, so an early request waits for the one that replaces this.
+window.fetch = (...request) => import("./modules/connection.js").then(() => fetch(...request));

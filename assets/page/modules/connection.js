@@ -1,11 +1,12 @@
 // Every request of the page passes here, Gradio's too. So the page belongs to one account, and a server that is down
 // is told of in plain words, for as long as it is down.
 
-import { isEventAddress, isUploadAddress } from "./gradio.js";
+import { isEventAddress, isUpdatesAddress, isUploadAddress } from "./gradio.js";
+import { endlessUpdates, expectUpdates } from "./updates.js";
 
 const DOWN = "Mull does not answer: check that it is running, and try again.";
 const RETRY_MILLISECONDS = 2000;
-const plainFetch = window.fetch.bind(window);
+const { plainFetch } = mull;
 const otherTabs = new BroadcastChannel(location.pathname);
 
 /** The first account that the server answered for. */
@@ -72,7 +73,7 @@ async function learnFrom(response) {
  * @param {RequestInfo | URL} input
  * @param {RequestInit} options
  */
-async function send(input, options) {
+async function send(input, options = {}) {
   const address = new URL(input instanceof Request ? input.url : input, document.baseURI);
   if (address.origin !== location.origin) return plainFetch(input, options);
   if (options.body instanceof FormData) {
@@ -96,9 +97,13 @@ async function send(input, options) {
 }
 
 window.fetch = async (input, options = {}) => {
+  const address = input instanceof Request ? input.url : String(input);
+  if (isUpdatesAddress(address)) return endlessUpdates(new Request(input, options), send);
   const response = await send(input, options);
+  if (!isEventAddress(address)) return response;
+  if (response.ok) await expectUpdates(response);
   // Gradio shows why an event was refused, but does not tell the script that waits for the outcome.
-  if (!response.ok && isEventAddress(String(input))) mull.tell("refused", await reasonOf(response));
+  else mull.tell("refused", await reasonOf(response));
   return response;
 };
 

@@ -8,6 +8,8 @@ declare const mull: {
   /** Hears the messages that say how something stands, beginning with the last one that was sent. */
   follow(name: string, handler: (detail: any) => unknown): void;
   call(path: string, body?: object): Promise<any>;
+  /** The browser's own, for `connection.js` alone. */
+  plainFetch: typeof fetch;
   bytes(size: number): string;
   /** Listens on the whole document, before any element does. */
   listen<K extends keyof DocumentEventMap>(name: K, handler: (event: DocumentEventMap[K]) => unknown): void;

@@ -54,6 +54,23 @@ export function around(part, target) {
 export const isEventAddress = (address) => address.includes("gradio_api/queue/join");
 
 /** @param {string} address */
+export const isUpdatesAddress = (address) => address.includes("gradio_api/queue/data");
+
+/** @typedef {{ msg: string, event_id: string }} Message One of the stream of updates. */
+
+/** @param {{ event_id: string }} body Of the response to an event. */
+export const takenEvent = (body) => body.event_id;
+
+/** @param {Message} message */
+export const endedEvent = (message) => (message.msg === "process_completed" ? message.event_id : undefined);
+
+/** @param {Message} message */
+export const isStreamClose = (message) => message.msg === "close_stream";
+
+/** If an event is pending, Gradio then reloads the page as soon as the server answers again. */
+export const BROKEN_STREAM = { msg: "broken_connection" };
+
+/** @param {string} address */
 export const isUploadAddress = (address) => address.includes(UPLOAD_ADDRESS);
 
 /**

@@ -2,10 +2,11 @@
 
 import re
 
+import pytest
 from playwright.sync_api import expect
 
 from tests.support.scripted import FOREVER
-from tests.support.servers import eventually
+from tests.support.servers import eventually, manager_of, served
 from tests.support.toy import MEDIA
 
 _MISSING = """async () => {
@@ -79,3 +80,62 @@ def test_a_hidden_page_holds_no_stream_but_renews_its_temporary_chat(visit, serv
     page.evaluate("Object.defineProperty(document, 'hidden', {value: true})")
     page.evaluate("document.dispatchEvent(new Event('visibilitychange'))")
     eventually(lambda: len(renewals()) >= 2)
+
+
+def _held(page, pattern, action):
+    """Returns the request that the action makes, before it has gone to the server."""
+    routes = []
+    page.route(pattern, lambda route: route.continue_() if routes else routes.append(route))
+    action()
+    eventually(lambda: page.wait_for_timeout(10) or routes)
+    return routes[0]
+
+
+def test_an_event_that_is_taken_as_the_stream_closes_is_answered(chat):
+    page, search = chat.page, chat.page.get_by_label("Search chats")
+    chat.ask("Hello")
+    chat.settle()
+    stream = _held(page, "**/queue/data*", lambda: search.fill("zebra"))
+    to_its_close = stream.fetch()
+    with page.expect_request_finished(lambda request: "queue/join" in request.url):
+        search.fill("Hello")
+    stream.fulfill(response=to_its_close)
+    expect(page.locator("#chats .list")).to_contain_text("Hello")
+
+
+@pytest.mark.journey
+def test_a_page_outlives_a_restart_after_an_event_that_ended_before_it_was_known_to_be_taken(visit, loaded):
+    with served(manager_of(loaded)) as address:
+        chat = visit(address)
+        page, search = chat.page, chat.page.get_by_label("Search chats")
+        chat.ask("Hello")
+        chat.settle()
+        stream = _held(page, "**/queue/data*", lambda: search.fill("zebra"))
+        event = _held(page, "**/queue/join*", lambda: search.fill("Hello"))
+        taken = event.fetch()
+        stream.fulfill(response=stream.fetch())
+        page.wait_for_timeout(200)
+        event.fulfill(response=taken)
+        expect(page.locator("#chats .list")).to_contain_text("Hello")
+    with served(manager_of(loaded), port=address.rpartition(":")[2]):
+        chat.settle()
+        page.goto("about:blank")
+
+
+def test_a_page_that_was_about_to_unload_and_stayed_goes_on(chat):
+    chat.ask("Hello")
+    chat.settle()
+    chat.page.evaluate("dispatchEvent(new Event('beforeunload'))")
+    chat.ask("What is 2 + 3?")
+    expect(chat.answer).to_have_text("It is 5.")
+
+
+def test_no_event_is_sent_before_the_module_that_all_requests_pass(chat):
+    page = chat.page
+    module = _held(page, "**/modules/connection.js", lambda: page.reload(wait_until="commit"))
+    before = len(chat.requests)
+    expect(chat.box).to_be_visible()
+    page.wait_for_timeout(500)
+    assert not [url for url in chat.requests[before:] if "queue/join" in url]
+    module.continue_()
+    chat.ask("Hello")
