@@ -10,7 +10,7 @@ from core.kernels import ops
 from core.kernels.backend import Span
 from core.kernels.graph import Value
 from core.kernels.state import Array, LayerState, to_numpy
-from core.models import formats, qwen_vision
+from core.models import formats, qwen_files, qwen_vision
 from core.models.family import (
     CHATML_ENDS,
     Checkpoint,
@@ -168,7 +168,7 @@ def read_folder(folder: Folder) -> Checkpoint:
         if "conv1d" in name and x.columns == 1
     }
     tensors = dict((name, x) if turned and "norm" in name else settled(name, x) for name, x in (found | turned).items())
-    return qwen_vision.from_folder(folder, text, tensors)
+    return qwen_files.from_folder(folder, text, tensors)
 
 
 def _folder_text_config(settings: formats.Settings) -> Qwen35Config:
@@ -235,10 +235,10 @@ _OTHER_KEYS = (
 
 
 def read_gguf(file: GgufFile, mmproj: GgufFile | None) -> Checkpoint:
-    language = qwen_vision.language_part(file)
+    language = qwen_files.language_part(file)
     text = _gguf_text_config(language)
     tensors = _with_draft_head(formats.renamed(language.tensors, _TEXT_NAMES), text.num_hidden_layers)
-    return qwen_vision.from_gguf(file, mmproj, text, tensors)
+    return qwen_files.from_gguf(file, mmproj, text, tensors)
 
 
 def _gguf_text_config(file: GgufFile) -> Qwen35Config:

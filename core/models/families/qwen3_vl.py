@@ -7,7 +7,7 @@ from pydantic import NonNegativeInt
 
 from core.kernels import ops
 from core.kernels.graph import Value
-from core.models import formats, qwen_vision
+from core.models import formats, qwen_files, qwen_vision
 from core.models.family import CHATML_ENDS, Checkpoint, Family, SideInput
 from core.models.layers import feed_forward
 from core.models.weights import Weights
@@ -59,17 +59,17 @@ def read_folder(folder: Folder) -> Checkpoint:
         takes = {"gate_up_proj": text.hidden_size, "down_proj": text.moe_intermediate_size}
         if (columns := takes.get(name.partition(".mlp.experts.")[2])) and stack.columns != columns:
             tensors[name] = stack.transposed(text.num_experts)
-    return qwen_vision.from_folder(folder, text, formats.split_experts(tensors, text.num_experts))
+    return qwen_files.from_folder(folder, text, formats.split_experts(tensors, text.num_experts))
 
 
 def read_gguf(file: GgufFile, mmproj: GgufFile | None) -> Checkpoint:
-    language = qwen_vision.language_part(file)
+    language = qwen_files.language_part(file)
     own = language.under(f"{file.architecture}.")
     settings = formats.gguf_settings(language, ("rope.dimension_sections", "n_deepstack_layers"))
     if sections := own.get("rope.dimension_sections"):
         settings["mrope_section"] = sections[:3]
     text = _config(settings | {"deepstack_layers": own.get("n_deepstack_layers", 0)})
-    found = qwen_vision.from_gguf(file, mmproj, text, formats.renamed(language.tensors, formats.TEXT_NAMES))
+    found = qwen_files.from_gguf(file, mmproj, text, formats.renamed(language.tensors, formats.TEXT_NAMES))
     if found.vision and len(found.vision.deepstack_visual_indexes) != text.deepstack_layers:
         raise LoadError(f"The vision tower does not fit {file.path.name}: use the mmproj that was published with it.")
     return found

@@ -15,7 +15,7 @@ from pydantic import PositiveInt, model_validator
 
 from core.kernels import ops
 from core.kernels.graph import Value
-from core.models import formats, qwen_vision
+from core.models import formats, qwen_files, qwen_vision
 from core.models.families import qwen3_5
 from core.models.family import CHATML_ENDS, Checkpoint, Family, SideInput
 from core.models.layers import feed_forward
@@ -213,7 +213,7 @@ def read_folder(folder: Folder) -> Checkpoint:
         else:
             tensors[name] = tensor
     tensors |= {name: Stored.stacked([parts[n] for n in sorted(parts)]) for name, parts in shards.items()}
-    return qwen_vision.from_folder(folder, text, tensors)
+    return qwen_files.from_folder(folder, text, tensors)
 
 
 FAMILY = Family(
