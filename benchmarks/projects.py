@@ -22,7 +22,8 @@ import numpy as np
 import psutil
 
 from core.engine.manager import ModelManager
-from core.projects.index import Entry, Found, Passage, opened
+from core.projects.following import Entry, follow
+from core.projects.index import Found, Passage, opened
 from core.projects.search import Search, distinct, fused
 from core.projects.service import Projects
 from core.request.events import Progress, silent
@@ -96,7 +97,7 @@ def searching(manager: ModelManager, texts: Sequence[str], questions: Sequence[s
     (file := scratch / "file").touch()
     chance = np.random.default_rng(0)
     with opened(project) as index:
-        index.follow([Entry(os.fsencode(file), b"", "file", 0, file.stat().st_mtime_ns)], [])
+        follow(index, [Entry(os.fsencode(file), b"", "file", 0, file.stat().st_mtime_ns)], [])
         if reading := index.next_task("read"):
             index.finish(reading[0], [Passage(text) for text in random.choices(texts, k=PASSAGES)])
         width = next(manager.encoders.embedder().embed([["a"]], None))[0].shape[1]

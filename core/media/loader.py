@@ -65,7 +65,7 @@ def _open_file(attachment: Attachment) -> Picture | Clip | None:
     with attachment.open() as file:
         start = file.read(12)
     if not start:
-        raise MediaError(f"{attachment.name} is empty: save it again and attach that.")
+        raise MediaError(f"{attachment.name} is empty: save it again.")
     is_page = attachment.page and is_pdf(attachment)
     media = open_page(attachment) if is_page else open_picture(attachment) or open_video(attachment)
     if media is None and start[4:8] == b"ftyp":

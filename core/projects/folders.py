@@ -8,7 +8,7 @@ from pathlib import Path
 
 import watchfiles
 
-from core.projects.index import Entry
+from core.projects.following import Entry
 from core.projects.store import Project
 from core.system.logs import log
 from core.system.paths import home

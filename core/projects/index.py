@@ -7,7 +7,7 @@ APSW brings its own SQLite, since Python's often cannot load an extension such a
 import math
 import os
 from collections.abc import Iterable, Iterator, Sequence
-from contextlib import closing, contextmanager, suppress
+from contextlib import closing, contextmanager
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
@@ -55,20 +55,8 @@ _TABLES = f"""
     PRAGMA user_version = {FORMAT};
 """
 _OF_FILE = "SELECT passages.id, indexed(text), indexed(name) FROM passages JOIN files ON file = files.id WHERE file = ?"
-_HAS_GONE = "path NOT IN (SELECT path FROM present) AND NOT is_away"
 _IS_HERE = "file NOT IN (SELECT id FROM files WHERE is_away)"
 _FILE = "files.id, path, name, size, changed, digest, kind, unit"
-
-
-class Entry(NamedTuple):
-    """What lies in a folder."""
-
-    path: bytes
-    root: bytes
-    name: str
-    size: int = -1
-    changed: int = 0  # nanoseconds
-    problem: str = ""
 
 
 class IndexedFile(NamedTuple):
@@ -144,12 +132,6 @@ class DamagedError(IndexingError):
     pass
 
 
-def _digest_of(path: bytes) -> str | None:
-    with suppress(MullError):  # which is told when it is read
-        return Attachment.from_path(os.fsdecode(path)).digest
-    return None
-
-
 def _quantized(vectors: np.ndarray) -> np.ndarray:
     """Of one length, so that the nearest has the greatest cosine. Few numbers lie past six times the usual size."""
     scale = 127 / 6 * np.sqrt(vectors.shape[-1]) / np.linalg.norm(vectors, axis=-1, keepdims=True).clip(1e-12)
@@ -158,7 +140,7 @@ def _quantized(vectors: np.ndarray) -> np.ndarray:
 
 class Index:
     def __init__(self, database: apsw.Connection, project: str) -> None:
-        self._database, self._project = database, project
+        self.database, self._project = database, project
         self._is_narrowed = False
         database.set_busy_timeout(60_000)
         database.transaction_mode = "IMMEDIATE"
@@ -173,105 +155,57 @@ class Index:
         if database.pragma("user_version") != FORMAT:
             raise apsw.NotADBError
 
-    def _rows(self, sql: str, *values: Any) -> list[Any]:
-        return self._database.execute(sql, values).fetchall()
+    def rows(self, sql: str, *values: Any) -> list[Any]:
+        return self.database.execute(sql, values).fetchall()
 
-    def _files(self, condition: str, *values: Any) -> list[IndexedFile]:
-        return [IndexedFile(*row) for row in self._rows(f"SELECT {_FILE} FROM files WHERE {condition}", *values)]
+    def files(self, condition: str, *values: Any) -> list[IndexedFile]:
+        return [IndexedFile(*row) for row in self.rows(f"SELECT {_FILE} FROM files WHERE {condition}", *values)]
 
-    # Following the folders
+    # Files
 
-    def follow(self, entries: Iterable[Entry], absent: Sequence[bytes]) -> bool:
-        """Takes all that there is, but for roots that are `absent` just now. Returns whether any text was erased."""
-        database = self._database
-        self._rows("CREATE TEMP TABLE present (path PRIMARY KEY, root, name, size, changed, problem)")
-        try:
-            database.executemany("INSERT OR IGNORE INTO present VALUES (?, ?, ?, ?, ?, ?)", entries)
-            is_absent = f"(root IN ({','.join('?' * len(absent))}))"
-            self._rows(f"UPDATE files SET is_away = NOT is_away WHERE is_away != {is_absent}", *absent)
-            self._follow_moves()
-            erased = [self._remove(file) for (file,) in self._rows(f"SELECT id FROM files WHERE {_HAS_GONE}")]
-            changed = """
-                SELECT id, path, digest, files.size = present.size FROM files JOIN present USING (path)
-                WHERE digest != '' AND (present.size, present.changed) != (files.size, files.changed)
-            """
-            for file, path, digest, is_as_large in self._rows(changed):
-                if not is_as_large or _digest_of(path) != digest:
-                    with database:
-                        erased.append(self._clear(file))
-            with database:
-                renamed = "SELECT id, path, present.root, present.name FROM files JOIN present USING (path)"
-                for row in self._rows(f"{renamed} WHERE (files.root, files.name) != (present.root, present.name)"):
-                    self._move(*row)
-                self._rows("""
-                    CREATE TEMP TABLE fresh AS SELECT present.* FROM present LEFT JOIN files USING (path)
-                    WHERE (present.size, present.changed) IS NOT (files.size, files.changed);
-                    INSERT INTO files (path, root, name, size, changed, problem) SELECT * FROM fresh WHERE true
-                    ON CONFLICT DO UPDATE SET changed = excluded.changed, size = excluded.size;
-                    DELETE FROM tasks WHERE work = 'read' AND file IN (SELECT id FROM files JOIN fresh USING (path));
-                    INSERT INTO tasks (file, work, amount)
-                    SELECT id, 'read', fresh.size FROM files JOIN fresh USING (path) WHERE fresh.problem = '';
-                """)
-                unreadable = "SELECT id, fresh.problem FROM files JOIN fresh USING (path) WHERE fresh.problem != ''"
-                for file, problem in self._rows(unreadable):
-                    erased.append(self._clear(file))
-                    self._rows("UPDATE files SET problem = ? WHERE id = ?", problem, file)
-        finally:
-            self._rows("DROP TABLE present; DROP TABLE IF EXISTS fresh")
-        return any(erased)
+    def move(self, file: int, path: bytes, root: bytes, name: str) -> None:
+        self.rows(f"INSERT INTO words (words, rowid, text, name) SELECT 'delete', * FROM ({_OF_FILE})", file)
+        self.rows("UPDATE files SET path = ?, root = ?, name = ? WHERE id = ?", path, root, name, file)
+        self.rows(f"INSERT INTO words (rowid, text, name) {_OF_FILE}", file)
 
-    def _follow_moves(self) -> None:
-        """A new file with the bytes of one that has gone takes over its passages."""
-        left = f"SELECT size FROM files WHERE digest != '' AND {_HAS_GONE}"
-        new = "SELECT path, root, name, size FROM present WHERE path NOT IN (SELECT path FROM files)"
-        for path, root, name, size in self._rows(f"{new} AND size IN ({left})"):
-            for old in self._files(f"size = ? AND digest = ? AND {_HAS_GONE} LIMIT 1", size, _digest_of(path)):
-                if old.path.suffix == Path(name).suffix:  # or it may be read in another way
-                    with self._database:
-                        self._move(old.id, path, root, name)
-
-    def _move(self, file: int, path: bytes, root: bytes, name: str) -> None:
-        self._rows(f"INSERT INTO words (words, rowid, text, name) SELECT 'delete', * FROM ({_OF_FILE})", file)
-        self._rows("UPDATE files SET path = ?, root = ?, name = ? WHERE id = ?", path, root, name, file)
-        self._rows(f"INSERT INTO words (rowid, text, name) {_OF_FILE}", file)
-
-    def _remove(self, file: int) -> bool:
-        with self._database:
-            had_text = self._clear(file)
-            self._rows("DELETE FROM files WHERE id = ?", file)
+    def remove(self, file: int) -> bool:
+        with self.database:
+            had_text = self.clear(file)
+            self.rows("DELETE FROM files WHERE id = ?", file)
         return had_text
 
-    def _clear(self, file: int) -> bool:
-        self._rows(f"INSERT INTO words (words, rowid, text, name) SELECT 'delete', * FROM ({_OF_FILE})", file)
-        passages = self._rows("DELETE FROM passages WHERE file = ? RETURNING id", file)
+    def clear(self, file: int) -> bool:
+        """Returns whether any text was erased."""
+        self.rows(f"INSERT INTO words (words, rowid, text, name) SELECT 'delete', * FROM ({_OF_FILE})", file)
+        passages = self.rows("DELETE FROM passages WHERE file = ? RETURNING id", file)
         if self.embedder:
-            self._database.executemany("DELETE FROM vectors WHERE rowid = ?", passages)
-        self._rows("DELETE FROM tasks WHERE file = ?", file)
-        self._rows("UPDATE files SET digest = '', tokens = 0, problem = '' WHERE id = ?", file)
+            self.database.executemany("DELETE FROM vectors WHERE rowid = ?", passages)
+        self.rows("DELETE FROM tasks WHERE file = ?", file)
+        self.rows("UPDATE files SET digest = '', tokens = 0, problem = '' WHERE id = ?", file)
         return bool(passages)
 
     def empty_the_log(self) -> None:
         """SQLite's log still has what was erased."""
-        self._database.pragma("wal_checkpoint", "TRUNCATE")
+        self.database.pragma("wal_checkpoint", "TRUNCATE")
 
     def try_again(self) -> None:
         """Has each file that could not be read, or only in part, read anew."""
-        with self._database:
-            self._rows("UPDATE files SET digest = '', changed = -1 WHERE problem != ''")
+        with self.database:
+            self.rows("UPDATE files SET digest = '', changed = -1 WHERE problem != ''")
 
     # The work
 
     def next_task(self, work: Work) -> tuple[Task, IndexedFile] | None:
-        for file, *task in self._rows(
+        for file, *task in self.rows(
             f"SELECT file, work, page, seconds, until, amount, id FROM tasks WHERE work = ? AND {_IS_HERE} "
             "ORDER BY amount LIMIT 1",
             work,
         ):
-            return next(((Task(*task), found) for found in self._files("id = ?", file)), None)
+            return next(((Task(*task), found) for found in self.files("id = ?", file)), None)
         return None
 
     def count_try(self, task: Task, change: int) -> int:
-        rows = self._rows("UPDATE tasks SET tries = tries + ? WHERE id = ? RETURNING tries", change, task.id)
+        rows = self.rows("UPDATE tasks SET tries = tries + ? WHERE id = ? RETURNING tries", change, task.id)
         return rows[0][0] if rows else 0
 
     def finish(
@@ -283,49 +217,49 @@ class Index:
         anew: IndexedFile | None = None,
     ) -> bool:
         """With `anew`, these replace all that was known of the file. Returns whether any text was erased."""
-        with self._database:
-            if not (rows := self._rows("DELETE FROM tasks WHERE id = ? RETURNING file", task.id)):
+        with self.database:
+            if not (rows := self.rows("DELETE FROM tasks WHERE id = ? RETURNING file", task.id)):
                 return False  # the file has gone or changed meanwhile
             ((file,),) = rows
-            erased = bool(anew and self._clear(file))
+            erased = bool(anew and self.clear(file))
             if anew:
                 known = anew.digest, anew.kind, anew.unit, file
-                self._rows("UPDATE files SET digest = ?, kind = ?, unit = ? WHERE id = ?", *known)
+                self.rows("UPDATE files SET digest = ?, kind = ?, unit = ? WHERE id = ?", *known)
             tokens = sum(rough_tokens(passage.text) for passage in passages)
             change = "UPDATE files SET tokens = tokens + ?, problem = iif(problem = '', ?, problem) WHERE id = ?"
-            self._rows(change, tokens, problem.encode(errors="replace").decode(), file)
-            ((last,),) = self._rows("SELECT coalesce(max(id), 0) FROM passages")
+            self.rows(change, tokens, problem.encode(errors="replace").decode(), file)
+            ((last,),) = self.rows("SELECT coalesce(max(id), 0) FROM passages")
             adding = "INSERT INTO passages (file, text, how, page, seconds, until) VALUES (?, ?, ?, ?, ?, ?)"
-            self._database.executemany(adding, [(file, *passage) for passage in passages])
-            self._rows(f"INSERT INTO words (rowid, text, name) {_OF_FILE} AND passages.id > ?", file, last)
+            self.database.executemany(adding, [(file, *passage) for passage in passages])
+            self.rows(f"INSERT INTO words (rowid, text, name) {_OF_FILE} AND passages.id > ?", file, last)
             adding = "INSERT INTO tasks (file, work, page, seconds, until, amount) VALUES (?, ?, ?, ?, ?, ?)"
-            self._database.executemany(adding, [(file, *own[:5]) for own in tasks])
+            self.database.executemany(adding, [(file, *own[:5]) for own in tasks])
         return erased
 
     @property
     def embedder(self) -> str:
         """The name of the one that made the vectors."""
-        return self._rows("SELECT embedder FROM state")[0][0]
+        return self.rows("SELECT embedder FROM state")[0][0]
 
     def unembedded(self, embedder: str, most: int) -> list[tuple[int, str]]:
         after = "SELECT iif(embedder = ?, embedded, 0) FROM state"
-        return self._rows(f"SELECT id, text FROM passages WHERE id > ({after}) ORDER BY id LIMIT ?", embedder, most)
+        return self.rows(f"SELECT id, text FROM passages WHERE id > ({after}) ORDER BY id LIMIT ?", embedder, most)
 
     def add_vectors(self, embedder: str, passages: Sequence[int], vectors: np.ndarray) -> None:
         """Another embedder's vectors are dropped."""
-        with self._database:
+        with self.database:
             if embedder != self.embedder:
-                self._rows("DROP TABLE IF EXISTS vectors")
-                self._rows(f"CREATE VIRTUAL TABLE vectors USING vec0 (vector int8[{vectors.shape[1]}], chunk_size=256)")
+                self.rows("DROP TABLE IF EXISTS vectors")
+                self.rows(f"CREATE VIRTUAL TABLE vectors USING vec0 (vector int8[{vectors.shape[1]}], chunk_size=256)")
             adding = "INSERT INTO vectors (rowid, vector) SELECT id, vec_int8(?) FROM passages WHERE id = ?"
-            self._database.executemany(adding, zip(map(bytes, _quantized(vectors)), passages, strict=True))
-            self._rows("UPDATE state SET embedder = ?, embedded = ?", embedder, passages[-1])
+            self.database.executemany(adding, zip(map(bytes, _quantized(vectors)), passages, strict=True))
+            self.rows("UPDATE state SET embedder = ?, embedded = ?", embedder, passages[-1])
 
     def left(self, embedder: str) -> dict[Work, tuple[int, float]]:
         """For each kind of work that is left, the number of tasks and their amount."""
         after = "SELECT iif(embedder = ?, embedded, 0) FROM state"
-        rows = self._rows(f"SELECT 'embed', count(*), count(*) FROM passages WHERE id > ({after})", embedder)
-        rows += self._rows(f"SELECT work, count(*), sum(amount) FROM tasks WHERE {_IS_HERE} GROUP BY work")
+        rows = self.rows(f"SELECT 'embed', count(*), count(*) FROM passages WHERE id > ({after})", embedder)
+        rows += self.rows(f"SELECT work, count(*), sum(amount) FROM tasks WHERE {_IS_HERE} GROUP BY work")
         found = {work: (count, amount) for work, count, amount in rows if count}
         return {work: found[work] for work in ORDER if work in found}
 
@@ -333,13 +267,13 @@ class Index:
 
     def counts(self) -> tuple[int, int]:
         """Of files, and of those with a problem."""
-        return self._rows("SELECT count(*), count(*) FILTER (WHERE problem != '') FROM files")[0]
+        return self.rows("SELECT count(*), count(*) FILTER (WHERE problem != '') FROM files")[0]
 
     def problems(self, most: int) -> list[tuple[str, str]]:
-        return self._rows("SELECT name, problem FROM files WHERE problem != '' ORDER BY name LIMIT ?", most)
+        return self.rows("SELECT name, problem FROM files WHERE problem != '' ORDER BY name LIMIT ?", most)
 
     def file_with(self, digest: str) -> IndexedFile | None:
-        return next((file for file in self._files("digest = ?", digest) if file.is_unchanged), None)
+        return next((file for file in self.files("digest = ?", digest) if file.is_unchanged), None)
 
     def small_files(self, uploads: Path, tokens: float, overhead: float) -> list[Found]:
         """All passages of as many uploads and whole folders as fit, smallest first. `overhead` is a passage's."""
@@ -350,21 +284,21 @@ class Index:
             ORDER BY cost, part
         """
         found = []
-        for part, cost in self._rows(parts, bytes(uploads), overhead, tokens):
+        for part, cost in self.rows(parts, bytes(uploads), overhead, tokens):
             if (tokens := tokens - cost) >= 0:
                 found += self._found("? IN (path, root) ORDER BY name, page, seconds, passages.id", part)
         return found
 
     @property
     def passage_count(self) -> int:
-        return self._rows("SELECT count(*) FROM passages")[0][0]
+        return self.rows("SELECT count(*) FROM passages")[0][0]
 
     def passages(self, ids: Iterable[int]) -> dict[int, Found]:
         return {own: found for own in ids for found in self._found("passages.id = ?", own)}
 
     def _found(self, condition: str, *values: Any) -> list[Found]:
         """Not of a file that has changed since it was read."""
-        rows = self._rows(
+        rows = self.rows(
             f"""SELECT text, how, page, seconds, until, {_FILE} FROM passages JOIN files ON file = files.id
             WHERE NOT EXISTS (SELECT 1 FROM tasks WHERE file = files.id AND +work = 'read') AND {condition}""",
             *values,
@@ -378,20 +312,20 @@ class Index:
 
     def narrow(self, within: Sequence[Path] | None) -> None:
         """Has the searches leave out what lies outside those folders, and on drives that are away."""
-        if within is not None or self._rows("SELECT 1 FROM files WHERE is_away LIMIT 1"):
+        if within is not None or self.rows("SELECT 1 FROM files WHERE is_away LIMIT 1"):
             starts = [bytes(folder / "x")[:-1] for folder in within or ()]
             is_inside = "true" if within is None else " OR ".join(["instr(path, ?) = 1"] * len(starts)) or "false"
             wanted = (
                 f"SELECT passages.id FROM passages JOIN files ON file = files.id WHERE NOT is_away AND ({is_inside})"
             )
-            self._rows(f"DROP TABLE IF EXISTS wanted; CREATE TEMP TABLE wanted AS {wanted}", *starts)
+            self.rows(f"DROP TABLE IF EXISTS wanted; CREATE TEMP TABLE wanted AS {wanted}", *starts)
             self._is_narrowed = True
 
     def by_words(self, words: Sequence[str], most: int) -> dict[int, float]:
         """The best passages by BM25, each with its score as a share of that of one which has every word once."""
         phrases = [f'"{indexed(word)}"' for word in words]
         counting = "SELECT count(*) FROM (SELECT 1 FROM words WHERE words MATCH ? LIMIT ?)"
-        counts = {phrase: self._rows(counting, phrase, COMMON)[0][0] for phrase in phrases}
+        counts = {phrase: self.rows(counting, phrase, COMMON)[0][0] for phrase in phrases}
         present = [phrase for phrase in phrases if counts[phrase]]
         query = " OR ".join(phrase for phrase in present if counts[phrase] < COMMON) or " AND ".join(present)
         total = self.passage_count
@@ -399,12 +333,12 @@ class Index:
         whole = sum(max(weight, 1e-6) for weight in weights) or 1
         best = "SELECT rowid, -bm25(words, 1, 0.5) AS score FROM words WHERE words MATCH ?"
         best += " AND +rowid IN wanted" * self._is_narrowed + " ORDER BY score DESC LIMIT ?"
-        return {passage: min(score / whole, 2) for passage, score in self._rows(best, query, most)} if query else {}
+        return {passage: min(score / whole, 2) for passage, score in self.rows(best, query, most)} if query else {}
 
     def by_meaning(self, vector: np.ndarray, most: int) -> dict[int, float]:
         """The nearest passages. Their cosines are stretched to run from 1 to 0, since each embedder has its range."""
         nearest = "SELECT rowid, distance FROM vectors WHERE vector MATCH vec_int8(?) AND k = ?"
         nearest += " AND rowid IN wanted" * self._is_narrowed + " ORDER BY distance"
-        squares = {passage: far**2 for passage, far in self._rows(nearest, bytes(_quantized(vector)), most)}
+        squares = {passage: far**2 for passage, far in self.rows(nearest, bytes(_quantized(vector)), most)}
         best, worst = min(squares.values(), default=0), max(squares.values(), default=0)
         return {passage: (worst - own) / (worst - best or 1) for passage, own in squares.items()}

@@ -1,7 +1,6 @@
 """Work through what is left to index, cheapest first, and only while no model is writing a reply."""
 
 import os
-import re
 import threading
 import time
 from collections import defaultdict
@@ -20,6 +19,7 @@ from core.media.sections import counted
 from core.media.storyboard import lines_of
 from core.projects import passages
 from core.projects.folders import absent_folders, entries_of
+from core.projects.following import follow
 from core.projects.index import ORDER, DamagedError, Index, IndexedFile, Passage, Task, Work, opened
 from core.projects.store import Project, as_stored
 from core.request.errors import LoadError, MediaError, MullError, NoVisionError, UnavailableError, memory_explained
@@ -104,7 +104,7 @@ class Indexer:
             index.counts()  # which finds damage
         with self._scanning[project.id], opened(project := as_stored(project)) as index:  # a folder may have gone since
             absent = absent_folders(project)
-            if index.follow(entries_of(project, absent), [os.fsencode(folder) for folder in absent]):
+            if follow(index, entries_of(project, absent), [os.fsencode(folder) for folder in absent]):
                 self._erased(project, index)
         self.changes[project.owner] += 1
 
@@ -238,7 +238,7 @@ class Indexer:
         except (UnavailableError, LoadError, NoVisionError):
             raise
         except MullError as error:
-            problem = re.sub(r"(,? and|, or) attach (it again|that)", "", str(error))
+            problem = str(error)
         except Exception as error:
             log.error("A project's file could not be read", exc_info=error)
             problem = f"Reading it failed ({type(error).__name__}): Mull's log has the details."

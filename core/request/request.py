@@ -79,7 +79,7 @@ class Attachment:
             return self.source.open("rb")
         except OSError as error:
             raise MediaError(
-                f"{self.name} cannot be opened ({error.strerror}): check the file and attach it again."
+                f"{self.name} cannot be opened ({error.strerror}): check that it is there, and may be read."
             ) from error
 
     @cached_property

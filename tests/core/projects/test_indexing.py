@@ -95,7 +95,7 @@ def test_changed_moved_and_deleted_files_are_followed_and_erased(projects, folde
     indexed(projects, folder)
     assert not is_on_disk(mull_home, "tenant") and not is_on_disk(mull_home, "lease")
     with opened(project) as index:
-        assert index._rows("SELECT count(*) FROM vectors") == [(1,)]
+        assert index.rows("SELECT count(*) FROM vectors") == [(1,)]
     projects.delete(project)
     assert not [*mull_home.glob("projects/*/*")] and (folder / "notes.txt").exists()
 
@@ -282,7 +282,7 @@ def test_kill_9_loses_nothing(folder, tmp_path, mull_home, loaded, monkeypatch):
 
         def done():
             with opened(project) as index:
-                return index.passage_count + index._rows("SELECT embedded FROM state")[0][0]
+                return index.passage_count + index.rows("SELECT embedded FROM state")[0][0]
 
         kept = 0
         for _ in range(3):
@@ -296,5 +296,5 @@ def test_kill_9_loses_nothing(folder, tmp_path, mull_home, loaded, monkeypatch):
         projects.indexer.catch_up(project, silent)
         assert passages_of(project) == passages_of(indexed(projects, folder, "Whole"))
     with opened(project) as index:
-        assert index._rows("SELECT count(*) FROM vectors") == [(index.passage_count,)]
-        assert index._rows("PRAGMA integrity_check") == [("ok",)]
+        assert index.rows("SELECT count(*) FROM vectors") == [(index.passage_count,)]
+        assert index.rows("PRAGMA integrity_check") == [("ok",)]
