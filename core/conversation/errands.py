@@ -4,11 +4,10 @@ Arguments, results and what is told on the way are all plain JSON.
 """
 
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
-from itertools import count
 from pathlib import Path
 from typing import Any
 
@@ -33,7 +32,7 @@ from core.model_store.disk import as_started
 from core.projects.service import Projects
 from core.projects.store import Project
 from core.request.errors import LoadError, MediaError, RequestError
-from core.request.events import Answer, Event, Progress, Reasoning, ToolCall
+from core.request.events import Answer, Progress, Reasoning, ToolCall
 from core.request.groups import Stopping
 from core.request.request import LOCAL, Attachment, Request
 from core.request.speech import Hints, Speech
@@ -168,7 +167,8 @@ class Errands:
             self.tell("check", *line)
 
     def _pass_on(self, stream: Stream) -> None:
-        for event in self._events_of(stream):
+        # While the model writes a call there are no events, and only telling something shows that the command has gone.
+        for event in stream.follow(STILL_THERE_SECONDS, lambda: self.tell("waiting")):
             match event:
                 case Reasoning(text) | Answer(text):
                     self.tell("answer" if isinstance(event, Answer) else "thought", text)
@@ -176,18 +176,6 @@ class Errands:
                     self.tell("call", name, arguments)
                 case Progress():
                     self._report(event)
-
-    def _events_of(self, stream: Stream) -> Iterator[Event]:
-        """While the model writes a call there are none, so this sees now and then if the command is still there."""
-        events = iter(stream)
-        for seen in count():
-            while len(stream.events) <= seen and not stream.done:
-                stream.wait(seen, STILL_THERE_SECONDS)
-                if len(stream.events) <= seen:
-                    self.tell("waiting")
-            if (event := next(events, None)) is None:
-                return
-            yield event
 
     def _project(self, name: str) -> Project:
         return self.projects.refreshed(self.projects.named(LOCAL, name))

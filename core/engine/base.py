@@ -165,9 +165,15 @@ class Stream:
         return not self.done or seen < len(self.events)
 
     def __iter__(self) -> Iterator[Event]:
+        return self.follow()
+
+    def follow(self, timeout: float | None = None, idle: Callable[[], object] = lambda: None) -> Iterator[Event]:
+        """The events as they come. `idle` is called whenever `timeout` has passed without one."""
         seen = 0
         while self._may_have_more(seen):
-            self.wait(seen)
+            self.wait(seen, timeout)
+            if seen == len(self.events) and not self.done:
+                idle()
             for event in self.events[seen:]:
                 seen += 1
                 yield event
