@@ -91,7 +91,7 @@ class Wording:
         found: dict[tuple[Decimal, ...], Span] = {}
         for figure in FIGURE.finditer(self.text):
             whole = value_of(figure[0])
-            for value in (whole, *zip(whole), *map(value_of, figure[0].split())):
+            for value in (whole, *zip(whole), *map(value_of, figure[0].split(" "))):  # a table's cells, perhaps
                 found.setdefault(value, figure.span())
         return found
 
