@@ -161,9 +161,11 @@ class ChatTab:
         return placed(chat, partial(self.service.attachments, visit), left_out)
 
     def _rejoin(self, values: Values) -> None:
-        """After a restart, only the page knows which chat it shows."""
+        """After a restart, only the page knows which chat it shows, and from which settings it began."""
         state = values[self.state]
         shown = values[self.chats]
+        if shown and state.settings_known is None:
+            state.settings_known = shown.get("settings")
         if shown and not state.view:
             state.visit.openings = shown["openings"] - 1  # to the user, this is no new opening
             project = str((shown.get("project") or {}).get("id", ""))
@@ -186,12 +188,13 @@ class ChatTab:
     def _settings_of_open_chat(self, values: Values) -> Updates:
         state = values[self.state]
         settings = self.kept_settings.on_opening(state, self.service.chat(state.visit))
-        return self.controls.switching(settings, self.manager.status.model, values)
+        return self.controls.switching(settings, self.manager.status.model, values) | {self.chats: self._list(state)}
 
     def _list(self, state: PageState) -> dict[str, Any]:
         visit = state.visit
         self.service.watch_temporary(visit)
         chat = self.service.chat(visit)
+        stored = chat.settings if chat else None
         project = self.service.project_of(visit)
         found = self.service.kept.listed(visit.owner, state.search, state.most + 1)
         return {
@@ -202,6 +205,7 @@ class ChatTab:
             "project": project and {"id": project.id, "name": project.name},
             "model": self.service.own_model(visit)[1],
             "temporary": visit.chat if visit.temporary else None,
+            "settings": stored if state.settings_known is None else state.settings_known,
             "undo_seconds": UNDO_SECONDS,
             "openings": visit.openings,
             "outcomes": state.outcomes,

@@ -262,6 +262,22 @@ def test_an_open_page_keeps_its_chat_through_a_restart(visit, loaded):
 
 
 @pytest.mark.journey
+def test_a_setting_that_is_changed_while_the_server_is_down_holds_for_the_next_question(visit, loaded):
+    with served(manager_of(loaded)) as address:
+        chat = visit(address)
+        chat.choose("Off")
+        chat.ask("Hello")
+        chat.settle()
+    chat.choose("Long")
+    expect(chat.page.locator("body")).to_contain_text("Mull does not answer")
+    with served(manager_of(loaded), port=address.rpartition(":")[2]):
+        chat.ask("What is 2 + 3?")
+        expect(chat.page.get_by_role("radio", name="Long")).to_be_checked()
+        expect(chat.pane).to_contain_text("Thought")
+        chat.page.goto("about:blank")
+
+
+@pytest.mark.journey
 def test_a_page_whose_event_was_cut_off_turns_to_the_next_server(visit, loaded, monkeypatch):
     began, may_end = threading.Event(), threading.Event()
 
