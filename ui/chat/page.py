@@ -188,7 +188,7 @@ class ChatTab:
     def _settings_of_open_chat(self, values: Values) -> Updates:
         state = values[self.state]
         settings = self.kept_settings.on_opening(state, self.service.chat(state.visit))
-        return self.controls.switching(settings, self.manager.status.model, values) | {self.chats: self._list(state)}
+        return self.controls.switching(settings, self.manager.status.model, values)
 
     def _list(self, state: PageState) -> dict[str, Any]:
         visit = state.visit
@@ -296,6 +296,7 @@ class ChatTab:
             updates[self.problem] = ""
         if openings != visit.openings:
             updates |= self._settings_of_open_chat(values)
+            updates[self.chats]["settings"] = state.settings_known  # the list was made before they were read
             self._read_ahead(state)
         return updates
 
