@@ -8,8 +8,11 @@ from dataclasses import dataclass, replace
 from typing import Any, Protocol
 
 import numpy as np
+from cachetools import TTLCache
 
 from core.engine.base import Engine, Reply, Stream
+from core.engine.names import ModelNames
+from core.model_store.disk import InstalledModel, resolved
 from core.request.errors import LoadError, UnavailableError
 from core.request.events import Report, silent
 from core.request.groups import Pooling, Returns, Speed, Stopping, Thinking
@@ -99,13 +102,18 @@ class ChatRanker(_ChatModel):
 
 
 class Encoders:
-    """The models that embed and rerank. They stay while chat models are switched."""
+    """The models that embed and rerank. The flags' stay, and those that requests name go once they are idle."""
 
-    def __init__(self, settings: ModelSettings, chat_model: Callable[[], Engine], chat_name: Callable[[], str]) -> None:
-        self._settings = settings
+    def __init__(
+        self, settings: ModelSettings, names: ModelNames, chat_model: Callable[[], Engine], chat_name: Callable[[], str]
+    ) -> None:
+        self._settings, self._names = settings, names
         self._chat_model, self._chat_name = chat_model, chat_name
         self._loaded: dict[str, Any] = {}
         self._locks = {flag: threading.Lock() for flag in ("embedding_model", "rerank_model")}
+        self._demanded: TTLCache[tuple[str, str], Any] = TTLCache(settings.max_models, settings.keep_alive)
+        self._demanding = threading.Lock()
+        self._expiry: threading.Timer | None = None
 
     def load_named(self, report: Report) -> None:
         """Those that flags name, so that a slip shows at the start."""
@@ -119,17 +127,19 @@ class Encoders:
         name = self._settings.embedding_model
         return f"{name} {self._chat_name()}" if name == CHAT else name
 
-    def embedder(self, owner: str = "", report: Report = silent) -> Embedder:
-        is_chat = self._settings.embedding_model == CHAT
-        return ChatEmbedder(self._chat_model(), owner) if is_chat else self._at_first_need("embedding_model", report)
+    def embedder(self, owner: str = "", report: Report = silent, name: str = "") -> Embedder:
+        return self._chosen("embedding_model", name, report) or ChatEmbedder(self._chat_model(), owner)
 
-    def ranker(self, owner: str = "", report: Report = silent) -> Ranker:
-        is_chat = self._settings.rerank_model == CHAT
-        return ChatRanker(self._chat_model(), owner) if is_chat else self._at_first_need("rerank_model", report)
+    def ranker(self, owner: str = "", report: Report = silent, name: str = "") -> Ranker:
+        return self._chosen("rerank_model", name, report) or ChatRanker(self._chat_model(), owner)
 
-    def _at_first_need(self, flag: str, report: Report) -> Any:
+    def _chosen(self, flag: str, name: str, report: Report) -> Any:
+        """The encoder of that name if it is on this machine, or else the flag's. None means the chat model."""
+        usual = getattr(self._settings, flag)
+        if name and (row := self._names.encoder(name)) and row.source != resolved(usual):
+            return self._on_demand(flag, row, report)
         try:
-            return self._load(flag, report)
+            return None if usual == CHAT else self._load(flag, report)
         except LoadError as error:
             advice = f"{error.with_advice} To use a folder, name it with --{flag.replace('_', '-')}."
             raise UnavailableError(
@@ -137,10 +147,32 @@ class Encoders:
             ) from error
 
     def _load(self, flag: str, report: Report) -> Any:
-        from core.models.encoders import CrossEncoder, SentenceEncoder  # it imports the kernels
-
         with self._locks[flag]:
             if flag not in self._loaded:
-                kind = SentenceEncoder if flag == "embedding_model" else CrossEncoder
-                self._loaded[flag] = kind(getattr(self._settings, flag), self._settings, report)
+                self._loaded[flag] = _kind(flag)(getattr(self._settings, flag), self._settings, report)
             return self._loaded[flag]
+
+    def _on_demand(self, flag: str, row: InstalledModel, report: Report) -> Any:
+        with self._demanding:
+            try:
+                found = self._demanded.get(key := (flag, row.source))
+                self._demanded[key] = found = found or _kind(flag)(row.source, self._settings, report, offline=True)
+            except LoadError as error:
+                problem = f"{row.name} could not be loaded: name another model, or none for the default."
+                raise UnavailableError(problem, advice=error.with_advice) from error
+            if self._expiry:
+                self._expiry.cancel()
+            self._expiry = threading.Timer(min(self._settings.keep_alive, threading.TIMEOUT_MAX), self._expire)
+            self._expiry.daemon = True
+            self._expiry.start()
+            return found
+
+    def _expire(self) -> None:
+        with self._demanding:
+            self._demanded.expire()
+
+
+def _kind(flag: str) -> Any:
+    from core.models.encoders import CrossEncoder, SentenceEncoder  # it imports the kernels
+
+    return SentenceEncoder if flag == "embedding_model" else CrossEncoder

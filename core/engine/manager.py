@@ -145,9 +145,9 @@ class ModelManager:
     def __init__(self, settings: ModelSettings, zero_gpu: ZeroGpu | None = None) -> None:
         self.settings = settings
         self.zero_gpu = zero_gpu
-        self.encoders = Encoders(settings, lambda: self.engine, lambda: self.status.source)
         self.pool = Pool(settings.max_models, settings.keep_alive)
         self.names = ModelNames(settings)
+        self.encoders = Encoders(settings, self.names, lambda: self.engine, lambda: self.status.source)
         self.eyes = Eyes(self)
         self.listener = Listener(settings)
         self.status = Status(progress=Progress("Starting"))

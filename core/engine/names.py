@@ -7,7 +7,7 @@ from pathlib import Path
 
 from cachetools import TTLCache, cachedmethod
 
-from core.model_store.disk import InstalledModel, elsewhere, on_disk, resolved
+from core.model_store.disk import InstalledModel, all_on_disk, elsewhere, resolved
 from core.request.errors import MullError
 from core.system.settings import ModelSettings
 
@@ -33,8 +33,8 @@ class ModelNames:
     @cachedmethod(lambda self: self._cache, condition=lambda self: self._lock)
     def _offered(self) -> list[InstalledModel]:
         if not self._allowed:
-            return [] if self.is_shared else on_disk()
-        found, rows = on_disk(), []
+            return [] if self.is_shared else all_on_disk()
+        found, rows = all_on_disk(), []
         for name in self._allowed:
             with contextlib.suppress(MullError):
                 source = resolved(name)
@@ -44,11 +44,19 @@ class ModelNames:
         return rows
 
     def others(self, source: str, name: str) -> dict[str, InstalledModel]:
-        """By their ids, beside the default model of that source and name."""
+        """The chat models by their ids, beside the default model of that source and name."""
         found: dict[str, InstalledModel] = {}
         source = resolved(source) if source else ""
         for row in self._offered():
-            if not row.is_same(source, name):
+            if not row.is_encoder and not row.is_same(source, name):
                 is_taken = plain_name(row.name) in map(plain_name, [name, *found])
                 found[row.name + is_taken * f"-{hashlib.sha256(row.source.encode()).hexdigest()[:4]}"] = row
         return found
+
+    def encoder(self, name: str) -> InstalledModel | None:
+        encoders = (row for row in self._offered() if row.is_encoder)
+        return next((row for row in encoders if plain_name(name) in map(plain_name, _names_of(row))), None)
+
+
+def _names_of(row: InstalledModel) -> list[str]:
+    return [row.name, row.source] if row.repository else [row.name]

@@ -1,4 +1,4 @@
-"""Find the chat models on this machine: in the hub's cache, in LM Studio's and Ollama's folders, and in the user's."""
+"""Find the models on this machine: in the hub's cache, in LM Studio's and Ollama's folders, and in the user's."""
 
 import contextlib
 import json
@@ -62,6 +62,7 @@ class InstalledModel:
     size: int | None  # in bytes, if it is known
     path: Path | None = None  # of its GGUF or its folder, if it is on this machine
     repository: str = ""  # if it lies in the hub's cache
+    is_encoder: bool = False  # it embeds or ranks, where the others chat
 
     def is_same(self, source: str, name: str) -> bool:
         """A repository may have been named without its tag."""
@@ -70,6 +71,11 @@ class InstalledModel:
 
 
 def on_disk() -> list[InstalledModel]:
+    """The chat models."""
+    return [model for model in all_on_disk() if not model.is_encoder]
+
+
+def all_on_disk() -> list[InstalledModel]:
     in_folders = (found for folder in read_preferences().folders for found in in_folder(Path(folder)))
     found: dict[str, InstalledModel] = {}
     for model in (*_in_hub_cache(), *_in_lm_studio(), *_in_ollama(), *in_folders):
@@ -102,7 +108,7 @@ def add_folder(typed: str) -> None:
     path = typed_path(typed)
     if not typed.strip() or not os.path.isdir(path):  # noqa: PTH112 (Path raises on long text)
         raise RequestError(f"There is no folder {typed.strip()!r}: give the whole path of a folder that holds models.")
-    if not any(in_folder(path)):
+    if all(model.is_encoder for model in in_folder(path)):
         raise RequestError(f"{path} holds no GGUF or safetensors chat model in its first {DEPTH} levels: name another.")
     with changing_preferences() as preferences:
         preferences.folders = list(dict.fromkeys([*preferences.folders, str(path)]))
@@ -158,22 +164,22 @@ def _folders(root: Path) -> Iterator[Path]:
 
 
 def _models_in(folder: Path) -> Iterator[InstalledModel]:
-    """Its GGUFs, and then its safetensors model. If that one cannot chat, this ends in a `LoadError`."""
+    """Its GGUFs, and then its safetensors model. If that one is for another task, this ends in a `LoadError`."""
     from core.models.chat_files import check_chats  # it imports the kernels
 
     for file in ggufs_in(folder):
         if role_of(file) == "model":
             whole = SPLIT_SUFFIX.sub("", file.path.name)
             size = sum(part.stat().st_size for part in gguf_parts(file.path))
-            yield InstalledModel(
-                str(file.path), file.blob_name or whole.removesuffix(".gguf"), str(folder), size, file.path
-            )
+            name = file.blob_name or whole.removesuffix(".gguf")
+            yield InstalledModel(str(file.path), name, str(folder), size, file.path, is_encoder=file.is_encoder)
     model = Folder(folder)
     shards = [folder / name for name in model.shard_names()] or list(folder.glob("*.safetensors"))
     if shards and model.config:
-        check_chats(folder.name, model)
+        if not model.is_encoder:
+            check_chats(folder.name, model)
         size = sum(shard.stat().st_size for shard in shards)
-        yield InstalledModel(str(folder), folder.name, str(folder.parent), size, folder)
+        yield InstalledModel(str(folder), folder.name, str(folder.parent), size, folder, is_encoder=model.is_encoder)
 
 
 def gguf_parts(path: Path) -> list[Path]:
@@ -189,15 +195,14 @@ def _in_lm_studio() -> Iterator[InstalledModel]:
 
 
 def _in_ollama() -> Iterator[InstalledModel]:
-    """Under the names in their manifests. A model that only embeds is left out."""
+    """Under the names in their manifests."""
     for store in ollama_stores():
         for model in ollama_models(store):
             with contextlib.suppress(LoadError, OSError):
-                if "bert" not in read_gguf(model.weights, glance=True).architecture:
-                    size = model.weights.stat().st_size
-                    is_plainest = not model.is_tuned and ollama_model_of(model.weights) == model
-                    source = model.weights if is_plainest else model.manifest
-                    yield InstalledModel(str(source), model.name, f"Ollama: {store}", size, model.weights)
+                size, is_encoder = model.weights.stat().st_size, read_gguf(model.weights, glance=True).is_encoder
+                is_plainest = not model.is_tuned and ollama_model_of(model.weights) == model
+                source = str(model.weights if is_plainest else model.manifest)
+                yield InstalledModel(source, model.name, f"Ollama: {store}", size, model.weights, is_encoder=is_encoder)
 
 
 def _in_hub_cache() -> Iterator[InstalledModel]:
@@ -215,11 +220,11 @@ def _in_snapshot(repository: Repository) -> Iterator[InstalledModel]:
     for found in in_folder(repository.snapshot):
         path = Path(found.source)
         if path == repository.snapshot:
-            yield InstalledModel(name, name.partition("/")[2], place, found.size, path, name)
+            yield replace(found, source=name, name=name.partition("/")[2], place=place, repository=name)
         elif path.is_file():
             source = found.source
             with contextlib.suppress(LoadError):
                 tag = QUANTIZATION.search(path.name)
                 if tag and repository.snapshot / repository.gguf_parts(tag[0])[0] == path:
                     source = f"{name}:{tag[0]}"
-            yield InstalledModel(source, found.name, place, found.size, path, name)
+            yield replace(found, source=source, place=place, repository=name)

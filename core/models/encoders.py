@@ -45,8 +45,8 @@ def _located(model: str, report: Report) -> ModelFiles:
 
 
 class _Encoder:
-    def __init__(self, model: str, settings: ModelSettings, report: Report, *, ranks: bool) -> None:
-        files = _located(model, report)
+    def __init__(self, model: str, settings: ModelSettings, report: Report, *, ranks: bool, offline: bool) -> None:
+        files = locate(model, offline=True) if offline else _located(model, report)
         self.name = files.name
         self._source = source = files.weights
         self._threads = settings.threads
@@ -110,8 +110,8 @@ class _Encoder:
 
 
 class SentenceEncoder(_Encoder):
-    def __init__(self, model: str, settings: ModelSettings, report: Report) -> None:
-        super().__init__(model, settings, report, ranks=False)
+    def __init__(self, model: str, settings: ModelSettings, report: Report, *, offline: bool = False) -> None:
+        super().__init__(model, settings, report, ranks=False, offline=offline)
         source = self._source
         if isinstance(source, Folder):
             config, listed = source.settings("1_Pooling/config.json"), source.path / "modules.json"
@@ -119,7 +119,7 @@ class SentenceEncoder(_Encoder):
             way = "+".join(ways) or str(config.get("pooling_mode", "mean"))
             has_dense = listed.is_file() and b'.Dense"' in listed.read_bytes()
         else:
-            way, has_dense = source.metadata.get("bert.pooling_type", 1), False
+            way, has_dense = source.metadata.get(f"{source.architecture}.pooling_type", 1), False
         if way not in _POOLINGS or has_dense:
             raise LoadError(f"{self.name} pools by {way}, or has a layer after that, which Mull lacks: choose another.")
         self._pooling = _POOLINGS[way]
@@ -144,8 +144,8 @@ class SentenceEncoder(_Encoder):
 
 
 class CrossEncoder(_Encoder):
-    def __init__(self, model: str, settings: ModelSettings, report: Report) -> None:
-        super().__init__(model, settings, report, ranks=True)
+    def __init__(self, model: str, settings: ModelSettings, report: Report, *, offline: bool = False) -> None:
+        super().__init__(model, settings, report, ranks=True, offline=offline)
 
     def rank(self, query: str, documents: Sequence[str], *, cut: bool = False) -> Generator[tuple[float, int]]:
         rows = [self._encoded(query, document or " ", cut=cut) for document in documents]

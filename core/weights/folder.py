@@ -44,6 +44,12 @@ class Folder:
         return str(self.config.get("model_type", "unknown"))
 
     @property
+    def is_encoder(self) -> bool:
+        """Whether it is made to embed or to rank. `modules.json` is written by sentence-transformers."""
+        scores = "ForSequenceClassification" in str(self.config.get("architectures"))
+        return "bert" in self.architecture or scores or (self.path / "modules.json").is_file()
+
+    @property
     def files(self) -> list[Path]:
         return sorted(path for pattern in ("*.safetensors", "*.json") for path in self.path.glob(pattern))
 

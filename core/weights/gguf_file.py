@@ -44,6 +44,11 @@ class GgufFile:
         return str(self.metadata.get("general.architecture", ""))
 
     @property
+    def is_encoder(self) -> bool:
+        """Whether it is made to embed or to rank."""
+        return "bert" in self.architecture or bool(self.metadata.get(f"{self.architecture}.pooling_type"))
+
+    @property
     def has_vision_tower(self) -> bool:
         """Ollama keeps it in the model's own file, where llama.cpp has an mmproj."""
         return any(name.startswith("v.blk.") for name in self.tensors)

@@ -288,7 +288,7 @@ class OllamaApi(Api):
         name = body.model
         found: list[Any] = []
         if texts and body.input:
-            asked = Embed(input=[text or " " for text in texts], dimensions=body.dimensions)
+            asked = Embed(model=body.model, input=[text or " " for text in texts], dimensions=body.dimensions)
             name, found = await embedded(self, asked, connection, pooled=True, cut=body.truncate is not False)
         vectors = [rows[0] for rows, _ in found]
         if connection.scope["path"].endswith("/embeddings"):

@@ -11,6 +11,7 @@ from fastapi.concurrency import iterate_in_threadpool, run_in_threadpool
 from pydantic import AliasChoices, Field
 
 from core.request.errors import RequestError, SettingError
+from core.request.events import silent
 from core.request.groups import Pooling
 from ui.api import reports
 from ui.api.bodies import Body
@@ -75,7 +76,7 @@ class RelevanceApi(Api):
     async def rerank(self, body: Rerank, connection: Request) -> Response:
         if (body.documents is None) == (body.texts is None):
             raise SettingError("documents", "send either documents or texts, as a list of strings.")
-        ranker = await run_in_threadpool(self.manager.encoders.ranker, connection.state.owner)
+        ranker = await run_in_threadpool(self.manager.encoders.ranker, connection.state.owner, silent, body.model or "")
         texts = body.documents or body.texts or []
         found = await _collected(ranker.rank(body.query, texts), connection)
         key = "score" if body.texts else "relevance_score"
@@ -97,7 +98,7 @@ async def embedded(
     pooling = body.pooling or api.manager.settings.pooling
     if pooled and pooling == "none":
         raise SettingError("pooling", "this route gives one vector for an input: choose another, or /embeddings.")
-    embedder = await run_in_threadpool(api.manager.encoders.embedder, connection.state.owner)
+    embedder = await run_in_threadpool(api.manager.encoders.embedder, connection.state.owner, silent, body.model or "")
 
     def work() -> Generator[tuple[list[list[float] | str], int]]:
         inputs = read_prompts(body.input, api.urls(), "input", MAX_UNPOOLED if pooling == "none" else MAX_INPUTS)

@@ -1,15 +1,18 @@
-"""BERT, RoBERTa and XLM-RoBERTa, which most small embedders and rerankers are. Each norm comes after its residual."""
+"""BERT, RoBERTa and XLM-RoBERTa, which most small embedders and rerankers are. Each norm comes after its residual.
+
+Nomic's BERT has rotary positions in place of learned ones, a gated MLP, and no biases.
+"""
 
 import re
 from collections.abc import Mapping
 from dataclasses import replace
-from functools import partial
+from functools import cached_property, partial
 from typing import Any
 
 import gguf
 import numpy as np
 from gguf import GGMLQuantizationType as Kind
-from pydantic import BaseModel, PositiveInt, ValidationError
+from pydantic import BaseModel, PositiveFloat, PositiveInt, ValidationError
 
 from core.kernels import ops
 from core.kernels.backend import Backend
@@ -27,6 +30,11 @@ MODEL_TYPES = ("bert", "roberta", "xlm-roberta", "camembert")
 WORDS, PLACES, TYPES = (f"embeddings.{name}_embeddings.weight" for name in ("word", "position", "token_type"))
 
 
+class NomicConfig(BaseModel, frozen=True):
+    rope_theta: PositiveFloat
+    context: PositiveInt
+
+
 class BertConfig(BaseModel, frozen=True):
     hidden_size: Sixteens
     intermediate_size: Sixteens
@@ -34,6 +42,12 @@ class BertConfig(BaseModel, frozen=True):
     num_attention_heads: PositiveInt
     layer_norm_eps: float = 1e-12
     first_position: int = 0
+    nomic: NomicConfig | None = None
+
+    @cached_property
+    def rotary(self) -> ops.Rotary | None:
+        head_size = self.hidden_size // self.num_attention_heads
+        return ops.Rotary(ops.frequencies(self.nomic.rope_theta, head_size)) if self.nomic else None
 
 
 def attend(config: BertConfig, layer: Weights, x: Value) -> Value:
@@ -41,12 +55,18 @@ def attend(config: BertConfig, layer: Weights, x: Value) -> Value:
     q, k, v = (
         y.heads(x.width // config.num_attention_heads) for y in (layer / "attention.self").linears(x, projections)
     )
+    if config.rotary:
+        q, k = ops.rope(q, config.rotary), ops.rope(k, config.rotary)
     return ops.full_attention(q, k, v).flatten()
 
 
 def finish(config: BertConfig, layer: Weights, x: Value, attended: Value) -> Value:
     x = layer.layer_norm("attention.output.LayerNorm", x + layer.linear("attention.output.dense", attended, x.width))
-    hidden = ops.gelu(layer.linear("intermediate.dense", x, config.intermediate_size))
+    if config.nomic:
+        gate, up = (layer / "intermediate").linears(x, dict.fromkeys(("gate", "dense"), config.intermediate_size))
+        hidden = ops.silu(gate) * up
+    else:
+        hidden = ops.gelu(layer.linear("intermediate.dense", x, config.intermediate_size))
     return layer.layer_norm("output.LayerNorm", x + layer.linear("output.dense", hidden, x.width))
 
 
@@ -62,7 +82,11 @@ class Bert:
             raise LoadError(f"{name} gives several scores for a pair, so it is no reranker: choose a cross-encoder.")
         weights = Weights(name, tensors, backend).of_encoder(config.layer_norm_eps)
         width, rows = config.hidden_size, {key: tensors[key].rows if key in tensors else 1 for key in (PLACES, TYPES)}
-        self._places = weights.table(PLACES, rows[PLACES], width)[config.first_position :]
+        if config.nomic:
+            weights = replace(weights, biased=())
+            self._places = np.broadcast_to(np.float32(0), (config.nomic.context, width))
+        else:
+            self._places = weights.table(PLACES, rows[PLACES], width)[config.first_position :]
         self._types = weights.table(TYPES, rows[TYPES], width)
         if (words := tensors.get(WORDS)) is None or words.columns != width:
             raise LoadError(f"{name} lacks the tensor {WORDS}: download all of the model's files again.")
@@ -88,7 +112,8 @@ class Bert:
         table, kind = self._words
         x = gguf.dequantize(table[tokens], Kind(kind)) + self._places[: len(tokens)]  # type: ignore[arg-type]
         x += self._types[np.minimum(types, len(self._types) - 1)]
-        return to_numpy(self._finish(*(y[:1] if first_only else y for y in self._begin(x)))[0])
+        begun = self._begin(x, positions=np.arange(len(tokens))[:, None])
+        return to_numpy(self._finish(*(y[:1] if first_only else y for y in begun))[0])
 
 
 # Files
@@ -111,6 +136,7 @@ _GGUF_NAMES = formats.modules(
         **{f"blk.{{}}.attn_{name[0]}": f"{_LAYER}.attention.self.{name}" for name in ("query", "key", "value")},
         "blk.{}.attn_output": f"{_LAYER}.attention.output.dense",
         "blk.{}.attn_output_norm": f"{_LAYER}.attention.output.LayerNorm",
+        "blk.{}.ffn_gate": f"{_LAYER}.intermediate.gate",
         "blk.{}.ffn_up": f"{_LAYER}.intermediate.dense",
         "blk.{}.ffn_down": f"{_LAYER}.output.dense",
         "blk.{}.layer_output_norm": f"{_LAYER}.output.LayerNorm",
@@ -125,6 +151,7 @@ _GGUF_SETTINGS = {
     "num_attention_heads": "attention.head_count",
     "layer_norm_eps": "attention.layer_norm_epsilon",
 }
+_NOMIC_SETTINGS = {"rope_theta": "rope.freq_base", "context": "context_length"}
 
 
 def _config(settings: Mapping[str, Any]) -> BertConfig:
@@ -151,7 +178,12 @@ def _read_folder(folder: Folder) -> tuple[BertConfig, dict[str, Stored]]:
 
 def _read_gguf(file: GgufFile) -> tuple[BertConfig, dict[str, Stored]]:
     """The converter has left out RoBERTa's unused positions."""
-    if file.architecture != "bert":
-        raise NotNativeError(f"its architecture is {file.architecture}")
-    config = _config({name: file.need(f"bert.{key}") for name, key in _GGUF_SETTINGS.items()})
-    return config, formats.renamed(file.tensors, _GGUF_NAMES)
+    if (kind := file.architecture) not in ("bert", "nomic-bert"):
+        raise NotNativeError(f"its architecture is {kind}")
+    settings = {name: file.need(f"{kind}.{key}") for name, key in _GGUF_SETTINGS.items()}
+    if kind == "nomic-bert":
+        settings["nomic"] = {name: file.need(f"{kind}.{key}") for name, key in _NOMIC_SETTINGS.items()}
+    tensors = dict(file.tensors)
+    for name in filter(re.compile(r"blk\.\d+\.attn_qkv\.weight").fullmatch, file.tensors):
+        tensors |= {name.replace("qkv", own): file.tensors[name].part(n, 3) for n, own in enumerate("qkv")}
+    return _config(settings), formats.renamed(tensors, _GGUF_NAMES)
