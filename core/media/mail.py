@@ -68,7 +68,7 @@ def inline_picture(address: str) -> bytes:
 
 def _mime(data: bytes, name: str) -> _Mail:
     if data.lower().count(b"\ncontent-type:") > MAX_PARTS:
-        raise MediaError(f"{name} has over {MAX_PARTS} parts: attach those that matter.")
+        raise MediaError(f"{name} has over {MAX_PARTS} parts: save those that matter as files.")
     message = email.message_from_bytes(data.removeprefix(b"\xef\xbb\xbf").lstrip(), policy=email.policy.default)
     body = message.get_body(("html", "plain"))
     is_page = message.get_content_type() == "multipart/related" and "to" not in message
@@ -84,7 +84,7 @@ def _mime(data: bytes, name: str) -> _Mail:
             pictures |= {f"cid:{part.get('Content-ID', '').strip('<>')}": file, part.get("Content-Location"): file}
             files += [file] * (not is_page and "signature" not in part.get_content_subtype())
     if any(len(value) > MAX_HEADER for key, value in message.raw_items() if key.title() in HEADERS):
-        raise MediaError(f"{name} has a header of over {MAX_HEADER:,} characters: attach its text.")
+        raise MediaError(f"{name} has a header of over {MAX_HEADER:,} characters: save the message as text.")
     headers = {key: ", ".join(message.get_all(key, [])[:10]) for key in HEADERS}
     text = body is not None and decoded(cast(bytes, body.get_payload(decode=True)), body.get_content_charset())
     return _Mail(headers, text or "", body is not None and body.get_content_subtype() == "html", files, pictures)

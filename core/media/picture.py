@@ -70,7 +70,7 @@ def _pages(attachment: Attachment, image: Image.Image) -> Iterator[Image.Image]:
     """A TIFF may also hold masks, and small copies of a page."""
     for number, frame in enumerate(ImageSequence.Iterator(image)):
         if number >= limits().pages:
-            raise MediaError(f"{attachment.name} has over {limits().pages:,} pages: attach the part that matters.")
+            raise MediaError(f"{attachment.name} has over {limits().pages:,} pages: cut out the part that matters.")
         if not number or not getattr(frame, "tag_v2", {}).get(ExifTags.Base.NewSubfileType, 0) & 0b101:
             yield frame
 

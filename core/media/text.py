@@ -83,7 +83,7 @@ def read_text(attachment: Attachment) -> tuple[str, str]:
     if len(data) > MAX_TEXT_BYTES:
         most = f"{MAX_TEXT_BYTES // 10**6} MB"
         raise MediaError(
-            f"{name} is no picture, video, sound or document, and over {most}: attach the text that matters."
+            f"{name} is no picture, video, sound or document, and over {most}: cut out the text that matters."
         )
     if attachment.encoding:
         check_encoding(attachment.encoding)

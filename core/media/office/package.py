@@ -87,7 +87,7 @@ class Package:
 
 
 def too_much_markup(name: str, most: int) -> MediaError:
-    return MediaError(f"{name} has over {most // 10**6} MB of text and markup: attach a part of it.")
+    return MediaError(f"{name} has over {most // 10**6} MB of text and markup: split it.")
 
 
 def locked(name: str) -> MediaError:
@@ -109,7 +109,7 @@ def bytes_of(attachment: Attachment) -> bytes:
     most = limits().unpacked_bytes
     with attachment.open() as file:
         if file.seek(0, 2) > most:
-            raise MediaError(f"{attachment.name} has over {most // 10**6} MB: attach a part of it.")
+            raise MediaError(f"{attachment.name} has over {most // 10**6} MB: split it.")
         file.seek(0)
         return file.read()
 
@@ -127,10 +127,10 @@ def opened(attachment: Attachment) -> Iterator[Package]:
     name = attachment.name
     most = limits().unpacked_bytes
     if directory_of(attachment).count(b"PK\x01\x02") > MAX_MEMBERS:  # each opens an entry
-        raise MediaError(f"{name} has over {MAX_MEMBERS:,} files inside: attach a part of it.")
+        raise MediaError(f"{name} has over {MAX_MEMBERS:,} files inside: split it.")
     with refusing_damage(name), attachment.open() as file, zipfile.ZipFile(file) as archive:
         if sum(member.file_size for member in archive.infolist()) > most:
-            raise MediaError(f"{name} unpacks to over {most // 10**6} MB: attach a part of it.")
+            raise MediaError(f"{name} unpacks to over {most // 10**6} MB: split it.")
         yield Package(name, archive)
 
 

@@ -43,7 +43,7 @@ def mark_pptx(package: Package, inserts: Inserts) -> list[str]:
 
 def check_slides(count: int, name: str) -> None:
     if count > limits().pages:
-        raise MediaError(f"{name} has over {limits().pages:,} slides: attach the part that matters.")
+        raise MediaError(f"{name} has over {limits().pages:,} slides: cut out the part that matters.")
 
 
 def slide_titles(hidden: list[bool]) -> list[str]:

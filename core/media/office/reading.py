@@ -103,7 +103,7 @@ def _parsed(data: bytes, kind: Any, name: str) -> Any:
     except anydoc.EncryptedError as error:
         raise locked(name) from error
     except anydoc.ResourceLimitError as error:
-        raise MediaError(f"{name} is too large, or too deeply nested: attach a part of it.") from error
+        raise MediaError(f"{name} is too large, or too deeply nested: split it.") from error
 
 
 def _slides(blocks: Sequence[Block]) -> Iterator[list[Piece]]:

@@ -68,7 +68,7 @@ class CellCounter:
 
 
 def too_many_cells(name: str) -> MediaError:
-    return MediaError(f"{name} has over {limits().cells:,} cells: attach a copy with the sheets or rows that matter.")
+    return MediaError(f"{name} has over {limits().cells:,} cells: use a copy with the sheets or rows that matter.")
 
 
 def continued(origin: str, *, is_below: bool) -> str:

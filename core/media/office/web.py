@@ -30,7 +30,7 @@ _CIPHERS = re.compile(rb'Algorithm="[^"]*(?:aes|rsa)', re.IGNORECASE)  # the oth
 
 def mark_epub(package: Package) -> None:
     if _CIPHERS.search(package.read("META-INF/encryption.xml")):
-        raise MediaError(f"{package.name} is locked against copying: attach a copy without DRM.")
+        raise MediaError(f"{package.name} is locked against copying: use a copy without DRM.")
     sheets = "".join(decoded(package.read(part)[:MAX_CSS]) or "" for part in package.parts(r".*\.css")[:10])
     for part in package.parts(r".*\.x?html?"):
         source = re.sub(

@@ -34,7 +34,7 @@ def read_pdf(attachment: Attachment) -> Document:
             return _xfa_form(document, name)
         count = len(document)
         if count > limits().pages:
-            raise MediaError(f"{name} has over {limits().pages:,} pages: attach the part that matters.")
+            raise MediaError(f"{name} has over {limits().pages:,} pages: cut out the part that matters.")
         _check_characters(document, name)
         sections = []
         for index in range(count):
@@ -61,7 +61,7 @@ def _check_characters(document: Any, name: str) -> None:
         with closing(document[index]) as page, closing(page.get_textpage()) as text_page:
             characters += text_page.count_chars()
         if characters > MAX_CHARACTERS:
-            raise MediaError(f"{name} has too much text for any model: attach the part that matters.")
+            raise MediaError(f"{name} has too much text for any model: cut out the part that matters.")
 
 
 def _section(page: Any, title: str) -> Section:
