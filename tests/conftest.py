@@ -36,6 +36,7 @@ import core
 from core.engine.local import LocalEngine
 from core.model_store import disk
 from core.models.loading import load_model
+from core.system.paths import CACHE_RESERVE, spare_bytes
 from core.system.settings import ModelSettings
 from tests.support.hub import Hub, http_server
 from tests.support.scripted import ScriptedModel
@@ -55,6 +56,12 @@ ssl.create_default_context = functools.cache(ssl.create_default_context)
 disk.LM_STUDIO_POINTER = f"{_scratch.name}/none"
 disk.LM_STUDIO_HOMES = disk.OLLAMA_STORES = []
 os.environ.pop("OLLAMA_MODELS", None)
+
+
+def pytest_terminal_summary(terminalreporter, exitstatus):
+    """Mull keeps no caches on a nearly full disk, and their tests do not say so when they fail."""
+    if exitstatus and spare_bytes(Path(_scratch.name), CACHE_RESERVE) < 1e9:
+        terminalreporter.write_line(f"The tests need 3 GB free in {tempfile.gettempdir()}: make room.", red=True)
 
 
 @pytest.fixture(scope="module", autouse=True)

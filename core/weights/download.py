@@ -258,7 +258,7 @@ def _check_room(repository: str, cache: Path, needed: int) -> None:
     spare = max(spare_bytes(cache, DOWNLOAD_RESERVE), 0)
     if needed > spare:
         raise LoadError(
-            f"{repository} needs {gigabytes(needed)} on disk, and {gigabytes(spare)} is free beside the "
+            f"{repository} needs {gigabytes(max(needed, 1e6))} on disk, and {gigabytes(spare)} is free beside the "
             f"{gigabytes(DOWNLOAD_RESERVE)} that are kept for chats: make room, or set HF_HOME."
         )
 
