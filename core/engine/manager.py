@@ -195,6 +195,9 @@ class ModelManager:
         row = (known | {plain_name(own): row for own, row in others.items()}).get(plain_name(name))
         return as_started(row.source, self.settings) if row else ""
 
+    def has(self, name: str) -> bool:
+        return self.is_default(name) or bool(self.source_named(name) or self.names.encoder(name))
+
     def lease_now(self, source: str = "") -> Lease | None:
         return self.pool.lease_now(self._key(source))
 

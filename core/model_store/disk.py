@@ -101,7 +101,10 @@ def elsewhere(source: str, name: str) -> InstalledModel:
     path = Path(source)
     if not path.is_absolute():  # a name on the hub
         return InstalledModel(source, name, source, None)
-    return InstalledModel(source, name, source, path.stat().st_size if path.is_file() else None, path)
+    row = InstalledModel(source, name, source, path.stat().st_size if path.is_file() else None, path)
+    with contextlib.suppress(LoadError, OSError):  # what is wrong with it shows when it is loaded
+        return replace(row, is_encoder=(Folder(path) if path.is_dir() else read_gguf(path, glance=True)).is_encoder)
+    return row
 
 
 def add_folder(typed: str) -> None:

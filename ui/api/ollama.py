@@ -299,7 +299,7 @@ class OllamaApi(Api):
     async def pull(self, body: OfModel, connection: Request) -> Response:
         downloads, manager = self.downloads, self.manager
         source = re.sub(r"(?i)^(hf|huggingface)\.co/|:latest$", "", body.model)
-        is_here = bool(await asyncio.to_thread(manager.source_named, body.model)) | manager.is_default(body.model)
+        is_here = await asyncio.to_thread(manager.has, body.model)
         if not is_here and not downloads:
             raise HTTPException(403, "On a shared server, only whoever runs it can download a model.")
         if not is_here and not HUB_NAME.fullmatch(source):

@@ -50,6 +50,7 @@ def test_each_name_gets_its_own_model(theirs):
             reply = client_of(address).embeddings.create(model=name, input=TEXT)
             assert reply.model == meant
             np.testing.assert_allclose(reply.data[0].embedding, theirs[meant](TEXT), atol=3e-3)
+        assert ollama.Client(address).pull("nomic").status == "success"
         reply = ollama.Client(address).embed("nomic", [TEXT, long := " ".join([TEXT] * 60)])
         assert (reply.model, reply.prompt_eval_count) == ("nomic:latest", 12 + 602)
         np.testing.assert_allclose(reply.embeddings, [theirs["nomic"](text) for text in (TEXT, long)], atol=3e-3)
@@ -65,10 +66,11 @@ def test_one_that_cannot_run_is_refused_and_no_other_answers(theirs):
         assert "two has no layers that score" in send(address, "/rerank", model="two", query="a", texts=["b"]).text
 
 
-def test_a_shared_server_offers_only_those_that_are_allowed(theirs):
-    with serving(shared=True, allow_model=["ada/two"]) as (address, _):
-        asked = (answer(address, "/v1/embeddings", model=name, input=TEXT) for name in ("two", "nomic"))
-        assert [reply["model"] for reply in asked] == ["two", "one"]
+def test_a_shared_server_offers_only_those_that_are_allowed(theirs, tmp_path):
+    encoders.embedder(tmp_path / "own")
+    with serving(shared=True, allow_model=["ada/two", str(tmp_path / "own")]) as (address, _):
+        asked = (answer(address, "/v1/embeddings", model=name, input=TEXT) for name in ("two", "own", "nomic"))
+        assert [reply["model"] for reply in asked] == ["two", "own", "one"]
 
 
 def test_a_named_one_goes_once_it_is_idle_and_the_flags_stays(theirs):
