@@ -20,6 +20,7 @@ from core.kernels.graph import Value
 from core.kernels.state import to_numpy
 from core.models import formats
 from core.models.family import Depth, Sixteens
+from core.models.layers import gated_mlp
 from core.models.weights import Weights
 from core.request.errors import LoadError, NotNativeError
 from core.weights.folder import Folder
@@ -63,10 +64,8 @@ def attend(config: BertConfig, layer: Weights, x: Value) -> Value:
 def finish(config: BertConfig, layer: Weights, x: Value, attended: Value) -> Value:
     x = layer.layer_norm("attention.output.LayerNorm", x + layer.linear("attention.output.dense", attended, x.width))
     if config.nomic:
-        gate, up = (layer / "intermediate").linears(x, dict.fromkeys(("gate", "dense"), config.intermediate_size))
-        hidden = ops.silu(gate) * up
-    else:
-        hidden = ops.gelu(layer.linear("intermediate.dense", x, config.intermediate_size))
+        return layer.layer_norm("output.LayerNorm", x + gated_mlp(layer / "mlp", x, config.intermediate_size))
+    hidden = ops.gelu(layer.linear("intermediate.dense", x, config.intermediate_size))
     return layer.layer_norm("output.LayerNorm", x + layer.linear("output.dense", hidden, x.width))
 
 
@@ -136,13 +135,15 @@ _GGUF_NAMES = formats.modules(
         **{f"blk.{{}}.attn_{name[0]}": f"{_LAYER}.attention.self.{name}" for name in ("query", "key", "value")},
         "blk.{}.attn_output": f"{_LAYER}.attention.output.dense",
         "blk.{}.attn_output_norm": f"{_LAYER}.attention.output.LayerNorm",
-        "blk.{}.ffn_gate": f"{_LAYER}.intermediate.gate",
         "blk.{}.ffn_up": f"{_LAYER}.intermediate.dense",
         "blk.{}.ffn_down": f"{_LAYER}.output.dense",
         "blk.{}.layer_output_norm": f"{_LAYER}.output.LayerNorm",
         "cls": "classifier.dense",
         "cls.output": "classifier.out_proj",
     }
+)
+_NOMIC_NAMES = _GGUF_NAMES | formats.modules(
+    {f"blk.{{}}.ffn_{name}": f"{_LAYER}.mlp.{name}_proj" for name in ("gate", "up", "down")}
 )
 _GGUF_SETTINGS = {
     "hidden_size": "embedding_length",
@@ -186,4 +187,5 @@ def _read_gguf(file: GgufFile) -> tuple[BertConfig, dict[str, Stored]]:
     tensors = dict(file.tensors)
     for name in filter(re.compile(r"blk\.\d+\.attn_qkv\.weight").fullmatch, file.tensors):
         tensors |= {name.replace("qkv", own): file.tensors[name].part(n, 3) for n, own in enumerate("qkv")}
-    return _config(settings), formats.renamed(tensors, _GGUF_NAMES)
+    config = _config(settings)
+    return config, formats.renamed(tensors, _NOMIC_NAMES if config.nomic else _GGUF_NAMES)
