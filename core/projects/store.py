@@ -89,12 +89,16 @@ def new_project(owner: str, name: str) -> Project:
     return Project(id=uuid.uuid4().hex, owner=owner, name=name)
 
 
+def _records_lock() -> FileLock:
+    (home() / "projects").mkdir(mode=0o700, parents=True, exist_ok=True)
+    return FileLock(home() / "projects" / "lock")
+
+
 @contextmanager
 def changing(project: Project, *, is_new: bool = False) -> Iterator[Project]:
     """Gives it as it is stored now. Two processes lose none of each other's changes."""
     try:
-        (home() / "projects").mkdir(mode=0o700, parents=True, exist_ok=True)
-        with FileLock(home() / "projects" / "lock"):
+        with _records_lock():
             others = [other for other in projects_of(project.owner) if other.id != project.id]
             yield (stored := project if is_new else as_stored(project))
             stored.name, stored.instructions = _tidy(stored.name), _whole(stored.instructions)
@@ -128,7 +132,7 @@ def typed_path(typed: str) -> Path:
 
 def erase(project: Project) -> None:
     """If this is cut off, `finish_erasing` goes on with it."""
-    with suppress(FileNotFoundError):
+    with _records_lock(), suppress(FileNotFoundError):
         (project.home / RECORD).rename(project.home / DELETED)
     with project.lock:  # an indexer sees that the record is gone, and lets go
         finish_erasing()
