@@ -5,7 +5,7 @@ import re
 import ssl
 import tempfile
 import zlib
-from contextlib import closing
+from contextlib import ExitStack, closing, contextmanager, nullcontext
 from dataclasses import replace
 from pathlib import Path
 from types import SimpleNamespace
@@ -93,15 +93,26 @@ def scripted_engine(loaded, script):
         yield engine
 
 
+@contextmanager
+def served_to_all(loaded):
+    """It does nothing in the background, since it would do that in the home of whichever test is running."""
+    with ExitStack() as stack:
+        with pytest.MonkeyPatch.context() as patch:
+            patch.setattr("core.projects.service.Projects.start", lambda _: None)
+            patch.setattr("ui.server.expiring", lambda *_: nullcontext())
+            address = stack.enter_context(served(manager_of(loaded)))
+        yield address
+
+
 @pytest.fixture(scope="session")
 def server(loaded):
-    with served(manager_of(loaded)) as address:
+    with served_to_all(loaded) as address:
         yield address
 
 
 @pytest.fixture(scope="session")
 def scripted_server(loaded, script):
-    with served(manager_of(replace(loaded, model=script, identity="scripted", name="scripted"))) as address:
+    with served_to_all(replace(loaded, model=script, identity="scripted", name="scripted")) as address:
         yield address
 
 
