@@ -67,8 +67,9 @@ class Errands:
         return self.running.projects if self.running else Projects(self.manager)
 
     def close(self) -> None:
-        if "service" in vars(self) and not self.running:
-            self.service.close()
+        for part in ("projects", "service"):
+            if part in vars(self) and not self.running:
+                getattr(self, part).close()
 
     def serves(self, settings: dict[str, Any]) -> bool:
         """Whether this Mull runs with these settings of `ModelSettings`."""

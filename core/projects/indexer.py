@@ -18,6 +18,7 @@ from core.media.formats import document_of
 from core.media.sections import counted
 from core.media.storyboard import lines_of
 from core.projects import passages
+from core.projects.claim import EmbedderClaim
 from core.projects.folders import absent_folders, entries_of
 from core.projects.following import follow
 from core.projects.index import ORDER, DamagedError, Index, IndexedFile, Passage, Task, Work, opened
@@ -65,6 +66,7 @@ class Indexer:
     def __init__(self, manager: ModelManager) -> None:
         self._manager = manager
         self.changes = defaultdict[str, int](int)  # by owner; it rises with any progress
+        self.claim = EmbedderClaim()
         self._last_reply = 0.0
         self._searches = 0
         self._counting = threading.Lock()
@@ -112,12 +114,25 @@ class Indexer:
         index.empty_the_log()
         self._manager.forget(project.id)
 
-    def left(self, index: Index) -> tuple[dict[Work, tuple[int, float]], dict[Work, tuple[int, float]]]:
-        """The work that can be done now, and that which has been put off."""
-        left = index.left(self._manager.encoders.embedder_name)
-        now = time.monotonic()
-        waiting = {work: own for work, own in left.items() if work in self._put_off and self._put_off[work][0] > now}
+    def left(self, index: Index) -> tuple[dict[Work, tuple[int, float]], dict[Work, tuple[int, MullError]]]:
+        """The work that can be done now, with its count and amount, and that which waits, with its count and cause."""
+        left = index.left(name := self._manager.encoders.embedder_name)
+        causes = {work: error for work, (until, error) in self._put_off.copy().items() if until > time.monotonic()}
+        if (other := index.embedder) not in ("", name) and self.claim.is_anothers(other):
+            advice = f"Stop it, or give both the same --embedding-model: it has {other}."
+            causes["embed"] = UnavailableError("Another Mull is running with another embedder.", advice=advice)
+        waiting = {work: (count, causes[work]) for work, (count, _) in left.items() if work in causes}
         return {work: own for work, own in left.items() if work not in waiting}, waiting
+
+    def next_work(self, project: Project) -> Work | None:
+        """The cheapest that can be done now."""
+        with opened(project) as index:
+            work = next(iter(self.left(index)[0]), None)
+        if work:
+            self._spent.setdefault(project.id, 0)
+        elif self._spent.pop(project.id, None) is not None:  # another Mull has done it
+            self.changes[project.owner] += 1
+        return work
 
     def what_is_left(self, index: Index) -> str:
         left = index.left(self._manager.encoders.embedder_name)
@@ -137,9 +152,8 @@ class Indexer:
             f"{folder} cannot be opened: connect its drive, or if it has moved, add it anew."
             for folder in absent_folders(project)
         ]
-        for work, (count, _) in waiting.items():
+        for work, (count, error) in waiting.items():
             verb, noun = _STAGES[work]
-            error = self._put_off.get(work, (0, UnavailableError("")))[1]
             notices.append(f"{verb} {counted(count, noun)} has to wait. {error.with_advice if advised else error}")
         if not ready:
             return IndexStatus(files, unreadable, None, notices)
@@ -205,6 +219,7 @@ class Indexer:
             vectors = [own[0] for own, _ in embedder.embed([[text] for _, text in rows], None, cut=True)]
         except MullError as error:
             raise UnavailableError(str(error), advice=error.advice) from error
+        self.claim.take(name)
         index.add_vectors(name, [passage for passage, _ in rows], np.array(vectors))
         return len(rows)
 

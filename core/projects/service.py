@@ -180,6 +180,7 @@ class Projects:
         self._wake.set()
         if self._thread:
             self._thread.join()
+        self.indexer.claim.release()
 
     def when_quiet(self, key: str, job: Callable[[Report], None]) -> None:
         """It goes before any indexing, and replaces one of that key. Its `report` raises if it must give way."""
@@ -240,9 +241,8 @@ class Projects:
                 if is_due or changed & {project.id, *project.folders}:
                     self.indexer.scan(project)
                     scanned[project.id] = time.monotonic()
-                with opened(project) as index:
-                    if ready := self.indexer.left(index)[0]:
-                        ranked.append((min(map(ORDER.index, ready)), project))
+                if work := self.indexer.next_work(project):
+                    ranked.append((ORDER.index(work), project))
             except DamagedError:
                 self._mark([project.id])
             except MullError as error:

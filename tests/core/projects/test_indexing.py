@@ -6,6 +6,7 @@ import signal
 import subprocess
 import sys
 import time
+from concurrent.futures import ThreadPoolExecutor, wait
 from contextlib import closing
 from dataclasses import replace
 
@@ -16,7 +17,7 @@ from hypothesis import strategies as st
 
 from core.engine.manager import ModelManager
 from core.media.formats import document_of
-from core.projects import passages
+from core.projects import passages, store
 from core.projects.index import opened
 from core.projects.service import Projects
 from core.request.errors import RequestError, UnavailableError
@@ -174,6 +175,32 @@ def test_a_damaged_index_is_made_anew_and_another_embedders_vectors_too(projects
     monkeypatch.setattr(type(projects._manager.encoders), "embedder_name", "another")
     assert "not all indexed" in projects.search(project, "rent", 1).notes[0]
     assert not projects.search(indexed(projects, folder), "rent", 1).notes
+
+
+def test_two_mulls_do_not_undo_each_others_vectors(projects, folder):
+    with closing(ModelManager(ModelSettings(embedding_model="another"))) as manager:
+        with closing(Projects(manager)) as other:
+            project = indexed(other, folder)
+            (notice,) = projects.indexer.catch_up(project, silent).notices
+            assert "3 passages has to wait. Another Mull" in notice
+            assert not other.indexer.status(project).progress and first(projects, project, "rent")["page"] == 2
+        assert not projects.indexer.catch_up(project, silent).notices and other.indexer.status(project).notices
+
+
+def test_a_page_is_told_when_another_mull_has_finished_the_work(projects, folder):
+    project = projects.create("", "Home", [str(folder)])
+    projects.indexer.scan(project)
+    assert projects.indexer.next_work(project) == "read"
+    before = projects.indexer.activity("")
+    indexed(Projects(projects._manager), folder)
+    assert not projects.indexer.next_work(project) and projects.indexer.activity("") != before
+
+
+def test_a_change_under_way_does_not_bring_a_deleted_project_back(projects):
+    project = projects.create("", "Home")
+    with ThreadPoolExecutor() as pool, store.changing(project):
+        wait([pool.submit(projects.delete, project)], timeout=0.2)
+    assert not projects.of("") and not project.home.exists()
 
 
 def test_without_its_models_it_finds_words_and_says_what_waits(projects, folder, monkeypatch):
