@@ -13,7 +13,7 @@ from core.chats.records import TOOL_SETTING
 from core.engine.manager import ModelManager
 from core.request.errors import MullError, RequestError
 from ui.chat.controls import Controls, Values
-from ui.chat.state import KeptSettings, PageState
+from ui.chat.state import KeptSettings, PageState, ReplacedPrompt
 from ui.common.widgets import QUIET
 
 Updates = dict[Any, Any]
@@ -53,7 +53,8 @@ class Panel:
             controls.tools_off.select(self.remember_tool, values, trigger_mode="multiple", **QUIET)
         numbers = [*controls.sliders, "budget", "seed"]
         controls.reset.click(self.reset, values, shown, **QUIET).then(partial(self.remember, numbers), values, **QUIET)
-        controls.prompts.select(self.use_prompts, values, shown, **QUIET)
+        in_order = {**QUIET, "trigger_mode": "multiple", "concurrency_limit": 1}
+        controls.prompts.select(self.use_prompts, values, shown, **in_order)
 
     def restore(self, state: PageState, request: gr.Request) -> Updates:
         chat = self.kept.service.kept.chat(state.visit.owner, dict(request.query_params).get("chat", ""))
@@ -101,7 +102,7 @@ class Panel:
         system = values[controls.system]
         updates = Updates()
         problem = ""
-        undoable = ""
+        replaced = state.replaced_prompt
         try:
             if not self.kept.policy.uses_home:
                 raise RequestError("A public server keeps no prompts: copy it to keep it.")
@@ -111,17 +112,19 @@ class Panel:
                     updates[controls.system] = before
                 elif event.action == "delete" and before is not None:
                     del person.prompts[name]
-                    undoable = f"{name} was deleted."
-                elif event.action == "undo" and state.replaced_prompt:
-                    person.prompts.update([state.replaced_prompt])
+                    replaced = ReplacedPrompt(name, before, f"{name} was deleted.")
+                elif event.action == "undo" and replaced:
+                    person.prompts[replaced.name] = replaced.text
+                    replaced = None
                 elif event.action == "save":
                     if not name or not system.strip():
                         raise RequestError("Write a system prompt and a name for it, and then save.")
                     person.prompts[name] = system
-                    undoable = "" if before in (None, system) else f"The earlier {name} was replaced."
-            state.replaced_prompt = (name, before) if undoable else None
+                    if before != system:
+                        replaced = ReplacedPrompt(name, before, f"The earlier {name} was replaced.") if before else None
+            state.replaced_prompt = replaced
         except MullError as error:
             problem = str(error)
-            undoable = ""
         names = sorted(self.kept.person(state).prompts)
+        undoable = state.replaced_prompt.notice if state.replaced_prompt else ""
         return updates | {controls.prompts: {"names": names, "problem": problem, "undoable": undoable}}

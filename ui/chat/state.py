@@ -13,6 +13,15 @@ from core.system.preferences import Person, changing_preferences, read_preferenc
 from ui.common.gradio_insides import event_owner
 
 
+@dataclass(frozen=True)
+class ReplacedPrompt:
+    """What Undo would bring back."""
+
+    name: str
+    text: str
+    notice: str
+
+
 @dataclass
 class PageState:
     view: int = 0  # counts what the page has been given to show, so that whoever follows an older view can leave
@@ -24,7 +33,7 @@ class PageState:
     settings_at_opening: ChatSettings = field(default_factory=dict)  # of the chat that is shown
     settings_known: ChatSettings | None = None  # as the page last loaded or saved them; None after a restart
     deleted_while_open: str = ""  # the chat that Undo would open again
-    replaced_prompt: tuple[str, str] | None = None  # the name and the text that Undo would bring back
+    replaced_prompt: ReplacedPrompt | None = None
 
     @cached_property
     def visit(self) -> Visit:

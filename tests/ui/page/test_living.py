@@ -93,6 +93,24 @@ def test_settings_and_named_prompts_outlive_the_server(visit, loaded, script):
         page.goto("about:blank")
 
 
+def test_quick_clicks_on_named_prompts_all_count_and_a_double_one_keeps_undo(visit, server):
+    page = visit(server).page
+    page.get_by_role("button", name="Settings").click()
+    page.get_by_label("System prompt", exact=True).fill("Be.")
+    for name in "abc":
+        page.get_by_label("Name to save it under").fill(name)
+        page.keyboard.press("Enter")
+        expect(page.get_by_label(f"Delete {name}", exact=True)).to_be_visible()
+    page.locator("#prompts li [aria-label]").evaluate_all(
+        """async ([a, b]) => {
+            for (const button of [a, b, b]) await new Promise((done) => setTimeout(done, 15, button.click()));
+        }"""
+    )
+    expect(page.locator("#prompts li")).to_have_text(["c✕"])
+    page.get_by_role("button", name="Undo").click()
+    expect(page.locator("#prompts li")).to_have_text(["b✕", "c✕"])
+
+
 @pytest.mark.journey
 def test_two_windows_keep_each_others_settings(visit, server):
     """The other window changes a setting while the first one's is still on its way to it."""
