@@ -31,6 +31,7 @@ import hypothesis
 import numpy as np
 import pytest
 import torch
+from httpx2._config import DEFAULT_TIMEOUT_CONFIG
 
 import core
 from core.engine.local import LocalEngine
@@ -50,6 +51,8 @@ hypothesis.settings.load_profile("seeded")
 
 # Each HTTP client would read all of the system's certificates again, which takes longer than most requests.
 ssl.create_default_context = functools.cache(ssl.create_default_context)
+# Any request may be the one that builds the page, which on a busy machine takes longer than a client's five seconds.
+DEFAULT_TIMEOUT_CONFIG.read = 60
 
 
 # Whoever runs the tests may have models in these programs.

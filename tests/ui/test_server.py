@@ -128,7 +128,7 @@ from tests.support.servers import *
 manager = ModelManager(ModelSettings(model="demo"))
 manager.load()
 with served(manager) as address:
-    httpx2.post(f"{address}/v1/completions", json={"prompt": "a", "max_tokens": 1}).raise_for_status()
+    httpx2.post(f"{address}/v1/completions", json={"prompt": "a", "max_tokens": 1}, timeout=60).raise_for_status()
     print("gradio" in sys.modules, httpx2.get(address, timeout=60).status_code, "gradio" in sys.modules)
 """
     assert python("-c", code).endswith("False 200 True\n")

@@ -252,7 +252,8 @@ data = pathlib.Path({str(MEDIA / "blue-left-large.jpg")!r}).read_bytes()
 image = "data:image/jpeg;base64," + base64.b64encode(data).decode()
 parts = [dict(type="image_url", image_url=dict(url=image)), dict(type="text", text="Describe the picture.")]
 with ui.server.serving(host, settings.ServerSettings(no_browser=True, port={free_port()})) as (address, _):
-    reply = httpx2.post(address + "v1/chat/completions", json=dict(messages=[dict(role="user", content=parts)]))
+    body = dict(messages=[dict(role="user", content=parts)])
+    reply = httpx2.post(address + "v1/chat/completions", json=body, timeout=60)
     page = httpx2.get(address, timeout=60)
     print("blue" in reply.text, httpx2.get(address + "props").json()["backend"], page.status_code)
 host.close()
