@@ -16,6 +16,7 @@ const mark = (name, on) => document.querySelector("#page").toggleAttribute(`data
 const PAGE = 50;
 const KEPT_CASE = "This chat is temporary, but a case is kept on disk, with its messages and files so far.";
 let most = PAGE;
+let typing;
 let chosen; // the chat whose menu was opened last
 let deleted = []; // those that Undo would bring back
 let added = []; // the uploads that were pasted or dropped into an edit
@@ -72,6 +73,12 @@ function show() {
   const focused = part(".list").contains(document.activeElement) && document.activeElement.id;
   part(".list").replaceChildren(...rows);
   if (focused) document.getElementById(focused)?.focus();
+  if (search !== part("input").value) searchSoon(); // an older list has overtaken the search's
+}
+
+function searchSoon() {
+  clearTimeout(typing);
+  typing = setTimeout(look, 150, PAGE);
 }
 
 function look(count) {
@@ -197,11 +204,9 @@ document.addEventListener("keydown", (event) => {
     open("open");
   }
 });
-let typing;
 part("input").addEventListener("input", (event) => {
   event.stopPropagation();
-  clearTimeout(typing);
-  typing = setTimeout(look, 150, PAGE);
+  searchSoon();
 });
 addEventListener("popstate", () => {
   const address = new URL(location).searchParams;

@@ -52,8 +52,9 @@ class Pages extends Opening {
     this.how.closest("label")?.toggleAttribute("hidden", card.kind === "text" && !card.has_source);
     this.titles.replaceChildren();
     this.sheet.replaceChildren();
-    this.part(".back", HTMLElement).onclick = () => this.turnTo(this.number - 1);
-    this.part(".next", HTMLElement).onclick = () => this.turnTo(this.number + 1);
+    const opened = this.refresh(); // which tells how many there are
+    this.part(".back", HTMLElement).onclick = () => opened.then(() => this.turnTo(this.number - 1));
+    this.part(".next", HTMLElement).onclick = () => opened.then(() => this.turnTo(this.number + 1));
     this.form.oninput = (event) => {
       event.stopPropagation();
       clearTimeout(this.timer);
@@ -68,7 +69,6 @@ class Pages extends Opening {
       this.choose({ pages: page.pages, form: this.how.value || null });
       this.dialog.close();
     };
-    this.refresh();
   }
 
   /** @param {number} number */

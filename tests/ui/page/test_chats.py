@@ -340,3 +340,10 @@ def test_a_killed_server_has_lost_under_two_seconds(visit, loaded, tmp_path, mon
         expect(chat.answer).to_contain_text(seen)
         expect(chat.end).to_contain_text("closed before this reply was finished")
         chat.page.goto("about:blank")
+
+
+def test_a_search_that_was_overtaken_is_made_again(chat):
+    """The box is filled without an event, so the server does not hear of it."""
+    chat.page.get_by_label("Search chats").evaluate("(box) => (box.value = 'zyzzyva')")
+    click(chat, "New chat")
+    expect(chat.page.locator("#chats .list")).to_have_text("No chat has these words.")

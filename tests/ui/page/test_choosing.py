@@ -12,6 +12,7 @@ from core.media.sound import open_sound
 from tests.support.clips import combined, lecture, write_clip, write_show, write_sound
 from tests.support.models import fetched
 from tests.support.page import FAKE_CAMERA, SRT, Chat, chromium
+from tests.support.servers import eventually
 from tests.support.toy import DOCUMENTS, MEETING
 
 
@@ -39,8 +40,11 @@ def test_a_stretch_is_found_in_the_transcript_and_asked_about(scripted, script, 
 def test_pages_are_seen_as_the_model_gets_them_and_a_choice_outlasts_a_reload(scripted, script):
     page = scripted.page
     scripted.attach(DOCUMENTS / "chromium.pdf")
+    held = []
+    page.route("**/uploads/page", lambda route: held.append(route), times=1)
     page.get_by_label("Choose pages of chromium.pdf").click()
-    page.get_by_label("Next", exact=True).click()
+    page.get_by_label("Next", exact=True).click()  # before the first has come
+    eventually(lambda: page.title() and held)[0].continue_()
     expect(page.locator("#pages .sheet")).to_contain_text("| 2 May | Refund |  | 250.00 |")
     expect(page.locator("#pages .sheet img")).to_have_count(1)
     page.get_by_role("textbox", name="Pages").fill("2, 9")
