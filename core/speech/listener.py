@@ -2,6 +2,8 @@
 
 import contextlib
 import hashlib
+import math
+import os
 import threading
 import time
 from collections.abc import Callable, Iterator, Sequence
@@ -48,7 +50,7 @@ class Hearing:
         self.words: list[Line] = []
         self.languages: list[str] = []  # of each window
         self.position = 0.0
-        self.followers = 0
+        self.followers: list[Attachment] = []  # each one's copy of the file
         self.has_worker = False
 
     @property
@@ -76,7 +78,7 @@ class Listener:
             hearing = self._hearings.get(key)
             if hearing is None or hearing.may_be_retried:
                 hearing = self._hearings[key] = Hearing()
-            hearing.followers += 1
+            hearing.followers.append(attachment)
             if not hearing.has_worker and not hearing.ended.is_set():
                 hearing.has_worker = True
                 # On a thread of its own, the work's OpenMP threads end with it, and do not slow replies afterwards.
@@ -86,7 +88,7 @@ class Listener:
             yield hearing
         finally:
             with self._lock:
-                hearing.followers -= 1
+                hearing.followers.remove(attachment)
 
     def interrupt(self, reason: str) -> None:
         """Fails whoever waits. The work then ends by itself, since nobody follows it."""
@@ -105,14 +107,21 @@ class Listener:
                     hearing.has_worker = False
                     raise _Unwanted
 
-        try:
-            self._write_down(hearing, attachment, hints, report)
-        except _Unwanted:
-            return
-        except Exception as error:
-            hearing.error = _explained(error, attachment.name)
-            hearing.failed_at = time.monotonic()
-        hearing.ended.set()
+        while not hearing.ended.is_set():
+            try:
+                self._write_down(hearing, attachment, hints, report)
+                hearing.ended.set()
+            except _Unwanted:
+                return
+            except Exception as error:
+                with self._lock:
+                    has_gone = not _is_there(attachment)  # as a draft's file has, once it is sent
+                    if has_gone and (other := next(filter(_is_there, hearing.followers), None)):
+                        attachment = other
+                    else:
+                        hearing.error = _explained(error, attachment.name)
+                        hearing.failed_at = -math.inf if has_gone else time.monotonic()
+                        hearing.ended.set()
 
     def _write_down(self, hearing: Hearing, attachment: Attachment, hints: Hints, report: Report) -> None:
         from core.speech.transcriber import Transcriber  # it imports PyTorch
@@ -133,6 +142,10 @@ class Listener:
         language = max(hearing.languages, key=hearing.languages.count, default=hints.language or "")
         lines, words = (tuple(sorted(said, key=lambda line: line.start)) for said in (hearing.lines, hearing.words))
         hearing.speech = Speech(lines, language, words=words)
+
+
+def _is_there(attachment: Attachment) -> bool:
+    return isinstance(attachment.source, bytes) or os.path.exists(attachment.source)  # noqa: PTH110 (Path may raise)
 
 
 def _key(attachment: Attachment, owner: str, hints: Hints) -> object:

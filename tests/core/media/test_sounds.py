@@ -1,6 +1,9 @@
 """Sound files and subtitles, and how speech enters a prompt. Whisper itself is in `test_hearing.py`."""
 
 import contextlib
+import shutil
+import threading
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -195,3 +198,25 @@ def test_a_correction_finds_its_line_even_if_the_sound_has_been_heard_anew():
     assert Speech(LINES).corrected(corrections).text == "Hullo."
     anew = Speech((Line(0.1, 0.9, "Hello there,"), Line(0.9, 1.6, "friend."), Line(2, 2.8, "Well.")))
     assert anew.corrected(corrections).text == "Hullo. Well."
+
+
+@pytest.mark.parametrize("joins_in_time", [True, False])
+def test_listening_goes_on_with_the_chats_copy_when_the_drafts_is_erased(tmp_path, monkeypatch, joins_in_time):
+    begun, sent = threading.Event(), threading.Event()
+
+    def advances(self, sound, *_):
+        begun.set()
+        sent.wait(60)
+        next(sound.samples(0, 1))
+        yield SimpleNamespace(lines=LINES, words=(), language="en", position=4)
+
+    monkeypatch.setattr("core.speech.transcriber.Transcriber.advances", advances)
+    transcripts, kept = Transcripts(Listener(ModelSettings())), Attachment.from_path(MEETING)
+    draft = Attachment.from_path(shutil.copy(MEETING, tmp_path))
+    with transcripts.following(draft) as hearing:
+        assert begun.wait(60)
+        draft.source.unlink()
+        with transcripts.following(kept) if joins_in_time else contextlib.nullcontext():
+            sent.set()
+            assert hearing.ended.wait(60) and bool(hearing.speech) == joins_in_time
+    assert transcripts.heard([kept])[0].speech.lines == LINES
