@@ -52,5 +52,5 @@ def test_trim_shows_the_whole_transcript_as_it_comes(scripted, tmp_path):
     page.get_by_role("button", name="Trim", exact=True).click()
     page.get_by_label("rim meeting.ogg").click()
     expect(page.locator("#stretch .state")).to_contain_text("…")
-    page.get_by_label("Search the transcript").fill("elephant")
+    page.get_by_label("Search the transcript").fill("elephant", timeout=120_000)  # it appears with the first line
     expect(page.locator("#stretch .lines li:visible")).to_contain_text("purple", timeout=120_000)

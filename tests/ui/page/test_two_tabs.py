@@ -1,11 +1,13 @@
 """A tab saves only what it has changed."""
 
-from contextlib import ExitStack
+from contextlib import ExitStack, closing
 from dataclasses import replace
 
 import pytest
 from playwright.sync_api import expect
 
+from core.chats.store import ChatStore
+from core.request.request import LOCAL
 from tests.support.page import click, kept_on_disk, option
 from tests.support.servers import eventually, manager_of, served
 from tests.support.toy import MEDIA
@@ -35,14 +37,16 @@ def test_an_older_tab_overwrites_neither_the_draft_nor_the_system_prompt(visit, 
         click(newer, "Settings")
         newer.page.locator("#system textarea").fill("Be brief.")
         eventually(lambda: "A new draft" in kept_on_disk(home))
-        newer.settle()
-        newer.page.get_by_label("Search chats").fill("")
+        with closing(ChatStore(home / "chats")) as store:
+            eventually(lambda: "Be brief." in str(store.chat(LOCAL, store.listed(LOCAL)[0].id).settings))
         if restarts:
             server.close()
             expect(older.page.locator("#header .error")).to_contain_text("does not answer")
             server.enter_context(served(manager_of(model), port=address.rpartition(":")[2]))
             expect(older.page.locator("#header .error")).to_be_hidden()
         idle.page.goto("about:blank")
+        older.box.fill("And?")
+        eventually(lambda: "And?" in kept_on_disk(home))  # a save that crosses the sending would be undone only later
         older.ask("And?")
         assert "Be brief." in script.prompt()
         expect(older.page.locator("#system textarea")).to_have_value("Be brief.")
