@@ -33,6 +33,7 @@ def test_an_older_tab_overwrites_neither_the_draft_nor_the_system_prompt(visit, 
         idle, older = (visit(newer.page.url, beside=newer, welcomed=False) for _ in range(2))
         for tab in (idle, older):
             expect(tab.box).to_have_value("An old draft")
+        older.settle()  # a page whose first events are cut off is reloaded, and this one is to stay old
         newer.box.fill("A new draft")
         click(newer, "Settings")
         newer.page.locator("#system textarea").fill("Be brief.")
@@ -45,6 +46,7 @@ def test_an_older_tab_overwrites_neither_the_draft_nor_the_system_prompt(visit, 
             server.enter_context(served(manager_of(model), port=address.rpartition(":")[2]))
             expect(older.page.locator("#header .error")).to_be_hidden()
         idle.page.goto("about:blank")
+        expect(older.box).to_have_value("An old draft")
         older.box.fill("And?")
         eventually(lambda: "And?" in kept_on_disk(home))  # a save that crosses the sending would be undone only later
         older.ask("And?")
